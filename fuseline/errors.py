@@ -1,0 +1,17 @@
+"""The errors that Fuseline raises."""
+
+
+class Error(Exception):
+    """The base of every error that Fuseline raises."""
+
+
+class Unsupported(Error):  # noqa: N818
+    """Something would have to run in PyTorch, and `strict=True` forbids that."""
+
+
+class IndexOutOfRangeError(Error, IndexError, RuntimeError):
+    """Eager raises IndexError for some ops and RuntimeError for others; this is both."""
+
+
+class DivisionByZeroError(Error, RuntimeError):
+    """An integer was divided by zero, for which eager raises RuntimeError."""
