@@ -1,0 +1,1 @@
+"""Times Fuseline against eager PyTorch and its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,151 @@
+"""The workloads on which speed goals are stated.
+
+Each entry builds a module and its example inputs, in float32 on the CPU. Pretrained
+weights come from the Hugging Face hub by name. Needs transformers and timm.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+Workload = tuple[nn.Module, tuple[torch.Tensor, ...]]
+
+
+class Call(nn.Module):
+    """A module whose forward is `fn(*parts, *inputs)`."""
+
+    def __init__(self, fn: Callable[..., torch.Tensor], *parts: nn.Module) -> None:
+        super().__init__()
+        self.fn, self.parts = fn, nn.ModuleList(parts)
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.fn(*self.parts, *inputs)
+
+
+def _encoder(name: str, batch: int, length: int) -> Workload:
+    from transformers import AutoModel
+
+    mask = torch.ones(batch, length, dtype=torch.long)
+    mask[-1, length * 3 // 4 :] = 0
+    model = Call(
+        lambda m, ids, mask: m(input_ids=ids, attention_mask=mask).last_hidden_state,
+        AutoModel.from_pretrained(name, dtype=torch.float32),
+    )
+    return model, (torch.randint(1000, 20000, (batch, length)), mask)
+
+
+def _decoder(name: str, length: int) -> Workload:
+    from transformers import AutoModelForCausalLM
+
+    model = Call(
+        lambda m, ids: m(input_ids=ids, use_cache=False).logits,
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+    )
+    return model, (torch.randint(1000, 20000, (1, length)),)
+
+
+def _vit() -> Workload:
+    from transformers import AutoModelForImageClassification
+
+    vit = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    return Call(lambda m, x: m(pixel_values=x).logits, vit), (torch.randn(1, 3, 224, 224),)
+
+
+def _convnet(name: str, batch: int, pretrained: bool = True) -> Workload:
+    import timm
+
+    model = timm.create_model(name, pretrained=pretrained)
+    images = torch.randn(batch, 3, 224, 224)
+    if not pretrained:  # real running statistics keep activations at a realistic scale
+        with torch.no_grad():
+            for _ in range(30):
+                model(torch.randn(4, 3, 96, 96))
+    return model, (images,)
+
+
+def _rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    low, high = x.chunk(2, dim=-1)
+    return x * cos + torch.cat((-high, low), dim=-1) * sin
+
+
+def _rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
+
+
+def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    at = torch.arange(q.shape[-2], device=q.device)
+    ahead = at[None, :] - at[:, None]
+    scores = 30 * torch.tanh(q @ k.transpose(-1, -2) / 240) + 0.05 * ahead
+    return scores.masked_fill(ahead > 0, -torch.inf).softmax(-1) @ v
+
+
+def _randn(*shapes: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.randn(shape) for shape in shapes)
+
+
+FUSIONS: dict[str, Callable[[], Workload]] = {
+    "bias_gelu": lambda: (Call(lambda x, b: F.gelu(x + b)), _randn((2048, 3072), (3072,))),
+    "swiglu": lambda: (Call(lambda a, b: F.silu(a) * b), _randn((1024, 4096), (1024, 4096))),
+    "add_layer_norm": lambda: (
+        Call(lambda norm, x, y: norm(x + y), nn.LayerNorm(768)),
+        _randn((4096, 768), (4096, 768)),
+    ),
+    "rms_norm": lambda: (Call(_rms_norm), _randn((2048, 2048), (2048,))),
+    "masked_softmax": lambda: (
+        Call(lambda x, m: (x * 0.125).masked_fill(m, -1e9).softmax(-1)),
+        (torch.randn(4, 12, 384, 384), torch.rand(4, 1, 1, 384) > 0.8),
+    ),
+    "bn_add_relu": lambda: (
+        Call(lambda bn, x, y: F.relu(bn(x) + y), nn.BatchNorm2d(256)),
+        _randn((8, 256, 56, 56), (8, 256, 56, 56)),
+    ),
+    "rope": lambda: (Call(_rope), _randn((4, 16, 512, 128), (512, 128), (512, 128))),
+    "cross_entropy": lambda: (
+        Call(F.cross_entropy),
+        (torch.randn(256, 32000), torch.randint(32000, (256,))),
+    ),
+}
+
+BLOCKS: dict[str, Callable[[], Workload]] = {
+    "feed_forward": lambda: (
+        Call(
+            lambda up, down, norm, x: norm(x + down(F.gelu(up(x)))),
+            nn.Linear(768, 3072),
+            nn.Linear(3072, 768),
+            nn.LayerNorm(768),
+        ),
+        _randn((512, 768)),
+    ),
+    "custom_attention": lambda: (Call(_attention), _randn(*[(1, 8, 1024, 64)] * 3)),
+    "small_mlp": lambda: (
+        nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 8)),
+        _randn((1, 32)),
+    ),
+}
+
+TRANSFORMERS: dict[str, Callable[[], Workload]] = {
+    "minilm_query": lambda: _encoder("sentence-transformers/all-MiniLM-L6-v2", 1, 16),
+    "minilm_batch": lambda: _encoder("sentence-transformers/all-MiniLM-L6-v2", 8, 128),
+    "bert_base": lambda: _encoder("google-bert/bert-base-uncased", 1, 128),
+    "distilgpt2": lambda: _decoder("distilbert/distilgpt2", 64),
+    "smollm2": lambda: _decoder("HuggingFaceTB/SmolLM2-135M-Instruct", 32),
+    "vit_base": _vit,
+}
+
+CONVNETS: dict[str, Callable[[], Workload]] = {
+    "resnet18": lambda: _convnet("resnet18.a1_in1k", 1),
+    "resnet50": lambda: _convnet("resnet50.a1_in1k", 1),
+    "mobilenet_v2": lambda: _convnet("mobilenetv2_100", 1, pretrained=False),
+}
+
+GROUPS = {"fusions": FUSIONS, "blocks": BLOCKS, "transformers": TRANSFORMERS, "convnets": CONVNETS}
+GROUP_OF = {name: group for group, members in GROUPS.items() for name in members}
+
+
+def build(name: str) -> Workload:
+    """The named workload, seeded and in eval mode."""
+    torch.manual_seed(0)
+    model, inputs = GROUPS[GROUP_OF[name]][name]()
+    return model.eval(), inputs
