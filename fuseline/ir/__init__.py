@@ -1,0 +1,1 @@
+"""The loop-level IR: frozen, typed, printable data."""

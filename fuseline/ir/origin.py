@@ -11,3 +11,9 @@ class Origin:
     call: str = ""  # the name the user knows: "linear"
     site: str = ""  # tells the calls of one graph apart
     line: str = ""  # "model.py:12"
+
+
+def merged_origins(*groups: tuple[Origin, ...]) -> tuple[Origin, ...]:
+    """Each origin once, in order, except that the very last stays last."""
+    *earlier, last = (origin for group in groups for origin in group)
+    return (*(origin for origin in dict.fromkeys(earlier) if origin != last), last)

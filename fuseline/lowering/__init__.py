@@ -1,0 +1,7 @@
+"""From an ATen graph to scheduled kernels: rules, inlining, fusion and storage."""
+
+from fuseline.lowering.graph import has_rule, lower
+from fuseline.lowering.inlining import inline, prune
+from fuseline.lowering.scheduling import schedule
+
+__all__ = ["has_rule", "inline", "lower", "prune", "schedule"]

@@ -1,0 +1,229 @@
+"""Values and stores as C++ statements, each in the outermost block that can compute it.
+
+A value is a vector if it varies from lane to lane, and a plain scalar if not.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from fuseline.codegen.cpp.lanes import SHUFFLED_STEPS, Lanes
+from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Local, Writer
+from fuseline.ir import sizes
+from fuseline.ir.index import ZERO, Atom, Axis, Index, Indirect, Quotient, substitute
+from fuseline.ir.kernels import Store
+from fuseline.ir.printer import sum_text
+from fuseline.ir.rewrite import walk
+from fuseline.ir.scalar_ops import SCALAR_OPS, widened
+from fuseline.ir.values import Const, IndexValue, Load, Op, Scan, Value
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bit_and": "&", "bit_or": "|", "bit_xor": "^"}
+_PREFIXES = {"neg": "-", "bit_not": "~"}
+_LARGEST_TEST_STEP = 1 << 20
+
+
+@dataclass
+class Expressions:
+    code: Writer
+    lanes: Lanes | None
+    # Values that the loops around provide, as C++ for the innermost block: kept rows and tiles.
+    provided: dict[Value, str] = field(default_factory=dict)
+    scans: dict[Scan, str] = field(default_factory=dict)  # the variable with each one's state
+
+    @property
+    def count(self) -> int:
+        return self.lanes.count if self.lanes else 1
+
+    def value(self, root: Value) -> Local:
+        for value in walk([root], _Either(self.code, self.provided)):
+            local = self._computed(value)
+            self.code.blocks[local.depth].locals[value] = local
+        if root not in self.code:
+            self.code.blocks[-1].locals[root] = self.declare(
+                "value", self.provided[root], True, self.code.depth
+            )
+        local = self.code.find(root)
+        assert local is not None
+        return local
+
+    def vector(self, value: Value) -> str:
+        return self._spread(self.value(value))
+
+    def declare(self, stem: str, text: str, is_vector: bool, depth: int) -> Local:
+        name = self.code.fresh(stem)
+        self.code.line(f"const auto {name} = {text};", depth)
+        return Local(name, is_vector, depth)
+
+    def index(self, index: Index) -> str:
+        """The index of one lane, in terms of `lane`."""
+        return sum_text(self.lanes.split(index) if self.lanes else index, self._atom)
+
+    def first_lane(self, index: Index) -> str:
+        if self.lanes:
+            index = substitute(self.lanes.split(index), {self.lanes.lane: ZERO})
+        return sum_text(index, self._atom)
+
+    def store(self, store: Store, in_lanes: bool) -> None:
+        """Writes one element, or with `in_lanes` one for each lane."""
+        name, value = store.buffer.name, self.value(store.value)
+        is_contiguous = in_lanes and self._step(store.address) == 1
+        address = (
+            f"{name} + ({self.first_lane(store.address) if is_contiguous else self.index(store.address)})"
+        )
+        live = ", live" if is_contiguous else ""
+        element = self._spread(value) if is_contiguous else "element" if in_lanes else value.text
+        if store.combiner:
+            old = f"load<{self.count if is_contiguous else 1}>({address}{live})"
+            element = (
+                f"cast<{ELEMENT_TYPES[store.buffer.dtype]}>({store.combiner.title()}::of({old}, {element}))"
+            )
+        statement = f"store({address}, {element}{live});"
+        if in_lanes and not is_contiguous:
+            statement = (
+                f"scatter({self._spread(value)}, live, [&](int lane, auto element) {{ {statement} }});"
+            )
+        self.code.line(f"if (!faults) {statement}" if store.address.indirects else statement)
+
+    def _computed(self, value: Value) -> Local:
+        if isinstance(value, Const):
+            return Local(literal(value), False, 0)
+        args = [self.value(each) for each in value.operands]
+        own_axes = frozenset().union(*(index.axes for index in value.indices))
+        depth = max([self.code.depth_binding(own_axes), *(each.depth for each in args)])
+        if isinstance(value, Load):
+            return self._load(value, depth)
+        if isinstance(value, IndexValue):
+            return (
+                self._test(value.index, depth) if value.dtype == torch.bool else self._position(value, depth)
+            )
+        if isinstance(value, Scan):
+            return self.declare(
+                "running", f"{self.scans[value]}.take({self._spread(args[0])}, live)", True, self.code.depth
+            )
+        assert isinstance(value, Op)
+        if value.name == "after":
+            return Local(args[-1].text, args[-1].is_vector, depth)
+        is_vector = any(each.is_vector for each in args)
+        texts = [self._spread(each) if is_vector else each.text for each in args]
+        if value.name == "where" and not args[0].is_vector:
+            texts[0] = args[0].text
+        return self.declare(value.name, _op_text(value, texts, is_vector), is_vector, depth)
+
+    def _load(self, load: Load, depth: int) -> Local:
+        name, step = load.buffer.name, self._step(load.address)
+        tests = [self._test(index, depth) for index in load.guard]
+        masks = [each.text for each in tests if each.is_vector]
+        live, is_vector = " & ".join(["live", *masks]), step != 0 or bool(masks)
+        if not is_vector:
+            text = f"load<1>({name} + ({self.index(load.address)}))"
+        elif step == 1:
+            text = f"load<{self.count}>({name} + ({self.first_lane(load.address)}), {live})"
+        elif step in SHUFFLED_STEPS:
+            text = f"load_stepping<{self.count}, {step}>({name} + ({self.first_lane(load.address)}), {live})"
+        else:
+            text = self._lane_by_lane(load.dtype, live, f"{name}[{self.index(load.address)}]")
+        if conditions := [each.text for each in tests if not each.is_vector]:
+            nothing = f"Register<{ELEMENT_TYPES[load.dtype]}, {self.count if is_vector else 1}>{{}}"
+            text = f"{' && '.join(conditions)} ? {text} : {nothing}"
+        return self.declare(name, text, is_vector, depth)
+
+    def _position(self, value: IndexValue, depth: int) -> Local:
+        step, element = self._step(value.index), ELEMENT_TYPES[value.dtype]
+        if step is None:
+            text = self._lane_by_lane(value.dtype, "All{}", self.index(value.index))
+        else:
+            text = f"{element}({self.first_lane(value.index)})"
+            text += f" + {element}({sizes.text(step)}) * iota<{element}, {self.count}>()" if step != 0 else ""
+        return self.declare("position", text, step != 0, depth)
+
+    def _test(self, index: Index, depth: int) -> Local:
+        key = IndexValue(torch.bool, index)
+        if (known := self.code.find(key)) is not None:
+            return known
+        step, by_vector = self._step(index), index // self.count
+        if step == 0 or self._step(by_vector) == 0:  # all lanes agree; dividing keeps the sign
+            local = self.declare(
+                "inside", f"-i32({self.index(index if step == 0 else by_vector)} >= 0)", False, depth
+            )
+        elif isinstance(step, int) and abs(step) <= _LARGEST_TEST_STEP:
+            local = self.declare(
+                "inside", f"at_least_zero<{self.count}>({self.first_lane(index)}, {step})", True, depth
+            )
+        else:
+            local = self.declare(
+                "inside",
+                self._lane_by_lane(torch.int32, "All{}", f"-i32({self.index(index)} >= 0)"),
+                True,
+                depth,
+            )
+        self.code.blocks[depth].locals[key] = local
+        return local
+
+    def _lane_by_lane(self, dtype: torch.dtype, live: str, element: str) -> str:
+        return f"gather<{ELEMENT_TYPES[dtype]}, {self.count}>({live}, [&](int lane) FL_LAMBDA {{ return {element}; }})"
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Axis):
+            return atom.name
+        if isinstance(atom, Indirect):
+            local = self._checked(atom)
+            return f"{local.text}[lane]" if local.is_vector else local.text
+        dividend, divisor = sum_text(atom.dividend, self._atom), sizes.text(atom.divisor)
+        if atom.dividend.is_nonnegative:
+            return f"i64(u64({dividend}) {'/' if isinstance(atom, Quotient) else '%'} {divisor})"
+        return f"{'floor_div' if isinstance(atom, Quotient) else 'floor_mod'}({dividend}, {divisor})"
+
+    def _checked(self, atom: Indirect) -> Local:
+        if (known := self.code.find(atom)) is not None:
+            return known
+        value = self.value(atom.value)
+        live = "live" if value.is_vector else "All{}"
+        text = f"checked<{str(atom.wraps).lower()}>({value.text}, {sizes.text(atom.bound)}, {live}, faults)"
+        local = self.code.blocks[value.depth].locals[atom] = self.declare(
+            "index", text, value.is_vector, value.depth
+        )
+        return local
+
+    def _step(self, index: Index) -> sizes.Size | None:
+        if any(self._checked(atom).is_vector for atom in index.indirects):
+            return None
+        return self.lanes.direct_step(index) if self.lanes else 0
+
+    def _spread(self, local: Local) -> str:
+        return local.text if local.is_vector else f"splat<{self.count}>({local.text})"
+
+
+@dataclass(frozen=True)
+class _Either:
+    code: Writer
+    provided: dict[Value, str]
+
+    def __contains__(self, value: object) -> bool:
+        return value in self.provided or value in self.code
+
+
+def literal(constant: Const) -> str:
+    number, register = constant.number, ELEMENT_TYPES[widened(constant.dtype)]
+    if isinstance(number, bool):
+        return f"i32({-number})"
+    if isinstance(number, int):
+        return f"{register}({number})" if abs(number) < 2**63 else f"i64({-number}ull)"
+    if not math.isfinite(number):
+        sign = "-" if number < 0 else ""
+        return (
+            f"{register}({sign}__builtin_inf())" if math.isinf(number) else f'{register}(__builtin_nan(""))'
+        )
+    return f"{register}({number!r})"
+
+
+def _op_text(op: Op, args: list[str], is_vector: bool) -> str:
+    if op.name in _OPERATORS:
+        return f"{args[0]} {_OPERATORS[op.name]} {args[1]}"
+    if op.name in _PREFIXES:
+        return f"{_PREFIXES[op.name]}{args[0]}"
+    if op.name == "cast":
+        return f"cast<{ELEMENT_TYPES[op.dtype]}>({args[0]}{' & 1' if op.args[0].dtype == torch.bool else ''})"
+    if op.name != "where" and SCALAR_OPS[op.name].can_fault:
+        args = [*args, "live" if is_vector else "All{}", "faults"]
+    return f"{op.name}({', '.join(args)})"

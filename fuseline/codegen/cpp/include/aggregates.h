@@ -1,0 +1,59 @@
+// The running state of reductions and scans.
+#pragma once
+#include "ops.h"
+
+namespace fl {
+
+struct Add { template <class V> static FL_INLINE V of(V a, V b) { return a + b; } };
+struct Mul { template <class V> static FL_INLINE V of(V a, V b) { return a * b; } };
+struct Maximum { template <class V> static FL_INLINE V of(V a, V b) { return maximum(a, b); } };
+struct Minimum { template <class V> static FL_INLINE V of(V a, V b) { return minimum(a, b); } };
+
+template <int DISTANCE> struct Partner { static constexpr int at(int i) { return i ^ DISTANCE; } };
+
+template <class Combiner, int DISTANCE = 1, class V> FL_INLINE Element<V> combine_lanes(V x) {
+  if constexpr (DISTANCE >= LANES<V>) return lane(x, 0);
+  else return combine_lanes<Combiner, 2 * DISTANCE>(Combiner::of(x, shuffle<Partner<DISTANCE>>(x, x)));
+}
+
+// Two accumulators take turns, which halves the wait for each step's result.
+template <class Combiner, class V> struct Reduction {
+  const V identity;
+  V next = identity, other = identity;
+
+  template <class Live> FL_INLINE void take(V x, Live live) {
+    const V combined = Combiner::of(next, where(live, x, identity));
+    next = other, other = combined;
+  }
+  FL_INLINE V lanes() const { return Combiner::of(next, other); }
+};
+
+// A long float32 sum moves to float64 every so often, so that its error does not grow with its length.
+template <class V> struct LongSum {
+  static constexpr int RUN = 128;
+  const V identity;
+  V recent = identity;
+  Like<f64, V> earlier{};
+  int count = 0;
+
+  template <class Live> FL_INLINE void take(V x, Live live) {
+    recent += where(live, x, identity);
+    if (__builtin_expect(++count == RUN, 0)) earlier += convert<f64>(recent), recent = identity, count = 0;
+  }
+  FL_INLINE V lanes() const { return convert<f32>(earlier + convert<f64>(recent)); }
+};
+
+// S is a vector if each lane is a scan of its own, and a scalar if one scan runs through the lanes.
+template <class Combiner, class S> struct Scan {
+  S running;
+
+  template <class V, class Live> FL_INLINE V take(V x, Live live) {
+    if constexpr (same<S, V>) return running = Combiner::of(running, x);
+    else {
+      for (int at = 0; at < LANES<V> && is_live(live, at); ++at) x[at] = running = Combiner::of(running, Element<V>(x[at]));
+      return x;
+    }
+  }
+};
+
+}  // namespace fl

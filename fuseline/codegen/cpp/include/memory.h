@@ -1,0 +1,124 @@
+// Loads and stores. `live` says which lanes exist: a mask, or All. No other lane touches memory.
+#pragma once
+#include "elements.h"
+
+namespace fl {
+
+struct All {};
+constexpr All live;  // a loop with a tail has a `live` of its own
+template <class M> FL_INLINE M operator&(All, M mask) { return mask; }
+FL_INLINE bool is_live(All, int) { return true; }
+template <class M> FL_INLINE bool is_live(M mask, int at) { return lane(mask, at); }
+
+// Calls body(number of the vector, live) over the elements from `begin`, a multiple of L, to `end`.
+template <int L, class Body> FL_INLINE void vectors(i64 begin, i64 end, Body body) {
+  const i64 whole = end / L;
+  for (i64 at = begin / L; at < whole; ++at) body(at, All{});
+  if (end % L) body(whole, iota<i32, L>() < i32(end % L));
+}
+
+#if defined(__AVX512F__)
+template <class M> FL_INLINE u16 mask_register(M mask) {
+  if constexpr (LANES<M> == 16) return __builtin_ia32_cvtd2mask512(mask);
+  else return __builtin_ia32_cvtd2mask256(mask);
+}
+#endif
+
+template <class T, int L> constexpr bool HAS_MASKED_MOVES = sizeof(T) >= 4 && VECTOR_BYTES >= 32 && L >= VECTOR_BYTES / 8;
+
+// The vector whose live lanes are element(lane).
+template <class T, int L, class Live, class Element> FL_INLINE Register<T, L> gather(Live live, Element element) {
+  Vec<Raw<T>, L> lanes{};
+  if constexpr (same<Live, All>) {
+    FL_UNROLL for (int at = 0; at < L; ++at) lanes[at] = bit_cast<Raw<T>>(T(element(at)));
+  } else {
+    for (int at = 0; at < L; ++at)
+      if (live[at]) lanes[at] = bit_cast<Raw<T>>(T(element(at)));
+  }
+  return unpack<L>((const T*)&lanes);
+}
+
+template <int L, class T> FL_INLINE Register<T, L> load(const T* from, All = {}) { return unpack<L>(from); }
+
+template <int L, class T> FL_INLINE Register<T, L> load(const T* from, Mask<L> live) {
+  if constexpr (HAS_MASKED_MOVES<T, L>) {
+    Vec<T, L> v;
+    [[maybe_unused]] const auto& source = *(const T(*)[L])from;
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) asm("vmovdqu32 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(source), "Yk"(mask_register(live)));
+    else asm("vmovdqu64 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(source), "Yk"(mask_register(live)));
+#elif defined(__AVX2__)
+    if constexpr (sizeof(T) == 4) asm("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(source), "x"(live));
+    else asm("vpmaskmovq %1, %2, %0" : "=x"(v) : "m"(source), "x"(convert<i64>(live)));
+#endif
+    return v;
+  } else {
+    if (!any(~live)) return unpack<L>(from);
+    if (!any(live)) return Register<T, L>{};
+    return gather<T, L>(live, [&](int at) { return from[at]; });
+  }
+}
+
+template <int L> struct Reversed { static constexpr int at(int i) { return L - 1 - i; } };
+template <int L> struct Alternate { static constexpr int at(int i) { return 2 * i + (2 * i >= L); } };
+
+// Lanes that lie STEP elements apart, for the steps that shuffles serve.
+template <int L, int STEP, class T, class Live> FL_INLINE Register<T, L> load_stepping(const T* from, Live live) {
+  if constexpr (!same<Live, All>) return gather<T, L>(live, [&](int at) { return from[at * STEP]; });
+  else if constexpr (STEP == 2) return shuffle<Alternate<L>>(load<L>(from), load<L>(from + L - 1));
+  else return shuffle<Reversed<L>>(load<L>(from - (L - 1)), load<L>(from - (L - 1)));
+}
+
+// Calls put(lane, element) for each live lane, in order.
+template <class V, class Live, class Put> FL_INLINE void scatter(V x, Live live, Put put) {
+  for (int at = 0; at < LANES<V>; ++at)
+    if (is_live(live, at)) put(at, lane(x, at));
+}
+
+template <class T, class V> FL_INLINE void store(T* to, V x, All = {}) { pack(to, x); }
+
+template <class T, class V> FL_INLINE void store(T* to, V x, Mask<LANES<V>> live) {
+  constexpr int L = LANES<V>;
+  if constexpr (HAS_MASKED_MOVES<T, L>) {
+    [[maybe_unused]] auto& target = *(T(*)[L])to;
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) asm("vmovdqu32 %1, %0%{%2%}" : "+m"(target) : "v"(x), "Yk"(mask_register(live)));
+    else asm("vmovdqu64 %1, %0%{%2%}" : "+m"(target) : "v"(x), "Yk"(mask_register(live)));
+#elif defined(__AVX2__)
+    if constexpr (sizeof(T) == 4) asm("vpmaskmovd %1, %2, %0" : "+m"(target) : "x"(x), "x"(live));
+    else asm("vpmaskmovq %1, %2, %0" : "+m"(target) : "x"(x), "x"(convert<i64>(live)));
+#endif
+  } else {
+    T packed[L];
+    pack(packed, x);
+    for (int at = 0; at < L; ++at)
+      if (live[at]) to[at] = packed[at];
+  }
+}
+
+// Up to L vectors whose lanes lie `step` apart in memory, but which themselves lie side by side.
+template <class T, int L> struct Tile {
+  Register<T, L> vectors[L];
+
+  template <class Live> FL_INLINE void load(const T* from, i64 step, i64 count, Live live) {
+    if (same<Live, All> && count == L) {
+      FL_UNROLL for (int at = 0; at < L; ++at) vectors[at] = unpack<L>(from + at * step);
+    } else {
+      const Mask<L> present = iota<i32, L>() < i32(count);
+      for (int at = 0; at < L; ++at) vectors[at] = is_live(live, at) ? fl::load<L>(from + at * step, present) : Register<T, L>{};
+    }
+    transpose(vectors);
+  }
+
+  template <class Live> FL_INLINE void store(T* to, i64 step, i64 count, Live live) {
+    transpose(vectors);
+    const Mask<L> present = iota<i32, L>() < i32(count);
+    for (int at = 0; at < L; ++at) {
+      if (!is_live(live, at)) continue;
+      if (count == L) pack(to + at * step, vectors[at]);
+      else fl::store(to + at * step, vectors[at], present);
+    }
+  }
+};
+
+}  // namespace fl

@@ -1,0 +1,120 @@
+"""How a nest maps onto vector lanes: which axis they run along, and how each address then moves."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from fuseline.ir import sizes
+from fuseline.ir.index import Axis, Index, substitute, volume
+from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.rewrite import own_cost
+from fuseline.ir.sizes import Size, estimate
+from fuseline.ir.values import Load, Reduce
+
+SHUFFLED_STEPS = (-1, 2)
+
+# Costs of one vector's worth, in additions.
+_TILED = 6
+_LANE_BY_LANE = 2  # for each lane
+_COMBINING_LANES = 12
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Lanes run along `axis`: it stands for `count * vector + lane`.
+
+    Accesses that are strided along it but contiguous along `tiled` go through transposed tiles.
+    """
+
+    axis: Axis
+    count: int
+    tiled: Axis | None = None
+
+    @cached_property
+    def vector(self) -> Axis:
+        return Axis(f"{self.axis.name}_vector", sizes.rounded_up_quotient(self.axis.extent, self.count))
+
+    @cached_property
+    def lane(self) -> Axis:
+        return Axis("lane", self.count)
+
+    @property
+    def has_tail(self) -> bool:
+        return sizes.exact_quotient(self.axis.extent, self.count) is None
+
+    def split(self, index: Index) -> Index:
+        return substitute(index, {self.axis: self.vector.index * self.count + self.lane.index})
+
+    def step(self, index: Index) -> Size | None:
+        """The distance from one lane to the next, if it is the same throughout."""
+        return None if any(self.axis in atom.value.axes for atom in index.indirects) else _step(self, index)
+
+    def direct_step(self, index: Index) -> Size | None:
+        """As `step`, where the indirect atoms are known to be the same in all lanes."""
+        return _step(self, index)
+
+    def goes_through_tile(self, access: Load | Store) -> bool:
+        address = access.address
+        is_plain = (
+            not (access.guard if isinstance(access, Load) else access.combiner) and not address.indirects
+        )
+        if self.tiled is None or not is_plain or self.step(address) in (0, 1, None):
+            return False
+        return address.coefficient(self.tiled) == 1 and address.atoms.count(self.tiled) == 1
+
+
+@lru_cache(maxsize=1 << 12)
+def _step(lanes: Lanes, index: Index) -> Size | None:
+    split = lanes.split(index)
+    step = split.coefficient(lanes.lane)
+    return step if split.atoms.count(lanes.lane) == (step != 0) else None
+
+
+def choose_lanes(nest: Nest, vector_bytes: int) -> Lanes | None:
+    """The cheapest mapping; None for a nest without axes."""
+    inner = nest.inner[-1:] if nest.is_sequential else nest.inner
+    choices: list[tuple[Axis, Axis | None]] = [(axis, None) for axis in reversed(nest.outer + inner)]
+    choices += [
+        (axis, tiled) for axis in nest.outer for tiled in nest.inner[-1:] or nest.outer if tiled is not axis
+    ]
+    return _cheapest(nest, vector_bytes, choices) if choices else None
+
+
+def choose_block_lanes(nest: Nest, vector_bytes: int) -> Lanes:
+    """The cheapest mapping for a block of the last two axes, with lanes along the last."""
+    slow, fast = nest.outer[-2:]
+    return _cheapest(nest, vector_bytes, [(fast, None), (fast, slow)])
+
+
+def _cheapest(nest: Nest, vector_bytes: int, choices: list[tuple[Axis, Axis | None]]) -> Lanes:
+    mappings = (Lanes(axis, vector_bytes // _widest(nest, axis), tiled) for axis, tiled in choices)
+    return min(mappings, key=lambda lanes: cost(nest, lanes))
+
+
+def cost(nest: Nest, lanes: Lanes) -> float:
+    """The time for each point of the nest."""
+    extent, length = max(estimate(lanes.axis.extent), 1), max(estimate(volume(nest.inner)), 1)
+    total = 1.0
+    for part in (*nest.values, *nest.stores):
+        axes = part.address.axes if isinstance(part, Store) else part.axes
+        own = _access_cost(part, lanes) if isinstance(part, Load | Store) else own_cost(part)
+        total += own / (length if axes.isdisjoint(nest.inner) else 1)
+    total *= sizes.rounded_up_quotient(extent, lanes.count) / extent
+    if lanes.axis in nest.inner:
+        total += _COMBINING_LANES * sum(isinstance(value, Reduce) for value in nest.values) / length
+    return total
+
+
+def _access_cost(access: Load | Store, lanes: Lanes) -> float:
+    step = lanes.step(access.address)
+    if step in (0, 1):
+        return 1
+    if lanes.tiled is not None and lanes.goes_through_tile(access):
+        return _TILED * lanes.count / min(estimate(lanes.tiled.extent), lanes.count)
+    return 3 if step in SHUFFLED_STEPS and isinstance(access, Load) else _LANE_BY_LANE * lanes.count
+
+
+def _widest(nest: Nest, axis: Axis) -> int:
+    """The bytes in the widest lane: no vector may be wider than the hardware's."""
+    varying = [value for value in nest.values if axis in value.axes or isinstance(value, Reduce)]
+    varying += [store.value for store in (nest.element_stores if axis in nest.inner else nest.stores)]
+    return max([4, *(value.dtype.itemsize for value in varying)])

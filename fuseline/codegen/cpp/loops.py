@@ -1,0 +1,307 @@
+"""A nest as C++ loops.
+
+Threads share out tasks: points of the outer axes, and blocks of those that carry lanes or tiles.
+With lanes along an inner axis a task is one row, and each reduction ends by combining its lanes.
+With lanes along an outer axis each lane is a row of its own.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from fuseline.codegen.cpp.expressions import Expressions, literal
+from fuseline.codegen.cpp.lanes import Lanes
+from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
+from fuseline.ir import sizes
+from fuseline.ir.index import Axis, row_major, substitute, volume
+from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.rewrite import can_fault, walk
+from fuseline.ir.scalar_ops import identity, widened
+from fuseline.ir.sizes import Size, estimate
+from fuseline.ir.sweeps import Sweep, sweeps
+from fuseline.ir.values import Load, Reduce, Scan, Value, const
+
+BLOCK, TILED_BLOCK, LONGEST_WHOLE_ROW, MANY_ROWS = 1024, 64, 16384, 64  # in elements
+LONGEST_PLAIN_SUM = 256  # terms in one float32 accumulator
+STREAMED_BYTES = 1 << 20  # a buffer this large is not in cache, so its next row is worth asking for
+
+Range = tuple[str, str]
+
+
+class Loops:
+    def __init__(self, code: Writer, nest: Nest, lanes: Lanes | None) -> None:
+        self.code, self.nest, self.lanes = code, nest, lanes
+        self.expressions = Expressions(code, lanes)
+        self.scratch_bytes: Size = 0
+        self._kept: dict[Value, str] = {}
+
+    def as_tasks(self) -> None:
+        """This thread's share of the whole nest."""
+        lengths = self._block_lengths()
+        counts = {axis: axis.extent for axis in self.nest.outer if axis not in lengths}
+        counts |= {
+            axis: sizes.rounded_up_quotient(axis.extent, each) if each else 1
+            for axis, each in lengths.items()
+        }
+        with self._faults():
+            self.code.line(f"const Range tasks = share(team, {sizes.text(sizes.product(counts.values()))});")
+            plain = [axis for axis in counts if axis not in lengths]
+            with self.code.block("for (i64 task = tasks.begin; task < tasks.end; ++task)", plain):
+                ranges = {}
+                for axis, digit in zip(counts, _digits("task", list(counts.values())), strict=True):
+                    extent = sizes.text(axis.extent)
+                    if axis in plain:
+                        self.code.line(f"const i64 {axis.name} = {digit};")
+                    elif counts[axis] == 1:
+                        ranges[axis] = ("0", extent)
+                    else:
+                        begin = f"{axis.name}_begin"
+                        self.code.line(f"const i64 {begin} = {digit} * {lengths[axis]};")
+                        ranges[axis] = (begin, f"lesser({begin} + {lengths[axis]}, {extent})")
+                self._rows(ranges)
+
+    def as_block(self, batch: str, ranges: Mapping[Axis, Range]) -> None:
+        """A block of one matrix of a batch, for the matmul driver."""
+        assert self.lanes is not None
+        batch_axes = [axis for axis in self.nest.outer if axis not in ranges]
+        declare_batch(self.code, batch, batch_axes)
+        with self._faults(), ExitStack() as loops:
+            for axis in ranges.keys() - {self.lanes.axis, self.lanes.tiled}:
+                loops.enter_context(self._loop(axis, ranges[axis]))
+            self._rows(ranges)
+
+    def _block_lengths(self) -> dict[Axis, int | None]:
+        """For each outer axis that a task has a range of, the range's length: None for all of it."""
+        if self.lanes is None or self.lanes.axis in self.nest.inner:
+            return {}
+        axis, tiled = self.lanes.axis, self.lanes.tiled
+        if tiled in self.nest.outer:
+            return {tiled: TILED_BLOCK, axis: TILED_BLOCK}
+        if self.nest.inner:
+            return {axis: self.lanes.count}
+        has_many_rows = estimate(volume(self.nest.outer)) >= MANY_ROWS * estimate(axis.extent)
+        return {axis: None if has_many_rows and sizes.at_most(axis.extent, LONGEST_WHOLE_ROW) else BLOCK}
+
+    def _rows(self, ranges: Mapping[Axis, Range]) -> None:
+        lanes, stores = self.lanes, self.nest.row_stores
+        in_lanes = lanes is not None and lanes.axis in self.nest.outer
+        with ExitStack() as loops:
+            if lanes is not None and in_lanes:
+                loops.enter_context(self._loop(lanes.axis, ranges[lanes.axis]))
+            all_sweeps = sweeps(self.nest)
+            for sweep in all_sweeps:
+                self._sweep(sweep, self._prefetches(sweep, all_sweeps))
+            tiles: dict[Store, str] = {}
+            if lanes is not None and lanes.tiled in self.nest.outer:
+                tiles = loops.enter_context(self._tiles(ranges[lanes.tiled], _stored(stores), stores))
+            self._stores(stores, tiles, in_lanes)
+
+    def _sweep(self, sweep: Sweep, prefetches: Sequence[str]) -> None:
+        lanes, expressions = self.lanes, self.expressions
+        assert lanes is not None
+        row_depth = self.code.depth
+        roots = [*sweep.keeps, *(each.body for each in sweep.reductions), *_stored(sweep.stores)]
+        accumulators = {each: self._accumulator(each) for each in sweep.reductions}
+        for scan in walk(roots, self._kept):
+            if isinstance(scan, Scan):
+                expressions.scans[scan] = self._scan_state(scan)
+        with ExitStack() as loops:
+            tiles: dict[Store, str] = {}
+            for axis in sorted(self.nest.inner, key=lambda axis: axis is lanes.axis):
+                whole = ("0", sizes.text(axis.extent))
+                if axis is lanes.tiled:
+                    tiles = loops.enter_context(self._tiles(whole, roots, sweep.stores))
+                else:
+                    loops.enter_context(self._loop(axis, whole))
+            slot = self._slot()
+            expressions.provided |= {value: f"{row}[{slot}]" for value, row in self._kept.items()}
+            for line in prefetches:
+                self.code.line(line)
+            for value in sweep.keeps:
+                self.code.line(f"{self._row_of_scratch(value)}[{slot}] = {expressions.vector(value)};")
+            for reduction, name in accumulators.items():
+                live = "live" if lanes.axis in self.nest.inner else "All{}"
+                self.code.line(f"{name}.take({expressions.vector(reduction.body)}, {live});")
+            self._stores(sweep.stores, tiles, in_lanes=True)
+        expressions.provided.clear()
+        for reduction, name in accumulators.items():
+            is_per_lane = lanes.axis in self.nest.outer
+            text = (
+                f"{name}.lanes()"
+                if is_per_lane
+                else f"combine_lanes<{reduction.combiner.title()}>({name}.lanes())"
+            )
+            self.code.blocks[row_depth].locals[reduction] = expressions.declare(
+                "total", text, is_per_lane, row_depth
+            )
+
+    def _stores(self, stores: Sequence[Store], tiles: Mapping[Store, str], in_lanes: bool) -> None:
+        for value in _stored(stores):  # all are computed first, as a store may overwrite what they read
+            self.expressions.value(value)
+        for store in stores:
+            if store in tiles:
+                self.code.line(f"{tiles[store]} = {self.expressions.vector(store.value)};")
+            else:
+                self.expressions.store(store, in_lanes)
+
+    @contextmanager
+    def _loop(self, axis: Axis, bounds: Range) -> Iterator[None]:
+        (begin, end), lanes = bounds, self.lanes
+        if lanes is None or axis is not lanes.axis:
+            head, tail = f"for (i64 {axis.name} = {begin}; {axis.name} < {end}; ++{axis.name})", "}"
+        elif lanes.has_tail:
+            head, tail = (
+                f"vectors<{lanes.count}>({begin}, {end}, [&](i64 {lanes.vector.name}, auto live) FL_LAMBDA",
+                "});",
+            )
+        else:
+            name, first = lanes.vector.name, "0" if begin == "0" else f"{begin} / {lanes.count}"
+            head, tail = (
+                f"for (i64 {name} = {first}, end = {end} / {lanes.count}; {name} < end; ++{name})",
+                "}",
+            )
+        with self.code.block(head, [axis], tail):
+            yield
+
+    @contextmanager
+    def _tiles(
+        self, bounds: Range, roots: Sequence[Value], stores: Sequence[Store]
+    ) -> Iterator[dict[Store, str]]:
+        """The loop over the tiled axis. Gives the place in a tile for each store that goes through one."""
+        lanes = self.lanes
+        assert lanes is not None and lanes.tiled is not None
+        first = Axis(f"{lanes.tiled.name}_first", lanes.tiled.extent)
+        loads = [each for each in walk(roots, self._kept) if isinstance(each, Load) and each not in self.code]
+        head = (
+            f"for (i64 {first.name} = {bounds[0]}; {first.name} < {bounds[1]}; {first.name} += {lanes.count})"
+        )
+        with self.code.block(head):
+            self.code.line(f"const i64 count = lesser({lanes.count}, {bounds[1]} - {first.name});")
+            places, write_backs = {}, []
+            accesses: list[Load | Store] = [*loads, *stores]
+            for access in filter(lanes.goes_through_tile, accesses):
+                tile = self.code.fresh("tile")
+                corner = self.expressions.first_lane(substitute(access.address, {lanes.tiled: first.index}))
+                arguments = f"{access.buffer.name} + ({corner}), {sizes.text(lanes.step(access.address))}, count, live"
+                self.code.line(f"Tile<{ELEMENT_TYPES[access.buffer.dtype]}, {lanes.count}> {tile};")
+                place = f"{tile}.vectors[{lanes.tiled.name} - {first.name}]"
+                if isinstance(access, Load):
+                    self.code.line(f"{tile}.load({arguments});")
+                    self.expressions.provided[access] = place
+                else:
+                    places[access] = place
+                    write_backs.append(f"{tile}.store({arguments});")
+            with self._loop(lanes.tiled, (first.name, f"{first.name} + count")):
+                yield places
+            for line in write_backs:
+                self.code.line(line)
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        may_fault = can_fault(self.nest.values) or any(store.address.indirects for store in self.nest.stores)
+        if may_fault:
+            self.code.line("i32 faults = 0;")
+        yield
+        if may_fault:
+            self.code.line("report(team, faults);")
+
+    def _accumulator(self, reduction: Reduce) -> str:
+        assert self.lanes is not None
+        name, count = self.code.fresh("accumulator"), self.lanes.count
+        register = _register(reduction.dtype, count)
+        is_short = sizes.at_most(
+            volume(self.nest.inner), LONGEST_PLAIN_SUM * (count if self.lanes.axis in self.nest.inner else 1)
+        )
+        is_long_sum = reduction.combiner == "add" and reduction.dtype == torch.float32 and not is_short
+        kind = (
+            f"LongSum<{register}>" if is_long_sum else f"Reduction<{reduction.combiner.title()}, {register}>"
+        )
+        self.code.line(f"{kind} {name}{{splat<{count}>({_identity(reduction)})}};")
+        return name
+
+    def _scan_state(self, scan: Scan) -> str:
+        assert self.lanes is not None
+        name, count = self.code.fresh("scan"), self.lanes.count if self.lanes.axis in self.nest.outer else 1
+        self.code.line(
+            f"Scan<{scan.combiner.title()}, {_register(scan.dtype, count)}> {name}{{splat<{count}>({_identity(scan)})}};"
+        )
+        return name
+
+    def _scratch_axes(self) -> list[Axis]:
+        """The loops of a sweep, outermost first. A kept value has a whole vector at each of their points."""
+        assert self.lanes is not None
+        others = [axis for axis in self.nest.inner if axis is not self.lanes.axis]
+        return [*others, self.lanes.vector] if self.lanes.axis in self.nest.inner else others
+
+    def _slot(self) -> str:
+        axes = self._scratch_axes()
+        return self.expressions.index(
+            row_major((axis.index for axis in axes), (axis.extent for axis in axes))
+        )
+
+    def _row_of_scratch(self, value: Value) -> str:
+        count, name = self.expressions.count, self.code.fresh("kept")
+        register = _register(value.dtype, count)
+        self.code.line(
+            f"auto* __restrict {name} = ({register}*)(team.scratch + {sizes.text(self.scratch_bytes)});", 0
+        )
+        row_bytes = volume(self._scratch_axes()) * count * widened(value.dtype).itemsize
+        self.scratch_bytes = sizes.normal(
+            self.scratch_bytes + sizes.rounded_up_quotient(sizes.normal(row_bytes), 64) * 64
+        )
+        self._kept[value] = name
+        return name
+
+    def _prefetches(self, sweep: Sweep, all_sweeps: Sequence[Sweep]) -> list[str]:
+        """Keeps memory busy during the sweeps that only compute, by asking for what comes next."""
+        lanes, nest = self.lanes, self.nest
+        assert lanes is not None
+        if (
+            len(all_sweeps) < 2
+            or lanes.axis not in nest.inner
+            or not nest.outer
+            or sweep is not all_sweeps[1]
+        ):
+            return []
+        lines = []
+        accesses: list[Load | Store] = [*nest.loads, *nest.element_stores]
+        for access in accesses:
+            address, buffer = access.address, access.buffer
+            is_streamed = estimate(buffer.span) * buffer.dtype.itemsize >= STREAMED_BYTES
+            if (
+                is_streamed
+                and address.is_affine
+                and lanes.step(address) == 1
+                and nest.outer[-1] in address.axes
+            ):
+                ahead = self.expressions.first_lane(address + address.coefficient(nest.outer[-1]))
+                lines.append(f"__builtin_prefetch({buffer.name} + ({ahead}), 0, 2);")
+        return lines
+
+
+def declare_batch(code: Writer, batch: str, axes: Sequence[Axis]) -> None:
+    for axis, digit in zip(axes, _digits(batch, [axis.extent for axis in axes]), strict=True):
+        code.line(f"const i64 {axis.name} = {digit};")
+
+
+def _digits(number: str, radices: Sequence[Size]) -> list[str]:
+    """C++ for each digit of a number, the most significant first."""
+    digits = []
+    for at, radix in enumerate(radices):
+        weight = sizes.product(radices[at + 1 :])
+        digit = f"u64({number})" if weight == 1 else f"u64({number}) / {sizes.text(weight)}"
+        digits.append(digit if at == 0 else f"{digit} % {sizes.text(radix)}")
+    return digits
+
+
+def _stored(stores: Sequence[Store]) -> list[Value]:
+    return [value for store in stores for value in store.operands]
+
+
+def _register(dtype: torch.dtype, count: int) -> str:
+    return f"Vec<{ELEMENT_TYPES[widened(dtype)]}, {count}>"
+
+
+def _identity(aggregate: Reduce | Scan) -> str:
+    return literal(const(identity(aggregate.combiner, aggregate.dtype), aggregate.dtype))

@@ -1,0 +1,70 @@
+"""A kernel as a C++ file: a function for each phase, which every thread calls.
+
+Its arguments are an array of 64-bit words: the parameters' addresses, the symbols' values, and
+last the address of the phase's library function.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from fuseline.codegen.cpp import matmul
+from fuseline.codegen.cpp.lanes import choose_lanes
+from fuseline.codegen.cpp.loops import Loops
+from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
+from fuseline.ir.kernels import Body
+from fuseline.ir.origin import Origin
+from fuseline.ir.sizes import Size
+
+HEADERS = Path(__file__).with_name("include")
+RUNNER = '#include "runner.cpp"\n'
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    functions: tuple[str, ...]  # for each phase
+    libraries: tuple[str | None, ...]  # for each phase, the source of the `fuseline_gemm` that it calls
+    scratch_bytes: tuple[Size, ...]  # for each phase, what each thread needs
+
+
+def gemm_library(element: str) -> str:
+    return f'#define FL_ELEMENT {element}\n#include "gemm.cpp"\n'
+
+
+@lru_cache(maxsize=1 << 10)
+def emit(body: Body, vector_bytes: int) -> Source:
+    arguments = {}
+    for at, parameter in enumerate(body.parameters):
+        pointer = f"{'' if parameter in body.written else 'const '}{ELEMENT_TYPES[parameter.dtype]}*"
+        arguments[parameter.name] = f"{pointer} __restrict {parameter.name} = ({pointer})args[{at}];"
+    for name in body.symbols:
+        arguments[name] = f"const i64 {name} = args[{len(arguments)}];"
+
+    lines = ['#include "kernel.h"', ""]
+    functions = tuple(f"phase{at}" for at in range(len(body.phases)))
+    libraries: list[str | None] = []
+    scratch_bytes: list[Size] = []
+    for name, nest in zip(functions, body.phases, strict=True):
+        if nest.contracts:
+            lines += matmul.emit_matmul(name, nest, arguments, f"args[{len(arguments)}]", vector_bytes)
+            libraries.append(gemm_library(ELEMENT_TYPES[nest.contracts[0].dtype]))
+            scratch_bytes.append(matmul.SCRATCH_BYTES)
+        else:
+            loops = Loops(Writer(arguments), nest, choose_lanes(nest, vector_bytes))
+            loops.as_tasks()
+            lines += loops.code.function(f'extern "C" void {name}(const i64* args, const Team& team)')
+            libraries.append(None)
+            scratch_bytes.append(loops.scratch_bytes)
+    return Source("\n".join(lines), functions, tuple(libraries), tuple(scratch_bytes))
+
+
+def annotated(source: Source, name: str, origins: Sequence[Origin]) -> str:
+    """The text for users to read. The heading is not compiled, so that equal kernels still build once."""
+    heading = [name, *dict.fromkeys(f"  {origin.op}  {origin.line}".rstrip() for origin in origins)]
+    # A line break or a backslash in a file's name would end the comment, or extend it.
+    return (
+        "".join(f"// {line.encode('unicode_escape').decode().rstrip(chr(92))}\n" for line in heading)
+        + source.text
+    )

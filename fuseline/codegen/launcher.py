@@ -1,0 +1,154 @@
+"""The Python function that runs a schedule: one native call for each run of kernels, PyTorch between them.
+
+It uses the names that `runtime.launch` provides, and `constant<n>` for every object but an integer,
+so that nothing of the user's is ever written as code.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import sympy
+
+from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer, View
+from fuseline.ir.kernels import Kernel, Schedule
+from fuseline.ir.sizes import Size
+from fuseline.ir.stages import Call, Variable, references
+
+LEAST_PARALLEL_WORK = 1 << 17  # below it, waking the other threads takes longer than they save
+ALIGNMENT, PAGE = 64, 4096
+SKEW = 5 * ALIGNMENT  # between blocks, or equal sizes would put their elements in the same cache sets
+
+
+@dataclass
+class Launcher:
+    lines: list[str] = field(default_factory=list)
+    constants: dict[str, Any] = field(default_factory=dict)
+    runs: list[list[tuple[Kernel, tuple[int, ...]]]] = field(default_factory=list)  # with each one's slots
+
+    @property
+    def source(self) -> str:
+        return "\n    ".join(self.lines) + "\n"
+
+
+def emit_launcher(schedule: Schedule, scratch_bytes: Sequence[Size]) -> Launcher:
+    return _Emitter(schedule).emit(scratch_bytes)
+
+
+class _Emitter:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.launcher = Launcher(constants=dict(schedule.signature.constants))
+        self.line = self.launcher.lines.append
+        self.unallocated = dict(schedule.storage.tensors)
+
+    def emit(self, scratch_bytes: Sequence[Size]) -> Launcher:
+        signature, steps = self.schedule.signature, self.schedule.steps
+        self.line(f"def run({', '.join(each.name for each in signature.inputs)}):")
+        for name, formula in signature.symbols.items():
+            self.line(f"{name} = {formula}")
+        has_kernels = any(isinstance(step, Kernel) for step in steps)
+        if has_kernels:
+            self._take_arena(scratch_bytes)
+
+        lasting = {*references(signature.outputs), *signature.constants, *self.schedule.storage.block_of}
+        last_use = {name: step for step in steps for name in step.reads if name not in lasting}
+        for is_native, group in groupby(steps, lambda step: isinstance(step, Kernel)):
+            for batch in [list(group)] if is_native else ([step] for step in group):
+                self._allocate([name for step in batch for name in step.reads])
+                self._native_call(batch) if is_native else self._call(batch[0])  # type: ignore[arg-type]
+                if dead := [name for step in batch for name in step.reads if last_use.get(name) is step]:
+                    self.line(f"del {', '.join(dead)}")
+
+        self._allocate(list(references(signature.outputs)))
+        if has_kernels:
+            self.line("give_back(arena)")
+        self.line(f"return {self._argument(signature.outputs)}")
+        return self.launcher
+
+    def _take_arena(self, scratch_bytes: Sequence[Size]) -> None:
+        """The arena holds each thread's scratch, then the blocks."""
+        self.line("threads = thread_count()")
+        self.line(f"scratch = {_largest(scratch_bytes, PAGE)}")
+        self.line("end = threads * scratch")
+        for at, block in enumerate(self.schedule.storage.blocks):
+            self.line(f"block{at} = end")
+            self.line(f"end += {_largest(block.sizes, ALIGNMENT)} + {SKEW}")
+        self.line("arena = take_arena(end)")
+        self.line("base = arena.address")
+
+    def _allocate(self, names: Sequence[str]) -> None:
+        for buffer in filter(None, (self.unallocated.pop(name, None) for name in names)):
+            layout = f"{self._argument(buffer.shape)}, {self._argument(buffer.strides)}"
+            self.line(f"{buffer.name} = allocate({layout}, {self._argument(buffer.dtype)})")
+
+    def _native_call(self, kernels: Sequence[Kernel]) -> None:
+        blocks = self.schedule.storage.block_of
+        slots: dict[str, int] = {}
+        run = []
+        for kernel in kernels:
+            addresses = [
+                f"base + block{blocks[name]}" if name in blocks else f"{name}.data_ptr()"
+                for name in kernel.arguments
+            ]
+            run.append(
+                (
+                    kernel,
+                    tuple(slots.setdefault(each, len(slots)) for each in addresses + kernel.body.symbols),
+                )
+            )
+        work = sizes.normal(sum(phase.work for kernel in kernels for phase in kernel.body.phases))
+        threads = f"threads if {sizes.text(work)} >= {LEAST_PARALLEL_WORK} else 1"
+        self.line(f"# {', '.join(dict.fromkeys(kernel.name for kernel in kernels))!a}")
+        self.line(
+            f"if faults := run_kernels(frame{len(self.launcher.runs)}({threads}, base, scratch, {', '.join(slots)})):"
+        )
+        self.line("    raise_fault(faults)")
+        self.launcher.runs.append(run)
+
+    def _call(self, call: Call) -> None:
+        arguments = [self._argument(each) for each in call.args]
+        arguments += [f"**{self._argument(call.kwargs)}"] if call.kwargs else []
+        self.line(f"{call.name} = {self._argument(call.function)}({', '.join(arguments)})")
+        if isinstance(call.result, Buffer):
+            result = call.result
+            layout = self._argument((result.shape, result.strides, result.dtype))
+            self.line(f"if ({call.name}.shape, {call.name}.stride(), {call.name}.dtype) != {layout}:")
+            self.line(f"    {call.name} = conform({call.name}, *{layout})")
+
+    def _argument(self, item: Any) -> str:
+        if isinstance(item, Variable):
+            return item.name
+        if isinstance(item, View):
+            return self._view(item)
+        if isinstance(item, Mapping):
+            return f"{{{', '.join(f'{key!r}: {self._argument(each)}' for key, each in item.items())}}}"
+        if isinstance(item, list | tuple):
+            items = "".join(f"{self._argument(each)}, " for each in item).rstrip()
+            return f"[{items}]" if isinstance(item, list) else f"({items})"
+        if item is None or type(item) in (int, bool):
+            return repr(item)
+        if isinstance(item, sympy.Expr):
+            return sizes.text(item)
+        constants = self.launcher.constants
+        name = next((name for name, each in constants.items() if each is item), f"constant{len(constants)}")
+        constants[name] = item
+        return name
+
+    def _view(self, view: View) -> str:
+        name = view.buffer.name
+        if view == View.of(view.buffer):
+            return name
+        offset = f"{name}.storage_offset() + {sizes.text(view.offset)}"
+        return f"{name}.as_strided({self._argument(view.shape)}, {self._argument(view.strides)}, {offset})"
+
+
+def _largest(candidates: Sequence[Size], alignment: int) -> str:
+    """Python for the largest of some sizes, rounded up."""
+    fixed = max((each for each in candidates if isinstance(each, int)), default=0)
+    varying = dict.fromkeys(sizes.text(each) for each in candidates if not isinstance(each, int))
+    if not varying:
+        return str(-(-fixed // alignment) * alignment)
+    return f"ceil_div(max({fixed}, {', '.join(varying)}), {alignment}) * {alignment}"

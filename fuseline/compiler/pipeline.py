@@ -1,0 +1,110 @@
+"""The compiler proper: an ATen graph to stages, kernels, source and a program."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import fx
+
+from fuseline.codegen import cpp
+from fuseline.codegen.launcher import emit_launcher
+from fuseline.errors import Error
+from fuseline.ir.kernels import Kernel, Schedule
+from fuseline.ir.printer import body_text, graph_text
+from fuseline.ir.stages import Call, Graph
+from fuseline.ir.verifier import verify_body, verify_graph
+from fuseline.lowering import inline, lower, prune, schedule
+from fuseline.runtime import native, toolchain
+from fuseline.runtime.program import Fallback, KernelReport, OpName, Phase, Program
+
+ir_log, code_log, timing_log = (logging.getLogger(f"fuseline.{topic}") for topic in ("ir", "code", "timing"))
+
+
+def compile_graph(graph: fx.Graph, constants: Mapping[str, Any], disabled_fusions: frozenset[str]) -> Program:
+    start = time.perf_counter()
+    stages = prune(lower(graph, constants))
+    program = to_program(to_kernels(stages, disabled_fusions))
+    timing_log.info(
+        "lowered %d ops to %d kernels in %.2f s",
+        len(graph.nodes),
+        len(program.kernels),
+        time.perf_counter() - start,
+    )
+    return program
+
+
+def to_kernels(stages: Graph, disabled_fusions: frozenset[str]) -> Schedule:
+    stages = prune(inline(stages, disabled_fusions))
+    verify_graph(stages)
+    if ir_log.isEnabledFor(logging.INFO):
+        ir_log.info("%s", graph_text(stages))
+    kernels = schedule(stages, disabled_fusions)
+    for body in {step.body for step in kernels.steps if isinstance(step, Kernel)}:
+        verify_body(body)
+    return kernels
+
+
+def to_program(kernels: Schedule) -> Program:
+    sources = {step: _started(step) for step in kernels.steps if isinstance(step, Kernel)}
+    launcher = emit_launcher(kernels, [each for source in sources.values() for each in source.scratch_bytes])
+    runs = tuple(
+        tuple(
+            Phase(sources[kernel].text, function, library, slots)
+            for kernel, slots in run
+            for function, library in zip(sources[kernel].functions, sources[kernel].libraries, strict=True)
+        )
+        for run in launcher.runs
+    )
+    reports = tuple(_report(kernel, source) for kernel, source in sources.items())
+    for report in reports:
+        ir_log.info("%s", report.ir)
+        code_log.info("%s", report.source)
+    code_log.info("%s", launcher.source)
+    constants = {name: _picklable(each) for name, each in launcher.constants.items()}
+    calls = (step for step in kernels.steps if isinstance(step, Call))
+    return Program(launcher.source, constants, runs, cpp.RUNNER, str(cpp.HEADERS), reports, _fallbacks(calls))
+
+
+def warm_up() -> None:
+    """Starts building the native code that most graphs need, while tracing keeps one core busy."""
+    with contextlib.suppress(Error):  # the first kernel reports a missing compiler
+        for source in (cpp.RUNNER, cpp.gemm_library("f32")):
+            native.library(source, str(cpp.HEADERS), toolchain.host())
+
+
+def _started(kernel: Kernel) -> cpp.Source:
+    """A kernel's source, with its build under way."""
+    tools = toolchain.host()
+    source = cpp.emit(kernel.body, tools.vector_bytes)
+    native.library(source.text, str(cpp.HEADERS), tools)
+    return source
+
+
+def _report(kernel: Kernel, source: cpp.Source) -> KernelReport:
+    ops = tuple(origin.op for origin in kernel.origins)
+    return KernelReport(
+        kernel.name,
+        ops,
+        body_text(kernel.name, kernel.body),
+        cpp.annotated(source, kernel.name, kernel.origins),
+    )
+
+
+def _fallbacks(calls: Iterable[Call]) -> tuple[Fallback, ...]:
+    """One for each op, except that all that derives from a denied call counts once, under its name."""
+    found = {
+        (call.origin.site, call.origin.call) if call.denied else call: Fallback(
+            call.origin.call if call.denied else call.origin.op, call.reason
+        )
+        for call in calls
+        if call.reason is not None
+    }
+    return tuple(found.values())
+
+
+def _picklable(constant: Any) -> Any:
+    if not hasattr(constant, "overloadpacket"):
+        return constant
+    return OpName(constant.namespace, *constant.__name__.split("."))

@@ -1,0 +1,114 @@
+"""Walking and rebuilding values. Nothing here recurses, so depth is no concern."""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fuseline.ir import values
+from fuseline.ir.index import Axis, Index, substitute
+from fuseline.ir.scalar_ops import SCALAR_OPS
+from fuseline.ir.values import Contract, IndexValue, Load, Op, Reduce, Scan, Value
+
+
+def walk(roots: Iterable[Value], skip: Container[Value] = ()) -> list[Value]:
+    """Each value under the roots once, operands first. Values in `skip` are not entered."""
+    order: dict[Value, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        value = stack[-1]
+        if value in order or value in skip:
+            stack.pop()
+        elif waiting := [each for each in value.operands if each not in order and each not in skip]:
+            stack += waiting[::-1]
+        else:
+            order[stack.pop()] = None
+    return list(order)
+
+
+def loads(roots: Iterable[Value]) -> list[Load]:
+    return [value for value in walk(roots) if isinstance(value, Load)]
+
+
+def own_cost(value: Value) -> int:
+    """The arithmetic in this node alone, in additions."""
+    if isinstance(value, Op):
+        return SCALAR_OPS[value.name].cost if value.name in SCALAR_OPS else 1
+    return 2 * len(value.operands)
+
+
+def cost(roots: Iterable[Value]) -> int:
+    return sum(map(own_cost, walk(roots)))
+
+
+def can_fault(roots: Iterable[Value]) -> bool:
+    """Whether computing these may hit a bad index or a zero divisor."""
+    return any(map(_faults, walk(roots)))
+
+
+def _faults(value: Value) -> bool:
+    if isinstance(value, Op) and value.name in SCALAR_OPS and SCALAR_OPS[value.name].can_fault:
+        divisor = value.args[1]
+        return not (isinstance(divisor, values.Const) and divisor.number)
+    return any(index.indirects for index in value.indices)
+
+
+@dataclass
+class Rewriter:
+    """Rebuilds values through the simplifying constructors, sharing what they share."""
+
+    axes: Mapping[Axis, Index] = field(default_factory=dict)
+    replace_load: Callable[[Load], Value] | None = None  # sees each load after its indices are rewritten
+    over: tuple[Axis, ...] | None = None  # the new axes of every aggregate
+    done: dict[Value, Value] = field(default_factory=dict)
+
+    def value(self, root: Value) -> Value:
+        for value in walk([root], self.done):
+            self.done[value] = self._rebuilt(value)
+        return self.done[root]
+
+    def index(self, index: Index) -> Index:
+        indirects = {
+            atom: values.indirect(self.value(atom.value), atom.bound, wraps=atom.wraps)
+            for atom in index.indirects
+        }
+        return substitute(index, self.axes, indirects)
+
+    def _rebuilt(self, value: Value) -> Value:
+        if isinstance(value, Op):
+            return _rebuilt_op(value, tuple(self.done[each] for each in value.args))
+        if isinstance(value, Load):
+            position = [self.index(each) for each in value.position]
+            moved = values.load(value.buffer, position, map(self.index, value.guard))
+            return self.replace_load(moved) if self.replace_load and isinstance(moved, Load) else moved
+        if isinstance(value, IndexValue):
+            index = self.index(value.index)
+            is_test = value.dtype == torch.bool
+            return values.at_least_zero(index) if is_test else values.index_value(index, value.dtype)
+        if isinstance(value, Reduce | Scan | Contract):
+            over = value.over if self.over is None else self.over
+            if isinstance(value, Contract):
+                return Contract(value.dtype, over, self.done[value.left], self.done[value.right])
+            return type(value)(value.dtype, value.combiner, over, self.done[value.body])
+        return value
+
+
+def _rebuilt_op(value: Op, args: tuple[Value, ...]) -> Value:
+    if args == value.args:
+        return value
+    if value.name == "where":
+        return values.where(*args)
+    if value.name == "after":
+        return Op(value.dtype, "after", args)
+    if value.name == "cast":
+        return values.cast(args[0], value.dtype)
+    return values.op(value.name, *args)
+
+
+def at(value: Value, axes: Sequence[Axis], position: Sequence[Index], guard: Sequence[Index] = ()) -> Value:
+    """A value over `axes` at another position, which need only be valid where `guard` holds."""
+    moves = {axis: index for axis, index in zip(axes, position, strict=True) if axis.index is not index}
+    if guard:
+        guarded = Rewriter(moves, lambda load: values.load(load.buffer, load.position, (*load.guard, *guard)))
+        return guarded.value(value)
+    return Rewriter(moves).value(value) if moves else value

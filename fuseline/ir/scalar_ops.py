@@ -1,0 +1,92 @@
+"""The scalar ops, in one table, and the types that they compute in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+FLOATS = frozenset({torch.float32, torch.float64})
+INTEGERS = frozenset({torch.int32, torch.int64})
+NUMBERS = FLOATS | INTEGERS
+BITS = INTEGERS | {torch.bool}
+
+# Narrow types are only loaded, selected, cast and stored; arithmetic happens in the wide one.
+WIDENED = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.int8: torch.int32,
+    torch.uint8: torch.int32,
+    torch.int16: torch.int32,
+    torch.bool: torch.int32,
+}
+DTYPES = NUMBERS | WIDENED.keys()
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return WIDENED.get(dtype, dtype)
+
+
+@dataclass(frozen=True)
+class ScalarOp:
+    """An op whose operands all have one type, from `dtypes`."""
+
+    arity: int
+    dtypes: frozenset[torch.dtype]
+    cost: int  # in additions, roughly
+    reference: Callable[..., torch.Tensor]  # its meaning
+    compares: bool = False  # gives bool rather than its operands' type
+    can_fault: bool = False  # on a zero divisor
+
+
+_LIBM = 60  # called lane by lane
+
+SCALAR_OPS = {
+    "add": ScalarOp(2, NUMBERS, 1, torch.add),
+    "sub": ScalarOp(2, NUMBERS, 1, torch.sub),
+    "mul": ScalarOp(2, NUMBERS, 1, torch.mul),
+    "div": ScalarOp(2, FLOATS, 8, torch.div),
+    "muladd": ScalarOp(3, FLOATS, 1, lambda a, b, c: torch.addcmul(c, a, b)),  # may round only once
+    "neg": ScalarOp(1, NUMBERS, 1, torch.neg),
+    "abs": ScalarOp(1, NUMBERS, 1, torch.abs),
+    "maximum": ScalarOp(2, NUMBERS, 2, torch.maximum),
+    "minimum": ScalarOp(2, NUMBERS, 2, torch.minimum),
+    "copysign": ScalarOp(2, FLOATS, 1, torch.copysign),
+    "quotient": ScalarOp(2, INTEGERS, _LIBM, lambda a, b: a.div(b, rounding_mode="trunc"), can_fault=True),
+    "remainder": ScalarOp(2, INTEGERS, _LIBM, torch.fmod, can_fault=True),
+    "power": ScalarOp(2, INTEGERS, _LIBM, torch.pow),
+    "shift_left": ScalarOp(2, INTEGERS, 2, torch.bitwise_left_shift),
+    "shift_right": ScalarOp(2, INTEGERS, 2, torch.bitwise_right_shift),
+    "bit_and": ScalarOp(2, BITS, 1, torch.bitwise_and),
+    "bit_or": ScalarOp(2, BITS, 1, torch.bitwise_or),
+    "bit_xor": ScalarOp(2, BITS, 1, torch.bitwise_xor),
+    "bit_not": ScalarOp(1, BITS, 1, torch.bitwise_not),
+    **{
+        name: ScalarOp(2, NUMBERS, 1, getattr(torch, name), compares=True)
+        for name in ("eq", "ne", "lt", "le")
+    },
+    **{name: ScalarOp(1, FLOATS, 1, getattr(torch, name)) for name in ("floor", "ceil", "trunc", "round")},
+    **{
+        name: ScalarOp(1, FLOATS, 14, getattr(torch, name))
+        for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
+    },
+    **{
+        name: ScalarOp(1, FLOATS, _LIBM, getattr(torch, name))
+        for name in (
+            *("exp2", "log2", "log10", "tan", "asin", "acos", "atan"),
+            *("sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "lgamma"),
+        )
+    },
+    **{name: ScalarOp(2, FLOATS, _LIBM, getattr(torch, name)) for name in ("atan2", "pow", "fmod", "hypot")},
+}
+
+# The ops that reductions, scans and scatters may combine with.
+COMBINERS = ("add", "mul", "maximum", "minimum")
+
+
+def identity(combiner: str, dtype: torch.dtype) -> float:
+    """The value that combining leaves unchanged."""
+    if combiner in ("add", "mul"):
+        return int(combiner == "mul")
+    if dtype.is_floating_point:
+        return -torch.inf if combiner == "maximum" else torch.inf
+    return torch.iinfo(dtype).min if combiner == "maximum" else torch.iinfo(dtype).max

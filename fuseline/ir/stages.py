@@ -1,0 +1,126 @@
+"""A graph as lowering leaves it: a sequence of stages, each the only writer of its result."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fuseline.ir.buffers import Buffer, View
+from fuseline.ir.index import Axis, Index
+from fuseline.ir.origin import Origin
+from fuseline.ir.rewrite import loads
+from fuseline.ir.values import Load, Value
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A Python object that kernels never look into: a tuple, a float, a tensor of an unknown kind."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Define:
+    """`buffer[axes] = value`. An aggregate only ever stands at the top of the value."""
+
+    buffer: Buffer
+    axes: tuple[Axis, ...]
+    value: Value
+    origins: tuple[Origin, ...]  # the last is the op that the buffer is a result of
+
+    @property
+    def name(self) -> str:
+        return self.buffer.name
+
+    @property
+    def position(self) -> tuple[Index, ...]:
+        return tuple(axis.index for axis in self.axes)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads([self.value])
+
+    @cached_property
+    def reads(self) -> list[str]:
+        return list(dict.fromkeys(load.buffer.name for load in self.loads))
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """`buffer` is `base` after `base[position] = value` at each point of the axes, in order.
+
+    It takes over the memory of `base`, so it runs after every other reader of `base`.
+    """
+
+    buffer: Buffer
+    base: Buffer
+    axes: tuple[Axis, ...]
+    position: tuple[Index, ...]
+    value: Value
+    combiner: str | None  # merges the value with the old element instead of replacing it
+    origins: tuple[Origin, ...]
+
+    @property
+    def name(self) -> str:
+        return self.buffer.name
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads([self.value, *(atom.value for index in self.position for atom in index.indirects)])
+
+    @cached_property
+    def reads(self) -> list[str]:
+        return list(dict.fromkeys([self.base.name, *(load.buffer.name for load in self.loads)]))
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """An op left to PyTorch, or plain Python work. Arguments nest Views, Variables, sizes and constants."""
+
+    result: Buffer | Variable
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    origin: Origin
+    reason: str | None = None  # why it is not compiled; None if there was nothing to compile
+    denied: bool = False  # by the user
+    has_effects: bool = False  # draws random numbers, say: it is never pruned or reordered with its like
+    mutates: bool = False  # so nothing moves across it
+
+    @property
+    def name(self) -> str:
+        return self.result.name
+
+    @cached_property
+    def reads(self) -> list[str]:
+        return list(dict.fromkeys(references((self.args, self.kwargs))))
+
+
+Stage = Define | Scatter | Call
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a graph takes and gives."""
+
+    inputs: tuple[Buffer | Variable, ...]
+    outputs: tuple[Any, ...]  # as a Call's arguments
+    symbols: Mapping[str, str] = field(default_factory=dict)  # Python over the inputs and earlier symbols
+    constants: Mapping[str, Any] = field(default_factory=dict)  # further inputs, by name
+
+
+@dataclass(frozen=True)
+class Graph:
+    signature: Signature
+    stages: tuple[Stage, ...]
+
+
+def references(argument: Any) -> Iterator[str]:
+    """The names of the buffers and variables in a Call's argument."""
+    if isinstance(argument, View):
+        yield argument.buffer.name
+    elif isinstance(argument, Variable):
+        yield argument.name
+    elif isinstance(argument, list | tuple | Mapping):
+        for item in argument.values() if isinstance(argument, Mapping) else argument:
+            yield from references(item)

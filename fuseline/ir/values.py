@@ -1,0 +1,327 @@
+"""Values: typed scalar expressions over axes, and the constructors that keep them simplified.
+
+No simplification changes a result: floating-point arithmetic is never reordered or dropped.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+
+import torch
+
+from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer
+from fuseline.ir.index import Axis, Index, Indirect, as_index
+from fuseline.ir.node import Node
+from fuseline.ir.scalar_ops import SCALAR_OPS
+from fuseline.ir.sizes import Size
+
+Number = bool | int | float
+
+
+class Value(Node):
+    dtype: torch.dtype
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        """The indices that this node itself holds."""
+        return ()
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        """The values that it is computed from, those inside its indices included."""
+        return tuple(atom.value for index in self.indices for atom in index.indirects)
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        """The axes that it varies with."""
+        return frozenset().union(
+            *(part.axes for part in self.indices), *(part.axes for part in self.operands)
+        )
+
+    def __post_init__(self) -> None:
+        _ = self.axes  # computed bottom-up, so that a deep expression never recurses
+
+    def __add__(self, other: Value | Number) -> Value:
+        return op("add", self, other)
+
+    def __radd__(self, other: Number) -> Value:
+        return op("add", other, self)
+
+    def __sub__(self, other: Value | Number) -> Value:
+        return op("sub", self, other)
+
+    def __rsub__(self, other: Number) -> Value:
+        return op("sub", other, self)
+
+    def __mul__(self, other: Value | Number) -> Value:
+        return op("mul", self, other)
+
+    def __rmul__(self, other: Number) -> Value:
+        return op("mul", other, self)
+
+    def __truediv__(self, other: Value | Number) -> Value:
+        return op("div", self, other)
+
+    def __rtruediv__(self, other: Number) -> Value:
+        return op("div", other, self)
+
+    def __neg__(self) -> Value:
+        return op("neg", self)
+
+    def __and__(self, other: Value | Number) -> Value:
+        return op("bit_and", self, other)
+
+    def __or__(self, other: Value | Number) -> Value:
+        return op("bit_or", self, other)
+
+    def __invert__(self) -> Value:
+        return op("bit_not", self)
+
+    def __lt__(self, other: Value | Number) -> Value:
+        return op("lt", self, other)
+
+    def __le__(self, other: Value | Number) -> Value:
+        return op("le", self, other)
+
+    def __gt__(self, other: Value | Number) -> Value:
+        return op("lt", other, self)
+
+    def __ge__(self, other: Value | Number) -> Value:
+        return op("le", other, self)
+
+
+class Const(Value):
+    bits: int  # of the number as a float64, for floats: Python equates 0.0 with -0.0
+
+    @property
+    def number(self) -> Number:
+        if self.dtype.is_floating_point:
+            return struct.unpack("d", struct.pack("q", self.bits))[0]
+        return bool(self.bits) if self.dtype == torch.bool else self.bits
+
+
+class IndexValue(Value):
+    """An index as an integer; as a bool, whether the index is at least zero."""
+
+    index: Index
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+
+class Load(Value):
+    """An element of a buffer. Where an index of `guard` is negative, nothing is read: the value is arbitrary."""
+
+    buffer: Buffer
+    position: tuple[Index, ...]
+    guard: tuple[Index, ...]
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.position + self.guard
+
+    @cached_property
+    def address(self) -> Index:
+        return self.buffer.address(self.position)
+
+
+class Op(Value):
+    """One of SCALAR_OPS, `where`, `cast`, or `after`: its last operand, once the others are computed."""
+
+    name: str
+    args: tuple[Value, ...]
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        return self.args
+
+
+class Reduce(Value):
+    """`body` combined over all points of `over`, in any order."""
+
+    combiner: str
+    over: tuple[Axis, ...]
+    body: Value
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.body,)
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return self.body.axes.difference(self.over)
+
+
+class Scan(Value):
+    """`body` combined over the points of `over` in row-major order, up to and including this one."""
+
+    combiner: str
+    over: tuple[Axis, ...]
+    body: Value
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.body,)
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return self.body.axes.union(self.over)
+
+
+class Contract(Value):
+    """The sum of `left * right` over `over`: a matrix product.
+
+    Of the last two axes around it, `left` varies only with the first (the row) and `right` only
+    with the second (the column). Any axes before them are the batch.
+    """
+
+    over: tuple[Axis, ...]
+    left: Value
+    right: Value
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.left, self.right)
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return (self.left.axes | self.right.axes).difference(self.over)
+
+
+Aggregate = Reduce | Scan | Contract
+
+
+def const(number: Number, dtype: torch.dtype) -> Const:
+    """The number as PyTorch would convert it to this type."""
+    if isinstance(number, float):
+        return _converted(torch.float64, struct.pack("d", number), dtype)
+    return _converted(torch.int64, (number % 2**64).to_bytes(8, "little"), dtype)
+
+
+@lru_cache(maxsize=1 << 12)
+def _converted(source: torch.dtype, data: bytes, dtype: torch.dtype) -> Const:
+    number = torch.frombuffer(bytearray(data), dtype=source).to(dtype).item()
+    return Const(
+        dtype, struct.unpack("q", struct.pack("d", number))[0] if dtype.is_floating_point else int(number)
+    )
+
+
+def index_value(index: Index | Axis | Size, dtype: torch.dtype = torch.int64) -> Value:
+    index = as_index(index)
+    if not index.terms and isinstance(index.offset, int):
+        return const(index.offset, dtype)
+    if dtype in (torch.int32, torch.int64):
+        return IndexValue(dtype, index)
+    # Twice as many 32-bit lanes fit in a vector.
+    carrier = torch.int32 if (index + 2**31).within(2**32) else torch.int64
+    return Op(dtype, "cast", (IndexValue(carrier, index),))
+
+
+def at_least_zero(index: Index) -> Value:
+    if index.is_nonnegative or (index * -1 - 1).is_nonnegative:
+        return const(index.is_nonnegative, torch.bool)
+    return IndexValue(torch.bool, index)
+
+
+def indirect(value: Value, bound: Size, *, wraps: bool) -> Index:
+    """A value as an index below `bound`, checked at run time unless it is provably in range."""
+    if (known := _as_index(value)) is not None:
+        for candidate in (known, known + bound) if wraps else (known,):
+            if candidate.within(bound):
+                return candidate
+    return as_index(Indirect(cast(value, torch.int64), bound, wraps))
+
+
+def checking(position: Iterable[Index], value: Value) -> Value:
+    """The value, with each indirect index checked even if the value turns out not to vary with it."""
+    checks = [IndexValue(torch.int64, as_index(atom)) for index in position for atom in index.indirects]
+    return Op(value.dtype, "after", (*checks, value)) if checks else value
+
+
+def load(buffer: Buffer, position: Sequence[Index], guard: Iterable[Index] = ()) -> Value:
+    guard = tuple(dict.fromkeys(index for index in guard if not index.is_nonnegative))
+    if 0 in buffer.shape or any(isinstance(at_least_zero(index), Const) for index in guard):
+        return const(0, buffer.dtype)
+    if guard and all(map(Index.within, position, buffer.shape)) and sizes.at_most(1, buffer.span):
+        guard = ()
+    return Load(buffer.dtype, buffer, tuple(position), guard)
+
+
+def cast(value: Value, dtype: torch.dtype) -> Value:
+    if value.dtype == dtype:
+        return value
+    if isinstance(value, Const):
+        return const(value.number, dtype)
+    if isinstance(value, IndexValue) and value.dtype == torch.int64:
+        return index_value(value.index, dtype)
+    if isinstance(value, Op) and value.name == "cast" and (value.args[0].dtype, value.dtype) in _LOSSLESS:
+        return cast(value.args[0], dtype)
+    return Op(dtype, "cast", (value,))
+
+
+_SMALL = (torch.bool, torch.uint8, torch.int8, torch.int16)
+_LOSSLESS = {
+    *((narrow, wide) for narrow in _SMALL for wide in (torch.int32, torch.int64)),
+    *(
+        (narrow, wide)
+        for narrow in (torch.float16, torch.bfloat16)
+        for wide in (torch.float32, torch.float64)
+    ),
+    (torch.int32, torch.int64),
+    (torch.float32, torch.float64),
+}
+
+
+def where(condition: Value, then: Value | Number, otherwise: Value | Number) -> Value:
+    then, otherwise = _typed(then, otherwise)
+    if isinstance(condition, Const):
+        return then if condition.number else otherwise
+    return Op(then.dtype, "where", (condition, then, otherwise))
+
+
+def op(name: str, *operands: Value | Number) -> Value:
+    """A scalar op. Python numbers take the type of the other operands."""
+    args = _typed(*operands)
+    return _fold(name, args) or Op(torch.bool if SCALAR_OPS[name].compares else args[0].dtype, name, args)
+
+
+def _typed(*operands: Value | Number) -> tuple[Value, ...]:
+    dtype = next(each.dtype for each in operands if isinstance(each, Value))
+    return tuple(each if isinstance(each, Value) else const(each, dtype) for each in operands)
+
+
+def _as_index(value: Value) -> Index | None:
+    if value.dtype != torch.int64:
+        return None
+    if isinstance(value, Const):
+        return as_index(value.bits) if abs(value.bits) < 2**31 else None  # indices must not overflow
+    return value.index if isinstance(value, IndexValue) else None
+
+
+def _fold(name: str, args: tuple[Value, ...]) -> Value | None:
+    """Keeps arithmetic on positions in the indices, where it needs no vectors and no checks."""
+    if len(args) != 2:
+        return None
+    if args[0].dtype == torch.bool and name in ("bit_and", "bit_or"):
+        for known, other in (args, args[::-1]):
+            if isinstance(known, Const):
+                return other if known.number == (name == "bit_and") else known
+    a, b = map(_as_index, args)
+    if a is None or b is None:
+        return None
+    if name in ("lt", "le"):
+        return at_least_zero(b - a - int(name == "lt"))
+    if name in ("add", "sub"):
+        folded = a + b if name == "add" else a - b
+    elif name == "mul" and not (a.terms and b.terms):
+        folded = a * b.offset if a.terms else b * a.offset
+    else:
+        return None
+    is_small = all(
+        abs(sizes.estimate(size)) < 2**31 for size in (folded.offset, *dict(folded.terms).values())
+    )
+    return index_value(folded) if is_small else None

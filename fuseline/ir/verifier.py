@@ -1,0 +1,104 @@
+"""Checks that IR is well formed, so that a faulty pass fails loudly instead of computing nonsense."""
+
+from collections.abc import Collection, Iterable
+
+import torch
+
+from fuseline.ir.index import Axis, Index
+from fuseline.ir.kernels import Body, Nest
+from fuseline.ir.rewrite import walk
+from fuseline.ir.scalar_ops import COMBINERS, DTYPES, FLOATS, NUMBERS, SCALAR_OPS
+from fuseline.ir.stages import Call, Define, Graph, references
+from fuseline.ir.values import Aggregate, Contract, Load, Op, Reduce, Scan, Value
+
+
+class InvalidIRError(Exception):
+    """A bug in the compiler, never in the user's program."""
+
+
+def verify_graph(graph: Graph) -> None:
+    defined = {each.name for each in graph.signature.inputs} | graph.signature.constants.keys()
+    for stage in graph.stages:
+        _require(stage.name not in defined, f"{stage.name} has two writers")
+        _require(defined.issuperset(stage.reads), f"{stage.name} reads what is not yet defined")
+        defined.add(stage.name)
+        if isinstance(stage, Call):
+            continue
+        values = walk([stage.value])
+        _verify_values(values)
+        _require(stage.value.dtype == stage.buffer.dtype, f"{stage.name} is given a value of another type")
+        _require(
+            len(stage.position) == len(stage.buffer.shape), f"{stage.name} is written with the wrong rank"
+        )
+        _verify_scope([stage.value, *stage.position], stage.axes)
+        below_top = values[:-1] if isinstance(stage, Define) else values
+        _require(
+            not any(isinstance(each, Aggregate) for each in below_top), f"{stage.name} nests an aggregate"
+        )
+    _require(defined.issuperset(references(graph.signature.outputs)), "an output is not defined")
+
+
+def verify_body(body: Body) -> None:
+    for nest in body.phases:
+        _verify_values(nest.values)
+        _verify_nest(nest)
+        for buffer in [each.buffer for each in nest.loads] + [each.buffer for each in nest.stores]:
+            _require(
+                buffer in body.parameters and buffer.strides == (1,), f"{buffer.name} is not a parameter"
+            )
+
+
+def _verify_nest(nest: Nest) -> None:
+    for stores, axes in ((nest.element_stores, nest.outer + nest.inner), (nest.row_stores, nest.outer)):
+        for store in stores:
+            _verify_scope([store.address, store.value], axes)
+            _require(store.value.dtype == store.buffer.dtype, f"{store.buffer.name} is given another type")
+    for value in nest.values:
+        if isinstance(value, Aggregate):
+            _require(value.over == nest.inner, "an aggregate runs over other axes than its nest's")
+            _require(isinstance(value, Contract) == bool(nest.contracts), "a contraction shares a nest")
+    for contract in nest.contracts:
+        row, column = nest.outer[-2:]
+        _require(column not in contract.left.axes and row not in contract.right.axes, "not a matrix product")
+        _require(not nest.element_stores, "a contraction's nest stores elements")
+
+
+def _verify_values(values: Iterable[Value]) -> None:
+    for value in values:
+        _require(value.dtype in DTYPES, f"{value.dtype} is not a type of the IR")
+        if isinstance(value, Load):
+            _require(len(value.position) == len(value.buffer.shape), f"{value.buffer.name}: wrong rank")
+        elif isinstance(value, Op):
+            _verify_op(value)
+        elif isinstance(value, Reduce | Scan):
+            _require(value.combiner in COMBINERS, f"{value.combiner} is not a combiner")
+            _require(
+                value.dtype == value.body.dtype and value.dtype in NUMBERS, "an aggregate's type is wrong"
+            )
+        elif isinstance(value, Contract):
+            dtypes = {value.dtype, value.left.dtype, value.right.dtype}
+            _require(len(dtypes) == 1 and dtypes <= FLOATS, "a contraction's type is wrong")
+
+
+def _verify_op(value: Op) -> None:
+    dtypes = [each.dtype for each in value.args]
+    if value.name == "where":
+        is_valid = dtypes == [torch.bool, value.dtype, value.dtype]
+    elif value.name == "after":
+        is_valid = dtypes[-1] == value.dtype
+    elif value.name == "cast":
+        is_valid = len(dtypes) == 1
+    else:
+        row = SCALAR_OPS[value.name]
+        is_valid = dtypes == [dtypes[0]] * row.arity and dtypes[0] in row.dtypes
+    _require(is_valid, f"{value.name} cannot take {dtypes}")
+
+
+def _verify_scope(parts: Iterable[Value | Index], axes: Collection[Axis]) -> None:
+    for part in parts:
+        _require(part.axes.issubset(axes), f"unbound axes: {[axis.name for axis in part.axes - set(axes)]}")
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise InvalidIRError(message)

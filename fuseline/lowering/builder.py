@@ -1,0 +1,207 @@
+"""What a lowering rule works with: tensors as expressions, and a builder of stages."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fuseline.ir import scalar_ops
+from fuseline.ir.buffers import Buffer, View, contiguous
+from fuseline.ir.index import ZERO, Axis, Index, as_index, make_axes, volume
+from fuseline.ir.origin import Origin
+from fuseline.ir.rewrite import Rewriter, at
+from fuseline.ir.sizes import Size
+from fuseline.ir.stages import Call, Define, Stage, Variable
+from fuseline.ir.values import (
+    Const,
+    Contract,
+    IndexValue,
+    Load,
+    Number,
+    Reduce,
+    Scan,
+    Value,
+    cast,
+    const,
+    index_value,
+    load,
+)
+
+
+class CannotLower(Exception):  # noqa: N818
+    """A rule declines these arguments, so the op runs in PyTorch. The message is the reason."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """The element at `axes` is `value`."""
+
+    axes: tuple[Axis, ...]
+    value: Value
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return tuple(axis.extent for axis in self.axes)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
+
+    def at(self, position: Sequence[Index | Axis], guard: Sequence[Index] = ()) -> Value:
+        """One element. As in broadcasting, leading indices may be extra and length 1 ignores its index."""
+        own = position[len(position) - self.rank :]
+        indices = [
+            ZERO if axis.extent == 1 else as_index(each) for axis, each in zip(self.axes, own, strict=True)
+        ]
+        return at(self.value, self.axes, indices, guard)
+
+    def along(self, dims: int | Iterable[int] | None) -> tuple[Axis, ...]:
+        """The axes that a `dim` argument names: all of them if it names none."""
+        dims = [dims] if isinstance(dims, int) else list(dims or range(self.rank))
+        return tuple(self.axes[dim] for dim in sorted({dim % self.rank for dim in dims})) if self.rank else ()
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """A rule's result that is `base` with elements replaced, as in `ir.stages.Scatter`."""
+
+    base: Tensor
+    axes: tuple[Axis, ...]
+    position: tuple[Index, ...]
+    value: Value
+    combiner: str | None = None
+
+
+Operand = Tensor | Number | Size | Variable
+Definition = tuple[tuple[Axis, ...], Value, torch.device]
+
+
+def widen(value: Value) -> Value:
+    """The value in the type that arithmetic on it happens in."""
+    return cast(value, scalar_ops.widened(value.dtype))
+
+
+def is_free(value: Value) -> bool:
+    """Whether having this value again costs no more than loading a copy of it."""
+    if isinstance(value, Load):
+        return not value.guard and not value.operands
+    return isinstance(value, Const) or (isinstance(value, IndexValue) and not value.operands)
+
+
+def replace_at(position: Sequence[Index | Axis], dim: int, index: Index) -> list[Index]:
+    replaced = [as_index(each) for each in position]
+    replaced[dim] = index
+    return replaced
+
+
+@dataclass
+class Builder:
+    """Collects the stages of one ATen node. They only join the graph if its rule succeeds."""
+
+    name: str
+    origins: tuple[Origin, ...]
+    results: Sequence[Buffer | None]  # shaped and laid out as eager's
+    example_args: tuple[Any, ...]
+    defined: dict[Definition, Buffer]  # by earlier nodes
+    newly_defined: dict[Definition, Buffer] = field(default_factory=dict)
+    stages: list[Stage] = field(default_factory=list)
+
+    @property
+    def result(self) -> Buffer:
+        assert self.results[0] is not None
+        return self.results[0]
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return make_axes("i", self.result.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.result.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.result.device
+
+    def element(self, operand: Operand, dtype: torch.dtype, axes: Sequence[Axis] | None = None) -> Value:
+        """A tensor or a scalar, broadcast to the result's axes and converted."""
+        if isinstance(operand, Tensor):
+            return cast(operand.at(self.axes if axes is None else axes), dtype)
+        if isinstance(operand, Variable):
+            carrier = torch.float64 if dtype.is_floating_point or dtype == torch.bool else torch.int64
+            return cast(self.fetched(torch.scalar_tensor, operand, carrier), dtype)
+        if isinstance(operand, complex):
+            raise CannotLower("a complex scalar")
+        if isinstance(operand, bool | int | float):
+            return const(operand, dtype)
+        return cast(index_value(operand), dtype)
+
+    def fetched(
+        self, function: Callable[..., torch.Tensor], scalar: Variable | View, dtype: torch.dtype
+    ) -> Value:
+        """A run-time scalar, which `function` puts where the kernel can read it."""
+        buffer = contiguous(self.fresh_name(), dtype, (), self.device)
+        options = {"dtype": dtype, "device": self.device}
+        self.stages.append(Call(buffer, function, (scalar,), options, self.origins[-1]))
+        return load(buffer, ())
+
+    def share(self, value: Value) -> Value:
+        """A value that is used more than once. Whether it is stored is decided later."""
+        return value if is_free(value) else self._stage(_sorted(value.axes), (), value)
+
+    def reduce(self, combiner: str, body: Value, over: Sequence[Axis]) -> Value:
+        over = tuple(axis for axis in over if axis.extent != 1)
+        if volume(over) == 0:
+            return const(scalar_ops.identity(combiner, body.dtype), body.dtype)
+        if not over:
+            return body
+        return self._stage(
+            _sorted(body.axes.difference(over)), over, Reduce(body.dtype, combiner, over, body)
+        )
+
+    def scan(self, combiner: str, body: Value, axis: Axis) -> Value:
+        scan = Scan(body.dtype, combiner, (axis,), body)
+        return body if axis.extent == 1 else self._stage(_sorted(scan.axes), (), scan)
+
+    def contract(self, left: Value, right: Value, axes: Sequence[Axis], over: Axis) -> Value:
+        """The matrix product over the batch, row and column `axes`."""
+        return self._stage(tuple(axes), (over,), Contract(left.dtype, (over,), left, right))
+
+    def define(self, buffer: Buffer, axes: tuple[Axis, ...], value: Value) -> Value:
+        """Adds a stage. Returns the cheapest way to its element at `axes`."""
+        definition = (axes, value, buffer.device)
+        earlier = self.newly_defined.get(definition) or self.defined.get(definition)
+        position = [axis.index for axis in axes]
+        if earlier is not None:
+            value = load(earlier, position)
+        self.stages.append(Define(buffer, axes, value, self.origins))
+        if is_free(value):
+            return value
+        self.newly_defined[definition] = buffer
+        return load(buffer, position)
+
+    def fresh_name(self) -> str:
+        return f"{self.name}_part{len(self.stages)}"
+
+    def _stage(self, axes: tuple[Axis, ...], over: tuple[Axis, ...], value: Value) -> Value:
+        shape = tuple(axis.extent for axis in axes)
+        own, reduced = make_axes("i", shape), make_axes("r", (axis.extent for axis in over))
+        renamed = dict(zip(axes + over, own + reduced, strict=True))
+        moves = {old: new.index for old, new in renamed.items()}
+        bound = (renamed[value.over[0]],) if isinstance(value, Scan) else reduced
+        buffer = contiguous(self.fresh_name(), value.dtype, shape, self.device)
+        element = self.define(buffer, own, Rewriter(moves, over=bound).value(value))
+        return at(element, own, [axis.index for axis in axes])
+
+
+def _sorted(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    return tuple(sorted(axes, key=lambda axis: (len(axis.name), axis.name)))

@@ -1,0 +1,185 @@
+"""Fusion: a pure function from two nests to one, or to the reason why not.
+
+One nest, the guest, is rewritten over the axes of the other, the host. A buffer that both touch says
+how: the guest's axes are solved for so that the two addresses agree. The result is right if each
+value that passes between them is then read at the very address where it is written.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from fuseline.ir import sizes
+from fuseline.ir.buffers import coordinates, nesting_order
+from fuseline.ir.index import Axis, Index, always_equal, row_major, substitute, unravel, volume
+from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.rewrite import Rewriter, can_fault
+from fuseline.ir.values import Load, Value
+
+MOST_VALUES = 400
+MOST_BUFFERS = 48
+MOST_PRODUCTS = 4
+
+
+def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
+    """Both nests as one. `second` may read what `first` writes, but not the other way round.
+
+    `in_place` maps the new contents of each mutated input to that input.
+    """
+    if first.inner and second.inner and bool(first.contracts) != bool(second.contracts):
+        return "a matmul computes tiles, not whole rows"
+    reason = "their loops do not match"
+    for moved_first, moved_second in _alignments(first, second):
+        fused = _joined(moved_first, moved_second)
+        if fused is None:
+            reason = "one reads elements that the other computes at other points"
+        elif _is_matrix_product(fused):
+            return _hazard(fused, in_place) or fused
+    return reason
+
+
+def too_costly(fused: Nest) -> str | None:
+    """Why a legal fusion would not pay."""
+    if len(fused.values) > MOST_VALUES:
+        return "the kernel would be too long"
+    if len({load.buffer for load in fused.loads}) > MOST_BUFFERS:
+        return "the kernel would read too many buffers at once"
+    contracts = fused.contracts
+    if len(contracts) > MOST_PRODUCTS:
+        return "the kernel would hold too many matmuls"
+    if len({each.left for each in contracts}) > 1 and len({each.right for each in contracts}) > 1:
+        return "the matmuls share no operand"
+    return None
+
+
+def streamed_loads(nest: Nest) -> list[Load]:
+    """The loads that a sibling would gain from sharing: not those of a bias or a scale."""
+    if nest.contracts:
+        return [each for each in nest.loads if each.axes.issuperset(nest.inner)]
+    return [each for each in nest.loads if each.axes.issuperset(nest.outer + nest.inner)]
+
+
+def _alignments(first: Nest, second: Nest) -> Iterator[tuple[Nest, Nest]]:
+    """The two nests over common axes, in each way that a shared buffer suggests."""
+    if first.inner or not second.inner:
+        yield from ((first, moved) for moved in _placements(second, first))
+    if second.inner or not first.inner:
+        yield from ((moved, second) for moved in _placements(first, second))
+
+
+def _placements(guest: Nest, host: Nest) -> Iterator[Nest]:
+    for ours, theirs in _links(guest, host):
+        if (moves := _solve(ours, theirs)) is None:
+            continue
+        if guest.inner:
+            outer = _completed(moves, guest.outer, host.outer, theirs)
+            inner = _completed(moves, guest.inner, host.inner, theirs)
+            if outer is not None and inner is not None and _keeps_rows(guest, host, outer | inner):
+                yield guest.rewritten(host.outer, host.inner, outer | inner)
+            continue
+        if (
+            theirs.axes.issubset(host.outer)
+            and (rows := _completed(moves, guest.outer, host.outer, theirs)) is not None
+        ):
+            yield guest.rewritten(host.outer, host.inner, rows)
+        elif host.inner and not host.contracts:
+            points = _completed(moves, guest.outer, host.outer + host.inner, theirs)
+            if points is not None:
+                yield Nest(host.outer, host.inner, guest.rewritten(host.outer, host.inner, points).stores, ())
+
+
+def _links(guest: Nest, host: Nest) -> list[tuple[Index, Index]]:
+    """Pairs of addresses in one buffer, the most telling first. The host's visits no element twice."""
+    theirs = [(store.buffer, store.address) for store in host.stores]
+    theirs += [(each.buffer, each.address) for each in host.loads if not each.guard and _layout(each.address)]
+    ours = [
+        (each.buffer, each.address)
+        for each in (*guest.stores, *guest.loads)
+        if isinstance(each, Store) or not each.guard
+    ]
+    pairs = dict.fromkeys((a, b) for buffer, a in ours for other, b in theirs if buffer is other)
+    return sorted(pairs, key=lambda pair: -sizes.estimate(volume(pair[0].axes)))[:4]
+
+
+def _layout(address: Index) -> tuple[tuple[sizes.Size, ...], tuple[sizes.Size, ...]] | None:
+    """The extents and strides of an address that visits no element twice."""
+    if not address.is_affine:
+        return None
+    extents = tuple(axis.extent for axis, _ in address.terms)  # type: ignore[union-attr]
+    strides = tuple(stride for _, stride in address.terms)
+    return None if nesting_order(extents, strides) is None else (extents, strides)
+
+
+def _solve(ours: Index, theirs: Index) -> dict[Axis, Index] | None:
+    """The axes of `ours`, one to one from those of `theirs`, such that the two addresses are equal."""
+    layout = _layout(ours)
+    if layout is None or volume(ours.axes) != volume(theirs.axes):
+        return None
+    found = coordinates(theirs - ours.offset, *layout)
+    moves: dict[Axis, Index] = dict(zip(dict(ours.terms), found, strict=True))  # type: ignore[arg-type]
+    is_exact = all(map(Index.within, found, layout[0])) and always_equal(substitute(ours, moves), theirs)
+    return moves if is_exact else None
+
+
+def _completed(
+    moves: Mapping[Axis, Index], ours: Sequence[Axis], theirs: Sequence[Axis], link: Index
+) -> dict[Axis, Index] | None:
+    """The moves of `ours`, with the axes that the link leaves open paired in order, as by a reshape."""
+    open_ours = [axis for axis in ours if axis not in moves]
+    open_theirs = [axis for axis in theirs if axis not in link.axes]
+    if volume(ours) != volume(theirs) or volume(open_ours) != volume(open_theirs):
+        return None
+    position = unravel(
+        _position([axis.index for axis in open_theirs], open_theirs), (axis.extent for axis in open_ours)
+    )
+    return {axis: moves[axis] for axis in ours if axis in moves} | dict(zip(open_ours, position, strict=True))
+
+
+def _position(indices: Sequence[Index], axes: Sequence[Axis]) -> Index:
+    return row_major(indices, (axis.extent for axis in axes))
+
+
+def _keeps_rows(guest: Nest, host: Nest, moves: Mapping[Axis, Index]) -> bool:
+    if not all(moves[axis].axes.issubset(host.outer) for axis in guest.outer):
+        return False
+    order = _position([moves[axis] for axis in guest.inner], guest.inner)
+    return not guest.is_sequential or always_equal(
+        order, _position([axis.index for axis in host.inner], host.inner)
+    )
+
+
+def _joined(first: Nest, second: Nest) -> Nest | None:
+    """Two nests over the same axes as one, with the first's values in place of loads of them."""
+    written = {store.buffer: store for store in first.stores}
+    passed = [each for each in second.loads if each.buffer in written]
+    if not all(always_equal(each.address, written[each.buffer].address) for each in passed):
+        return None
+
+    def forwarded(load: Load) -> Value:
+        return written[load.buffer].value if load.buffer in written else load
+
+    rewriter = Rewriter(replace_load=forwarded)
+    element_stores = first.element_stores + tuple(
+        store.rewritten(rewriter) for store in second.element_stores
+    )
+    row_stores = first.row_stores + tuple(store.rewritten(rewriter) for store in second.row_stores)
+    return Nest(first.outer, first.inner, element_stores, row_stores)
+
+
+def _is_matrix_product(nest: Nest) -> bool:
+    """Whether its contractions, if any, still have a row operand and a column operand of one type."""
+    return len({each.dtype for each in nest.contracts}) <= 1 and all(
+        nest.outer[-1] not in each.left.axes and nest.outer[-2] not in each.right.axes
+        for each in nest.contracts
+    )
+
+
+def _hazard(nest: Nest, in_place: Mapping[str, str]) -> str | None:
+    for store in nest.stores:
+        if (old := in_place.get(store.buffer.name)) is None:
+            continue
+        if any(
+            each.buffer.name == old and not always_equal(each.address, store.address) for each in nest.loads
+        ):
+            return "it would overwrite elements that are still to be read"
+        if can_fault(nest.values):
+            return "a bad index would leave an input half overwritten"
+    return None

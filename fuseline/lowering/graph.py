@@ -1,0 +1,325 @@
+"""Lowers an ATen FX graph to stages, node by node.
+
+Every buffer is laid out as eager would lay it out. So a view needs no rule of its own: its sizes,
+strides and offset say which element of its base each of its elements is.
+"""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.node import map_arg
+
+from fuseline.errors import Error
+from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer, View, contiguous, coordinates, nesting_order
+from fuseline.ir.index import make_axes
+from fuseline.ir.origin import Origin, merged_origins
+from fuseline.ir.scalar_ops import DTYPES
+from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, Variable
+from fuseline.ir.values import Const, Value, cast, const, load
+from fuseline.lowering.builder import Builder, CannotLower, Definition, Scattered, Tensor, is_free
+from fuseline.lowering.rules import find_rule
+from fuseline.lowering.symbols import Symbols
+
+aten = torch.ops.aten
+
+DEVICE_TYPES = ("cpu",)
+
+_CHECKED_WHILE_TRACING = (aten._assert_tensor_metadata.default,)
+
+
+def has_rule(op: Any) -> bool:
+    return _is_view(op) or op in _CHECKED_WHILE_TRACING or find_rule(op) is not None
+
+
+def lower(graph: fx.Graph, constants: Mapping[str, Any]) -> Graph:
+    return _Lowering(constants).run(graph)
+
+
+@dataclass(frozen=True)
+class _Lowered:
+    """A tensor of the FX graph, both as kernels read it and as PyTorch sees it."""
+
+    tensor: Tensor
+    view: View
+    base: Tensor | None  # the elements of view.buffer; None if PyTorch wrote it
+    origins: tuple[Origin, ...] = ()  # ops that live on only inside `tensor`
+
+
+class _Lowering:
+    def __init__(self, attributes: Mapping[str, Any]) -> None:
+        self.attributes = attributes
+        self.symbols = Symbols()
+        self.known: dict[fx.Node, Any] = {}
+        self.inputs: list[Buffer | Variable] = []
+        self.constants: dict[str, Any] = {}
+        self.stages: list[Stage] = []
+        self.mutations: list[Scatter | Call] = []  # of inputs; they come after everything else
+        self.defined: dict[Definition, Buffer] = {}
+        self.pytorch_made_views = False
+
+    def run(self, graph: fx.Graph) -> Graph:
+        for node in graph.find_nodes(op="placeholder"):
+            self.symbols.bind(_name(node), node.meta.get("val"))
+        for node in graph.nodes:
+            if node.op == "placeholder":
+                self.inputs.append(self._bind_result(node, node.meta.get("val")))
+            elif node.op == "get_attr":
+                self.constants[_name(node)] = self.attributes[node.target]
+                self._bind_result(node, self.attributes[node.target])
+            elif node.op != "output":
+                self._lower_call(node)
+        outputs = self._for_pytorch(tuple(graph.output_node().args[0]))  # type: ignore[arg-type]
+        signature = Signature(tuple(self.inputs), outputs, self.symbols.formulas, self.constants)
+        return Graph(signature, (*self.stages, *map(self._safe, self.mutations)))
+
+    def _safe(self, mutation: Scatter | Call) -> Scatter | Call:
+        """Leaves the overwriting of an input to PyTorch if we cannot tell who shares its elements."""
+        if isinstance(mutation, Call):
+            return mutation
+        if (
+            not self.pytorch_made_views
+            and nesting_order(mutation.base.shape, mutation.base.strides) is not None
+        ):
+            return mutation
+        staged = next(
+            each.buffer
+            for each in self.stages
+            if isinstance(each, Define) and each.name == f"{mutation.name}_new"
+        )
+        args, reason = (View.of(mutation.base), View.of(staged)), "the input's elements may be shared"
+        return Call(
+            Variable(mutation.name), aten.copy_.default, args, {}, mutation.origins[-1], reason, mutates=True
+        )
+
+    def _lower_call(self, node: fx.Node) -> None:
+        example = node.meta.get("val")
+        if isinstance(example, torch.SymInt | int) and self.symbols.are_known([example]):
+            self.known[node] = self.symbols.size(example)
+        elif node.target is operator.getitem and isinstance(parts := self.known[node.args[0]], list):  # type: ignore[index]
+            self.known[node] = parts[node.args[1]]  # type: ignore[index]
+        elif node.target not in _CHECKED_WHILE_TRACING:
+            try:
+                self._compile(node, example)
+            except CannotLower as refusal:
+                self._leave_to_pytorch(node, example, str(refusal))
+
+    def _compile(self, node: fx.Node, example: Any) -> None:
+        if "denied" in node.meta:
+            raise CannotLower(node.meta["denied"])
+        if not has_rule(node.target) and node.target is not aten.copy_.default:
+            raise CannotLower("it has no lowering")
+        is_many = isinstance(example, list | tuple)
+        examples = list(example) if is_many else [example]
+        for each in [*examples, *(operand.meta.get("val") for operand in node.all_input_nodes)]:
+            if isinstance(each, torch.Tensor) and (obstacle := self._obstacle(each)):
+                raise CannotLower(obstacle)
+        if any(each.dim() or each.device.type != "cpu" for each in _on_other_devices(node)):
+            raise CannotLower("its tensors are on different devices")
+        if node.target is aten.copy_.default:
+            results = [self._overwrite(node)]
+        elif _is_view(node.target) and examples[0].dtype == node.all_input_nodes[0].meta["val"].dtype:
+            results = [self._view(node, each) for each in examples]
+        else:
+            results = self._apply_rule(node, examples)
+        self.known[node] = results if is_many else results[0]
+
+    def _view(self, node: fx.Node, example: torch.Tensor) -> _Lowered:
+        operand = node.all_input_nodes[0]
+        source: _Lowered = self.known[operand]
+        start = self.symbols.stride(example.storage_offset())
+        moved = start - self.symbols.stride(operand.meta["val"].storage_offset())
+        view = View(source.view.buffer, *self._layout(example), sizes.normal(source.view.offset + moved))
+        return _Lowered(_elements(view, source.base), view, source.base, source.origins)
+
+    def _apply_rule(self, node: fx.Node, examples: list[Any]) -> Any:
+        rule = find_rule(node.target)
+        if rule is None:
+            raise CannotLower("it has no lowering")
+        names = (
+            [_name(node)] if len(examples) == 1 else [f"{_name(node)}_out{at}" for at in range(len(examples))]
+        )
+        buffers = list(map(self._own_buffer, names, examples))
+        builder = self._builder(node, buffers)
+        if all(each is None or 0 in each.shape for each in buffers):
+            results: Any = [None] * len(buffers)
+        else:
+            args, kwargs = map_arg((node.args, node.kwargs), partial(self._for_rule, builder))
+            results = rule(builder, *args, **kwargs)
+            results = results if isinstance(results, tuple) else (results,)
+        lowered = [
+            buffer and _finish(builder, buffer, each) for buffer, each in zip(buffers, results, strict=True)
+        ]
+        self.stages += builder.stages
+        self.defined |= builder.newly_defined
+        return lowered
+
+    def _overwrite(self, node: fx.Node) -> _Lowered:
+        """The mutation of an input. The new elements get a stage, which fusion removes where that is safe."""
+        destination, source = (self.known[each] for each in node.args[:2])  # type: ignore[index]
+        buffer: Buffer = destination.view.buffer
+        if buffer not in self.inputs or destination.view != View.of(buffer) or _on_other_devices(node):
+            raise CannotLower("it is not a plain overwrite of an input")
+        axes = make_axes("i", buffer.shape)
+        position = tuple(axis.index for axis in axes)
+        origins = self._builder(node, []).origins
+        staged = contiguous(f"{_name(node)}_new", buffer.dtype, buffer.shape, buffer.device)
+        self.stages.append(Define(staged, axes, cast(source.tensor.at(axes), buffer.dtype), origins))
+        written = buffer.renamed(_name(node))
+        self.mutations.append(Scatter(written, buffer, axes, position, load(staged, position), None, origins))
+        return replace(destination, tensor=Tensor(axes, load(staged, position)))
+
+    def _leave_to_pytorch(self, node: fx.Node, example: Any, reason: str) -> None:
+        schema = getattr(node.target, "_schema", None)
+        mutates = schema is not None and schema.is_mutable
+        if mutates and node.all_input_nodes[0].op != "placeholder":
+            raise Error(
+                f"the graph changes an intermediate result in place with {node.target}: use the functional op"
+            )
+        self.pytorch_made_views |= _is_view(node.target)
+        handled = [example, *(operand.meta.get("val") for operand in node.all_input_nodes)]
+        is_transfer = node.target is aten._to_copy.default and bool(_on_other_devices(node))
+        computes_nothing = node.target is operator.getitem or is_transfer or all(map(_is_scalar, handled))
+        args, kwargs = self._for_pytorch((node.args, node.kwargs))
+        call = Call(
+            self._bind_result(node, example),
+            node.target,  # type: ignore[arg-type]
+            args,
+            kwargs,
+            _origin(node),
+            None if computes_nothing else reason,
+            denied="denied" in node.meta,
+            has_effects=_has_effects(node),
+            mutates=mutates,
+        )
+        (self.mutations if mutates else self.stages).append(call)  # type: ignore[attr-defined]
+
+    def _bind_result(self, node: fx.Node, example: Any) -> Buffer | Variable:
+        """Records something that PyTorch or the caller provides."""
+        if isinstance(example, torch.Tensor) and not self._obstacle(example):
+            view = View.of(Buffer(_name(node), example.dtype, *self._layout(example), example.device))
+            self.known[node] = _Lowered(_elements(view, None), view, None)
+            return view.buffer
+        is_size = isinstance(example, torch.SymInt) and self.symbols.are_known([example])
+        self.known[node] = self.symbols.size(example) if is_size else Variable(_name(node))
+        return Variable(_name(node))
+
+    def _obstacle(self, example: torch.Tensor) -> str | None:
+        """Why kernels cannot use this tensor."""
+        if example.device.type not in DEVICE_TYPES:
+            return f"there is no back end for {example.device.type} tensors"
+        if example.dtype not in DTYPES:
+            return f"{example.dtype} is not supported"
+        if example.layout != torch.strided or example.is_nested or example.is_neg():
+            return "only plain strided tensors are supported"
+        if not self.symbols.are_known([*example.shape, *example.stride(), example.storage_offset()]):
+            return "a shape depends on data"
+        return None
+
+    def _layout(self, example: torch.Tensor) -> tuple[tuple[sizes.Size, ...], tuple[sizes.Size, ...]]:
+        return tuple(map(self.symbols.size, example.shape)), tuple(map(self.symbols.stride, example.stride()))
+
+    def _own_buffer(self, name: str, example: Any) -> Buffer | None:
+        if example is None:
+            return None
+        if not isinstance(example, torch.Tensor):
+            raise CannotLower("its result is not a tensor")
+        buffer = Buffer(name, example.dtype, *self._layout(example), example.device)
+        if 0 not in buffer.shape and nesting_order(buffer.shape, buffer.strides) is None:
+            raise CannotLower("its result's elements may overlap")
+        return buffer
+
+    def _builder(self, node: fx.Node, buffers: list[Buffer | None]) -> Builder:
+        operands = (self.known[each] for each in node.all_input_nodes)
+        origins = merged_origins(
+            *(each.origins for each in operands if isinstance(each, _Lowered)), (_origin(node),)
+        )
+        examples = map_arg(node.args, lambda each: each.meta.get("val"))
+        return Builder(_name(node), origins, buffers, examples, self.defined)
+
+    def _for_rule(self, builder: Builder, node: fx.Node) -> Any:
+        known = self.known[node]
+        if not isinstance(known, _Lowered):
+            return known
+        if known.view.buffer.device != builder.device and not isinstance(known.tensor.value, Const):
+            return Tensor((), builder.fetched(torch.Tensor.to, known.view, known.tensor.dtype))
+        return known.tensor
+
+    def _for_pytorch(self, arguments: Any) -> Any:
+        def seen(known: Any) -> Any:
+            if isinstance(known, list):
+                return [seen(each) for each in known]
+            return known.view if isinstance(known, _Lowered) else known
+
+        return map_arg(arguments, lambda node: seen(self.known[node]))
+
+
+def _finish(builder: Builder, buffer: Buffer, result: Value | Tensor | Scattered | None) -> _Lowered:
+    """Gives a rule's result its stage. A value is over the result's axes; a tensor may lack dimensions of 1."""
+    axes = make_axes("i", buffer.shape)
+    if result is None or 0 in buffer.shape:
+        value = builder.define(buffer, axes, const(0, buffer.dtype))
+    elif isinstance(result, Scattered):
+        base = buffer.renamed(builder.fresh_name())
+        builder.stages.append(Define(base, axes, result.base.at(axes), builder.origins))
+        update = (result.axes, result.position, cast(result.value, buffer.dtype), result.combiner)
+        builder.stages.append(Scatter(buffer, base, *update, builder.origins))
+        value = load(buffer, [axis.index for axis in axes])
+    else:
+        if isinstance(result, Tensor):
+            squeezed = Tensor(tuple(axis for axis in result.axes if axis.extent != 1), result.value)
+            result = squeezed.at([axis for axis in axes if axis.extent != 1])
+        value = builder.define(buffer, axes, cast(result, buffer.dtype))
+    last = builder.stages[-1]
+    is_forwarded = isinstance(last, Define) and is_free(last.value)
+    tensor = Tensor(axes, value)
+    return _Lowered(tensor, View.of(buffer), tensor, builder.origins if is_forwarded else ())
+
+
+def _elements(view: View, base: Tensor | None) -> Tensor:
+    axes, buffer = make_axes("i", view.shape), view.buffer
+    if 0 in view.shape or 0 in buffer.shape:
+        return Tensor(axes, const(0, buffer.dtype))
+    address = view.address([axis.index for axis in axes])
+    if base is None:  # its elements may overlap, so it is read by address
+        return Tensor(axes, load(buffer.flat, [address]))
+    return Tensor(axes, base.at(coordinates(address, buffer.shape, buffer.strides)))
+
+
+def _is_view(op: Any) -> bool:
+    is_aten = getattr(op, "namespace", None) == "aten"
+    return is_aten and (op.is_view or op.overloadpacket in (aten._unsafe_view, aten.unsafe_split))
+
+
+def _on_other_devices(node: fx.Node) -> list[torch.Tensor]:
+    """The operands that are not where the result is."""
+    example = node.meta.get("val")
+    result = next(iter(example), None) if isinstance(example, list | tuple) else example
+    if not isinstance(result, torch.Tensor):
+        return []
+    operands = (each.meta.get("val") for each in node.all_input_nodes)
+    return [each for each in operands if isinstance(each, torch.Tensor) and each.device != result.device]
+
+
+def _is_scalar(example: Any) -> bool:
+    return example is None or isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+
+
+def _has_effects(node: fx.Node) -> bool:
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    is_a_check = node.meta.get("val") is None and node.target is not operator.getitem
+    return is_random or is_a_check or node.is_impure()
+
+
+def _name(node: fx.Node) -> str:
+    """A name that no symbol, keyword or helper of the generated code has."""
+    return f"t_{node.name}"
+
+
+def _origin(node: fx.Node) -> Origin:
+    return node.meta.get("origin") or Origin(str(node.target), site=node.name)

@@ -1,0 +1,146 @@
+"""Decides which elementwise stages are recomputed where they are read, and prunes what nothing needs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from fuseline.ir.buffers import nesting_order
+from fuseline.ir.index import Axis, volume
+from fuseline.ir.origin import merged_origins
+from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, walk
+from fuseline.ir.sizes import estimate
+from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
+from fuseline.ir.values import Aggregate, Contract, Load, Reduce, Value
+
+LARGEST_INLINED = 64  # values; anything larger is stored, and may still join its reader's kernel
+CHEAP = 4  # additions that are worth repeating to save a trip through memory
+LARGEST_PROLOGUE = 24  # additions; each thread computes a matmul's operand for itself
+SHORTEST_HOISTED_LOOP = 8
+
+Use = tuple[Define | Scatter, Load]
+
+
+def prune(graph: Graph) -> Graph:
+    """Drops the stages that no output and no effect needs."""
+    needed = set(references(graph.signature.outputs))
+    kept: list[Stage] = []
+    for stage in reversed(graph.stages):
+        has_effects = isinstance(stage, Call) and (stage.has_effects or stage.mutates)
+        if stage.name in needed or has_effects or _overwrites_input(stage, graph):
+            needed.update(stage.reads)
+            kept.append(stage)
+    return replace(graph, stages=tuple(reversed(kept)))
+
+
+def seen_outside_kernels(graph: Graph) -> set[str]:
+    """The buffers that PyTorch or the caller gets."""
+    calls = (stage for stage in graph.stages if isinstance(stage, Call))
+    return {*references(graph.signature.outputs), *(name for call in calls for name in call.reads)}
+
+
+def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
+    pinned = seen_outside_kernels(graph)
+    uses: dict[str, list[Use]] = defaultdict(list)
+    for stage in graph.stages:
+        if isinstance(stage, Scatter):
+            # An input's new elements must not be computed from its old ones while those are overwritten.
+            pinned.update(stage.reads if _overwrites_input(stage, graph) else [stage.base.name])
+        if not isinstance(stage, Call):
+            for load in stage.loads:
+                uses[load.buffer.name].append((stage, load))
+
+    kinds = _kinds_of_calls(graph.stages)
+    inlined: dict[str, Define] = {}
+    stored: dict[str, Stage] = {}
+    for stage in graph.stages:
+        stage = stage if isinstance(stage, Call) else _with_producers(stage, inlined)
+        if (
+            isinstance(stage, Define)
+            and stage.name not in pinned
+            and not isinstance(stage.value, Aggregate)
+            and all(_fusion_kind(stage, reader, kinds) not in disabled for reader, _ in uses[stage.name])
+            and _is_worth_inlining(stage, uses[stage.name], stored)
+        ):
+            inlined[stage.name] = stage
+        else:
+            stored[stage.name] = stage
+    return replace(graph, stages=tuple(stored.values()))
+
+
+def _overwrites_input(stage: Stage, graph: Graph) -> bool:
+    return isinstance(stage, Scatter) and stage.base in graph.signature.inputs
+
+
+def _with_producers(stage: Define | Scatter, inlined: dict[str, Define]) -> Define | Scatter:
+    producers = [inlined[name] for name in stage.reads if name in inlined]
+    if not producers:
+        return stage
+
+    def computed(load: Load) -> Value:
+        producer = inlined.get(load.buffer.name)
+        return load if producer is None else at(producer.value, producer.axes, load.position, load.guard)
+
+    rewriter = Rewriter(replace_load=computed)
+    origins = merged_origins(*(each.origins for each in producers), stage.origins)
+    stage = replace(stage, value=rewriter.value(stage.value), origins=origins)
+    return (
+        replace(stage, position=tuple(map(rewriter.index, stage.position)))
+        if isinstance(stage, Scatter)
+        else stage
+    )
+
+
+def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Stage]) -> bool:
+    if len(walk([stage.value])) > LARGEST_INLINED:
+        return False
+    is_guarded = any(load.guard for _, load in uses)
+    if is_guarded and can_fault([stage.value]):  # it would be computed from elements that were not read
+        return False
+    readers = {reader for reader, _ in uses}
+    if any(isinstance(reader.value, Contract) for reader in readers):
+        could_be_an_epilogue = any(isinstance(stored.get(name), Define) for name in stage.reads)
+        is_simple = cost([stage.value]) <= LARGEST_PROLOGUE and not can_fault([stage.value])
+        return len(readers) == 1 and is_simple and not could_be_an_epilogue
+    elements = estimate(volume(stage.axes))
+    evaluations = sum(_evaluations(*use) for use in uses)
+    is_a_piece = is_guarded and len(uses) == 1 and not any(load.guard for load in stage.loads)
+    if evaluations <= elements * (4 if is_a_piece else 1):
+        return True
+    bytes_read = sum(_bytes(load.axes, load.dtype.itemsize) for load in stage.loads)
+    return cost([stage.value]) <= CHEAP and bytes_read <= elements * stage.buffer.dtype.itemsize
+
+
+def _evaluations(reader: Define | Scatter, load: Load) -> int:
+    """How often the reader would compute the value: hardly at all if it is constant in the innermost loop."""
+    order = nesting_order(reader.buffer.shape, reader.buffer.strides) if isinstance(reader, Define) else None
+    loops = list(reader.axes) if order is None else [reader.axes[dim] for dim in order]
+    loops += reader.value.over if isinstance(reader.value, Reduce) else ()
+    constant_run = 1
+    for axis in reversed(loops):
+        if axis in load.axes:
+            break
+        constant_run *= estimate(axis.extent)
+    return 0 if constant_run >= SHORTEST_HOISTED_LOOP else estimate(volume(loops))
+
+
+def _bytes(axes: Iterable[Axis], itemsize: int) -> int:
+    return estimate(volume(axes)) * itemsize
+
+
+def _kinds_of_calls(stages: Iterable[Stage]) -> dict[str, str]:
+    """For each of the user's calls that holds an aggregate, the fusion that takes in its consumers."""
+    return {
+        stage.origins[-1].site: "epilogue" if isinstance(stage.value, Contract) else "reduction"
+        for stage in stages
+        if isinstance(stage, Define) and isinstance(stage.value, Aggregate)
+    }
+
+
+def _fusion_kind(producer: Define, reader: Define | Scatter, kinds: dict[str, str]) -> str | None:
+    """The name under which users can turn this inlining off. One call always stays whole."""
+    ours, theirs = producer.origins[-1].site, reader.origins[-1].site
+    if ours == theirs:
+        return None
+    if isinstance(reader.value, Contract):
+        return "prologue"
+    return kinds.get(ours) or kinds.get(theirs, "pointwise")

@@ -1,0 +1,173 @@
+"""Arithmetic, comparisons, logic and conversions."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from fuseline.ir.scalar_ops import NUMBERS
+from fuseline.ir.values import Const, Value, cast, const, op, where
+from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor
+from fuseline.lowering.rules.promotion import elementwise, is_constant
+from fuseline.lowering.rules.registry import lowers
+
+aten = torch.ops.aten
+
+for _name in (
+    *("neg", "abs", "maximum", "minimum", "copysign", "sqrt", "exp", "exp2", "expm1", "erf", "erfc"),
+    *("log", "log1p", "log2", "log10", "lgamma", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "hypot"),
+):
+    elementwise(getattr(aten, _name))(partial(op, _name))
+
+elementwise(aten.reciprocal)(lambda x: 1 / x)
+elementwise(aten.rsqrt)(lambda x: 1 / op("sqrt", x))
+elementwise(aten.mul, wide_scalars=True)(lambda a, b: a * b)
+elementwise(aten.addcmul, wide_scalars=True)(lambda x, a, b, value=1: x + value * a * b)
+elementwise(aten.addcdiv, wide_scalars=True)(lambda x, a, b, value=1: x + value * a / b)
+elementwise(aten.sign, aten.sgn)(lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
+elementwise(aten.clamp_min)(partial(op, "maximum"))
+elementwise(aten.clamp_max)(partial(op, "minimum"))
+elementwise(aten.bitwise_left_shift, aten.__lshift__)(partial(op, "shift_left"))
+elementwise(aten.bitwise_right_shift, aten.__rshift__)(partial(op, "shift_right"))
+
+elementwise(aten.eq, compares=True)(partial(op, "eq"))
+elementwise(aten.ne, compares=True)(partial(op, "ne"))
+elementwise(aten.lt, compares=True)(lambda a, b: a < b)
+elementwise(aten.le, compares=True)(lambda a, b: a <= b)
+elementwise(aten.gt, compares=True)(lambda a, b: a > b)
+elementwise(aten.ge, compares=True)(lambda a, b: a >= b)
+
+
+@elementwise(aten.isnan, compares=True)
+def is_nan(x: Value) -> Value:
+    return op("ne", x, x) if x.dtype.is_floating_point else const(False, torch.bool)
+
+
+@elementwise(aten.isinf, compares=True)
+def is_infinite(x: Value) -> Value:
+    return op("eq", op("abs", x), torch.inf) if x.dtype.is_floating_point else const(False, torch.bool)
+
+
+@elementwise(aten.add)
+def add(a: Value, b: Value, alpha: Value | int = 1) -> Value:
+    if is_constant(alpha, 1):
+        return a + b
+    return op("muladd", b, alpha, a) if a.dtype.is_floating_point else a + b * alpha
+
+
+@elementwise(aten.sub)
+def subtract(a: Value, b: Value, alpha: Value | int = 1) -> Value:
+    return a - b if is_constant(alpha, 1) else add(a, b, -alpha)
+
+
+elementwise(aten.rsub)(lambda a, b, alpha=1: subtract(b, a, alpha))
+
+
+def _rounded(name: str, x: Value) -> Value:
+    return op(name, x) if x.dtype.is_floating_point else x
+
+
+for _name in ("floor", "ceil", "trunc", "round"):
+    elementwise(getattr(aten, _name).default)(partial(_rounded, _name))
+
+
+@elementwise(aten.fmod)
+def truncated_remainder(a: Value, b: Value) -> Value:
+    return op("fmod" if a.dtype.is_floating_point else "remainder", a, b)
+
+
+def _signs_differ(rest: Value, divisor: Value) -> Value:
+    return op("ne", rest, 0) & op("bit_xor", rest < 0, divisor < 0)
+
+
+@elementwise(aten.remainder)
+def floored_remainder(a: Value, b: Value) -> Value:
+    rest = truncated_remainder(a, b)
+    return where(_signs_differ(rest, b), rest + b, rest)
+
+
+@elementwise(aten.floor_divide, wide_scalars=True)
+def floored_quotient(a: Value, b: Value) -> Value:
+    rest = truncated_remainder(a, b)
+    borrow = cast(_signs_differ(rest, b), a.dtype)
+    if not a.dtype.is_floating_point:
+        return op("quotient", a, b) - borrow
+    # floor(a / b) is wrong where the division rounds up to a whole number.
+    nearly_whole = (a - rest) / b - borrow
+    below = op("floor", nearly_whole)
+    whole = where(nearly_whole - below > 0.5, below + 1, below)
+    return where(op("eq", b, 0), a / b, where(op("eq", nearly_whole, 0), op("copysign", 0, a / b), whole))
+
+
+@elementwise(aten.div, wide_scalars=True)
+def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return floored_quotient(a, b)
+    if rounding_mode == "trunc":
+        return op("trunc", a / b) if a.dtype.is_floating_point else op("quotient", a, b)
+    return a / b
+
+
+@elementwise(aten.pow)
+def power(x: Value, exponent: Value) -> Value:
+    known = exponent.number if isinstance(exponent, Const) else None
+    if known in (0, 1, 2, 3):
+        return (const(1, x.dtype), x, x * x, x * x * x)[int(known)]
+    if not x.dtype.is_floating_point:
+        if known is not None and known < 0:
+            raise CannotLower("an integer to a negative power")
+        return op("power", x, exponent)
+    if known in (0.5, -0.5):
+        return op("sqrt", x) if known > 0 else 1 / op("sqrt", x)
+    if known in (-1, -2):
+        return 1 / (x if known == -1 else x * x)
+    return op("pow", x, exponent)
+
+
+@elementwise(aten.clamp)
+def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    x = x if min is None else op("maximum", x, min)
+    return x if max is None else op("minimum", x, max)
+
+
+elementwise(aten.hardtanh)(lambda x, low=-1, high=1: clamp(x, low, high))
+
+
+@elementwise(aten.lerp, wide_scalars=True)
+def interpolate(start: Value, end: Value, weight: Value) -> Value:
+    is_near_start = op("abs", weight) < 0.5
+    return op(
+        "muladd", where(is_near_start, weight, weight - 1), end - start, where(is_near_start, start, end)
+    )
+
+
+def _logic(name: str, dtype: torch.dtype | None, builder: Builder, *operands: Operand) -> Value:
+    """Bitwise ops, in the result's type; with `dtype`, logical ones."""
+    values = [builder.element(each, dtype or builder.dtype) for each in operands]
+    is_wide = values[0].dtype in NUMBERS or values[0].dtype == torch.bool
+    return op(name, *(values if is_wide else (cast(each, torch.int32) for each in values)))
+
+
+for _name in ("and", "or", "xor", "not"):
+    lowers(getattr(aten, f"bitwise_{_name}"))(partial(_logic, f"bit_{_name}", None))
+    lowers(getattr(aten, f"logical_{_name}"))(partial(_logic, f"bit_{_name}", torch.bool))
+
+
+@lowers(aten.where.self)
+def select(builder: Builder, condition: Tensor, then: Operand, otherwise: Operand) -> Value:
+    chosen = (builder.element(each, builder.dtype) for each in (then, otherwise))
+    return where(builder.element(condition, torch.bool), *chosen)
+
+
+lowers(aten.masked_fill)(lambda builder, x, mask, value: select(builder, mask, value, x))
+
+
+@lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy, torch.ops.prims.convert_element_type)
+def convert(builder: Builder, x: Tensor, *_: Any, pin_memory: bool = False, **__: Any) -> Value:
+    if pin_memory:
+        raise CannotLower("pinned memory")
+    return builder.element(x, builder.dtype)
+
+
+lowers(aten.copy)(lambda builder, _, source, non_blocking=False: builder.element(source, builder.dtype))

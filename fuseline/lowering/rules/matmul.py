@@ -1,0 +1,39 @@
+"""Matrix products."""
+
+import torch
+
+from fuseline.ir.index import Axis
+from fuseline.ir.values import Value
+from fuseline.lowering.builder import Builder, Operand, Tensor, widen
+from fuseline.lowering.rules.promotion import is_constant
+from fuseline.lowering.rules.registry import lowers
+
+aten = torch.ops.aten
+
+
+@lowers(aten.mm.default, aten.bmm.default)
+def product(builder: Builder, a: Tensor, b: Tensor) -> Value:
+    *batch, row, column = builder.axes
+    depth = Axis("k", a.shape[-1])
+    left, right = widen(a.at([*batch, row, depth])), widen(b.at([*batch, depth, column]))
+    if left.dtype.is_floating_point and depth.extent not in (0, 1):
+        return builder.contract(left, right, builder.axes, depth)
+    return builder.reduce("add", left * right, [depth])
+
+
+@lowers(aten.mv, aten.dot, aten.vdot)
+def product_with_vector(builder: Builder, a: Tensor, b: Tensor) -> Value:
+    return builder.reduce("add", widen(a.value) * widen(b.at(a.axes)), a.axes[-1:])
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default)
+def product_plus(
+    builder: Builder, addend: Tensor, a: Tensor, b: Tensor, beta: Operand = 1, alpha: Operand = 1
+) -> Value:
+    result = product(builder, a, b)
+    alpha_value, beta_value = (builder.element(each, result.dtype) for each in (alpha, beta))
+    result = result if is_constant(alpha_value, 1) else result * alpha_value
+    if is_constant(beta_value, 0):  # eager then ignores the addend, NaNs too
+        return result
+    added = builder.element(addend, result.dtype)
+    return result + (added if is_constant(beta_value, 1) else added * beta_value)

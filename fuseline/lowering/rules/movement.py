@@ -1,0 +1,124 @@
+"""Ops that copy elements to other places: concatenation, padding, flips and slice assignment."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+
+from fuseline.ir import sizes
+from fuseline.ir.index import Axis, Index, as_index
+from fuseline.ir.sizes import Size
+from fuseline.ir.values import Value, at_least_zero, cast, const, where
+from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, replace_at
+from fuseline.lowering.rules.registry import lowers
+
+aten = torch.ops.aten
+
+_MOST_PIECES = 8  # each piece costs a test for every element
+
+
+def _inside(guard: Sequence[Index]) -> Value:
+    return reduce(Value.__and__, map(at_least_zero, guard), const(True, torch.bool))
+
+
+def _range_guard(index: Index, extent: Size) -> list[Index]:
+    return [index, as_index(extent - 1) - index]
+
+
+@lowers(aten.cat)
+def concatenate(builder: Builder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    pieces = [Tensor(each.axes, cast(each.value, builder.dtype)) for each in tensors if not each.is_empty]
+    dim %= len(builder.axes)
+    while len(pieces) > _MOST_PIECES:
+        groups = [_joined(pieces[at : at + _MOST_PIECES], dim) for at in range(0, len(pieces), _MOST_PIECES)]
+        pieces = [Tensor(each.axes, builder.share(each.value)) for each in groups]
+    return _joined(pieces, dim)
+
+
+def _joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
+    axes = list(pieces[0].axes)
+    axes[dim] = Axis(axes[dim].name, sizes.normal(sum(piece.shape[dim] for piece in pieces)))
+    start, value = axes[dim].extent, None
+    for piece in reversed(pieces):
+        start = sizes.normal(start - piece.shape[dim])
+        index = axes[dim].index - start
+        guard = _range_guard(index, piece.shape[dim])
+        element = piece.at(replace_at(axes, dim, index), guard)
+        value = element if value is None else where(at_least_zero(guard[1]), element, value)
+    assert value is not None
+    return Tensor(tuple(axes), value)
+
+
+@lowers(aten.constant_pad_nd)
+def pad(builder: Builder, x: Tensor, padding: Sequence[Size], value: Operand = 0) -> Value:
+    position = [axis.index for axis in builder.axes]
+    guard: list[Index] = []
+    for dim, before in zip(range(x.rank - 1, -1, -1), padding[::2], strict=False):
+        position[dim] -= before
+        guard += _range_guard(position[dim], x.shape[dim])
+    filler = builder.element(value, builder.dtype)
+    return filler if x.is_empty else where(_inside(guard), x.at(position, guard), filler)
+
+
+@lowers(aten.slice_scatter)
+def assign_slice(
+    builder: Builder,
+    x: Tensor,
+    source: Tensor,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Size | None = None,
+    step: Size = 1,
+) -> Value:
+    if source.is_empty:
+        return x.value
+    distance = builder.axes[dim].index - _slice_start(start or 0, x.shape[dim], source.shape[dim], step)
+    guard = [*_range_guard(distance, sizes.normal(source.shape[dim] * step)), (distance % step) * -1]
+    element = source.at(replace_at(builder.axes, dim, distance // step), guard)
+    return where(_inside(guard), cast(element, x.dtype), x.value)
+
+
+def _slice_start(start: Size, extent: Size, length: Size, step: Size) -> Size:
+    if sizes.at_most(0, start):
+        return start
+    if step == 1 and length == extent:
+        return 0
+    if isinstance(start, int) and isinstance(extent, int):
+        return max(start + extent, 0)
+    if sizes.at_most(start, -1) and (sizes.at_most(-start, extent) or sizes.normal(length + start) == 0):
+        return sizes.normal(start + extent)
+    raise CannotLower("where the slice starts depends on the sizes")
+
+
+@lowers(aten.select_scatter)
+def assign_element(builder: Builder, x: Tensor, source: Tensor, dim: int, index: Size) -> Value:
+    if not sizes.at_most(0, index) and not sizes.at_most(index, -1):
+        raise CannotLower("the index's sign depends on the sizes")
+    axis = builder.axes[dim]
+    distance = axis.index - (index if sizes.at_most(0, index) else index + axis.extent)
+    element = source.at([each for each in builder.axes if each is not axis])
+    return where(_inside(_range_guard(distance, 1)), cast(element, x.dtype), x.value)
+
+
+@lowers(aten.flip)
+def flip(builder: Builder, x: Tensor, dims: Sequence[int]) -> Value:
+    flipped = x.along(dims) if dims else ()
+    return x.at([as_index(axis.extent - 1) - axis.index if axis in flipped else axis for axis in x.axes])
+
+
+@lowers(aten.repeat)
+def repeat(builder: Builder, x: Tensor, _: Sequence[Size]) -> Value:
+    own = builder.axes[len(builder.axes) - x.rank :]
+    return x.at([axis.index % extent for axis, extent in zip(own, x.shape, strict=True)])
+
+
+@lowers(aten.tril)
+def lower_triangle(builder: Builder, x: Tensor, diagonal: Size = 0) -> Value:
+    row, column = builder.axes[-2:]
+    return where(at_least_zero(row.index + diagonal - column.index), x.value, 0)
+
+
+@lowers(aten.triu)
+def upper_triangle(builder: Builder, x: Tensor, diagonal: Size = 0) -> Value:
+    row, column = builder.axes[-2:]
+    return where(at_least_zero(column.index - row.index - diagonal), x.value, 0)

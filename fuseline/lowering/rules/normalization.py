@@ -1,0 +1,153 @@
+"""Softmax, the norms and the likelihood loss. Each is plain sweeps: fusion knows none of them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from fuseline.ir import sizes
+from fuseline.ir.index import Axis, Index, volume
+from fuseline.ir.sizes import Size
+from fuseline.ir.values import Value, cast, const, index_value, op, where
+from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, widen
+from fuseline.lowering.rules.indexing import checked, looked_up
+from fuseline.lowering.rules.reductions import squared_deviations, without
+from fuseline.lowering.rules.registry import lowers
+
+aten = torch.ops.aten
+
+
+def _softmax(zeroes_masked_rows: bool, builder: Builder, x: Tensor, dim: int, *_: Any) -> Value:
+    over, body = x.along(dim), widen(cast(x.value, builder.dtype))
+    peak = builder.reduce("maximum", body, over)
+    weight = builder.share(op("exp", body - peak))
+    share = weight * (1 / builder.reduce("add", weight, over))
+    return where(op("eq", peak, -torch.inf), 0, share) if zeroes_masked_rows else share
+
+
+lowers(aten._softmax)(partial(_softmax, False))
+lowers(aten._safe_softmax)(partial(_softmax, True))
+
+
+@lowers(aten._log_softmax)
+def log_softmax(builder: Builder, x: Tensor, dim: int, half_to_float: bool) -> Value:
+    over, body = x.along(dim), widen(x.value)
+    shifted = body - builder.reduce("maximum", body, over)
+    return shifted - op("log", builder.reduce("add", op("exp", shifted), over))
+
+
+def _statistics(
+    builder: Builder, body: Value, over: Sequence[Axis], eps: Operand
+) -> tuple[Value, Value, Value]:
+    """The mean, the inverse standard deviation and the sum of squared deviations."""
+    mean, squares = squared_deviations(builder, body, over)
+    return mean, _inverse_deviation(builder, squares / index_value(volume(over), body.dtype), eps), squares
+
+
+def _inverse_deviation(builder: Builder, variance: Value, eps: Operand) -> Value:
+    return 1 / op("sqrt", variance + builder.element(eps, variance.dtype))
+
+
+def _affine(
+    value: Value, weight: Tensor | None, bias: Tensor | None, position: Sequence[Axis | Index]
+) -> Value:
+    value = value if weight is None else value * cast(weight.at(position), value.dtype)
+    return value if bias is None else value + cast(bias.at(position), value.dtype)
+
+
+@lowers(aten.native_layer_norm)
+def layer_norm(
+    builder: Builder,
+    x: Tensor,
+    shape: Sequence[Size],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Operand,
+) -> tuple[Value, Tensor, Tensor]:
+    over, body = x.axes[x.rank - len(shape) :], widen(x.value)
+    mean, scale, _ = _statistics(builder, body, over, eps)
+    return _affine((body - mean) * scale, weight, bias, over), without(x, over, mean), without(x, over, scale)
+
+
+@lowers(aten.native_group_norm)
+def group_norm(
+    builder: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, *args: Any
+) -> tuple[Value, Tensor, Tensor]:
+    *_, groups, eps = args
+    sample, channel, *space = x.axes
+    members = sizes.exact_quotient(channel.extent, groups)
+    if members is None:
+        raise CannotLower("the number of channels is not fixed")
+    group, member = Axis("i1", groups), Axis("member", members)
+    body = widen(x.at([sample, group.index * members + member.index, *space]))
+    mean, scale = (
+        Tensor((sample, group), each) for each in _statistics(builder, body, [member, *space], eps)[:2]
+    )
+    own_group = [sample.index, channel.index // members]
+    return (
+        _affine((widen(x.value) - mean.at(own_group)) * scale.at(own_group), weight, bias, [channel]),
+        mean,
+        scale,
+    )
+
+
+def _batch_norm(
+    builder: Builder,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    training: bool,
+    momentum: Operand,
+    eps: Operand,
+) -> tuple[Value | Tensor, ...]:
+    """The result, the saved statistics, and the new running statistics if the op returns them."""
+    channel, over, body = x.axes[1], x.axes[:1] + x.axes[2:], widen(x.value)
+    running = [cast(each.at([channel]), body.dtype) for each in (running_mean, running_variance) if each]
+    if training:
+        mean, scale, squares = _statistics(builder, body, over, eps)
+        observed = (mean, squares / index_value(volume(over) - 1, body.dtype))
+        rate = builder.element(momentum, body.dtype)
+        running = [rate * new + (1 - rate) * old for new, old in zip(observed, running, strict=False)]
+    else:
+        mean, scale = running[0], _inverse_deviation(builder, running[1], eps)
+    result = _affine(
+        (body - mean) * builder.share(_affine(scale, weight, None, [channel])), None, bias, [channel]
+    )
+    per_channel = (Tensor((channel,), each) for each in (mean, scale, *running))
+    return (result, *per_channel)[: len(builder.results)]
+
+
+lowers(aten._native_batch_norm_legit_functional)(_batch_norm)
+
+
+@lowers(aten._native_batch_norm_legit_no_training)
+def batch_norm_in_eval(builder: Builder, *args: Any) -> tuple[Value | Tensor, ...]:
+    return _batch_norm(builder, *args[:5], False, *args[5:])  # type: ignore[call-arg]
+
+
+@lowers(aten._native_batch_norm_legit.no_stats)
+def batch_norm_without_history(builder: Builder, *args: Any) -> tuple[Value | Tensor, ...]:
+    return _batch_norm(builder, *args[:3], None, None, *args[3:])  # type: ignore[call-arg]
+
+
+@lowers(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def negative_log_likelihood(
+    builder: Builder, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: Size
+) -> tuple[Value, Value]:
+    label = cast(target.value, torch.int64)
+    counts = op("ne", label, builder.element(ignore_index, torch.int64))
+    dim = min(1, x.rank - 1)
+    chosen = checked(where(counts, label, 0), x.shape[dim])
+    position = [axis.index for axis in target.axes[: x.rank - 1]]
+    picked = widen(looked_up(x, [*position[:dim], chosen, *position[dim:]]))
+    share = const(1, picked.dtype) if weight is None else widen(weight.at([chosen]))
+    loss = where(counts, -picked if weight is None else -picked * share, 0)
+    if reduction == 0 and x.rank > 1:
+        return loss, const(0, loss.dtype)
+    total, total_weight = (
+        builder.reduce("add", each, target.axes) for each in (loss, where(counts, share, 0))
+    )
+    return total / total_weight if reduction == 1 else total, total_weight

@@ -1,0 +1,60 @@
+"""Turns a formula on scalars into a rule that broadcasts and promotes as eager does."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fuseline.ir.scalar_ops import widened
+from fuseline.ir.values import Const, Value, cast
+from fuseline.lowering.builder import Builder, Tensor
+from fuseline.lowering.rules.registry import lowers
+
+Formula = Callable[..., Value]
+
+
+def elementwise(
+    *ops: Any, wide_scalars: bool = False, compares: bool = False
+) -> Callable[[Formula], Formula]:
+    """Registers a formula. Its numeric arguments arrive as values of one type, wide enough for arithmetic.
+
+    Eager first rounds each operand to the common type, except scalars of the ops with `wide_scalars`.
+    The common type is the result's, except for an op that `compares`.
+    """
+
+    def register(formula: Formula) -> Formula:
+        lowers(*ops)(partial(_apply, formula, wide_scalars, compares))
+        return formula
+
+    return register
+
+
+def is_constant(value: Value | float, number: float) -> bool:
+    return (value.number if isinstance(value, Const) else value) == number
+
+
+def _apply(
+    formula: Formula, wide_scalars: bool, compares: bool, builder: Builder, *args: Any, **kwargs: Any
+) -> Value:
+    common = _common_type(builder.example_args) if compares else builder.dtype
+
+    def converted(operand: Any) -> Any:
+        if operand is None or isinstance(operand, str):
+            return operand
+        is_scalar = not isinstance(operand, Tensor) or operand.rank == 0
+        stays_wide = wide_scalars and is_scalar and common.is_floating_point
+        return cast(builder.element(operand, widened(common) if stays_wide else common), widened(common))
+
+    return formula(*map(converted, args), **{key: converted(each) for key, each in kwargs.items()})
+
+
+def _common_type(examples: tuple[Any, ...]) -> torch.dtype:
+    stand_ins = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+    operands = [
+        torch.empty([0] * each.dim(), dtype=each.dtype, device="meta")
+        if isinstance(each, torch.Tensor)
+        else stand_ins.get(type(each), each)
+        for each in examples
+    ]
+    return torch.result_type(operands[0], operands[-1])

@@ -1,0 +1,137 @@
+"""Turns fused groups into kernels that store only what is read later."""
+
+from collections.abc import Mapping, Sequence
+
+from fuseline.ir.buffers import Buffer
+from fuseline.ir.index import Index, volume
+from fuseline.ir.kernels import Body, Kernel, Nest, Schedule, Store
+from fuseline.ir.origin import Origin, merged_origins
+from fuseline.ir.rewrite import Rewriter
+from fuseline.ir.sizes import estimate
+from fuseline.ir.stages import Call, Graph, Scatter
+from fuseline.ir.values import Load, Value
+from fuseline.lowering.grouping import Group, group
+from fuseline.lowering.inlining import seen_outside_kernels
+from fuseline.lowering.loops import tidy
+from fuseline.lowering.storage import plan_storage
+
+PREPARATION_SHARE = 4  # a preparation is at most this fraction of the kernel that it prepares for
+LONGEST_NAME = 5  # ops
+
+
+def schedule(graph: Graph, disabled: frozenset[str]) -> Schedule:
+    scatters = [stage for stage in graph.stages if isinstance(stage, Scatter)]
+    in_place = {each.name: each.base.name for each in scatters if each.base in graph.signature.inputs}
+    bases = {each.base.name: each.name for each in scatters if each.name not in in_place}
+    groups = group(graph, in_place, disabled)
+
+    memory = in_place | bases  # the buffer whose memory each of these is
+    seen = seen_outside_kernels(graph)
+    needed = seen | memory.keys() | {each.name for each in scatters}
+    needed |= {load.buffer.name for each in groups if isinstance(each.work, Nest) for load in each.work.loads}
+    for each in groups:
+        if isinstance(each.work, Nest):
+            each.work = _without_spare_stores(each.work, needed, seen | in_place.keys(), memory)
+
+    steps = [
+        phases[0].work if isinstance(phases[0].work, Call) else _kernel(phases, memory)
+        for phases in _as_phases(groups, seen, disabled)
+    ]
+    return Schedule(graph.signature, tuple(steps), plan_storage(graph, steps))
+
+
+def _without_spare_stores(nest: Nest, needed: set[str], seen: set[str], memory: dict[str, str]) -> Nest:
+    """Drops unread stores, and private copies of what is stored anyway: `memory` sends their readers there."""
+
+    def content(store: Store) -> tuple[Buffer, Index, Value]:
+        return store.buffer.renamed(""), store.address, store.value
+
+    public = {content(store): store.buffer.name for store in nest.stores if store.buffer.name in seen}
+
+    def is_kept(store: Store) -> bool:
+        name = store.buffer.name
+        if name in needed and name not in seen and name not in memory and content(store) in public:
+            twin = public[content(store)]
+            memory[name] = memory.get(twin, twin)
+            return False
+        return name in needed
+
+    return Nest(
+        nest.outer,
+        nest.inner,
+        tuple(filter(is_kept, nest.element_stores)),
+        tuple(filter(is_kept, nest.row_stores)),
+    )
+
+
+def _as_phases(groups: Sequence[Group], seen: set[str], disabled: frozenset[str]) -> list[list[Group]]:
+    """Joins into one kernel the parts of a split reduction, and a kernel with the small tables it alone reads."""
+    preparations: dict[Group, list[Group]] = {}
+    kernels: list[list[Group]] = []
+    for each in groups:
+        phases = [*preparations.pop(each, []), each]
+        if (reader := _prepares_for(each, seen)) and (
+            "pointwise" not in disabled or reader.sites & each.sites
+        ):
+            preparations.setdefault(reader, []).extend(phases)
+        elif (
+            kernels
+            and isinstance(each.work, Nest)
+            and kernels[-1][-1].is_split
+            and kernels[-1][-1] in each.before
+            and ("reduction" not in disabled or kernels[-1][-1].sites & each.sites)
+        ):
+            kernels[-1] += phases
+        else:
+            kernels.append(phases)
+    return kernels
+
+
+def _prepares_for(candidate: Group, seen: set[str]) -> Group | None:
+    nest = candidate.work
+    if not isinstance(nest, Nest) or nest.inner or candidate.is_sealed or len(candidate.after) != 1:
+        return None
+    (reader,) = candidate.after
+    if (
+        not isinstance(reader.work, Nest)
+        or reader.work.contracts
+        or any(each.buffer.name in seen for each in nest.stores)
+    ):
+        return None
+    is_small = estimate(volume(nest.outer)) * PREPARATION_SHARE <= estimate(
+        volume(reader.work.outer + reader.work.inner)
+    )
+    return reader if is_small else None
+
+
+def _kernel(phases: Sequence[Group], memory: Mapping[str, str]) -> Kernel:
+    nests = [each.work for each in phases if isinstance(each.work, Nest)]
+    written = {memory.get(store.buffer.name, store.buffer.name) for nest in nests for store in nest.stores}
+    parameters: dict[str, Buffer] = {}
+
+    def parameter(buffer: Buffer) -> Buffer:
+        name = memory.get(buffer.name, buffer.name)
+        if name not in parameters:
+            alike = sum((each in written) == (name in written) for each in parameters)
+            parameters[name] = buffer.renamed(f"{'out' if name in written else 'in'}{alike}")
+        return parameters[name]
+
+    rewriter = Rewriter(
+        replace_load=lambda load: Load(load.dtype, parameter(load.buffer), load.position, load.guard)
+    )
+
+    def renamed(stores: tuple[Store, ...]) -> tuple[Store, ...]:
+        moved = [store.rewritten(rewriter) for store in stores]
+        return tuple(Store(parameter(each.buffer), each.address, each.value, each.combiner) for each in moved)
+
+    bodies = tuple(
+        tidy(Nest(nest.outer, nest.inner, renamed(nest.element_stores), renamed(nest.row_stores)))
+        for nest in nests
+    )
+    origins = merged_origins(*(each.origins for each in phases))
+    return Kernel(_name(origins), Body(tuple(parameters.values()), bodies), tuple(parameters), origins)
+
+
+def _name(origins: Sequence[Origin]) -> str:
+    names = dict.fromkeys((origin.call or origin.op.split(".")[1]).strip("_") for origin in origins)
+    return "_".join(list(names)[:LONGEST_NAME])

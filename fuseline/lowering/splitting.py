@@ -1,0 +1,77 @@
+"""Splits a long reduction into partial results and their combination.
+
+The chunks are fixed by the shape, so the result does not depend on the number of threads.
+"""
+
+from fuseline.ir import sizes
+from fuseline.ir.buffers import contiguous
+from fuseline.ir.index import Axis, as_index, row_major, volume
+from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.rewrite import at, can_fault
+from fuseline.ir.scalar_ops import identity
+from fuseline.ir.values import Reduce, at_least_zero, load, where
+from fuseline.lowering.loops import tidy
+
+ENOUGH_ROWS = 8  # to keep threads busy
+LONG_ROW, ROW_CHUNK = 1 << 16, 1 << 13
+LONG_COLUMN, COLUMN_CHUNK = 1 << 11, 1 << 7  # a column is read with a stride, so a chunk must stay in cache
+
+
+def split_reduction(nest: Nest) -> list[Nest]:
+    """The nest itself, or the nest of its partial results and the nest that combines them."""
+    if len(nest.row_stores) != 1 or not isinstance(nest.row_stores[0].value, Reduce):
+        return [nest]
+    length = volume(nest.inner)
+    is_few_rows = sizes.at_most(volume(nest.outer), ENOUGH_ROWS - 1)
+    if sizes.estimate(length) < LONG_COLUMN and (isinstance(length, int) or not is_few_rows):
+        return [nest]
+    tidied = tidy(nest)
+    steps = [
+        {each.address.coefficient(axis) for each in tidied.loads for axis in axes}
+        for axes in (tidied.outer, tidied.inner)
+    ]
+    if 1 in steps[0] and 1 not in steps[1] and sizes.estimate(volume(nest.outer)) >= ENOUGH_ROWS:
+        return _split(tidied, COLUMN_CHUNK)
+    if is_few_rows and not sizes.at_most(length, LONG_ROW - 1):
+        return _split(tidied, ROW_CHUNK)
+    return [nest]
+
+
+def _split(nest: Nest, points_in_chunk: int) -> list[Nest]:
+    (store,) = nest.row_stores
+    reduction = store.value
+    assert isinstance(reduction, Reduce)
+    axis = _axis_to_split(nest.inner)
+    others = tuple(each for each in nest.inner if each is not axis)
+    wanted = max(1, points_in_chunk // sizes.estimate(volume(nest.inner[nest.inner.index(axis) + 1 :])))
+    exact = (each for each in range(wanted, wanted // 4, -1) if sizes.exact_quotient(axis.extent, each))
+    length = next(exact, wanted)
+    chunk, step = Axis("chunk", sizes.rounded_up_quotient(axis.extent, length)), Axis("step", length)
+    position = chunk.index * length + step.index
+    room = as_index(axis.extent - 1) - position
+    if chunk.extent == 1 or (not room.is_nonnegative and can_fault([reduction.body])):
+        return [nest]
+    body = where(
+        at_least_zero(room),
+        at(reduction.body, [axis], [position], [room]),
+        identity(reduction.combiner, reduction.dtype),
+    )
+    inner = tuple(step if each is axis else each for each in nest.inner if each in others or length > 1)
+
+    outer = (chunk, *nest.outer)
+    partials = contiguous(
+        f"{store.buffer.name}_partial", reduction.dtype, [volume(outer)], store.buffer.device
+    )
+    address = row_major((each.index for each in outer), (each.extent for each in outer))
+    partial = Reduce(reduction.dtype, reduction.combiner, inner, body)
+    total = Reduce(reduction.dtype, reduction.combiner, (chunk,), load(partials, [address]))
+    return [
+        Nest(outer, inner, (), (Store(partials, address, partial, None),)),
+        Nest(nest.outer, (chunk,), (), (Store(store.buffer, store.address, total, None),)),
+    ]
+
+
+def _axis_to_split(inner: tuple[Axis, ...]) -> Axis:
+    """The outermost axis that is long enough to share out, or else the longest."""
+    longest = max(inner, key=lambda axis: sizes.estimate(axis.extent))
+    return next((axis for axis in inner if sizes.estimate(axis.extent) >= ENOUGH_ROWS), longest)

@@ -1,0 +1,111 @@
+"""Makes a program callable: loads its native code and gives its launcher what it refers to."""
+
+import ctypes
+import math
+import os
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError
+from fuseline.runtime import native, toolchain
+from fuseline.runtime.arena import ArenaPool
+from fuseline.runtime.program import OpName, Phase, Program
+
+_INDEX_OUT_OF_RANGE = 1  # as in team.h
+_FRAME_HEADER = 4  # words before the slots, as in runner.cpp
+_CPU = torch.device("cpu")
+
+_is_forked = False
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def load(program: Program, arenas: ArenaPool) -> Callable[..., tuple[Any, ...]]:
+    namespace = {
+        **{
+            name: each.resolved() if isinstance(each, OpName) else each
+            for name, each in program.constants.items()
+        },
+        **{"math": math, "torch": torch, "ceil_div": _ceil_div, "allocate": _allocate, "conform": _conform},
+        **{"thread_count": _thread_count, "take_arena": arenas.take, "give_back": arenas.give_back},
+        **(_native_names(program) if program.runs else {}),
+    }
+    exec(compile(program.launcher, "<fuseline launcher>", "exec"), namespace)
+    return namespace.pop("run")  # left in, it would be a cycle that keeps the arenas alive
+
+
+def _native_names(program: Program) -> dict[str, Any]:
+    tools = toolchain.host()
+    sources = [
+        program.runner,
+        *(each for run in program.runs for phase in run for each in (phase.library, phase.source)),
+    ]
+    started = {
+        source: native.library(source, program.headers, tools) for source in dict.fromkeys(sources) if source
+    }
+    libraries = {source: each.result() for source, each in started.items()}
+    names: dict[str, Any] = {
+        "run_kernels": libraries[program.runner].fuseline_run,
+        "raise_fault": _raise_fault,
+    }
+    for at, run in enumerate(program.runs):
+        table = names[f"table{at}"] = _phase_table(run, libraries)
+        slots = 1 + max(slot for phase in run for slot in phase.slots)
+        names[f"frame{at}"] = partial(
+            struct.Struct(f"{_FRAME_HEADER + slots}q").pack, ctypes.addressof(table)
+        )
+    return names
+
+
+def _phase_table(run: Sequence[Phase], libraries: Mapping[str, ctypes.CDLL]) -> ctypes.Array[ctypes.c_int64]:
+    def address(source: str, function: str) -> int | None:
+        return ctypes.cast(getattr(libraries[source], function), ctypes.c_void_p).value
+
+    words: list[int | None] = []
+    for phase in run:
+        driver = address(phase.library, "fuseline_gemm") if phase.library else 0
+        words += [address(phase.source, phase.function), driver, len(phase.slots), *phase.slots]
+    return (ctypes.c_int64 * (len(words) + 1))(*words)
+
+
+def _thread_count() -> int:
+    # A forked child has the parent's thread pool without its threads, and would wait on them for ever.
+    return 1 if _is_forked else torch.get_num_threads()
+
+
+def _allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+
+
+def _conform(
+    result: torch.Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
+    """An op's result in the layout that tracing predicted, which is what kernels were built for."""
+    if result.shape != shape:
+        raise Error(f"an op gave shape {tuple(result.shape)}, but its fake implementation promised {shape}")
+    matters = [dim for dim, extent in enumerate(shape) if extent > 1 and 0 not in shape]
+    if result.dtype == dtype and all(result.stride(dim) == strides[dim] for dim in matters):
+        return result
+    return _allocate(shape, strides, dtype).copy_(result)
+
+
+def _ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
+def _raise_fault(faults: int) -> NoReturn:
+    if faults & _INDEX_OUT_OF_RANGE:
+        raise IndexOutOfRangeError(
+            "index out of range: an index is out of bounds for the dimension that it selects from"
+        )
+    raise DivisionByZeroError("ZeroDivisionError: integer division by zero")

@@ -1,0 +1,73 @@
+"""A compiled graph as plain data: all that a later process needs to run it."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """A generated kernel: the ATen ops fused in it, its IR and its code."""
+
+    name: str
+    ops: tuple[str, ...]
+    ir: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Something that runs in PyTorch, and why."""
+
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One native function of a run."""
+
+    source: str
+    function: str
+    library: str | None  # the source of the matmul driver that it calls
+    slots: tuple[int, ...]  # where its arguments are in the run's frame
+
+
+@dataclass(frozen=True)
+class OpName:
+    """Stands for an op of PyTorch's dispatcher, which cannot be pickled."""
+
+    namespace: str
+    name: str
+    overload: str
+
+    def resolved(self) -> Any:
+        return getattr(getattr(getattr(torch.ops, self.namespace), self.name), self.overload)
+
+
+_PORTABLE = (float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+@dataclass(frozen=True)
+class Program:
+    launcher: str  # Python that defines `run`
+    constants: Mapping[str, Any]
+    runs: tuple[tuple[Phase, ...], ...]
+    runner: str  # the source of the native function that executes a run
+    headers: str  # the folder of what the sources include
+    kernels: tuple[KernelReport, ...]
+    fallbacks: tuple[Fallback, ...]
+
+    @property
+    def portable(self) -> bool:
+        """Whether it means the same in another process."""
+        return all(
+            isinstance(each, _PORTABLE)
+            or type(each) is torch.Tensor
+            or each is operator.getitem
+            or (isinstance(each, OpName) and each.namespace in ("aten", "prims"))
+            for each in self.constants.values()
+        )
