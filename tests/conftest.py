@@ -1,3 +1,4 @@
+import harness
 import pytest
 import torch
 
@@ -12,3 +13,8 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def check():
+    return harness.check

@@ -105,12 +105,6 @@ class _Lines:
             guard = " and ".join(f"{self.indices([index])} >= 0" for index in value.guard)
             return f"{value.buffer.name}[{self.indices(value.position)}{f' if {guard}' if guard else ''}]"
         args = [self.texts[each] for each in value.operands]
-        if (
-            isinstance(value, Op)
-            and value.name == "after"
-            and all(check[1:-1] in args[-1] for check in args[:-1])
-        ):
-            return args[-1]
         if isinstance(value, Op) and value.name in _INFIX:
             return f"({args[0]} {_INFIX[value.name]} {args[1]})"
         if isinstance(value, Op):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fuseline.ir import values
-from fuseline.ir.index import Axis, Index, substitute
+from fuseline.ir.index import Axis, Index, Indirect, substitute
 from fuseline.ir.scalar_ops import SCALAR_OPS
 from fuseline.ir.values import Contract, IndexValue, Load, Op, Reduce, Scan, Value
 
@@ -60,6 +60,7 @@ class Rewriter:
     axes: Mapping[Axis, Index] = field(default_factory=dict)
     replace_load: Callable[[Load], Value] | None = None  # sees each load after its indices are rewritten
     over: tuple[Axis, ...] | None = None  # the new axes of every aggregate
+    drops_checks: bool = False  # those that the checked value makes anyway; only once nothing more is inlined
     done: dict[Value, Value] = field(default_factory=dict)
 
     def value(self, root: Value) -> Value:
@@ -76,7 +77,10 @@ class Rewriter:
 
     def _rebuilt(self, value: Value) -> Value:
         if isinstance(value, Op):
-            return _rebuilt_op(value, tuple(self.done[each] for each in value.args))
+            args = tuple(self.done[each] for each in value.args)
+            if value.name == "after" and self.drops_checks and _indirects(args[:-1]) <= _indirects(args[-1:]):
+                return args[-1]
+            return _rebuilt_op(value, args)
         if isinstance(value, Load):
             position = [self.index(each) for each in value.position]
             moved = values.load(value.buffer, position, map(self.index, value.guard))
@@ -91,6 +95,10 @@ class Rewriter:
                 return Contract(value.dtype, over, self.done[value.left], self.done[value.right])
             return type(value)(value.dtype, value.combiner, over, self.done[value.body])
         return value
+
+
+def _indirects(roots: Iterable[Value]) -> set[Indirect]:
+    return {atom for value in walk(roots) for index in value.indices for atom in index.indirects}
 
 
 def _rebuilt_op(value: Op, args: tuple[Value, ...]) -> Value:

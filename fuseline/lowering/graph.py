@@ -21,7 +21,7 @@ from fuseline.ir.index import make_axes
 from fuseline.ir.origin import Origin, merged_origins
 from fuseline.ir.scalar_ops import DTYPES
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, Variable
-from fuseline.ir.values import Const, Value, cast, const, load
+from fuseline.ir.values import Const, Load, Value, cast, const, load
 from fuseline.lowering.builder import Builder, CannotLower, Definition, Scattered, Tensor, is_free
 from fuseline.lowering.rules import find_rule
 from fuseline.lowering.symbols import Symbols
@@ -110,7 +110,7 @@ class _Lowering:
                 self._leave_to_pytorch(node, example, str(refusal))
 
     def _compile(self, node: fx.Node, example: Any) -> None:
-        if "denied" in node.meta:
+        if node.meta.get("denied"):
             raise CannotLower(node.meta["denied"])
         if not has_rule(node.target) and node.target is not aten.copy_.default:
             raise CannotLower("it has no lowering")
@@ -177,6 +177,7 @@ class _Lowering:
     def _leave_to_pytorch(self, node: fx.Node, example: Any, reason: str) -> None:
         schema = getattr(node.target, "_schema", None)
         mutates = schema is not None and schema.is_mutable
+        is_aten = getattr(node.target, "namespace", None) == "aten"
         if mutates and node.all_input_nodes[0].op != "placeholder":
             raise Error(
                 f"the graph changes an intermediate result in place with {node.target}: use the functional op"
@@ -185,7 +186,9 @@ class _Lowering:
         handled = [example, *(operand.meta.get("val") for operand in node.all_input_nodes)]
         is_transfer = node.target is aten._to_copy.default and bool(_on_other_devices(node))
         computes_nothing = node.target is operator.getitem or is_transfer or all(map(_is_scalar, handled))
-        args, kwargs = self._for_pytorch((node.args, node.kwargs))
+        args, kwargs = self._for_pytorch(
+            (node.args, node.kwargs), only_read=is_aten and not mutates and not _is_view(node.target)
+        )
         call = Call(
             self._bind_result(node, example),
             node.target,  # type: ignore[arg-type]
@@ -193,7 +196,7 @@ class _Lowering:
             kwargs,
             _origin(node),
             None if computes_nothing else reason,
-            denied="denied" in node.meta,
+            denied=bool(node.meta.get("denied")),
             has_effects=_has_effects(node),
             mutates=mutates,
         )
@@ -250,13 +253,29 @@ class _Lowering:
             return Tensor((), builder.fetched(torch.Tensor.to, known.view, known.tensor.dtype))
         return known.tensor
 
-    def _for_pytorch(self, arguments: Any) -> Any:
+    def _for_pytorch(self, arguments: Any, *, only_read: bool = False) -> Any:
         def seen(known: Any) -> Any:
             if isinstance(known, list):
                 return [seen(each) for each in known]
-            return known.view if isinstance(known, _Lowered) else known
+            if not isinstance(known, _Lowered):
+                return known
+            return _without_copy(known) if only_read else known.view
 
         return map_arg(arguments, lambda node: seen(self.known[node]))
+
+
+def _without_copy(lowered: _Lowered) -> View:
+    """The view, but of the original if its buffer only repeats another of the same layout."""
+    view, base = lowered.view, lowered.base
+    if (
+        base is not None
+        and isinstance(base.value, Load)
+        and base.value.position == tuple(axis.index for axis in base.axes)
+    ):
+        original = base.value.buffer
+        if original.renamed(view.buffer.name) is view.buffer:
+            return replace(view, buffer=original)
+    return view
 
 
 def _finish(builder: Builder, buffer: Buffer, result: Value | Tensor | Scattered | None) -> _Lowered:

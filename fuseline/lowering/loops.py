@@ -13,7 +13,9 @@ from fuseline.ir.values import Aggregate, Contract, load
 
 def nest_of(stage: Define | Scatter) -> Nest:
     """The stage alone, with addresses in place of coordinates."""
-    flatten = Rewriter(replace_load=lambda each: load(each.buffer.flat, [each.address], each.guard))
+    flatten = Rewriter(
+        replace_load=lambda each: load(each.buffer.flat, [each.address], each.guard), drops_checks=True
+    )
     combiner = stage.combiner if isinstance(stage, Scatter) else None
     store = Store(stage.buffer.flat, stage.buffer.address(stage.position), stage.value, combiner).rewritten(
         flatten

@@ -74,17 +74,19 @@ def _as_phases(groups: Sequence[Group], seen: set[str], disabled: frozenset[str]
             "pointwise" not in disabled or reader.sites & each.sites
         ):
             preparations.setdefault(reader, []).extend(phases)
-        elif (
-            kernels
-            and isinstance(each.work, Nest)
-            and kernels[-1][-1].is_split
-            and kernels[-1][-1] in each.before
-            and ("reduction" not in disabled or kernels[-1][-1].sites & each.sites)
-        ):
+        elif kernels and _finishes(kernels[-1], each, disabled):
             kernels[-1] += phases
         else:
             kernels.append(phases)
     return kernels
+
+
+def _finishes(phases: Sequence[Group], candidate: Group, disabled: frozenset[str]) -> bool:
+    """Whether the candidate is what would have been a later sweep, had a reduction not been split."""
+    if not isinstance(candidate.work, Nest) or candidate.work.contracts or phases[-1] not in candidate.before:
+        return False
+    is_same_call = any(each.is_split and each.sites & candidate.sites for each in phases)
+    return is_same_call or (phases[-1].is_split and "reduction" not in disabled)
 
 
 def _prepares_for(candidate: Group, seen: set[str]) -> Group | None:

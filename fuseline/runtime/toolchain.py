@@ -16,7 +16,7 @@ from fuseline.errors import Error
 # Never -ffast-math, and no contraction: it would fuse a multiply and an add that eager rounds apart.
 _FLAGS = (
     *("-std=c++17", "-O2", "-fPIC", "-shared", "-pipe", "-w", "-fwrapv", "-ffp-contract=off"),
-    *("-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions", "-nodefaultlibs"),
+    *("-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions", "-fvisibility=hidden", "-nodefaultlibs"),
 )
 _LIBRARIES = ("-lm", "-lc", "-lgcc")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")

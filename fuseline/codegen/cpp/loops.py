@@ -39,37 +39,35 @@ class Loops:
     def as_tasks(self) -> None:
         """This thread's share of the whole nest."""
         lengths = self._block_lengths()
-        counts = {axis: axis.extent for axis in self.nest.outer if axis not in lengths}
-        counts |= {
-            axis: sizes.rounded_up_quotient(axis.extent, each) if each else 1
-            for axis, each in lengths.items()
-        }
-        with self._faults():
-            self.code.line(f"const Range tasks = share(team, {sizes.text(sizes.product(counts.values()))});")
-            plain = [axis for axis in counts if axis not in lengths]
-            with self.code.block("for (i64 task = tasks.begin; task < tasks.end; ++task)", plain):
-                ranges = {}
-                for axis, digit in zip(counts, _digits("task", list(counts.values())), strict=True):
-                    extent = sizes.text(axis.extent)
-                    if axis in plain:
-                        self.code.line(f"const i64 {axis.name} = {digit};")
-                    elif counts[axis] == 1:
-                        ranges[axis] = ("0", extent)
-                    else:
-                        begin = f"{axis.name}_begin"
-                        self.code.line(f"const i64 {begin} = {digit} * {lengths[axis]};")
-                        ranges[axis] = (begin, f"lesser({begin} + {lengths[axis]}, {extent})")
-                self._rows(ranges)
+        plain = [axis for axis in self.nest.outer if axis not in lengths]
+        counts = {axis: axis.extent for axis in plain}
+        for axis, length in lengths.items():
+            counts[axis] = sizes.rounded_up_quotient(axis.extent, length) if length else 1
+        self.code.line(f"const Range tasks = share(team, {sizes.text(sizes.product(counts.values()))});")
+        with self.code.block("for (i64 task = tasks.begin; task < tasks.end; ++task)", plain):
+            ranges = {}
+            for axis, digit in zip(counts, _digits("task", list(counts.values())), strict=True):
+                extent = sizes.text(axis.extent)
+                if axis in plain:
+                    self.code.line(f"const i64 {axis.name} = {digit};")
+                elif counts[axis] == 1:
+                    ranges[axis] = ("0", extent)
+                else:
+                    begin = f"{axis.name}_begin"
+                    self.code.line(f"const i64 {begin} = {digit} * {lengths[axis]};")
+                    ranges[axis] = (begin, f"lesser({begin} + {lengths[axis]}, {extent})")
+            self._rows(ranges)
+        self._report_faults()
 
     def as_block(self, batch: str, ranges: Mapping[Axis, Range]) -> None:
         """A block of one matrix of a batch, for the matmul driver."""
         assert self.lanes is not None
-        batch_axes = [axis for axis in self.nest.outer if axis not in ranges]
-        declare_batch(self.code, batch, batch_axes)
-        with self._faults(), ExitStack() as loops:
+        declare_batch(self.code, batch, [axis for axis in self.nest.outer if axis not in ranges])
+        with ExitStack() as loops:
             for axis in ranges.keys() - {self.lanes.axis, self.lanes.tiled}:
                 loops.enter_context(self._loop(axis, ranges[axis]))
             self._rows(ranges)
+        self._report_faults()
 
     def _block_lengths(self) -> dict[Axis, int | None]:
         """For each outer axis that a task has a range of, the range's length: None for all of it."""
@@ -197,13 +195,8 @@ class Loops:
             for line in write_backs:
                 self.code.line(line)
 
-    @contextmanager
-    def _faults(self) -> Iterator[None]:
-        may_fault = can_fault(self.nest.values) or any(store.address.indirects for store in self.nest.stores)
-        if may_fault:
-            self.code.line("i32 faults = 0;")
-        yield
-        if may_fault:
+    def _report_faults(self) -> None:
+        if can_fault(self.nest.values) or any(store.address.indirects for store in self.nest.stores):
             self.code.line("report(team, faults);")
 
     def _accumulator(self, reduction: Reduce) -> str:

@@ -71,7 +71,7 @@ def emit_matmul(
     products = ", ".join(f"{{&{operands[left, row]}, &{operands[right, column]}}}" for left, right in sides)
     main.line(f"const Gemm<{element}> gemm{{{extents}, {len(sides)}, {{{products}}}, {name}_epilogue}};")
     main.line(f"((GemmDriver<{element}>){driver})(gemm, args, team);")
-    return lines + main.function(f'extern "C" void {name}(const i64* args, const Team& team)')
+    return lines + main.function(f"FL_EXPORT void {name}(const i64* args, const Team& team)")
 
 
 def _lies_in_memory(value: Value, *axes: Axis) -> bool:

@@ -41,6 +41,8 @@ def emit(body: Body, vector_bytes: int) -> Source:
         arguments[parameter.name] = f"{pointer} __restrict {parameter.name} = ({pointer})args[{at}];"
     for name in body.symbols:
         arguments[name] = f"const i64 {name} = args[{len(arguments)}];"
+    library = f"args[{len(arguments)}]"
+    arguments["faults"] = "i32 faults = 0;"
 
     lines = ['#include "kernel.h"', ""]
     functions = tuple(f"phase{at}" for at in range(len(body.phases)))
@@ -48,13 +50,13 @@ def emit(body: Body, vector_bytes: int) -> Source:
     scratch_bytes: list[Size] = []
     for name, nest in zip(functions, body.phases, strict=True):
         if nest.contracts:
-            lines += matmul.emit_matmul(name, nest, arguments, f"args[{len(arguments)}]", vector_bytes)
+            lines += matmul.emit_matmul(name, nest, arguments, library, vector_bytes)
             libraries.append(gemm_library(ELEMENT_TYPES[nest.contracts[0].dtype]))
             scratch_bytes.append(matmul.SCRATCH_BYTES)
         else:
             loops = Loops(Writer(arguments), nest, choose_lanes(nest, vector_bytes))
             loops.as_tasks()
-            lines += loops.code.function(f'extern "C" void {name}(const i64* args, const Team& team)')
+            lines += loops.code.function(f"FL_EXPORT void {name}(const i64* args, const Team& team)")
             libraries.append(None)
             scratch_bytes.append(loops.scratch_bytes)
     return Source("\n".join(lines), functions, tuple(libraries), tuple(scratch_bytes))

@@ -6,7 +6,7 @@ from functools import reduce
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, Index, as_index
+from fuseline.ir.index import Axis, Index, as_index, row_major, unravel, volume
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, at_least_zero, cast, const, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, replace_at
@@ -104,6 +104,16 @@ def assign_element(builder: Builder, x: Tensor, source: Tensor, dim: int, index:
 def flip(builder: Builder, x: Tensor, dims: Sequence[int]) -> Value:
     flipped = x.along(dims) if dims else ()
     return x.at([as_index(axis.extent - 1) - axis.index if axis in flipped else axis for axis in x.axes])
+
+
+@lowers(aten.roll)
+def roll(builder: Builder, x: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
+    position = [axis.index for axis in x.axes]
+    if not dims:
+        return x.at(unravel((row_major(position, x.shape) - shifts[0]) % volume(x.axes), x.shape))
+    for shift, dim in zip(shifts, dims, strict=True):
+        position[dim] = (position[dim] - shift) % x.shape[dim]
+    return x.at(position)
 
 
 @lowers(aten.repeat)

@@ -47,7 +47,7 @@ void run_phases(Run& run, i64 index, i64 count) {
 }  // namespace
 
 // Returns the bits of Fault.
-extern "C" i32 fuseline_run(const Frame& frame) {
+FL_EXPORT i32 fuseline_run(const Frame& frame) {
   Run run{frame, 0};
   if (frame.threads == 1) run_phases(run, 0, 1);
   else GOMP_parallel([](void* run) { run_phases(*(Run*)run, omp_get_thread_num(), omp_get_num_threads()); }, &run, frame.threads, 0);

@@ -9,6 +9,7 @@
 #endif
 
 #define FL_INLINE inline __attribute__((always_inline))
+#define FL_EXPORT extern "C" __attribute__((visibility("default")))  // all else is private to its library
 #define FL_LAMBDA __attribute__((always_inline))
 #define FL_UNROLL _Pragma("GCC unroll 64")
 

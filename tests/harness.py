@@ -1,0 +1,93 @@
+"""Compares a function in eager with the same function compiled, or lowered and interpreted."""
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+import fuseline
+from fuseline.compiler import pipeline
+from fuseline.ir.interpreter import interpret
+
+# Zero, one, primes, and one past a vector of 4, 8 and 16 lanes.
+AWKWARD_SIZES = (0, 1, 5, 9, 17, 131)
+
+TOLERANCES = {
+    torch.float64: 1e-11,
+    torch.float32: 2e-5,
+    torch.float16: 2e-3,
+    torch.bfloat16: 1.6e-2,
+}
+
+
+def sample(*shape, dtype=torch.float32):
+    if dtype == torch.bool:
+        return torch.rand(shape) > 0.5
+    if dtype.is_floating_point:
+        return torch.randn(shape, dtype=torch.float64).to(dtype)
+    return torch.randint(0 if dtype == torch.uint8 else -100, 100, shape).to(dtype)
+
+
+def layouts(x):
+    """The same elements laid out in other ways: transposed, and with gaps and an offset."""
+    yield x.permute(*reversed(range(x.dim()))).contiguous().permute(*reversed(range(x.dim())))
+    spaced = x.new_zeros([2 * extent + 1 for extent in x.shape])
+    yield spaced[(slice(1, None, 2),) * x.dim()].copy_(x)
+
+
+def twin(x):
+    """A copy with the same strides and offset."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    copy = torch.empty(0, dtype=x.dtype).set_(
+        x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride()
+    )
+    return copy.requires_grad_(x.requires_grad)
+
+
+def assert_same(actual, expected, exact=False):
+    for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        if not isinstance(wanted, torch.Tensor):
+            assert got == wanted
+            continue
+        tolerance = 0 if exact else TOLERANCES.get(wanted.dtype, 0)
+        torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def assert_same_strides(actual, expected):
+    for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        if isinstance(wanted, torch.Tensor) and wanted.numel():
+            steps = [
+                [step for step, extent in zip(x.stride(), x.shape, strict=True) if extent > 1]
+                for x in (got, wanted)
+            ]
+            assert steps[0] == steps[1]
+
+
+def check(fn, *inputs, kernels=None, more=(), exact=False, strides=True, **options):
+    """Compares results, their strides and the inputs afterwards. `more` holds further inputs to call with."""
+    fast = fuseline.compile(fn, **{"strict": True, **options})
+    for given in (inputs, *more):
+        ours, theirs = [twin(x) for x in given], [twin(x) for x in given]
+        actual, expected = fast(*ours), fn(*theirs)
+        assert_same((actual, ours), (expected, theirs), exact)
+        if strides:
+            assert_same_strides(actual, expected)
+    report = fuseline.explain(fast, *map(twin, inputs))
+    if kernels is not None:
+        assert len(report.kernels) == kernels, "\n".join(kernel.ir for kernel in report.kernels)
+    return report
+
+
+def lowered(fn, *inputs, symbolic=False):
+    """A function's stages and its kernels. Every op must have a rule of its own."""
+    module = make_fx(
+        torch.func.functionalize(lambda *args: tree_leaves(fn(*args))),
+        tracing_mode="symbolic" if symbolic else "fake",
+    )(*inputs)
+    stages = pipeline.prune(pipeline.lower(module.graph, dict(module.named_buffers())))
+    return stages, pipeline.to_kernels(stages, frozenset())
+
+
+def check_interpreted(fn, *inputs, symbolic=False):
+    for program in lowered(fn, *inputs, symbolic=symbolic):
+        assert_same(interpret(program, *map(twin, inputs)), fn(*map(twin, inputs)))
