@@ -1,0 +1,135 @@
+"""From Dynamo's graph, through AOTAutograd's functional ATen graphs, to programs.
+
+AOTAutograd gets no decompositions: `decompose` applies them afterwards, where they help.
+"""
+
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dispatch.python import no_python_dispatcher
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.exc import TorchDynamoException
+from torch._functorch import config
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from fuseline.compiler import logs, origins, pipeline
+from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
+from fuseline.compiler.decompose import decompose
+from fuseline.compiler.options import Options
+from fuseline.compiler.passes import run_passes
+from fuseline.errors import Error
+from fuseline.runtime.program import Program
+
+Load = Callable[[Program], CompiledGraph]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    wrapped: Callable[..., Any]  # with AOTAutograd's handling of gradients, mutations and aliases
+    bare: tuple[Program, CompiledGraph] | None  # if the graph needs none of that
+
+
+def lower(captured: GraphModule, example_inputs: Sequence[Any], options: Options, load: Load) -> Lowered:
+    bare = None
+    has_plain_tensors = _has_plain_tensors(captured)
+
+    def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal bare
+        program, graph = _compile_aten(module, options, load)
+        if program and has_plain_tensors and len(inputs) == len(example_inputs) and _is_pure():
+            bare = program, graph
+        return _boxed(graph)
+
+    def compile_forward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        # Donating saved tensors would forbid retain_graph, and no kernel overwrites one.
+        if (effects := TracingContext.get().fw_metadata) and effects.bw_donated_idxs:
+            effects.bw_donated_idxs.clear()
+        return compile_backward(module, inputs)
+
+    def compile_backward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return _boxed(_compile_aten(module, options, load)[1])
+
+    values = tree_leaves([node.meta.get("example_value") for node in captured.graph.nodes])
+    is_symbolic = any(free_symbols(each) for each in values if isinstance(each, torch.Tensor | torch.SymInt))
+    with (
+        # Guards added when backward() first runs would come too late for Dynamo to check.
+        config.patch(force_non_lazy_backward_lowering=is_symbolic),
+        logs.timed("AOTAutograd, lowering and loading"),
+    ):
+        wrapped = aot_module_simplified(
+            captured,
+            example_inputs,
+            fw_compiler=compile_forward,  # type: ignore[arg-type]
+            bw_compiler=torch.compiler.disable(compile_backward),
+            inference_compiler=compile_inference,  # type: ignore[arg-type]
+            keep_inference_input_mutations=True,
+        )
+    return Lowered(wrapped, bare)
+
+
+def _compile_aten(module: GraphModule, options: Options, load: Load) -> tuple[Program | None, CompiledGraph]:
+    # A backward graph may get here from any thread, outside Dynamo. Lowering makes real tensors.
+    with compile_lock, _disable_current_modes(), no_python_dispatcher():
+        module = run_passes(module, options.passes)
+        try:
+            program = _to_program(module, options)
+            return program, load(program)
+        except (Error, TorchDynamoException):
+            raise
+        except Exception as fault:
+            module.recompile()
+            return None, after_fault(module, fault, options.strict)
+
+
+def _to_program(module: GraphModule, options: Options) -> Program:
+    origins.assign_origins(module.graph, options)
+    with logs.timed("decomposition"):
+        decompose(module)
+    if logs.logger("graph").isEnabledFor(logging.INFO):
+        logs.logger("graph").info("%s", module.print_readable(print_output=False, include_stride=True))
+    targets = (node.target for node in module.graph.nodes if node.op == "get_attr")
+    constants = {target: operator.attrgetter(target)(module) for target in targets}
+    return pipeline.compile_graph(module.graph, constants, options.disable_fusions)
+
+
+def _boxed(graph: CompiledGraph) -> Callable[..., Any]:
+    """AOTAutograd's calling convention. Dynamo is still on when a compiled function calls backward()."""
+    run = torch.compiler.disable(graph.run)
+
+    def call(inputs: list[Any]) -> Any:
+        return run(*inputs)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
+def _has_plain_tensors(captured: GraphModule) -> bool:
+    """Whether no input or output is of a tensor subclass, which AOTAutograd would take apart."""
+    graph = captured.graph
+    nodes = (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)
+    values = (node.meta.get("example_value") for node in nodes)
+    return all(type(value) in (FakeTensor, torch.SymInt) for value in values)
+
+
+def _is_pure() -> bool:
+    """Whether the graph that AOTAutograd is compiling only computes new tensors."""
+    effects = TracingContext.get().fw_metadata
+    return (
+        effects is not None
+        and not any(each.mutates_data or each.mutates_metadata for each in effects.input_info)
+        and effects.num_outputs_aliased == 0
+        and effects.num_intermediate_bases == 0
+        and effects.grad_enabled_mutation is None
+        and not effects.tokens
+        and not effects.is_rng_op_functionalized
+    )

@@ -1,0 +1,95 @@
+"""`compile` and `explain`. Dynamo is imported when they are called, as it takes as long as torch."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar, overload
+
+import torch
+
+from fuseline.compiler import collector
+from fuseline.compiler.options import GraphPass, Options, is_disabled
+from fuseline.compiler.report import Report, recording
+from fuseline.errors import Error
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+
+@overload
+def compile(model: Model, **options: Any) -> Model: ...
+@overload
+def compile(model: None = None, **options: Any) -> Callable[[Model], Model]: ...
+def compile(
+    model: Any = None,
+    *,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    strict: bool = False,
+    allow_ops: str | Iterable[str] = (),
+    deny_ops: str | Iterable[str] = (),
+    disable_fusions: str | Iterable[str] = (),
+    passes: Iterable[GraphPass] = (),
+    **unknown: Any,
+) -> Any:
+    """Compiles a module, a module class, a function or a method, on its first call.
+
+    Without `model`, returns a decorator.
+
+    Args:
+        dynamic: True compiles for any sizes at once, False for each size anew, and None makes a
+            size symbolic once it has changed.
+        fullgraph: raise `Unsupported` unless the whole call is captured as one graph.
+        strict: raise `Unsupported` instead of running anything in PyTorch.
+        allow_ops: compile only these ops, such as "gelu" or "aten.add.Tensor".
+        deny_ops: run these ops in PyTorch. Denying wins over allowing.
+        disable_fusions: kinds of fusion to leave out, such as "epilogue".
+        passes: callables that edit each ATen `GraphModule`, or return a new one, before lowering.
+    """
+    options = Options.parse(
+        dynamic=dynamic,
+        fullgraph=fullgraph,
+        strict=strict,
+        allow_ops=allow_ops,
+        deny_ops=deny_ops,
+        disable_fusions=disable_fusions,
+        passes=passes,
+        **unknown,
+    )
+    return partial(_compile, options=options) if model is None else _compile(model, options)
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Calls `model` once, and reports the kernels it launched and what it left to PyTorch.
+
+    A model that is not compiled yet is compiled with the default options. A strict one reports
+    its fallbacks instead of raising.
+    """
+    from fuseline.compiler import modules
+    from fuseline.runtime.program import Fallback
+
+    compiled = model if modules.runs_compiled(model) else _compile(model, Options())
+    with recording() as report:
+        if is_disabled():
+            report.fallbacks.append(Fallback("everything", "FUSELINE_DISABLE is set"))
+        compiled(*args, **kwargs)
+    return report
+
+
+def _compile(model: Any, options: Options) -> Any:
+    if isinstance(model, staticmethod | classmethod):
+        return type(model)(_compile(model.__func__, options))
+    is_module_class = isinstance(model, type) and issubclass(model, torch.nn.Module)
+    if not callable(model) or (isinstance(model, type) and not is_module_class):
+        raise Error(f"Cannot compile {model!r}: pass a module, a module class, a function or a method.")
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise Error("Cannot compile TorchScript: pass the module or function that it was made from.")
+    if is_disabled():
+        return model
+
+    with collector.paused():
+        from fuseline.compiler import capture, modules
+
+    if is_module_class:
+        return modules.compile_class(model, options)
+    if isinstance(model, torch.nn.Module):
+        return modules.compile_module(model, options)
+    return capture.compile_function(model, options)

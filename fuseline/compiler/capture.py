@@ -1,0 +1,270 @@
+"""Runs a function under Dynamo.
+
+While a compiled function runs, the interpreter looks each new frame up among the versions that
+Dynamo made of it for our back end, and calls `_FrameCompiler` if none fits. All our bookkeeping
+happens there, so that it costs a call nothing.
+"""
+
+import functools
+import inspect
+import sys
+import time
+import warnings
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
+from torch._dynamo import config, convert_frame, eval_frame, exc, pgo, trace_rules, utils
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.compiler import is_dynamo_compiling
+
+from fuseline.compiler import dynamo_settings, gaps, logs, pipeline
+from fuseline.compiler.backend import Backend
+from fuseline.compiler.gaps import Gap
+from fuseline.compiler.options import Options
+from fuseline.compiler.report import refusal
+from fuseline.errors import Unsupported
+from fuseline.runtime.program import Fallback
+
+# Neither marks the code object, which other models share.
+_RUN_FRAME_EAGERLY = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT), False)
+_RUN_CALLEES_EAGERLY_TOO = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+_backends: weakref.WeakKeyDictionary[Callable[..., Any], Backend] = weakref.WeakKeyDictionary()
+
+
+class GraphBreakError(Unsupported, exc.Unsupported):
+    """What `fullgraph=True` raises: ours, and also what `torch.compile` would raise."""
+
+
+class _CompiledMeanwhileError(Exception):
+    """Another thread compiled the entry frame while this one waited. Nothing has run yet."""
+
+
+def compile_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    entry = _entry_for(function)
+    backend = Backend(options)
+    compiler = _FrameCompiler(entry.__code__, backend)
+    new_gaps = compiler.new_gaps
+
+    @functools.wraps(function)
+    def call_compiled(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # becomes part of the caller's graph
+            return function(*args, **kwargs)
+        outer = set_eval_frame(None)
+        try:
+            while True:
+                set_eval_frame(eval_frame._callback_from_stance(compiler))
+                try:
+                    return entry(*args, **kwargs)
+                except _CompiledMeanwhileError:
+                    continue
+                finally:
+                    set_eval_frame(None)
+        except Exception:
+            compiler.withdraw_new_gaps()
+            raise
+        finally:
+            new_gaps.clear()
+            set_eval_frame(outer)
+
+    never_capture(call_compiled)
+    _backends[call_compiled] = backend
+    release_with(call_compiled, call_compiled)
+    return call_compiled
+
+
+def release_with(owner: object, compiled: Callable[..., Any]) -> None:
+    """Frees the memory that `compiled` runs in when `owner` dies. Dynamo may keep its graphs for ever."""
+    weakref.finalize(owner, _backends[compiled].release).atexit = False
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether this is a result of `compile_function` or of `torch.compile`."""
+    code = getattr(function, "__code__", None)
+    return _is_our_call(code) or (code is not None and code.co_name == "compile_wrapper")
+
+
+def never_capture(function: Any) -> None:
+    """Dynamo may inline the function, but will not compile it as a frame of its own."""
+    eval_frame.skip_code(function.__code__)
+
+
+@dataclass
+class _History:
+    """What compiling has learnt about one model."""
+
+    shapes: dict[Any, Any] = field(default_factory=lambda: defaultdict(pgo.CodeState))
+    versions: Counter[CodeType] = field(default_factory=Counter)
+    skipped: dict[CodeType, tuple[Gap, ConvertFrameReturn]] = field(default_factory=dict)
+
+
+class _FrameCompiler:
+    """Dynamo's frame callback, with a recompile limit and a shape history for each model."""
+
+    def __init__(self, entry: CodeType, backend: Backend) -> None:
+        eval_frame.TorchPatcher.patch()
+        self._entry, self._options = entry, backend.options
+        hooks = Hooks()
+        convert: Any
+        if self._options.fullgraph:
+            convert = convert_frame.convert_frame_assert(backend)
+        else:
+            convert = convert_frame.convert_frame(backend, hooks)
+        self._convert = convert_frame.catch_errors_wrapper(convert, hooks)
+        self._torchdynamo_orig_backend = convert  # Dynamo follows this chain to tell whose a version is
+        self._shared_history = _History()
+        self._histories: weakref.WeakKeyDictionary[torch.nn.Module, _History] = weakref.WeakKeyDictionary()
+        self._versions_made = 0
+        self._versions: weakref.WeakSet[Any] = weakref.WeakSet()  # their guard managers
+        self.new_gaps: list[tuple[Gap, _History, CodeType]] = []  # of the call in progress
+
+    def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
+        versions_seen, code, history = self._versions_made, frame.f_code, self._history()
+        if code in history.skipped:
+            gap, result = history.skipped[code]
+            self._admit(gap)
+            return result
+        with convert_frame.compile_lock:
+            if _is_traced_by_another_tool():
+                return _RUN_CALLEES_EAGERLY_TOO
+            if self._versions_made != versions_seen and self._has_version_for(frame):
+                if code is self._entry:
+                    raise _CompiledMeanwhileError
+                return _RUN_CALLEES_EAGERLY_TOO
+            if not frame_state:  # Dynamo knows nothing of this code, as after torch.compiler.reset()
+                del history.versions[code]
+            if history.versions[code] >= config.recompile_limit:
+                return self._give_up(code, history)
+            return self._compile(frame, cache_entry, frame_state, history)
+
+    def withdraw_new_gaps(self) -> None:
+        """Dynamo breaks the graph where a call raises. One bad input must not slow all later calls."""
+        for gap, history, code in self.new_gaps:
+            gap.withdrawn = True
+            history.versions[code] -= 1
+            history.skipped.pop(code, None)
+
+    def _history(self) -> _History:
+        """The model is the call's first argument: the instances of a class share its compiled method."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and not _is_our_call(frame.f_code):
+            frame = frame.f_back
+        model = next(iter(frame.f_locals["args"]), None) if frame else None
+        if not isinstance(model, torch.nn.Module):
+            return self._shared_history
+        return self._histories.get(model) or self._histories.setdefault(model, _History())
+
+    def _has_version_for(self, frame: Any) -> bool:
+        managers = (entry.guard_manager for entry in _debug_get_cache_entry_list(frame.f_code))
+        return any(manager in self._versions and manager.check(frame.f_locals) for manager in managers)
+
+    def _give_up(self, code: CodeType, history: _History) -> ConvertFrameReturn:
+        cause = f"it hit the recompile limit of {config.recompile_limit}"
+        fallback = gaps.describe_skip(code, cause)
+        if self._options.fullgraph:
+            raise GraphBreakError(refusal("fullgraph", [fallback]))
+        gap = Gap([fallback], self._options.strict)
+        self._admit(gap)
+        history.skipped[code] = gap, _RUN_CALLEES_EAGERLY_TOO
+        warnings.warn(
+            f"{fallback.reason}. Calls that fit no compiled version run in PyTorch. To see what keeps "
+            "changing, set TORCH_LOGS=recompiles; to allow more, raise torch._dynamo.config.recompile_limit.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return _RUN_CALLEES_EAGERLY_TOO
+
+    def _compile(self, frame: Any, cache_entry: Any, frame_state: Any, history: _History) -> Any:
+        code = frame.f_code
+        start = time.perf_counter()
+        result, fallbacks = self._trace(frame, cache_entry, frame_state, history)
+        if result.guarded_code is None and not fallbacks:
+            return result  # library code, or a frame without tensors
+        gap = Gap(fallbacks, self._options.strict)
+        if fallbacks:
+            self._admit(gap)
+            self.new_gaps.append((gap, history, code))
+        history.versions[code] += 1
+        if result.guarded_code is None:
+            history.skipped[code] = gap, _RUN_FRAME_EAGERLY
+            return _RUN_FRAME_EAGERLY
+        manager = result.guarded_code.guard_manager
+        self._versions.add(manager)
+        self._versions_made += 1
+        logs.log_time(f"capture and compilation of {code.co_name}", start)
+        if fallbacks:
+            # An epilogue guard is checked last, so only when this version is about to run.
+            manager.root.add_epilogue_lambda_guard(gap.admit, ["the graph break is allowed"], None)
+        return result
+
+    def _trace(
+        self, frame: Any, cache_entry: Any, frame_state: Any, history: _History
+    ) -> tuple[Any, list[Fallback]]:
+        """Dynamo's result, and what it leaves uncaptured, which Dynamo tells only its statistics."""
+        code, is_entry = frame.f_code, frame.f_code is self._entry
+        if is_entry:
+            pipeline.warm_up()
+        break_count, refusals = len(utils.graph_break_reasons), utils.counters["unimplemented"].copy()
+        try:
+            with dynamo_settings.applied(self._options.dynamic, history.shapes, is_entry):
+                result = self._convert(frame, cache_entry, frame_state)
+        except exc.Unsupported as error:
+            raise GraphBreakError(f"Cannot capture {code.co_name} as one graph: {error}") from None
+        if result.guarded_code is not None:
+            breaks = utils.graph_break_reasons[break_count:]
+            return result, list(dict.fromkeys(map(gaps.describe_break, breaks)))
+        messages = list(utils.counters["unimplemented"] - refusals)
+        if is_entry:
+            messages.append("Dynamo skipped it")
+        elif code.co_flags & _RESUMABLE:  # generators are only ever captured as part of their caller
+            messages.clear()
+        return result, [gaps.describe_skip(code, message) for message in messages[:1]]
+
+    @staticmethod
+    def _admit(gap: Gap) -> None:
+        if not gap.admit() and gap.strict:
+            raise Unsupported(refusal("strict", gap.fallbacks))
+
+
+def _entry_for(function: Any) -> FunctionType:
+    """A function that does what `function` does, with a code object of its own.
+
+    Dynamo keeps versions, and its decisions to skip, on code objects: these then are ours alone.
+    """
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Dynamo starts only from plain functions outside PyTorch, though it inlines any callable.
+    can_start = isinstance(function, FunctionType) and not (
+        trace_rules.check(function.__code__) or _is_our_call(function.__code__)
+    )
+    source: Any = function if can_start else forward
+    code = source.__code__.replace()
+    entry = FunctionType(code, source.__globals__, None, source.__defaults__, source.__closure__)
+    entry.__kwdefaults__ = source.__kwdefaults__
+    eval_frame.always_optimize_code_objects[code] = True
+    return entry
+
+
+def _is_our_call(code: CodeType | None) -> bool:
+    return code is not None and code.co_name == "call_compiled" and code.co_filename == __file__
+
+
+def _is_traced_by_another_tool() -> bool:
+    """Export, FX, TorchScript, torch.func and dispatch modes need to see PyTorch's ops."""
+    return (
+        torch.compiler.is_exporting()
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or torch._C._is_tracing()
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or torch._C._len_torch_dispatch_stack() > 0
+    )

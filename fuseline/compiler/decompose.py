@@ -1,0 +1,161 @@
+"""Replaces an op that has no lowering rule by PyTorch's decomposition of it, if that compiles whole.
+
+Half a decomposition would be slower in PyTorch than the op itself. Working after AOTAutograd also
+means that gradients always come from eager's formulas.
+"""
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+from fuseline.compiler.tracing import fake_mode_of, trace
+from fuseline.lowering import has_rule
+
+aten = torch.ops.aten
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# PyTorch's own kernels for these are far faster than their parts.
+_KEPT_WHOLE = re.compile(r"attention|convolution|conv\d|conv_|rnn|lstm|gru")
+
+
+def decompose(module: GraphModule) -> None:
+    """Rewrites the graph in place. Its nodes must have origins."""
+    traces: dict[Hashable, GraphModule | None] = {}
+    for node in list(module.graph.nodes):
+        if node.meta.get("denied") or not _is_candidate(node):
+            continue
+        signature = (node.target, repr(map_arg((node.args, node.kwargs), _describe)))
+        if signature not in traces:
+            traces[signature] = _trace_parts(node)
+        if (parts := traces[signature]) is not None:
+            _splice(module, node, parts)
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    return {op: function for op, function in decomposition_table.items() if _may_decompose(op)}
+
+
+def _may_decompose(op: Any) -> bool:
+    return (
+        isinstance(op, OpOverload)
+        and not has_rule(op)
+        and not _KEPT_WHOLE.search(op.name())
+        and torch.Tag.nondeterministic_seeded not in op.tags
+        and not any(argument.alias_info for argument in (*op._schema.arguments, *op._schema.returns))
+    )
+
+
+def _is_candidate(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload) or has_rule(node.target):
+        return False
+    result = node.meta.get("val")
+    values = tree_leaves([result, *(each.meta.get("val") for each in node.all_input_nodes)])
+    return (
+        node.target in _decompositions()
+        and (isinstance(result, torch.Tensor) or all(user.target is operator.getitem for user in node.users))
+        and all(_is_ordinary(value) for value in values if isinstance(value, torch.Tensor))
+    )
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether rules apply to the tensor: otherwise each part would run in PyTorch on its own."""
+    return tensor.device.type == "cpu" and tensor.layout == torch.strided and not tensor.is_complex()
+
+
+def _describe(node: Node) -> Any:
+    value = node.meta.get("val")
+    return (value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
+
+
+def _operands(node: Node) -> list[Node]:
+    """Unlike `all_input_nodes`, with repeats: one trace then serves both op(x, x) and op(x, y)."""
+    operands: list[Node] = []
+    map_arg((node.args, node.kwargs), operands.append)
+    return operands
+
+
+def _trace_parts(node: Node) -> GraphModule | None:
+    op = node.target
+    assert isinstance(op, OpOverload)
+
+    def call(*values: Any) -> Any:
+        remaining = iter(values)
+        args, kwargs = map_arg((node.args, node.kwargs), lambda _: next(remaining))
+        return op(*args, **kwargs)
+
+    values = [operand.meta.get("val") for operand in _operands(node)]
+    mode = detect_fake_mode(values)
+    assert mode is not None and mode.shape_env is not None
+    try:
+        with fake_mode_of(values), mode.shape_env.ignore_fresh_unbacked_symbols():
+            parts = trace(call, [_unshared(value) for value in values], _decompositions())
+    except Exception:  # decompositions refuse, in any way they like, the cases that they do not cover
+        return None
+    parts.graph.eliminate_dead_code()
+    results = tree_leaves(map_arg(parts.graph.output_node().args[0], lambda each: each.meta.get("val")))
+    expected = tree_leaves(node.meta["val"])
+    agrees = len(results) == len(expected) and all(map(_agree, results, expected))
+    return parts if agrees and all(map(_compiles, parts.graph.nodes)) else None
+
+
+def _unshared(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+    return value
+
+
+def _agree(result: Any, expected: Any) -> bool:
+    if isinstance(result, torch.Tensor) and isinstance(expected, torch.Tensor):
+        return result.dtype == expected.dtype and statically_known_true(sym_eq(result.shape, expected.shape))
+    return result is None and expected is None
+
+
+def _compiles(node: Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload):
+        is_arithmetic = isinstance(node.meta.get("val"), _SYMBOLIC)
+        return node.op != "call_function" or op is operator.getitem or is_arithmetic
+    # as_strided would depend on storage offsets, which the trace does not know.
+    if op._schema.is_mutable or torch.Tag.data_dependent_output in op.tags or op is aten.as_strided.default:
+        return False
+    return has_rule(op) or isinstance(node.meta.get("val"), _SYMBOLIC)
+
+
+def _splice(module: GraphModule, node: Node, parts: GraphModule) -> None:
+    graph, origin = module.graph, node.meta["origin"]
+    copies = dict(zip(parts.graph.find_nodes(op="placeholder"), _operands(node), strict=True))
+    with graph.inserting_before(node):
+        for part in parts.graph.nodes:
+            if part.op in ("placeholder", "output"):
+                continue
+            copy = copies[part] = graph.node_copy(part, copies.__getitem__)
+            copy.meta = {"val": part.meta.get("val"), "origin": origin}
+            if part.op == "get_attr":
+                copy.target = f"{node.name}_{copy.name}"
+                setattr(module, copy.target, getattr(parts, part.target))
+        results: Any = map_arg(parts.graph.output_node().args[0], copies.__getitem__)
+        if isinstance(results, Node):
+            replacements = {node: results}
+        else:
+            replacements = {user: results[user.args[1]] for user in node.users}
+        for replaced, result in replacements.items():
+            if result is not None:
+                # The parts may lay the result out otherwise, or return an operand: this gives it
+                # eager's strides and a storage of its own.
+                result = graph.call_function(aten.clone.default, (result,))
+                result.meta = {"val": replaced.meta["val"], "origin": origin}
+            replaced.replace_all_uses_with(result)
+    for replaced in dict.fromkeys([*replacements, node]):
+        graph.erase_node(replaced)

@@ -1,0 +1,57 @@
+"""How Dynamo is set up while it traces for us, and only then."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo import config, pgo, symbolic_convert
+
+from fuseline.compiler import collector
+
+_CONFIG = {
+    # Dynamo counts the versions of a code object across all models; `capture` counts for each.
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+    "skip_nnmodule_hook_guards": False,  # see hooks that are added after the first call
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # capture Hugging Face's checkpointed layers
+    "optimize_ddp": False,  # it would cut graphs up and run the parts on fake tensors
+    "record_runtime_overhead": False,  # profiler marks, at a cost to each call
+    "log_compilation_metrics": False,
+    "run_gc_after_compile": False,
+}
+_DYNAMIC = {
+    None: {},
+    True: {"assume_static_by_default": False},
+    False: {"assume_static_by_default": True, "automatic_dynamic_shapes": False},
+}
+
+
+@contextmanager
+def applied(dynamic: bool | None, shape_history: dict[Any, Any], is_entry: bool) -> Iterator[None]:
+    """Hold Dynamo's compile lock around this: some of the state is global."""
+    # An entry frame without ops may have some for other arguments, so it needs guards, not a skip.
+    changes = {**_CONFIG, **_DYNAMIC[dynamic], "allow_empty_graphs": is_entry}
+    with (
+        config.patch(changes),
+        patch.object(pgo, "_CODE_STATE", shape_history),
+        # It tokenizes each source file, only to word messages for Dynamo's debug log.
+        patch.object(symbolic_convert, "get_funcname", lambda filename, line: None),
+        _attention_fast_path_off(),
+        collector.paused(),
+    ):
+        yield
+
+
+@contextmanager
+def _attention_fast_path_off() -> Iterator[None]:
+    """The fast path makes a whole transformer layer one opaque op."""
+    switch = torch.backends.mha
+    with (
+        patch.object(switch, "_is_fastpath_enabled", False),
+        # Otherwise Dynamo would guard on the switch, which is back on by the time of the call.
+        patch.object(switch.get_fastpath_enabled, "_dynamo_marked_constant", True, create=True),
+    ):
+        yield

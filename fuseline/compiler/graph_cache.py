@@ -1,0 +1,188 @@
+"""Whole programs, keyed on what Dynamo captured, so that a warm start skips AOTAutograd and lowering.
+
+A graph has a key only if its text says all that it does: it calls nothing but PyTorch's own
+functions, on plain tensors and literals.
+"""
+
+import logging
+import os
+import pickle
+import sys
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
+
+from fuseline.compiler import logs
+from fuseline.compiler.options import Options
+from fuseline.compiler.origins import call_of
+from fuseline.runtime import cache, toolchain
+from fuseline.runtime.program import Program
+
+_KIND = "graph"
+_MOST_IN_MEMORY = 64
+_LITERALS = (
+    *(bool, int, float, complex, str, type(None), EllipsisType),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+# Functions of these modules read no state beyond what `_settings` lists.
+_PLAIN_MODULES = frozenset(
+    {
+        *("builtins", "math", "_operator"),
+        *("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch.amp.autocast_mode"),
+        *("torch._C", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
+    }
+)
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+_in_memory: dict[str, bytes] = {}  # oldest first
+
+
+class _OpaqueError(Exception):
+    """The graph's text does not determine this part of it."""
+
+
+@dataclass(frozen=True)
+class Key:
+    digest: str
+    sizes: tuple[torch.SymInt, ...]  # the graph's symbolic inputs
+
+
+def key_of(captured: GraphModule, options: Options) -> Key | None:
+    """None if the graph cannot be cached safely. Its calls must be tagged."""
+    inputs = [node.meta.get("example_value") for node in captured.graph.find_nodes(op="placeholder")]
+    sizes = tuple(value for value in inputs if isinstance(value, torch.SymInt))
+    try:
+        if options.passes:
+            raise _OpaqueError("passes")
+        numbers = {node: at for at, node in enumerate(captured.graph.nodes)}
+        parts = [*_describe_inputs(inputs, sizes), *(_describe_node(node, numbers) for node in numbers)]
+    except _OpaqueError as error:
+        logs.logger("cache").info("graph is not cached, because of its %s", error)
+        return None
+    lists = [sorted(names) for names in (options.allow_ops, options.deny_ops, options.disable_fusions)]
+    return Key(cache.digest(toolchain.host().fingerprint, repr(_settings()), repr(lists), *parts), sizes)
+
+
+def find(key: Key) -> Program | None:
+    # Whoever asked to see the stages of compilation needs them to run.
+    if any(logs.logger(topic).isEnabledFor(logging.INFO) for topic in ("graph", "ir", "fusion", "code")):
+        return None
+    program = None
+    if data := _in_memory.get(key.digest) or cache.read(_KIND, key.digest):
+        guards, stored = pickle.loads(data)
+        program = stored if _replay(guards, key.sizes) else None
+    logs.logger("cache").info("graph %s: %s", key.digest[:12], "miss" if program is None else "hit")
+    return program
+
+
+def store(key: Key, program: Program) -> None:
+    if not program.portable:
+        return
+    guards = None
+    if key.sizes:
+        shapes: Any = key.sizes[0].node.shape_env
+        guards = shapes.produce_guards_expression(key.sizes, guards=shapes.get_pruned_guards(key.sizes))
+    data = _in_memory[key.digest] = pickle.dumps((guards, program))
+    if len(_in_memory) > _MOST_IN_MEMORY:
+        del _in_memory[next(iter(_in_memory))]
+    cache.write(_KIND, key.digest, data)
+
+
+def _replay(guards: str | None, sizes: tuple[torch.SymInt, ...]) -> bool:
+    """If what the program assumed about the sizes holds, makes Dynamo check it from now on."""
+    if guards is None:
+        return True
+    shapes: Any = sizes[0].node.shape_env
+    evaluate = shapes.evaluate_guards_expression
+    # Plain integers first: evaluating on symbols adds guards, whatever the outcome.
+    return bool(evaluate(guards, [size.node.hint for size in sizes]) and evaluate(guards, sizes))
+
+
+def _settings() -> tuple[object, ...]:
+    """The global state that changes which ATen ops a call becomes."""
+    cuda = torch.backends.cuda  # its switches govern attention on the CPU too
+    return (
+        (torch.__version__, torch.version.git_version, sys.version_info[:2]),
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        (torch.get_default_dtype(), torch.get_default_device()),
+        [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")],
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        (cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
+        torch._C._get_sdp_priority_order(),
+        (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),
+        (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def _describe_inputs(inputs: list[Any], sizes: tuple[torch.SymInt, ...]) -> list[str]:
+    storages: dict[int, int] = {}
+    descriptions = []
+    for value in inputs:
+        if isinstance(value, torch.SymInt):
+            descriptions.append(str(value))
+        elif type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested:
+            storage = storages.setdefault(value.untyped_storage()._cdata, len(storages))
+            layout = (value.shape, value.stride(), value.storage_offset(), storage)
+            flags = (value.requires_grad, value.is_conj(), value.is_neg(), value.is_inference())
+            descriptions.append(repr((value.dtype, value.device, layout, flags)))
+        else:
+            raise _OpaqueError(f"input of type {type(value).__name__}")
+    if not free_symbols(inputs) <= free_symbols(sizes):
+        raise _OpaqueError("sizes that are not inputs")
+    return descriptions
+
+
+def _describe_node(node: Node, numbers: dict[Node, int]) -> str:
+    if node.op in ("get_attr", "call_module"):
+        raise _OpaqueError(f"attribute {node.target}")
+    for value in tree_leaves(node.meta.get("example_value")):
+        # Tracing these changes the state of Dynamo in ways that guards do not replay.
+        is_sized = isinstance(value, torch.Tensor | torch.SymInt | torch.SymBool)
+        if isinstance(value, torch.SymFloat) or (is_sized and has_free_unbacked_symbols(value)):
+            raise _OpaqueError(f"run-time value {node.name}")
+    target = "" if node.op == "placeholder" else _describe_target(node.target)
+    return f"{node.op} {target} {_describe_argument((node.args, node.kwargs), numbers)} {call_of(node)}"
+
+
+def _describe_target(target: Any) -> str:
+    if isinstance(target, str):
+        if target != "output" and not _is_torchs_own(getattr(torch.Tensor, target, None)):
+            raise _OpaqueError(f"method {target}")
+        return target
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if str(target).startswith("aten."):
+            return str(target)
+    elif (module := getattr(target, "__module__", None)) in _PLAIN_MODULES:
+        name = getattr(target, "__name__", "")
+        if getattr(sys.modules[module], name, None) is target and _is_torchs_own(target):
+            return f"{module}.{name}"
+    raise _OpaqueError(f"call of {target}")
+
+
+def _is_torchs_own(function: Any) -> bool:
+    """False for a function that the user has patched in."""
+    code = getattr(function, "__code__", None)
+    return function is not None and (code is None or code.co_filename.startswith(_TORCH_FOLDER))
+
+
+def _describe_argument(value: Any, numbers: dict[Node, int]) -> str:
+    if isinstance(value, Node):
+        return f"%{numbers[value]}"
+    if type(value) in _LITERALS:
+        return repr(value)
+    if isinstance(value, slice):
+        items: Any = (value.start, value.stop, value.step)
+    elif isinstance(value, dict):
+        items = value.items()
+    elif isinstance(value, list | tuple):
+        items = value
+    else:
+        raise _OpaqueError(f"argument of type {type(value).__name__}")
+    return f"{type(value).__name__}({', '.join(_describe_argument(item, numbers) for item in items)})"

@@ -1,0 +1,156 @@
+"""Compiled modules that can stand in for the original anywhere.
+
+A compiled module is an instance of a new subclass, which differs only in `forward`, and it has the
+very same `__dict__` as the original.
+"""
+
+import copy
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, ClassVar, SupportsIndex
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from fuseline.compiler import capture
+from fuseline.compiler.options import Options, is_disabled
+from fuseline.errors import Error
+
+_STORED_FORMAT = 1
+
+
+class _CompiledModule:
+    """The first base of each compiled subclass."""
+
+    _fuseline_class: ClassVar[type[nn.Module]]
+    _fuseline_options: ClassVar[Options]
+
+    def __init_subclass__(cls) -> None:
+        """Keeps the subclass from the original's own hook, which might register it as a new model."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if "_fuseline_class" not in vars(type(self)):  # the user's own subclass of a compiled class
+            return super().__reduce_ex__(protocol)
+        eager: Any = _sharing_state(self, self._fuseline_class)
+        create, arguments, *state = eager.__reduce_ex__(protocol)
+        stored = (_STORED_FORMAT, self._fuseline_options.arguments(), create, arguments)
+        return (restore_module, stored, *state)
+
+
+class _Forward:
+    """The `forward` of a compiled subclass. Unlike a function, it also wins over an instance's own."""
+
+    def __init__(self, eager: Callable[..., Any], options: Options) -> None:
+        self.eager = eager
+        self.compiled = capture.compile_function(eager, options)
+        self.call_compiled = capture.compile_function(_call, options)
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self.compiled
+        if "forward" not in module.__dict__:
+            return (
+                functools.partial(self.eager, module)
+                if is_dynamo_compiling()
+                else MethodType(self.compiled, module)
+            )
+        own = module.__dict__["forward"]
+        if is_dynamo_compiling():
+            return own
+        return functools.update_wrapper(functools.partial(self.call_compiled, module, own), own, updated=())
+
+    def __set__(self, module: nn.Module, forward: Any) -> None:
+        module.__dict__["forward"] = forward
+
+    def __delete__(self, module: nn.Module) -> None:
+        if module.__dict__.pop("forward", None) is None:
+            raise AttributeError("forward")
+
+
+capture.never_capture(_Forward.__get__)
+
+
+def compile_module(module: nn.Module, options: Options) -> nn.Module:
+    cls = _compiled_subclass(type(module), options)
+    compiled, forward = _sharing_state(module, cls), vars(cls)["forward"]
+    capture.release_with(compiled, forward.compiled)
+    capture.release_with(compiled, forward.call_compiled)
+    return compiled
+
+
+def compile_class(cls: type[nn.Module], options: Options) -> type[nn.Module]:
+    # A class that already has its name is in use: it must stay eager, as a module does.
+    if getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls:
+        return _compiled_subclass(cls, options)
+    # One being decorated must stay the same class, for `super(Name, self)` and for pickle.
+    cls.forward = capture.compile_function(_eager_forward(cls), options)
+    return cls
+
+
+def restore_module(version: int, *stored: Any) -> nn.Module:
+    """Saved modules name this function: it must keep its import path and read every earlier format."""
+    if version != _STORED_FORMAT:
+        raise Error(f"This module was saved in format {version}, by a newer Fuseline: upgrade to load it.")
+    options, create, arguments = stored
+    module = create(*arguments)
+    return module if is_disabled() else compile_module(module, Options.parse(**options))
+
+
+def runs_compiled(model: Any) -> bool:
+    """Whether calling it reaches compiled code as it is."""
+    if isinstance(model, _CompiledModule) or isinstance(getattr(model, "__self__", None), _CompiledModule):
+        return True
+    function = model.forward if isinstance(model, nn.Module) else model
+    function = function.func if isinstance(function, functools.partial) else function
+    return capture.is_compiled(inspect.unwrap(function, stop=capture.is_compiled))
+
+
+def _compiled_subclass(cls: type[nn.Module], options: Options) -> type[nn.Module]:
+    if "_fuseline_class" in vars(cls):  # compiling again replaces the options
+        cls = vars(cls)["_fuseline_class"]
+    members: dict[str, Any] = {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__doc__": cls.__doc__,
+        "_fuseline_class": cls,
+        "_fuseline_options": options,
+        "forward": _Forward(_eager_forward(cls), options),
+    }
+    # A lazy module changes its class on its first call.
+    if (final_class := getattr(cls, "cls_to_become", None)) is not None:
+        members["cls_to_become"] = _compiled_subclass(final_class, options)
+    if hasattr(cls, "__deepcopy__"):  # such as GraphModule: it would bypass __reduce_ex__
+        members["__deepcopy__"] = _copy_eager_and_compile
+    bases = (cls,) if issubclass(cls, _CompiledModule) else (_CompiledModule, cls)
+    return type(cls.__name__, bases, members)
+
+
+def _copy_eager_and_compile(module: _CompiledModule, memo: dict[int, Any]) -> nn.Module:
+    eager = copy.deepcopy(_sharing_state(module, module._fuseline_class), memo)
+    return compile_module(eager, module._fuseline_options)
+
+
+def _eager_forward(cls: type[nn.Module]) -> Callable[..., Any]:
+    """The class's `forward` as a function whose first argument is the module."""
+    forward = inspect.getattr_static(cls, "forward")
+    if isinstance(forward, FunctionType):
+        return forward
+
+    def bind_and_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return forward.__get__(module, cls)(*args, **kwargs)
+
+    return bind_and_call
+
+
+def _sharing_state(module: Any, cls: type[nn.Module]) -> nn.Module:
+    twin = object.__new__(cls)
+    object.__setattr__(twin, "__dict__", module.__dict__)
+    return twin
+
+
+def _call(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`module` is there to tell capture which model this is."""
+    return forward(*args, **kwargs)

@@ -1,0 +1,112 @@
+"""The options of a compilation: checked arguments, and the environment variables that add to them."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+
+from fuseline.compiler import op_names
+from fuseline.compiler.suggestions import unknown_name
+from fuseline.errors import Error
+
+FUSIONS = ("pointwise", "reduction", "epilogue", "prologue", "attention", "horizontal")
+
+GraphPass = Callable[[torch.fx.GraphModule], torch.fx.GraphModule | None]
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `fuseline.compile`. Names of ops are in the form that `op_names.parse` gives."""
+
+    dynamic: bool | None = None
+    fullgraph: bool = False
+    strict: bool = False
+    allow_ops: frozenset[str] = frozenset()
+    deny_ops: frozenset[str] = frozenset()
+    disable_fusions: frozenset[str] = frozenset()
+    passes: tuple[GraphPass, ...] = ()
+
+    @staticmethod
+    def parse(**arguments: Any) -> "Options":
+        _check_known("option", arguments, _PARSERS, "the options")
+        return Options(**{name: _PARSERS[name](name, value) for name, value in arguments.items()})
+
+    def arguments(self) -> dict[str, Any]:
+        """What `parse` needs to make these options again."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    def with_environment(self) -> "Options":
+        merged = {}
+        for name in ("allow_ops", "deny_ops", "disable_fusions"):
+            variable = f"FUSELINE_{name.upper()}"
+            merged[name] = getattr(self, name) | _PARSERS[name](variable, os.environ.get(variable, ""))
+        return replace(self, **merged)
+
+
+def is_disabled() -> bool:
+    value = os.environ.get("FUSELINE_DISABLE", "").strip().lower()
+    if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise Error(f"FUSELINE_DISABLE must be 1 or 0, not {value!r}.")
+    return value in ("1", "true", "yes", "on")
+
+
+def parse_choices(kind: str, choices: Collection[str], source: str, value: Any) -> frozenset[str]:
+    names = _split(source, value)
+    _check_known(kind, names, choices, source)
+    return frozenset(names)
+
+
+def _check_known(kind: str, names: Iterable[str], known: Collection[str], source: str) -> None:
+    for name in names:
+        if name not in known:
+            raise unknown_name(kind, name, known, source)
+
+
+def _split(source: str, value: Any) -> list[str]:
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise Error(f"{source} must be a string or a list of strings, not {value!r}.")
+    names = re.split("[;,]", ",".join(items).lower())
+    return [name.strip() for name in names if name.strip()]
+
+
+def _flag(source: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise Error(f"{source} must be True or False, not {value!r}.")
+    return value
+
+
+def _optional_flag(source: str, value: Any) -> bool | None:
+    if not isinstance(value, bool | None):
+        raise Error(f"{source} must be True, False or None, not {value!r}.")
+    return value
+
+
+def _ops(source: str, value: Any) -> frozenset[str]:
+    return frozenset(op_names.parse(name, source) for name in _split(source, value))
+
+
+def _fusions(source: str, value: Any) -> frozenset[str]:
+    return parse_choices("fusion", FUSIONS, source, value)
+
+
+def _passes(source: str, value: Any) -> tuple[GraphPass, ...]:
+    passes = tuple(value) if isinstance(value, Iterable) else (value,)
+    if not all(map(callable, passes)):
+        raise Error(f"{source} must be a list of callables that take a GraphModule, not {value!r}.")
+    return passes
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "dynamic": _optional_flag,
+    "fullgraph": _flag,
+    "strict": _flag,
+    "allow_ops": _ops,
+    "deny_ops": _ops,
+    "disable_fusions": _fusions,
+    "passes": _passes,
+}
