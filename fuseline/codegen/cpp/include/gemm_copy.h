@@ -4,42 +4,49 @@
 
 namespace fl::gemm {
 
-// Element (i, j) is at[i * row_stride + j * column_stride].
-struct Matrix {
-  const T* at;
-  i64 row_stride, column_stride;
-
-  Matrix from(i64 i, i64 j) const { return {at + i * row_stride + j * column_stride, row_stride, column_stride}; }
-  Matrix transposed() const { return {at, column_stride, row_stride}; }
+// Alternates units of FOLD lanes from one half of two vectors.
+template <int FOLD, int HALF> struct InterleaveUnits {
+  static constexpr int at(int i) { return Interleave<L / FOLD, HALF>::at(i / FOLD) * FOLD + i % FOLD; }
 };
 
-// Copies L rows of `count` columns that are each contiguous; further columns, up to L, become zero.
-FL_INLINE void copy_square(const T* from, i64 stride, i64 count, T* to, i64 pitch) {
-  V square[L];
-  FL_UNROLL for (int j = 0; j < L; ++j, from += stride) square[j] = j < count ? read<L>(from) : V{};
-  transpose(square);
-  FL_UNROLL for (int i = 0; i < L; ++i, to += pitch) write(to, square[i]);
+// Transposes a square of units of FOLD elements. Its rows past `count` are not read, and count as zero.
+template <int FOLD> FL_INLINE void transpose_square(const T* from, i64 stride, i64 count, T* to, i64 pitch) {
+  constexpr int SIDE = L / FOLD;
+  V rows[SIDE], mixed[SIDE];
+  FL_UNROLL for (int i = 0; i < SIDE; ++i, from += stride) rows[i] = i < count ? read<L>(from) : V{};
+  FL_UNROLL for (int round = 1; round < SIDE; round *= 2) {
+    FL_UNROLL for (int i = 0; i < SIDE / 2; ++i) {
+      mixed[2 * i] = shuffle<InterleaveUnits<FOLD, 0>>(rows[i], rows[i + SIDE / 2]);
+      mixed[2 * i + 1] = shuffle<InterleaveUnits<FOLD, 1>>(rows[i], rows[i + SIDE / 2]);
+    }
+    FL_UNROLL for (int i = 0; i < SIDE; ++i) rows[i] = mixed[i];
+  }
+  FL_UNROLL for (int i = 0; i < SIDE; ++i, to += pitch) write(to, rows[i]);
+}
+
+// Moves from[i * stride + j] to to[j / fold * pitch + i * fold + j % fold], in whole vectors both ways.
+template <int FOLD = 1>
+void transpose_block(int fold, const T* from, i64 stride, i64 rows, i64 columns, T* to, i64 pitch) {
+  if constexpr (FOLD < L)
+    if (fold > FOLD) return transpose_block<2 * FOLD>(fold, from, stride, rows, columns, to, pitch);
+  for (i64 i = 0; i < rows; i += L / FOLD)
+    for (i64 j = 0; j < columns; j += L) {
+      T* corner = to + j / FOLD * pitch + i * FOLD;
+      transpose_square<FOLD>(from + i * stride + j, stride, rows - i, corner, pitch);
+    }
 }
 
 // Copies to to[i * pitch + j], and pads each row with zeros to whole vectors.
 inline void copy(Matrix from, i64 rows, i64 columns, T* to, i64 pitch) {
-  i64 i = 0;
-  if (from.row_stride == 1 && from.column_stride != 1) {
-    i = rows / L * L;
-    for (i64 j = 0; j < columns; j += L)
-      for (i64 top = 0; top < i; top += L) {
-        const T* corner = from.from(top, j).at;
-        if (j + L <= columns) copy_square(corner, from.column_stride, L, to + top * pitch + j, pitch);
-        else copy_square(corner, from.column_stride, columns - j, to + top * pitch + j, pitch);
-      }
-  }
+  i64 i = from.row_stride == 1 && from.column_stride != 1 ? rows & -L : 0;
+  if (i) transpose_block(1, from.at, from.column_stride, columns, i, to, pitch);
   for (; i < rows; ++i) {
     const T* source = from.from(i, 0).at;
     T* target = to + i * pitch;
     i64 j = 0;
     if (from.column_stride == 1)
       for (; j + L <= columns; j += L) write(target + j, read<L>(source + j));
-    if (columns % L) write(target + columns / L * L, V{});
+    if (columns % L) write(target + (columns & -L), V{});
     for (; j < columns; ++j) target[j] = source[j * from.column_stride];
   }
 }

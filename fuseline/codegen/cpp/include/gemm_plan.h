@@ -3,40 +3,38 @@
 #include "gemm.h"
 #include "gemm_tile.h"
 
-extern "C" long sysconf(int name);
+extern "C" __attribute__((visibility("default"))) long sysconf(int name) noexcept;
 
 namespace fl::gemm {
 
-constexpr i64 PANEL = VECTORS * L;  // the width of a full panel
-constexpr i64 GROUP = 48;           // strands for each call of the epilogue: whole tiles and whole vectors
-constexpr i64 MAX_PANELS = 64;      // in one block
+constexpr i64 GROUP = 48;  // strands for each call of the epilogue: whole tiles and whole vectors
 
-// The parts of the scratch, in elements.
-constexpr i64 MAX_DEPTH = 4096 / sizeof(T), STAGE_SIZE = GROUP * (MAX_DEPTH + L);
-constexpr i64 PANELS_SIZE = (800 << 10) / sizeof(T);
+// The parts of the scratch, in elements. A stage holds a group of strands or one panel.
+constexpr i64 MAX_DEPTH = 4096 / sizeof(T), STAGE_WIDTH = greater(GROUP, PANEL);
+constexpr i64 STAGE_SIZE = STAGE_WIDTH * (MAX_DEPTH + L), PANELS_SIZE = (1 << 20) / sizeof(T);
 constexpr i64 SUMS_SIZE = GEMM_SCRATCH_BYTES / sizeof(T) - PANELS_SIZE - 2 * STAGE_SIZE;
 
-FL_INLINE constexpr i64 round_up(i64 a, i64 unit) { return ceil_div(a, unit) * unit; }
+// Older x86 divides 64 bits three times slower than 32, which tiny products would notice.
+FL_INLINE i64 quotient(u64 a, u64 b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
+FL_INLINE i64 quotient_up(i64 a, i64 b) { return quotient(a + b - 1, b); }
+FL_INLINE i64 round_up(i64 a, i64 unit) { return ceil_div(a, unit) * unit; }
 
 // The size of the fewest equal blocks, in multiples of `unit`, that cover `extent` within `limit`.
 FL_INLINE i64 even_block(i64 extent, i64 limit, i64 unit) {
-  if (extent <= limit) return round_up(greater(extent, 1), unit);
-  return round_up(ceil_div(extent, ceil_div(extent, greater(limit / unit, 1) * unit)), unit);
+  limit = greater(limit / unit, 1) * unit;
+  if (extent > limit) extent = quotient_up(extent, quotient_up(extent, limit));
+  return round_up(greater(extent, 1), unit);
 }
 
-// How many elements of panels stay in L2 while the strands and the sums pass through it.
+// Half of L2: the panels stay in it while strands and sums pass through the rest.
 inline i64 cached_elements() {
   static i64 known;
-  i64 elements = __atomic_load_n(&known, __ATOMIC_RELAXED);
-  if (elements) return elements;
-  i64 bytes = 0;
-#if defined(__linux__)
-  constexpr int LEVEL2_CACHE_SIZE = 191;
-  bytes = sysconf(LEVEL2_CACHE_SIZE);
-#endif
-  elements = (bytes > 0 ? lesser(greater(bytes, 256 << 10), 1280 << 10) : 512 << 10) / 2 / sizeof(T);
-  __atomic_store_n(&known, elements, __ATOMIC_RELAXED);
-  return elements;
+  if (i64 elements = __atomic_load_n(&known, __ATOMIC_RELAXED)) return elements;
+  constexpr int GLIBC_LEVEL2_CACHE_SIZE = 191;
+  i64 reported = sysconf(GLIBC_LEVEL2_CACHE_SIZE);
+  i64 bytes = reported > 0 ? lesser(greater(reported, 256 << 10), 1280 << 10) : 512 << 10;
+  __atomic_store_n(&known, bytes / 2 / sizeof(T), __ATOMIC_RELAXED);
+  return bytes / 2 / sizeof(T);
 }
 
 // The left or the right operands of all products.
@@ -58,68 +56,78 @@ struct Side {
   }
 };
 
-// What fixes the order of summation. It must not depend on the team.
+// Everything that fixes the order of summation. It must not depend on the team.
 struct Plan {
   const Gemm<T>& gemm;
   const Side &panels, &strands;
   bool transposed;  // the panels are the result's rows
-  bool streamed;    // the panels are used too few times to be worth packing
-  i64 dots_begin;   // from here on, the panels' last partial vector is done by dot products
+  bool streamed;    // each panel is used so briefly that panels are prefetched, not strands
   i64 depth_block, width_limit;
 
   Plan(const Gemm<T>& gemm, const Side& panels, const Side& strands, bool transposed)
       : gemm(gemm), panels(panels), strands(strands), transposed(transposed) {
-    streamed = panels.in_memory && panels.along_outer && strands.extent <= 96;
-    i64 rest = panels.extent % L, cached = cached_elements();
-    bool dots_win = rest * (gemm.depth + 6 * L + gemm.depth % L * L) < gemm.depth * (L - L / 4);
-    dots_begin = panels.extent - (dots_win ? rest : 0);
-    i64 depth_limit = streamed ? lesser(round_up(2 * strands.extent, 16), 128)
-                               : cached / (lesser(round_up(panels.extent, L), 8 * L) * panels.distinct);
-    depth_block = even_block(gemm.depth, lesser(depth_limit, MAX_DEPTH) / 16 * 16, 16);
-    if (streamed) cached /= 2;  // the next block arrives meanwhile
-    width_limit = lesser(cached / (depth_block * panels.distinct), SUMS_SIZE / GROUP / gemm.product_count - 2 * L);
-    width_limit = lesser(width_limit, (MAX_PANELS - L) * PANEL) / L * L;
+    i64 cached = quotient(cached_elements(), panels.distinct), depth_limit;
+    streamed = panels.in_memory && panels.along_outer && strands.extent <= 256 &&
+               panels.extent * gemm.depth > cached / 4;
+    if (streamed) {  // small, shallow blocks: long rows for memory, and room for the next block
+      cached /= strands.extent <= 32 ? 4 : 8;
+      depth_limit = lesser(round_up(strands.extent, 16), 64);
+    } else {  // strands that have to be copied are spread over more panels
+      i64 wanted_width = strands.in_memory && strands.along_k ? 128 : 512;
+      depth_limit = lesser(quotient(cached, lesser(round_up(panels.extent, L), wanted_width)), MAX_DEPTH);
+    }
+    depth_block = even_block(gemm.depth, depth_limit, 16);
+    i64 fitting = quotient(cached, depth_block);
+    if (fitting < 2 * PANEL) fitting += PANEL / 2;  // a second panel is worth some crowding
+    width_limit = lesser(fitting, quotient(SUMS_SIZE / GROUP, gemm.product_count) - L);
+    width_limit = greater(width_limit / PANEL, 1) * PANEL;
   }
 
-  // Roughly the cycles for each k of `width` of the panels by `height` strands.
+  // Roughly the cycles, for each k, of `width` of the panels by `height` strands.
   f32 cost(i64 width, i64 height) const {
-    f32 vectors = width == panels.extent && dots_begin < width ? f32(width) / L : ceil_div(width, L);
-    f32 products = vectors * height * gemm.product_count;
-    f32 per_panel_vector = streamed ? 4 : panels.along_outer ? 10 : 12;
-    f32 per_strand_vector = strands.in_memory && strands.along_k ? 3 : 14;
-    f32 passes = width <= width_limit ? 1 : ceil_div(width, width_limit);
-    return products * (0.5f + (transposed ? 4.f : 0.f) / greater(gemm.depth, 1)) +
-           vectors * panels.distinct * per_panel_vector +
-           passes * height / L * strands.distinct * per_strand_vector;
+    f32 vectors = width / PANEL * VECTORS, shuffles = transposed ? 4 * ceil_div(width, L) : 0;
+    if (width % PANEL) {
+      const MicroKernel& narrow = narrow_kernel(width % PANEL);
+      vectors += f32(narrow.vectors) / narrow.fold, shuffles += narrow.fold > 1 ? 3 * VECTORS : 0;
+    }
+    f32 per_strand = vectors / 2 + shuffles / greater(gemm.depth, 1);
+    f32 arithmetic = per_strand * round_up(height, 2) * gemm.product_count;
+    f32 packing = vectors * panels.distinct * ((panels.along_outer ? 6 : 24) + (panels.in_memory ? 0 : 8));
+    f32 passes = width > width_limit ? quotient_up(width, width_limit) : 1;
+    f32 strand_reads = passes * height * strands.distinct;
+    f32 staging = strand_reads / L * ((strands.along_k ? 1 : 24) + (strands.in_memory ? 0 : 8));
+    f32 memory = strands.extent * gemm.depth > cached_elements() / 2 ? strand_reads * sizeof(T) / 2 : 0;
+    return arithmetic + packing + staging + (memory > arithmetic ? (memory - arithmetic) / 4 : 0);
   }
   f32 cost() const { return cost(panels.extent, strands.extent); }
 };
 
-// Part `index` of `count` of an extent, cut between vectors.
-FL_INLINE Range part(i64 extent, i64 index, i64 count) {
+// Part `index` of `count` of an extent, cut at multiples of `unit`.
+FL_INLINE Range part(i64 extent, i64 unit, i64 index, i64 count) {
   if (count == 1) return {0, extent};
-  i64 vectors = ceil_div(extent, L);
-  return {vectors * index / count * L, lesser(vectors * (index + 1) / count * L, extent)};
+  i64 units = ceil_div(extent, unit);
+  return {quotient(units * index, count) * unit, lesser(quotient(units * (index + 1), count) * unit, extent)};
 }
 
-// Each matrix of the batch is cut into this many tasks.
+// How each matrix of the batch is cut into tasks. Panels are never cut, so the narrow one keeps its kernel.
 struct Grid { i64 panel_parts, strand_parts; };
 
 inline Grid choose_grid(const Plan& plan, i64 threads) {
   Grid best{1, 1};
   if (threads == 1) return best;
   f32 best_cost = __builtin_inff();
-  auto largest = [](i64 extent, i64 parts) { return lesser(round_up(ceil_div(extent, parts), L), extent); };
   auto consider = [&](i64 panel_parts, i64 strand_parts) {
-    f32 cost = ceil_div(plan.gemm.batches * panel_parts * strand_parts, threads) *
-               plan.cost(largest(plan.panels.extent, panel_parts), largest(plan.strands.extent, strand_parts));
+    i64 width = lesser(round_up(quotient_up(plan.panels.extent, panel_parts), PANEL), plan.panels.extent);
+    i64 height = lesser(round_up(quotient_up(plan.strands.extent, strand_parts), L), plan.strands.extent);
+    i64 tasks_each = quotient_up(plan.gemm.batches * panel_parts * strand_parts, threads);
+    f32 cost = tasks_each * plan.cost(width, height);
     if (cost < best_cost) best_cost = cost, best = {panel_parts, strand_parts};
   };
   auto consider_factors = [&](u32 parts) {
     for (u32 factor = 1; factor * factor <= parts; ++factor)
       if (parts % factor == 0) consider(factor, parts / factor), consider(parts / factor, factor);
   };
-  if (plan.gemm.batches > 1) consider_factors(greater(threads / plan.gemm.batches, 1));
+  if (plan.gemm.batches > 1) consider_factors(greater(quotient(threads, plan.gemm.batches), 1));
   consider_factors(threads);
   return best;
 }
