@@ -193,6 +193,17 @@ def test_three_operands(check):
     check(fused, sample(29), sample(29), sample(29))
 
 
+def test_in_place_forms(check):
+    check(lambda a, b, c: a.addcmul_(b, c, value=2).add_(b, alpha=0.5).lerp_(c, 0.1), sample(29), sample(29), sample(29), kernels=1)
+
+
+def test_common_compositions(check):
+    def composed(x):
+        return x.nan_to_num(), x.nansum(), torch.xlogy(x, x), x.logit(), x.isfinite(), torch.diag_embed(x), F.glu(x[1:]), x.frac()
+
+    check(composed, special(torch.float32).clamp(-50, 50))
+
+
 def test_powers(check):
     check(lambda x: [x**n for n in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.7)] + [2**x], sample(29).abs() + 0.1)
 

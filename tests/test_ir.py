@@ -155,12 +155,14 @@ def test_printed_form():
         "kernel softmax(in0: float32[2304], out0: float32[2304]):",
         "  for i0 < 3:",
         "    sweep j0 < 768:",
-        "      v0 = max(in0[768*i0 + j0] * 2)",
+        "      v0 = in0[768*i0 + j0] * 2",
+        "      v1 = max(v0)",
         "    sweep j0 < 768:",
-        "      keep v1 = exp((in0[768*i0 + j0] * 2) - v0)",
-        "      v2 = sum(v1)",
+        "      v2 = in0[768*i0 + j0] * 2",
+        "      keep v3 = exp(v2 - v1)",
+        "      v4 = sum(v3)",
         "    sweep j0 < 768:",
-        "      out0[768*i0 + j0] = v1 * (1 / v2)",
+        "      out0[768*i0 + j0] = v3 * (1 / v4)",
     ]
 
 

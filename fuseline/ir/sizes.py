@@ -127,8 +127,11 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
 
 @lru_cache(maxsize=1 << 14)
 def estimate(size: Size) -> int:
-    """A guess that ignores the example inputs, so that the first shape seen does not shape the code."""
-    return evaluate(size, dict.fromkeys(symbols([size]), TYPICAL_SIZE))
+    """A guess at the magnitude. It ignores the example inputs, so the first call does not shape the code."""
+    if isinstance(size, int):
+        return abs(size)
+    terms = [evaluate(term, dict.fromkeys(symbols([size]), TYPICAL_SIZE)) for term in sympy.Add.make_args(size)]
+    return max(abs(sum(terms)), sum(map(abs, terms)) // 2)  # in `s0 - s1` the guesses must not cancel
 
 
 class _Printer(sympy.printing.StrPrinter):

@@ -14,7 +14,6 @@ import torch
 from torch import fx
 from torch.fx.node import map_arg
 
-from fuseline.errors import Error
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View, contiguous, coordinates, nesting_order
 from fuseline.ir.index import make_axes
@@ -28,7 +27,7 @@ from fuseline.lowering.symbols import Symbols
 
 aten = torch.ops.aten
 
-DEVICE_TYPES = ("cpu",)
+DEVICE_TYPES = ("cpu", "cuda")
 
 _CHECKED_WHILE_TRACING = (aten._assert_tensor_metadata.default,)
 
@@ -179,9 +178,7 @@ class _Lowering:
         mutates = schema is not None and schema.is_mutable
         is_aten = getattr(node.target, "namespace", None) == "aten"
         if mutates and node.all_input_nodes[0].op != "placeholder":
-            raise Error(
-                f"the graph changes an intermediate result in place with {node.target}: use the functional op"
-            )
+            raise NotImplementedError(f"{node.target} changes an intermediate result in place")
         self.pytorch_made_views |= _is_view(node.target)
         handled = [example, *(operand.meta.get("val") for operand in node.all_input_nodes)]
         is_transfer = node.target is aten._to_copy.default and bool(_on_other_devices(node))

@@ -74,7 +74,7 @@ def _in_memory_order(axes: Sequence[Axis], nest: Nest) -> list[Axis]:
     addresses = [store.address for store in nest.stores] + [each.address for each in nest.loads]
     telling = [address for address in addresses if all(address.coefficient(axis) != 0 for axis in axes)]
     guide = max(telling, key=lambda address: len(address.axes), default=ZERO)
-    return sorted(axes, key=lambda axis: -abs(sizes.estimate(guide.coefficient(axis))))
+    return sorted(axes, key=lambda axis: -sizes.estimate(guide.coefficient(axis)))
 
 
 def _merged(axes: Sequence[Axis], prefix: str, nest: Nest, moves: dict[Axis, Index]) -> tuple[Axis, ...]:

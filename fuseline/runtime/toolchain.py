@@ -19,6 +19,8 @@ _FLAGS = (
     *("-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions", "-fvisibility=hidden", "-nodefaultlibs"),
 )
 _LIBRARIES = ("-lm", "-lc", "-lgcc")
+_TRIAL = "namespace trial {}"
+_ADVICE = "Install g++ or clang++, or point CXX at one; FUSELINE_DISABLE=1 runs everything in PyTorch."
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 
 # By the name that PyTorch gives the host's instruction set: the bytes in a vector, and the flags.
@@ -47,7 +49,10 @@ class Toolchain:
             result = subprocess.run(
                 command, input=source, capture_output=True, text=True, errors="replace", check=False
             )
+            if result.returncode and source == _TRIAL:
+                raise Error(f"{self.command[0]} cannot build C++. {_ADVICE}\n{result.stderr}")
             if result.returncode:
+                self.build(_TRIAL, headers)  # tells a broken compiler from a bug of ours
                 raise BuildError(f"{self.command[0]} failed:\n{result.stderr[:4000]}\n{source}")
             return output.read_bytes()
 
@@ -67,10 +72,7 @@ def host() -> Toolchain:
         problem = (
             f"CXX names {name!r}, which is not a program" if name else "there is no g++ or clang++ on PATH"
         )
-        raise Error(
-            f"Fuseline needs a C++ compiler, but {problem}. Install one (apt install g++) or point CXX at one; "
-            "FUSELINE_DISABLE=1 runs everything in PyTorch."
-        )
+        raise Error(f"Fuseline needs a C++ compiler, but {problem}. {_ADVICE}")
     vector_bytes, isa_flags = INSTRUCTION_SETS[instruction_set()]
     command = (compiler, *options, *_FLAGS, *isa_flags)
     status = os.stat(compiler)

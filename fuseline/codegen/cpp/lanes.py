@@ -92,7 +92,7 @@ def _cheapest(nest: Nest, vector_bytes: int, choices: list[tuple[Axis, Axis | No
 
 def cost(nest: Nest, lanes: Lanes) -> float:
     """The time for each point of the nest."""
-    extent, length = max(estimate(lanes.axis.extent), 1), max(estimate(volume(nest.inner)), 1)
+    extent, length = estimate(lanes.axis.extent), estimate(volume(nest.inner))
     total = 1.0
     for part in (*nest.values, *nest.stores):
         axes = part.address.axes if isinstance(part, Store) else part.axes

@@ -10,14 +10,14 @@ from typing import Any
 
 Rule = Callable[..., Any]
 
-_rules: dict[Any, Rule] = {}
+_rules: dict[str, Rule] = {}
 
 
 def lowers(*ops: Any) -> Callable[[Rule], Rule]:
-    """Registers a rule for overloads, or for all functional overloads of an op."""
+    """Registers a rule for overloads, or for all functional overloads of an op, given as such or by name."""
 
     def register(rule: Rule) -> Rule:
-        _rules.update(dict.fromkeys(ops, rule))
+        _rules.update(dict.fromkeys(map(str, ops), rule))
         return rule
 
     return register
@@ -26,4 +26,4 @@ def lowers(*ops: Any) -> Callable[[Rule], Rule]:
 def find_rule(op: Any) -> Rule | None:
     if not hasattr(op, "overloadpacket") or op._schema.is_mutable:
         return None
-    return _rules.get(op) or _rules.get(op.overloadpacket)
+    return _rules.get(str(op)) or _rules.get(str(op.overloadpacket))

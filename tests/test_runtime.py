@@ -1,0 +1,142 @@
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, check, sample
+
+import fuseline
+from fuseline.runtime import cache, toolchain
+
+PROGRAM = """
+import torch, fuseline
+fast = fuseline.compile(lambda x, w: (x @ w).softmax(-1), strict=True)
+x, w = torch.randn(9, 20), torch.randn(20, 33, requires_grad=True)
+fast(x, w).square().sum().backward()
+torch.testing.assert_close(fast(x, w), (x @ w).softmax(-1))
+"""
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    """The sources that reach the compiler, starting from an empty cache."""
+    monkeypatch.setenv("FUSELINE_CACHE_DIR", str(tmp_path / "é cache"))
+    sources, build = [], toolchain.Toolchain.build
+    monkeypatch.setattr(toolchain.Toolchain, "build", lambda self, source, *rest: sources.append(source) or build(self, source, *rest))
+    return sources
+
+
+def test_second_process_starts_no_compiler(tmp_path):
+    log, compiler = tmp_path / "log", tmp_path / "logging-compiler"
+    compiler.write_text(f'#!/bin/sh\necho started >> "{log}"\nexec {toolchain.host().command[0]} "$@"\n')
+    compiler.chmod(0o755)
+    environment = {**os.environ, "CXX": str(compiler), "FUSELINE_CACHE_DIR": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "-c", PROGRAM], env=environment, check=True)
+    assert log.read_text()
+    log.unlink()
+    subprocess.run([sys.executable, "-c", PROGRAM], env={**environment, "PYTHONHASHSEED": "7"}, check=True)
+    assert not log.exists()
+
+
+def test_equal_layers_are_built_once(builds):
+    layers = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(21, 21), torch.nn.LayerNorm(21)) for _ in range(6)))
+    report = fuseline.explain(layers.requires_grad_(False), sample(5, 21))
+    assert len(report.kernels) == 12
+    assert sum("phase0" in source for source in builds) == 2
+
+
+def test_one_kernel_serves_all_sizes(builds):
+    fast = fuseline.compile(lambda x: F.layer_norm(x.sin(), [24]), dynamic=True, strict=True)
+    for shape in ((2, 3), (7, 130), (33, 2)):
+        x = sample(*shape, 24)
+        assert_same(fast(x), F.layer_norm(x.sin(), [24]))
+    assert sum("phase0" in source for source in builds) == 1
+
+
+def test_damaged_entry_is_a_miss(builds):
+    cache.write("kernels", "key", b"contents")
+    assert cache.read("kernels", "key") == b"contents"
+    entry = cache.path("kernels", "key")
+    shutil.copy(entry, entry.with_name("other"))
+    assert cache.read("kernels", "other") is None
+    for damaged in (entry.read_bytes()[:-1], b"C" + entry.read_bytes()[1:], b""):
+        entry.write_bytes(damaged)
+        assert cache.read("kernels", "key") is None
+
+
+def test_unwritable_cache_only_warns(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FUSELINE_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    x = sample(19)
+    with pytest.warns(UserWarning, match="cannot write its cache"):
+        assert_same(fuseline.compile(lambda x: x * 3 + 17, strict=True)(x), x * 3 + 17)
+
+
+@pytest.mark.parametrize(("variable", "message"), [("PATH", "no g\\+\\+ or clang\\+\\+"), ("CXX", "not a program")])
+def test_missing_compiler_is_a_clear_error(monkeypatch, tmp_path, variable, message):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv(variable, str(tmp_path / "nothing"))
+    with pytest.raises(fuseline.Error, match=message):
+        fuseline.compile(lambda x: x + 1)(sample(3))
+
+
+def test_program_that_is_no_cpp_compiler_is_a_clear_error(monkeypatch):
+    monkeypatch.setenv("CXX", "false")
+    with pytest.raises(fuseline.Error, match="cannot build C\\+\\+"):
+        fuseline.compile(lambda x: x + 1)(sample(3))
+
+
+def mixed(x, w, ids, flags):
+    hidden = F.gelu(F.linear(x, w)).t().contiguous()
+    narrow = (x.half() * 3).bfloat16() + flags, (x * 20).to(torch.int8) // 3
+    return hidden.softmax(0), x.double().cumsum(1).sqrt(), x[ids, ::2].floor(), x.argmax(1), *narrow
+
+
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+@pytest.mark.parametrize("instruction_set", toolchain.INSTRUCTION_SETS)
+def test_each_vector_width(monkeypatch, compiler, instruction_set):
+    if toolchain.INSTRUCTION_SETS[instruction_set][0] > toolchain.host().vector_bytes or not shutil.which(compiler):
+        pytest.skip("this machine cannot build or run it")
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
+    check(mixed, sample(37, 45), sample(21, 45) / 7, torch.tensor([3, -1, 0]), sample(45, dtype=torch.bool))
+
+
+def test_result_does_not_depend_on_the_threads():
+    fast = fuseline.compile(lambda x, w: ((x @ w).sum(0), x.sum()), strict=True)
+    x, w, before = sample(3001, 300), sample(300, 70), torch.get_num_threads()
+    try:
+        results = []
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(fast(x, w))
+    finally:
+        torch.set_num_threads(before)
+    assert_same(results[1:], results[:-1], exact=True)
+
+
+def test_threads_share_a_model():
+    def block(x, w):
+        return F.layer_norm((x @ w).tanh() @ w, [64])
+
+    fast, w, inputs = fuseline.compile(block, strict=True), sample(64, 64) / 8, [sample(200, 64) for _ in range(4)]
+    start = threading.Barrier(len(inputs))
+
+    def serve(x):
+        start.wait()
+        return [fast(x, w) for _ in range(20)]
+
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        for x, results in zip(inputs, pool.map(serve, inputs), strict=True):
+            assert_same(results, [block(x, w)] * 20)
+
+
+def test_gradient_without_storage():
+    leaf = sample(19).requires_grad_()
+    (zeros,) = torch.autograd.grad(leaf.sgn(), leaf, torch.ones(19))
+    assert_same(fuseline.compile(lambda x: x[2:] - 1.5, strict=True)(zeros), zeros[2:] - 1.5)
