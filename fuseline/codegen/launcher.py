@@ -1,4 +1,4 @@
-"""The Python function that runs a schedule: one native call for each run of kernels, PyTorch between them.
+"""The Python function that runs a schedule: one call for each run of kernels, PyTorch between them.
 
 It uses the names that `runtime.launch` provides, and `constant<n>` for every object but an integer,
 so that nothing of the user's is ever written as code.
@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 import sympy
+import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View
@@ -20,26 +21,34 @@ from fuseline.ir.stages import Call, Variable, references
 LEAST_PARALLEL_WORK = 1 << 17  # below it, waking the other threads takes longer than they save
 ALIGNMENT, PAGE = 64, 4096
 SKEW = 5 * ALIGNMENT  # between blocks, or equal sizes would put their elements in the same cache sets
+GPU_ALIGNMENT = 256
+
+Slotted = list[tuple[Kernel, tuple[int, ...]]]  # the kernels of a run, with each one's slots
 
 
 @dataclass
 class Launcher:
     lines: list[str] = field(default_factory=list)
     constants: dict[str, Any] = field(default_factory=dict)
-    runs: list[list[tuple[Kernel, tuple[int, ...]]]] = field(default_factory=list)  # with each one's slots
+    runs: list[Slotted] = field(default_factory=list)
+    triton_runs: list[Slotted] = field(default_factory=list)
 
     @property
     def source(self) -> str:
         return "\n    ".join(self.lines) + "\n"
 
 
-def emit_launcher(schedule: Schedule, scratch_bytes: Sequence[Size]) -> Launcher:
-    return _Emitter(schedule).emit(scratch_bytes)
+def emit_launcher(
+    schedule: Schedule, scratch_bytes: Sequence[Size], triton_devices: Sequence[torch.device]
+) -> Launcher:
+    """The kernels on `triton_devices` are Triton's, and the others native."""
+    return _Emitter(schedule, triton_devices).emit(scratch_bytes)
 
 
 class _Emitter:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, triton_devices: Sequence[torch.device]) -> None:
         self.schedule = schedule
+        self.workspaces = {device: f"workspace{at}" for at, device in enumerate(triton_devices)}
         self.launcher = Launcher(constants=dict(schedule.signature.constants))
         self.line = self.launcher.lines.append
         self.unallocated = dict(schedule.storage.tensors)
@@ -49,21 +58,24 @@ class _Emitter:
         self.line(f"def run({', '.join(each.name for each in signature.inputs)}):")
         for name, formula in signature.symbols.items():
             self.line(f"{name} = {formula}")
-        has_kernels = any(isinstance(step, Kernel) for step in steps)
-        if has_kernels:
+        has_arena = any(isinstance(step, Kernel) and step.device not in self.workspaces for step in steps)
+        if has_arena:
             self._take_arena(scratch_bytes)
+        for device in self.workspaces:
+            self._take_workspace(device)
 
         lasting = {*references(signature.outputs), *signature.constants, *self.schedule.storage.block_of}
         last_use = {name: step for step in steps for name in step.reads if name not in lasting}
-        for is_native, group in groupby(steps, lambda step: isinstance(step, Kernel)):
-            for batch in [list(group)] if is_native else ([step] for step in group):
+        for device, group in groupby(steps, lambda step: step.device if isinstance(step, Kernel) else None):
+            launch = self._triton_call if device in self.workspaces else self._native_call
+            for batch in [list(group)] if device else ([step] for step in group):
                 self._allocate([name for step in batch for name in step.reads])
-                self._native_call(batch) if is_native else self._call(batch[0])  # type: ignore[arg-type]
+                launch(batch) if device else self._call(batch[0])  # type: ignore[arg-type]
                 if dead := [name for step in batch for name in step.reads if last_use.get(name) is step]:
                     self.line(f"del {', '.join(dead)}")
 
         self._allocate(list(references(signature.outputs)))
-        if has_kernels:
+        if has_arena:
             self.line("give_back(arena)")
         self.line(f"return {self._argument(signature.outputs)}")
         return self.launcher
@@ -74,15 +86,58 @@ class _Emitter:
         self.line(f"scratch = {_largest(scratch_bytes, PAGE)}")
         self.line("end = threads * scratch")
         for at, block in enumerate(self.schedule.storage.blocks):
-            self.line(f"block{at} = end")
-            self.line(f"end += {_largest(block.sizes, ALIGNMENT)} + {SKEW}")
+            if block.device not in self.workspaces:
+                self.line(f"block{at} = end")
+                self.line(f"end += {_largest(block.sizes, ALIGNMENT)} + {SKEW}")
         self.line("arena = take_arena(end)")
         self.line("base = arena.address")
+
+    def _take_workspace(self, device: torch.device) -> None:
+        """Triton's blocks lie in a tensor: PyTorch's allocator knows about streams and CUDA graphs."""
+        blocks = {at: each for at, each in enumerate(self.schedule.storage.blocks) if each.device == device}
+        if not blocks:
+            return
+        self.line("end = 0")
+        for at, block in blocks.items():
+            self.line(f"block{at} = end")
+            self.line(f"end += {_largest(block.sizes, GPU_ALIGNMENT)}")
+        name = self.workspaces[device]
+        self.line(f"{name} = allocate((end,), (1,), torch.uint8, {self._argument(device)})")
+        self.line(f"{name}_base = {name}.data_ptr()")
 
     def _allocate(self, names: Sequence[str]) -> None:
         for buffer in filter(None, (self.unallocated.pop(name, None) for name in names)):
             layout = f"{self._argument(buffer.shape)}, {self._argument(buffer.strides)}"
-            self.line(f"{buffer.name} = allocate({layout}, {self._argument(buffer.dtype)})")
+            device = "" if buffer.device.type == "cpu" else f", {self._argument(buffer.device)}"
+            self.line(f"{buffer.name} = allocate({layout}, {self._argument(buffer.dtype)}{device})")
+
+    def _triton_call(self, kernels: Sequence[Kernel]) -> None:
+        blocks, workspace = self.schedule.storage.block_of, self.workspaces[kernels[0].device]
+        names = [name for kernel in kernels for name in kernel.arguments]
+        address_of = {
+            name: f"{workspace}_base + block{blocks[name]}" if name in blocks else f"{name}.data_ptr()"
+            for name in names
+        }
+        owners = {address_of[name]: workspace if name in blocks else name for name in names}
+        symbols = dict.fromkeys(name for kernel in kernels for name in kernel.body.symbols)
+        slots = {each: at for at, each in enumerate([*owners, *symbols])}
+        run = [
+            (
+                kernel,
+                tuple(
+                    slots[each]
+                    for each in [*map(address_of.__getitem__, kernel.arguments), *kernel.body.symbols]
+                ),
+            )
+            for kernel in kernels
+        ]
+        groups = (
+            f"({''.join(f'{each}, ' for each in group).rstrip()})"
+            for group in (owners, symbols, owners.values())
+        )
+        self.line(f"# {', '.join(dict.fromkeys(kernel.name for kernel in kernels))!a}")
+        self.line(f"triton{len(self.launcher.triton_runs)}({', '.join(groups)})")
+        self.launcher.triton_runs.append(run)
 
     def _native_call(self, kernels: Sequence[Kernel]) -> None:
         blocks = self.schedule.storage.block_of
@@ -102,9 +157,8 @@ class _Emitter:
         work = sizes.normal(sum(phase.work for kernel in kernels for phase in kernel.body.phases))
         threads = f"threads if {sizes.text(work)} >= {LEAST_PARALLEL_WORK} else 1"
         self.line(f"# {', '.join(dict.fromkeys(kernel.name for kernel in kernels))!a}")
-        self.line(
-            f"if faults := run_kernels(frame{len(self.launcher.runs)}({threads}, base, scratch, {', '.join(slots)})):"
-        )
+        frame = f"frame{len(self.launcher.runs)}({threads}, base, scratch, {', '.join(slots)})"
+        self.line(f"if faults := run_kernels({frame}):")
         self.line("    raise_fault(faults)")
         self.launcher.runs.append(run)
 

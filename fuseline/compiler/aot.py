@@ -99,7 +99,7 @@ def _to_program(module: GraphModule, options: Options) -> Program:
         logs.logger("graph").info("%s", module.print_readable(print_output=False, include_stride=True))
     targets = (node.target for node in module.graph.nodes if node.op == "get_attr")
     constants = {target: operator.attrgetter(target)(module) for target in targets}
-    return pipeline.compile_graph(module.graph, constants, options.disable_fusions)
+    return pipeline.compile_graph(module.graph, constants, options.disable_fusions, options.target)
 
 
 def _boxed(graph: CompiledGraph) -> Callable[..., Any]:

@@ -24,6 +24,8 @@ def compile(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     strict: bool = False,
+    cuda_graphs: bool = False,
+    target: str | None = None,
     allow_ops: str | Iterable[str] = (),
     deny_ops: str | Iterable[str] = (),
     disable_fusions: str | Iterable[str] = (),
@@ -39,6 +41,9 @@ def compile(
             size symbolic once it has changed.
         fullgraph: raise `Unsupported` unless the whole call is captured as one graph.
         strict: raise `Unsupported` instead of running anything in PyTorch.
+        cuda_graphs: record the launches of each static graph on a GPU once, and replay them.
+        target: "cpp" or "triton"; by default the tensors' device decides. "triton" on CPU tensors
+            runs Triton's interpreter.
         allow_ops: compile only these ops, such as "gelu" or "aten.add.Tensor".
         deny_ops: run these ops in PyTorch. Denying wins over allowing.
         disable_fusions: kinds of fusion to leave out, such as "epilogue".
@@ -48,6 +53,8 @@ def compile(
         dynamic=dynamic,
         fullgraph=fullgraph,
         strict=strict,
+        cuda_graphs=cuda_graphs,
+        target=target,
         allow_ops=allow_ops,
         deny_ops=deny_ops,
         disable_fusions=disable_fusions,

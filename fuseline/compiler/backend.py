@@ -62,7 +62,7 @@ class Backend:
 
     def _load(self, program: Program) -> CompiledGraph:
         def load() -> Callable[..., Any]:
-            return launch.load(program, self._arenas)
+            return launch.load(program, self._arenas, self.options.cuda_graphs)
 
         graph = CompiledGraph(load, program.kernels, program.fallbacks, self.options.strict, launch=load())
         self._graphs.add(graph)
@@ -81,12 +81,12 @@ def dynamo_backend(
         parse_choices("mode", _MODES, "torch.compile", mode)
         if misplaced := {"dynamic", "fullgraph"}.intersection(options or ()):
             raise Error(f"Pass {min(misplaced)} to torch.compile itself, not in its options.")
-        backend = Backend(Options.parse(**(options or {})))
+        backend = Backend(Options.parse(**{"cuda_graphs": mode == "reduce-overhead", **(options or {})}))
         if is_disabled():
             return captured
     except Error as error:
         return raising(error)
-    pipeline.warm_up()
+    pipeline.warm_up(backend.options.target)
     compiled = backend(captured, example_inputs)
     # Without a hand in the capture, only the break that ends this graph can be seen.
     reason: Any = getattr(captured, "compile_subgraph_reason", None)

@@ -211,7 +211,7 @@ class _FrameCompiler:
         """Dynamo's result, and what it leaves uncaptured, which Dynamo tells only its statistics."""
         code, is_entry = frame.f_code, frame.f_code is self._entry
         if is_entry:
-            pipeline.warm_up()
+            pipeline.warm_up(self._options.target)
         break_count, refusals = len(utils.graph_break_reasons), utils.counters["unimplemented"].copy()
         try:
             with dynamo_settings.applied(self._options.dynamic, history.shapes, is_entry):

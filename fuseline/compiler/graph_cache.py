@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from fuseline.compiler import logs
 from fuseline.compiler.options import Options
 from fuseline.compiler.origins import call_of
+from fuseline.errors import Error
 from fuseline.runtime import cache, toolchain
 from fuseline.runtime.program import Program
 
@@ -66,7 +67,14 @@ def key_of(captured: GraphModule, options: Options) -> Key | None:
         logs.logger("cache").info("graph is not cached, because of its %s", error)
         return None
     lists = [sorted(names) for names in (options.allow_ops, options.deny_ops, options.disable_fusions)]
-    return Key(cache.digest(toolchain.host().fingerprint, repr(_settings()), repr(lists), *parts), sizes)
+    return Key(cache.digest(_back_end(options), repr(_settings()), repr(lists), *parts), sizes)
+
+
+def _back_end(options: Options) -> str:
+    try:
+        return f"{options.target} {toolchain.host().fingerprint}"
+    except Error:  # Triton's kernels need no C++ compiler, and the first that does reports its absence
+        return f"{options.target}"
 
 
 def find(key: Key) -> Program | None:

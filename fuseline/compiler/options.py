@@ -13,6 +13,7 @@ from fuseline.compiler.suggestions import unknown_name
 from fuseline.errors import Error
 
 FUSIONS = ("pointwise", "reduction", "epilogue", "prologue", "attention", "horizontal")
+TARGETS = ("cpp", "triton")
 
 GraphPass = Callable[[torch.fx.GraphModule], torch.fx.GraphModule | None]
 
@@ -24,6 +25,8 @@ class Options:
     dynamic: bool | None = None
     fullgraph: bool = False
     strict: bool = False
+    cuda_graphs: bool = False
+    target: str | None = None
     allow_ops: frozenset[str] = frozenset()
     deny_ops: frozenset[str] = frozenset()
     disable_fusions: frozenset[str] = frozenset()
@@ -86,6 +89,12 @@ def _optional_flag(source: str, value: Any) -> bool | None:
     return value
 
 
+def _target(source: str, value: Any) -> str | None:
+    if value is not None and value not in TARGETS:
+        raise Error(f'{source} must be "cpp", "triton" or None, not {value!r}.')
+    return value
+
+
 def _ops(source: str, value: Any) -> frozenset[str]:
     return frozenset(op_names.parse(name, source) for name in _split(source, value))
 
@@ -105,6 +114,8 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "dynamic": _optional_flag,
     "fullgraph": _flag,
     "strict": _flag,
+    "cuda_graphs": _flag,
+    "target": _target,
     "allow_ops": _ops,
     "deny_ops": _ops,
     "disable_fusions": _fusions,

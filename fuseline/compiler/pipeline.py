@@ -6,10 +6,12 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import fx
 
-from fuseline.codegen import cpp
+from fuseline.codegen import cpp, triton
 from fuseline.codegen.launcher import emit_launcher
+from fuseline.codegen.replay import plan_replay
 from fuseline.errors import Error
 from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.printer import body_text, graph_text
@@ -18,14 +20,17 @@ from fuseline.ir.verifier import verify_body, verify_graph
 from fuseline.lowering import inline, lower, prune, schedule
 from fuseline.runtime import native, toolchain
 from fuseline.runtime.program import Fallback, KernelReport, OpName, Phase, Program
+from fuseline.runtime.triton.program import Run
 
 ir_log, code_log, timing_log = (logging.getLogger(f"fuseline.{topic}") for topic in ("ir", "code", "timing"))
 
 
-def compile_graph(graph: fx.Graph, constants: Mapping[str, Any], disabled_fusions: frozenset[str]) -> Program:
+def compile_graph(
+    graph: fx.Graph, constants: Mapping[str, Any], disabled_fusions: frozenset[str], target: str | None = None
+) -> Program:
     start = time.perf_counter()
     stages = prune(lower(graph, constants))
-    program = to_program(to_kernels(stages, disabled_fusions))
+    program = to_program(to_kernels(stages, disabled_fusions), target)
     timing_log.info(
         "lowered %d ops to %d kernels in %.2f s",
         len(graph.nodes),
@@ -46,9 +51,24 @@ def to_kernels(stages: Graph, disabled_fusions: frozenset[str]) -> Schedule:
     return kernels
 
 
-def to_program(kernels: Schedule) -> Program:
-    sources = {step: _started(step) for step in kernels.steps if isinstance(step, Kernel)}
-    launcher = emit_launcher(kernels, [each for source in sources.values() for each in source.scratch_bytes])
+def to_program(kernels: Schedule, target: str | None) -> Program:
+    launched = [step for step in kernels.steps if isinstance(step, Kernel)]
+    sources = {kernel: _started(kernel) for kernel in launched if not _is_triton(kernel, target)}
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    modules = {
+        kernel: triton.emit(kernel.body, kernel.name, deterministic)
+        for kernel in launched
+        if kernel not in sources
+    }
+    launcher = emit_launcher(
+        kernels,
+        [each for source in sources.values() for each in source.scratch_bytes],
+        list(dict.fromkeys(kernel.device for kernel in modules)),
+    )
+    triton_runs = tuple(
+        Run(run[0][0].device, tuple((modules[kernel], slots) for kernel, slots in run))
+        for run in launcher.triton_runs
+    )
     runs = tuple(
         tuple(
             Phase(sources[kernel].text, function, library, slots)
@@ -57,21 +77,44 @@ def to_program(kernels: Schedule) -> Program:
         )
         for run in launcher.runs
     )
-    reports = tuple(_report(kernel, source) for kernel, source in sources.items())
+    reports = tuple(
+        _report(kernel, "//", sources[kernel].text)
+        if kernel in sources
+        else _report(kernel, "#", modules[kernel].source)
+        for kernel in launched
+    )
     for report in reports:
         ir_log.info("%s", report.ir)
         code_log.info("%s", report.source)
     code_log.info("%s", launcher.source)
     constants = {name: _picklable(each) for name, each in launcher.constants.items()}
     calls = (step for step in kernels.steps if isinstance(step, Call))
-    return Program(launcher.source, constants, runs, cpp.RUNNER, str(cpp.HEADERS), reports, _fallbacks(calls))
+    return Program(
+        launcher.source,
+        constants,
+        runs,
+        cpp.RUNNER,
+        str(cpp.HEADERS),
+        triton_runs,
+        plan_replay(kernels),
+        reports,
+        _fallbacks(calls),
+    )
 
 
-def warm_up() -> None:
+def warm_up(target: str | None) -> None:
     """Starts building the native code that most graphs need, while tracing keeps one core busy."""
+    if target == "triton":
+        return
     with contextlib.suppress(Error):  # the first kernel reports a missing compiler
         for source in (cpp.RUNNER, cpp.gemm_library("f32")):
             native.library(source, str(cpp.HEADERS), toolchain.host())
+
+
+def _is_triton(kernel: Kernel, target: str | None) -> bool:
+    if target == "cpp" and kernel.device.type != "cpu":
+        raise Error(f'target="cpp" cannot compute on {kernel.device}: leave target out, or move the tensors.')
+    return target == "triton" or kernel.device.type != "cpu"
 
 
 def _started(kernel: Kernel) -> cpp.Source:
@@ -82,14 +125,24 @@ def _started(kernel: Kernel) -> cpp.Source:
     return source
 
 
-def _report(kernel: Kernel, source: cpp.Source) -> KernelReport:
+def _report(kernel: Kernel, comment: str, source: str) -> KernelReport:
     ops = tuple(origin.op for origin in kernel.origins)
     return KernelReport(
         kernel.name,
         ops,
         body_text(kernel.name, kernel.body),
-        cpp.annotated(source, kernel.name, kernel.origins),
+        _heading(kernel, comment) + source,
     )
+
+
+def _heading(kernel: Kernel, comment: str) -> str:
+    """For users to read. It is not compiled, so that equal kernels still build once."""
+    lines = [
+        kernel.name,
+        *dict.fromkeys(f"  {origin.op}  {origin.line}".rstrip() for origin in kernel.origins),
+    ]
+    # A line break or a backslash in a file's name would end the comment, or extend it.
+    return "".join(f"{comment} {line.encode('unicode_escape').decode().rstrip(chr(92))}\n" for line in lines)
 
 
 def _fallbacks(calls: Iterable[Call]) -> tuple[Fallback, ...]:

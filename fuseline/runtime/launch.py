@@ -1,6 +1,7 @@
 """Makes a program callable: loads its native code and gives its launcher what it refers to."""
 
 import ctypes
+import importlib.util
 import math
 import os
 import struct
@@ -13,6 +14,7 @@ import torch
 from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError
 from fuseline.runtime import native, toolchain
 from fuseline.runtime.arena import ArenaPool
+from fuseline.runtime.cuda_graphs import Recorder, Replayer
 from fuseline.runtime.program import OpName, Phase, Program
 
 _INDEX_OUT_OF_RANGE = 1  # as in team.h
@@ -30,7 +32,7 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def load(program: Program, arenas: ArenaPool) -> Callable[..., tuple[Any, ...]]:
+def load(program: Program, arenas: ArenaPool, cuda_graphs: bool = False) -> Callable[..., tuple[Any, ...]]:
     namespace = {
         **{
             name: each.resolved() if isinstance(each, OpName) else each
@@ -39,9 +41,24 @@ def load(program: Program, arenas: ArenaPool) -> Callable[..., tuple[Any, ...]]:
         **{"math": math, "torch": torch, "ceil_div": _ceil_div, "allocate": _allocate, "conform": _conform},
         **{"thread_count": _thread_count, "take_arena": arenas.take, "give_back": arenas.give_back},
         **(_native_names(program) if program.runs else {}),
+        **(_triton_names(program) if program.triton_runs else {}),
     }
     exec(compile(program.launcher, "<fuseline launcher>", "exec"), namespace)
-    return namespace.pop("run")  # left in, it would be a cycle that keeps the arenas alive
+    run = namespace.pop("run")  # left in, it would be a cycle that keeps the arenas alive
+    if cuda_graphs and program.replay and program.replay.device.type == "cuda":
+        return Replayer(run, program.replay, Recorder(program.replay.device))
+    return run
+
+
+def _triton_names(program: Program) -> dict[str, Any]:
+    if importlib.util.find_spec("triton") is None:
+        raise Error(
+            'Fuseline needs Triton for CUDA tensors and for target="triton", but it is not installed. '
+            "Install it (pip install triton); FUSELINE_DISABLE=1 runs everything in PyTorch."
+        )
+    from fuseline.runtime.triton.launch import Runner
+
+    return {f"triton{at}": Runner(run) for at, run in enumerate(program.triton_runs)}
 
 
 def _native_names(program: Program) -> dict[str, Any]:
@@ -83,8 +100,10 @@ def _thread_count() -> int:
     return 1 if _is_forked else torch.get_num_threads()
 
 
-def _allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+def _allocate(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device = _CPU
+) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _conform(
@@ -96,7 +115,7 @@ def _conform(
     matters = [dim for dim, extent in enumerate(shape) if extent > 1 and 0 not in shape]
     if result.dtype == dtype and all(result.stride(dim) == strides[dim] for dim in matters):
         return result
-    return _allocate(shape, strides, dtype).copy_(result)
+    return _allocate(shape, strides, dtype, result.device).copy_(result)
 
 
 def _ceil_div(size: int, divisor: int) -> int:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from fuseline.runtime.triton.program import Run
+
 
 @dataclass(frozen=True)
 class KernelReport:
@@ -37,6 +39,14 @@ class Phase:
 
 
 @dataclass(frozen=True)
+class Replay:
+    """Says that every call makes the same launches on one device, and does nothing else."""
+
+    device: torch.device
+    mutated: tuple[int, ...]  # the inputs that it writes to
+
+
+@dataclass(frozen=True)
 class OpName:
     """Stands for an op of PyTorch's dispatcher, which cannot be pickled."""
 
@@ -58,6 +68,8 @@ class Program:
     runs: tuple[tuple[Phase, ...], ...]
     runner: str  # the source of the native function that executes a run
     headers: str  # the folder of what the sources include
+    triton_runs: tuple[Run, ...]
+    replay: Replay | None
     kernels: tuple[KernelReport, ...]
     fallbacks: tuple[Fallback, ...]
 

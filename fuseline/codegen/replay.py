@@ -1,0 +1,52 @@
+"""Whether a schedule does the same launches at every call, so that a CUDA graph can stand for it."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fuseline.ir.buffers import Buffer, View
+from fuseline.ir.kernels import Kernel, Schedule
+from fuseline.ir.stages import Call, references
+from fuseline.runtime.program import Replay
+
+_WAITS_FOR_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+def plan_replay(schedule: Schedule) -> Replay | None:
+    signature = schedule.signature
+    calls = [step for step in schedule.steps if isinstance(step, Call)]
+    devices = set(_devices(schedule))
+    is_static = not signature.symbols and all(isinstance(each, Buffer) for each in signature.inputs)
+    if not (schedule.steps and is_static and len(devices) == 1 and all(map(_only_launches, calls))):
+        return None
+    written = {name for call in calls if call.mutates for name in references(call.args[:1])}
+    for kernel in (step for step in schedule.steps if isinstance(step, Kernel)):
+        pairs = zip(kernel.arguments, kernel.body.parameters, strict=True)
+        written |= {name for name, parameter in pairs if parameter in kernel.body.written}
+    return Replay(
+        devices.pop(), tuple(at for at, each in enumerate(signature.inputs) if each.name in written)
+    )
+
+
+def _devices(schedule: Schedule) -> Iterator[torch.device]:
+    mentioned: list[Any] = [*schedule.signature.inputs, *schedule.signature.outputs]
+    for step in schedule.steps:
+        mentioned += (
+            [step] if isinstance(step, Kernel) else tree_leaves((step.result, step.args, step.kwargs))
+        )
+    for each in mentioned:
+        if isinstance(each, Buffer | Kernel | View):
+            yield (each.buffer if isinstance(each, View) else each).device
+        elif isinstance(each, torch.device) and each.type == "cpu":
+            yield each
+
+
+def _only_launches(call: Call) -> bool:
+    """A user's op may do anything in Python, which a replay would leave out."""
+    if call.function is operator.getitem:
+        return True
+    is_aten = getattr(call.function, "namespace", None) == "aten"
+    return is_aten and _WAITS_FOR_DATA.isdisjoint(call.function.tags)  # type: ignore[attr-defined]

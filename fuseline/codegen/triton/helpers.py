@@ -1,0 +1,135 @@
+"""What generated kernels call as `fl`: the IR's operations that Triton has no one name for."""
+
+# mypy: allow-untyped-defs
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def positions(block, LENGTH: tl.constexpr, INDEX: tl.constexpr):
+    return tl.cast(block, INDEX) * LENGTH + tl.arange(0, LENGTH)
+
+
+@triton.jit
+def tile_of(program, down, across):
+    """The batch, row and column of a tile. Programs go through bands of 8 rows, to share operands in L2."""
+    within = program % (down * across)
+    top = within // (8 * across) * 8
+    height = tl.minimum(down - top, 8)
+    within = within % (8 * across)
+    return program // (down * across), top + within % height, within // height
+
+
+@triton.jit
+def ceil_div(a, b):
+    return (a + b - 1) // b
+
+
+@triton.jit
+def floor_div(a, b):
+    return a // b - (a % b < 0).to(a.dtype)
+
+
+@triton.jit
+def floor_mod(a, b):
+    return tl.where(a % b < 0, a % b + b, a % b)
+
+
+@triton.jit
+def checked(index, bound, live, WRAPS: tl.constexpr, INDEX: tl.constexpr):
+    """An index from data. One out of range is a fault, and becomes 0 so that no access strays."""
+    if WRAPS:
+        index = tl.where(index < 0, index + bound, index)
+    is_valid = (index >= 0) & (index < bound)
+    tl.device_assert(is_valid | ~tl.cast(live, tl.int1), "index out of range")
+    return tl.where(is_valid, index, 0).to(INDEX)
+
+
+@triton.jit
+def safe_divisor(divisor, live):
+    """Dividing by zero is undefined, and so is dividing the smallest integer by -1."""
+    tl.device_assert((divisor != 0) | ~tl.cast(live, tl.int1), "ZeroDivisionError: integer division by zero")
+    return tl.where((divisor == 0) | (divisor == -1), 1, divisor)
+
+
+@triton.jit
+def quotient(a, b, live):
+    return tl.where(b == -1, -a, a // safe_divisor(b, live))
+
+
+@triton.jit
+def remainder(a, b, live):
+    return a % safe_divisor(b, live)
+
+
+@triton.jit
+def power(base, exponent):
+    base, exponent = tl.broadcast(base, exponent)
+    result = tl.full(base.shape, 1, base.dtype)
+    square, bits = base, exponent
+    for _ in range(base.dtype.primitive_bitwidth - 1):
+        result = tl.where((bits & 1) != 0, result * square, result)
+        square, bits = square * square, bits >> 1
+    return tl.where((exponent < 0) & (base != 1) & (base != -1), 0, result)
+
+
+@triton.jit
+def shift_left(x, by):
+    last: tl.constexpr = x.dtype.primitive_bitwidth - 1
+    return tl.where((by < 0) | (by > last), 0, x << (by & last))
+
+
+@triton.jit
+def shift_right(x, by):
+    last: tl.constexpr = x.dtype.primitive_bitwidth - 1
+    return x >> tl.where((by < 0) | (by > last), last, by)
+
+
+@triton.jit
+def add(a, b):
+    return a + b
+
+
+@triton.jit
+def mul(a, b):
+    return a * b
+
+
+@triton.jit
+def maximum(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def atomic_add(pointer, value, live):
+    tl.atomic_add(pointer, value, live, sem="relaxed")
+
+
+# Triton's atomics compare floats by their bits, so a NaN wins only if it has the right sign. One
+# that loses, as the new element or as the old, is put back with that sign.
+@triton.jit
+def atomic_maximum(pointer, value, live):
+    old = tl.atomic_max(pointer, value, live, sem="relaxed")
+    if value.dtype.is_floating():
+        tl.atomic_max(pointer, _nan(value, 0), ((old != old) | (value != value)) & live, sem="relaxed")
+
+
+@triton.jit
+def atomic_minimum(pointer, value, live):
+    old = tl.atomic_min(pointer, value, live, sem="relaxed")
+    if value.dtype.is_floating():
+        tl.atomic_min(pointer, _nan(value, 1), ((old != old) | (value != value)) & live, sem="relaxed")
+
+
+@triton.jit
+def _nan(like, SIGN: tl.constexpr):
+    if like.dtype == tl.float32:
+        bits = tl.full(like.shape, 2**31 - 1 - SIGN * 2**31, tl.int32)
+    else:
+        bits = tl.full(like.shape, 2**63 - 1 - SIGN * 2**63, tl.int64)
+    return bits.to(like.dtype, bitcast=True)

@@ -1,0 +1,151 @@
+"""A planned nest as the body of a Triton function."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from fuseline.codegen.triton.expressions import Expressions, constant_text
+from fuseline.codegen.triton.plans import Plan, Tile
+from fuseline.ir import sizes
+from fuseline.ir.index import Axis
+from fuseline.ir.rewrite import walk
+from fuseline.ir.scalar_ops import identity
+from fuseline.ir.sweeps import Sweep, sweeps
+from fuseline.ir.values import Const, Reduce, Scan, const
+from fuseline.runtime.triton.program import Function, Tiling
+
+
+def emit_loops(name: str, plan: Plan) -> list[tuple[Function, list[str]]]:
+    """One function for the tiles that hold whole rows, and one for those that loop over them."""
+    functions = []
+    for is_looped in dict.fromkeys(tile.is_looped for tile in plan.tiles):
+        loops = _Loops(plan, [tile for tile in plan.tiles if tile.is_looped == is_looped])
+        function = Function(f"{name}_looped" if is_looped else name, loops.tilings())
+        functions.append((function, loops.emit()))
+    return functions
+
+
+def overhangs(axis: Axis, lengths: Sequence[int]) -> bool:
+    return any(sizes.exact_quotient(axis.extent, length) is None for length in lengths)
+
+
+def blocks_text(axis: Axis, length: int) -> str:
+    """Python for the number of blocks along an axis."""
+    return sizes.text(sizes.rounded_up_quotient(axis.extent, length))
+
+
+class _Loops:
+    def __init__(self, plan: Plan, tiles: Sequence[Tile]) -> None:
+        self.plan, self.nest, self.tiles = plan, plan.nest, tiles
+        self.row, self.column = plan.row, plan.column
+        self.code = Expressions()
+        named = ((self.row, "ROWS"), (self.column, "COLUMNS"))
+        self.lengths = {axis: length for axis, length in named if axis.extent != 1}  # the tile's dimensions
+        self.axes = list(self.lengths)
+        self.shape = f"[{', '.join(self.lengths.values())}]"
+        self.is_flat = len(self.axes) < 2
+        self.is_looped = tiles[0].is_looped and self.column in self.axes
+
+    def tilings(self) -> tuple[Tiling, ...]:
+        return tuple(
+            Tiling(
+                tuple((name, self._length(tile, axis)) for axis, name in self.lengths.items()),
+                " * ".join(blocks_text(axis, self._length(tile, axis)) for axis in self.nest.outer),
+                tile.warps,
+                condition=tile.condition,
+            )
+            for tile in self.tiles
+        )
+
+    def emit(self) -> list[str]:
+        code, nest = self.code, self.nest
+        parallel = [axis for axis in self.axes if axis in nest.outer]
+        blocks = ["tl.program_id(0)"] * len(parallel)
+        if len(parallel) == 2:
+            code.line(f"across = ceil_div({sizes.text(self.column.extent)}, COLUMNS)")
+            blocks = [f"{blocks[0]} // across", f"{blocks[1]} % across"]
+        for axis, block in zip(parallel, blocks, strict=True):
+            self._bind(axis, block)
+        if nest.inner and not self.is_looped:
+            self._bind(self.column, "0")
+        for sweep in sweeps(nest):
+            self._sweep(sweep)
+        read = {load.buffer for load in nest.loads}
+        if nest.inner and any(store.buffer in read for store in nest.row_stores):
+            for store in nest.row_stores:
+                code.value(store.value)
+            code.line("tl.debug_barrier()  # every thread of a row reads what one of them overwrites")
+        code.store(nest.row_stores, parallel, self._row_shape(), atomic=not self.plan.is_ordered)
+        return code.lines
+
+    def _sweep(self, sweep: Sweep) -> None:
+        """Values are computed again in each looped sweep: their inputs are likely still in cache."""
+        code = self.code
+        roots = [each.body for each in sweep.reductions]
+        roots += [operand for store in sweep.stores for operand in store.operands]
+        scans = [each for each in walk(roots, code.known) if isinstance(each, Scan)]
+        states: dict[Reduce | Scan, str] = {}
+        if self.is_looped:
+            for reduction in sweep.reductions:
+                states[reduction] = code.declare("partial", constant_text(_identity(reduction), self.shape))
+            for scan in scans:
+                states[scan] = code.declare("carry", constant_text(_identity(scan), self._row_shape()))
+        with code.loop([self.column], "COLUMNS", roots) if self.is_looped else nullcontext():
+            if self.is_looped:
+                self._bind(self.column, "step")
+            for scan in scans:
+                code.known[scan] = self._scanned(scan, states.get(scan))
+            for reduction in sweep.reductions:
+                terms = self._terms(reduction)
+                if self.is_looped:
+                    code.line(f"{states[reduction]} = fl.{reduction.combiner}({states[reduction]}, {terms})")
+                else:
+                    states[reduction] = terms
+            code.store(sweep.stores, self.axes, self.shape, atomic=not self.plan.is_ordered)
+            if self.plan.is_ordered and sweep.stores:
+                code.line("tl.debug_barrier()  # the next step may touch the same elements")
+        for reduction in sweep.reductions:
+            code.known[reduction] = code.declare("total", self._reduced(states[reduction], reduction))
+
+    def _terms(self, reduction: Reduce) -> str:
+        terms = self.code.filled(reduction.body, self.axes, self.shape)
+        if live := self.code.live([self.column]):
+            return f"tl.where({live}, {terms}, {self.code.value(_identity(reduction))})"
+        return terms
+
+    def _reduced(self, terms: str, aggregate: Reduce | Scan) -> str:
+        if self.column not in self.axes:
+            return terms
+        keeps = "" if self.is_flat else ", keep_dims=True"
+        return f"tl.reduce({terms}, {len(self.axes) - 1}, fl.{aggregate.combiner}{keeps})"
+
+    def _scanned(self, scan: Scan, carry: str | None) -> str:
+        """Elements past the end of a row come last, so they reach no others."""
+        code, combine = self.code, f"fl.{scan.combiner}"
+        running = code.filled(scan.body, self.axes, self.shape)
+        if self.column in self.axes:
+            running = f"tl.associative_scan({running}, {len(self.axes) - 1}, {combine})"
+        running = code.declare("running", f"{combine}({carry}, {running})" if carry else running)
+        if carry:
+            is_last = f"{self.column.name} % COLUMNS == COLUMNS - 1"
+            last = f"tl.where({is_last}, {running}, {code.value(_identity(scan))})"
+            code.line(f"{carry} = {self._reduced(last, scan)}")
+        return running
+
+    def _bind(self, axis: Axis, block: str) -> None:
+        if axis in self.axes:
+            orientation = "" if self.is_flat else "[:, None]" if axis is self.row else "[None, :]"
+            lengths = [self._length(tile, axis) for tile in self.tiles]
+            self.code.bind(axis, block, self.lengths[axis], orientation, overhangs=overhangs(axis, lengths))
+
+    def _length(self, tile: Tile, axis: Axis) -> int:
+        return tile.rows if axis is self.row else tile.columns
+
+    def _row_shape(self) -> str:
+        """The shape of what has one element for each point of the outer axes."""
+        if not self.nest.inner or self.column not in self.axes:
+            return self.shape
+        return "[]" if self.is_flat else "[ROWS, 1]"
+
+
+def _identity(aggregate: Reduce | Scan) -> Const:
+    return const(identity(aggregate.combiner, aggregate.dtype), aggregate.dtype)

@@ -1,0 +1,135 @@
+"""A nest with contractions as a loop around `tl.dot`. Operands and epilogue are ordinary expressions."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fuseline.codegen.triton.expressions import HALVES, Expressions, type_text
+from fuseline.codegen.triton.loops import blocks_text, overhangs
+from fuseline.codegen.triton.plans import fitted
+from fuseline.ir import sizes
+from fuseline.ir.index import Axis, unravel, volume
+from fuseline.ir.kernels import Nest
+from fuseline.ir.rewrite import at
+from fuseline.ir.values import Contract, Load, Op, Value, const
+from fuseline.runtime.triton.program import Function, Tiling
+
+# Rows, columns, and bytes along the depth; from the best for large products to the best for small.
+SHAPES = ((128, 256, 128), (128, 128, 128), (64, 128, 128), (64, 64, 128), (32, 32, 256))
+SMALLEST_SIDE = 16  # that tl.dot takes
+ACCUMULATOR_BYTES = 128 << 10  # half of a multiprocessor's registers
+STAGED_BYTES = 160 << 10  # of shared memory; a GPU with less makes do with the smaller tiles
+FEWEST_PROGRAMS, MOST_CANDIDATES = 64, 3
+
+
+@dataclass(frozen=True)
+class _Tile:
+    rows: int
+    columns: int
+    depth: int
+
+
+def operands(contract: Contract) -> tuple[Value, Value]:
+    """Both sides, in half precision if they were only widened from it: their products are exact anyway."""
+    sides = (contract.left, contract.right)
+    left, right = (each.args[0] if isinstance(each, Op) and each.name == "cast" else each for each in sides)
+    is_half = contract.dtype == torch.float32 and left.dtype == right.dtype and left.dtype in HALVES
+    return (left, right) if is_half else sides
+
+
+def emit_matmul(name: str, nest: Nest) -> tuple[Function, list[str]]:
+    *batch, row, column = nest.outer
+    (depth,) = nest.inner
+    tiles = _tiles(nest)
+    code = Expressions()
+    counts = f"ceil_div({sizes.text(row.extent)}, ROWS), ceil_div({sizes.text(column.extent)}, COLUMNS)"
+    code.line(f"batch, row, column = fl.tile_of(tl.program_id(0).to(INDEX), {counts})")
+    digits = unravel(Axis("batch", volume(batch)).index, (axis.extent for axis in batch))
+    for axis, digit in zip(batch, digits, strict=True):
+        if axis.extent != 1:
+            code.line(f"{axis.name} = {code.index(digit)}")
+    code.bind(row, "row", "ROWS", "[:, None]", overhangs=overhangs(row, [each.rows for each in tiles]))
+    code.bind(
+        column,
+        "column",
+        "COLUMNS",
+        "[None, :]",
+        overhangs=overhangs(column, [each.columns for each in tiles]),
+    )
+
+    # The depth runs across the left operand's tile, but down the right one's.
+    down = Axis(f"{depth.name}_down", depth.extent)
+    pairs = [(left, at(right, [depth], [down.index])) for left, right in map(operands, nest.contracts)]
+    dtype = type_text(nest.contracts[0].dtype)
+    products = [code.declare("product", f"tl.zeros([ROWS, COLUMNS], {dtype})") for _ in pairs]
+    with code.loop([depth, down], "DEPTH", [side for pair in pairs for side in pair]):
+        is_ragged = overhangs(depth, [each.depth for each in tiles])
+        code.bind(depth, "step", "DEPTH", "[None, :]", overhangs=is_ragged)
+        code.bind(down, "step", "DEPTH", "[:, None]", overhangs=is_ragged)
+        lefts = {left: _operand(code, left, row, depth, "[ROWS, DEPTH]") for left in dict(pairs)}
+        rights = {
+            right: _operand(code, right, column, down, "[DEPTH, COLUMNS]")
+            for right in dict.fromkeys(right for _, right in pairs)
+        }
+        for product, (left, right) in zip(products, pairs, strict=True):
+            precision = "input_precision=PRECISION, " if left.dtype == torch.float32 else ""
+            code.line(
+                f"{product} = tl.dot({lefts[left]}, {rights[right]}, {product}, {precision}out_dtype={dtype})"
+            )
+    code.known.update(zip(nest.contracts, products, strict=True))
+    code.store(nest.stores, [row, column], "[ROWS, COLUMNS]", atomic=False)
+    has_precision = any(left.dtype == torch.float32 for left, _ in pairs)
+    return Function(name, tuple(_tiling(nest, tile) for tile in tiles), has_precision), code.lines
+
+
+def _operand(code: Expressions, value: Value, side: Axis, depth: Axis, shape: str) -> str:
+    """A tile that is zero past the end of the depth. A plain load goes straight to shared memory."""
+    if isinstance(value, Load) and value.axes.issuperset((side, depth)):
+        return code.load(value, padding=", other=0.0")
+    tile = code.filled(value, (side, depth), shape)
+    if live := code.live([depth]):
+        return code.declare("padded", f"tl.where({live}, {tile}, {code.value(const(0, value.dtype))})")
+    return tile
+
+
+def _tiles(nest: Nest) -> list[_Tile]:
+    """The candidates for tuning, the likeliest first."""
+    *batch, row, column = nest.outer
+    itemsize = _itemsize(nest)
+    # Without tensor cores a thread holds its operands too, and long unrolled tiles build slowly.
+    room = ACCUMULATOR_BYTES // (1 if itemsize == 2 else 2)
+    tiles: dict[_Tile, None] = {}
+    for rows, columns, depth_bytes in SHAPES:
+        wanted = zip((rows, columns, depth_bytes // itemsize), (row, column, *nest.inner), strict=True)
+        tile = _Tile(*(max(fitted(length, axis.extent), SMALLEST_SIDE) for length, axis in wanted))
+        if _accumulator_bytes(nest, tile) <= room:
+            tiles[tile] = None
+    *larger, smallest = tiles
+    count = volume(nest.outer)
+    if not isinstance(count, int):  # sizes may be anything, so the candidates are far apart
+        return [*larger[::-2][::-1], smallest]
+
+    def programs(tile: _Tile) -> int:
+        return volume(batch) * -(-row.extent // tile.rows) * -(-column.extent // tile.columns)
+
+    return [*(tile for tile in larger if programs(tile) >= FEWEST_PROGRAMS), smallest][:MOST_CANDIDATES]
+
+
+def _tiling(nest: Nest, tile: _Tile) -> Tiling:
+    *batch, row, column = nest.outer
+    lefts, rights = (len(set(side)) for side in zip(*map(operands, nest.contracts), strict=True))
+    stage_bytes = (lefts * tile.rows + rights * tile.columns) * tile.depth * _itemsize(nest)
+    return Tiling(
+        (("ROWS", tile.rows), ("COLUMNS", tile.columns), ("DEPTH", tile.depth)),
+        f"{sizes.text(volume(batch))} * {blocks_text(row, tile.rows)} * {blocks_text(column, tile.columns)}",
+        warps=8 if _accumulator_bytes(nest, tile) >= ACCUMULATOR_BYTES // 2 else 4,
+        stages=min(max(STAGED_BYTES // stage_bytes, 2), 4),
+    )
+
+
+def _itemsize(nest: Nest) -> int:
+    return max(operands(each)[0].dtype.itemsize for each in nest.contracts)
+
+
+def _accumulator_bytes(nest: Nest, tile: _Tile) -> int:
+    return tile.rows * tile.columns * sum(each.dtype.itemsize for each in nest.contracts)

@@ -1,0 +1,139 @@
+"""How a nest without contractions is cut into tiles.
+
+Its axes are flattened into at most two, the row `i` and the column `j`. With aggregates, the columns
+are the inner axes, and one program takes all of a row's: at once if they fit, else a block at a time.
+Without them every point is independent, and there are rows only to make a transposition coalesce.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fuseline.codegen.triton.expressions import HALVES
+from fuseline.ir import sizes
+from fuseline.ir.index import Axis, Index, unravel, volume
+from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.scalar_ops import NUMBERS
+from fuseline.ir.sizes import Size, estimate
+from fuseline.ir.sweeps import sweeps
+from fuseline.ir.values import Aggregate
+
+# In elements. A tile of 1024 gives each thread of 4 warps one 16-byte access in half precision.
+TILE, LARGE_TILE, TRANSPOSED_SIDE = 1024, 4096, 64
+LARGEST_HELD_TILE = 16384  # what a program keeps in registers between sweeps
+SHORTEST_BLOCK = 16  # across unit strides: a 32-byte sector of half-precision elements
+ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
+LONGEST_NEAR_STRIDE = 4
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    is_looped: bool = False
+    condition: str = "True"  # Python over the symbols
+
+    @property
+    def warps(self) -> int:
+        elements = self.rows * self.columns
+        return 16 if elements > LARGE_TILE else min(max(elements // 256, 1), 8)
+
+
+@dataclass(frozen=True)
+class Plan:
+    nest: Nest  # over `row` and `column`, which is an outer axis if it is parallel
+    row: Axis
+    column: Axis
+    tiles: tuple[Tile, ...]  # for any sizes, the condition of exactly one holds
+    is_ordered: bool  # whether stores that may meet are made one by one, instead of atomically
+
+
+def plan(nest: Nest, deterministic: bool) -> Plan:
+    scatters = [each for each in nest.stores if each.combiner or each.address.indirects]
+    is_ordered = any(deterministic or not _has_atomic(each) for each in scatters)
+    has_aggregates = any(isinstance(value, Aggregate) for value in nest.values)
+    if not has_aggregates and not (nest.inner and (nest.row_stores or is_ordered)):
+        return _pointwise(nest, is_ordered)
+    row, column, moves = _flattened(nest.outer, nest.inner)
+    if is_ordered:
+        tiles: tuple[Tile, ...] = (Tile(fitted(TRANSPOSED_SIDE, row.extent), 1, is_looped=True),)
+    else:
+        nearest = [_nearest_axis(each) for each in _streamed(nest)]
+        is_across = sum(each in nest.outer for each in nearest) > sum(each in nest.inner for each in nearest)
+        tiles = _row_tiles(row, column, is_across, is_reread=len(sweeps(nest)) > 1)
+    return Plan(nest.rewritten((row,), (column,), moves), row, column, tiles, is_ordered)
+
+
+def fitted(length: int, extent: Size) -> int:
+    """A block's length, cut down to the least power of two that covers the extent."""
+    return min(length, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else length
+
+
+def _pointwise(nest: Nest, is_ordered: bool) -> Plan:
+    nearest = [axis for axis in map(_nearest_axis, _streamed(nest)) if axis]
+    # A scatter's inner axes keep their order, before or after the others.
+    is_outer_nearer = any(axis in nest.outer for axis in nearest)
+    axes = nest.inner + nest.outer if is_outer_nearer else nest.outer + nest.inner
+    cut = min((axes.index(axis) + 1 for axis in nearest if axis is not axes[-1]), default=0)
+    row, column, moves = _flattened(axes[:cut], axes[cut:])
+    if cut:
+        columns = fitted(LARGE_TILE // fitted(TRANSPOSED_SIDE, row.extent), column.extent)
+        tile = Tile(fitted(LARGE_TILE // columns, row.extent), columns)
+    else:
+        tile = Tile(1, fitted(TILE, column.extent))
+    flat = Nest(axes, (), (), nest.stores).rewritten((row, column), (), moves)
+    return Plan(flat, row, column, (tile,), is_ordered)
+
+
+def _row_tiles(row: Axis, column: Axis, is_across: bool, is_reread: bool) -> tuple[Tile, ...]:
+    """`is_across` says that neighbours in memory are in different rows, as in a sum over columns."""
+    plenty = max(estimate(row.extent) // ENOUGH_PROGRAMS, 1)
+    most_rows = 1 << (plenty.bit_length() - 1)  # with more, there would be too few programs
+    least_rows = fitted(min(max(most_rows, SHORTEST_BLOCK), TRANSPOSED_SIDE) if is_across else 1, row.extent)
+    longest = (LARGEST_HELD_TILE if is_reread else LARGE_TILE) // least_rows
+
+    def whole(columns: int, condition: str = "True") -> Tile:
+        rows = min(TILE // columns, max(most_rows, 32 // columns))
+        return Tile(fitted(max(rows, least_rows), row.extent), columns, False, condition)
+
+    if isinstance(column.extent, int):
+        if column.extent <= longest:
+            return (whole(fitted(longest, column.extent)),)
+        return (Tile(least_rows, LARGE_TILE // least_rows, True),)
+    length = sizes.text(column.extent)
+    ladder = [1 << bits for bits in range(SHORTEST_BLOCK.bit_length(), longest.bit_length())]
+    return (
+        whole(SHORTEST_BLOCK, f"{length} <= {SHORTEST_BLOCK}"),
+        *(whole(columns, f"{columns // 2} < {length} <= {columns}") for columns in ladder),
+        Tile(least_rows, LARGE_TILE // least_rows, True, f"{longest} < {length}"),
+    )
+
+
+def _flattened(rows: Sequence[Axis], columns: Sequence[Axis]) -> tuple[Axis, Axis, dict[Axis, Index]]:
+    row, column = Axis("i", volume(rows)), Axis("j", volume(columns))
+    moves: dict[Axis, Index] = {}
+    for axes, flat in ((rows, row), (columns, column)):
+        moves |= zip(axes, unravel(flat.index, (axis.extent for axis in axes)), strict=True)
+    return row, column, moves
+
+
+def _streamed(nest: Nest) -> list[Index]:
+    """The addresses that make most of the traffic: not those of a bias or a scale."""
+    addresses = [each.address for each in nest.stores] + [each.address for each in nest.loads]
+    most = max(estimate(volume(each.axes)) for each in addresses)
+    return [each for each in addresses if estimate(volume(each.axes)) * 2 > most]
+
+
+def _nearest_axis(address: Index) -> Axis | None:
+    """The axis along which an access touches neighbouring elements, if any."""
+    strides = {atom: abs(estimate(factor)) for atom, factor in address.terms if isinstance(atom, Axis)}
+    near = (axis for axis, stride in strides.items() if stride <= LONGEST_NEAR_STRIDE)
+    return min(near, key=strides.__getitem__, default=None)
+
+
+def _has_atomic(store: Store) -> bool:
+    dtype: torch.dtype = store.buffer.dtype
+    if store.combiner == "add":
+        return dtype in NUMBERS or dtype in HALVES
+    return store.combiner is None or (store.combiner != "mul" and dtype in NUMBERS)

@@ -1,0 +1,88 @@
+"""Generated source to Triton's functions, and those to GPU binaries. Triton keeps the binaries on disk."""
+
+import hashlib
+import linecache
+import logging
+import threading
+import time
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+log = logging.getLogger("fuseline.timing")
+
+# The interpreter replaces parts of triton.language while it runs.
+LANGUAGE_LOCK = threading.RLock()
+
+_OPTIONS = {
+    "enable_fp_fusion": False,  # it would fuse a multiply and an add that eager rounds apart
+    "enable_reflect_ftz": False,  # eager keeps subnormal numbers
+    "debug": True,  # or assertions are dropped
+    "sanitize_overflow": False,  # integers wrap
+}
+_TYPE_NAMES = {
+    **{torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"},
+    **{torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8"},
+    **{torch.uint8: "u8", torch.bool: "u1"},
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A function with all that is fixed when it is built."""
+
+    source: str
+    name: str
+    dtypes: tuple[torch.dtype, ...]  # of the pointers
+    multiples_of_16: tuple[bool, ...]  # for each address, then each size: these allow 16-byte accesses
+    blocks: tuple[tuple[str, int], ...]
+    warps: int
+    stages: int
+    is_wide: bool  # whether indices take 64 bits
+    precision: str | None  # of float32 matrix products
+
+    @property
+    def function(self) -> Any:
+        return _definitions(self.source)[self.name]
+
+    @property
+    def types(self) -> list[str]:
+        """Those of the arguments that a launch gives."""
+        sizes = ["i64" if self.is_wide else "i32"] * (len(self.multiples_of_16) - len(self.dtypes))
+        return [f"*{_TYPE_NAMES[dtype]}" for dtype in self.dtypes] + sizes
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The remaining arguments, in order."""
+        constants = {**dict(self.blocks), "INDEX": tl.int64 if self.is_wide else tl.int32}
+        return constants | ({"PRECISION": self.precision} if self.precision else {})
+
+
+def build(variant: Variant, target: GPUTarget) -> CompiledKernel:
+    """Needs no GPU."""
+    start = time.perf_counter()
+    with LANGUAGE_LOCK:
+        function, constants = variant.function, variant.constants
+        types = variant.types + ["constexpr"] * len(constants)
+        hints = {(at,): [["tt.divisibility", 16]] for at, each in enumerate(variant.multiples_of_16) if each}
+        source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), constants, hints)
+        options = {**_OPTIONS, "num_warps": variant.warps, "num_stages": variant.stages}
+        binary = triton.compile(source, target=target, options=options)
+    log.info("built %s in %.2f s", variant.name, time.perf_counter() - start)
+    return binary
+
+
+@cache
+def _definitions(source: str) -> dict[str, Any]:
+    name = f"fuseline_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    # Triton reads a function's text through `inspect`, which looks here before it looks for a file.
+    linecache.cache[f"<{name}>"] = (len(source), None, source.splitlines(keepends=True), f"<{name}>")
+    definitions: dict[str, Any] = {"__name__": name}
+    exec(compile(source, f"<{name}>", "exec"), definitions)
+    return definitions
