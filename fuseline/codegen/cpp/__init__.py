@@ -1,5 +1,5 @@
 """The C++ back end."""
 
-from fuseline.codegen.cpp.source import HEADERS, RUNNER, Source, annotated, emit, gemm_library
+from fuseline.codegen.cpp.source import HEADERS, RUNNER, Source, emit, gemm_library
 
-__all__ = ["HEADERS", "RUNNER", "Source", "annotated", "emit", "gemm_library"]
+__all__ = ["HEADERS", "RUNNER", "Source", "emit", "gemm_library"]

@@ -4,7 +4,6 @@ Its arguments are an array of 64-bit words: the parameters' addresses, the symbo
 last the address of the phase's library function.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +13,6 @@ from fuseline.codegen.cpp.lanes import choose_lanes
 from fuseline.codegen.cpp.loops import Loops
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir.kernels import Body
-from fuseline.ir.origin import Origin
 from fuseline.ir.sizes import Size
 
 HEADERS = Path(__file__).with_name("include")
@@ -60,13 +58,3 @@ def emit(body: Body, vector_bytes: int) -> Source:
             libraries.append(None)
             scratch_bytes.append(loops.scratch_bytes)
     return Source("\n".join(lines), functions, tuple(libraries), tuple(scratch_bytes))
-
-
-def annotated(source: Source, name: str, origins: Sequence[Origin]) -> str:
-    """The text for users to read. The heading is not compiled, so that equal kernels still build once."""
-    heading = [name, *dict.fromkeys(f"  {origin.op}  {origin.line}".rstrip() for origin in origins)]
-    # A line break or a backslash in a file's name would end the comment, or extend it.
-    return (
-        "".join(f"// {line.encode('unicode_escape').decode().rstrip(chr(92))}\n" for line in heading)
-        + source.text
-    )
