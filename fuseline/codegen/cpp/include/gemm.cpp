@@ -1,9 +1,8 @@
-// The GEMM driver, built once for each element type (-DFL_ELEMENT=f32). See gemm.h for its contract.
+// The GEMM driver, built once for each element type, FL_ELEMENT. See gemm.h for its contract.
 //
 // One operand is cut into *panels*, a few vectors wide, of which a block stays in L2. The other is read as
 // *strands*, runs along k that are broadcast from where they lie while the next ones are prefetched.
 
-#pragma GCC visibility push(hidden)  // builds for other types have the same names, and share the process
 #include "gemm_copy.h"
 #include "gemm_plan.h"
 
@@ -192,8 +191,7 @@ struct Task {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default")))
-void fuseline_gemm(const Gemm<T>& gemm, const i64* args, const Team& team) {
+FL_EXPORT void fuseline_gemm(const Gemm<T>& gemm, const i64* args, const Team& team) {
   if (gemm.batches <= 0 || gemm.rows <= 0 || gemm.columns <= 0) return;
   Side left(gemm, true), right(gemm, false);
   Plan by_rows(gemm, left, right, true), by_columns(gemm, right, left, false);

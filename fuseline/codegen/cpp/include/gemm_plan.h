@@ -3,7 +3,7 @@
 #include "gemm.h"
 #include "gemm_tile.h"
 
-extern "C" __attribute__((visibility("default"))) long sysconf(int name) noexcept;
+extern "C" long sysconf(int name) noexcept;
 
 namespace fl::gemm {
 
@@ -90,7 +90,8 @@ struct Plan {
       const MicroKernel& narrow = narrow_kernel(width % PANEL);
       vectors += f32(narrow.vectors) / narrow.fold, shuffles += narrow.fold > 1 ? 3 * VECTORS : 0;
     }
-    f32 per_strand = vectors / 2 + shuffles / greater(gemm.depth, 1);
+    f32 tile_ends = 6 * vectors / depth_block;  // sums go through memory after each block of depth
+    f32 per_strand = vectors / 2 + tile_ends + shuffles / greater(gemm.depth, 1);
     f32 arithmetic = per_strand * round_up(height, 2) * gemm.product_count;
     f32 packing = vectors * panels.distinct * ((panels.along_outer ? 6 : 24) + (panels.in_memory ? 0 : 8));
     f32 passes = width > width_limit ? quotient_up(width, width_limit) : 1;
