@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.tracing import fake_mode_of, trace
 from fuseline.lowering import has_rule
+from fuseline.lowering.graph import DEVICE_TYPES
 
 aten = torch.ops.aten
 
@@ -71,7 +72,7 @@ def _is_candidate(node: Node) -> bool:
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether rules apply to the tensor: otherwise each part would run in PyTorch on its own."""
-    return tensor.device.type == "cpu" and tensor.layout == torch.strided and not tensor.is_complex()
+    return tensor.device.type in DEVICE_TYPES and tensor.layout == torch.strided and not tensor.is_complex()
 
 
 def _describe(node: Node) -> Any:

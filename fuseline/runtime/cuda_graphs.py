@@ -54,7 +54,7 @@ class _Recording:
         self.flat_copies = {at: _flat(each) for at, each in self.copies.items()}
 
         # Results that share memory, with each other or with an input, must still do so when copied out.
-        sources = {_memory(each): (at, each.storage_offset()) for at, each in enumerate(recorded)}
+        sources = {_memory(each): (at, int(each.storage_offset())) for at, each in enumerate(recorded)}
         self.bases: list[torch.Tensor] = []
         self.results: list[Any] = []
         for result in results:
@@ -64,7 +64,7 @@ class _Recording:
                     elements = result.untyped_storage().nbytes() // result.itemsize
                     self.bases.append(result.as_strided((elements,), (1,), 0))
                 source, start = sources[_memory(result)]
-                result = _View(source, result.shape, result.stride(), result.storage_offset() - start)
+                result = _View(source, result.shape, result.stride(), int(result.storage_offset()) - start)
             self.results.append(result)
 
     def fits(self, addresses: Sequence[int | None]) -> bool:

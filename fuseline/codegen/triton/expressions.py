@@ -7,10 +7,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import Atom, Axis, Index, Indirect, Quotient
 from fuseline.ir.kernels import Store
 from fuseline.ir.printer import sum_text
@@ -38,9 +40,10 @@ class Expressions:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.known: dict[Value | Atom, str] = {}
+        self.known: dict[Any, str] = {}  # the names of values and of atoms
         self._masks: dict[Axis, str] = {}  # of the axes whose last block overhangs
         self._names: Counter[str] = Counter()
+        self._read: set[Buffer] = set()
         self._indent = ""
 
     def line(self, text: str) -> None:
@@ -74,7 +77,7 @@ class Expressions:
     def live(self, axes: Iterable[Axis], guard: Sequence[Index] = ()) -> str | None:
         """Which elements of the tile exist, if not all."""
         tests = sorted(self._masks[axis] for axis in axes if axis in self._masks)
-        return " & ".join(tests + [f"({self.index(each)} >= 0)" for each in guard]) or None
+        return " & ".join(tests + [f"({self._test(each)})" for each in guard]) or None
 
     def value(self, root: Value) -> str:
         for value in walk([root], self.known):
@@ -91,6 +94,7 @@ class Expressions:
         return sum_text(index, self._atom)
 
     def load(self, load: Load, padding: str = "") -> str:
+        self._read.add(load.buffer)
         live = self.live(load.axes, load.guard)
         pointer = self._pointer(load.buffer.name, load.address)
         if live and not load.address.axes.issuperset(load.axes):  # a guard varies where the address does not
@@ -101,6 +105,8 @@ class Expressions:
         """Writes at each point of these axes. All is computed first: a store may overwrite what is read."""
         values = [self.value(store.value) for store in stores]
         pointers = [self._pointer(store.buffer.name, store.address) for store in stores]
+        if any(store.buffer in self._read for store in stores):
+            self.line("tl.debug_barrier()  # several threads may read what one of them overwrites")
         live = self.live(axes)
         mask = f", {live}" if live else ""
         for store, value, pointer in zip(stores, values, pointers, strict=True):
@@ -116,6 +122,13 @@ class Expressions:
                 value = f"fl.{store.combiner}({old}, {value}).to({type_text(dtype)})"
             self.line(f"tl.store({pointer}, {value}{mask})")
 
+    def _test(self, index: Index) -> str:
+        """That it is at least zero. Only if the left side rises does Triton see that neighbours agree."""
+        varying = index - index.offset
+        if varying.terms and all(sizes.at_most(factor, 0) for _, factor in varying.terms):
+            return f"{self.index(varying * -1)} < {sizes.text(sizes.normal(index.offset + 1))}"
+        return f"{self.index(index)} >= 0"
+
     def _pointer(self, name: str, address: Index) -> str:
         offset = self.index(address)
         return f"{name} + {offset if offset.isidentifier() or offset.isdigit() else f'({offset})'}"
@@ -126,10 +139,9 @@ class Expressions:
         if isinstance(value, Load):
             return self.load(value)
         if isinstance(value, IndexValue):
-            index = self.index(value.index)
             if value.dtype == torch.bool:
-                return self.declare("inside", f"{index} >= 0")
-            return self.declare("position", f"tl.cast({index}, {type_text(value.dtype)})")
+                return self.declare("inside", self._test(value.index))
+            return self.declare("position", f"tl.cast({self.index(value.index)}, {type_text(value.dtype)})")
         assert isinstance(value, Op)
         if value.name == "after":
             return self.value(value.args[-1])

@@ -1,6 +1,6 @@
 """What generated kernels call as `fl`: the IR's operations that Triton has no one name for."""
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 import triton
 import triton.language as tl
 

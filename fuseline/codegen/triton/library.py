@@ -33,7 +33,7 @@ def library_calls(
         return Product(
             _matrix(known.index(left.buffer), left.address, (*batch, row, *nest.inner)),
             _matrix(known.index(right.buffer), right.address, (*batch, *nest.inner, column)),
-            addend and _matrix(known.index(addend.buffer), addend.address, nest.outer),
+            _matrix(known.index(addend.buffer), addend.address, nest.outer) if addend else None,
             _matrix(known.index(result), address, nest.outer),
         )
 
@@ -68,7 +68,7 @@ def _whole_stores(nest: Nest) -> list[tuple[Contract, Load | None]]:
     for store in nest.stores:
         value, addend = _uncast(store.value), None
         if isinstance(value, Op) and value.name == "add":
-            value, addend = value.args[0], _uncast(value.args[1])
+            value, addend = value.operands[0], _uncast(value.operands[1])
         dtype, address = store.buffer.dtype, store.address
         layout = tuple(axis.extent for axis in nest.outer), tuple(map(address.coefficient, nest.outer))
         if not (
@@ -107,5 +107,8 @@ def _is_matrix(value: Value) -> bool:
 
 def _matrix(parameter: int, address: Index, axes: Sequence[Axis]) -> Matrix:
     shape = ", ".join(sizes.text(axis.extent) for axis in axes)
-    strides = ", ".join(sizes.text(1 if axis.extent == 1 else address.coefficient(axis)) for axis in axes)
+    strides = ", ".join(
+        sizes.text(volume(axes[at + 1 :]) if axis.extent == 1 else address.coefficient(axis))
+        for at, axis in enumerate(axes)
+    )
     return Matrix(parameter, f"({shape}), ({strides}), {sizes.text(address.offset)}")

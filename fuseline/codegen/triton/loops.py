@@ -69,11 +69,6 @@ class _Loops:
             self._bind(self.column, "0")
         for sweep in sweeps(nest):
             self._sweep(sweep)
-        read = {load.buffer for load in nest.loads}
-        if nest.inner and any(store.buffer in read for store in nest.row_stores):
-            for store in nest.row_stores:
-                code.value(store.value)
-            code.line("tl.debug_barrier()  # every thread of a row reads what one of them overwrites")
         code.store(nest.row_stores, parallel, self._row_shape(), atomic=not self.plan.is_ordered)
         return code.lines
 

@@ -2,13 +2,11 @@
 
 Its axes are flattened into at most two, the row `i` and the column `j`. With aggregates, the columns
 are the inner axes, and one program takes all of a row's: at once if they fit, else a block at a time.
-Without them every point is independent, and there are rows only to make a transposition coalesce.
+Without them every point is independent, and rows only serve a transposition or a broadcast.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import torch
 
 from fuseline.codegen.triton.expressions import HALVES
 from fuseline.ir import sizes
@@ -17,7 +15,7 @@ from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.scalar_ops import NUMBERS
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.sweeps import sweeps
-from fuseline.ir.values import Aggregate
+from fuseline.ir.values import Aggregate, Load
 
 # In elements. A tile of 1024 gives each thread of 4 warps one 16-byte access in half precision.
 TILE, LARGE_TILE, TRANSPOSED_SIDE = 1024, 4096, 64
@@ -51,6 +49,7 @@ class Plan:
 
 def plan(nest: Nest, deterministic: bool) -> Plan:
     scatters = [each for each in nest.stores if each.combiner or each.address.indirects]
+    scatters += [each for each in nest.element_stores if not each.address.axes.issuperset(nest.inner)]
     is_ordered = any(deterministic or not _has_atomic(each) for each in scatters)
     has_aggregates = any(isinstance(value, Aggregate) for value in nest.values)
     if not has_aggregates and not (nest.inner and (nest.row_stores or is_ordered)):
@@ -76,14 +75,30 @@ def _pointwise(nest: Nest, is_ordered: bool) -> Plan:
     is_outer_nearer = any(axis in nest.outer for axis in nearest)
     axes = nest.inner + nest.outer if is_outer_nearer else nest.outer + nest.inner
     cut = min((axes.index(axis) + 1 for axis in nearest if axis is not axes[-1]), default=0)
-    row, column, moves = _flattened(axes[:cut], axes[cut:])
     if cut:
-        columns = fitted(LARGE_TILE // fitted(TRANSPOSED_SIDE, row.extent), column.extent)
-        tile = Tile(fitted(LARGE_TILE // columns, row.extent), columns)
+        size, longest = LARGE_TILE, LARGE_TILE // fitted(TRANSPOSED_SIDE, volume(axes[:cut]))
+    elif axes and (snug := _snug_block(axes[-1])) and any(_is_per_row(each, axes[-1]) for each in nest.loads):
+        size, longest, cut = TILE, snug, len(axes) - 1
     else:
-        tile = Tile(1, fitted(TILE, column.extent))
+        size, longest = TILE, TILE
+    row, column, moves = _flattened(axes[:cut], axes[cut:])
+    columns = fitted(longest, column.extent)
+    tile = Tile(fitted(size // columns, row.extent), columns)
     flat = Nest(axes, (), (), nest.stores).rewritten((row, column), (), moves)
     return Plan(flat, row, column, (tile,), is_ordered)
+
+
+def _is_per_row(load: Load, column: Axis) -> bool:
+    """Such as a channel's scale, or a token's id. In a flat tile, each element would redo its work."""
+    return bool(load.axes) and column not in load.axes
+
+
+def _snug_block(axis: Axis) -> int | None:
+    """The longest block that barely overhangs the axis, if rows of it start at multiples of 16 bytes."""
+    if not isinstance(axis.extent, int) or axis.extent % 8:
+        return None
+    lengths = (TILE >> halvings for halvings in range((TILE // SHORTEST_BLOCK).bit_length()))
+    return next((length for length in lengths if -axis.extent % length <= axis.extent // 8), None)
 
 
 def _row_tiles(row: Axis, column: Axis, is_across: bool, is_reread: bool) -> tuple[Tile, ...]:
@@ -133,7 +148,7 @@ def _nearest_axis(address: Index) -> Axis | None:
 
 
 def _has_atomic(store: Store) -> bool:
-    dtype: torch.dtype = store.buffer.dtype
+    dtype = store.buffer.dtype
     if store.combiner == "add":
         return dtype in NUMBERS or dtype in HALVES
     return store.combiner is None or (store.combiner != "mul" and dtype in NUMBERS)

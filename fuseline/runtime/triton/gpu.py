@@ -9,7 +9,9 @@ import torch
 import triton
 import triton.testing
 from triton.compiler import CompiledKernel
+from triton.runtime.errors import OutOfResources
 
+from fuseline.errors import Error
 from fuseline.runtime.triton.build import Variant, build
 from fuseline.runtime.triton.executor import Launch
 
@@ -31,8 +33,18 @@ class Gpu:
         return self._stream_of(self.index)
 
     def bind(self, variant: Variant, programs: int) -> Launch:
-        binary = _binary(variant, self.index)
-        run = binary.run  # loads it, which gives it its `function`
+        try:
+            binary = _binary(variant, self.index)
+            run = binary.run  # loads it, which gives it its `function`
+        except OutOfResources:
+            raise
+        except (
+            Exception
+        ) as error:  # earlier kernels have run, so it is too late to leave the graph to PyTorch
+            raise Error(
+                f"Triton cannot build or load {variant.name}: {error}\n"
+                "deny_ops runs chosen ops in PyTorch, and FUSELINE_DISABLE=1 everything."
+            ) from error
         # The launcher that Triton's JIT ends with, without the JIT's look at every argument or its hooks.
         setup = (binary.function, binary.packed_metadata, None, None, None)
         constants = tuple(variant.constants.values())

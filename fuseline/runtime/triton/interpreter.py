@@ -31,7 +31,7 @@ _COMBINERS: dict[str, np.ufunc] = {
     "maximum": np.maximum,
     "minimum": np.minimum,
 }
-_LIBDEVICE = {
+_LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     "nearbyint": torch.round,
     **{name: row.reference for name, row in SCALAR_OPS.items() if hasattr(libdevice, name)},
 }

@@ -63,7 +63,7 @@ class Site:
 
     def _library(self, library: Library) -> Step:
         count = len(self.phase.pointers)
-        products = [
+        products: list[list[Any]] = [
             [
                 each and self._view(each, count)
                 for each in (product.left, product.right, product.addend, product.result)
@@ -105,6 +105,6 @@ def _multiply(
 ) -> torch.Tensor:
     if addend is None:
         return (torch.mm if left.dim() == 2 else torch.bmm)(left, right, out=result)
-    if addend.dim() == 2 and addend.stride(0) == 0:
+    if addend.dim() == 2 and (addend.stride(0) == 0 or len(addend) == 1):
         addend = addend[0]  # cuBLAS adds a bias itself only if it is given as a vector
     return (torch.addmm if left.dim() == 2 else torch.baddbmm)(addend, left, right, out=result)
