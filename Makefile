@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-builds gpu lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -10,6 +10,15 @@ demo: $(INSTALLED)
 # For example: make test ARGS="-k softmax"
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# Builds every Triton kernel of the op and fusion tests for a GPU, where `test` builds a sample.
+test-builds: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 -k triton --builds=all $(ARGS)
+
+# The tests and the benchmark that need a GPU. Without a network: make gpu BIN=<folder of python> INSTALLED=
+gpu: $(INSTALLED)
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

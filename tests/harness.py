@@ -38,7 +38,7 @@ def twin(x):
     """A copy with the same strides and offset."""
     if not isinstance(x, torch.Tensor):
         return x
-    copy = torch.empty(0, dtype=x.dtype).set_(
+    copy = torch.empty(0, dtype=x.dtype, device=x.device).set_(
         x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride()
     )
     return copy.requires_grad_(x.requires_grad)
