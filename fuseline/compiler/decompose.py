@@ -77,7 +77,9 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
 
 def _describe(node: Node) -> Any:
     value = node.meta.get("val")
-    return (value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.dtype, value.device, value.shape, value.stride(), value.storage_offset()
 
 
 def _operands(node: Node) -> list[Node]:
@@ -112,9 +114,13 @@ def _trace_parts(node: Node) -> GraphModule | None:
 
 
 def _unshared(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
-    return value
+    """Keeps the offset: lowering places a view by how far its offset is from its operand's."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    memory = torch.empty(
+        value.untyped_storage().nbytes() // value.itemsize, dtype=value.dtype, device=value.device
+    )
+    return memory.as_strided(value.shape, value.stride(), value.storage_offset())
 
 
 def _agree(result: Any, expected: Any) -> bool:
@@ -128,7 +134,7 @@ def _compiles(node: Node) -> bool:
     if not isinstance(op, OpOverload):
         is_arithmetic = isinstance(node.meta.get("val"), _SYMBOLIC)
         return node.op != "call_function" or op is operator.getitem or is_arithmetic
-    # as_strided would depend on storage offsets, which the trace does not know.
+    # as_strided would depend on storage offsets, which may differ at run time.
     if op._schema.is_mutable or torch.Tag.data_dependent_output in op.tags or op is aten.as_strided.default:
         return False
     return has_rule(op) or isinstance(node.meta.get("val"), _SYMBOLIC)
