@@ -17,7 +17,7 @@ test-builds: $(INSTALLED)
 
 # The tests and the benchmark that need a GPU. Without a network: make gpu BIN=<folder of python> INSTALLED=
 gpu: $(INSTALLED)
-	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m pytest -n 8 -m gpu
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 lint: $(INSTALLED)

@@ -22,7 +22,7 @@ ARCHITECTURES = {
 }
 # One kernel in so many is built for each architecture, by the value of --builds.
 SHARES = {
-    "sample": {"sm_90": 2, "sm_80": 17, "gfx942": 19},
+    "sample": {"sm_90": 4, "sm_80": 17, "gfx942": 19},
     "all": {"sm_90": 1, "sm_80": 5, "gfx942": 7},
 }
 

@@ -112,29 +112,21 @@ class _Emitter:
             self.line(f"{buffer.name} = allocate({layout}, {self._argument(buffer.dtype)}{device})")
 
     def _triton_call(self, kernels: Sequence[Kernel]) -> None:
+        """Passes the addresses, the sizes, and the tensor that each address lies in."""
         blocks, workspace = self.schedule.storage.block_of, self.workspaces[kernels[0].device]
-        names = [name for kernel in kernels for name in kernel.arguments]
-        address_of = {
-            name: f"{workspace}_base + block{blocks[name]}" if name in blocks else f"{name}.data_ptr()"
-            for name in names
-        }
-        owners = {address_of[name]: workspace if name in blocks else name for name in names}
+
+        def address(name: str) -> str:
+            return f"{workspace}_base + block{blocks[name]}" if name in blocks else f"{name}.data_ptr()"
+
+        names = (name for kernel in kernels for name in kernel.arguments)
+        owners = {address(name): workspace if name in blocks else name for name in names}
         symbols = dict.fromkeys(name for kernel in kernels for name in kernel.body.symbols)
         slots = {each: at for at, each in enumerate([*owners, *symbols])}
-        run = [
-            (
-                kernel,
-                tuple(
-                    slots[each]
-                    for each in [*map(address_of.__getitem__, kernel.arguments), *kernel.body.symbols]
-                ),
-            )
-            for kernel in kernels
-        ]
-        groups = (
-            f"({''.join(f'{each}, ' for each in group).rstrip()})"
-            for group in (owners, symbols, owners.values())
-        )
+        run = []
+        for kernel in kernels:
+            arguments = [*map(address, kernel.arguments), *kernel.body.symbols]
+            run.append((kernel, tuple(slots[each] for each in arguments)))
+        groups = (f"({', '.join(group)},)" if group else "()" for group in (owners, symbols, owners.values()))
         self.line(f"# {', '.join(dict.fromkeys(kernel.name for kernel in kernels))!a}")
         self.line(f"triton{len(self.launcher.triton_runs)}({', '.join(groups)})")
         self.launcher.triton_runs.append(run)

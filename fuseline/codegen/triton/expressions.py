@@ -93,12 +93,14 @@ class Expressions:
     def index(self, index: Index) -> str:
         return sum_text(index, self._atom)
 
-    def load(self, load: Load, padding: str = "") -> str:
+    def load(self, load: Load, *, pads: bool = False) -> str:
+        """What is not read is zero if it `pads`, and under a guard, as it may yet be checked as an index."""
         self._read.add(load.buffer)
         live = self.live(load.axes, load.guard)
         pointer = self._pointer(load.buffer.name, load.address)
         if live and not load.address.axes.issuperset(load.axes):  # a guard varies where the address does not
             pointer = f"tl.broadcast({pointer}, {live})[0]"
+        padding = ", other=0" if pads or load.guard else ""
         return self.declare(load.buffer.name, f"tl.load({pointer}{f', {live}{padding}' if live else ''})")
 
     def store(self, stores: Sequence[Store], axes: Sequence[Axis], shape: str, *, atomic: bool) -> None:

@@ -85,7 +85,7 @@ def emit_matmul(name: str, nest: Nest) -> tuple[Function, list[str]]:
 def _operand(code: Expressions, value: Value, side: Axis, depth: Axis, shape: str) -> str:
     """A tile that is zero past the end of the depth. A plain load goes straight to shared memory."""
     if isinstance(value, Load) and value.axes.issuperset((side, depth)):
-        return code.load(value, padding=", other=0.0")
+        return code.load(value, pads=True)
     tile = code.filled(value, (side, depth), shape)
     if live := code.live([depth]):
         return code.declare("padded", f"tl.where({live}, {tile}, {code.value(const(0, value.dtype))})")

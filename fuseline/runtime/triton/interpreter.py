@@ -81,6 +81,7 @@ def _interpreted_language() -> Iterator[None]:
         scope.set_attr(tl, "device_assert", _assert)
         scope.set_attr(_builder, "options", replace(_builder.options, sanitize_overflow=False))
         scope.set_attr(_builder, "cast_impl", _cast)
+        scope.set_attr(_builder, "create_select", _select)
         scope.set_attr(_builder, "create_dot", _dot)
         scope.set_attr(_builder, "create_atomic_rmw", _atomic)
         for name, reference in _LIBDEVICE.items():
@@ -138,6 +139,12 @@ def _cast(source: TensorHandle, target: tl.dtype) -> TensorHandle:
         return InterpreterBuilder.cast_impl(_builder, source, target)
     rounded = torch.tensor(source.data, device="cpu").bfloat16()
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _select(condition: TensorHandle, then: TensorHandle, otherwise: TensorHandle) -> TensorHandle:
+    """Triton 3.6's atomic minimum selects between int64 and uint64, which NumPy would make floats."""
+    chosen = np.where(condition.data, then.data.astype(otherwise.data.dtype), otherwise.data)
+    return TensorHandle(chosen, otherwise.dtype.scalar)
 
 
 def _dot(left: TensorHandle, right: TensorHandle, total: TensorHandle, *options: Any) -> TensorHandle:
