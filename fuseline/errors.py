@@ -5,7 +5,7 @@ class Error(Exception):
     """The base of every error that Fuseline raises."""
 
 
-class Unsupported(Error):  # noqa: N818
+class Unsupported(Error):
     """Something would have to run in PyTorch, and `strict=True` forbids that."""
 
 

@@ -31,7 +31,9 @@ def _widths(draw, x, y):
 
 def _permute(draw, x, y):
     order = draw.sample(range(x.dim()), x.dim())
-    return (lambda x, y: x.permute(order).contiguous()) if draw.random() < 0.3 else lambda x, y: x.permute(order)
+    return (
+        (lambda x, y: x.permute(order).contiguous()) if draw.random() < 0.3 else lambda x, y: x.permute(order)
+    )
 
 
 def _reshape(draw, x, y):
@@ -95,10 +97,26 @@ def _lookup(draw, x, y):
 def _mutate(draw, x, y):
     if 0 in x.stride():
         raise ValueError("its elements overlap")
-    return draw.choice([lambda x, y: x.mul_(0.5), lambda x, y: x.add_(y.clone()), lambda x, y: x[-1].fill_(0.25)])
+    return draw.choice(
+        [lambda x, y: x.mul_(0.5), lambda x, y: x.add_(y.clone()), lambda x, y: x[-1].fill_(0.25)]
+    )
 
 
-STEPS = (_unary, *[_binary] * 4, _widths, _permute, _reshape, _slice, _move, _reduce, _reduce, _normalize, _matmul, _lookup, _mutate)
+STEPS = (
+    _unary,
+    *[_binary] * 4,
+    _widths,
+    _permute,
+    _reshape,
+    _slice,
+    _move,
+    _reduce,
+    _reduce,
+    _normalize,
+    _matmul,
+    _lookup,
+    _mutate,
+)
 
 
 def random_program(seed):
@@ -118,7 +136,10 @@ def random_program(seed):
 
     while len(steps) < length:
         values = run(*(x.clone() for x in inputs))
-        first, second = len(values) - 1 - min(int(draw.expovariate(0.5)), len(values) - 1), draw.randrange(len(values))
+        first, second = (
+            len(values) - 1 - min(int(draw.expovariate(0.5)), len(values) - 1),
+            draw.randrange(len(values)),
+        )
         try:
             step = draw.choice(STEPS)(draw, values[first], values[second])
             result = step(values[first], values[second])

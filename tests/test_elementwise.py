@@ -194,12 +194,27 @@ def test_three_operands(check):
 
 
 def test_in_place_forms(check):
-    check(lambda a, b, c: a.addcmul_(b, c, value=2).add_(b, alpha=0.5).lerp_(c, 0.1), sample(29), sample(29), sample(29), kernels=1)
+    check(
+        lambda a, b, c: a.addcmul_(b, c, value=2).add_(b, alpha=0.5).lerp_(c, 0.1),
+        sample(29),
+        sample(29),
+        sample(29),
+        kernels=1,
+    )
 
 
 def test_common_compositions(check):
     def composed(x):
-        return x.nan_to_num(), x.nansum(), torch.xlogy(x, x), x.logit(), x.isfinite(), torch.diag_embed(x), F.glu(x[1:]), x.frac()
+        return (
+            x.nan_to_num(),
+            x.nansum(),
+            torch.xlogy(x, x),
+            x.logit(),
+            x.isfinite(),
+            torch.diag_embed(x),
+            F.glu(x[1:]),
+            x.frac(),
+        )
 
     check(composed, special(torch.float32).clamp(-50, 50))
 

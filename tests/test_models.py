@@ -13,7 +13,9 @@ import fuseline
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 72}
 TRANSFORMERS = {
     "bert": lambda: transformers.BertModel(transformers.BertConfig(vocab_size=99, **SIZES)),
-    "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=2, n_head=4, use_cache=False)),
+    "gpt2": lambda: transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=2, n_head=4, use_cache=False)
+    ),
     "llama": lambda: transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=99, num_key_value_heads=2, use_cache=False, **SIZES)
     ),
@@ -26,7 +28,10 @@ def test_transformer_serves_every_batch_and_length(name):
     fast = fuseline.compile(model)
     with torch.no_grad():
         for shape in ((2, 9), (3, 17), (5, 6)):
-            inputs = {"input_ids": torch.randint(99, shape), "attention_mask": torch.ones(shape, dtype=torch.long)}
+            inputs = {
+                "input_ids": torch.randint(99, shape),
+                "attention_mask": torch.ones(shape, dtype=torch.long),
+            }
             inputs["attention_mask"][-1, -2:] = 0
             assert_same(fast(**inputs)[0], model(**inputs)[0])
         assert all("attention" in each.op for each in fuseline.explain(fast, **inputs).fallbacks)
@@ -56,6 +61,8 @@ def test_gradients_need_no_fallback(dynamic):
 
 
 def test_gradients_around_convolutions():
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 5))
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 5)
+    )
     images, labels = sample(4, 3, 8, 8), torch.randint(5, (4,))
     assert_same_gradients(model, lambda model: nn.functional.cross_entropy(model(images), labels))

@@ -25,6 +25,13 @@ def test_strided_inputs(check):
         check(lambda x: (x.sum(0), x.amin(1), x.sum(), x.softmax(0), x.log_softmax(1)), x)
 
 
+def test_operands_that_lie_two_ways(check):
+    def normalize(x, y):
+        return F.layer_norm(x + y.transpose(1, 2), [35, 21])
+
+    check(normalize, sample(3, 35, 21), sample(3, 21, 35), kernels=1)
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.float64, torch.bfloat16, torch.int64, torch.int8, torch.uint8, torch.bool]
 )

@@ -27,7 +27,11 @@ def builds(monkeypatch, tmp_path):
     """The sources that reach the compiler, starting from an empty cache."""
     monkeypatch.setenv("FUSELINE_CACHE_DIR", str(tmp_path / "é cache"))
     sources, build = [], toolchain.Toolchain.build
-    monkeypatch.setattr(toolchain.Toolchain, "build", lambda self, source, *rest: sources.append(source) or build(self, source, *rest))
+    monkeypatch.setattr(
+        toolchain.Toolchain,
+        "build",
+        lambda self, source, *rest: sources.append(source) or build(self, source, *rest),
+    )
     return sources
 
 
@@ -44,7 +48,9 @@ def test_second_process_starts_no_compiler(tmp_path):
 
 
 def test_equal_layers_are_built_once(builds):
-    layers = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(21, 21), torch.nn.LayerNorm(21)) for _ in range(6)))
+    layers = torch.nn.Sequential(
+        *(torch.nn.Sequential(torch.nn.Linear(21, 21), torch.nn.LayerNorm(21)) for _ in range(6))
+    )
     report = fuseline.explain(layers.requires_grad_(False), sample(5, 21))
     assert len(report.kernels) == 12
     assert sum("phase0" in source for source in builds) == 2
@@ -77,7 +83,9 @@ def test_unwritable_cache_only_warns(monkeypatch, tmp_path):
         assert_same(fuseline.compile(lambda x: x * 3 + 17, strict=True)(x), x * 3 + 17)
 
 
-@pytest.mark.parametrize(("variable", "message"), [("PATH", "no g\\+\\+ or clang\\+\\+"), ("CXX", "not a program")])
+@pytest.mark.parametrize(
+    ("variable", "message"), [("PATH", "no g\\+\\+ or clang\\+\\+"), ("CXX", "not a program")]
+)
 def test_missing_compiler_is_a_clear_error(monkeypatch, tmp_path, variable, message):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv(variable, str(tmp_path / "nothing"))
@@ -100,7 +108,9 @@ def mixed(x, w, ids, flags):
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
 @pytest.mark.parametrize("instruction_set", toolchain.INSTRUCTION_SETS)
 def test_each_vector_width(monkeypatch, compiler, instruction_set):
-    if toolchain.INSTRUCTION_SETS[instruction_set][0] > toolchain.host().vector_bytes or not shutil.which(compiler):
+    if toolchain.INSTRUCTION_SETS[instruction_set][0] > toolchain.host().vector_bytes or not shutil.which(
+        compiler
+    ):
         pytest.skip("this machine cannot build or run it")
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
@@ -124,7 +134,11 @@ def test_threads_share_a_model():
     def block(x, w):
         return F.layer_norm((x @ w).tanh() @ w, [64])
 
-    fast, w, inputs = fuseline.compile(block, strict=True), sample(64, 64) / 8, [sample(200, 64) for _ in range(4)]
+    fast, w, inputs = (
+        fuseline.compile(block, strict=True),
+        sample(64, 64) / 8,
+        [sample(200, 64) for _ in range(4)],
+    )
     start = threading.Barrier(len(inputs))
 
     def serve(x):

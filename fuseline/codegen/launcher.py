@@ -111,45 +111,47 @@ class _Emitter:
             device = "" if buffer.device.type == "cpu" else f", {self._argument(buffer.device)}"
             self.line(f"{buffer.name} = allocate({layout}, {self._argument(buffer.dtype)}{device})")
 
-    def _triton_call(self, kernels: Sequence[Kernel]) -> None:
-        """Passes the addresses, the sizes, and the tensor that each address lies in."""
-        blocks, workspace = self.schedule.storage.block_of, self.workspaces[kernels[0].device]
+    def _slotted(self, kernels: Sequence[Kernel], base: str) -> tuple[dict[str, str], list[str], Slotted]:
+        """A run's slots: Python for each address, with a buffer that lies there; then the sizes."""
+        blocks, inputs = (
+            self.schedule.storage.block_of,
+            {each.name for each in self.schedule.signature.inputs},
+        )
 
         def address(name: str) -> str:
-            return f"{workspace}_base + block{blocks[name]}" if name in blocks else f"{name}.data_ptr()"
+            if name in blocks:
+                return f"{base} + block{blocks[name]}"
+            otherwise = f" or ({name} := with_storage({name})).data_ptr()" if name in inputs else ""
+            return f"{name}.data_ptr(){otherwise}"
 
-        names = (name for kernel in kernels for name in kernel.arguments)
-        owners = {address(name): workspace if name in blocks else name for name in names}
-        symbols = dict.fromkeys(name for kernel in kernels for name in kernel.body.symbols)
-        slots = {each: at for at, each in enumerate([*owners, *symbols])}
-        run = []
-        for kernel in kernels:
-            arguments = [*map(address, kernel.arguments), *kernel.body.symbols]
-            run.append((kernel, tuple(slots[each] for each in arguments)))
-        groups = (f"({', '.join(group)},)" if group else "()" for group in (owners, symbols, owners.values()))
+        addresses = {address(name): name for kernel in kernels for name in kernel.arguments}
+        symbols = list(dict.fromkeys(name for kernel in kernels for name in kernel.body.symbols))
+        slots = {each: at for at, each in enumerate([*addresses, *symbols])}
+        run = [
+            (kernel, tuple(slots[each] for each in [*map(address, kernel.arguments), *kernel.body.symbols]))
+            for kernel in kernels
+        ]
         self.line(f"# {', '.join(dict.fromkeys(kernel.name for kernel in kernels))!a}")
+        return addresses, symbols, run
+
+    def _triton_call(self, kernels: Sequence[Kernel]) -> None:
+        """Passes the addresses, the sizes, and the tensor that each address lies in."""
+        workspace = self.workspaces[kernels[0].device]
+        addresses, symbols, run = self._slotted(kernels, f"{workspace}_base")
+        owners = [
+            workspace if name in self.schedule.storage.block_of else name for name in addresses.values()
+        ]
+        groups = (f"({', '.join(group)},)" if group else "()" for group in (addresses, symbols, owners))
         self.line(f"triton{len(self.launcher.triton_runs)}({', '.join(groups)})")
         self.launcher.triton_runs.append(run)
 
     def _native_call(self, kernels: Sequence[Kernel]) -> None:
-        blocks = self.schedule.storage.block_of
-        slots: dict[str, int] = {}
-        run = []
-        for kernel in kernels:
-            addresses = [
-                f"base + block{blocks[name]}" if name in blocks else f"{name}.data_ptr()"
-                for name in kernel.arguments
-            ]
-            run.append(
-                (
-                    kernel,
-                    tuple(slots.setdefault(each, len(slots)) for each in addresses + kernel.body.symbols),
-                )
-            )
+        addresses, symbols, run = self._slotted(kernels, "base")
         work = sizes.normal(sum(phase.work for kernel in kernels for phase in kernel.body.phases))
         threads = f"threads if {sizes.text(work)} >= {LEAST_PARALLEL_WORK} else 1"
-        self.line(f"# {', '.join(dict.fromkeys(kernel.name for kernel in kernels))!a}")
-        frame = f"frame{len(self.launcher.runs)}({threads}, base, scratch, {', '.join(slots)})"
+        frame = (
+            f"frame{len(self.launcher.runs)}({threads}, base, scratch, {', '.join([*addresses, *symbols])})"
+        )
         self.line(f"if faults := run_kernels({frame}):")
         self.line("    raise_fault(faults)")
         self.launcher.runs.append(run)

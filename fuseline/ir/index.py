@@ -264,11 +264,9 @@ def _split(index: Index, divisor: Size) -> tuple[Index, Index]:
     parts: list[tuple[Index, Size]] = []
     for atom, factor in index.terms:
         sign = -1 if at_most(factor, 0) else 1  # toward zero, or a flip's -1 would become divisor - 1
-        quotient = sizes.exact_quotient(factor, divisor)
-        if quotient is None:
-            quotient, remainder = sizes.divide(normal(sign * factor), divisor)
-            quotient = sign * quotient if at_most(remainder + 1, divisor) and at_most(0, remainder) else 0
-        parts.append((as_index(atom), quotient))
+        quotient, remainder = sizes.divide(normal(sign * factor), divisor)
+        is_proper = remainder == 0 or (at_most(0, remainder) and at_most(remainder + 1, divisor))
+        parts.append((as_index(atom), sign * quotient if is_proper else 0))
     whole = combine(parts, sizes.divide(index.offset, divisor)[0])
     return whole, combine([(index, 1), (whole, -divisor)])
 
@@ -281,7 +279,7 @@ def _constant_quotient(index: Index, divisor: Size) -> Size | None:
 
 
 def _factor_out(index: Index, divisor: Size) -> tuple[Index, Index, Size, Size] | None:
-    """`coarse`, `fine`, `factor` and `divisor / factor`: `index == factor * coarse + fine`, `fine < factor`."""
+    """Coarse, fine, factor and divisor / factor, with index == factor * coarse + fine and fine < factor."""
     factors = {sizes.common_factor(factor, divisor) for _, factor in index.terms} - {1, divisor}
     for factor in sorted(factors, key=lambda each: (-sizes.estimate(each), sizes.text(each))):
         coarse, fine = _split(index, factor)

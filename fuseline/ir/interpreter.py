@@ -163,7 +163,11 @@ class _Grid:
         if isinstance(value, Op):
             if value.name in ("cast", "after"):
                 return args[-1]
-            return torch.where(*args) if value.name == "where" else SCALAR_OPS[value.name].reference(*args)
+            return (
+                args[1].where(args[0], args[2])
+                if value.name == "where"
+                else SCALAR_OPS[value.name].reference(*args)
+            )
         assert isinstance(value, Reduce | Scan | Contract)
         body = self._spread(args[0] * args[1] if isinstance(value, Contract) else args[0], value.over)
         dims = [self.axes.index(axis) for axis in value.over]

@@ -7,11 +7,11 @@ except `estimate`, which may guide cost but never legality.
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 
-Size = int | sympy.Expr
+Size: TypeAlias = int | sympy.Expr
 
 TYPICAL_SIZE = 256
 
@@ -130,7 +130,9 @@ def estimate(size: Size) -> int:
     """A guess at the magnitude. It ignores the example inputs, so the first call does not shape the code."""
     if isinstance(size, int):
         return abs(size)
-    terms = [evaluate(term, dict.fromkeys(symbols([size]), TYPICAL_SIZE)) for term in sympy.Add.make_args(size)]
+    terms = [
+        evaluate(term, dict.fromkeys(symbols([size]), TYPICAL_SIZE)) for term in sympy.Add.make_args(size)
+    ]
     return max(abs(sum(terms)), sum(map(abs, terms)) // 2)  # in `s0 - s1` the guesses must not cancel
 
 

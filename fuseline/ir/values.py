@@ -114,7 +114,7 @@ class IndexValue(Value):
 
 
 class Load(Value):
-    """An element of a buffer. Where an index of `guard` is negative, nothing is read: the value is arbitrary."""
+    """An element of a buffer. Where an index of `guard` is negative, nothing is read and it is arbitrary."""
 
     buffer: Buffer
     position: tuple[Index, ...]

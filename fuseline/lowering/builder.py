@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -29,7 +29,7 @@ from fuseline.ir.values import (
 )
 
 
-class CannotLower(Exception):  # noqa: N818
+class CannotLower(Exception):
     """A rule declines these arguments, so the op runs in PyTorch. The message is the reason."""
 
 
@@ -81,7 +81,7 @@ class Scattered:
     combiner: str | None = None
 
 
-Operand = Tensor | Number | Size | Variable
+Operand: TypeAlias = Tensor | Number | Size | Variable
 Definition = tuple[tuple[Axis, ...], Value, torch.device]
 
 

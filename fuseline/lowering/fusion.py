@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fuseline.ir import sizes
 from fuseline.ir.buffers import coordinates, nesting_order
 from fuseline.ir.index import Axis, Index, always_equal, row_major, substitute, unravel, volume
-from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter, can_fault
 from fuseline.ir.values import Load, Value
 
@@ -90,11 +90,8 @@ def _links(guest: Nest, host: Nest) -> list[tuple[Index, Index]]:
     """Pairs of addresses in one buffer, the most telling first. The host's visits no element twice."""
     theirs = [(store.buffer, store.address) for store in host.stores]
     theirs += [(each.buffer, each.address) for each in host.loads if not each.guard and _layout(each.address)]
-    ours = [
-        (each.buffer, each.address)
-        for each in (*guest.stores, *guest.loads)
-        if isinstance(each, Store) or not each.guard
-    ]
+    ours = [(store.buffer, store.address) for store in guest.stores]
+    ours += [(each.buffer, each.address) for each in guest.loads if not each.guard]
     pairs = dict.fromkeys((a, b) for buffer, a in ours for other, b in theirs if buffer is other)
     return sorted(pairs, key=lambda pair: -sizes.estimate(volume(pair[0].axes)))[:4]
 

@@ -197,7 +197,7 @@ class _Lowering:
             has_effects=_has_effects(node),
             mutates=mutates,
         )
-        (self.mutations if mutates else self.stages).append(call)  # type: ignore[attr-defined]
+        (self.mutations if mutates else self.stages).append(call)
 
     def _bind_result(self, node: fx.Node, example: Any) -> Buffer | Variable:
         """Records something that PyTorch or the caller provides."""
@@ -276,7 +276,7 @@ def _without_copy(lowered: _Lowered) -> View:
 
 
 def _finish(builder: Builder, buffer: Buffer, result: Value | Tensor | Scattered | None) -> _Lowered:
-    """Gives a rule's result its stage. A value is over the result's axes; a tensor may lack dimensions of 1."""
+    """Gives a rule's result its stage. A value is over the result's axes; a tensor may lack its 1s."""
     axes = make_axes("i", buffer.shape)
     if result is None or 0 in buffer.shape:
         value = builder.define(buffer, axes, const(0, buffer.dtype))

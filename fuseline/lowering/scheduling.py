@@ -41,7 +41,7 @@ def schedule(graph: Graph, disabled: frozenset[str]) -> Schedule:
 
 
 def _without_spare_stores(nest: Nest, needed: set[str], seen: set[str], memory: dict[str, str]) -> Nest:
-    """Drops unread stores, and private copies of what is stored anyway: `memory` sends their readers there."""
+    """Drops unread stores, and private copies of what is stored anyway, whose readers `memory` redirects."""
 
     def content(store: Store) -> tuple[Buffer, Index, Value]:
         return store.buffer.renamed(""), store.address, store.value
@@ -65,7 +65,7 @@ def _without_spare_stores(nest: Nest, needed: set[str], seen: set[str], memory: 
 
 
 def _as_phases(groups: Sequence[Group], seen: set[str], disabled: frozenset[str]) -> list[list[Group]]:
-    """Joins into one kernel the parts of a split reduction, and a kernel with the small tables it alone reads."""
+    """Makes one kernel of a split reduction's parts, or of a nest and the small tables only it reads."""
     preparations: dict[Group, list[Group]] = {}
     kernels: list[list[Group]] = []
     for each in groups:

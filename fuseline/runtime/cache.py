@@ -1,4 +1,4 @@
-"""The disk cache. An entry is written atomically, and ends with a checksum so that a damaged one is a miss."""
+"""The disk cache. An entry is written atomically and ends with a checksum, so a damaged one is a miss."""
 
 import hashlib
 import logging

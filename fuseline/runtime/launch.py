@@ -39,6 +39,7 @@ def load(program: Program, arenas: ArenaPool, cuda_graphs: bool = False) -> Call
             for name, each in program.constants.items()
         },
         **{"math": math, "torch": torch, "ceil_div": _ceil_div, "allocate": _allocate, "conform": _conform},
+        "with_storage": _with_storage,
         **{"thread_count": _thread_count, "take_arena": arenas.take, "give_back": arenas.give_back},
         **(_native_names(program) if program.runs else {}),
         **(_triton_names(program) if program.triton_runs else {}),
@@ -85,10 +86,10 @@ def _native_names(program: Program) -> dict[str, Any]:
 
 
 def _phase_table(run: Sequence[Phase], libraries: Mapping[str, ctypes.CDLL]) -> ctypes.Array[ctypes.c_int64]:
-    def address(source: str, function: str) -> int | None:
-        return ctypes.cast(getattr(libraries[source], function), ctypes.c_void_p).value
+    def address(source: str, function: str) -> int:
+        return ctypes.cast(getattr(libraries[source], function), ctypes.c_void_p).value or 0
 
-    words: list[int | None] = []
+    words: list[int] = []
     for phase in run:
         driver = address(phase.library, "fuseline_gemm") if phase.library else 0
         words += [address(phase.source, phase.function), driver, len(phase.slots), *phase.slots]
@@ -116,6 +117,13 @@ def _conform(
     if result.dtype == dtype and all(result.stride(dim) == strides[dim] for dim in matters):
         return result
     return _allocate(shape, strides, dtype, result.device).copy_(result)
+
+
+def _with_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd makes tensors of zeros that have no memory at all."""
+    if not tensor._is_zerotensor():
+        return tensor
+    return _allocate(tensor.shape, tensor.stride(), tensor.dtype, tensor.device).zero_()
 
 
 def _ceil_div(size: int, divisor: int) -> int:

@@ -39,13 +39,12 @@ class Expressions:
         for value in walk([root], _Either(self.code, self.provided)):
             local = self._computed(value)
             self.code.blocks[local.depth].locals[value] = local
-        if root not in self.code:
-            self.code.blocks[-1].locals[root] = self.declare(
-                "value", self.provided[root], True, self.code.depth
-            )
-        local = self.code.find(root)
-        assert local is not None
-        return local
+        if (known := self.code.find(root)) is not None:
+            return known
+        fetched = self.code.blocks[-1].locals[root] = self.declare(
+            "value", self.provided[root], True, self.code.depth
+        )
+        return fetched
 
     def vector(self, value: Value) -> str:
         return self._spread(self.value(value))
@@ -161,7 +160,8 @@ class Expressions:
         return local
 
     def _lane_by_lane(self, dtype: torch.dtype, live: str, element: str) -> str:
-        return f"gather<{ELEMENT_TYPES[dtype]}, {self.count}>({live}, [&](int lane) FL_LAMBDA {{ return {element}; }})"
+        function = f"[&](int lane) FL_LAMBDA {{ return {element}; }}"
+        return f"gather<{ELEMENT_TYPES[dtype]}, {self.count}>({live}, {function})"
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Axis):

@@ -8,7 +8,7 @@ from fuseline.ir.index import Axis, Index, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import own_cost
 from fuseline.ir.sizes import Size, estimate
-from fuseline.ir.values import Load, Reduce
+from fuseline.ir.values import Load, Reduce, Value
 
 SHUFFLED_STEPS = (-1, 2)
 
@@ -76,6 +76,7 @@ def choose_lanes(nest: Nest, vector_bytes: int) -> Lanes | None:
     choices += [
         (axis, tiled) for axis in nest.outer for tiled in nest.inner[-1:] or nest.outer if tiled is not axis
     ]
+    choices += [(axis, tiled) for axis in inner for tiled in inner if tiled is not axis]
     return _cheapest(nest, vector_bytes, choices) if choices else None
 
 
@@ -94,7 +95,8 @@ def cost(nest: Nest, lanes: Lanes) -> float:
     """The time for each point of the nest."""
     extent, length = estimate(lanes.axis.extent), estimate(volume(nest.inner))
     total = 1.0
-    for part in (*nest.values, *nest.stores):
+    parts: list[Value | Store] = [*nest.values, *nest.stores]
+    for part in parts:
         axes = part.address.axes if isinstance(part, Store) else part.axes
         own = _access_cost(part, lanes) if isinstance(part, Load | Store) else own_cost(part)
         total += own / (length if axes.isdisjoint(nest.inner) else 1)

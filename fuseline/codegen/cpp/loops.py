@@ -106,7 +106,7 @@ class Loops:
                 expressions.scans[scan] = self._scan_state(scan)
         with ExitStack() as loops:
             tiles: dict[Store, str] = {}
-            for axis in sorted(self.nest.inner, key=lambda axis: axis is lanes.axis):
+            for axis in sorted(self.nest.inner, key=lambda axis: (axis is lanes.tiled, axis is lanes.axis)):
                 whole = ("0", sizes.text(axis.extent))
                 if axis is lanes.tiled:
                     tiles = loops.enter_context(self._tiles(whole, roots, sweep.stores))
@@ -181,7 +181,8 @@ class Loops:
             for access in filter(lanes.goes_through_tile, accesses):
                 tile = self.code.fresh("tile")
                 corner = self.expressions.first_lane(substitute(access.address, {lanes.tiled: first.index}))
-                arguments = f"{access.buffer.name} + ({corner}), {sizes.text(lanes.step(access.address))}, count, live"
+                step = sizes.text(lanes.step(access.address))
+                arguments = f"{access.buffer.name} + ({corner}), {step}, count, live"
                 self.code.line(f"Tile<{ELEMENT_TYPES[access.buffer.dtype]}, {lanes.count}> {tile};")
                 place = f"{tile}.vectors[{lanes.tiled.name} - {first.name}]"
                 if isinstance(access, Load):
@@ -216,9 +217,8 @@ class Loops:
     def _scan_state(self, scan: Scan) -> str:
         assert self.lanes is not None
         name, count = self.code.fresh("scan"), self.lanes.count if self.lanes.axis in self.nest.outer else 1
-        self.code.line(
-            f"Scan<{scan.combiner.title()}, {_register(scan.dtype, count)}> {name}{{splat<{count}>({_identity(scan)})}};"
-        )
+        kind = f"Scan<{scan.combiner.title()}, {_register(scan.dtype, count)}>"
+        self.code.line(f"{kind} {name}{{splat<{count}>({_identity(scan)})}};")
         return name
 
     def _scratch_axes(self) -> list[Axis]:

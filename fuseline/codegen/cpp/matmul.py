@@ -109,10 +109,10 @@ def _fill(
 
 def _epilogue(nest: Nest, row: Axis, column: Axis) -> Nest:
     address = row.index * _PITCH + column.index
-    tiles = {
+    tiles: dict[Value, Value] = {
         each: load(_block_buffer(f"product{at}", each), [address]) for at, each in enumerate(nest.contracts)
     }
-    rewriter = Rewriter(done={**tiles})
+    rewriter = Rewriter(done=tiles)
     return Nest(
         (*nest.outer[:-2], row, column), (), (), tuple(each.rewritten(rewriter) for each in nest.stores)
     )

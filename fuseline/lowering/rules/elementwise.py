@@ -25,7 +25,9 @@ elementwise(aten.rsqrt)(lambda x: 1 / op("sqrt", x))
 elementwise(aten.mul, wide_scalars=True)(lambda a, b: a * b)
 elementwise(aten.addcmul, wide_scalars=True)(lambda x, a, b, value=1: x + value * a * b)
 elementwise(aten.addcdiv, wide_scalars=True)(lambda x, a, b, value=1: x + value * a / b)
-elementwise("prims.fma", wide_scalars=True)(lambda a, b, c: add(c, a, b))  # Dynamo defines it when it needs it
+elementwise("prims.fma", wide_scalars=True)(
+    lambda a, b, c: add(c, a, b)
+)  # Dynamo defines it when it needs it
 elementwise(aten.sign, aten.sgn)(lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
 elementwise(aten.clamp_min)(partial(op, "maximum"))
 elementwise(aten.clamp_max)(partial(op, "minimum"))

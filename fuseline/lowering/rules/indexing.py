@@ -15,8 +15,13 @@ from fuseline.lowering.rules.registry import lowers
 aten = torch.ops.aten
 
 _COMBINERS = {
-    **{None: None, "add": "add", "sum": "add", "multiply": "mul", "prod": "mul"},
-    **{"amax": "maximum", "amin": "minimum"},
+    None: None,
+    "add": "add",
+    "sum": "add",
+    "multiply": "mul",
+    "prod": "mul",
+    "amax": "maximum",
+    "amin": "minimum",
 }
 
 

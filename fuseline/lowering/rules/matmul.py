@@ -11,19 +11,29 @@ from fuseline.lowering.rules.registry import lowers
 aten = torch.ops.aten
 
 
-@lowers(aten.mm.default, aten.bmm.default)
-def product(builder: Builder, a: Tensor, b: Tensor) -> Value:
-    *batch, row, column = builder.axes
+def _product(builder: Builder, a: Tensor, b: Tensor, axes: tuple[Axis, ...]) -> Value:
+    *batch, row, column = axes
     depth = Axis("k", a.shape[-1])
     left, right = widen(a.at([*batch, row, depth])), widen(b.at([*batch, depth, column]))
     if left.dtype.is_floating_point and depth.extent not in (0, 1):
-        return builder.contract(left, right, builder.axes, depth)
+        return builder.contract(left, right, axes, depth)
     return builder.reduce("add", left * right, [depth])
 
 
-@lowers(aten.mv, aten.dot, aten.vdot)
-def product_with_vector(builder: Builder, a: Tensor, b: Tensor) -> Value:
-    return builder.reduce("add", widen(a.value) * widen(b.at(a.axes)), a.axes[-1:])
+@lowers(aten.mm.default, aten.bmm.default)
+def product(builder: Builder, a: Tensor, b: Tensor) -> Value:
+    return _product(builder, a, b, builder.axes)
+
+
+@lowers(aten.mv)
+def product_with_vector(builder: Builder, matrix: Tensor, vector: Tensor) -> Value:
+    transposed = Tensor(matrix.axes[::-1], matrix.value)
+    return _product(builder, vector, transposed, (Axis("row", 1), *builder.axes))
+
+
+@lowers(aten.dot, aten.vdot)
+def dot(builder: Builder, a: Tensor, b: Tensor) -> Value:
+    return builder.reduce("add", widen(a.value) * widen(b.value), a.axes)
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default)

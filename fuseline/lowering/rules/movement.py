@@ -1,5 +1,6 @@
 """Ops that copy elements to other places: concatenation, padding, flips and slice assignment."""
 
+import operator
 from collections.abc import Sequence
 from functools import reduce
 
@@ -18,7 +19,7 @@ _MOST_PIECES = 8  # each piece costs a test for every element
 
 
 def _inside(guard: Sequence[Index]) -> Value:
-    return reduce(Value.__and__, map(at_least_zero, guard), const(True, torch.bool))
+    return reduce(operator.and_, map(at_least_zero, guard), const(True, torch.bool))
 
 
 def _range_guard(index: Index, extent: Size) -> list[Index]:

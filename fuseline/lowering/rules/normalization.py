@@ -117,7 +117,8 @@ def _batch_norm(
         (body - mean) * builder.share(_affine(scale, weight, None, [channel])), None, bias, [channel]
     )
     per_channel = (Tensor((channel,), each) for each in (mean, scale, *running))
-    return (result, *per_channel)[: len(builder.results)]
+    results: tuple[Value | Tensor, ...] = (result, *per_channel)
+    return results[: len(builder.results)]
 
 
 lowers(aten._native_batch_norm_legit_functional)(_batch_norm)

@@ -50,7 +50,8 @@ template <class Combiner, class S> struct Scan {
   template <class V, class Live> FL_INLINE V take(V x, Live live) {
     if constexpr (same<S, V>) return running = Combiner::of(running, x);
     else {
-      for (int at = 0; at < LANES<V> && is_live(live, at); ++at) x[at] = running = Combiner::of(running, Element<V>(x[at]));
+      for (int at = 0; at < LANES<V> && is_live(live, at); ++at)
+        x[at] = running = Combiner::of(running, Element<V>(x[at]));
       return x;
     }
   }

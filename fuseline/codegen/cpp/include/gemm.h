@@ -17,7 +17,8 @@ struct Block {
 };
 
 template <class T> struct Operand {
-  // An operand that lies in memory: element (outer, k) is at locate(...)[outer * outer_stride + k * k_stride].
+  // For an operand that lies in memory, element (outer, k) is at
+  //   locate(...)[outer * outer_stride + k * k_stride].
   const T* (*locate)(const i64* args, i64 batch);
   i64 outer_stride, k_stride;
   // A computed operand has no `locate`. `fill` writes a block of it to

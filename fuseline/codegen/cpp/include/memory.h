@@ -24,10 +24,12 @@ template <class M> FL_INLINE u16 mask_register(M mask) {
 }
 #endif
 
-template <class T, int L> constexpr bool HAS_MASKED_MOVES = sizeof(T) >= 4 && VECTOR_BYTES >= 32 && L >= VECTOR_BYTES / 8;
+template <class T, int L>
+constexpr bool HAS_MASKED_MOVES = sizeof(T) >= 4 && VECTOR_BYTES >= 32 && L >= VECTOR_BYTES / 8;
 
 // The vector whose live lanes are element(lane).
-template <class T, int L, class Live, class Element> FL_INLINE Register<T, L> gather(Live live, Element element) {
+template <class T, int L, class Live, class Element>
+FL_INLINE Register<T, L> gather(Live live, Element element) {
   Vec<Raw<T>, L> lanes{};
   if constexpr (same<Live, All>) {
     FL_UNROLL for (int at = 0; at < L; ++at) lanes[at] = bit_cast<Raw<T>>(T(element(at)));
@@ -45,7 +47,8 @@ template <int L, class T> FL_INLINE Register<T, L> load(const T* from, Mask<L> l
     Vec<T, L> v;
     [[maybe_unused]] const auto& source = *(const T(*)[L])from;
 #if defined(__AVX512F__)
-    if constexpr (sizeof(T) == 4) asm("vmovdqu32 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(source), "Yk"(mask_register(live)));
+    if constexpr (sizeof(T) == 4)
+      asm("vmovdqu32 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(source), "Yk"(mask_register(live)));
     else asm("vmovdqu64 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(source), "Yk"(mask_register(live)));
 #elif defined(__AVX2__)
     if constexpr (sizeof(T) == 4) asm("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(source), "x"(live));
@@ -63,7 +66,8 @@ template <int L> struct Reversed { static constexpr int at(int i) { return L - 1
 template <int L> struct Alternate { static constexpr int at(int i) { return 2 * i + (2 * i >= L); } };
 
 // Lanes that lie STEP elements apart, for the steps that shuffles serve.
-template <int L, int STEP, class T, class Live> FL_INLINE Register<T, L> load_stepping(const T* from, Live live) {
+template <int L, int STEP, class T, class Live>
+FL_INLINE Register<T, L> load_stepping(const T* from, Live live) {
   if constexpr (!same<Live, All>) return gather<T, L>(live, [&](int at) { return from[at * STEP]; });
   else if constexpr (STEP == 2) return shuffle<Alternate<L>>(load<L>(from), load<L>(from + L - 1));
   else return shuffle<Reversed<L>>(load<L>(from - (L - 1)), load<L>(from - (L - 1)));
@@ -82,7 +86,8 @@ template <class T, class V> FL_INLINE void store(T* to, V x, Mask<LANES<V>> live
   if constexpr (HAS_MASKED_MOVES<T, L>) {
     [[maybe_unused]] auto& target = *(T(*)[L])to;
 #if defined(__AVX512F__)
-    if constexpr (sizeof(T) == 4) asm("vmovdqu32 %1, %0%{%2%}" : "+m"(target) : "v"(x), "Yk"(mask_register(live)));
+    if constexpr (sizeof(T) == 4)
+      asm("vmovdqu32 %1, %0%{%2%}" : "+m"(target) : "v"(x), "Yk"(mask_register(live)));
     else asm("vmovdqu64 %1, %0%{%2%}" : "+m"(target) : "v"(x), "Yk"(mask_register(live)));
 #elif defined(__AVX2__)
     if constexpr (sizeof(T) == 4) asm("vpmaskmovd %1, %2, %0" : "+m"(target) : "x"(x), "x"(live));
@@ -105,7 +110,8 @@ template <class T, int L> struct Tile {
       FL_UNROLL for (int at = 0; at < L; ++at) vectors[at] = unpack<L>(from + at * step);
     } else {
       const Mask<L> present = iota<i32, L>() < i32(count);
-      for (int at = 0; at < L; ++at) vectors[at] = is_live(live, at) ? fl::load<L>(from + at * step, present) : Register<T, L>{};
+      for (int at = 0; at < L; ++at)
+        vectors[at] = is_live(live, at) ? fl::load<L>(from + at * step, present) : Register<T, L>{};
     }
     transpose(vectors);
   }

@@ -38,7 +38,8 @@ void run_phases(Run& run, i64 index, i64 count) {
     for (i64 at = 0; at < arguments; ++at) args[at] = frame.slots[phase[3 + at]];
     args[arguments] = phase[1];
     // After a fault nothing more is written, but every thread must still reach every barrier.
-    if (!__atomic_load_n(&run.faults, __ATOMIC_RELAXED)) ((void (*)(const i64*, const Team&))*phase)(args, team);
+    if (!__atomic_load_n(&run.faults, __ATOMIC_RELAXED))
+      ((void (*)(const i64*, const Team&))*phase)(args, team);
     phase += 3 + arguments;
     if (count > 1 && *phase) GOMP_barrier();
   }
@@ -49,7 +50,8 @@ void run_phases(Run& run, i64 index, i64 count) {
 // Returns the bits of Fault.
 FL_EXPORT i32 fuseline_run(const Frame& frame) {
   Run run{frame, 0};
+  auto in_team = [](void* run) { run_phases(*(Run*)run, omp_get_thread_num(), omp_get_num_threads()); };
   if (frame.threads == 1) run_phases(run, 0, 1);
-  else GOMP_parallel([](void* run) { run_phases(*(Run*)run, omp_get_thread_num(), omp_get_num_threads()); }, &run, frame.threads, 0);
+  else GOMP_parallel(in_team, &run, frame.threads, 0);
   return run.faults;
 }

@@ -88,7 +88,9 @@ template <class Pick, class V, int... I> FL_INLINE V shuffle(V a, V b, Sequence<
   return __builtin_shuffle(a, b, decltype(a < b){Pick::at(I)...});
 #endif
 }
-template <class Pick, class V> FL_INLINE V shuffle(V a, V b) { return shuffle<Pick>(a, b, Count<LANES<V>>{}); }
+template <class Pick, class V> FL_INLINE V shuffle(V a, V b) {
+  return shuffle<Pick>(a, b, Count<LANES<V>>{});
+}
 
 // a * b + c, rounded once wherever the hardware can.
 template <class V> FL_INLINE V fma(V a, V b, V c) {
