@@ -352,3 +352,35 @@ def test_random_ops_give_eagers_numbers():
         torch.manual_seed(0)
         results.append(each(torch.ones(64)))
     assert_close(*results)
+
+
+def test_forward_mode_keeps_its_tangent():
+    fast, x, tangent = fuseline.compile(lambda x: x.sin()), torch.randn(5), torch.randn(5)
+    fast(x)
+    with torch.autograd.forward_ad.dual_level():
+        result = fast(torch.autograd.forward_ad.make_dual(x, tangent))
+        torch.testing.assert_close(torch.autograd.forward_ad.unpack_dual(result).tangent, x.cos() * tangent)
+
+
+def test_gradient_without_storage_reaches_backward():
+    x = torch.randn(19, requires_grad=True)
+    fuseline.compile(lambda x: x.sin(), strict=True)(x).sgn().sum().backward()
+    assert torch.equal(x.grad, torch.zeros(19))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, p: x.clamp(max=p),
+        lambda x, p: torch.add(x, x, alpha=p),
+        lambda x, p: torch.nn.functional.layer_norm(x * (1 - p), [19], eps=0.1) * x,
+    ],
+    ids=["clamp", "alpha", "mul"],
+)
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_changing_float_is_a_run_time_value(fn, dynamic):
+    fast, x = fuseline.compile(fn, strict=True, dynamic=dynamic), torch.randn(19, requires_grad=True)
+    for step in range(12):
+        results = [each(x, step / 7 + 0.1) for each in (fast, fn)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in results))

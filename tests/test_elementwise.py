@@ -263,3 +263,15 @@ def test_smallest_integer_over_minus_one_does_not_trap():
     assert torch.equal(
         fuseline.compile(lambda a, b: a // b, strict=True)(smallest, torch.full_like(smallest, -1)), smallest
     )
+
+
+def test_huge_integers_in_float_arithmetic(check):
+    check(lambda x: (x + 10**19, x / 2**63, x < 2**63), sample(9), exact=True)
+
+
+def test_division_of_negative_positions(check):
+    def divide(x):
+        positions = torch.arange(x.shape[0]) - 2048
+        return positions % 8, positions.fmod(8), positions // 8, x.roll(3000)
+
+    check(divide, sample(4096), exact=True)

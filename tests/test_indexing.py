@@ -102,3 +102,48 @@ def test_bad_index_raises_and_changes_nothing(check, name):
                 each(operand, torch.tensor([0, bad, 2]))
     assert torch.equal(x, before)
     torch.testing.assert_close(fast(x.clone(), good), fn(x.clone(), good))
+
+
+def test_index_fill_counts_from_the_end(check):
+    check(lambda x, index: x.index_fill(1, index, 1.5), sample(3, 19), torch.tensor([-1, 4]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_accumulates_in_float32(check, dtype):
+    inputs = (
+        torch.zeros(2, 32, dtype=dtype),
+        torch.zeros(2500, dtype=torch.int64),
+        torch.ones(2500, 32, dtype=dtype),
+    )
+    check(lambda x, index, source: x.index_add(0, index, source), *inputs)
+
+
+WRONG_ARGUMENTS = {
+    "short_mask": lambda x, index: x.index_put((x[:3, 0] > 0,), x[0, 0]),
+    "too_few_values": lambda x, index: x.index_put((index,), x[:2]),
+    "wide_source": lambda x, index: x[:, :3].index_add(0, index, x[:3]),
+    "narrow_slice": lambda x, index: x.slice_scatter(x[:, :2], 1, 0, 3),
+    "small_target": lambda x, index: F.cross_entropy(
+        x.expand(3, 3, 5, 4), index.view(3, 1, 1).expand(3, 2, 2)
+    ),
+    "float_index": lambda x, index: x.index_select(0, index.float()),
+    "mixed_matmul": lambda x, index: x @ x.t().bfloat16(),
+    "huge_bound": lambda x, index: index.int().clamp(max=2**31),
+    "huge_filler": lambda x, index: x.half().masked_fill(x > 0, -1e9),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", WRONG_ARGUMENTS)
+def test_what_eager_refuses_is_refused(name, dynamic):
+    for fn in (WRONG_ARGUMENTS[name], fuseline.compile(WRONG_ARGUMENTS[name], dynamic=dynamic)):
+        with pytest.raises((RuntimeError, IndexError)):
+            fn(sample(5, 4), torch.tensor([0, 2, 1]))
+
+
+def test_shapes_that_fit_once_are_guarded():
+    fast = fuseline.compile(lambda x, index, values: x.index_put((index,), values))
+    for indices, rows in ((2, 2), (3, 3), (4, 4)):
+        fast(sample(9, 4), torch.arange(indices), sample(rows, 4))
+    with pytest.raises(RuntimeError, match="shape mismatch"):
+        fast(sample(9, 4), torch.arange(7), sample(3, 4))

@@ -158,3 +158,25 @@ def test_view_as_another_type_is_read_before_the_update(check):
         return result
 
     check(halves, sample(3, 10, dtype=torch.int32), strict=False)
+
+
+def test_as_strided_counts_from_the_storage(check):
+    memory = torch.arange(20.0)
+    check(lambda x: x.as_strided((3,), (1,), 2) * 2, memory[5:12], more=[(memory[:7],), (memory[2:9],)])
+    check(lambda x: torch.as_strided_copy(x.clone(), (3,), (1,), 0), memory[5:12], strict=False)
+
+
+def test_assignment_to_slices_under_dynamic_shapes(check):
+    def assign(x, start):
+        y = x * 2
+        y[:, start:-1] = 1
+        y[-3:] += x[:3]
+        y[start] = 5
+        return y
+
+    check(assign, sample(7, 9), 2, more=[(sample(12, 33), 4), (sample(6, 8), -4)], dynamic=True)
+
+
+def test_ten_dimensions(check):
+    x = sample(*[2] * 10, dtype=torch.int8)
+    check(lambda x: x.permute(9, 8, 7, 6, 5, 4, 3, 2, 1, 0).contiguous() + 1, x, kernels=1)

@@ -72,6 +72,17 @@ def test_split_reductions_are_one_kernel(check):
     check(lambda x: ((x * 3).sum(), x.argmax()), sample(200_003, dtype=torch.int64))
 
 
+def test_split_reduction_keeps_its_producer(check):
+    check(lambda x, y: (x + y).softmax(0), sample(37), sample(37), dynamic=True, kernels=1)
+    check(
+        lambda x, y: F.batch_norm(x + y, None, None, training=True),
+        sample(4099, 16),
+        sample(4099, 16),
+        kernels=1,
+    )
+    check(F.cross_entropy, sample(19, 101), torch.randint(101, (19,)), dynamic=True, kernels=2)
+
+
 def test_dynamic_shapes(check):
     more = [(sample(2, 3),), (sample(70, 300),)]
     check(

@@ -22,6 +22,7 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_fr
 from torch._dynamo import config, convert_frame, eval_frame, exc, pgo, trace_rules, utils
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fuseline.compiler import dynamo_settings, gaps, logs, pipeline
@@ -57,6 +58,8 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
     @functools.wraps(function)
     def call_compiled(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # becomes part of the caller's graph
+            return function(*args, **kwargs)
+        if forward_ad._current_level >= 0:  # no guard tells a dual tensor from a plain one
             return function(*args, **kwargs)
         outer = set_eval_frame(None)
         try:
@@ -213,8 +216,10 @@ class _FrameCompiler:
         if is_entry:
             pipeline.warm_up(self._options.target)
         break_count, refusals = len(utils.graph_break_reasons), utils.counters["unimplemented"].copy()
+        # The graph is traced again after the user's passes, which a run-time float does not survive.
+        floats_vary = history.versions[code] > 0 and not self._options.passes
         try:
-            with dynamo_settings.applied(self._options.dynamic, history.shapes, is_entry):
+            with dynamo_settings.applied(self._options.dynamic, history.shapes, is_entry, floats_vary):
                 result = self._convert(frame, cache_entry, frame_state)
         except exc.Unsupported as error:
             raise GraphBreakError(f"Cannot capture {code.co_name} as one graph: {error}") from None

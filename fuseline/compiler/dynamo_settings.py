@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._dynamo import config, pgo, symbolic_convert
+from torch._functorch._aot_autograd import graph_compile
 
 from fuseline.compiler import collector
 
@@ -30,19 +31,29 @@ _DYNAMIC = {
 
 
 @contextmanager
-def applied(dynamic: bool | None, shape_history: dict[Any, Any], is_entry: bool) -> Iterator[None]:
+def applied(
+    dynamic: bool | None, shape_history: dict[Any, Any], is_entry: bool, floats_vary: bool
+) -> Iterator[None]:
     """Hold Dynamo's compile lock around this: some of the state is global."""
     # An entry frame without ops may have some for other arguments, so it needs guards, not a skip.
     changes = {**_CONFIG, **_DYNAMIC[dynamic], "allow_empty_graphs": is_entry}
     with (
         config.patch(changes),
+        # The floats that one frame has to treat as constants are named by position, as the next frame's are.
+        patch.object(symbolic_convert.TensorifyState, "force_specializations", set()),
         patch.object(pgo, "_CODE_STATE", shape_history),
         # It tokenizes each source file, only to word messages for Dynamo's debug log.
         patch.object(symbolic_convert, "get_funcname", lambda filename, line: None),
+        _floats_at_run_time() if floats_vary else nullcontext(),
         _attention_fast_path_off(),
         collector.paused(),
     ):
         yield
+
+
+def _floats_at_run_time() -> AbstractContextManager[Any]:
+    """AOTAutograd bakes a Python float in unless plain arithmetic takes it. Any of our rules can."""
+    return patch.object(graph_compile, "tensorify_python_scalars", lambda *_: None)
 
 
 @contextmanager

@@ -131,7 +131,8 @@ def as_index(item: Index | Atom | Size) -> Index:
 
 
 def make_axes(prefix: str, extents: Iterable[Size]) -> tuple[Axis, ...]:
-    return tuple(Axis(f"{prefix}{at}", extent) for at, extent in enumerate(extents))
+    # In generated code, i8 and i16 are types.
+    return tuple(Axis(f"{prefix}{'_' * (at >= 8)}{at}", extent) for at, extent in enumerate(extents))
 
 
 def volume(axes: Iterable[Axis]) -> Size:

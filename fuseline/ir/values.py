@@ -197,7 +197,7 @@ Aggregate = Reduce | Scan | Contract
 
 def const(number: Number, dtype: torch.dtype) -> Const:
     """The number as PyTorch would convert it to this type."""
-    if isinstance(number, float):
+    if isinstance(number, float) or (dtype.is_floating_point and number >= 2**63):
         return _converted(torch.float64, struct.pack("d", number), dtype)
     return _converted(torch.int64, (number % 2**64).to_bytes(8, "little"), dtype)
 

@@ -12,7 +12,7 @@ from fuseline.ir.index import ZERO, Axis, Index, as_index, make_axes, volume
 from fuseline.ir.origin import Origin
 from fuseline.ir.rewrite import Rewriter, at
 from fuseline.ir.sizes import Size
-from fuseline.ir.stages import Call, Define, Stage, Variable
+from fuseline.ir.stages import Call, Define, Scatter, Stage, Variable
 from fuseline.ir.values import (
     Const,
     Contract,
@@ -90,6 +90,23 @@ def widen(value: Value) -> Value:
     return cast(value, scalar_ops.widened(value.dtype))
 
 
+def require_same_type(*tensors: Tensor) -> None:
+    if len({each.dtype for each in tensors}) > 1:
+        raise CannotLower("its types differ")
+
+
+def require_fitting(dtype: torch.dtype, *scalars: Any) -> None:
+    """For the ops that refuse a scalar which their type cannot hold."""
+    try:
+        for scalar in scalars:
+            if isinstance(scalar, int | float):
+                torch.empty(1, dtype=dtype, device="cpu").masked_fill_(
+                    torch.ones(1, dtype=torch.bool, device="cpu"), scalar
+                )
+    except (RuntimeError, OverflowError):
+        raise CannotLower(f"a scalar does not fit {dtype}") from None
+
+
 def is_free(value: Value) -> bool:
     """Whether having this value again costs no more than loading a copy of it."""
     if isinstance(value, Load):
@@ -111,6 +128,7 @@ class Builder:
     origins: tuple[Origin, ...]
     results: Sequence[Buffer | None]  # shaped and laid out as eager's
     example_args: tuple[Any, ...]
+    at_most: Callable[[Size, Size], bool]  # decides by this call's sizes, and guards on the answer
     defined: dict[Definition, Buffer]  # by earlier nodes
     newly_defined: dict[Definition, Buffer] = field(default_factory=dict)
     stages: list[Stage] = field(default_factory=list)
@@ -144,6 +162,18 @@ class Builder:
         if isinstance(operand, bool | int | float):
             return const(operand, dtype)
         return cast(index_value(operand), dtype)
+
+    def require_shape(
+        self, shape: Sequence[Size], expected: Sequence[Size], *, broadcasts: bool = False
+    ) -> None:
+        """Tracing lets some wrong shapes through. PyTorch then raises, where a kernel would read astray."""
+        if broadcasts:
+            expected = [*[1] * len(shape), *expected][len(expected) :]
+        if len(shape) != len(expected) or not all(
+            (broadcasts and a == 1) or (self.at_most(a, b) and self.at_most(b, a))
+            for a, b in zip(shape, expected, strict=True)
+        ):
+            raise CannotLower("its shapes do not fit")
 
     def fetched(
         self, function: Callable[..., torch.Tensor], scalar: Variable | View, dtype: torch.dtype
@@ -188,6 +218,19 @@ class Builder:
             return value
         self.newly_defined[definition] = buffer
         return load(buffer, position)
+
+    def scatter(self, buffer: Buffer, update: Scattered) -> Value:
+        """Adds the stages of a scatter. Half precision accumulates in float32, and rounds once."""
+        axes = make_axes("i", buffer.shape)
+        is_widened = update.combiner is not None and buffer.dtype in (torch.float16, torch.bfloat16)
+        dtype = torch.float32 if is_widened else buffer.dtype
+        base = Buffer(self.fresh_name(), dtype, buffer.shape, buffer.strides, buffer.device)
+        self.stages.append(Define(base, axes, cast(update.base.at(axes), dtype), self.origins))
+        updated = base.renamed(self.fresh_name()) if is_widened else buffer
+        write = (update.axes, update.position, cast(update.value, dtype), update.combiner)
+        self.stages.append(Scatter(updated, base, *write, self.origins))
+        element = load(updated, [axis.index for axis in axes])
+        return self.define(buffer, axes, cast(element, buffer.dtype)) if is_widened else element
 
     def fresh_name(self) -> str:
         return f"{self.name}_part{len(self.stages)}"

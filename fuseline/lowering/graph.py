@@ -132,8 +132,11 @@ class _Lowering:
         operand = node.all_input_nodes[0]
         source: _Lowered = self.known[operand]
         start = self.symbols.stride(example.storage_offset())
-        moved = start - self.symbols.stride(operand.meta["val"].storage_offset())
-        view = View(source.view.buffer, *self._layout(example), sizes.normal(source.view.offset + moved))
+        offset = source.view.offset + start - self.symbols.stride(operand.meta["val"].storage_offset())
+        is_absolute = node.target is aten.as_strided.default and (*node.args, None)[3] is not None
+        if is_absolute and source.view.buffer in self.inputs:
+            offset = start - self.symbols.storage_offset(source.view.buffer.name)
+        view = View(source.view.buffer, *self._layout(example), sizes.normal(offset))
         return _Lowered(_elements(view, source.base), view, source.base, source.origins)
 
     def _apply_rule(self, node: fx.Node, examples: list[Any]) -> Any:
@@ -182,10 +185,15 @@ class _Lowering:
         self.pytorch_made_views |= _is_view(node.target)
         handled = [example, *(operand.meta.get("val") for operand in node.all_input_nodes)]
         is_transfer = node.target is aten._to_copy.default and bool(_on_other_devices(node))
-        computes_nothing = node.target is operator.getitem or is_transfer or all(map(_is_scalar, handled))
-        args, kwargs = self._for_pytorch(
-            (node.args, node.kwargs), only_read=is_aten and not mutates and not _is_view(node.target)
+        is_float_argument = isinstance(example, torch.SymFloat) and example.node.hint is not None
+        computes_nothing = (
+            node.target is operator.getitem
+            or is_transfer
+            or is_float_argument
+            or all(map(_is_scalar, handled))
         )
+        sees_storage = not is_aten or mutates or _is_view(node.target) or "as_strided" in str(node.target)
+        args, kwargs = self._for_pytorch((node.args, node.kwargs), only_read=not sees_storage)
         call = Call(
             self._bind_result(node, example),
             node.target,  # type: ignore[arg-type]
@@ -240,7 +248,7 @@ class _Lowering:
             *(each.origins for each in operands if isinstance(each, _Lowered)), (_origin(node),)
         )
         examples = map_arg(node.args, lambda each: each.meta.get("val"))
-        return Builder(_name(node), origins, buffers, examples, self.defined)
+        return Builder(_name(node), origins, buffers, examples, self.symbols.at_most, self.defined)
 
     def _for_rule(self, builder: Builder, node: fx.Node) -> Any:
         known = self.known[node]
@@ -281,11 +289,7 @@ def _finish(builder: Builder, buffer: Buffer, result: Value | Tensor | Scattered
     if result is None or 0 in buffer.shape:
         value = builder.define(buffer, axes, const(0, buffer.dtype))
     elif isinstance(result, Scattered):
-        base = buffer.renamed(builder.fresh_name())
-        builder.stages.append(Define(base, axes, result.base.at(axes), builder.origins))
-        update = (result.axes, result.position, cast(result.value, buffer.dtype), result.combiner)
-        builder.stages.append(Scatter(buffer, base, *update, builder.origins))
-        value = load(buffer, [axis.index for axis in axes])
+        value = builder.scatter(buffer, result)
     else:
         if isinstance(result, Tensor):
             squeezed = Tensor(tuple(axis for axis in result.axes if axis.extent != 1), result.value)

@@ -82,11 +82,18 @@ def _as_phases(groups: Sequence[Group], seen: set[str], disabled: frozenset[str]
 
 
 def _finishes(phases: Sequence[Group], candidate: Group, disabled: frozenset[str]) -> bool:
-    """Whether the candidate is what would have been a later sweep, had a reduction not been split."""
-    if not isinstance(candidate.work, Nest) or candidate.work.contracts or phases[-1] not in candidate.before:
+    """Whether the candidate would have been a sweep of the same nest, had a reduction not been split."""
+    last = phases[-1]
+    if not all(isinstance(each.work, Nest) and not each.work.contracts for each in (last, candidate)):
         return False
+    is_split = candidate.is_split or any(each.is_split for each in phases)
+    if is_split and last.origins[-1] == candidate.origins[-1]:
+        return True
     is_same_call = any(each.is_split and each.sites & candidate.sites for each in phases)
-    return is_same_call or (phases[-1].is_split and "reduction" not in disabled)
+    is_neighbour = last.is_split or (
+        candidate.is_split and isinstance(last.work, Nest) and not last.work.inner
+    )
+    return last in candidate.before and (is_same_call or (is_neighbour and "reduction" not in disabled))
 
 
 def _prepares_for(candidate: Group, seen: set[str]) -> Group | None:

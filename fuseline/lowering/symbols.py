@@ -17,6 +17,8 @@ class Symbols:
         self.formulas: dict[str, str] = {}
         self._sources: dict[sympy.Expr, str] = {}
         self._known: dict[sympy.Expr, Size] = {}
+        self._originals: dict[Size, sympy.Expr] = {}  # PyTorch's expression for each of our symbols
+        self._shapes: Any = None
 
     def bind(self, name: str, example: Any) -> None:
         """Notes the symbols that can be read off an input."""
@@ -28,6 +30,19 @@ class Symbols:
         for number, source in found:
             if isinstance(number, torch.SymInt):
                 self._sources.setdefault(number.node.expr, source)
+                self._shapes = number.node.shape_env
+
+    def at_most(self, lesser: Size, greater: Size) -> bool:
+        """Whether `lesser <= greater` in this call. Dynamo then guards on the answer, if it could differ."""
+        gap = sizes.normal(greater - lesser)
+        if isinstance(gap, int) or sizes.at_most(0, gap):
+            return sizes.at_most(0, gap)
+        return bool(self._shapes.evaluate_expr(sympy.Ge(gap.xreplace(self._originals), 0)))
+
+    def storage_offset(self, name: str) -> Size:
+        """That of an input, which may change from call to call even where its shape is static."""
+        self.formulas[f"{name}_offset"] = f"{name}.storage_offset()"
+        return sizes.symbol(f"{name}_offset", nonnegative=True)
 
     def are_known(self, numbers: Iterable[int | torch.SymInt]) -> bool:
         """Whether the inputs' shapes decide all of these. The size of `x.nonzero()` is not known."""
@@ -67,7 +82,9 @@ class Symbols:
         name = f"s{len(self.formulas)}"
         self.formulas[name] = self._sources.get(expression) or self._formula(expression)
         signs = {"positive": bool(expression.is_positive), "nonnegative": bool(expression.is_nonnegative)}
-        return sizes.symbol(name, **signs)
+        symbol = sizes.symbol(name, **signs)
+        self._originals[symbol] = expression
+        return symbol
 
     def _formula(self, expression: sympy.Expr) -> str:
         named = {part: sympy.Symbol(source, **part.assumptions0) for part, source in self._sources.items()}

@@ -6,7 +6,8 @@ used in place. Those that have been seen to move are copied in, and results are 
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,12 +35,23 @@ class Recorder:
         graph = torch.cuda.CUDAGraph()
         # The outer stream context restores the caller's stream even if ending the capture fails.
         with (
+            _own_cublas_workspaces(),
             torch.cuda.device(self.device),
             torch.cuda.stream(torch.cuda.Stream()),
             torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"),
         ):
             results = run(*inputs)
         return graph.replay, results
+
+
+@contextmanager
+def _own_cublas_workspaces() -> Iterator[None]:
+    """They are cached by stream, and streams are reused: a recording must not borrow another's."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 class _Recording:

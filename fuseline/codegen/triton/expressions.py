@@ -153,7 +153,8 @@ class Expressions:
         name, last = op.name, op.args[-1]
         if name in _OPERATORS:
             return f" {_OPERATORS[name]} ".join(self._weakly_typed(op.args))
-        if name in _DIVISIONS and isinstance(last, Const) and last.number > 0:
+        is_position = isinstance(op.args[0], IndexValue) and op.args[0].index.is_nonnegative
+        if name in _DIVISIONS and is_position and isinstance(last, Const) and last.number > 0:
             return f" {_DIVISIONS[name]} ".join(self._weakly_typed(op.args))
         args = [self.value(each) for each in op.args]
         if name == "cast":

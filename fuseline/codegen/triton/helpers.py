@@ -27,12 +27,14 @@ def ceil_div(a, b):
 
 @triton.jit
 def floor_div(a, b):
-    return a // b - (a % b < 0).to(a.dtype)
+    """Nothing negative is ever divided: Triton assumes so of consecutive numbers, and shares results."""
+    sign = a >> (a.dtype.primitive_bitwidth - 1)
+    return ((a ^ sign) // b) ^ sign
 
 
 @triton.jit
 def floor_mod(a, b):
-    return tl.where(a % b < 0, a % b + b, a % b)
+    return a - floor_div(a, b) * b
 
 
 @triton.jit
@@ -46,20 +48,30 @@ def checked(index, bound, live, WRAPS: tl.constexpr, INDEX: tl.constexpr):
 
 
 @triton.jit
-def safe_divisor(divisor, live):
-    """Dividing by zero is undefined, and so is dividing the smallest integer by -1."""
-    tl.device_assert((divisor != 0) | ~tl.cast(live, tl.int1), "ZeroDivisionError: integer division by zero")
-    return tl.where((divisor == 0) | (divisor == -1), 1, divisor)
+def require_divisor(is_nonzero):
+    """Eager raises for a zero divisor on the CPU alone, so only the interpreter gives this a meaning."""
+    pass
+
+
+@triton.jit
+def magnitude(x):
+    """Unsigned, so that the smallest integer has one too."""
+    if x.dtype == tl.int32:
+        return tl.abs(x).to(tl.uint32)
+    else:
+        return tl.abs(x).to(tl.uint64)
 
 
 @triton.jit
 def quotient(a, b, live):
-    return tl.where(b == -1, -a, a // safe_divisor(b, live))
+    require_divisor((b != 0) | ~tl.cast(live, tl.int1))
+    whole = (magnitude(a) // magnitude(tl.where(b == 0, 1, b))).to(a.dtype)
+    return tl.where((a < 0) != (b < 0), -whole, whole)
 
 
 @triton.jit
 def remainder(a, b, live):
-    return a % safe_divisor(b, live)
+    return a - quotient(a, b, live) * b
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from fuseline.lowering.rules import promotion
 
 aten = torch.ops.aten
 
-activation = partial(promotion.elementwise, wide_scalars=True)
+activation = partial(promotion.elementwise, scalars="wide")
 
 activation(aten.relu)(lambda x: where(x < 0, 0, x))
 activation(aten.sigmoid)(lambda x: 1 / (1 + op("exp", -x)))

@@ -7,7 +7,7 @@ import torch
 
 from fuseline.ir.scalar_ops import NUMBERS
 from fuseline.ir.values import Const, Value, cast, const, op, where
-from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor
+from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, require_fitting
 from fuseline.lowering.rules.promotion import elementwise, is_constant
 from fuseline.lowering.rules.registry import lowers
 
@@ -22,15 +22,13 @@ for _name in (
 
 elementwise(aten.reciprocal)(lambda x: 1 / x)
 elementwise(aten.rsqrt)(lambda x: 1 / op("sqrt", x))
-elementwise(aten.mul, wide_scalars=True)(lambda a, b: a * b)
-elementwise(aten.addcmul, wide_scalars=True)(lambda x, a, b, value=1: x + value * a * b)
-elementwise(aten.addcdiv, wide_scalars=True)(lambda x, a, b, value=1: x + value * a / b)
-elementwise("prims.fma", wide_scalars=True)(
-    lambda a, b, c: add(c, a, b)
-)  # Dynamo defines it when it needs it
+elementwise(aten.mul, scalars="wide")(lambda a, b: a * b)
+elementwise(aten.addcmul, scalars="wide")(lambda x, a, b, value=1: x + value * a * b)
+elementwise(aten.addcdiv, scalars="wide")(lambda x, a, b, value=1: x + value * a / b)
+elementwise("prims.fma", scalars="wide")(lambda a, b, c: add(c, a, b))  # Dynamo defines it when it needs it
 elementwise(aten.sign, aten.sgn)(lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
-elementwise(aten.clamp_min)(partial(op, "maximum"))
-elementwise(aten.clamp_max)(partial(op, "minimum"))
+elementwise(aten.clamp_min, scalars="checked")(partial(op, "maximum"))
+elementwise(aten.clamp_max, scalars="checked")(partial(op, "minimum"))
 elementwise(aten.bitwise_left_shift, aten.__lshift__)(partial(op, "shift_left"))
 elementwise(aten.bitwise_right_shift, aten.__rshift__)(partial(op, "shift_right"))
 
@@ -90,7 +88,7 @@ def floored_remainder(a: Value, b: Value) -> Value:
     return where(_signs_differ(rest, b), rest + b, rest)
 
 
-@elementwise(aten.floor_divide, wide_scalars=True)
+@elementwise(aten.floor_divide, scalars="wide")
 def floored_quotient(a: Value, b: Value) -> Value:
     rest = truncated_remainder(a, b)
     borrow = cast(_signs_differ(rest, b), a.dtype)
@@ -103,7 +101,7 @@ def floored_quotient(a: Value, b: Value) -> Value:
     return where(op("eq", b, 0), a / b, where(op("eq", nearly_whole, 0), op("copysign", 0, a / b), whole))
 
 
-@elementwise(aten.div, wide_scalars=True)
+@elementwise(aten.div, scalars="wide")
 def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floored_quotient(a, b)
@@ -128,16 +126,16 @@ def power(x: Value, exponent: Value) -> Value:
     return op("pow", x, exponent)
 
 
-@elementwise(aten.clamp)
+@elementwise(aten.clamp, scalars="checked")
 def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
     x = x if min is None else op("maximum", x, min)
     return x if max is None else op("minimum", x, max)
 
 
-elementwise(aten.hardtanh)(lambda x, low=-1, high=1: clamp(x, low, high))
+elementwise(aten.hardtanh, scalars="checked")(lambda x, low=-1, high=1: clamp(x, low, high))
 
 
-@elementwise(aten.lerp, wide_scalars=True)
+@elementwise(aten.lerp, scalars="wide")
 def interpolate(start: Value, end: Value, weight: Value) -> Value:
     is_near_start = op("abs", weight) < 0.5
     return op(
@@ -163,7 +161,10 @@ def select(builder: Builder, condition: Tensor, then: Operand, otherwise: Operan
     return where(builder.element(condition, torch.bool), *chosen)
 
 
-lowers(aten.masked_fill)(lambda builder, x, mask, value: select(builder, mask, value, x))
+@lowers(aten.masked_fill)
+def masked_fill(builder: Builder, x: Tensor, mask: Tensor, value: Operand) -> Value:
+    require_fitting(x.dtype, value)
+    return select(builder, mask, value, x)
 
 
 @lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy, torch.ops.prims.convert_element_type)

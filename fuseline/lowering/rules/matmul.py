@@ -4,7 +4,7 @@ import torch
 
 from fuseline.ir.index import Axis
 from fuseline.ir.values import Value
-from fuseline.lowering.builder import Builder, Operand, Tensor, widen
+from fuseline.lowering.builder import Builder, Operand, Tensor, require_same_type, widen
 from fuseline.lowering.rules.promotion import is_constant
 from fuseline.lowering.rules.registry import lowers
 
@@ -12,6 +12,7 @@ aten = torch.ops.aten
 
 
 def _product(builder: Builder, a: Tensor, b: Tensor, axes: tuple[Axis, ...]) -> Value:
+    require_same_type(a, b)
     *batch, row, column = axes
     depth = Axis("k", a.shape[-1])
     left, right = widen(a.at([*batch, row, depth])), widen(b.at([*batch, depth, column]))

@@ -71,33 +71,39 @@ def assign_slice(
     end: Size | None = None,
     step: Size = 1,
 ) -> Value:
+    extent, length = x.shape[dim], source.shape[dim] if source.rank == x.rank else 0
+    start, end = (
+        _slice_bound(builder, start or 0, extent),
+        _slice_bound(builder, extent if end is None else end, extent),
+    )
+    builder.require_shape(source.shape, [length if axis is x.axes[dim] else axis.extent for axis in x.axes])
+    if not builder.at_most(end - start, length * step) or not (
+        length == 0 or builder.at_most((length - 1) * step, end - start - 1)
+    ):
+        raise CannotLower("its shapes do not fit")
     if source.is_empty:
         return x.value
-    distance = builder.axes[dim].index - _slice_start(start or 0, x.shape[dim], source.shape[dim], step)
+    distance = builder.axes[dim].index - start
     guard = [*_range_guard(distance, sizes.normal(source.shape[dim] * step)), (distance % step) * -1]
     element = source.at(replace_at(builder.axes, dim, distance // step), guard)
     return where(_inside(guard), cast(element, x.dtype), x.value)
 
 
-def _slice_start(start: Size, extent: Size, length: Size, step: Size) -> Size:
-    if sizes.at_most(0, start):
-        return start
-    if step == 1 and length == extent:
-        return 0
-    if isinstance(start, int) and isinstance(extent, int):
-        return max(start + extent, 0)
-    if sizes.at_most(start, -1) and (sizes.at_most(-start, extent) or sizes.normal(length + start) == 0):
-        return sizes.normal(start + extent)
-    raise CannotLower("where the slice starts depends on the sizes")
+def _slice_bound(builder: Builder, bound: Size, extent: Size) -> Size:
+    """Where a slice's start or end lies, by Python's rules."""
+    if not builder.at_most(0, bound):
+        return sizes.normal(bound + extent) if builder.at_most(-extent, bound) else 0
+    is_endless = isinstance(bound, int) and bound >= 2**62
+    return bound if not is_endless and builder.at_most(bound, extent) else extent
 
 
 @lowers(aten.select_scatter)
 def assign_element(builder: Builder, x: Tensor, source: Tensor, dim: int, index: Size) -> Value:
-    if not sizes.at_most(0, index) and not sizes.at_most(index, -1):
-        raise CannotLower("the index's sign depends on the sizes")
     axis = builder.axes[dim]
-    distance = axis.index - (index if sizes.at_most(0, index) else index + axis.extent)
-    element = source.at([each for each in builder.axes if each is not axis])
+    others = [each for each in builder.axes if each is not axis]
+    builder.require_shape(source.shape, [each.extent for each in others])
+    distance = axis.index - (index if builder.at_most(0, index) else index + axis.extent)
+    element = source.at(others)
     return where(_inside(_range_guard(distance, 1)), cast(element, x.dtype), x.value)
 
 

@@ -141,6 +141,9 @@ def negative_log_likelihood(
     label = cast(target.value, torch.int64)
     counts = op("ne", label, builder.element(ignore_index, torch.int64))
     dim = min(1, x.rank - 1)
+    builder.require_shape(target.shape, x.shape[:dim] + x.shape[dim + 1 :], broadcasts=x.rank == 1)
+    if weight is not None:
+        builder.require_shape(weight.shape, [x.shape[dim]])
     chosen = checked(where(counts, label, 0), x.shape[dim])
     position = [axis.index for axis in target.axes[: x.rank - 1]]
     picked = widen(looked_up(x, [*position[:dim], chosen, *position[dim:]]))

@@ -2,29 +2,30 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from fuseline.ir.scalar_ops import widened
 from fuseline.ir.values import Const, Value, cast
-from fuseline.lowering.builder import Builder, Tensor
+from fuseline.lowering.builder import Builder, Tensor, require_fitting
 from fuseline.lowering.rules.registry import lowers
 
 Formula = Callable[..., Value]
+Scalars = Literal["rounded", "wide", "checked"]  # as tensors are; not rounded; refused if out of range
 
 
 def elementwise(
-    *ops: Any, wide_scalars: bool = False, compares: bool = False
+    *ops: Any, scalars: Scalars = "rounded", compares: bool = False
 ) -> Callable[[Formula], Formula]:
     """Registers a formula. Its numeric arguments arrive as values of one type, wide enough for arithmetic.
 
-    Eager first rounds each operand to the common type, except scalars of the ops with `wide_scalars`.
+    Eager first rounds each operand to the common type, though some ops treat `scalars` otherwise.
     The common type is the result's, except for an op that `compares`.
     """
 
     def register(formula: Formula) -> Formula:
-        lowers(*ops)(partial(_apply, formula, wide_scalars, compares))
+        lowers(*ops)(partial(_apply, formula, scalars, compares))
         return formula
 
     return register
@@ -35,15 +36,17 @@ def is_constant(value: Value | float, number: float) -> bool:
 
 
 def _apply(
-    formula: Formula, wide_scalars: bool, compares: bool, builder: Builder, *args: Any, **kwargs: Any
+    formula: Formula, scalars: Scalars, compares: bool, builder: Builder, *args: Any, **kwargs: Any
 ) -> Value:
     common = _common_type(builder.example_args) if compares else builder.dtype
+    if scalars == "checked":
+        require_fitting(common, *args, *kwargs.values())
 
     def converted(operand: Any) -> Any:
         if operand is None or isinstance(operand, str):
             return operand
         is_scalar = not isinstance(operand, Tensor) or operand.rank == 0
-        stays_wide = wide_scalars and is_scalar and common.is_floating_point
+        stays_wide = scalars == "wide" and is_scalar and common.is_floating_point
         return cast(builder.element(operand, widened(common) if stays_wide else common), widened(common))
 
     return formula(*map(converted, args), **{key: converted(each) for key, each in kwargs.items()})

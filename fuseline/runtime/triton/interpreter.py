@@ -92,6 +92,8 @@ def _interpreted_language() -> Iterator[None]:
 
 
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if function.fn.__name__ == "require_divisor" and not args[0].handle.data.all():
+        raise DivisionByZeroError("ZeroDivisionError: integer division by zero")
     rewritten = (
         InterpretedFunction.rewritten_fn.get(function.fn) or InterpretedFunction(function.fn).rewrite()
     )
@@ -109,9 +111,9 @@ def _tensor(data: np.ndarray, dtype: tl.dtype) -> tl.tensor:
 
 
 def _assert(holds: tl.tensor, message: str) -> None:
-    """On CPU tensors, a fault raises what it does in C++."""
+    """On CPU tensors, a bad index raises what it does in C++."""
     if not holds.handle.data.all():
-        raise (IndexOutOfRangeError if message.startswith("index") else DivisionByZeroError)(message)
+        raise IndexOutOfRangeError(message)
 
 
 def _elementwise(reference: Callable[..., torch.Tensor], *args: tl.tensor) -> tl.tensor:

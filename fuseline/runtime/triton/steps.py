@@ -65,7 +65,7 @@ class Site:
         count = len(self.phase.pointers)
         products: list[list[Any]] = [
             [
-                each and self._view(each, count)
+                each and self._view(each)
                 for each in (product.left, product.right, product.addend, product.result)
             ]
             for product in library.products
@@ -85,12 +85,15 @@ class Site:
 
         return step
 
-    def _view(self, matrix: Matrix, count: int) -> Callable[..., torch.Tensor] | None:
-        """None for a temporary, which the product allocates."""
-        if matrix.pointer >= count:
-            return None
-        at, dtype = matrix.pointer, self.phase.pointers[matrix.pointer].dtype
+    def _view(self, matrix: Matrix) -> Callable[..., torch.Tensor]:
+        """A temporary is allocated here: if the product did that, autocast could change its type."""
+        at = matrix.pointer
         shape, strides, offset = self.evaluate(matrix.layout)
+        if at >= len(self.phase.pointers):
+            assert self.phase.library is not None and self.phase.library.epilogue is not None
+            wanted = self.phase.library.epilogue.pointers[at].dtype
+            return lambda _, owners: owners[0].new_empty_strided(shape, strides, dtype=wanted)
+        dtype = self.phase.pointers[at].dtype
 
         def view(arguments: Sequence[int], owners: Sequence[torch.Tensor]) -> torch.Tensor:
             owner = owners[at] if owners[at].dtype == dtype else owners[at].view(dtype)

@@ -22,7 +22,7 @@ _winners: dict[str, str] = {}  # by their paths in the cache, which may not be w
 def choose(site: Site, arguments: Sequence[int], owners: Sequence[torch.Tensor]) -> Step:
     """The arguments must hold the phase's real inputs, as some may be indices. They are only read."""
     candidates = site.candidates()
-    if len(candidates) == 1 or not site.executor.can_time():
+    if len(candidates) == 1:
         return next(_fitting(site, candidates))[1]
     magnitudes = [size.bit_length() for size in site.sizes]
     setting = (site.executor.name, torch.__version__, triton.__version__, site.precision, magnitudes)
@@ -31,6 +31,8 @@ def choose(site: Site, arguments: Sequence[int], owners: Sequence[torch.Tensor])
     if path not in _winners:
         winner = (cache.read(_KIND, key) or b"").decode()
         if winner not in candidates:
+            if not site.executor.can_time():
+                return next(_fitting(site, candidates))[1]
             winner = _fastest(site, candidates, arguments, owners)
             cache.write(_KIND, key, winner.encode())
         _winners[path] = winner
