@@ -72,7 +72,7 @@ def test_dynamic_shapes_share_one_kernel(check):
 
 EPILOGUES = {
     "activation_and_residual": lambda y, r: F.gelu(y) + r,
-    "scale_and_cast": lambda y, r: (y * 0.5).double(),
+    "scale_and_cast": lambda y, r: (y * 0.5).half(),
     "several_outputs": lambda y, r: (y, y.sigmoid() * y, y > r),
     "reshaped": lambda y, r: (y + r).view(3, 7, 3, 16).transpose(1, 2).contiguous(),
     "transposed": lambda y, r: y.relu().t().contiguous(),
@@ -86,6 +86,11 @@ EPILOGUES = {
 def test_epilogue_runs_inside_the_matmul(check, name):
     inputs = sample(21, 33), scaled(48, 33), sample(48), sample(21, 48)
     check(lambda x, w, b, r: EPILOGUES[name](F.linear(x, w, b), r), *inputs, kernels=1)
+
+
+def test_epilogue_in_a_wider_type(check):
+    whole_numbers = sample(21, 33).round(), sample(33, 48).round()  # so that the product is exact
+    check(lambda x, w: (x @ w).double() / 3, *whole_numbers, kernels=1, exact=True)
 
 
 def test_cheap_operands_are_computed_inside_the_matmul(check):

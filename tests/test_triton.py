@@ -221,9 +221,9 @@ def test_bad_index_raises_and_changes_nothing(name):
     assert torch.equal(x, before)
 
 
-def test_faults_are_asserted_on_a_gpu():
+def test_a_gpu_asserts_on_indices_alone_as_eager_does():
     assert "__assertfail" in ptx_of(F.embedding, torch.tensor([0, 2]), sample(3, 8))
-    assert "__assertfail" in ptx_of(torch.floor_divide, torch.arange(9), torch.arange(9) + 1)
+    assert "__assertfail" not in ptx_of(torch.floor_divide, torch.arange(9), torch.arange(9) + 1)
     assert "__assertfail" not in ptx_of(lambda x: x // 7, torch.arange(9))
 
 
