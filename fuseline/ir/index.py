@@ -113,6 +113,14 @@ class Index(Node):
             low, high = low + factor * least, high + factor * greatest
         return normal(low), normal(high)
 
+    @cached_property
+    def symbols(self) -> list[str]:
+        used = [size for form in self.linear_forms() for size in (form.offset, *dict(form.terms).values())]
+        for atom in self.atoms:
+            if not isinstance(atom, Axis):
+                used.append(atom.bound if isinstance(atom, Indirect) else atom.divisor)
+        return sizes.symbols(used)
+
     def linear_forms(self) -> Iterator[Index]:
         """This index, and each dividend inside it."""
         yield self

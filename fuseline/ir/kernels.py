@@ -8,7 +8,7 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
-from fuseline.ir.index import Axis, Index, Indirect, volume
+from fuseline.ir.index import Axis, Index, volume
 from fuseline.ir.node import Node
 from fuseline.ir.origin import Origin
 from fuseline.ir.rewrite import Rewriter, own_cost, walk
@@ -76,15 +76,8 @@ class Nest(Node):
 
     @cached_property
     def symbols(self) -> list[str]:
-        used = [axis.extent for axis in self.outer + self.inner]
-        for index in self.indices:
-            used += [
-                size for form in index.linear_forms() for size in (form.offset, *dict(form.terms).values())
-            ]
-            for atom in index.atoms:
-                if not isinstance(atom, Axis):
-                    used.append(atom.bound if isinstance(atom, Indirect) else atom.divisor)
-        return sizes.symbols(used)
+        in_extents = sizes.symbols(axis.extent for axis in self.outer + self.inner)
+        return sorted({*in_extents, *(name for index in self.indices for name in index.symbols)})
 
     @cached_property
     def work(self) -> Size:

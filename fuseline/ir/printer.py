@@ -111,7 +111,7 @@ class _Lines:
             name = _dtype_text(value.dtype) if value.name == "cast" else value.name
             return f"{name}({', '.join(map(_bare, args))})"
         assert isinstance(value, Reduce | Scan | Contract)
-        name = "contract" if isinstance(value, Contract) else _AGGREGATE[value.combiner]
+        name = type(value).__name__.lower() if isinstance(value, Contract) else _AGGREGATE[value.combiner]
         name = f"running_{name}" if isinstance(value, Scan) else name
         return f"{name}({', '.join(map(_bare, args))} for {_axes_text(value.over)})"
 

@@ -92,7 +92,7 @@ class Rewriter:
         if isinstance(value, Reduce | Scan | Contract):
             over = value.over if self.over is None else self.over
             if isinstance(value, Contract):
-                return Contract(value.dtype, over, self.done[value.left], self.done[value.right])
+                return type(value)(value.dtype, over, self.done[value.left], self.done[value.right])
             return type(value)(value.dtype, value.combiner, over, self.done[value.body])
         return value
 

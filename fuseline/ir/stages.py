@@ -1,6 +1,6 @@
 """A graph as lowering leaves it: a sequence of stages, each the only writer of its result."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from fuseline.ir.buffers import Buffer, View
 from fuseline.ir.index import Axis, Index
 from fuseline.ir.origin import Origin
-from fuseline.ir.rewrite import loads
+from fuseline.ir.rewrite import loads, walk
 from fuseline.ir.values import Load, Value
 
 
@@ -107,12 +107,33 @@ class Signature:
     outputs: tuple[Any, ...]  # as a Call's arguments
     symbols: Mapping[str, str] = field(default_factory=dict)  # Python over the inputs and earlier symbols
     constants: Mapping[str, Any] = field(default_factory=dict)  # further inputs, by name
+    frozen: frozenset[str] = frozenset()  # the inputs and constants that are the same in every call
 
 
 @dataclass(frozen=True)
 class Graph:
     signature: Signature
     stages: tuple[Stage, ...]
+
+    @cached_property
+    def fixed(self) -> frozenset[str]:
+        """The frozen inputs, and the stages that follow from them alone."""
+        fixed = set(self.signature.frozen)
+        for stage in self.stages if fixed else ():
+            if isinstance(stage, Define) and is_fixed(stage.value, fixed, stage.axes):
+                fixed.add(stage.name)
+        return frozenset(fixed)
+
+
+def is_fixed(value: Value, fixed: Container[str], axes: Iterable[Axis] = ()) -> bool:
+    """Whether a value can be computed ahead of the call, at each point of its own axes and of these."""
+    values = walk([value])
+    bound = [axis for each in values for axis in getattr(each, "over", ())]
+    return (
+        all(each.buffer.name in fixed for each in values if isinstance(each, Load))
+        and all(isinstance(axis.extent, int) for axis in (*axes, *value.axes, *bound))
+        and not any(index.symbols for each in values for index in each.indices)
+    )
 
 
 def references(argument: Any) -> Iterator[str]:

@@ -173,7 +173,7 @@ class Scan(Value):
 
 
 class Contract(Value):
-    """The sum of `left * right` over `over`: a matrix product.
+    """The sum of `left * right` over `over`: a matrix product, or with several axes a convolution.
 
     Of the last two axes around it, `left` varies only with the first (the row) and `right` only
     with the second (the column). Any axes before them are the batch.
@@ -190,6 +190,11 @@ class Contract(Value):
     @cached_property
     def axes(self) -> frozenset[Axis]:
         return (self.left.axes | self.right.axes).difference(self.over)
+
+    @property
+    def term(self) -> Value:
+        """What is summed."""
+        return self.left * self.right
 
 
 Aggregate = Reduce | Scan | Contract

@@ -202,9 +202,9 @@ class Builder:
         scan = Scan(body.dtype, combiner, (axis,), body)
         return body if axis.extent == 1 else self._stage(_sorted(scan.axes), (), scan)
 
-    def contract(self, left: Value, right: Value, axes: Sequence[Axis], over: Axis) -> Value:
+    def contract(self, left: Value, right: Value, axes: Sequence[Axis], *over: Axis) -> Value:
         """The matrix product over the batch, row and column `axes`."""
-        return self._stage(tuple(axes), (over,), Contract(left.dtype, (over,), left, right))
+        return self._stage(tuple(axes), over, Contract(left.dtype, over, left, right))
 
     def define(self, buffer: Buffer, axes: tuple[Axis, ...], value: Value) -> Value:
         """Adds a stage. Returns the cheapest way to its element at `axes`."""

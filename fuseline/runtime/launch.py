@@ -91,7 +91,7 @@ def _phase_table(run: Sequence[Phase], libraries: Mapping[str, ctypes.CDLL]) -> 
 
     words: list[int] = []
     for phase in run:
-        driver = address(phase.library, "fuseline_gemm") if phase.library else 0
+        driver = address(phase.library, "fuseline_driver") if phase.library else 0
         words += [address(phase.source, phase.function), driver, len(phase.slots), *phase.slots]
     return (ctypes.c_int64 * (len(words) + 1))(*words)
 

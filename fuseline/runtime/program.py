@@ -72,14 +72,24 @@ class Program:
     replay: Replay | None
     kernels: tuple[KernelReport, ...]
     fallbacks: tuple[Fallback, ...]
+    preparations: tuple["Preparation", ...] = ()  # `run` takes their results after the graph's inputs
 
     @property
     def portable(self) -> bool:
         """Whether it means the same in another process."""
-        return all(
+        return all(each.program.portable for each in self.preparations) and all(
             isinstance(each, _PORTABLE)
             or type(each) is torch.Tensor
             or each is operator.getitem
             or (isinstance(each, OpName) and each.namespace in ("aten", "prims"))
             for each in self.constants.values()
         )
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """A tensor that follows from frozen weights alone, so that it is computed once."""
+
+    program: Program  # takes the weights, and gives a tuple of the one tensor
+    weights: tuple[int, ...]  # positions among the graph's inputs
+    key: str  # equal keys give equal tensors from the same weights, in whichever graph

@@ -23,7 +23,7 @@ RUNNER = '#include "runner.cpp"\n'
 class Source:
     text: str
     functions: tuple[str, ...]  # for each phase
-    libraries: tuple[str | None, ...]  # for each phase, the source of the `fuseline_gemm` that it calls
+    libraries: tuple[str | None, ...]  # for each phase, the source of the `fuseline_driver` that it calls
     scratch_bytes: tuple[Size, ...]  # for each phase, what each thread needs
 
 

@@ -191,7 +191,7 @@ struct Task {
 
 }  // namespace
 
-FL_EXPORT void fuseline_gemm(const Gemm<T>& gemm, const i64* args, const Team& team) {
+FL_EXPORT void fuseline_driver(const Gemm<T>& gemm, const i64* args, const Team& team) {
   if (gemm.batches <= 0 || gemm.rows <= 0 || gemm.columns <= 0) return;
   Side left(gemm, true), right(gemm, false);
   Plan by_rows(gemm, left, right, true), by_columns(gemm, right, left, false);
