@@ -5,22 +5,18 @@ Computed operands and the epilogue are ordinary elementwise nests, over the bloc
 
 from collections.abc import Mapping, Sequence
 
-import torch
-
 from fuseline.codegen.cpp.expressions import Expressions
-from fuseline.codegen.cpp.lanes import choose_block_lanes, cost
+from fuseline.codegen.cpp.lanes import choose_block_lanes
 from fuseline.codegen.cpp.loops import Loops, declare_batch
+from fuseline.codegen.cpp.matrices import PITCH, as_matrices, as_one, block_buffer, block_cost, epilogue
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
-from fuseline.ir.buffers import Buffer, contiguous
 from fuseline.ir.index import ZERO, Axis, substitute, volume
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.rewrite import Rewriter
-from fuseline.ir.values import Load, Value, load
+from fuseline.ir.values import Load, Value
 
 SCRATCH_BYTES = 2 << 20  # GEMM_SCRATCH_BYTES
 
-_PITCH = sizes.symbol("pitch", positive=True)
 _OUTER, _INNER = ("block.outer.begin", "block.outer.end"), ("block.inner.begin", "block.inner.end")
 
 
@@ -28,14 +24,12 @@ def emit_matmul(
     name: str, nest: Nest, arguments: Mapping[str, str], driver: str, vector_bytes: int
 ) -> list[str]:
     """The functions of one phase. `driver` is the driver's address."""
-    *batch, first, second = nest.outer
-    (depth,) = nest.inner
+    nest = as_matrices(nest, vector_bytes)
+    depth, moves = as_one("k", nest.inner)
+    nest = nest.rewritten(nest.outer, (depth,), moves)
+    *batch, row, column = nest.outer
     element = ELEMENT_TYPES[nest.contracts[0].dtype]
-    # The epilogue's lanes run along the columns, so a transposed result swaps the two sides.
-    row, column = min(
-        (first, second), (second, first), key=lambda axes: _cost(_epilogue(nest, *axes), vector_bytes)
-    )
-    sides = [(each.left, each.right) if row is first else (each.right, each.left) for each in nest.contracts]
+    sides = [(each.left, each.right) for each in nest.contracts]
 
     lines: list[str] = []
     main = Writer(arguments)
@@ -51,7 +45,7 @@ def emit_matmul(
             main.line(f"const Operand<{element}> {operands[operand]}{{{helper}, {strides}, nullptr}};")
         else:
             fills = [_filling(value, batch, *axes) for axes in ((outer, depth), (depth, outer))]
-            fill = min(fills, key=lambda each: _cost(each, vector_bytes))
+            fill = min(fills, key=lambda each: block_cost(each, vector_bytes))
             lines += _fill(helper, element, fill, {outer: _OUTER, depth: _INNER}, arguments, vector_bytes)
             strides = "0, 1" if fill is fills[0] else "1, 0"
             main.line(f"const Operand<{element}> {operands[operand]}{{nullptr, {strides}, {helper}}};")
@@ -61,7 +55,7 @@ def emit_matmul(
         code.line(
             f"const {element}* product{at} = tiles[{at}] - block.outer.begin * pitch - block.inner.begin;"
         )
-    _block_loops(code, _epilogue(nest, row, column), {row: _OUTER, column: _INNER}, vector_bytes)
+    _block_loops(code, epilogue(nest), {row: _OUTER, column: _INNER}, vector_bytes)
     parameters = (
         f"const i64* args, const Team& team, const Block& block, const {element}* const* tiles, i64 pitch"
     )
@@ -89,7 +83,7 @@ def _locate(name: str, element: str, operand: Load, nest: Nest, arguments: Mappi
 
 
 def _filling(value: Value, batch: Sequence[Axis], slow: Axis, fast: Axis) -> Nest:
-    store = Store(_block_buffer("to", value), slow.index * _PITCH + fast.index, value, None)
+    store = Store(block_buffer("to", value), slow.index * PITCH + fast.index, value, None)
     return Nest((*batch, slow, fast), (), (), (store,))
 
 
@@ -107,24 +101,5 @@ def _fill(
     return code.function(f"static void {name}(const i64* args, const Block& block, {element}* to, i64 pitch)")
 
 
-def _epilogue(nest: Nest, row: Axis, column: Axis) -> Nest:
-    address = row.index * _PITCH + column.index
-    tiles: dict[Value, Value] = {
-        each: load(_block_buffer(f"product{at}", each), [address]) for at, each in enumerate(nest.contracts)
-    }
-    rewriter = Rewriter(done=tiles)
-    return Nest(
-        (*nest.outer[:-2], row, column), (), (), tuple(each.rewritten(rewriter) for each in nest.stores)
-    )
-
-
-def _block_buffer(name: str, value: Value) -> Buffer:
-    return contiguous(name, value.dtype, [_PITCH], torch.device("cpu"))
-
-
 def _block_loops(code: Writer, nest: Nest, ranges: dict[Axis, tuple[str, str]], vector_bytes: int) -> None:
     Loops(code, nest, choose_block_lanes(nest, vector_bytes)).as_block("block.batch", ranges)
-
-
-def _cost(nest: Nest, vector_bytes: int) -> float:
-    return cost(nest, choose_block_lanes(nest, vector_bytes))

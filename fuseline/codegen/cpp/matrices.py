@@ -1,0 +1,82 @@
+"""A nest with contractions as a batch of matrix products: one axis each for rows, columns and depth."""
+
+from collections.abc import Sequence
+from itertools import product
+
+import torch
+
+from fuseline.codegen.cpp.lanes import choose_block_lanes, cost
+from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer, contiguous
+from fuseline.ir.index import Axis, Index, unravel, volume
+from fuseline.ir.kernels import Nest
+from fuseline.ir.rewrite import Rewriter
+from fuseline.ir.values import Contract, Value, load
+
+PITCH = sizes.symbol("pitch", positive=True)
+TOLERATED_COST = 1.5  # of an epilogue, against the cheapest, for the sake of larger matrices
+
+
+def as_matrices(nest: Nest, vector_bytes: int) -> Nest:
+    """The same nest with batch axes joined to the rows or columns, and the epilogue's lanes along the last.
+
+    An axis that only one side varies with can join that side, as the positions of a convolution do.
+    """
+    *batch, row, column = nest.outer
+    lefts = frozenset().union(*(each.left.axes for each in nest.contracts))
+    rights = frozenset().union(*(each.right.axes for each in nest.contracts))
+    rows = [axis for axis in batch if axis in lefts - rights] + [row]
+    columns = [axis for axis in batch if axis in rights - lefts] + [column]
+    choices = []
+    for row_start, column_start in product(range(len(rows)), range(len(columns))):
+        joined = _joined(nest, rows[row_start:], columns[column_start:])
+        choices.append(min(joined, _transposed(joined), key=lambda each: _epilogue_cost(each, vector_bytes)))
+    limit = TOLERATED_COST * min(_epilogue_cost(each, vector_bytes) for each in choices)
+    return next(each for each in choices if _epilogue_cost(each, vector_bytes) <= limit)
+
+
+def as_one(name: str, axes: Sequence[Axis]) -> tuple[Axis, dict[Axis, Index]]:
+    """An axis that runs through all points of these, and each of them in terms of it."""
+    whole = Axis(name, volume(axes))
+    return whole, dict(zip(axes, unravel(whole.index, (axis.extent for axis in axes)), strict=True))
+
+
+def epilogue(nest: Nest) -> Nest:
+    """The nest with each contraction replaced by a load from the driver's block of sums."""
+    address = nest.outer[-2].index * PITCH + nest.outer[-1].index
+    tiles: dict[Value, Value] = {
+        each: load(block_buffer(f"product{at}", each), [address]) for at, each in enumerate(nest.contracts)
+    }
+    rewriter = Rewriter(done=tiles)
+    return Nest(nest.outer, (), (), tuple(each.rewritten(rewriter) for each in nest.stores))
+
+
+def block_buffer(name: str, value: Value) -> Buffer:
+    return contiguous(name, value.dtype, [PITCH], torch.device("cpu"))
+
+
+def block_cost(nest: Nest, vector_bytes: int) -> float:
+    return cost(nest, choose_block_lanes(nest, vector_bytes))
+
+
+def _epilogue_cost(nest: Nest, vector_bytes: int) -> float:
+    return block_cost(epilogue(nest), vector_bytes)
+
+
+def _joined(nest: Nest, rows: Sequence[Axis], columns: Sequence[Axis]) -> Nest:
+    (row, row_moves), (column, column_moves) = as_one("row", rows), as_one("column", columns)
+    moves = row_moves | column_moves
+    return nest.rewritten(
+        (*(axis for axis in nest.outer if axis not in moves), row, column), nest.inner, moves
+    )
+
+
+def _transposed(nest: Nest) -> Nest:
+    *batch, row, column = nest.outer
+    swapped: dict[Value, Value] = {
+        each: Contract(each.dtype, each.over, each.right, each.left) for each in nest.contracts
+    }
+    rewriter = Rewriter(done=swapped)
+    return Nest(
+        (*batch, column, row), nest.inner, (), tuple(each.rewritten(rewriter) for each in nest.stores)
+    )
