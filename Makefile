@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-builds gpu lint bench
+.PHONY: demo test test-sweeps test-builds gpu lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -10,6 +10,10 @@ demo: $(INSTALLED)
 # For example: make test ARGS="-k softmax"
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# The long tests that `test` leaves out.
+test-sweeps: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 -m sweep $(ARGS)
 
 # Builds every Triton kernel of the op and fusion tests for a GPU, where `test` builds a sample.
 test-builds: $(INSTALLED)

@@ -85,7 +85,7 @@ def lowered(fn, *inputs, symbolic=False):
         tracing_mode="symbolic" if symbolic else "fake",
     )(*inputs)
     stages = pipeline.prune(pipeline.lower(module.graph, dict(module.named_buffers())))
-    return stages, pipeline.to_kernels(stages, frozenset())
+    return stages, pipeline.to_kernels(pipeline.optimize(stages, frozenset(), None), frozenset())
 
 
 def check_interpreted(fn, *inputs, symbolic=False):

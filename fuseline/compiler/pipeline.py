@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,20 +18,27 @@ from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.printer import body_text, graph_text
 from fuseline.ir.stages import Call, Graph
 from fuseline.ir.verifier import verify_body, verify_graph
-from fuseline.lowering import inline, lower, prune, schedule
+from fuseline.lowering import Hoisted, hoist, inline, lower, prune, schedule
 from fuseline.runtime import native, toolchain
-from fuseline.runtime.program import Fallback, KernelReport, OpName, Phase, Program
+from fuseline.runtime.program import Fallback, KernelReport, OpName, Phase, Preparation, Program
 from fuseline.runtime.triton.program import Run
 
 ir_log, code_log, timing_log = (logging.getLogger(f"fuseline.{topic}") for topic in ("ir", "code", "timing"))
 
 
 def compile_graph(
-    graph: fx.Graph, constants: Mapping[str, Any], disabled_fusions: frozenset[str], target: str | None = None
+    graph: fx.Graph,
+    constants: Mapping[str, Any],
+    disabled_fusions: frozenset[str],
+    target: str | None = None,
+    frozen: Iterable[int] = (),
 ) -> Program:
+    """`frozen` gives the positions of the inputs that are the same in every call."""
     start = time.perf_counter()
-    stages = prune(lower(graph, constants))
-    program = to_program(to_kernels(stages, disabled_fusions), target)
+    stages = prune(lower(graph, constants, frozen))
+    stages, hoisted = hoist(optimize(stages, disabled_fusions, target))
+    preparations = _preparations(hoisted, target)
+    program = replace(to_program(to_kernels(stages, disabled_fusions), target), preparations=preparations)
     timing_log.info(
         "lowered %d ops to %d kernels in %.2f s",
         len(graph.nodes),
@@ -40,8 +48,12 @@ def compile_graph(
     return program
 
 
-def to_kernels(stages: Graph, disabled_fusions: frozenset[str]) -> Schedule:
+def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None) -> Graph:
     stages = prune(inline(stages, disabled_fusions))
+    return stages
+
+
+def to_kernels(stages: Graph, disabled_fusions: frozenset[str]) -> Schedule:
     verify_graph(stages)
     if ir_log.isEnabledFor(logging.INFO):
         ir_log.info("%s", graph_text(stages))
@@ -109,6 +121,18 @@ def warm_up(target: str | None) -> None:
     with contextlib.suppress(Error):  # the first kernel reports a missing compiler
         for source in (cpp.RUNNER, cpp.gemm_library("f32")):
             native.library(source, str(cpp.HEADERS), toolchain.host())
+
+
+def _preparations(hoisted: Iterable[Hoisted], target: str | None) -> tuple[Preparation, ...]:
+    """Equal layers share one program."""
+    programs: dict[str, Program] = {}
+    preparations = []
+    for each in hoisted:
+        if each.key not in programs:
+            stages = prune(inline(each.graph, frozenset()))
+            programs[each.key] = to_program(to_kernels(stages, frozenset()), target)
+        preparations.append(Preparation(programs[each.key], each.weights, each.key))
+    return tuple(preparations)
 
 
 def _is_triton(kernel: Kernel, target: str | None) -> bool:

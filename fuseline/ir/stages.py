@@ -107,7 +107,7 @@ class Signature:
     outputs: tuple[Any, ...]  # as a Call's arguments
     symbols: Mapping[str, str] = field(default_factory=dict)  # Python over the inputs and earlier symbols
     constants: Mapping[str, Any] = field(default_factory=dict)  # further inputs, by name
-    frozen: frozenset[str] = frozenset()  # the inputs and constants that are the same in every call
+    frozen: frozenset[str] = frozenset()  # the inputs that are the same in every call
 
 
 @dataclass(frozen=True)
@@ -120,20 +120,32 @@ class Graph:
         """The frozen inputs, and the stages that follow from them alone."""
         fixed = set(self.signature.frozen)
         for stage in self.stages if fixed else ():
-            if isinstance(stage, Define) and is_fixed(stage.value, fixed, stage.axes):
+            if (
+                isinstance(stage, Define)
+                and fixed.issuperset(stage.reads)
+                and is_fixed(stage.value, fixed, stage.axes)
+            ):
                 fixed.add(stage.name)
         return frozenset(fixed)
 
 
 def is_fixed(value: Value, fixed: Container[str], axes: Iterable[Axis] = ()) -> bool:
     """Whether a value can be computed ahead of the call, at each point of its own axes and of these."""
-    values = walk([value])
-    bound = [axis for each in values for axis in getattr(each, "over", ())]
-    return (
-        all(each.buffer.name in fixed for each in values if isinstance(each, Load))
-        and all(isinstance(axis.extent, int) for axis in (*axes, *value.axes, *bound))
-        and not any(index.symbols for each in values for index in each.indices)
-    )
+    return all(isinstance(axis.extent, int) for axis in axes) and value in fixed_values(value, fixed)
+
+
+def fixed_values(root: Value, fixed: Container[str]) -> set[Value]:
+    """The values under the root that read only the `fixed` buffers, and use no run-time size."""
+    found: set[Value] = set()
+    for value in walk([root]):
+        if (
+            (not isinstance(value, Load) or value.buffer.name in fixed)
+            and found.issuperset(value.operands)
+            and all(isinstance(axis.extent, int) for axis in (*value.axes, *getattr(value, "over", ())))
+            and not any(index.symbols for index in value.indices)
+        ):
+            found.add(value)
+    return found
 
 
 def references(argument: Any) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """From an ATen graph to scheduled kernels: rules, inlining, fusion and storage."""
 
 from fuseline.lowering.graph import has_rule, lower
+from fuseline.lowering.hoisting import Hoisted, hoist
 from fuseline.lowering.inlining import inline, prune
 from fuseline.lowering.scheduling import schedule
 
-__all__ = ["has_rule", "inline", "lower", "prune", "schedule"]
+__all__ = ["Hoisted", "has_rule", "hoist", "inline", "lower", "prune", "schedule"]

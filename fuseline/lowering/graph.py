@@ -5,7 +5,7 @@ strides and offset say which element of its base each of its elements is.
 """
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -36,8 +36,9 @@ def has_rule(op: Any) -> bool:
     return _is_view(op) or op in _CHECKED_WHILE_TRACING or find_rule(op) is not None
 
 
-def lower(graph: fx.Graph, constants: Mapping[str, Any]) -> Graph:
-    return _Lowering(constants).run(graph)
+def lower(graph: fx.Graph, constants: Mapping[str, Any], frozen: Iterable[int] = ()) -> Graph:
+    """`frozen` gives the positions of the inputs that are the same in every call."""
+    return _Lowering(constants).run(graph, frozen)
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class _Lowering:
         self.defined: dict[Definition, Buffer] = {}
         self.pytorch_made_views = False
 
-    def run(self, graph: fx.Graph) -> Graph:
+    def run(self, graph: fx.Graph, frozen: Iterable[int]) -> Graph:
         for node in graph.find_nodes(op="placeholder"):
             self.symbols.bind(_name(node), node.meta.get("val"))
         for node in graph.nodes:
@@ -74,7 +75,8 @@ class _Lowering:
             elif node.op != "output":
                 self._lower_call(node)
         outputs = self._for_pytorch(tuple(graph.output_node().args[0]))  # type: ignore[arg-type]
-        signature = Signature(tuple(self.inputs), outputs, self.symbols.formulas, self.constants)
+        weights = frozenset(each.name for each in map(self.inputs.__getitem__, frozen) if _is_static(each))
+        signature = Signature(tuple(self.inputs), outputs, self.symbols.formulas, self.constants, weights)
         return Graph(signature, (*self.stages, *map(self._safe, self.mutations)))
 
     def _safe(self, mutation: Scatter | Call) -> Scatter | Call:
@@ -309,6 +311,10 @@ def _elements(view: View, base: Tensor | None) -> Tensor:
     if base is None:  # its elements may overlap, so it is read by address
         return Tensor(axes, load(buffer.flat, [address]))
     return Tensor(axes, base.at(coordinates(address, buffer.shape, buffer.strides)))
+
+
+def _is_static(given: Buffer | Variable) -> bool:
+    return isinstance(given, Buffer) and not sizes.symbols(given.shape + given.strides)
 
 
 def _is_view(op: Any) -> bool:
