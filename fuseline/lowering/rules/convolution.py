@@ -1,0 +1,188 @@
+"""Convolution on the CPU, in any number of dimensions.
+
+A dense one is a contraction with the axes (sample, group, *positions, output channel), over
+(*taps, input channel). With one input channel in each group it is a reduction over the taps.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+
+from fuseline.ir import sizes
+from fuseline.ir.index import Axis, Index, as_index, make_axes, volume
+from fuseline.ir.rewrite import at
+from fuseline.ir.sizes import Size
+from fuseline.ir.values import Value, at_least_zero, const, where
+from fuseline.lowering.builder import Builder, CannotLower, Tensor, require_same_type, widen
+from fuseline.lowering.rules.registry import lowers
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a filter moves along one dimension."""
+
+    stride: Size
+    padding: Size
+    dilation: Size
+
+    def reached(self, position: Axis, tap: Axis) -> Index:
+        return position.index * self.stride + tap.index * self.dilation - self.padding
+
+
+@lowers(aten.convolution.default)
+def convolution(
+    builder: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    dilation: Sequence[Size],
+    transposed: bool,
+    output_padding: Sequence[Size],
+    groups: int,
+) -> Value:
+    windows = checked_windows(builder, x, weight, stride, padding, dilation)
+    for window, extra in zip(windows, itertools.cycle(output_padding if transposed else ()), strict=False):
+        if builder.at_most(window.stride, extra) and builder.at_most(window.dilation, extra):
+            raise CannotLower("its output padding is too large")
+    if transposed or groups != 1:
+        weight, groups = settled(weight, builder.example_args[1]), int(builder.example_args[8])
+    product = (spread if transposed else gathered)(builder, x, weight, windows, groups, builder.axes)
+    if bias is None:
+        return product
+    require_same_type(x, bias)
+    builder.require_shape(bias.shape, builder.result.shape[1:2])
+    return product + widen(bias.at(builder.axes[1:2]))
+
+
+def checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Sequence[Size]) -> list[Window]:
+    """From strides, paddings and dilations. What is irregular is left to PyTorch, which may refuse it."""
+    if builder.device.type != "cpu":
+        raise CannotLower("on a GPU, convolution is left to cuDNN")
+    require_same_type(x, weight)
+    if not x.dtype.is_floating_point:
+        raise CannotLower(f"convolution of {x.dtype} is not supported")
+    if x.is_empty or weight.is_empty or x.rank != weight.rank or not 3 <= x.rank <= 5:
+        raise CannotLower("its shapes do not fit")
+    dims = x.rank - 2
+    if any(len(each) not in (1, dims) for each in settings):
+        raise CannotLower("its strides, paddings or dilations do not fit")
+    return [Window(*(each[dim % len(each)] for each in settings)) for dim in range(dims)]
+
+
+def settled(weight: Tensor, example: torch.Tensor) -> Tensor:
+    """The filters with this call's shape, which Dynamo then guards on: groups and phases divide it."""
+    axes = make_axes("i", map(int, example.shape))
+    return Tensor(axes, weight.at(axes))
+
+
+def gathered(
+    builder: Builder, x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, axes: Sequence[Axis]
+) -> Value:
+    """The element at `axes` of a convolution: each output gathers from a window of inputs."""
+    sample, channel, *positions = axes
+    group, source = Axis("group", groups), Axis("source", weight.shape[1])
+    target = Axis("target", weight.shape[0] // groups)
+    taps = make_axes("tap", weight.shape[2:])
+    reached = list(map(Window.reached, windows, positions, taps))
+    left = padded(x, sample.index, within(group, source), reached)
+    right = widen(weight.at([within(group, target), source, *taps]))
+    return _summed(builder, left, right, (sample, group, *positions, target), (*taps, source), channel)
+
+
+def spread(
+    builder: Builder, x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, axes: Sequence[Axis]
+) -> Value:
+    """The element at `axes` of a transposed convolution: each input spreads over a window of outputs.
+
+    Outputs a stride apart are reached by the same taps. So each such phase is a convolution of stride 1.
+    """
+    sample, channel, *positions = axes
+    group, source = Axis("group", groups), Axis("source", weight.shape[0] // groups)
+    target = Axis("target", weight.shape[1])
+    choices = map(_phases, itertools.count(), windows, weight.shape[2:], positions)
+    result: Value = widen(const(0, x.dtype))
+    for parts in itertools.product(*choices):
+        left = padded(x, sample.index, within(group, source), [part.reached for part in parts])
+        right = widen(weight.at([within(group, source), target, *(part.filter_tap for part in parts)]))
+        phases = [part.phase for part in parts if part.phase.extent != 1]
+        own = (sample, group, *phases, *(part.step for part in parts), target)
+        total = _summed(builder, left, right, own, (*(part.tap for part in parts), source), channel)
+        moves = {axis: index for part in parts for axis, index in part.of_output.items()}
+        guard = [index for part in parts for index in part.guard]
+        result = where(_holds(guard), at(total, list(moves), list(moves.values()), guard), result)
+    return result
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """Along one dimension of a transposed convolution, the phases that are reached by equally many taps."""
+
+    phase: Axis
+    step: Axis  # counts the outputs of one phase
+    tap: Axis
+    reached: Index  # the input
+    filter_tap: Index
+    of_output: dict[Axis, Index]  # the phase and the step, where `guard` says that an output is among these
+    guard: list[Index]
+
+
+def _phases(dim: int, window: Window, length: int, position: Axis) -> list[_Phases]:
+    stride, padding, dilation = window.stride, window.padding, window.dilation
+    if not all(isinstance(each, int) for each in (stride, padding, dilation)):
+        raise CannotLower("its stride, padding or dilation is only known at run time")
+    # Tap `phase + period * j` takes input i to output `stride * (i + gap * j) + dilation * phase - padding`.
+    common = math.gcd(stride, dilation)
+    period, gap = stride // common, dilation // common
+    shifted = position.index + padding
+    own_phase = (shifted // common * pow(gap, -1, period)) % period
+    own_step = (shifted - own_phase * dilation) // stride
+    fewest, longer = divmod(length, period)
+    found = []
+    for first, end, taps in ((0, longer, fewest + 1), (longer, period, fewest)):
+        start = -((dilation * (end - 1) - padding) // stride)
+        reach = sizes.normal(position.extent + padding - dilation * first - stride * start)
+        if first == end or taps == 0 or sizes.at_most(reach, 0):
+            continue
+        phase, tap = Axis(f"phase{dim}", end - first), Axis(f"tap{dim}", taps)
+        step = Axis(f"step{dim}", sizes.rounded_up_quotient(reach, stride))
+        back = as_index(taps - 1) - tap.index  # so that inputs rise with the tap, as in a convolution
+        reached, filter_tap = step.index + start - back * gap, phase.index + first + back * period
+        of_output = {phase: own_phase - first, step: own_step - start}
+        guard = [(shifted % common) * -1, own_phase - first, as_index(end - 1) - own_phase]
+        found.append(_Phases(phase, step, tap, reached, filter_tap, of_output, guard))
+    return found
+
+
+def _summed(
+    builder: Builder, left: Value, right: Value, axes: Sequence[Axis], over: Sequence[Axis], channel: Axis
+) -> Value:
+    """The sum of the products, with `channel` in place of the group and the output channel among `axes`."""
+    group, target = axes[1], axes[-1]
+    split = [channel.index // target.extent, channel.index % target.extent]
+    if volume(over) == 1 or (over[-1].extent == 1 and group.extent != 1):
+        return builder.reduce("add", at(left * right, [group, target], split), over)
+    return at(builder.contract(left, right, axes, *over), [group, target], split)
+
+
+def padded(x: Tensor, sample: Index, channel: Index, position: Sequence[Index]) -> Value:
+    """An element, or zero beyond the edges."""
+    ends = (as_index(extent - 1) - index for extent, index in zip(x.shape[2:], position, strict=True))
+    guard = [*position, *ends]
+    return where(_holds(guard), widen(x.at([sample, channel, *position], guard)), 0)
+
+
+def within(group: Axis, channel: Axis) -> Index:
+    return group.index * channel.extent + channel.index
+
+
+def _holds(guard: Sequence[Index]) -> Value:
+    return reduce(operator.and_, map(at_least_zero, guard), const(True, torch.bool))
