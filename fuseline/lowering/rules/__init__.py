@@ -2,6 +2,7 @@
 
 from fuseline.lowering.rules import (  # noqa: F401
     activations,
+    convolution,
     elementwise,
     factories,
     indexing,
