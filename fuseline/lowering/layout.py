@@ -1,0 +1,104 @@
+"""Gives the buffers that only kernels see the strides that their writers and readers want.
+
+A convolution writes its channels innermost, and wants to read them so. Any other stage has its channels
+where they come from, or else where they go. A graph without a convolution is left as it is.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer, nesting_order
+from fuseline.ir.index import Axis
+from fuseline.ir.rewrite import Rewriter, loads
+from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage
+from fuseline.ir.values import Contract, Load, load
+from fuseline.lowering.inlining import seen_outside_kernels
+
+Dims = frozenset[int]
+
+
+def is_convolution(stage: Stage) -> bool:
+    """Its axes are the sample, the group, the positions and the channel; a matmul has three at most."""
+    return isinstance(stage, Define) and isinstance(stage.value, Contract) and len(stage.axes) > 3
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    """Runs before inlining, which weighs each value by the loops that it will be computed in."""
+    channels = _channel_dims([stage for stage in graph.stages if isinstance(stage, Define)])
+    if not channels:
+        return graph
+    seen = seen_outside_kernels(graph)
+    scattered = {stage.base.name for stage in graph.stages if isinstance(stage, Scatter)}
+    read = {name for stage in graph.stages if not isinstance(stage, Call) for name in stage.reads}
+    moved: dict[str, Buffer] = {}
+    rewriter = Rewriter(
+        replace_load=lambda each: Load(
+            each.dtype, moved.get(each.buffer.name, each.buffer), each.position, each.guard
+        )
+    )
+    stages: list[Stage] = []
+    for stage in graph.stages:
+        if not isinstance(stage, Call) and not moved.keys().isdisjoint(stage.reads):
+            stage = replace(stage, value=rewriter.value(stage.value))
+            if isinstance(stage, Scatter):
+                stage = replace(stage, position=tuple(map(rewriter.index, stage.position)))
+        if not isinstance(stage, Define) or stage.name not in read or stage.name in scattered:
+            stages.append(stage)
+        elif (buffer := _with_innermost(stage.buffer, channels.get(stage.name, frozenset()))) is stage.buffer:
+            stages.append(stage)
+        elif stage.name in seen:  # PyTorch gets a copy, which the same kernel will store
+            own = moved[stage.name] = buffer.renamed(f"{stage.name}_own")
+            stages += [replace(stage, buffer=own), replace(stage, value=load(own, stage.position))]
+        else:
+            moved[stage.name] = buffer
+            stages.append(replace(stage, buffer=buffer))
+    return replace(graph, stages=tuple(stages))
+
+
+def _channel_dims(stages: list[Define]) -> dict[str, Dims]:
+    """The dimensions that hold channels, for each buffer that is connected with a convolution."""
+    if not any(map(is_convolution, stages)):
+        return {}
+    channels: dict[str, Dims] = {}
+    free = {stage.name for stage in stages if not isinstance(stage.value, Contract)}
+    for stage in stages:
+        if is_convolution(stage):
+            channels[stage.name] = frozenset({1, len(stage.axes) - 1})
+        elif stage.name in free:
+            for source in _whole_loads(stage):
+                along = {
+                    axis for dim in channels.get(source.buffer.name, ()) for axis in source.position[dim].axes
+                }
+                if dims := frozenset(dim for dim, axis in enumerate(stage.axes) if axis in along):
+                    channels.setdefault(stage.name, dims)
+    for stage in reversed(stages):
+        if isinstance(stage.value, Contract) and stage.name in channels:
+            sources, along = loads([stage.value.left]), {stage.axes[1], stage.value.over[-1]}
+        else:
+            sources = list(_whole_loads(stage))
+            along = {stage.axes[dim] for dim in channels.get(stage.name, ())}
+        for source in sources:
+            if source.buffer.name in free and (dims := _dims_along(source, along)):
+                channels.setdefault(source.buffer.name, dims)
+    return channels
+
+
+def _whole_loads(stage: Define) -> Iterator[Load]:
+    """The loads that are not broadcast."""
+    axes = [axis for axis in stage.axes if axis.extent != 1]
+    return (each for each in stage.loads if each.axes.issuperset(axes))
+
+
+def _dims_along(source: Load, axes: Iterable[Axis]) -> Dims:
+    return frozenset(dim for dim, index in enumerate(source.position) if not index.axes.isdisjoint(axes))
+
+
+def _with_innermost(buffer: Buffer, dims: Dims) -> Buffer:
+    order = nesting_order(buffer.shape, buffer.strides)
+    if order is None or (wanted := tuple(sorted(order, key=dims.__contains__))) == order:
+        return buffer
+    strides = list(buffer.strides)
+    for at, dim in enumerate(wanted):
+        strides[dim] = sizes.product(buffer.shape[inner] for inner in wanted[at + 1 :])
+    return Buffer(buffer.name, buffer.dtype, buffer.shape, tuple(strides), buffer.device)
