@@ -99,7 +99,7 @@ def users_own(x):
 @pytest.mark.parametrize(
     ("function", "options"),
     [
-        (lambda x: x.add_(0), {}),
+        (lambda x: x.unsqueeze_(0).squeeze_(0), {}),
         (lambda x: (x[1:], x + 1), {}),
         (lambda x: users_own(x), {}),
         (scale, {"passes": [lambda module: None]}),

@@ -14,6 +14,8 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TorchDynamoException
 from torch._functorch import config
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.schemas import MutationType
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
@@ -34,20 +36,39 @@ Load = Callable[[Program], CompiledGraph]
 
 
 @dataclass(frozen=True)
+class Bare:
+    """An inference graph that is called without AOTAutograd's wrappers."""
+
+    program: Program
+    mutated: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Lowered:
     wrapped: Callable[..., Any]  # with AOTAutograd's handling of gradients, mutations and aliases
-    bare: tuple[Program, CompiledGraph] | None  # if the graph needs none of that
+    bare: tuple[Bare, CompiledGraph] | None  # if the graph needs none of that
+    mutated: tuple[int, ...]  # the inputs that an inference graph is known to write
 
 
-def lower(captured: GraphModule, example_inputs: Sequence[Any], options: Options, load: Load) -> Lowered:
-    bare = None
+def lower(
+    captured: GraphModule, example_inputs: Sequence[Any], weights: Sequence[int], options: Options, load: Load
+) -> Lowered:
+    """An inference graph freezes those of the inputs at `weights` that it does not write."""
+    bare, mutated = None, None
     has_plain_tensors = _has_plain_tensors(captured)
 
     def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        nonlocal bare
-        program, graph = _compile_aten(module, options, load)
-        if program and has_plain_tensors and len(inputs) == len(example_inputs) and _is_pure():
-            bare = program, graph
+        nonlocal bare, mutated
+        if (mutated := _mutated_inputs(module, len(example_inputs))) is None:
+            return compile_backward(module, inputs)
+        storages = [_storage_of(each) for each in example_inputs]
+        written = {storages[at] for at in mutated}
+        frozen = [at for at in weights if storages[at] not in written]
+        program, graph = _compile_aten(module, options, load, frozen)
+        # AOTAutograd guards on how written inputs overlap, which the graph cache would not do again.
+        are_apart = sum(each in written for each in storages) == len(written)
+        if program and has_plain_tensors and are_apart and _needs_no_wrappers():
+            bare = Bare(program, mutated), graph
         return _boxed(graph)
 
     def compile_forward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -74,15 +95,17 @@ def lower(captured: GraphModule, example_inputs: Sequence[Any], options: Options
             inference_compiler=compile_inference,  # type: ignore[arg-type]
             keep_inference_input_mutations=True,
         )
-    return Lowered(wrapped, bare)
+    return Lowered(wrapped, bare, mutated or ())
 
 
-def _compile_aten(module: GraphModule, options: Options, load: Load) -> tuple[Program | None, CompiledGraph]:
+def _compile_aten(
+    module: GraphModule, options: Options, load: Load, frozen: Sequence[int] = ()
+) -> tuple[Program | None, CompiledGraph]:
     # A backward graph may get here from any thread, outside Dynamo. Lowering makes real tensors.
     with compile_lock, _disable_current_modes(), no_python_dispatcher():
         module = run_passes(module, options.passes)
         try:
-            program = _to_program(module, options)
+            program = _to_program(module, options, frozen)
             return program, load(program)
         except (Error, TorchDynamoException):
             raise
@@ -91,7 +114,7 @@ def _compile_aten(module: GraphModule, options: Options, load: Load) -> tuple[Pr
             return None, after_fault(module, fault, options.strict)
 
 
-def _to_program(module: GraphModule, options: Options) -> Program:
+def _to_program(module: GraphModule, options: Options, frozen: Sequence[int] = ()) -> Program:
     origins.assign_origins(module.graph, options)
     with logs.timed("decomposition"):
         decompose(module)
@@ -99,7 +122,7 @@ def _to_program(module: GraphModule, options: Options) -> Program:
         logs.logger("graph").info("%s", module.print_readable(print_output=False, include_stride=True))
     targets = (node.target for node in module.graph.nodes if node.op == "get_attr")
     constants = {target: operator.attrgetter(target)(module) for target in targets}
-    return pipeline.compile_graph(module.graph, constants, options.disable_fusions, options.target)
+    return pipeline.compile_graph(module.graph, constants, options.disable_fusions, options.target, frozen)
 
 
 def _boxed(graph: CompiledGraph) -> Callable[..., Any]:
@@ -121,12 +144,28 @@ def _has_plain_tensors(captured: GraphModule) -> bool:
     return all(type(value) in (FakeTensor, torch.SymInt) for value in values)
 
 
-def _is_pure() -> bool:
-    """Whether the graph that AOTAutograd is compiling only computes new tensors."""
+def _mutated_inputs(module: GraphModule, count: int) -> tuple[int, ...] | None:
+    """None unless the ATen graph takes just the `count` inputs of Dynamo's graph, in their order."""
+    effects = TracingContext.get().fw_metadata
+    descriptions = [node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder")]
+    if effects is None or descriptions != [PlainAOTInput(at) for at in range(count)]:
+        return None
+    kinds = (each.mutation_type for each in effects.input_info)
+    return tuple(at for at, kind in enumerate(kinds) if kind != MutationType.NOT_MUTATED)
+
+
+def _storage_of(value: Any) -> int | None:
+    has_storage = isinstance(value, torch.Tensor) and torch._C._has_storage(value)
+    return value.untyped_storage()._cdata if has_storage else None
+
+
+def _needs_no_wrappers() -> bool:
+    """Whether the graph that AOTAutograd is compiling does all by itself, but for counting versions."""
     effects = TracingContext.get().fw_metadata
     return (
         effects is not None
-        and not any(each.mutates_data or each.mutates_metadata for each in effects.input_info)
+        and effects.num_mutated_inp_runtime_indices == 0
+        and not any(each.mutates_metadata for each in effects.input_info)
         and effects.num_outputs_aliased == 0
         and effects.num_intermediate_bases == 0
         and effects.grad_enabled_mutation is None

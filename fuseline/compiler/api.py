@@ -1,4 +1,4 @@
-"""`compile` and `explain`. Dynamo is imported when they are called, as it takes as long as torch."""
+"""The public functions. Dynamo is imported when they are called, as it takes as long as torch."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -21,6 +21,7 @@ def compile(model: None = None, **options: Any) -> Callable[[Model], Model]: ...
 def compile(
     model: Any = None,
     *,
+    freeze: bool = False,
     dynamic: bool | None = None,
     fullgraph: bool = False,
     strict: bool = False,
@@ -37,6 +38,8 @@ def compile(
     Without `model`, returns a decorator.
 
     Args:
+        freeze: for inference, fold and pack the weights of modules in evaluation mode once, and
+            again when they change. See `refresh`.
         dynamic: True compiles for any sizes at once, False for each size anew, and None makes a
             size symbolic once it has changed.
         fullgraph: raise `Unsupported` unless the whole call is captured as one graph.
@@ -50,6 +53,7 @@ def compile(
         passes: callables that edit each ATen `GraphModule`, or return a new one, before lowering.
     """
     options = Options.parse(
+        freeze=freeze,
         dynamic=dynamic,
         fullgraph=fullgraph,
         strict=strict,
@@ -79,6 +83,21 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             report.fallbacks.append(Fallback("everything", "FUSELINE_DISABLE is set"))
         compiled(*args, **kwargs)
     return report
+
+
+def refresh(model: Callable[..., Any]) -> None:
+    """Makes a model that was compiled with `freeze=True` prepare its weights again, on its next call.
+
+    It is needed after a write that PyTorch does not count, such as one through `.data` or NumPy.
+    """
+    if not callable(model):
+        raise Error(f"Cannot refresh {model!r}: pass what fuseline.compile or torch.compile returned.")
+    from fuseline.compiler import modules
+    from fuseline.runtime import prepared
+
+    # Compiled code that cannot be found from here may be anywhere inside it.
+    for store in [each.weights for each in modules.backends_of(model)] or list(prepared.stores):
+        store.clear()
 
 
 def _compile(model: Any, options: Options) -> Any:

@@ -9,25 +9,28 @@ import torch
 from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fallback
 from torch.fx import GraphModule
 
-from fuseline.compiler import aot, gaps, graph_cache, logs, origins, pipeline
+from fuseline.compiler import aot, freezing, gaps, graph_cache, logs, origins, pipeline
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.options import Options, is_disabled, parse_choices
 from fuseline.errors import Error
-from fuseline.runtime import launch
+from fuseline.runtime import launch, prepared
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.program import Program
 
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 # With these a back end tells Dynamo to trace again, or to break the graph.
 _DYNAMO_SIGNALS = (TorchDynamoException, *exceptions_allowed_to_be_fallback)
+# torch.compile does not say which graphs belong to one model.
+_torch_compile_weights = prepared.Store()
 
 
 class Backend:
-    """Compiles the graphs of one `compile()`, which share their arenas."""
+    """Compiles the graphs of one `compile()`, which share their arenas and their prepared weights."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, weights: prepared.Store) -> None:
         logs.configure()
         self.options = options.with_environment()
+        self.weights = weights
         self._arenas = ArenaPool()
         self._graphs: weakref.WeakSet[CompiledGraph] = weakref.WeakSet()
 
@@ -42,29 +45,39 @@ class Backend:
             return after_fault(captured, fault, self.options.strict).run
 
     def release(self) -> None:
-        """Frees the arenas. A graph that runs after this, such as a pending backward, loads again."""
+        """Frees the memory. A graph that runs after this, such as a pending backward, loads again."""
+        self.weights.clear()
         self._arenas = ArenaPool()
         for graph in list(self._graphs):
             graph.launch = None
 
     def _compile(self, captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         origins.tag_calls(captured)
-        key = graph_cache.key_of(captured, self.options)
-        if key and (program := graph_cache.find(key)):
-            return _as_inference(self._load(program).run, example_inputs)
-        lowered = aot.lower(captured, example_inputs, self.options, self._load)
-        if lowered.bare is None:
-            return lowered.wrapped
-        program, graph = lowered.bare
-        if key:
-            graph_cache.store(key, program)
-        return _as_inference(graph.run, example_inputs)
+        weights = freezing.weights_of(captured, example_inputs) if self.options.freeze else ()
+        key = graph_cache.key_of(captured, self.options, weights)
+        if key and (bare := graph_cache.find(key)):
+            run, mutated = _unwrapped(self._load(bare.program), bare.mutated, example_inputs), bare.mutated
+        else:
+            lowered = aot.lower(captured, example_inputs, weights, self.options, self._load)
+            run, mutated = lowered.wrapped, lowered.mutated
+            if lowered.bare:
+                bare, graph = lowered.bare
+                run = _unwrapped(graph, mutated, example_inputs)
+                if key:
+                    graph_cache.store(key, bare)
+        # Another graph may have frozen a weight that this one writes, and that has no version to show it.
+        return _telling(prepared.forget, [at for at in mutated if at in weights], run)
 
     def _load(self, program: Program) -> CompiledGraph:
         def load() -> Callable[..., Any]:
-            return launch.load(program, self._arenas, self.options.cuda_graphs)
+            def load_one(each: Program) -> Callable[..., Any]:
+                return launch.load(each, self._arenas, self.options.cuda_graphs and each is program)
 
-        graph = CompiledGraph(load, program.kernels, program.fallbacks, self.options.strict, launch=load())
+            return self.weights.supply(program, load_one)
+
+        preparing = (each for preparation in program.preparations for each in preparation.program.fallbacks)
+        fallbacks = (*program.fallbacks, *preparing)
+        graph = CompiledGraph(load, program.kernels, fallbacks, self.options.strict, launch=load())
         self._graphs.add(graph)
         return graph
 
@@ -81,7 +94,8 @@ def dynamo_backend(
         parse_choices("mode", _MODES, "torch.compile", mode)
         if misplaced := {"dynamic", "fullgraph"}.intersection(options or ()):
             raise Error(f"Pass {min(misplaced)} to torch.compile itself, not in its options.")
-        backend = Backend(Options.parse(**{"cuda_graphs": mode == "reduce-overhead", **(options or {})}))
+        parsed = Options.parse(**{"cuda_graphs": mode == "reduce-overhead", **(options or {})})
+        backend = Backend(parsed, _torch_compile_weights)
         if is_disabled():
             return captured
     except Error as error:
@@ -93,6 +107,21 @@ def dynamo_backend(
     if reason is not None and reason.graph_break:
         return CompiledGraph(lambda: compiled, (), (gaps.describe_break(reason),), backend.options.strict).run
     return compiled
+
+
+def _unwrapped(graph: CompiledGraph, mutated: Sequence[int], inputs: Sequence[Any]) -> Callable[..., Any]:
+    """The little that a bare graph needs of AOTAutograd's wrappers."""
+    return _telling(torch.autograd.graph.increment_version, mutated, _as_inference(graph.run, inputs))
+
+
+def _telling(
+    tell: Callable[[list[torch.Tensor]], None], mutated: Sequence[int], run: Callable[..., Any]
+) -> Callable[..., Any]:
+    def run_and_tell(*inputs: Any) -> Any:
+        tell([inputs[at] for at in mutated])
+        return run(*inputs)
+
+    return run_and_tell if mutated else run
 
 
 def _as_inference(run: Callable[..., Any], example_inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -31,6 +31,7 @@ from fuseline.compiler.gaps import Gap
 from fuseline.compiler.options import Options
 from fuseline.compiler.report import refusal
 from fuseline.errors import Unsupported
+from fuseline.runtime.prepared import Store
 from fuseline.runtime.program import Fallback
 
 # Neither marks the code object, which other models share.
@@ -51,7 +52,7 @@ class _CompiledMeanwhileError(Exception):
 
 def compile_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
     entry = _entry_for(function)
-    backend = Backend(options)
+    backend = Backend(options, Store())
     compiler = _FrameCompiler(entry.__code__, backend)
     new_gaps = compiler.new_gaps
 
@@ -87,6 +88,10 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
 def release_with(owner: object, compiled: Callable[..., Any]) -> None:
     """Frees the memory that `compiled` runs in when `owner` dies. Dynamo may keep its graphs for ever."""
     weakref.finalize(owner, _backends[compiled].release).atexit = False
+
+
+def backend_of(function: Any) -> Backend | None:
+    return _backends.get(function) if isinstance(function, FunctionType) else None
 
 
 def is_compiled(function: Any) -> bool:

@@ -19,11 +19,11 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacke
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler import logs
+from fuseline.compiler.aot import Bare
 from fuseline.compiler.options import Options
 from fuseline.compiler.origins import call_of
 from fuseline.errors import Error
 from fuseline.runtime import cache, toolchain
-from fuseline.runtime.program import Program
 
 _KIND = "graph"
 _MOST_IN_MEMORY = 64
@@ -54,7 +54,7 @@ class Key:
     sizes: tuple[torch.SymInt, ...]  # the graph's symbolic inputs
 
 
-def key_of(captured: GraphModule, options: Options) -> Key | None:
+def key_of(captured: GraphModule, options: Options, weights: tuple[int, ...]) -> Key | None:
     """None if the graph cannot be cached safely. Its calls must be tagged."""
     inputs = [node.meta.get("example_value") for node in captured.graph.find_nodes(op="placeholder")]
     sizes = tuple(value for value in inputs if isinstance(value, torch.SymInt))
@@ -67,7 +67,7 @@ def key_of(captured: GraphModule, options: Options) -> Key | None:
         logs.logger("cache").info("graph is not cached, because of its %s", error)
         return None
     lists = [sorted(names) for names in (options.allow_ops, options.deny_ops, options.disable_fusions)]
-    return Key(cache.digest(_back_end(options), repr(_settings()), repr(lists), *parts), sizes)
+    return Key(cache.digest(_back_end(options), repr(_settings()), repr(lists), repr(weights), *parts), sizes)
 
 
 def _back_end(options: Options) -> str:
@@ -77,26 +77,26 @@ def _back_end(options: Options) -> str:
         return f"{options.target}"
 
 
-def find(key: Key) -> Program | None:
+def find(key: Key) -> Bare | None:
     # Whoever asked to see the stages of compilation needs them to run.
     if any(logs.logger(topic).isEnabledFor(logging.INFO) for topic in ("graph", "ir", "fusion", "code")):
         return None
-    program = None
+    bare = None
     if data := _in_memory.get(key.digest) or cache.read(_KIND, key.digest):
         guards, stored = pickle.loads(data)
-        program = stored if _replay(guards, key.sizes) else None
-    logs.logger("cache").info("graph %s: %s", key.digest[:12], "miss" if program is None else "hit")
-    return program
+        bare = stored if _replay(guards, key.sizes) else None
+    logs.logger("cache").info("graph %s: %s", key.digest[:12], "miss" if bare is None else "hit")
+    return bare
 
 
-def store(key: Key, program: Program) -> None:
-    if not program.portable:
+def store(key: Key, bare: Bare) -> None:
+    if not bare.program.portable:
         return
     guards = None
     if key.sizes:
         shapes: Any = key.sizes[0].node.shape_env
         guards = shapes.produce_guards_expression(key.sizes, guards=shapes.get_pruned_guards(key.sizes))
-    data = _in_memory[key.digest] = pickle.dumps((guards, program))
+    data = _in_memory[key.digest] = pickle.dumps((guards, bare))
     if len(_in_memory) > _MOST_IN_MEMORY:
         del _in_memory[next(iter(_in_memory))]
     cache.write(_KIND, key.digest, data)

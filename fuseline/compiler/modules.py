@@ -16,6 +16,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from fuseline.compiler import capture
+from fuseline.compiler.backend import Backend
 from fuseline.compiler.options import Options, is_disabled
 from fuseline.errors import Error
 
@@ -106,6 +107,13 @@ def runs_compiled(model: Any) -> bool:
     function = model.forward if isinstance(model, nn.Module) else model
     function = function.func if isinstance(function, functools.partial) else function
     return capture.is_compiled(inspect.unwrap(function, stop=capture.is_compiled))
+
+
+def backends_of(model: Any) -> list[Backend]:
+    """Those of a result of `fuseline.compile`, or none if it is something else."""
+    forward = inspect.getattr_static(type(model), "forward", model)
+    functions = (forward.compiled, forward.call_compiled) if isinstance(forward, _Forward) else (forward,)
+    return [backend for each in functions if (backend := capture.backend_of(each))]
 
 
 def _compiled_subclass(cls: type[nn.Module], options: Options) -> type[nn.Module]:

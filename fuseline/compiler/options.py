@@ -22,6 +22,7 @@ GraphPass = Callable[[torch.fx.GraphModule], torch.fx.GraphModule | None]
 class Options:
     """See `fuseline.compile`. Names of ops are in the form that `op_names.parse` gives."""
 
+    freeze: bool = False
     dynamic: bool | None = None
     fullgraph: bool = False
     strict: bool = False
@@ -111,6 +112,7 @@ def _passes(source: str, value: Any) -> tuple[GraphPass, ...]:
 
 
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "freeze": _flag,
     "dynamic": _optional_flag,
     "fullgraph": _flag,
     "strict": _flag,
