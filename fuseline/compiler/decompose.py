@@ -20,8 +20,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.tracing import fake_mode_of, trace
-from fuseline.lowering import has_rule
-from fuseline.lowering.graph import DEVICE_TYPES
+from fuseline.lowering.graph import DEVICE_TYPES, has_rule
 
 aten = torch.ops.aten
 

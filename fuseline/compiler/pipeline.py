@@ -18,7 +18,14 @@ from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.printer import body_text, graph_text
 from fuseline.ir.stages import Call, Graph
 from fuseline.ir.verifier import verify_body, verify_graph
-from fuseline.lowering import Hoisted, hoist, inline, lower, prune, schedule
+from fuseline.lowering.copies import copy_across_grain
+from fuseline.lowering.graph import lower
+from fuseline.lowering.hoisting import Hoisted, hoist
+from fuseline.lowering.inlining import inline, prune
+from fuseline.lowering.layout import choose_layouts
+from fuseline.lowering.scheduling import schedule
+from fuseline.lowering.folding import fold_scales
+from fuseline.lowering.updates import update_in_place
 from fuseline.runtime import native, toolchain
 from fuseline.runtime.program import Fallback, KernelReport, OpName, Phase, Preparation, Program
 from fuseline.runtime.triton.program import Run
@@ -49,7 +56,10 @@ def compile_graph(
 
 
 def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None) -> Graph:
-    stages = prune(inline(stages, disabled_fusions))
+    stages = prune(inline(choose_layouts(stages), disabled_fusions))
+    stages = update_in_place(stages)
+    stages = prune(fold_scales(stages))
+    stages = copy_across_grain(stages)
     return stages
 
 

@@ -64,6 +64,12 @@ class Scatter:
     def name(self) -> str:
         return self.buffer.name
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it replaces each element once."""
+        is_direct = self.position == tuple(axis.index for axis in self.axes) and self.combiner is None
+        return is_direct and self.buffer.shape == tuple(axis.extent for axis in self.axes)
+
     @cached_property
     def loads(self) -> list[Load]:
         return loads([self.value, *(atom.value for index in self.position for atom in index.indirects)])

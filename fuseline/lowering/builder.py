@@ -130,6 +130,7 @@ class Builder:
     example_args: tuple[Any, ...]
     at_most: Callable[[Size, Size], bool]  # decides by this call's sizes, and guards on the answer
     defined: dict[Definition, Buffer]  # by earlier nodes
+    is_written_back: bool = False  # whether the result replaces the first operand, an input of the graph
     newly_defined: dict[Definition, Buffer] = field(default_factory=dict)
     stages: list[Stage] = field(default_factory=list)
 

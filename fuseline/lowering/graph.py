@@ -148,7 +148,7 @@ class _Lowering:
         names = (
             [_name(node)] if len(examples) == 1 else [f"{_name(node)}_out{at}" for at in range(len(examples))]
         )
-        buffers = list(map(self._own_buffer, names, examples))
+        buffers = list(map(partial(self._own_buffer, node), names, examples))
         builder = self._builder(node, buffers)
         if all(each is None or 0 in each.shape for each in buffers):
             results: Any = [None] * len(buffers)
@@ -234,15 +234,17 @@ class _Lowering:
     def _layout(self, example: torch.Tensor) -> tuple[tuple[sizes.Size, ...], tuple[sizes.Size, ...]]:
         return tuple(map(self.symbols.size, example.shape)), tuple(map(self.symbols.stride, example.stride()))
 
-    def _own_buffer(self, name: str, example: Any) -> Buffer | None:
+    def _own_buffer(self, node: fx.Node, name: str, example: Any) -> Buffer | None:
         if example is None:
             return None
         if not isinstance(example, torch.Tensor):
             raise CannotLower("its result is not a tensor")
         buffer = Buffer(name, example.dtype, *self._layout(example), example.device)
-        if 0 not in buffer.shape and nesting_order(buffer.shape, buffer.strides) is None:
+        if 0 in buffer.shape or nesting_order(buffer.shape, buffer.strides) is not None:
+            return buffer
+        if any(_is_view(user.target) or find_rule(user.target) is None for user in node.users):
             raise CannotLower("its result's elements may overlap")
-        return buffer
+        return contiguous(name, buffer.dtype, buffer.shape, buffer.device)  # nothing depends on its strides
 
     def _builder(self, node: fx.Node, buffers: list[Buffer | None]) -> Builder:
         operands = (self.known[each] for each in node.all_input_nodes)
@@ -250,7 +252,14 @@ class _Lowering:
             *(each.origins for each in operands if isinstance(each, _Lowered)), (_origin(node),)
         )
         examples = map_arg(node.args, lambda each: each.meta.get("val"))
-        return Builder(_name(node), origins, buffers, examples, self.symbols.at_most, self.defined)
+        is_written_back = any(
+            user.target is aten.copy_.default and user.args[0] is node.args[0]
+            for user in node.users
+            if node.args
+        )
+        return Builder(
+            _name(node), origins, buffers, examples, self.symbols.at_most, self.defined, is_written_back
+        )
 
     def _for_rule(self, builder: Builder, node: fx.Node) -> Any:
         known = self.known[node]

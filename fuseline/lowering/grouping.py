@@ -44,8 +44,8 @@ def group(graph: Graph, in_place: Mapping[str, str], disabled: frozenset[str]) -
         elif volume(stage.axes) != 0:
             base = stage.base.name if isinstance(stage, Scatter) else None
             nests = split_reduction(nest_of(stage))
+            is_sealed = isinstance(stage, Scatter) and not (stage.name in in_place and stage.is_whole)
             for nest in nests:
-                is_sealed = base is not None and stage.name not in in_place
                 grouper.add(
                     nest, stage.origins, is_sealed=is_sealed, is_split=len(nests) > 1, overwritten=base
                 )

@@ -26,7 +26,7 @@ def prune(graph: Graph) -> Graph:
     kept: list[Stage] = []
     for stage in reversed(graph.stages):
         has_effects = isinstance(stage, Call) and (stage.has_effects or stage.mutates)
-        if stage.name in needed or has_effects or _overwrites_input(stage, graph):
+        if stage.name in needed or has_effects or overwrites_input(stage, graph):
             needed.update(stage.reads)
             kept.append(stage)
     return replace(graph, stages=tuple(reversed(kept)))
@@ -38,16 +38,21 @@ def seen_outside_kernels(graph: Graph) -> set[str]:
     return {*references(graph.signature.outputs), *(name for call in calls for name in call.reads)}
 
 
-def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
-    pinned = seen_outside_kernels(graph)
+def uses_of(graph: Graph) -> dict[str, list[Use]]:
+    """The loads of each buffer, with the stage that each is in."""
     uses: dict[str, list[Use]] = defaultdict(list)
+    for stage in graph.stages:
+        for load in () if isinstance(stage, Call) else stage.loads:
+            uses[load.buffer.name].append((stage, load))  # type: ignore[arg-type]
+    return uses
+
+
+def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
+    pinned, uses = seen_outside_kernels(graph), uses_of(graph)
     for stage in graph.stages:
         if isinstance(stage, Scatter):
             # An input's new elements must not be computed from its old ones while those are overwritten.
-            pinned.update(stage.reads if _overwrites_input(stage, graph) else [stage.base.name])
-        if not isinstance(stage, Call):
-            for load in stage.loads:
-                uses[load.buffer.name].append((stage, load))
+            pinned.update(stage.reads if overwrites_input(stage, graph) else [stage.base.name])
 
     kinds = _kinds_of_calls(graph.stages)
     inlined: dict[str, Define] = {}
@@ -67,7 +72,7 @@ def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
     return replace(graph, stages=tuple(stored.values()))
 
 
-def _overwrites_input(stage: Stage, graph: Graph) -> bool:
+def overwrites_input(stage: Stage, graph: Graph) -> bool:
     return isinstance(stage, Scatter) and stage.base in graph.signature.inputs
 
 
@@ -97,17 +102,26 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
     if is_guarded and can_fault([stage.value]):  # it would be computed from elements that were not read
         return False
     readers = {reader for reader, _ in uses}
+    could_be_an_epilogue = any(isinstance(stored.get(name), Define) for name in stage.reads)
     if any(isinstance(reader.value, Contract) for reader in readers):
-        could_be_an_epilogue = any(isinstance(stored.get(name), Define) for name in stage.reads)
         is_simple = cost([stage.value]) <= LARGEST_PROLOGUE and not can_fault([stage.value])
         return len(readers) == 1 and is_simple and not could_be_an_epilogue
     elements = estimate(volume(stage.axes))
+    is_in_a_window = any(_slides(*use) for use in uses)
+    if is_in_a_window and could_be_an_epilogue:
+        return False
     evaluations = sum(_evaluations(*use) for use in uses)
     is_a_piece = is_guarded and len(uses) == 1 and not any(load.guard for load in stage.loads)
-    if evaluations <= elements * (4 if is_a_piece else 1):
+    if evaluations <= elements * (4 if is_a_piece and not is_in_a_window else 1):
         return True
     bytes_read = sum(_bytes(load.axes, load.dtype.itemsize) for load in stage.loads)
     return cost([stage.value]) <= CHEAP and bytes_read <= elements * stage.buffer.dtype.itemsize
+
+
+def _slides(reader: Define | Scatter, load: Load) -> bool:
+    """Whether the reader reduces a window that moves over the elements."""
+    over = reader.value.over if isinstance(reader.value, Reduce) else ()
+    return any(not index.axes.isdisjoint(over) and not index.axes.issubset(over) for index in load.position)
 
 
 def _evaluations(reader: Define | Scatter, load: Load) -> int:

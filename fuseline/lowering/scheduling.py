@@ -6,7 +6,7 @@ from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import Index, volume
 from fuseline.ir.kernels import Body, Kernel, Nest, Schedule, Store
 from fuseline.ir.origin import Origin, merged_origins
-from fuseline.ir.rewrite import Rewriter
+from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Graph, Scatter
 from fuseline.ir.values import Load, Value
@@ -101,16 +101,13 @@ def _prepares_for(candidate: Group, seen: set[str]) -> Group | None:
     if not isinstance(nest, Nest) or nest.inner or candidate.is_sealed or len(candidate.after) != 1:
         return None
     (reader,) = candidate.after
-    if (
-        not isinstance(reader.work, Nest)
-        or reader.work.contracts
-        or any(each.buffer.name in seen for each in nest.stores)
-    ):
+    if not isinstance(reader.work, Nest) or any(each.buffer.name in seen for each in nest.stores):
         return None
-    is_small = estimate(volume(nest.outer)) * PREPARATION_SHARE <= estimate(
-        volume(reader.work.outer + reader.work.inner)
-    )
-    return reader if is_small else None
+    written = {store.buffer for store in nest.stores}
+    if any(each.buffer in written for each in loads(reader.work.contracts)):
+        return reader if candidate.sites <= reader.sites else None  # an operand, laid out for its own call
+    points = reader.work.outer + (() if reader.work.contracts else reader.work.inner)
+    return reader if estimate(volume(nest.outer)) * PREPARATION_SHARE <= estimate(volume(points)) else None
 
 
 def _kernel(phases: Sequence[Group], memory: Mapping[str, str]) -> Kernel:

@@ -1,0 +1,95 @@
+"""Folds a fixed scale for each output channel, such as batch norm's, into the frozen weights before it."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from fuseline.ir.index import Axis, always_equal, row_major
+from fuseline.ir.rewrite import Rewriter, at, loads, walk
+from fuseline.ir.stages import Define, Graph, Stage, fixed_values, is_fixed
+from fuseline.ir.values import Contract, Load, Op, Reduce, Value
+from fuseline.lowering.inlining import seen_outside_kernels, uses_of
+
+
+def fold_scales(graph: Graph) -> Graph:
+    if not graph.signature.frozen:
+        return graph
+    uses, untouchable = uses_of(graph), seen_outside_kernels(graph) | graph.fixed
+    # Fixed stages go first, as a weight will read scales that come later in the program.
+    stages: dict[str, Stage] = {
+        stage.name: stage for stage in sorted(graph.stages, key=lambda stage: stage.name not in graph.fixed)
+    }
+    for name, stage in stages.items():
+        if isinstance(stage, Define) and name not in untouchable and len(uses[name]) == 1:
+            ((first_seen, element),) = uses[name]
+            reader = stages[first_seen.name]
+            if isinstance(reader, Define) and (folded := _folded(stage, reader, element, graph.fixed)):
+                stages[name], stages[reader.name] = folded
+    return replace(graph, stages=tuple(stages.values()))
+
+
+def _folded(
+    total: Define, reader: Define, element: Load, fixed: Container[str]
+) -> tuple[Define, Define] | None:
+    factors = _factors(total.value)
+    weight = next((each for each in factors if _is_weight(each, fixed)), None)
+    dims = [dim for dim, axis in enumerate(total.axes) if weight and axis in weight.axes]
+    if weight is None or not dims or len(element.position[dims[-1]].axes) != 1:
+        return None
+    (channel,) = element.position[dims[-1]].axes
+    dims = [dim for dim in dims if channel in element.position[dim].axes]
+    extents = [total.axes[dim].extent for dim in dims]
+    top, scale, shift = _affine_chain(reader.value, element, channel, fixed)
+    if scale is None or not always_equal(
+        row_major((element.position[dim] for dim in dims), extents), channel.index
+    ):
+        return None
+    scale = at(scale, [channel], [row_major((total.axes[dim].index for dim in dims), extents)])
+    scaled = _with_factors(total.value, *(each * scale if each is weight else each for each in factors))
+    rest = Rewriter(done={top: element if shift is None else element + shift}).value(reader.value)
+    return replace(total, value=scaled), replace(reader, value=rest)
+
+
+def _factors(total: Value) -> tuple[Value, ...]:
+    """Those of a sum of products."""
+    if type(total) is Contract:
+        return total.operands
+    body = total.body if isinstance(total, Reduce) and total.combiner == "add" else None
+    return body.args if isinstance(body, Op) and body.name == "mul" else ()
+
+
+def _with_factors(total: Value, left: Value, right: Value) -> Value:
+    if isinstance(total, Reduce):
+        return Reduce(total.dtype, total.combiner, total.over, left * right)
+    assert isinstance(total, Contract)
+    return Contract(total.dtype, total.over, left, right)
+
+
+def _is_weight(factor: Value, fixed: Container[str]) -> bool:
+    """Half precision is not: scaled, it would have to be stored in full."""
+    is_wide = any(each.dtype == factor.dtype for each in loads([factor]))
+    return is_wide and factor.dtype.is_floating_point and is_fixed(factor, fixed)
+
+
+def _affine_chain(
+    root: Value, element: Load, channel: Axis, fixed: Container[str]
+) -> tuple[Value, Value | None, Value | None]:
+    """The largest value through which alone the element is used that is `element * scale + shift`."""
+    values = walk([root])
+    terms = {each for each in fixed_values(root, fixed) if each.axes <= {channel}}
+    top: Value = element
+    scale = shift = None
+    while len(users := [each for each in values if top in each.operands]) == 1:
+        (user,) = users
+        others = [each for each in user.operands if each is not top]
+        if not isinstance(user, Op) or len(others) != 1 or others[0] not in terms:
+            break
+        (term,) = others
+        if user.name == "mul":
+            scale, shift = term if scale is None else scale * term, shift and shift * term
+        elif user.name == "add" or (user.name == "sub" and user.args[0] is top):
+            term = term if user.name == "add" else -term
+            shift = term if shift is None else shift + term
+        else:
+            break
+        top = user
+    return top, scale, shift
