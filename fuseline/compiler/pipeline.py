@@ -19,12 +19,12 @@ from fuseline.ir.printer import body_text, graph_text
 from fuseline.ir.stages import Call, Graph
 from fuseline.ir.verifier import verify_body, verify_graph
 from fuseline.lowering.copies import copy_across_grain
+from fuseline.lowering.folding import fold_scales
 from fuseline.lowering.graph import lower
 from fuseline.lowering.hoisting import Hoisted, hoist
 from fuseline.lowering.inlining import inline, prune
 from fuseline.lowering.layout import choose_layouts
 from fuseline.lowering.scheduling import schedule
-from fuseline.lowering.folding import fold_scales
 from fuseline.lowering.updates import update_in_place
 from fuseline.runtime import native, toolchain
 from fuseline.runtime.program import Fallback, KernelReport, OpName, Phase, Preparation, Program
