@@ -99,12 +99,12 @@ def users_own(x):
 @pytest.mark.parametrize(
     ("function", "options"),
     [
-        (lambda x: x.unsqueeze_(0).squeeze_(0), {}),
+        (lambda x: x.unsqueeze_(0).sum(), {}),
         (lambda x: (x[1:], x + 1), {}),
         (lambda x: users_own(x), {}),
         (scale, {"passes": [lambda module: None]}),
     ],
-    ids=["mutation", "alias", "opaque function", "passes"],
+    ids=["new shape", "alias", "opaque function", "passes"],
 )
 def test_what_is_never_cached(lowered, function, options):
     for _ in range(2):
