@@ -32,6 +32,7 @@ lint: $(INSTALLED)
 
 # For example: make bench ARGS="fusions bert_base"
 bench: $(INSTALLED)
+	$(BIN)/python -m pip install --disable-pip-version-check --quiet --editable ".[peers]"
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(INSTALLED): pyproject.toml

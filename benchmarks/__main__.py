@@ -12,15 +12,16 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.ceiling import measure_ceiling
 from benchmarks.runners import RUNNERS
-from benchmarks.tables import Results, first_call_table, steady_table
-from benchmarks.workloads import GROUP_OF, GROUPS
+from benchmarks.tables import Results, first_call_table, memory_table, steady_table
+from benchmarks.workloads import GROUP_OF, SETS
 
-DEFAULT_GROUPS = ["fusions", "blocks", "transformers"]
+DEFAULT_GROUPS = ["fusions", "blocks", "models"]
 
 
 def one_of(known: Collection[str]) -> Callable[[str], str]:
@@ -38,13 +39,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="\n".join(f"{group}: {', '.join(members)}" for group, members in GROUPS.items()),
+        epilog="\n".join(f"{group}: {', '.join(members)}" for group, members in SETS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
         "names",
         nargs="*",
-        type=one_of([*GROUPS, *GROUP_OF]),
+        type=one_of([*SETS, *GROUP_OF]),
         default=DEFAULT_GROUPS,
         metavar="WORKLOAD",
         help=f"workloads or groups of them (default: {' '.join(DEFAULT_GROUPS)})",
@@ -57,7 +58,12 @@ def parse_arguments() -> argparse.Namespace:
         metavar="RUNNER",
         help=f"any of {', '.join(RUNNERS)}; eager always runs in the steady state",
     )
-    parser.add_argument("--first-call", action="store_true", help="time the first call, cold and warm")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--first-call", action="store_true", help="time the first call, cold and warm")
+    mode.add_argument("--memory", action="store_true", help="measure the peak memory of a call")
+    parser.add_argument(
+        "--keep", type=Path, metavar="FOLDER", help="keep what is compiled or exported here, for later runs"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
     arguments = parser.parse_args()
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
@@ -65,8 +71,12 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def run_worker(cache: str, *arguments: str) -> Any:
-    caches = {"TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor", "FUSELINE_CACHE_DIR": f"{cache}/fuseline"}
+def run_worker(cache: Path | str, *arguments: str) -> Any:
+    caches = {
+        "TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor",
+        "FUSELINE_CACHE_DIR": f"{cache}/fuseline",
+        "BENCHMARK_EXPORTS": str(cache),
+    }
     worker = subprocess.run(
         [sys.executable, "-m", "benchmarks.worker", *arguments],
         cwd=Path(__file__).parents[1],
@@ -78,9 +88,12 @@ def run_worker(cache: str, *arguments: str) -> Any:
     return json.loads(worker.stdout.splitlines()[-1])
 
 
-def measure_steady_state(name: str, runners: Sequence[str]) -> dict[str, Any]:
+def measure_warm(mode: str, kept: Path | None, name: str, runners: Sequence[str]) -> dict[str, Any]:
+    if kept:
+        kept.mkdir(parents=True, exist_ok=True)
+        return run_worker(kept.absolute(), mode, name, *runners)
     with tempfile.TemporaryDirectory() as cache:
-        return run_worker(cache, "steady", name, *runners)
+        return run_worker(cache, mode, name, *runners)
 
 
 def measure_first_calls(name: str, runners: Sequence[str]) -> dict[str, Any]:
@@ -93,11 +106,12 @@ def measure_first_calls(name: str, runners: Sequence[str]) -> dict[str, Any]:
 
 def main() -> int:
     arguments = parse_arguments()
-    names = [name for name, group in GROUP_OF.items() if {name, group} & set(arguments.names)]
+    names = [name for name in GROUP_OF if any(name in SETS.get(each, [each]) for each in arguments.names)]
     runners = list(
         dict.fromkeys(arguments.runners if arguments.first_call else ["eager", *arguments.runners])
     )
-    measure = measure_first_calls if arguments.first_call else measure_steady_state
+    warm = partial(measure_warm, "memory" if arguments.memory else "steady", arguments.keep)
+    measure = measure_first_calls if arguments.first_call else warm
     results: Results = {}
     for number, name in enumerate(names, 1):
         print(f"[{number}/{len(names)}] {name}", file=sys.stderr)
@@ -109,6 +123,8 @@ def main() -> int:
     record: dict[str, Any] = {"workloads": results, "failed": [name for name in names if name not in results]}
     if results and arguments.first_call:
         print(first_call_table(results, runners))
+    elif results and arguments.memory:
+        print(memory_table(results))
     elif results:
         ceiling = measure_ceiling()
         record["ceiling"] = dataclasses.asdict(ceiling)

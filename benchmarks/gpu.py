@@ -157,7 +157,12 @@ def line(label: str, row: dict[str, float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(GROUPS), help="groups or workloads")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        default=[each for each in GROUPS if each != "training"],
+        help="groups or workloads",
+    )
     names = [each for name in parser.parse_args().names for each in GROUPS.get(name, [name])]
     if unknown := set(names) - set(GROUP_OF):
         parser.error(f"unknown workloads: {sorted(unknown)}")

@@ -1,27 +1,87 @@
-"""The ways to run a workload."""
+"""The ways to run a workload. `ort` and `openvino` need the `peers` extra."""
 
+import os
+import sys
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
 
-from benchmarks.workloads import FUSIONS
-
 Forward = Callable[..., torch.Tensor]
+Inputs = tuple[torch.Tensor, ...]
+
+PEERS = ("inductor_frozen", "inductor_tuned", "ort", "openvino")  # the fastest of them is the best peer
 
 
-def _fuseline(workload: str, model: nn.Module) -> Forward:
+def _fuseline(freeze: bool, workload: str, model: nn.Module, inputs: Inputs) -> Forward:
     import fuseline  # here, so that the first call pays for the import, as Inductor's does
 
-    return fuseline.compile(model, strict=workload in FUSIONS)
+    return fuseline.compile(model, strict=True, freeze=freeze)
 
 
-def _inductor(workload: str, model: nn.Module) -> Forward:
-    return torch.compile(model, options={"freezing": False, "max_autotune": False})
+def _inductor(freeze: bool, tune: bool, workload: str, model: nn.Module, inputs: Inputs) -> Forward:
+    from torch._inductor import config
+
+    forward = torch.compile(model, options={"freezing": freeze, "max_autotune": tune})
+    if freeze:
+        with config.patch(freezing=True):  # Dynamo reads the global setting
+            forward(*inputs)
+    return forward
 
 
-RUNNERS: dict[str, Callable[[str, nn.Module], Forward]] = {
-    "eager": lambda workload, model: model,
-    "fuseline": _fuseline,
-    "inductor": _inductor,
+def _exported(workload: str, model: nn.Module, inputs: Inputs) -> Path:
+    path = Path(os.environ["BENCHMARK_EXPORTS"]) / f"{workload}.onnx"
+    if not path.exists():
+        torch.onnx.export(model, inputs, path, dynamo=True, verbose=False)
+    return path
+
+
+def _ort(workload: str, model: nn.Module, inputs: Inputs) -> Forward:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(
+        _exported(workload, model, inputs), options, ["CPUExecutionProvider"]
+    )
+    feed = {each.name: given.numpy() for each, given in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda *_: torch.from_numpy(session.run(None, feed)[0])
+
+
+def _openvino(workload: str, model: nn.Module, inputs: Inputs) -> Forward:
+    sys.modules["openvino_telemetry"] = None  # so that nothing is sent
+    import openvino
+
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    compiled = openvino.Core().compile_model(_exported(workload, model, inputs), "CPU", settings)
+    request, arrays = compiled.create_infer_request(), [each.numpy() for each in inputs]
+    return lambda *_: torch.from_numpy(request.infer(arrays, share_inputs=True, share_outputs=True)[0])
+
+
+RUNNERS: dict[str, Callable[[str, nn.Module, Inputs], Forward]] = {
+    "eager": lambda workload, model, inputs: model,
+    "fuseline": partial(_fuseline, False),
+    "fuseline_frozen": partial(_fuseline, True),
+    "inductor": partial(_inductor, False, False),
+    "inductor_frozen": partial(_inductor, True, False),
+    "inductor_tuned": partial(_inductor, True, True),
+    "ort": _ort,
+    "openvino": _openvino,
 }
+
+
+def as_training_step(forward: Forward, model: nn.Module) -> Forward:
+    """With a learning rate of zero, so that every runner sees the same weights."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+
+    def step(*inputs: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad()
+        result = forward(*inputs)
+        result.square().mean().backward()
+        optimizer.step()
+        return result.detach()
+
+    return step

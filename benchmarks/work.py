@@ -1,7 +1,7 @@
 """The work that a workload asks of any implementation: its arithmetic and its memory traffic."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: 
     return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
-def count_flops(model: nn.Module, inputs: Sequence[torch.Tensor]) -> int:
+def count_flops(model: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> int:
     """Of matmul, convolution and attention, masked scores included; elementwise work counts as free."""
     cpu_attention = {aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
     with FlopCounterMode(display=False, custom_mapping=cpu_attention) as counter:

@@ -2,6 +2,7 @@
 
 python -m benchmarks.worker steady WORKLOAD RUNNER...
 python -m benchmarks.worker first WORKLOAD RUNNER
+python -m benchmarks.worker memory WORKLOAD RUNNER...
 """
 
 import ctypes
@@ -10,12 +11,14 @@ import statistics
 import sys
 import time
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 
 from benchmarks import workloads
-from benchmarks.runners import RUNNERS, Forward
+from benchmarks.memory import peak_megabytes, return_freed_pages
+from benchmarks.runners import RUNNERS, Forward, Inputs, as_training_step
 from benchmarks.work import count_bytes, count_flops
 
 ROUNDS = 9
@@ -44,12 +47,20 @@ def time_block(forward: Forward, inputs: tuple[torch.Tensor, ...]) -> float:
     return 1e3 * statistics.median(calls)
 
 
+def start(runner: str, name: str, model: torch.nn.Module, inputs: Inputs) -> tuple[Forward, Forward]:
+    """The runner's model, and the call to time."""
+    torch.set_grad_enabled(model.training)
+    forward = RUNNERS[runner](name, model, inputs)
+    return forward, as_training_step(forward, model) if model.training else forward
+
+
 def steady_state(name: str, *runners: str) -> dict[str, Any]:
     """The runners take turns, so that a drift in the machine's speed reaches all of them alike."""
+    keep_freed_pages()
     model, inputs = workloads.build(name)
-    forwards, outputs = {}, {}
+    compiled, forwards, outputs = {}, {}, {}
     for runner in runners:
-        forwards[runner] = RUNNERS[runner](name, model)
+        compiled[runner], forwards[runner] = start(runner, name, model, inputs)
         outputs[runner] = forwards[runner](*inputs).clone()
     rounds: dict[str, list[float]] = {runner: [] for runner in runners}
     for _ in range(ROUNDS):
@@ -61,30 +72,40 @@ def steady_state(name: str, *runners: str) -> dict[str, Any]:
         "error": {
             runner: float((out - expected).norm() / expected.norm()) for runner, out in outputs.items()
         },
-        "flops": count_flops(model, inputs),
+        "flops": count_flops(forwards["eager"], inputs),
         "bytes": count_bytes(model, inputs),
     }
-    if "fuseline" in forwards:
+    if ours := [runner for runner in runners if runner.startswith("fuseline")]:
         import fuseline
 
-        report = fuseline.explain(forwards["fuseline"], *inputs)
-        result |= {"kernels": len(report.kernels), "fallbacks": len(report.fallbacks)}
+        result["kernels"] = {each: len(fuseline.explain(compiled[each], *inputs).kernels) for each in ours}
     return result
 
 
 def first_call_seconds(name: str, runner: str) -> float:
+    keep_freed_pages()
     model, inputs = workloads.build(name)
     begin = time.perf_counter()
-    RUNNERS[runner](name, model)(*inputs)
+    start(runner, name, model, inputs)[1](*inputs)
     return time.perf_counter() - begin
+
+
+def peak_memory(name: str, *runners: str) -> dict[str, float]:
+    return_freed_pages()
+    model, inputs = workloads.build(name)
+    peaks = {}
+    for runner in runners:
+        call = partial(start(runner, name, model, inputs)[1], *inputs)
+        call()
+        model.zero_grad()
+        peaks[runner] = peak_megabytes(call)
+    return peaks
 
 
 def main(mode: str, name: str, *runners: str) -> None:
     warnings.filterwarnings("ignore")
-    keep_freed_pages()
-    with torch.no_grad():
-        result = first_call_seconds(name, *runners) if mode == "first" else steady_state(name, *runners)
-    print(json.dumps(result))
+    measure = {"steady": steady_state, "first": first_call_seconds, "memory": peak_memory}[mode]
+    print(json.dumps(measure(name, *runners)))
 
 
 if __name__ == "__main__":

@@ -140,12 +140,24 @@ CONVNETS: dict[str, Callable[[], Workload]] = {
     "mobilenet_v2": lambda: _convnet("mobilenetv2_100", 1, pretrained=False),
 }
 
-GROUPS = {"fusions": FUSIONS, "blocks": BLOCKS, "transformers": TRANSFORMERS, "convnets": CONVNETS}
+TRAINING: dict[str, Callable[[], Workload]] = {
+    "minilm_train": lambda: _encoder("sentence-transformers/all-MiniLM-L6-v2", 8, 64),
+    "resnet18_train": lambda: _convnet("resnet18.a1_in1k", 8, size=128),
+}
+
+GROUPS = {
+    "fusions": FUSIONS,
+    "blocks": BLOCKS,
+    "transformers": TRANSFORMERS,
+    "convnets": CONVNETS,
+    "training": TRAINING,
+}
 GROUP_OF = {name: group for group, members in GROUPS.items() for name in members}
+SETS = {**GROUPS, "models": TRANSFORMERS | CONVNETS}
 
 
 def build(name: str) -> Workload:
-    """The named workload, seeded and in eval mode."""
+    """The named workload, seeded; in eval mode unless it is for training."""
     torch.manual_seed(0)
     model, inputs = GROUPS[GROUP_OF[name]][name]()
-    return model.eval(), inputs
+    return model.train(name in TRAINING), inputs
