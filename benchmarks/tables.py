@@ -68,7 +68,7 @@ def steady_table(results: Results, runners: Sequence[str], ceiling: Ceiling) -> 
         f"Ceiling on {ceiling.threads} threads: {ceiling.flops_per_second / 1e9:.0f} GFLOP/s; "
         f"{ceiling.read_bytes_per_second / 1e9:.1f} GB/s reading, "
         f"{ceiling.copy_bytes_per_second / 1e9:.1f} GB/s copying.\n"
-        "A share can pass 100% where data stays in a cache, masked scores are skipped or Winograd saves FLOPs."
+        "A share can pass 100% through caches, skipped masked scores or Winograd."
     )
 
 
