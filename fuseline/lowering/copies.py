@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fuseline.ir import sizes
-from fuseline.ir.buffers import contiguous, nesting_order
+from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import ZERO, Axis, Index, make_axes, volume
 from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
 from fuseline.ir.stages import Define, Graph, Stage
@@ -86,21 +86,20 @@ def _sliding(operand: Value, position: Axis, tap: Axis) -> tuple[Axis, Index] | 
 
 
 def _with_filters(stage: Define) -> list[Define]:
-    """The small operands of a reduction, such as a depthwise filter, along the result's innermost axis."""
-    reduction, order = stage.value, nesting_order(stage.buffer.shape, stage.buffer.strides)
+    """The small operands of a reduction, such as a depthwise filter, with the grain of its large ones."""
+    reduction, outer = stage.value, [axis for axis in stage.axes if axis.extent != 1]
     assert isinstance(reduction, Reduce)
-    if not order:
+    streamed = [each.address for each in stage.loads if each.axes.issuperset(outer)]
+    grain = [axis for axis in outer if {address.coefficient(axis) for address in streamed} == {1}]
+    if not grain:
         return [stage]
-    innermost = stage.axes[order[-1]]
-    streamed = [each for each in stage.loads if each.axes.issuperset(stage.axes[dim] for dim in order)]
-    if not streamed or any(each.address.coefficient(innermost) != 1 for each in streamed):
-        return [stage]
+    innermost = grain[0]
+    loops = sorted((*reduction.over, *outer), key=lambda axis: axis is innermost)
     copies: list[Define] = []
     tables: dict[Value, Value] = {}
-    for operand in _reused(reduction.body, stage.axes):
+    for operand in _reused(reduction.body, outer):
         steps = {each.address.coefficient(innermost) for each in loads([operand])}
         if not steps.issubset((0, 1)) and not can_fault([operand]):
-            loops = (*reduction.over, *(stage.axes[dim] for dim in order))
             axes = [axis for axis in loops if axis in operand.axes]
             copies.append(_stored(stage, f"filter{len(copies)}", axes, operand))
             tables[operand] = load(copies[-1].buffer, [axis.index for axis in axes])

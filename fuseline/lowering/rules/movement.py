@@ -2,15 +2,15 @@
 
 import operator
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, Index, as_index, row_major, unravel, volume
+from fuseline.ir.index import ZERO, Axis, Index, as_index, row_major, unravel, volume
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, at_least_zero, cast, const, where
-from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, replace_at
+from fuseline.ir.values import Value, at_least_zero, cast, const, index_value, indirect, where
+from fuseline.lowering.builder import Builder, CannotLower, Operand, Scattered, Tensor, replace_at, widen
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
@@ -18,11 +18,11 @@ aten = torch.ops.aten
 _MOST_PIECES = 8  # each piece costs a test for every element
 
 
-def _inside(guard: Sequence[Index]) -> Value:
+def inside(guard: Sequence[Index]) -> Value:
     return reduce(operator.and_, map(at_least_zero, guard), const(True, torch.bool))
 
 
-def _range_guard(index: Index, extent: Size) -> list[Index]:
+def range_guard(index: Index, extent: Size) -> list[Index]:
     return [index, as_index(extent - 1) - index]
 
 
@@ -31,19 +31,19 @@ def concatenate(builder: Builder, tensors: Sequence[Tensor], dim: int = 0) -> Te
     pieces = [Tensor(each.axes, cast(each.value, builder.dtype)) for each in tensors if not each.is_empty]
     dim %= len(builder.axes)
     while len(pieces) > _MOST_PIECES:
-        groups = [_joined(pieces[at : at + _MOST_PIECES], dim) for at in range(0, len(pieces), _MOST_PIECES)]
+        groups = [joined(pieces[at : at + _MOST_PIECES], dim) for at in range(0, len(pieces), _MOST_PIECES)]
         pieces = [Tensor(each.axes, builder.share(each.value)) for each in groups]
-    return _joined(pieces, dim)
+    return joined(pieces, dim)
 
 
-def _joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
+def joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
     axes = list(pieces[0].axes)
     axes[dim] = Axis(axes[dim].name, sizes.normal(sum(piece.shape[dim] for piece in pieces)))
     start, value = axes[dim].extent, None
     for piece in reversed(pieces):
         start = sizes.normal(start - piece.shape[dim])
         index = axes[dim].index - start
-        guard = _range_guard(index, piece.shape[dim])
+        guard = range_guard(index, piece.shape[dim])
         element = piece.at(replace_at(axes, dim, index), guard)
         value = element if value is None else where(at_least_zero(guard[1]), element, value)
     assert value is not None
@@ -56,9 +56,67 @@ def pad(builder: Builder, x: Tensor, padding: Sequence[Size], value: Operand = 0
     guard: list[Index] = []
     for dim, before in zip(range(x.rank - 1, -1, -1), padding[::2], strict=False):
         position[dim] -= before
-        guard += _range_guard(position[dim], x.shape[dim])
+        guard += range_guard(position[dim], x.shape[dim])
     filler = builder.element(value, builder.dtype)
-    return filler if x.is_empty else where(_inside(guard), x.at(position, guard), filler)
+    return filler if x.is_empty else where(inside(guard), x.at(position, guard), filler)
+
+
+def _pad_with_edges(mirrors: bool, builder: Builder, x: Tensor, padding: Sequence[Size]) -> Value:
+    """The last dimension is three pieces, which vectorize. Along the others, whole rows are looked up."""
+    position = [axis.index for axis in builder.axes]
+    for dim, before in zip(range(-1, -x.rank - 1, -1), padding[::2], strict=False):
+        position[dim] -= before
+        if dim != -1 and not position[dim].within(x.shape[dim]):
+            own, first, last = map(index_value, _edges(mirrors, position[dim], x.shape[dim]))
+            chosen = where(own < 0, first, where(own < index_value(x.shape[dim]), own, last))
+            position[dim] = indirect(chosen, x.shape[dim], wraps=False)
+    own, first, last = (
+        x.at(replace_at(position, -1, index), range_guard(index, x.shape[-1]))
+        for index in _edges(mirrors, position[-1], x.shape[-1])
+    )
+    has_begun, has_not_ended = map(at_least_zero, range_guard(position[-1], x.shape[-1]))
+    return where(has_begun, where(has_not_ended, own, last), first)
+
+
+def _edges(mirrors: bool, index: Index, extent: Size) -> tuple[Index, Index, Index]:
+    """Where an index leads if it is in range, before the range, and after it."""
+    end = as_index(extent - 1)
+    return (index, index * -1, end * 2 - index) if mirrors else (index, ZERO, end)
+
+
+def _pad_with_edges_backward(
+    mirrors: bool, builder: Builder, grad: Tensor, x: Tensor, padding: Sequence[Size]
+) -> Value:
+    """Folds the margins back in, one dimension after another."""
+    folded = Tensor(grad.axes, widen(grad.value))
+    for dim, before, after in zip(range(x.rank - 1, -1, -1), padding[::2], padding[1::2], strict=False):
+        axes = (*folded.axes[:dim], *x.axes[dim:])
+        own, end = axes[dim].index, as_index(x.shape[dim] - 1)
+        total = _padded_element(folded, axes, dim, own + before)
+        for width, edge, outward in ((before, ZERO, -1), (after, end, 1)):
+            if builder.at_most(width, 0):
+                continue
+            depth = (edge - own) * outward  # of the element, from this edge
+            if mirrors:
+                margin = _padded_element(folded, axes, dim, edge + depth * outward + before, depth - 1)
+            else:
+                step = Axis("step", width)
+                each = _padded_element(folded, axes, dim, edge + (step.index + 1) * outward + before)
+                margin = where(at_least_zero(depth * -1), builder.reduce("add", each, [step]), 0)
+            total = total + margin
+        folded = Tensor(axes, builder.share(total))
+    return folded.value
+
+
+def _padded_element(x: Tensor, axes: Sequence[Axis], dim: int, index: Index, *conditions: Index) -> Value:
+    guard = [*range_guard(index, x.shape[dim]), *conditions]
+    return where(inside(guard), x.at(replace_at(axes, dim, index), guard), 0)
+
+
+for _kind, _mirrors in (("reflection", True), ("replication", False)):
+    _names = [f"aten.{_kind}_pad{dims}d" for dims in (1, 2, 3)]
+    lowers(*_names)(partial(_pad_with_edges, _mirrors))
+    lowers(*(f"{name}_backward" for name in _names))(partial(_pad_with_edges_backward, _mirrors))
 
 
 @lowers(aten.slice_scatter)
@@ -70,7 +128,7 @@ def assign_slice(
     start: Size | None = None,
     end: Size | None = None,
     step: Size = 1,
-) -> Value:
+) -> Value | Scattered:
     extent, length = x.shape[dim], source.shape[dim] if source.rank == x.rank else 0
     start, end = (
         _slice_bound(builder, start or 0, extent),
@@ -83,10 +141,13 @@ def assign_slice(
         raise CannotLower("its shapes do not fit")
     if source.is_empty:
         return x.value
+    if builder.is_written_back:
+        position = replace_at(source.axes, dim, source.axes[dim].index * step + start)
+        return Scattered(x, source.axes, tuple(position), source.value)
     distance = builder.axes[dim].index - start
-    guard = [*_range_guard(distance, sizes.normal(source.shape[dim] * step)), (distance % step) * -1]
+    guard = [*range_guard(distance, sizes.normal(source.shape[dim] * step)), (distance % step) * -1]
     element = source.at(replace_at(builder.axes, dim, distance // step), guard)
-    return where(_inside(guard), cast(element, x.dtype), x.value)
+    return where(inside(guard), cast(element, x.dtype), x.value)
 
 
 def _slice_bound(builder: Builder, bound: Size, extent: Size) -> Size:
@@ -98,13 +159,14 @@ def _slice_bound(builder: Builder, bound: Size, extent: Size) -> Size:
 
 
 @lowers(aten.select_scatter)
-def assign_element(builder: Builder, x: Tensor, source: Tensor, dim: int, index: Size) -> Value:
+def assign_element(builder: Builder, x: Tensor, source: Tensor, dim: int, index: Size) -> Value | Scattered:
     axis = builder.axes[dim]
     others = [each for each in builder.axes if each is not axis]
     builder.require_shape(source.shape, [each.extent for each in others])
-    distance = axis.index - (index if builder.at_most(0, index) else index + axis.extent)
-    element = source.at(others)
-    return where(_inside(_range_guard(distance, 1)), cast(element, x.dtype), x.value)
+    chosen, element = as_index(index if builder.at_most(0, index) else index + axis.extent), source.at(others)
+    if builder.is_written_back:
+        return Scattered(x, tuple(others), tuple(replace_at(builder.axes, dim, chosen)), element)
+    return where(inside(range_guard(axis.index - chosen, 1)), cast(element, x.dtype), x.value)
 
 
 @lowers(aten.flip)
