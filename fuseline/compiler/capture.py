@@ -25,7 +25,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from fuseline.compiler import dynamo_settings, gaps, logs, pipeline
+from fuseline.compiler import dynamo_settings, gaps, logs, pipeline, varying_sizes
 from fuseline.compiler.backend import Backend
 from fuseline.compiler.gaps import Gap
 from fuseline.compiler.options import Options
@@ -38,6 +38,9 @@ from fuseline.runtime.program import Fallback
 _RUN_FRAME_EAGERLY = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT), False)
 _RUN_CALLEES_EAGERLY_TOO = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# Generating text takes a graph for the prompt and one for each further token, for each kind of batch
+# and of cache. So it may compile this many times as often.
+_ALLOWANCE_FOR_GENERATION = 4
 
 _backends: weakref.WeakKeyDictionary[Callable[..., Any], Backend] = weakref.WeakKeyDictionary()
 
@@ -149,8 +152,9 @@ class _FrameCompiler:
                 return _RUN_CALLEES_EAGERLY_TOO
             if not frame_state:  # Dynamo knows nothing of this code, as after torch.compiler.reset()
                 del history.versions[code]
-            if history.versions[code] >= config.recompile_limit:
-                return self._give_up(code, history)
+            allowance = _ALLOWANCE_FOR_GENERATION if varying_sizes.cache_names(frame.f_locals) else 1
+            if history.versions[code] >= (limit := allowance * config.recompile_limit):
+                return self._give_up(code, history, limit)
             return self._compile(frame, cache_entry, frame_state, history)
 
     def withdraw_new_gaps(self) -> None:
@@ -174,8 +178,8 @@ class _FrameCompiler:
         managers = (entry.guard_manager for entry in _debug_get_cache_entry_list(frame.f_code))
         return any(manager in self._versions and manager.check(frame.f_locals) for manager in managers)
 
-    def _give_up(self, code: CodeType, history: _History) -> ConvertFrameReturn:
-        cause = f"it hit the recompile limit of {config.recompile_limit}"
+    def _give_up(self, code: CodeType, history: _History, limit: int) -> ConvertFrameReturn:
+        cause = f"it hit the recompile limit of {limit}"
         fallback = gaps.describe_skip(code, cause)
         if self._options.fullgraph:
             raise GraphBreakError(refusal("fullgraph", [fallback]))
@@ -224,7 +228,10 @@ class _FrameCompiler:
         # The graph is traced again after the user's passes, which a run-time float does not survive.
         floats_vary = history.versions[code] > 0 and not self._options.passes
         try:
-            with dynamo_settings.applied(self._options.dynamic, history.shapes, is_entry, floats_vary):
+            with (
+                dynamo_settings.applied(self._options.dynamic, history.shapes, is_entry, floats_vary),
+                varying_sizes.anticipated(varying_sizes.cache_names(frame.f_locals), history.versions[code]),
+            ):
                 result = self._convert(frame, cache_entry, frame_state)
         except exc.Unsupported as error:
             raise GraphBreakError(f"Cannot capture {code.co_name} as one graph: {error}") from None
