@@ -1,0 +1,74 @@
+"""Partial updates of inputs, as of a key-value cache."""
+
+import pytest
+import torch
+from harness import sample
+
+import fuseline
+
+
+def copy_rows(cache, new, rows):
+    cache.index_copy_(2, rows, new * 2)
+    return cache.sum(2)
+
+
+def put_rows(cache, new, rows):
+    cache[:, :, rows] = new * 2
+    return cache.sum(2)
+
+
+def add_rows(cache, new, rows):
+    cache.index_add_(2, rows, new)
+    return cache.sum(2)
+
+
+def assign_slice(cache, new, rows):
+    cache[:, :, 3:5] = new * 2
+    return cache.sum(2)
+
+
+def assign_row(cache, new, rows):
+    cache[:, :, -2] = new[:, :, 0]
+    return cache.sum(2)
+
+
+def arguments():
+    return sample(2, 3, 50, 8), sample(2, 3, 2, 8), torch.tensor([7, 4])
+
+
+@pytest.mark.parametrize("update", [copy_rows, put_rows, add_rows, assign_slice, assign_row])
+def test_only_the_new_elements_are_written(check, update):
+    write, _ = check(update, *arguments(), kernels=2).kernels
+    assert "< 50" not in write.ir and "< 2400" not in write.ir
+
+
+def test_old_elements_that_are_still_needed_survive(check):
+    def update(cache, other, new, rows):
+        old = cache * 2
+        cache.index_copy_(2, rows, new)
+        other[:, :, 1:] = other[:, :, :-1].clone()
+        return old + cache, other + 1
+
+    cache, new, rows = arguments()
+    check(update, cache, sample(2, 3, 50, 8), new, rows)
+
+
+def test_a_result_equal_to_the_update_is_a_tensor_of_its_own():
+    def update(cache, new, rows):
+        result = cache.index_copy(2, rows, new)
+        cache.copy_(result)
+        return result
+
+    cache, new, rows = arguments()
+    result = fuseline.compile(update, strict=True)(cache, new, rows)
+    assert torch.equal(result, cache) and result.data_ptr() != cache.data_ptr()
+
+
+def test_a_slice_at_a_changing_position(check):
+    def update(cache, new, start):
+        cache[:, :, start : start + new.shape[2]] = new
+        return cache.sum(2)
+
+    cache = sample(2, 3, 50, 8)
+    more = [(cache, sample(2, 3, length, 8), start) for length, start in ((3, 9), (5, 45), (2, 20))]
+    check(update, cache, sample(2, 3, 4, 8), 5, more=more)
