@@ -136,8 +136,8 @@ class Builder:
 
     @property
     def result(self) -> Buffer:
-        assert self.results[0] is not None
-        return self.results[0]
+        """The first that is asked for."""
+        return next(each for each in self.results if each is not None)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
