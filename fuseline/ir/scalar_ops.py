@@ -38,6 +38,21 @@ class ScalarOp:
     can_fault: bool = False  # on a zero divisor
 
 
+def _random_bits(counter: torch.Tensor, *key: torch.Tensor) -> torch.Tensor:
+    """Four keyed rounds of a 32-bit multiplication and a shift, which every vector unit has.
+
+    The factors are the fractions of the golden ratio and of the roots of 2, 3 and 5, made odd. The
+    rounds alone are a permutation, which would never repeat a number: adding the halfway state mends that.
+    """
+    states = [counter.long()]
+    for word, factor, shift in zip(
+        key, (0x9E3779B1, 0x6A09E667, 0xBB67AE85, 0x3C6EF373), (16, 15, 13, 16), strict=True
+    ):
+        mixed = (states[-1] ^ word.long()) * factor & 0xFFFFFFFF
+        states.append(mixed ^ mixed >> shift)
+    return (states[4] + states[2]).int()
+
+
 _LIBM = 60  # called lane by lane
 
 SCALAR_OPS = {
@@ -60,6 +75,7 @@ SCALAR_OPS = {
     "bit_or": ScalarOp(2, BITS, 1, torch.bitwise_or),
     "bit_xor": ScalarOp(2, BITS, 1, torch.bitwise_xor),
     "bit_not": ScalarOp(1, BITS, 1, torch.bitwise_not),
+    "random_bits": ScalarOp(5, frozenset({torch.int32}), 25, _random_bits),  # of a counter and a key
     **{
         name: ScalarOp(2, NUMBERS, 1, getattr(torch, name), compares=True)
         for name in ("eq", "ne", "lt", "le")

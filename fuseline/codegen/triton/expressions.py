@@ -31,6 +31,7 @@ _DIVISIONS = {"quotient": "//", "remainder": "%"}  # Triton's round toward zero
 _FUNCTIONS = {
     **{"where": "tl.where", "muladd": "tl.fma", "abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil"},
     **{name: f"fl.{name}" for name in ("maximum", "minimum", "power", "shift_left", "shift_right")},
+    "random_bits": "fl.random_bits",
     "round": "libdevice.nearbyint",
 }
 

@@ -98,6 +98,18 @@ def shift_right(x, by):
 
 
 @triton.jit
+def random_bits(counter, key0, key1, key2, key3):
+    halfway = _scramble(_scramble(counter.to(tl.uint32), key0, 0x9E3779B1, 16), key1, 0x6A09E667, 15)
+    return (_scramble(_scramble(halfway, key2, 0xBB67AE85, 13), key3, 0x3C6EF373, 16) + halfway).to(tl.int32)
+
+
+@triton.jit
+def _scramble(x, key, FACTOR: tl.constexpr, SHIFT: tl.constexpr):
+    mixed = (x ^ key.to(tl.uint32)) * tl.full((), FACTOR, tl.uint32)
+    return mixed ^ (mixed >> SHIFT)
+
+
+@triton.jit
 def add(a, b):
     return a + b
 

@@ -1,4 +1,4 @@
-"""Activation functions, and the simplest of their gradients."""
+"""Activation functions, and the gradients of the commonest."""
 
 import math
 from functools import partial
@@ -9,6 +9,8 @@ from fuseline.ir.values import Value, op, where
 from fuseline.lowering.rules import promotion
 
 aten = torch.ops.aten
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 activation = partial(promotion.elementwise, scalars="wide")
 
@@ -24,16 +26,35 @@ activation(aten.hardswish)(lambda x: x * _ramp(x) / 6)
 activation(aten.threshold_backward)(lambda grad, x, threshold: where(x <= threshold, 0, grad))
 activation(aten.sigmoid_backward)(lambda grad, y: grad * (1 - y) * y)
 activation(aten.tanh_backward)(lambda grad, y: grad * (1 - y * y))
+activation(aten.leaky_relu_backward)(lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope))
+activation(aten.hardtanh_backward)(lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
+
+
+@activation(aten.silu_backward)
+def silu_gradient(grad: Value, x: Value) -> Value:
+    gate = 1 / (1 + op("exp", -x))
+    return grad * gate * (1 + x * (1 - gate))
 
 
 @activation(aten.gelu)
 def gelu(x: Value, approximate: str = "none") -> Value:
+    return x * 0.5 * (1 + _gelu_curve(x, approximate))
+
+
+@activation(aten.gelu_backward)
+def gelu_gradient(grad: Value, x: Value, approximate: str = "none") -> Value:
+    curve = _gelu_curve(x, approximate)
     if approximate == "tanh":
-        scale = math.sqrt(2 / math.pi)
-        curve = op("tanh", x * op("muladd", x * x, 0.044715 * scale, scale))
+        slope = (1 - curve * curve) * op("muladd", x * x, 3 * _GELU_CUBIC * _GELU_SCALE, _GELU_SCALE)
     else:
-        curve = op("erf", x * math.sqrt(0.5))
-    return x * 0.5 * (1 + curve)
+        slope = op("exp", x * x * -0.5) * _GELU_SCALE
+    return grad * 0.5 * op("muladd", x, slope, 1 + curve)
+
+
+def _gelu_curve(x: Value, approximate: str) -> Value:
+    if approximate == "tanh":
+        return op("tanh", x * op("muladd", x * x, _GELU_CUBIC * _GELU_SCALE, _GELU_SCALE))
+    return op("erf", x * math.sqrt(0.5))
 
 
 @activation(aten.elu)

@@ -37,19 +37,28 @@ def log_softmax(builder: Builder, x: Tensor, dim: int, half_to_float: bool) -> V
     return shifted - op("log", builder.reduce("add", op("exp", shifted), over))
 
 
-def _statistics(
-    builder: Builder, body: Value, over: Sequence[Axis], eps: Operand
-) -> tuple[Value, Value, Value]:
-    """The mean, the inverse standard deviation and the sum of squared deviations."""
+def _statistics(builder: Builder, body: Value, over: Sequence[Axis], eps: Operand) -> tuple[Value, Value]:
+    """The mean and the inverse standard deviation."""
     mean, squares = squared_deviations(builder, body, over)
-    return mean, _inverse_deviation(builder, squares / index_value(volume(over), body.dtype), eps), squares
+    return mean, inverse_deviation(builder, squares / index_value(volume(over), body.dtype), eps)
 
 
-def _inverse_deviation(builder: Builder, variance: Value, eps: Operand) -> Value:
+def _moments(builder: Builder, body: Value, over: Sequence[Axis]) -> tuple[Value, Value]:
+    """As `squared_deviations`, but in one pass where float64 has the digits for what then cancels."""
+    if body.dtype == torch.float64:
+        return squared_deviations(builder, body, over)
+    wide = cast(body, torch.float64)
+    total, squares = (builder.reduce("add", each, over) for each in (wide, wide * wide))
+    mean = total / index_value(volume(over), torch.float64)
+    spread = op("maximum", squares - total * mean, 0)
+    return builder.share(cast(mean, body.dtype)), cast(spread, body.dtype)
+
+
+def inverse_deviation(builder: Builder, variance: Value, eps: Operand) -> Value:
     return 1 / op("sqrt", variance + builder.element(eps, variance.dtype))
 
 
-def _affine(
+def affine(
     value: Value, weight: Tensor | None, bias: Tensor | None, position: Sequence[Axis | Index]
 ) -> Value:
     value = value if weight is None else value * cast(weight.at(position), value.dtype)
@@ -66,8 +75,8 @@ def layer_norm(
     eps: Operand,
 ) -> tuple[Value, Tensor, Tensor]:
     over, body = x.axes[x.rank - len(shape) :], widen(x.value)
-    mean, scale, _ = _statistics(builder, body, over, eps)
-    return _affine((body - mean) * scale, weight, bias, over), without(x, over, mean), without(x, over, scale)
+    mean, scale = _statistics(builder, body, over, eps)
+    return affine((body - mean) * scale, weight, bias, over), without(x, over, mean), without(x, over, scale)
 
 
 @lowers(aten.native_group_norm)
@@ -82,11 +91,11 @@ def group_norm(
     group, member = Axis("i1", groups), Axis("member", members)
     body = widen(x.at([sample, group.index * members + member.index, *space]))
     mean, scale = (
-        Tensor((sample, group), each) for each in _statistics(builder, body, [member, *space], eps)[:2]
+        Tensor((sample, group), each) for each in _statistics(builder, body, [member, *space], eps)
     )
     own_group = [sample.index, channel.index // members]
     return (
-        _affine((widen(x.value) - mean.at(own_group)) * scale.at(own_group), weight, bias, [channel]),
+        affine((widen(x.value) - mean.at(own_group)) * scale.at(own_group), weight, bias, [channel]),
         mean,
         scale,
     )
@@ -107,14 +116,17 @@ def _batch_norm(
     channel, over, body = x.axes[1], x.axes[:1] + x.axes[2:], widen(x.value)
     running = [cast(each.at([channel]), body.dtype) for each in (running_mean, running_variance) if each]
     if training:
-        mean, scale, squares = _statistics(builder, body, over, eps)
+        mean, squares = _moments(builder, body, over)
+        scale = builder.share(
+            inverse_deviation(builder, squares / index_value(volume(over), body.dtype), eps)
+        )
         observed = (mean, squares / index_value(volume(over) - 1, body.dtype))
         rate = builder.element(momentum, body.dtype)
         running = [rate * new + (1 - rate) * old for new, old in zip(observed, running, strict=False)]
     else:
-        mean, scale = running[0], _inverse_deviation(builder, running[1], eps)
-    result = _affine(
-        (body - mean) * builder.share(_affine(scale, weight, None, [channel])), None, bias, [channel]
+        mean, scale = running[0], inverse_deviation(builder, running[1], eps)
+    result = affine(
+        (body - mean) * builder.share(affine(scale, weight, None, [channel])), None, bias, [channel]
     )
     per_channel = (Tensor((channel,), each) for each in (mean, scale, *running))
     results: tuple[Value | Tensor, ...] = (result, *per_channel)

@@ -1,6 +1,7 @@
 // The IR's scalar ops that C++ has no operator for, on scalars and on vectors alike.
 #pragma once
 #include "memory.h"
+#include "random.h"
 #include "team.h"
 #include "transcendental.h"
 

@@ -1,0 +1,202 @@
+"""Makes random ops pure: each becomes a formula on the bits of a seed of its own.
+
+One call of PyTorch's generator draws all of a graph's seeds, in the order of the ops. So a function
+gets the same numbers with and without gradients, as activation checkpointing needs.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+
+from fuseline.compiler.editing import Editor, named_arguments, replace
+from fuseline.ir.scalar_ops import DTYPES
+from fuseline.lowering.graph import DEVICE_TYPES
+from fuseline.lowering.rules.random import RANDOM_BITS, SEEDS, threshold
+
+aten = torch.ops.aten
+
+
+def seed_random_ops(nodes: Iterable[Node]) -> None:
+    """Rewrites these nodes, which must have origins, in their graph."""
+    draws: list[Node] = []
+    for node in list(nodes):
+        if node.target is SEEDS:
+            draws.append(node)
+        elif (formula := _FORMULAS.get(getattr(node.target, "overloadpacket", None))) and _is_ours(node):
+            source = _Source(node)
+            if (result := formula(source)) is not None:
+                source.finish(result)
+                draws += source.draws
+    for device in dict.fromkeys(each.args[1] for each in draws):
+        _merge([each for each in draws if each.args[1] == device])
+
+
+def _is_ours(node: Node) -> bool:
+    given, result = named_arguments(node), _result(node)
+    return (
+        not (node.meta.get("denied") or given.get("generator") or given.get("pin_memory"))
+        and result.device.type in DEVICE_TYPES
+        and result.dtype in DTYPES
+        and result.layout == torch.strided
+        and not has_free_unbacked_symbols(result)
+    )
+
+
+def _result(node: Node) -> torch.Tensor:
+    value = node.meta["val"]
+    return value if isinstance(value, torch.Tensor) else value[0]
+
+
+def _merge(draws: list[Node]) -> None:
+    """The seeds belong to no checkpoint: they are saved, and all that follows from them is pure."""
+    edit, counts = Editor(draws[0]), [len(each.meta["val"]) for each in draws]
+    made = [merged := edit(SEEDS, sum(counts), draws[0].args[1])]
+    for at, draw in enumerate(draws):
+        for seed in list(draw.users):
+            made.append(edit(operator.getitem, merged, sum(counts[:at]) + seed.args[1]))  # type: ignore[operator]
+            replace(seed, made[-1])
+    for each in made:
+        each.meta = {key: item for key, item in each.meta.items() if key not in ("recompute", "ac_graph_id")}
+    for draw in draws:
+        draw.graph.erase_node(draw)
+
+
+class _Source(Editor):
+    """Makes independent random tensors in the shape of one op's result."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.given, self.dtype = named_arguments(node), _result(node).dtype
+        self.real = torch.promote_types(self.dtype, torch.float32)
+        self.like: Node | None = self.given.get("self") or self.given.get("input")
+        self.draws: list[Node] = []
+
+    def bits(self) -> Node:
+        shape = self.given.get("size")
+        if shape is None:
+            shape = self.shape(self.like or self(aten.add.Tensor, *self._tensors_first("mean", "std")))
+        self.draws.append(self(SEEDS, 1, _result(self.node).device))
+        return self(RANDOM_BITS, self(operator.getitem, self.draws[-1], 0), shape)
+
+    def whole(self, digits: int) -> Node:
+        """Below `2 ** digits`."""
+        bits = self.bits()
+        if digits > 31:
+            high, low = (self.cast(each, torch.int64) for each in (bits, self.bits()))
+            bits = self(aten.add.Tensor, self(aten.mul.Tensor, high, 2**32), low)
+        return self(aten.bitwise_and.Scalar, bits, 2**digits - 1)
+
+    def fraction(self, dtype: torch.dtype, *, may_be_zero: bool = True) -> Node:
+        """Below 1, on the finest even grid that `dtype` holds."""
+        digits = 1 - round(math.log2(torch.finfo(dtype).eps))
+        whole = self.whole(digits)
+        whole = whole if may_be_zero else self(aten.bitwise_or.Scalar, whole, 1)
+        return self(aten.mul.Tensor, self.cast(whole, self.real), 2.0**-digits)
+
+    def happens(self, probability: float) -> Node:
+        halved = self(aten.bitwise_right_shift.Tensor_Scalar, self.bits(), 1)
+        return self(aten.lt.Scalar, halved, threshold(probability))
+
+    def exponential(self, scale: float) -> Node:
+        fraction = self.fraction(self.real, may_be_zero=False)
+        return self(aten.mul.Tensor, self(aten.log1p.default, self(aten.neg.default, fraction)), -scale)
+
+    def affine(self, x: Node, scale: Any, offset: Any) -> Node:
+        x = x if scale == 1 else self(aten.mul.Tensor, x, scale)
+        return x if offset == 0 else self(aten.add.Tensor, x, offset)
+
+    def finish(self, result: Node | tuple[Node, ...]) -> None:
+        if isinstance(result, tuple):
+            for user in list(self.node.users):
+                replace(user, result[user.args[1]])  # type: ignore[index]
+            self.node.graph.erase_node(self.node)
+        elif self.like is None or _result(self.node).is_contiguous():
+            replace(self.node, self.cast(result, self.dtype))
+        else:
+            layout = {"dtype": self.dtype, "memory_format": self.given.get("memory_format")}
+            empty = self(aten.empty_like.default, self.like, device=_result(self.node).device, **layout)
+            replace(self.node, self(aten.copy.default, empty, result))
+
+    def _tensors_first(self, *names: str) -> list[Any]:
+        return sorted((self.given[name] for name in names), key=lambda each: not isinstance(each, Node))
+
+
+# A formula gives None for the arguments that it leaves to PyTorch: above all, those that PyTorch refuses.
+
+
+def _dropout(source: _Source) -> tuple[Node, Node] | None:
+    x, p = source.given["input"], source.given["p"]
+    if source.given["train"] is False or not (source.dtype.is_floating_point and _is_within(p, 0, 1)):
+        return None
+    mask = source.happens(1 - p)
+    return source(aten.native_dropout_backward.default, x, mask, 0.0 if p == 1 else 1 / (1 - p)), mask
+
+
+def _bernoulli(source: _Source) -> Node | None:
+    p = source.given.get("p", source.like)
+    if isinstance(p, Node):
+        return (
+            source(aten.lt.Tensor, source.fraction(source.real), p)
+            if _result(p).is_floating_point()
+            else None
+        )
+    return source.happens(p) if _is_within(p, 0, 1) else None
+
+
+def _uniform(source: _Source) -> Node | None:
+    low, high = source.given.get("from", 0), source.given.get("to", 1)
+    if not source.dtype.is_floating_point:
+        return None
+    most = torch.finfo(source.dtype).max
+    if not (_is_within(low, -most, most) and _is_within(high, low, min(most, low + most))):
+        return None
+    return source.affine(source.fraction(source.dtype), high - low, low)
+
+
+def _normal(source: _Source) -> Node | None:
+    mean, deviation = source.given.get("mean", 0), source.given.get("std", 1)
+    if not source.dtype.is_floating_point or not (isinstance(deviation, Node) or deviation >= 0):
+        return None
+    # The Box-Muller transform.
+    radius = source(aten.sqrt.default, source.exponential(2))
+    angle = source.affine(source.fraction(source.real), 2 * math.pi, 0)
+    return source.affine(source(aten.mul.Tensor, radius, source(aten.cos.default, angle)), deviation, mean)
+
+
+def _exponential(source: _Source) -> Node | None:
+    rate = source.given["lambd"]
+    return source.exponential(1 / rate) if source.dtype.is_floating_point and rate > 0 else None
+
+
+def _integers(source: _Source) -> Node | None:
+    low, high, dtype = source.given.get("low", 0), source.given["high"], source.dtype
+    end = high.meta["val"] if isinstance(high, Node) else high
+    if not isinstance(low, int) or isinstance(end, torch.Tensor) or dtype == torch.bool:
+        return None
+    most = round(1 / torch.finfo(dtype).eps) if dtype.is_floating_point else torch.iinfo(dtype).max
+    if isinstance(high, Node):  # a size
+        if not (low == 0 and dtype == torch.int64 and statically_known_true(end > 0)):
+            return None
+    # Over a wider range, the remainder would favour the low numbers.
+    elif not (-most if dtype.is_signed else 0) <= low < high <= min(most + 1, low + 2**40):
+        return None
+    return source.affine(source(aten.fmod.Scalar, source.whole(63), high - low if low else high), 1, low)
+
+
+def _is_within(number: Any, least: float, most: float) -> bool:
+    return isinstance(number, int | float) and least <= number <= most
+
+
+_FORMULAS: dict[Any, Callable[[_Source], Any]] = {
+    aten.native_dropout: _dropout,
+    aten.bernoulli: _bernoulli,
+    aten.exponential: _exponential,
+    **dict.fromkeys((aten.rand, aten.rand_like, aten.uniform), _uniform),
+    **dict.fromkeys((aten.randn, aten.randn_like, aten.normal, aten.normal_functional), _normal),
+    **dict.fromkeys((aten.randint, aten.randint_like), _integers),
+}

@@ -1,0 +1,169 @@
+"""The gradients of softmax, the norms, the likelihood loss and embedding, as plain sweeps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fuseline.ir import sizes
+from fuseline.ir.buffers import contiguous
+from fuseline.ir.index import Axis, make_axes, volume
+from fuseline.ir.sizes import Size
+from fuseline.ir.values import Value, cast, checking, const, index_value, op, where
+from fuseline.lowering.builder import Builder, CannotLower, Operand, Scattered, Tensor, widen
+from fuseline.lowering.rules.indexing import checked
+from fuseline.lowering.rules.normalization import affine, inverse_deviation
+from fuseline.lowering.rules.reductions import average
+from fuseline.lowering.rules.registry import lowers
+
+aten = torch.ops.aten
+
+
+@lowers(aten.native_dropout_backward)
+def masked_and_scaled(builder: Builder, x: Tensor, mask: Tensor, scale: Operand) -> Value:
+    """Also dropout itself. It multiplies, so that a dropped NaN stays one, as in eager."""
+    value = widen(x.at(builder.axes))
+    return value * where(builder.element(mask, torch.bool), builder.element(scale, value.dtype), 0)
+
+
+@lowers(aten._softmax_backward_data)
+def softmax(builder: Builder, grad: Tensor, y: Tensor, dim: int, _: torch.dtype) -> Value:
+    slope, share = widen(grad.at(y.axes)), widen(y.value)
+    return share * (slope - builder.reduce("add", slope * share, y.along(dim)))
+
+
+@lowers(aten._log_softmax_backward_data)
+def log_softmax(builder: Builder, grad: Tensor, y: Tensor, dim: int, _: torch.dtype) -> Value:
+    slope = widen(grad.at(y.axes))
+    return slope - op("exp", widen(y.value)) * builder.reduce("add", slope, y.along(dim))
+
+
+def _summed(builder: Builder, at: int, body: Value, axes: Sequence[Axis], kept: Sequence[Axis]) -> Any:
+    """A weight's or a bias's gradient, if the op's result of this number is wanted."""
+    if builder.results[at] is None:
+        return None
+    return Tensor(tuple(kept), builder.reduce("add", body, [axis for axis in axes if axis not in kept]))
+
+
+@lowers(aten.native_layer_norm_backward)
+def layer_norm(
+    builder: Builder,
+    grad: Tensor,
+    x: Tensor,
+    shape: Sequence[Size],
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    *_: Any,
+) -> tuple[Any, ...]:
+    over, slope = x.axes[x.rank - len(shape) :], widen(grad.at(x.axes))
+    inverse = cast(scale.at(x.axes), slope.dtype)
+    normal = (widen(x.value) - cast(mean.at(x.axes), slope.dtype)) * inverse
+    scaled = affine(slope, weight, None, over)
+    centred = scaled - average(builder, scaled, over) - normal * average(builder, scaled * normal, over)
+    sums = (_summed(builder, at, body, x.axes, over) for at, body in ((1, slope * normal), (2, slope)))
+    return centred * inverse, *sums
+
+
+@lowers(aten.native_group_norm_backward)
+def group_norm(
+    builder: Builder, grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, *args: Any
+) -> tuple[Any, ...]:
+    """One pass sums each channel of each sample. The groups' sums and the weights' follow from those."""
+    *_, groups, _ = args
+    sample, channel, *space = x.axes
+    members = sizes.exact_quotient(channel.extent, groups)
+    if members is None:
+        raise CannotLower("the number of channels is not fixed")
+    slope, own_group = widen(grad.at(x.axes)), [sample.index, channel.index // members]
+    inverse = cast(scale.at(own_group), slope.dtype)
+    normal = (widen(x.value) - cast(mean.at(own_group), slope.dtype)) * inverse
+    tilt, level = (builder.reduce("add", body, space) for body in (slope * normal, slope))
+    group, member = Axis("i1", groups), Axis("member", members)
+
+    def group_mean(total: Value) -> Value:
+        weighted = Tensor((sample, channel), affine(total, weight, None, [channel]))
+        summed = builder.reduce("add", weighted.at([sample, group.index * members + member.index]), [member])
+        return Tensor((sample, group), summed / index_value(volume([member, *space]), slope.dtype)).at(
+            own_group
+        )
+
+    centred = affine(slope, weight, None, [channel]) - group_mean(level) - normal * group_mean(tilt)
+    sums = (_summed(builder, at, body, [sample], [channel]) for at, body in ((1, tilt), (2, level)))
+    return centred * inverse, *sums
+
+
+@lowers(aten.native_batch_norm_backward)
+def batch_norm(
+    builder: Builder,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    saved_mean: Tensor,
+    saved_scale: Tensor,
+    training: bool,
+    eps: Operand,
+    _: Sequence[bool],
+) -> tuple[Value, Tensor, Tensor]:
+    channel, over, slope = x.axes[1], x.axes[:1] + x.axes[2:], widen(grad.at(x.axes))
+    statistics = (saved_mean, saved_scale) if training else (running_mean, running_variance)
+    mean, inverse = (cast(each.at([channel]), slope.dtype) for each in statistics)
+    inverse = inverse if training else inverse_deviation(builder, inverse, eps)
+    deviation = widen(x.value) - mean
+    level, tilt = (builder.reduce("add", body, over) for body in (slope, slope * deviation))
+    if training:
+        count = index_value(volume(over), slope.dtype)
+        slope = (
+            slope - builder.share(level / count) - deviation * builder.share(tilt * inverse * inverse / count)
+        )
+    result = slope * builder.share(affine(inverse, weight, None, [channel]))
+    return result, Tensor((channel,), tilt * inverse), Tensor((channel,), level)
+
+
+@lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def negative_log_likelihood(
+    builder: Builder,
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: Size,
+    total_weight: Tensor,
+) -> Value:
+    """A comparison instead of a scatter, so that log softmax's gradient takes it in."""
+    category = x.axes[min(1, x.rank - 1)]
+    position = [Axis("i", 1), *(axis for axis in x.axes if axis is not category)]
+    label, slope = cast(target.at(position), torch.int64), widen(grad.at(position))
+    counts = op("ne", label, builder.element(ignore_index, torch.int64))
+    slope = -(slope / widen(total_weight.value) if reduction == 1 else slope)
+    slope = slope if weight is None else slope * widen(weight.at([category]))
+    # Twice as many 32-bit lanes fit in a vector.
+    narrow = torch.int32 if builder.at_most(category.extent, 2**31 - 1) else torch.int64
+    chosen = cast(where(counts, label, -1), narrow)
+    return where(op("eq", chosen, index_value(category, narrow)), slope, 0)
+
+
+@lowers(aten.embedding_dense_backward)
+def embedding(
+    builder: Builder, grad: Tensor, ids: Tensor, rows: Size, padding: Size, by_frequency: bool
+) -> Value | Scattered:
+    zero, value = const(0, builder.dtype), widen(grad.value)
+    if grad.is_empty:
+        return zero
+    *token, feature = grad.axes
+    row = checked(ids.at(token), rows)
+    if by_frequency:
+        table = contiguous(builder.fresh_name() + "_counts", value.dtype, [rows], builder.device)
+        axes, one = make_axes("i", [rows]), const(1, value.dtype)
+        counted = Scattered(Tensor(axes, one - 1), tuple(token), (row,), one, "add")
+        value = value / Tensor(axes, builder.scatter(table, counted)).at([row])
+    if padding != -1:
+        value = where(
+            op("eq", cast(ids.at(token), torch.int64), builder.element(padding, torch.int64)), 0, value
+        )
+    return Scattered(
+        Tensor(builder.axes, zero), grad.axes, (row, feature.index), checking([row], value), "add"
+    )
