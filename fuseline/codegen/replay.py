@@ -48,8 +48,8 @@ def _only_launches(call: Call) -> bool:
     """A user's op may do anything in Python, which a replay would leave out."""
     if call.function is operator.getitem:
         return True
-    is_aten = getattr(call.function, "namespace", None) == "aten"
+    is_known = getattr(call.function, "namespace", None) in ("aten", "fuseline")
     # These wait for data without a tag that says so: for the size of a mask, or for an error code.
     if any(name in str(call.function) for name in ("index_put", "masked_scatter", "linalg")):
         return False
-    return is_aten and _WAITS_FOR_DATA.isdisjoint(call.function.tags)  # type: ignore[attr-defined]
+    return is_known and _WAITS_FOR_DATA.isdisjoint(call.function.tags)  # type: ignore[attr-defined]

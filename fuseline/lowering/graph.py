@@ -23,6 +23,7 @@ from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, V
 from fuseline.ir.values import Const, Load, Value, cast, const, load
 from fuseline.lowering.builder import Builder, CannotLower, Definition, Scattered, Tensor, is_free
 from fuseline.lowering.rules import find_rule
+from fuseline.lowering.rules.random import SEEDS
 from fuseline.lowering.symbols import Symbols
 
 aten = torch.ops.aten
@@ -189,7 +190,7 @@ class _Lowering:
         is_transfer = node.target is aten._to_copy.default and bool(_on_other_devices(node))
         is_float_argument = isinstance(example, torch.SymFloat) and example.node.hint is not None
         computes_nothing = (
-            node.target is operator.getitem
+            node.target in (operator.getitem, SEEDS)
             or is_transfer
             or is_float_argument
             or all(map(_is_scalar, handled))

@@ -81,7 +81,7 @@ class Program:
             isinstance(each, _PORTABLE)
             or type(each) is torch.Tensor
             or each is operator.getitem
-            or (isinstance(each, OpName) and each.namespace in ("aten", "prims"))
+            or (isinstance(each, OpName) and each.namespace in ("aten", "prims", "fuseline"))
             for each in self.constants.values()
         )
 
