@@ -23,7 +23,7 @@ def with_statistics(module):
     [
         (lambda: nn.Linear(9, 12), (5, 9)),
         (lambda: nn.Conv1d(8, 12, 3, groups=2), (2, 8, 7)),
-        (lambda: nn.Conv1d(12, 12, 3, groups=12, bias=False), (2, 12, 7)),
+        (lambda: nn.Conv1d(12, 12, 3, padding=1, groups=12, bias=False), (2, 12, 7)),
         (lambda: nn.ConvTranspose1d(8, 12, 4, stride=2), (2, 8, 7)),
     ],
 )

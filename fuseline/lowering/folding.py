@@ -6,7 +6,7 @@ from dataclasses import replace
 from fuseline.ir.index import Axis, always_equal, row_major
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.stages import Define, Graph, Stage, fixed_values, is_fixed
-from fuseline.ir.values import Contract, Load, Op, Reduce, Value
+from fuseline.ir.values import Contract, Load, Op, Reduce, Value, const
 from fuseline.lowering.inlining import seen_outside_kernels, uses_of
 
 
@@ -30,8 +30,9 @@ def fold_scales(graph: Graph) -> Graph:
 def _folded(
     total: Define, reader: Define, element: Load, fixed: Container[str]
 ) -> tuple[Define, Define] | None:
-    factors = _factors(total.value)
-    weight = next((each for each in factors if _is_weight(each, fixed)), None)
+    if (product := _product(total.value)) is None:
+        return None
+    weight = next((each for each in product.operands if _is_weight(each, fixed)), None)
     dims = [dim for dim, axis in enumerate(total.axes) if weight and axis in weight.axes]
     if weight is None or not dims or len(element.position[dims[-1]].axes) != 1:
         return None
@@ -44,24 +45,23 @@ def _folded(
     ):
         return None
     scale = at(scale, [channel], [row_major((total.axes[dim].index for dim in dims), extents)])
-    scaled = _with_factors(total.value, *(each * scale if each is weight else each for each in factors))
+    left, right = (each * scale if each is weight else each for each in product.operands)
+    scaled = (
+        Contract(product.dtype, product.over, left, right) if isinstance(product, Contract) else left * right
+    )
+    scaled = Rewriter(done={product: scaled}).value(total.value)
     rest = Rewriter(done={top: element if shift is None else element + shift}).value(reader.value)
     return replace(total, value=scaled), replace(reader, value=rest)
 
 
-def _factors(total: Value) -> tuple[Value, ...]:
-    """Those of a sum of products."""
+def _product(total: Value) -> Value | None:
+    """If it is a sum of products, the value whose operands are their factors."""
     if type(total) is Contract:
-        return total.operands
-    body = total.body if isinstance(total, Reduce) and total.combiner == "add" else None
-    return body.args if isinstance(body, Op) and body.name == "mul" else ()
-
-
-def _with_factors(total: Value, left: Value, right: Value) -> Value:
-    if isinstance(total, Reduce):
-        return Reduce(total.dtype, total.combiner, total.over, left * right)
-    assert isinstance(total, Contract)
-    return Contract(total.dtype, total.over, left, right)
+        return total
+    term = total.body if isinstance(total, Reduce) and total.combiner == "add" else None
+    if isinstance(term, Op) and term.name == "where" and term.args[2] is const(0, term.dtype):
+        term = term.args[1]
+    return term if isinstance(term, Op) and term.name == "mul" else None
 
 
 def _is_weight(factor: Value, fixed: Container[str]) -> bool:
