@@ -31,6 +31,7 @@ def choose_layouts(graph: Graph) -> Graph:
     seen = seen_outside_kernels(graph)
     scattered = {stage.base.name for stage in graph.stages if isinstance(stage, Scatter)}
     read = {name for stage in graph.stages if not isinstance(stage, Call) for name in stage.reads}
+    movable = (channels.keys() & read) - scattered
     moved: dict[str, Buffer] = {}
     rewriter = Rewriter(
         replace_load=lambda each: Load(
@@ -43,9 +44,11 @@ def choose_layouts(graph: Graph) -> Graph:
             stage = replace(stage, value=rewriter.value(stage.value))
             if isinstance(stage, Scatter):
                 stage = replace(stage, position=tuple(map(rewriter.index, stage.position)))
-        if not isinstance(stage, Define) or stage.name not in read or stage.name in scattered:
+        if not isinstance(stage, Define) or stage.name not in movable:
             stages.append(stage)
-        elif (buffer := _with_innermost(stage.buffer, channels.get(stage.name, frozenset()))) is stage.buffer:
+            continue
+        buffer = _with_innermost(stage.buffer, channels[stage.name])
+        if buffer is stage.buffer:
             stages.append(stage)
         elif stage.name in seen:  # PyTorch gets a copy, which the same kernel will store
             own = moved[stage.name] = buffer.renamed(f"{stage.name}_own")

@@ -77,16 +77,16 @@ def choose_lanes(nest: Nest, vector_bytes: int) -> Lanes | None:
         (axis, tiled) for axis in nest.outer for tiled in nest.inner[-1:] or nest.outer if tiled is not axis
     ]
     choices += [(axis, tiled) for axis in inner for tiled in inner if tiled is not axis]
-    return _cheapest(nest, vector_bytes, choices) if choices else None
+    return cheapest(nest, vector_bytes, choices) if choices else None
 
 
 def choose_block_lanes(nest: Nest, vector_bytes: int) -> Lanes:
     """The cheapest mapping for a block of the last two axes, with lanes along the last."""
     slow, fast = nest.outer[-2:]
-    return _cheapest(nest, vector_bytes, [(fast, None), (fast, slow)])
+    return cheapest(nest, vector_bytes, [(fast, None), (fast, slow)])
 
 
-def _cheapest(nest: Nest, vector_bytes: int, choices: list[tuple[Axis, Axis | None]]) -> Lanes:
+def cheapest(nest: Nest, vector_bytes: int, choices: list[tuple[Axis, Axis | None]]) -> Lanes:
     mappings = (Lanes(axis, vector_bytes // _widest(nest, axis), tiled) for axis, tiled in choices)
     return min(mappings, key=lambda lanes: cost(nest, lanes))
 

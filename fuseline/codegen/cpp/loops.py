@@ -77,7 +77,8 @@ class Loops:
         if tiled in self.nest.outer:
             return {tiled: TILED_BLOCK, axis: TILED_BLOCK}
         if self.nest.inner:
-            return {axis: self.lanes.count}
+            vectors = BLOCK // (self.lanes.count * max(1, estimate(volume(self.nest.inner))))
+            return {axis: self.lanes.count * max(1, vectors)}
         has_many_rows = estimate(volume(self.nest.outer)) >= MANY_ROWS * estimate(axis.extent)
         return {axis: None if has_many_rows and sizes.at_most(axis.extent, LONGEST_WHOLE_ROW) else BLOCK}
 

@@ -64,13 +64,24 @@ template <int L, class T> FL_INLINE Register<T, L> load(const T* from, Mask<L> l
 
 template <int L> struct Reversed { static constexpr int at(int i) { return L - 1 - i; } };
 template <int L> struct Alternate { static constexpr int at(int i) { return 2 * i + (2 * i >= L); } };
+// Undoes Alternate for one of its two operands, whose other lanes come from the second argument.
+template <int L, int HALF> struct Spaced {
+  static constexpr int at(int i) { return i % 2 == HALF ? (HALF * L + i) / 2 : L; }
+};
+
+template <class Pick> FL_INLINE All shuffled(All) { return {}; }
+template <class Pick, class M> FL_INLINE M shuffled(M live) { return shuffle<Pick>(live, M{}); }
 
 // Lanes that lie STEP elements apart, for the steps that shuffles serve.
 template <int L, int STEP, class T, class Live>
 FL_INLINE Register<T, L> load_stepping(const T* from, Live live) {
-  if constexpr (!same<Live, All>) return gather<T, L>(live, [&](int at) { return from[at * STEP]; });
-  else if constexpr (STEP == 2) return shuffle<Alternate<L>>(load<L>(from), load<L>(from + L - 1));
-  else return shuffle<Reversed<L>>(load<L>(from - (L - 1)), load<L>(from - (L - 1)));
+  if constexpr (STEP == 2) {
+    return shuffle<Alternate<L>>(load<L>(from, shuffled<Spaced<L, 0>>(live)),
+                                 load<L>(from + L - 1, shuffled<Spaced<L, 1>>(live)));
+  } else {
+    const auto lanes = load<L>(from - (L - 1), shuffled<Reversed<L>>(live));
+    return shuffle<Reversed<L>>(lanes, lanes);
+  }
 }
 
 // Calls put(lane, element) for each live lane, in order.

@@ -1,0 +1,198 @@
+"""A nest of short reductions over a moving window, such as a depthwise convolution, as C++ loops.
+
+Each lane is a row. A task computes a run of neighbouring rows at once, with the taps in that direction
+unrolled. Equal values are one node, so the run loads each input and each weight once, and only the
+loads at its two ends are left with a guard. Along the other taps, padding is skipped by a branch.
+"""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+
+from fuseline.codegen.cpp.lanes import Lanes, cheapest, choose_lanes, cost
+from fuseline.codegen.cpp.loops import Loops, Range
+from fuseline.codegen.cpp.writer import Local, Writer
+from fuseline.ir import sizes
+from fuseline.ir.buffers import nesting_order
+from fuseline.ir.index import Axis, Index, as_index, volume
+from fuseline.ir.kernels import Nest
+from fuseline.ir.rewrite import Rewriter, can_fault
+from fuseline.ir.scalar_ops import identity
+from fuseline.ir.sizes import estimate
+from fuseline.ir.sweeps import sweeps
+from fuseline.ir.values import IndexValue, Load, Op, Reduce, Value, const
+
+LARGEST_WINDOW = 256  # points
+LONGEST_RUN = 8  # rows: their accumulators and a few weights fill 16 registers
+MOST_UNROLLED_TAPS = 7
+MOST_UNROLLED_VALUES = 700  # bounds the time that a kernel takes to build
+LANE_BLOCK = 256  # elements
+
+_TRUE = const(True, torch.bool)
+
+
+@dataclass(frozen=True)
+class Window:
+    lanes: Lanes
+    along: Axis  # the outer axis that a run lies on
+    run: int
+    tap: Axis | None  # the inner axis that is unrolled
+    stride: float  # how many taps the window moves by from one row of a run to the next
+
+
+def loops_for(code: Writer, nest: Nest, vector_bytes: int) -> Loops:
+    lanes = choose_lanes(nest, vector_bytes)
+    window = lanes and _find_window(nest, lanes, vector_bytes)
+    return WindowLoops(code, nest, window) if window else Loops(code, nest, lanes)
+
+
+def _find_window(nest: Nest, plain: Lanes, vector_bytes: int) -> Window | None:
+    is_short = bool(nest.inner) and sizes.at_most(volume(nest.inner), LARGEST_WINDOW)
+    if not is_short or len(nest.outer) < 2 or nest.element_stores or can_fault(nest.values):
+        return None
+    images = [each for each in nest.loads if each.axes.issuperset(nest.inner) and _moves(each, nest)]
+    lanes = cheapest(nest, vector_bytes, [(axis, None) for axis in reversed(nest.outer)])
+    if not images or cost(nest, lanes) > 2 * cost(nest, plain):
+        return None
+    along = next(axis for axis in reversed(nest.outer) if axis is not lanes.axis)
+    steps = {axis: estimate(images[0].address.coefficient(axis)) or 1 for axis in (along, *nest.inner)}
+    nearest = min(nest.inner, key=lambda axis: max(steps[axis] / steps[along], steps[along] / steps[axis]))
+    tap = nearest if estimate(nearest.extent) <= MOST_UNROLLED_TAPS else None
+    size = sum(1 + (estimate(tap.extent) - 1) * (tap in each.axes) // 4 for each in nest.values) if tap else 1
+    run = _run_length(along.extent, min(LONGEST_RUN, max(1, MOST_UNROLLED_VALUES // size)))
+    return Window(lanes, along, run, tap, steps[along] / steps[nearest])
+
+
+def _moves(load: Load, nest: Nest) -> bool:
+    """Whether it is read through a window: one that is padded, overlaps the next, or has a filter."""
+    address = load.address
+    if not load.axes.issuperset(nest.outer):
+        return False
+    if not address.is_affine or any(not index.axes.isdisjoint(nest.inner) for index in load.guard):
+        return len(nest.outer) > 2
+    extents = tuple(axis.extent for axis, _ in address.terms)  # type: ignore[union-attr]
+    return nesting_order(extents, tuple(step for _, step in address.terms)) is None
+
+
+def _run_length(extent: sizes.Size, longest: int) -> int:
+    """If possible one that leaves no remainder, which would need code of its own."""
+    if not isinstance(extent, int):
+        return (longest + 1) // 2
+    lengths = range(min(longest, extent), min(longest, extent) // 2, -1)
+    return min(lengths, key=lambda length: (extent % length, -length))
+
+
+class WindowLoops(Loops):
+    def __init__(self, code: Writer, nest: Nest, window: Window) -> None:
+        super().__init__(code, nest, window.lanes)
+        self.window = window
+
+    def _block_lengths(self) -> dict[Axis, int | None]:
+        return {self.window.along: self.window.run, self.window.lanes.axis: LANE_BLOCK}
+
+    def _rows(self, ranges: Mapping[Axis, Range]) -> None:
+        along, run = self.window.along, self.window.run
+        begin, end = ranges[along]
+        lane_range = ranges[self.window.lanes.axis]
+        if sizes.exact_quotient(along.extent, run) is not None:
+            self._run("", begin, run, lane_range)
+        else:
+            self._run(f"if ({begin} + {run} <= {sizes.text(along.extent)})", begin, run, lane_range)
+            with self.code.block(f"else for (i64 row = {begin}; row < {end}; ++row)"):
+                self._run("", "row", 1, lane_range)
+
+    def _run(self, head: str, begin: str, length: int, lane_range: Range) -> None:
+        nest, along = self.nest, self.window.along
+        first = Axis(along.name, sizes.normal(along.extent - length + 1))
+        rows = [nest.rewritten(nest.outer, nest.inner, {along: first.index + at}) for at in range(length)]
+        places = {value: at for at, row in enumerate(rows) for value in row.values}
+        jammed = Nest(nest.outer, nest.inner, (), tuple(store for row in rows for store in row.stores))
+        with self.code.block(head, [first]):
+            self.code.line(f"const i64 {first.name} = {begin};")
+            with self._loop(self.window.lanes.axis, lane_range):
+                for sweep in sweeps(jammed):
+                    self._reduce(sweep.reductions, places)
+                self._stores(jammed.stores, {}, in_lanes=True)
+
+    def _reduce(self, reductions: Sequence[Reduce], places: Mapping[Value, int]) -> None:
+        code, tap = self.code, self.window.tap
+        totals = {each: code.fresh("total") for each in reductions}
+        for reduction, name in totals.items():
+            nothing = const(identity(reduction.combiner, reduction.dtype), reduction.dtype)
+            code.line(f"auto {name} = {self.expressions.vector(nothing)};")
+        rolled = [axis for axis in self.nest.inner if axis is not tap]
+        tests = [
+            [each.index for each in _peeled(each.body, each)[0] if isinstance(each, IndexValue)]
+            for each in reductions
+        ]
+        skipping = [
+            index
+            for index in tests[0]
+            if all(index in each for each in tests)
+            and index.axes.isdisjoint((tap, self.window.lanes.axis))
+            and not index.axes.isdisjoint(rolled)
+        ]
+        with ExitStack() as loops:
+            for axis in rolled:
+                loops.enter_context(self._loop(axis, ("0", sizes.text(axis.extent))))
+            if skipping:
+                condition = " && ".join(f"{self.expressions.index(index)} >= 0" for index in skipping)
+                loops.enter_context(code.block(f"if ({condition})", rolled))
+            terms = sorted(
+                self._terms(reductions, skipping, rolled),
+                key=lambda term: places[term[0]] * self.window.stride + term[1],
+            )
+            for reduction, _, term in terms:
+                self._take(totals[reduction], reduction, term)
+        for reduction, name in totals.items():
+            code.blocks[-1].locals[reduction] = Local(name, True, code.depth)
+
+    def _terms(
+        self, reductions: Sequence[Reduce], holding: Sequence[Index], rolled: Sequence[Axis]
+    ) -> Iterator[tuple[Reduce, int, Value]]:
+        """The body of each reduction at each unrolled tap, where the `holding` tests are known to hold."""
+
+        def unguarded(load: Load) -> Value:
+            if load.address.axes.isdisjoint(rolled):  # it may be loaded ahead of the test
+                return load
+            guard = tuple(index for index in load.guard if index not in holding)
+            return Load(load.dtype, load.buffer, load.position, guard)
+
+        tap = self.window.tap
+        known: dict[Value, Value] = {IndexValue(torch.bool, index): _TRUE for index in holding}
+        known |= {each: each for block in self.code.blocks for each in block.locals if isinstance(each, Reduce)}
+        for at in range(estimate(tap.extent) if tap else 1):
+            rewriter = Rewriter({tap: as_index(at)} if tap else {}, unguarded, done=dict(known))
+            yield from ((each, at, rewriter.value(each.body)) for each in reductions)
+
+    def _take(self, total: str, reduction: Reduce, term: Value) -> None:
+        vector = self.expressions.vector
+        tests, term = _peeled(term, reduction)
+        is_product = isinstance(term, Op) and term.name == "mul" and term.dtype.is_floating_point
+        if reduction.combiner == "add" and is_product:
+            taken = f"fma({', '.join(map(vector, term.operands))}, {total})"
+        else:
+            taken = f"{reduction.combiner.title()}::of({total}, {vector(term)})"
+        if tests:
+            taken = f"where({self.expressions.value(reduce(operator.and_, tests)).text}, {taken}, {total})"
+        self.code.line(f"{total} = {taken};")
+
+
+def _peeled(term: Value, reduction: Reduce) -> tuple[list[Value], Value]:
+    """The tests that must all hold for a term to count, and its value where they do."""
+    nothing = const(identity(reduction.combiner, reduction.dtype), reduction.dtype)
+    waiting, tests = [], []
+    while isinstance(term, Op) and term.name == "where" and term.args[2] is nothing:
+        waiting.append(term.args[0])
+        term = term.args[1]
+    while waiting:
+        test = waiting.pop()
+        if isinstance(test, Op) and test.name == "bit_and":
+            waiting += test.args
+        else:
+            tests.append(test)
+    return tests, term
