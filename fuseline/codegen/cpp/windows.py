@@ -164,7 +164,9 @@ class WindowLoops(Loops):
 
         tap = self.window.tap
         known: dict[Value, Value] = {IndexValue(torch.bool, index): _TRUE for index in holding}
-        known |= {each: each for block in self.code.blocks for each in block.locals if isinstance(each, Reduce)}
+        known |= {
+            each: each for block in self.code.blocks for each in block.locals if isinstance(each, Reduce)
+        }
         for at in range(estimate(tap.extent) if tap else 1):
             rewriter = Rewriter({tap: as_index(at)} if tap else {}, unguarded, done=dict(known))
             yield from ((each, at, rewriter.value(each.body)) for each in reductions)
