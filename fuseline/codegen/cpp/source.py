@@ -9,8 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from fuseline.codegen.cpp import matmul
-from fuseline.codegen.cpp.lanes import choose_lanes
-from fuseline.codegen.cpp.loops import Loops
+from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir.kernels import Body
 from fuseline.ir.sizes import Size
@@ -52,7 +51,7 @@ def emit(body: Body, vector_bytes: int) -> Source:
             libraries.append(gemm_library(ELEMENT_TYPES[nest.contracts[0].dtype]))
             scratch_bytes.append(matmul.SCRATCH_BYTES)
         else:
-            loops = Loops(Writer(arguments), nest, choose_lanes(nest, vector_bytes))
+            loops = loops_for(Writer(arguments), nest, vector_bytes)
             loops.as_tasks()
             lines += loops.code.function(f"FL_EXPORT void {name}(const i64* args, const Team& team)")
             libraries.append(None)
