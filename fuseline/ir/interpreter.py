@@ -17,7 +17,7 @@ from fuseline.ir.kernels import Kernel, Schedule, Store
 from fuseline.ir.rewrite import walk
 from fuseline.ir.scalar_ops import SCALAR_OPS
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Variable
-from fuseline.ir.values import Aggregate, Const, Contract, IndexValue, Load, Op, Reduce, Scan, Value
+from fuseline.ir.values import Aggregate, Attend, Const, Contract, IndexValue, Load, Op, Reduce, Scan, Value
 
 _REDUCE: dict[str, Any] = {"add": torch.sum, "mul": torch.prod, "maximum": torch.amax, "minimum": torch.amin}
 _SCAN: dict[str, Any] = {
@@ -62,8 +62,7 @@ class _Machine:
             combiner = step.combiner if isinstance(step, Scatter) else None
             target = self.objects[step.base.name] if isinstance(step, Scatter) else self.allocate(step.buffer)
             self.objects[step.name] = target
-            over = step.value.over if isinstance(step.value, Aggregate) else ()
-            grid = _Grid(tuple(dict.fromkeys(step.axes + over)), self.objects, self.symbols)
+            grid = _Grid(_with_bound_axes(step.axes, walk([step.value])), self.objects, self.symbols)
             grid.write(
                 [(Store(step.buffer, step.buffer.address(step.position), step.value, combiner), step.axes)]
             )
@@ -77,7 +76,7 @@ class _Machine:
         for nest in kernel.body.phases:
             axes = nest.outer + nest.inner
             stores = [(store, axes) for store in nest.element_stores]
-            _Grid(axes, memory, self.symbols).write(
+            _Grid(_with_bound_axes(axes, nest.values), memory, self.symbols).write(
                 stores + [(store, nest.outer) for store in nest.row_stores]
             )
 
@@ -100,6 +99,11 @@ class _Machine:
         if isinstance(item, list | tuple):
             return (list if isinstance(item, list) else tuple)(map(self.argument, item))
         return sizes.evaluate(item, self.symbols) if isinstance(item, sympy.Expr) else item
+
+
+def _with_bound_axes(axes: Sequence[Axis], values: Sequence[Value]) -> tuple[Axis, ...]:
+    bound = (axis for each in values if isinstance(each, Aggregate) for axis in each.over)
+    return tuple(dict.fromkeys([*axes, *bound]))
 
 
 class _Grid:
@@ -168,6 +172,8 @@ class _Grid:
                 if value.name == "where"
                 else SCALAR_OPS[value.name].reference(*args)
             )
+        if isinstance(value, Attend):
+            return self._attended(value, *args)
         assert isinstance(value, Reduce | Scan | Contract)
         body = self._spread(self.value(value.term) if isinstance(value, Contract) else args[0], value.over)
         dims = [self.axes.index(axis) for axis in value.over]
@@ -178,6 +184,18 @@ class _Grid:
             return _SCAN[value.combiner](rows, -1).view(moved.shape).movedim(last, dims)
         reduced = _REDUCE["add" if isinstance(value, Contract) else value.combiner](rows, -1)
         return reduced.view([1 if dim in dims else length for dim, length in enumerate(body.shape)])
+
+    def _attended(self, attend: Attend, *operands: torch.Tensor) -> torch.Tensor:
+        score, factor, value = (self._spread(each, attend.over) for each in operands)
+        dim = self.axes.index(attend.over[0])
+        peak = score.amax(dim, keepdim=True)
+        is_masked = peak == -math.inf
+        peak = peak.masked_fill(is_masked, 0)
+        if attend.is_statistic:
+            return peak if attend.kind == "peak" else (score - peak).exp().sum(dim, keepdim=True)
+        weight = score.exp() if attend.kind == "exp" else score.softmax(dim)
+        weight = weight.masked_fill(is_masked, 0) if attend.kind == "safe_softmax" else weight
+        return (weight * factor * value).sum(dim, keepdim=True)
 
     def _flat(self, buffer: Buffer) -> torch.Tensor:
         tensor = self.memory[buffer.name].detach()

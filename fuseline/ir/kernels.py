@@ -14,7 +14,7 @@ from fuseline.ir.origin import Origin
 from fuseline.ir.rewrite import Rewriter, own_cost, walk
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Signature
-from fuseline.ir.values import Contract, Load, Scan, Value
+from fuseline.ir.values import Attend, Contract, Load, Scan, Value
 
 
 class Store(Node):
@@ -59,7 +59,14 @@ class Nest(Node):
 
     @cached_property
     def contracts(self) -> list[Contract]:
+        """Its matrix products, those inside attention too."""
         return [value for value in self.values if isinstance(value, Contract)]
+
+    @cached_property
+    def attends(self) -> list[Attend]:
+        """Its attention, and the statistics of the same scores, which come last."""
+        found = (value for value in self.values if isinstance(value, Attend))
+        return sorted(found, key=lambda each: each.is_statistic)
 
     @cached_property
     def is_sequential(self) -> bool:
@@ -76,15 +83,15 @@ class Nest(Node):
 
     @cached_property
     def symbols(self) -> list[str]:
-        in_extents = sizes.symbols(axis.extent for axis in self.outer + self.inner)
+        depths = (axis for each in self.contracts for axis in each.over)
+        in_extents = sizes.symbols(axis.extent for axis in (*self.outer, *self.inner, *depths))
         return sorted({*in_extents, *(name for index in self.indices for name in index.symbols)})
 
     @cached_property
     def work(self) -> Size:
         """Roughly, the additions that would take as long."""
-        per_point = len(self.contracts) or len(self.loads) + len(self.stores) + sum(
-            map(own_cost, self.values)
-        )
+        products = len(self.contracts) + len(self.attends)
+        per_point = products or len(self.loads) + len(self.stores) + sum(map(own_cost, self.values))
         return sizes.normal(volume(self.outer + self.inner) * per_point)
 
     def rewritten(

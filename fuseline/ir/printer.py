@@ -13,7 +13,7 @@ from fuseline.ir.kernels import Body, Nest, Store
 from fuseline.ir.rewrite import walk
 from fuseline.ir.stages import Call, Define, Graph, Stage, Variable
 from fuseline.ir.sweeps import sweeps
-from fuseline.ir.values import Const, Contract, IndexValue, Load, Op, Reduce, Scan, Value
+from fuseline.ir.values import Attend, Const, Contract, IndexValue, Load, Op, Reduce, Scan, Value
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "bit_and": "&", "bit_or": "|", "bit_xor": "^"},
@@ -110,6 +110,9 @@ class _Lines:
         if isinstance(value, Op):
             name = _dtype_text(value.dtype) if value.name == "cast" else value.name
             return f"{name}({', '.join(map(_bare, args))})"
+        if isinstance(value, Attend):
+            shown = args[:1] if value.is_statistic else args
+            return f"attend_{value.kind}({', '.join(map(_bare, shown))} for {_axes_text(value.over)})"
         assert isinstance(value, Reduce | Scan | Contract)
         name = type(value).__name__.lower() if isinstance(value, Contract) else _AGGREGATE[value.combiner]
         name = f"running_{name}" if isinstance(value, Scan) else name

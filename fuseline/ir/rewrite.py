@@ -8,7 +8,7 @@ import torch
 from fuseline.ir import values
 from fuseline.ir.index import Axis, Index, Indirect, substitute
 from fuseline.ir.scalar_ops import SCALAR_OPS
-from fuseline.ir.values import Contract, IndexValue, Load, Op, Reduce, Scan, Value
+from fuseline.ir.values import Attend, Contract, Dot, IndexValue, Load, Op, Reduce, Scan, Value
 
 
 def walk(roots: Iterable[Value], skip: Container[Value] = ()) -> list[Value]:
@@ -89,8 +89,10 @@ class Rewriter:
             index = self.index(value.index)
             is_test = value.dtype == torch.bool
             return values.at_least_zero(index) if is_test else values.index_value(index, value.dtype)
-        if isinstance(value, Reduce | Scan | Contract):
-            over = value.over if self.over is None else self.over
+        if isinstance(value, Reduce | Scan | Contract | Attend):
+            over = value.over if self.over is None or isinstance(value, Dot) else self.over
+            if isinstance(value, Attend):
+                return Attend(value.dtype, value.kind, over, *(self.done[each] for each in value.operands))
             if isinstance(value, Contract):
                 return type(value)(value.dtype, over, self.done[value.left], self.done[value.right])
             return type(value)(value.dtype, value.combiner, over, self.done[value.body])

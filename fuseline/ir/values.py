@@ -197,7 +197,44 @@ class Contract(Value):
         return self.left * self.right
 
 
-Aggregate = Reduce | Scan | Contract
+class Dot(Contract):
+    """A product inside an `Attend`: `left` varies with the row, `right` with the key. `over` is its own."""
+
+
+class Attend(Value):
+    """The sum of `weight * factor * value` over the one axis of `over`, the key.
+
+    Of the last two axes around it, `score` and `factor` vary only with the row, and `value` only with
+    the column. They hold the `Dot`s, which are never stored. By `kind`, the weights are:
+
+    - "softmax": the softmax of the scores;
+    - "safe_softmax": the same, but zero in a row whose scores are all -inf;
+    - "exp": exp(score), for scores that are normalized already.
+
+    Two more kinds are instead statistics of a row of scores: its "peak", or 0 if that is -inf, and its
+    "total", the sum of exp(score - peak).
+    """
+
+    kind: str
+    over: tuple[Axis, ...]
+    score: Value
+    factor: Value
+    value: Value
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.score, self.factor, self.value)
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return (self.score.axes | self.factor.axes | self.value.axes).difference(self.over)
+
+    @property
+    def is_statistic(self) -> bool:
+        return self.kind in ("peak", "total")
+
+
+Aggregate = Reduce | Scan | Contract | Attend
 
 
 def const(number: Number, dtype: torch.dtype) -> Const:

@@ -9,7 +9,7 @@ from fuseline.ir.kernels import Body, Nest
 from fuseline.ir.rewrite import walk
 from fuseline.ir.scalar_ops import COMBINERS, DTYPES, FLOATS, NUMBERS, SCALAR_OPS
 from fuseline.ir.stages import Call, Define, Graph, references
-from fuseline.ir.values import Aggregate, Contract, Load, Op, Reduce, Scan, Value
+from fuseline.ir.values import Aggregate, Attend, Contract, Dot, Load, Op, Reduce, Scan, Value
 
 
 class InvalidIRError(Exception):
@@ -32,9 +32,9 @@ def verify_graph(graph: Graph) -> None:
         )
         _verify_scope([stage.value, *stage.position], stage.axes)
         below_top = values[:-1] if isinstance(stage, Define) else values
-        _require(
-            not any(isinstance(each, Aggregate) for each in below_top), f"{stage.name} nests an aggregate"
-        )
+        for each in below_top:
+            is_allowed = isinstance(each, Dot) and isinstance(stage.value, Attend)
+            _require(is_allowed or not isinstance(each, Aggregate), f"{stage.name} nests an aggregate")
     _require(defined.issuperset(references(graph.signature.outputs)), "an output is not defined")
 
 
@@ -53,6 +53,8 @@ def _verify_nest(nest: Nest) -> None:
         for store in stores:
             _verify_scope([store.address, store.value], axes)
             _require(store.value.dtype == store.buffer.dtype, f"{store.buffer.name} is given another type")
+    if nest.attends:
+        return _verify_attention(nest)
     for value in nest.values:
         if isinstance(value, Aggregate):
             _require(value.over == nest.inner, "an aggregate runs over other axes than its nest's")
@@ -61,6 +63,23 @@ def _verify_nest(nest: Nest) -> None:
         row, column = nest.outer[-2:]
         _require(column not in contract.left.axes and row not in contract.right.axes, "not a matrix product")
         _require(not nest.element_stores, "a contraction's nest stores elements")
+
+
+def _verify_attention(nest: Nest) -> None:
+    (row, column), (key,), (main, *statistics) = nest.outer[-2:], nest.inner, nest.attends
+    _require(
+        all(isinstance(each, Attend | Dot) for each in nest.values if isinstance(each, Aggregate))
+        and all(each.is_statistic and each.score is main.score for each in statistics)
+        and not nest.element_stores,
+        "attention shares a nest",
+    )
+    _require(
+        main.over == nest.inner
+        and column not in main.score.axes | main.factor.axes
+        and row not in main.value.axes
+        and all(key not in each.left.axes and row not in each.right.axes for each in nest.contracts),
+        "not attention",
+    )
 
 
 def _verify_values(values: Iterable[Value]) -> None:
@@ -75,8 +94,8 @@ def _verify_values(values: Iterable[Value]) -> None:
             _require(
                 value.dtype == value.body.dtype and value.dtype in NUMBERS, "an aggregate's type is wrong"
             )
-        elif isinstance(value, Contract):
-            dtypes = {value.dtype, value.left.dtype, value.right.dtype}
+        elif isinstance(value, Contract | Attend):
+            dtypes = {value.dtype, *(each.dtype for each in value.operands)}
             _require(len(dtypes) == 1 and dtypes <= FLOATS, "a contraction's type is wrong")
 
 

@@ -24,6 +24,8 @@ def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
 
     `in_place` maps the new contents of each mutated input to that input.
     """
+    if first.inner and second.inner and (first.attends or second.attends):
+        return _with_statistics(first, second) or "attention shares a kernel with no other sum"
     if first.inner and second.inner and bool(first.contracts) != bool(second.contracts):
         return "a matmul computes tiles, not whole rows"
     reason = "their loops do not match"
@@ -31,7 +33,7 @@ def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
         fused = _joined(moved_first, moved_second)
         if fused is None:
             reason = "one reads elements that the other computes at other points"
-        elif _is_matrix_product(fused):
+        elif fused.attends or _is_matrix_product(fused):
             return _hazard(fused, in_place) or fused
     return reason
 
@@ -42,7 +44,7 @@ def too_costly(fused: Nest) -> str | None:
         return "the kernel would be too long"
     if len({load.buffer for load in fused.loads}) > MOST_BUFFERS:
         return "the kernel would read too many buffers at once"
-    contracts = fused.contracts
+    contracts = [] if fused.attends else fused.contracts
     if len(contracts) > MOST_PRODUCTS:
         return "the kernel would hold too many matmuls"
     if len({each.left for each in contracts}) > 1 and len({each.right for each in contracts}) > 1:
@@ -55,6 +57,21 @@ def streamed_loads(nest: Nest) -> list[Load]:
     if nest.contracts:
         return [each for each in nest.loads if each.axes.issuperset(nest.inner)]
     return [each for each in nest.loads if each.axes.issuperset(nest.outer + nest.inner)]
+
+
+def _with_statistics(first: Nest, second: Nest) -> Nest | None:
+    """Attention, and a statistic of its scores that it computes anyway."""
+    attends = first.attends + second.attends
+    if (
+        not (first.attends and second.attends)
+        or (first.outer[:-1], first.inner) != (second.outer[:-1], second.inner)
+        or len({each.score for each in attends}) > 1
+        or sum(not each.is_statistic for each in attends) > 1
+        or {each.buffer for each in first.stores} & {each.buffer for each in second.loads}
+    ):
+        return None
+    outer = second.outer if first.attends[0].is_statistic else first.outer
+    return Nest(outer, first.inner, (), first.stores + second.stores)
 
 
 def _alignments(first: Nest, second: Nest) -> Iterator[tuple[Nest, Nest]]:
@@ -75,10 +92,9 @@ def _placements(guest: Nest, host: Nest) -> Iterator[Nest]:
             if outer is not None and inner is not None and _keeps_rows(guest, host, outer | inner):
                 yield guest.rewritten(host.outer, host.inner, outer | inner)
             continue
-        if (
-            theirs.axes.issubset(host.outer)
-            and (rows := _completed(moves, guest.outer, host.outer, theirs)) is not None
-        ):
+        # Attention's statistics are the same in every column.
+        spanned = host.outer[:-1] if host.attends and host.outer[-1] not in theirs.axes else host.outer
+        if theirs.axes.issubset(spanned) and (rows := _completed(moves, guest.outer, spanned, theirs)) is not None:
             yield guest.rewritten(host.outer, host.inner, rows)
         elif host.inner and not host.contracts:
             points = _completed(moves, guest.outer, host.outer + host.inner, theirs)

@@ -1,0 +1,156 @@
+"""A nest with attention, as a description for the shared driver (see include/attention.h).
+
+Operands, scores and the epilogue are ordinary elementwise nests, over the windows that the driver asks for.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from fuseline.codegen.cpp.lanes import choose_block_lanes
+from fuseline.codegen.cpp.loops import Loops
+from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
+from fuseline.ir import sizes
+from fuseline.ir.attention import ceiling
+from fuseline.ir.buffers import contiguous
+from fuseline.ir.index import Axis, Index, Quotient, volume
+from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.rewrite import Rewriter, at, walk
+from fuseline.ir.sizes import Size
+from fuseline.ir.values import Value, const, load
+
+DOT_SPACING = 8192  # elements, as in attention.h
+ROWS_IN_SCRATCH = 256 + 64  # of each operand: a group's, and a block of keys
+MOST_PADDING = 96  # elements in a row of scratch
+
+_PITCH = sizes.symbol("pitch", positive=True)
+_RANGES = (("window.outer.begin", "window.outer.end"), ("window.inner.begin", "window.inner.end"))
+
+
+def library(nest: Nest) -> str:
+    return f'#define FL_ELEMENT {ELEMENT_TYPES[nest.attends[0].dtype]}\n#include "attention.cpp"\n'
+
+
+def scratch_bytes(nest: Nest) -> Size:
+    widths = [nest.outer[-1].extent, *(volume(dot.over) for dot in nest.contracts)]
+    rows = sum((width + MOST_PADDING) * ROWS_IN_SCRATCH for width in widths)
+    return sizes.normal((len(nest.contracts) * DOT_SPACING + rows) * nest.attends[0].dtype.itemsize)
+
+
+def emit_attention(
+    name: str, nest: Nest, arguments: Mapping[str, str], driver: str, vector_bytes: int
+) -> list[str]:
+    """The functions of one phase. `driver` is the driver's address."""
+    *batch, row, column = nest.outer
+    (key,), attend = nest.inner, nest.attends[0]
+    visitors = _Visitors(name, batch, attend.dtype, arguments, vector_bytes)
+    # A few rows would leave most lanes of a panel empty.
+    by_single_rows = sizes.at_most(row.extent, max(vector_bytes // attend.dtype.itemsize // 4, 1))
+    scored = (row, key) if by_single_rows else (key, row)
+
+    # The scores overwrite the first product, so one that the factor needs comes last.
+    dots = sorted(nest.contracts, key=lambda dot: dot in walk([attend.factor]))
+    products = {dot: visitors.element(*scored, number * DOT_SPACING) for number, dot in enumerate(dots)}
+    with_products = Rewriter(done=dict(products.items()))
+    described = [
+        f"{{{sizes.text(dot.over[0].extent)}, {visitors.writing(f'rows{number}', dot.left, row, *dot.over)}, "
+        f"{visitors.writing(f'keys{number}', dot.right, key, *dot.over)}}}"
+        for number, dot in enumerate(dots)
+    ]
+    weighted = visitors.element(*scored) * with_products.value(attend.factor)
+    bound = ceiling(attend.score)
+
+    once = Axis("once", 1)
+    per_row = (row, once) if by_single_rows else (once, row)
+    offsets = {"peak": 0, "total": _PITCH}
+    finished = Rewriter(
+        done={
+            each: visitors.element(*per_row, offsets[each.kind])
+            if each.is_statistic
+            else visitors.element(row, column)
+            for each in nest.attends
+        }
+    )
+    results = [each for each in nest.stores if column in each.address.axes or _holds_result(each, nest)]
+    statistics = [each for each in nest.stores if each not in results]
+
+    fields = {
+        "batches": sizes.text(volume(batch)),
+        "rows": sizes.text(row.extent),
+        "keys": sizes.text(key.extent),
+        "columns": sizes.text(column.extent),
+        "sharing": sizes.text(_sharing(batch, [attend.value, *(dot.right for dot in dots)])),
+        "weights": f"attention::{'SOFTMAX' if attend.is_statistic else attend.kind.upper()}",
+        "by_single_rows": str(by_single_rows).lower(),
+        "dot_count": str(len(dots)),
+        "dots": f"{{{', '.join(described)}}}",
+        "values": visitors.writing("values", attend.value, key, column),
+        "score": visitors.writing("score", with_products.value(attend.score), *scored),
+        "factor": attend.factor is not const(1, attend.dtype) and visitors.writing("factor", weighted, *scored),
+        "ceiling": bound and visitors.writing("ceiling", bound, row, key),
+        "ceiling_varies_by_row": str(bound is not None and row in bound.axes).lower(),
+        "results": visitors.storing("results", [each.rewritten(finished) for each in results], row, column),
+        "statistics": visitors.storing("statistics", [each.rewritten(finished) for each in statistics], *per_row),
+    }
+    main = Writer(arguments)
+    with main.block(f"const attention::Problem<{visitors.type}> problem", tail="};"):
+        for field, text in fields.items():
+            main.line(f".{field} = {text or 'nullptr'},")
+    main.line(f"((attention::Driver<{visitors.type}>){driver})(problem, args, team);")
+    return visitors.lines + main.function(f"FL_EXPORT void {name}(const i64* args, const Team& team)")
+
+
+class _Visitors:
+    """The functions that the driver calls with a window and its tile."""
+
+    def __init__(
+        self,
+        name: str,
+        batch: Sequence[Axis],
+        dtype: torch.dtype,
+        arguments: Mapping[str, str],
+        vector_bytes: int,
+    ) -> None:
+        self.name, self.batch, self.arguments, self.vector_bytes = name, batch, arguments, vector_bytes
+        self.type, self.tile = ELEMENT_TYPES[dtype], contiguous("tile", dtype, [_PITCH], torch.device("cpu"))
+        self.lines = ['#include "attention.h"', ""]
+
+    def element(self, outer: Axis, inner: Axis, offset: Size = 0) -> Value:
+        return load(self.tile, [self._address(outer, inner) + offset])
+
+    def writing(self, role: str, value: Value, outer: Axis, inner: Axis) -> str | None:
+        return self.storing(role, [Store(self.tile, self._address(outer, inner), value, None)], outer, inner)
+
+    def storing(self, role: str, stores: Sequence[Store], outer: Axis, inner: Axis) -> str | None:
+        if not stores:
+            return None
+        nest, code = Nest((*self.batch, outer, inner), (), (), tuple(stores)), Writer(self.arguments)
+        code.line("tile -= window.outer.begin * pitch + window.inner.begin;")
+        loops = Loops(code, nest, choose_block_lanes(nest, self.vector_bytes))
+        loops.as_block("window.batch", dict(zip((outer, inner), _RANGES, strict=True)))
+        parameters = f"const i64* args, const Team& team, const attention::Window& window, {self.type}* tile"
+        self.lines += code.function(f"static void {self.name}_{role}({parameters}, i64 pitch)")
+        return f"{self.name}_{role}"
+
+    def _address(self, outer: Axis, inner: Axis) -> Index:
+        return outer.index * _PITCH + inner.index
+
+
+def _holds_result(store: Store, nest: Nest) -> bool:
+    return not nest.attends[0].is_statistic and nest.attends[0] in walk(store.operands)
+
+
+def _sharing(batch: Sequence[Axis], operands: Sequence[Value]) -> Size:
+    """How many matrices in a row have the same operands, as the heads of grouped queries do."""
+    head = next((axis for axis in reversed(batch) if axis.extent != 1), None)
+    if head is None:
+        return 1
+    indices = (index for value in walk(operands) for index in value.indices)
+    divisors = [atom.divisor for index in indices for atom in index.atoms if isinstance(atom, Quotient)]
+    for count in [head.extent, *sorted(dict.fromkeys(divisors), key=sizes.estimate, reverse=True)]:
+        if (groups := sizes.exact_quotient(head.extent, count)) is not None:
+            member = Axis("member", count)
+            position = Axis("group", groups).index * count + member.index
+            if not any(member in at(each, [head], [position]).axes for each in operands):
+                return count
+    return 1

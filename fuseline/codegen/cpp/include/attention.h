@@ -1,0 +1,47 @@
+// The interface between a generated attention kernel and the shared driver in attention.cpp:
+//   result[batch][row][column] = sum over keys of weight(score[batch][row][key]) * value[batch][key][column]
+// The kernel computes operands, scores and the epilogue; the driver blocks, multiplies and threads.
+#pragma once
+#include "team.h"
+
+namespace fl::attention {
+
+constexpr int MOST_DOTS = 2;
+constexpr i64 DOT_SPACING = 8192;  // elements from one product's tile to the next
+
+// Part of one matrix of the batch. `inner` begins at a multiple of the lane count.
+struct Window {
+  i64 batch;
+  Range outer, inner;
+};
+
+// Reads or writes tile[(outer - outer.begin) * pitch + inner - inner.begin] throughout a window.
+template <class T>
+using Visitor = void (*)(const i64* args, const Team& team, const Window& window, T* tile, i64 pitch);
+
+template <class T> struct Dot {
+  i64 depth;
+  Visitor<T> rows, keys;  // write (row, depth) and (key, depth)
+};
+
+enum Weights { SOFTMAX, SAFE_SOFTMAX, EXP };
+
+template <class T> struct Problem {
+  i64 batches, rows, keys, columns;
+  i64 sharing;  // so many batches in a row have the same keys and values
+  Weights weights;
+  bool by_single_rows;  // scores are then by (row, key), and otherwise by (key, row)
+  int dot_count;
+  Dot<T> dots[MOST_DOTS];
+  Visitor<T> values;  // writes (key, column)
+  Visitor<T> score;   // finds the products DOT_SPACING apart, and writes the scores over the first
+  Visitor<T> factor;  // if any, multiplies the weights that have taken the scores' place
+  Visitor<T> ceiling;  // if any, writes a bound on the scores, by (row, key)
+  bool ceiling_varies_by_row;
+  Visitor<T> results;     // reads (row, column)
+  Visitor<T> statistics;  // if any, reads each row's peak, and a pitch later its total
+};
+
+template <class T> using Driver = void (*)(const Problem<T>& problem, const i64* args, const Team& team);
+
+}  // namespace fl::attention

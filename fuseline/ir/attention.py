@@ -1,0 +1,59 @@
+"""What both back ends derive from attention's expressions."""
+
+import math
+
+import torch
+
+from fuseline.ir.rewrite import walk
+from fuseline.ir.values import Const, Dot, Op, Value, cast, const, op, where
+
+MOST_DOTS = 2
+
+# A bias this low masks, as `finfo.min` is meant to: no product is taken to make up half of it.
+MASKING_BIAS = -1e30
+# By type, how far below its row's peak a score has no weight. Smaller weights would soon be denormal.
+NEGLIGIBLE = {torch.float32: 69, torch.float64: 600}
+
+
+def ceiling(score: Value) -> Value | None:
+    """A bound on the score that needs no product, so that masked blocks can be skipped, if there is one."""
+    holds_dot: set[Value] = set()
+    bounds: dict[Value, Value] = {}  # in the score's type; a value that is missing has no bound
+    unbounded = const(math.inf, score.dtype)
+    for value in walk([score]):
+        if isinstance(value, Dot) or not holds_dot.isdisjoint(value.operands):
+            holds_dot.add(value)
+        elif value.dtype.is_floating_point:
+            bounds[value] = cast(value, score.dtype)
+        if value not in holds_dot or not isinstance(value, Op) or not value.dtype.is_floating_point:
+            continue
+        first, last = value.args[0], value.args[-1]
+        if value.name == "where" and first not in holds_dot and any(each in bounds for each in value.args):
+            bounds[value] = where(first, *(bounds.get(each, unbounded) for each in value.args[1:]))
+        elif value.name == "add" and all(each in bounds for each in value.args):
+            bounds[value] = bounds[first] + bounds[last]
+        elif value.name == "add" and (bias := bounds.get(first) or bounds.get(last)) is not None:
+            if (bound := _with_bias(bias)) is not unbounded:
+                bounds[value] = bound
+        elif value.name == "cast" and first in bounds:
+            bounds[value] = cast(cast(bounds[first], value.dtype), score.dtype)
+        elif first in bounds and last not in holds_dot and _keeps_order(value):
+            bounds[value] = cast(op(value.name, cast(bounds[first], value.dtype), last), score.dtype)
+    return bounds.get(score)
+
+
+def _with_bias(bias: Value) -> Value:
+    """A bound on any product plus this."""
+    unbounded = const(math.inf, bias.dtype)
+    if isinstance(bias, Const):
+        return const(bias.number / 2, bias.dtype) if bias.number <= MASKING_BIAS else unbounded
+    if isinstance(bias, Op) and bias.name == "where" and all(isinstance(each, Const) for each in bias.args[1:]):
+        return where(bias.args[0], *map(_with_bias, bias.args[1:]))
+    return where(bias <= MASKING_BIAS, bias * 0.5, unbounded)
+
+
+def _keeps_order(value: Op) -> bool:
+    """Whether the result never falls as the first operand rises."""
+    last = value.args[-1]
+    is_scaling = value.name in ("mul", "div") and isinstance(last, Const) and last.number > 0
+    return is_scaling or value.name in ("sub", "maximum", "minimum")
