@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import walk
 from fuseline.ir.values import Const, Dot, Op, Value, cast, const, op, where
 
@@ -13,6 +14,12 @@ MOST_DOTS = 2
 MASKING_BIAS = -1e30
 # By type, how far below its row's peak a score has no weight. Smaller weights would soon be denormal.
 NEGLIGIBLE = {torch.float32: 69, torch.float64: 600}
+
+
+def is_per_row(store: Store, nest: Nest) -> bool:
+    """Whether a store needs only the statistics of a row, and not its columns."""
+    main, values = nest.attends[0], walk(store.operands)
+    return nest.outer[-1] not in store.address.axes and (main.is_statistic or main not in values)
 
 
 def ceiling(score: Value) -> Value | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fuseline.ir.attention import MOST_DOTS
@@ -41,7 +41,7 @@ def find_attention(graph: Graph, disabled: frozenset[str]) -> Graph:
     return replace(graph, stages=tuple(stages))
 
 
-def suits_attention(stage: Define, readers: Sequence[Define | Scatter], stored: Mapping[str, Stage]) -> bool:
+def suits_attention(stage: Define, readers: Collection[Define | Scatter], stored: Mapping[str, Stage]) -> bool:
     """Whether to inline an elementwise stage that attention reads: a mask, or a rotary embedding."""
     whole = [each for each in stage.loads if volume(each.axes) == volume(stage.axes)]
     could_be_an_epilogue = len(whole) == 1 and not whole[0].guard and _is_computed(whole[0], stored)

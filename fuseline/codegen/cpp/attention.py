@@ -11,7 +11,7 @@ from fuseline.codegen.cpp.lanes import choose_block_lanes
 from fuseline.codegen.cpp.loops import Loops
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
-from fuseline.ir.attention import ceiling
+from fuseline.ir.attention import ceiling, is_per_row
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import Axis, Index, Quotient, volume
 from fuseline.ir.kernels import Nest, Store
@@ -71,8 +71,8 @@ def emit_attention(
             for each in nest.attends
         }
     )
-    results = [each for each in nest.stores if column in each.address.axes or _holds_result(each, nest)]
-    statistics = [each for each in nest.stores if each not in results]
+    results = [each.rewritten(finished) for each in nest.stores if not is_per_row(each, nest)]
+    statistics = [each.rewritten(finished) for each in nest.stores if is_per_row(each, nest)]
 
     fields = {
         "batches": sizes.text(volume(batch)),
@@ -89,8 +89,8 @@ def emit_attention(
         "factor": attend.factor is not const(1, attend.dtype) and visitors.writing("factor", weighted, *scored),
         "ceiling": bound and visitors.writing("ceiling", bound, row, key),
         "ceiling_varies_by_row": str(bound is not None and row in bound.axes).lower(),
-        "results": visitors.storing("results", [each.rewritten(finished) for each in results], row, column),
-        "statistics": visitors.storing("statistics", [each.rewritten(finished) for each in statistics], *per_row),
+        "results": visitors.storing("results", results, row, column),
+        "statistics": visitors.storing("statistics", statistics, *per_row),
     }
     main = Writer(arguments)
     with main.block(f"const attention::Problem<{visitors.type}> problem", tail="};"):
@@ -134,10 +134,6 @@ class _Visitors:
 
     def _address(self, outer: Axis, inner: Axis) -> Index:
         return outer.index * _PITCH + inner.index
-
-
-def _holds_result(store: Store, nest: Nest) -> bool:
-    return not nest.attends[0].is_statistic and nest.attends[0] in walk(store.operands)
 
 
 def _sharing(batch: Sequence[Axis], operands: Sequence[Value]) -> Size:

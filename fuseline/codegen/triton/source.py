@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
+from fuseline.codegen.triton.attention import emit_attention
 from fuseline.codegen.triton.library import library_calls
 from fuseline.codegen.triton.loops import emit_loops
 from fuseline.codegen.triton.matmul import emit_matmul
@@ -45,7 +46,9 @@ class _Emitter:
         self.parts = [_IMPORTS]
 
     def phase(self, name: str, nest: Nest, parameters: Sequence[Buffer]) -> Phase:
-        if nest.contracts:
+        if nest.attends:
+            functions = [emit_attention(name, nest)]
+        elif nest.contracts:
             functions = [emit_matmul(name, nest)]
         else:
             planned = plan(nest, self.deterministic)
@@ -58,7 +61,7 @@ class _Emitter:
             tuple(_pointer(each, nest) for each in parameters),
             tuple(function for function, _ in functions),
             f"max([{', '.join(dict.fromkeys(reaches + self.symbols))}])",
-            self._library(name, nest, parameters) if nest.contracts else None,
+            self._library(name, nest, parameters) if nest.contracts and not nest.attends else None,
         )
 
     def _library(self, name: str, nest: Nest, parameters: Sequence[Buffer]) -> Library | None:

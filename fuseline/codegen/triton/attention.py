@@ -1,0 +1,231 @@
+"""A nest with attention as an online softmax between `tl.dot`s. A program takes a block of rows."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from fuseline.codegen.triton.expressions import HALVES, Expressions, type_text
+from fuseline.codegen.triton.loops import blocks_text, overhangs
+from fuseline.codegen.triton.plans import fitted
+from fuseline.ir import sizes
+from fuseline.ir.attention import NEGLIGIBLE, ceiling, is_per_row
+from fuseline.ir.index import Axis, Index, unravel, volume
+from fuseline.ir.kernels import Nest
+from fuseline.ir.rewrite import at, walk
+from fuseline.ir.values import Const, Contract, IndexValue, Load, Op, Value, const
+from fuseline.runtime.triton.program import Function, Tiling
+
+# Rows and keys, by the bytes in an operand's element: the candidates for tuning, the likeliest first.
+SHAPES = {
+    2: ((128, 64), (64, 64), (64, 32), (16, 32)),
+    4: ((64, 32), (32, 32), (16, 16)),
+    8: ((32, 16), (16, 16)),
+}
+SMALLEST_SIDE = 16  # that tl.dot takes
+WIDEST, PIECE = 256, 64  # a wider head, or one of unknown width, is taken piece by piece
+ACCUMULATOR_BYTES = 64 << 10
+DOWN, ACROSS = "[:, None]", "[None, :]"
+_LOWEST = 'float("-inf")'
+
+
+def emit_attention(name: str, nest: Nest) -> tuple[Function, list[str]]:
+    code = _Attention(nest)
+    code.emit()
+    return Function(name, code.tilings(), code.dtype == torch.float32 and code.itemsize > 2), code.lines
+
+
+class _Attention(Expressions):
+    def __init__(self, nest: Nest) -> None:
+        super().__init__()
+        self.nest, self.attend, self.dtype = nest, nest.attends[0], nest.attends[0].dtype
+        *self.batch, self.row, self.column = nest.outer
+        (self.key,) = nest.inner
+        self.type = type_text(self.dtype)
+        sides = (side for dot in nest.contracts for side in _narrowed(dot.left, dot.right))
+        self.itemsize = max(each.dtype.itemsize for each in (*sides, *_narrowed(self.attend.value)))
+        self.columns = _width(self.column)
+        shapes = dict.fromkeys(
+            (_side(rows, self.row), _side(keys, self.key)) for rows, keys in SHAPES[self.itemsize]
+        )
+        self.shapes = [each for each in shapes if each[0] * self.columns * self.dtype.itemsize <= ACCUMULATOR_BYTES]
+
+    def tilings(self) -> tuple[Tiling, ...]:
+        matrices = f"{sizes.text(volume(self.batch))} * {blocks_text(self.column, self.columns)}"
+        return tuple(
+            Tiling(
+                (("ROWS", rows), ("KEYS", keys)),
+                f"{matrices} * {blocks_text(self.row, rows)}",
+                warps=8 if rows * self.columns * self.dtype.itemsize >= ACCUMULATOR_BYTES else 4,
+                stages=3 if self.columns * self.itemsize <= 256 else 2 if rows > SMALLEST_SIDE else 1,
+            )
+            for rows, keys in self.shapes
+        )
+
+    def emit(self) -> None:
+        attend, row, column = self.attend, self.row, self.column
+        self._place()
+        queries = {dot: self._queries(dot, "0") for dot in self.nest.contracts if _is_whole(dot.over[0])}
+        self.line(f"peak = tl.full([ROWS, 1], {0 if attend.kind == 'exp' else _LOWEST}, {self.type})")
+        self.line(f"total = tl.zeros([ROWS, 1], {self.type})")
+        self.line(f"sums = tl.zeros([ROWS, {self.columns}], {self.type})")
+        steps, bound = self._steps(ceiling(attend.score))
+        varying: set[Value] = set(self.nest.contracts)
+        for value in walk([attend.score, attend.factor], varying.copy()):
+            if self.key in value.axes or not varying.isdisjoint(value.operands):
+                varying.add(value)
+            elif not isinstance(value, Const):
+                self.value(value)
+        with self._block(f"for step in range({steps})"):
+            self._bind_keys(self.key, ACROSS)
+            with self._block(f"if {self._is_visible(bound)}") if bound else nullcontext():
+                for dot in self.nest.contracts:
+                    self.known[dot] = self._product(dot, queries.get(dot))
+                self._accumulate(self._weights())
+
+        if attend.kind == "safe_softmax":
+            self.line("sums *= tl.where(total == 0, 0, 1 / total)")
+        elif attend.kind == "softmax":
+            self.line("sums *= 1 / total")
+        statistics = {"peak": f"tl.where(peak == {_LOWEST}, 0, peak)", "total": "total"}
+        for each in self.nest.attends:
+            self.known[each] = self.declare(each.kind, statistics[each.kind]) if each.is_statistic else "sums"
+        per_row = [each for each in self.nest.stores if is_per_row(each, self.nest)]
+        results = [each for each in self.nest.stores if each not in per_row]
+        self.store(results, [row, column], f"[ROWS, {self.columns}]", atomic=False)
+        self.store(per_row, [row], "[ROWS, 1]", atomic=False)
+
+    def _place(self) -> None:
+        """Late rows go first: under a causal mask they have the most to do."""
+        row, column = self.row, self.column
+        self.line(f"down = ceil_div({sizes.text(row.extent)}, ROWS)")
+        self.line("matrix = tl.program_id(0).to(INDEX) // down")
+        pieces = sizes.rounded_up_quotient(column.extent, self.columns)
+        extents = [*(axis.extent for axis in self.batch), pieces]
+        *digits, piece = unravel(Axis("matrix", sizes.product(extents)).index, extents)
+        for axis, digit in zip(self.batch, digits, strict=True):
+            if axis.extent != 1:
+                self.line(f"{axis.name} = {self.index(digit)}")
+        is_ragged = overhangs(row, [rows for rows, _ in self.shapes])
+        self.bind(row, "down - 1 - tl.program_id(0) % down", "ROWS", DOWN, overhangs=is_ragged)
+        self._bind_width(column, self.index(piece), ACROSS)
+
+    def _steps(self, bound: Value | None) -> tuple[str, Value | None]:
+        """The blocks of keys that masks by position leave, and what is left of the bound on the scores."""
+        keys = sizes.text(self.key.extent)
+        first, end = "0", keys
+        while bound is not None and (found := _test_of_position(bound, self.key)):
+            visible, bound = found
+            rest = visible - self.key.index * visible.coefficient(self.key)
+            reach = f"tl.max({self.index(rest)})" if self.row in rest.axes else f"({self.index(rest)})"
+            if visible.coefficient(self.key) == 1:
+                first = self.declare("first", f"tl.maximum({first}, -{reach})")
+            else:
+                end = self.declare("end", f"tl.maximum(tl.minimum({end}, {reach} + 1), 0)")
+        steps = f"ceil_div({end}, KEYS)" if first == "0" else f"{first} // KEYS, ceil_div({end}, KEYS)"
+        return steps, None if isinstance(bound, Const) else bound
+
+    def _is_visible(self, bound: Value) -> str:
+        floor = self.declare("floor", f"peak - tl.abs(peak) / 1024 - {NEGLIGIBLE[self.dtype]}")
+        tests = [f"~({self.value(bound)} <= {floor})", self.live([self.row, self.key])]
+        return f"tl.max(({' & '.join(filter(None, tests))}).to(tl.int32)) != 0"
+
+    def _queries(self, dot: Contract, piece: str) -> str:
+        (depth,) = dot.over
+        self._bind_width(depth, piece, ACROSS)
+        return self._operand(_narrowed(dot.left, dot.right)[0], self.row, depth, f"[ROWS, {_width(depth)}]")
+
+    def _product(self, dot: Contract, queries: str | None) -> str:
+        (depth,) = dot.over
+        down = Axis(f"{depth.name}_down", depth.extent)
+        keys = at(_narrowed(dot.left, dot.right)[1], [depth], [down.index])
+        product = self.declare("product", f"tl.zeros([ROWS, KEYS], {self.type})")
+        piece = "0" if queries else "piece"
+        with nullcontext() if queries else self._block(f"for piece in range({blocks_text(depth, PIECE)})"):
+            left = queries or self._queries(dot, piece)
+            self._bind_width(down, piece, DOWN)
+            self._dot(product, left, self._operand(keys, self.key, down, f"[{_width(depth)}, KEYS]"), keys)
+        return product
+
+    def _weights(self) -> str:
+        attend, live = self.attend, self.live([self.key])
+        score = self.value(attend.score)
+        score = self.declare("score", f"tl.where({live}, {score}, {_LOWEST})") if live else score
+        if attend.kind == "exp":
+            self.line(f"weights = tl.exp({score})")
+        else:
+            self.line(f"higher = tl.maximum(peak, tl.max({score}, 1, keep_dims=True))")
+            self.line(f"shift = tl.where(higher == {_LOWEST}, 0, higher)")
+            self.line(f"weights, decay, peak = tl.exp({score} - shift), tl.exp(peak - shift), higher")
+            self.line("total = total * decay + tl.sum(weights, 1, keep_dims=True)")
+            self.line("sums *= decay")
+        if attend.factor is const(1, self.dtype):
+            return "weights"
+        weighted = f"weights * {self.value(attend.factor)}"
+        return self.declare("weighted", f"tl.where({live}, {weighted}, 0)" if live else weighted)
+
+    def _accumulate(self, weights: str) -> None:
+        down = Axis(f"{self.key.name}_down", self.key.extent)
+        value = at(_narrowed(self.attend.value)[0], [self.key], [down.index])
+        self._bind_keys(down, DOWN)
+        values = self._operand(value, self.column, down, f"[KEYS, {self.columns}]")
+        self._dot("sums", f"{weights}.to({type_text(value.dtype)})", values, value)
+
+    def _dot(self, total: str, left: str, right: str, operand: Value) -> None:
+        precision = "input_precision=PRECISION, " if operand.dtype == torch.float32 else ""
+        self.line(f"{total} = tl.dot({left}, {right}, {total}, {precision}out_dtype={self.type})")
+
+    def _operand(self, value: Value, side: Axis, summed: Axis, shape: str) -> str:
+        """A tile that is zero past the end of the summed axis."""
+        if isinstance(value, Load) and value.axes.issuperset((side, summed)):
+            return self.load(value, pads=True)
+        tile = self.declare("operand", self.filled(value, (side, summed), shape))
+        if live := self.live([summed]):
+            return self.declare("padded", f"tl.where({live}, {tile}, {self.value(const(0, value.dtype))})")
+        return tile
+
+    def _bind_keys(self, axis: Axis, orientation: str) -> None:
+        self.bind(axis, "step", "KEYS", orientation, overhangs=overhangs(axis, [keys for _, keys in self.shapes]))
+
+    def _bind_width(self, axis: Axis, piece: str, orientation: str) -> None:
+        self.bind(axis, piece, str(_width(axis)), orientation, overhangs=overhangs(axis, [_width(axis)]))
+
+    @contextmanager
+    def _block(self, head: str) -> Iterator[None]:
+        outside = dict(self.known)
+        self.line(f"{head}:")
+        self._indent += "    "
+        yield
+        self._indent, self.known = self._indent[:-4], outside
+
+
+def _narrowed(*sides: Value) -> tuple[Value, ...]:
+    """The operands of a product, in half precision if they were all only widened from it."""
+    narrow = tuple(each.args[0] if isinstance(each, Op) and each.name == "cast" else each for each in sides)
+    is_half = sides[0].dtype == torch.float32 and {each.dtype for each in narrow} in [{each} for each in HALVES]
+    return narrow if is_half else sides
+
+
+def _is_whole(width: Axis) -> bool:
+    return isinstance(width.extent, int) and width.extent <= WIDEST
+
+
+def _width(axis: Axis) -> int:
+    return _side(WIDEST, axis) if _is_whole(axis) else PIECE
+
+
+def _side(length: int, axis: Axis) -> int:
+    return max(fitted(length, axis.extent), SMALLEST_SIDE)
+
+
+def _test_of_position(bound: Value, key: Axis) -> tuple[Index, Value] | None:
+    """An index that is negative only where the bound is -inf, and the bound elsewhere."""
+    match bound:
+        case Op(name="where", args=(IndexValue(index=index), then, otherwise)):
+            if then is const(-math.inf, bound.dtype):
+                index, then, otherwise = index * -1 - 1, otherwise, then
+            is_simple = index.coefficient(key) in (1, -1) and index.atoms.count(key) == 1 and not index.indirects
+            if is_simple and otherwise is const(-math.inf, bound.dtype):
+                return index, then
+    return None
