@@ -54,7 +54,11 @@ def _with_bias(bias: Value) -> Value:
     unbounded = const(math.inf, bias.dtype)
     if isinstance(bias, Const):
         return const(bias.number / 2, bias.dtype) if bias.number <= MASKING_BIAS else unbounded
-    if isinstance(bias, Op) and bias.name == "where" and all(isinstance(each, Const) for each in bias.args[1:]):
+    if (
+        isinstance(bias, Op)
+        and bias.name == "where"
+        and all(isinstance(each, Const) for each in bias.args[1:])
+    ):
         return where(bias.args[0], *map(_with_bias, bias.args[1:]))
     return where(bias <= MASKING_BIAS, bias * 0.5, unbounded)
 

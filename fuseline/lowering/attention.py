@@ -9,7 +9,7 @@ from fuseline.ir.attention import MOST_DOTS
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import Axis, Index, volume
 from fuseline.ir.origin import merged_origins
-from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, walk
+from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, loads, walk
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
 from fuseline.ir.values import Aggregate, Attend, Contract, Dot, Load, Op, Reduce, Value, const, load
 
@@ -34,14 +34,16 @@ def find_attention(graph: Graph, disabled: frozenset[str]) -> Graph:
             match = _Match(defines, stage, is_transposed)
             found = match.stages()
             if found and all(readers[name] <= {stage.name, *match.taken} for name in match.taken):
-                replaced |= dict.fromkeys(match.taken, []) | {stage.name: found}
+                replaced |= {name: [] for name in match.taken} | {stage.name: found}
                 del defines[stage.name]  # it is no longer a product that later scores could be made of
                 break
     stages = (each for stage in graph.stages for each in replaced.get(stage.name, [stage]))
     return replace(graph, stages=tuple(stages))
 
 
-def suits_attention(stage: Define, readers: Collection[Define | Scatter], stored: Mapping[str, Stage]) -> bool:
+def suits_attention(
+    stage: Define, readers: Collection[Define | Scatter], stored: Mapping[str, Stage]
+) -> bool:
     """Whether to inline an elementwise stage that attention reads: a mask, or a rotary embedding."""
     whole = [each for each in stage.loads if volume(each.axes) == volume(stage.axes)]
     could_be_an_epilogue = len(whole) == 1 and not whole[0].guard and _is_computed(whole[0], stored)
@@ -78,7 +80,7 @@ class _Match:
         dots = [each for each in walk([score]) if isinstance(each, Dot)]
         if not 0 < len(dots) <= MOST_DOTS or score.dtype != product.dtype or can_fault([score]):
             return []
-        if any(each.buffer.name in self.taken for each in walk([score, value]) if isinstance(each, Load)):
+        if any(each.buffer.name in self.taken for each in loads([score, value])):
             return []
         attend = Attend(product.dtype, kind, product.over, score, const(1, product.dtype), value)
         taken = (each for name, each in self.defines.items() if name in self.taken)
@@ -158,18 +160,20 @@ class _Match:
             return at(leads_to_product[stage.name], stage.axes, element.position)
 
         for name, stage in self.defines.items():
-            if name in reached and isinstance(stage.value, Contract):
+            if name not in reached:
+                continue
+            if isinstance(stage.value, Contract):
                 leads_to_product[name] = stage.value
-            elif name in reached and not isinstance(stage.value, Aggregate):
-                if any(each in leads_to_product for each in stage.reads):
-                    leads_to_product[name] = Rewriter(replace_load=inlined).value(stage.value)
+            elif not isinstance(stage.value, Aggregate) and not leads_to_product.keys().isdisjoint(
+                stage.reads
+            ):
+                leads_to_product[name] = Rewriter(replace_load=inlined).value(stage.value)
         score = Rewriter(replace_load=inlined).value(score)
         dots: dict[Value, Value] = {}
-        for each in walk([score]):
-            stage = self._stage_of(each)
-            if stage and stage.name in leads_to_product and isinstance(each, Load):
-                if dot := self._dot(stage, each.position, f"d{len(dots)}"):
-                    dots[each], self.taken[stage.name] = dot, stage
+        for each in loads([score]):
+            stage = self._stage_of(each) if each.buffer.name in leads_to_product else None
+            if stage and (dot := self._dot(stage, each.position, f"d{len(dots)}")):
+                dots[each], self.taken[stage.name] = dot, stage
         return Rewriter(done=dots).value(score)
 
     def _dot(self, stage: Define, position: Sequence[Index], name: str) -> Dot | None:

@@ -94,7 +94,10 @@ def _placements(guest: Nest, host: Nest) -> Iterator[Nest]:
             continue
         # Attention's statistics are the same in every column.
         spanned = host.outer[:-1] if host.attends and host.outer[-1] not in theirs.axes else host.outer
-        if theirs.axes.issubset(spanned) and (rows := _completed(moves, guest.outer, spanned, theirs)) is not None:
+        if (
+            theirs.axes.issubset(spanned)
+            and (rows := _completed(moves, guest.outer, spanned, theirs)) is not None
+        ):
             yield guest.rewritten(host.outer, host.inner, rows)
         elif host.inner and not host.contracts:
             points = _completed(moves, guest.outer, host.outer + host.inner, theirs)

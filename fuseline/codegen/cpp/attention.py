@@ -86,7 +86,8 @@ def emit_attention(
         "dots": f"{{{', '.join(described)}}}",
         "values": visitors.writing("values", attend.value, key, column),
         "score": visitors.writing("score", with_products.value(attend.score), *scored),
-        "factor": attend.factor is not const(1, attend.dtype) and visitors.writing("factor", weighted, *scored),
+        "factor": attend.factor is not const(1, attend.dtype)
+        and visitors.writing("factor", weighted, *scored),
         "ceiling": bound and visitors.writing("ceiling", bound, row, key),
         "ceiling_varies_by_row": str(bound is not None and row in bound.axes).lower(),
         "results": visitors.storing("results", results, row, column),

@@ -49,7 +49,9 @@ class _Attention(Expressions):
         shapes = dict.fromkeys(
             (_side(rows, self.row), _side(keys, self.key)) for rows, keys in SHAPES[self.itemsize]
         )
-        self.shapes = [each for each in shapes if each[0] * self.columns * self.dtype.itemsize <= ACCUMULATOR_BYTES]
+        self.shapes = [
+            each for each in shapes if each[0] * self.columns * self.dtype.itemsize <= ACCUMULATOR_BYTES
+        ]
 
     def tilings(self) -> tuple[Tiling, ...]:
         matrices = f"{sizes.text(volume(self.batch))} * {blocks_text(self.column, self.columns)}"
@@ -186,7 +188,9 @@ class _Attention(Expressions):
         return tile
 
     def _bind_keys(self, axis: Axis, orientation: str) -> None:
-        self.bind(axis, "step", "KEYS", orientation, overhangs=overhangs(axis, [keys for _, keys in self.shapes]))
+        self.bind(
+            axis, "step", "KEYS", orientation, overhangs=overhangs(axis, [keys for _, keys in self.shapes])
+        )
 
     def _bind_width(self, axis: Axis, piece: str, orientation: str) -> None:
         self.bind(axis, piece, str(_width(axis)), orientation, overhangs=overhangs(axis, [_width(axis)]))
@@ -203,7 +207,9 @@ class _Attention(Expressions):
 def _narrowed(*sides: Value) -> tuple[Value, ...]:
     """The operands of a product, in half precision if they were all only widened from it."""
     narrow = tuple(each.args[0] if isinstance(each, Op) and each.name == "cast" else each for each in sides)
-    is_half = sides[0].dtype == torch.float32 and {each.dtype for each in narrow} in [{each} for each in HALVES]
+    is_half = sides[0].dtype == torch.float32 and {each.dtype for each in narrow} in [
+        {each} for each in HALVES
+    ]
     return narrow if is_half else sides
 
 
@@ -225,7 +231,9 @@ def _test_of_position(bound: Value, key: Axis) -> tuple[Index, Value] | None:
         case Op(name="where", args=(IndexValue(index=index), then, otherwise)):
             if then is const(-math.inf, bound.dtype):
                 index, then, otherwise = index * -1 - 1, otherwise, then
-            is_simple = index.coefficient(key) in (1, -1) and index.atoms.count(key) == 1 and not index.indirects
+            is_simple = (
+                index.coefficient(key) in (1, -1) and index.atoms.count(key) == 1 and not index.indirects
+            )
             if is_simple and otherwise is const(-math.inf, bound.dtype):
                 return index, then
     return None
