@@ -17,7 +17,7 @@ from fuseline.compiler import origins
 from fuseline.compiler.editing import Editor, named_arguments, replace
 from fuseline.compiler.options import Options
 from fuseline.compiler.randomness import seed_random_ops
-from fuseline.lowering import has_rule
+from fuseline.lowering.graph import has_rule
 from fuseline.lowering.rules.random import RANDOM_BITS, SEEDS
 
 aten = torch.ops.aten
