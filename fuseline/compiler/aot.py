@@ -7,6 +7,7 @@ import logging
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,9 @@ from fuseline.compiler import logs, origins, pipeline
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.decompose import decompose
 from fuseline.compiler.options import Options
+from fuseline.compiler.partition import partition
 from fuseline.compiler.passes import run_passes
+from fuseline.compiler.randomness import seed_random_ops
 from fuseline.errors import Error
 from fuseline.runtime.program import Program
 
@@ -93,6 +96,7 @@ def lower(
             fw_compiler=compile_forward,  # type: ignore[arg-type]
             bw_compiler=torch.compiler.disable(compile_backward),
             inference_compiler=compile_inference,  # type: ignore[arg-type]
+            partition_fn=partial(partition, options=options),
             keep_inference_input_mutations=True,
         )
     return Lowered(wrapped, bare, mutated or ())
@@ -116,6 +120,7 @@ def _compile_aten(
 
 def _to_program(module: GraphModule, options: Options, frozen: Sequence[int] = ()) -> Program:
     origins.assign_origins(module.graph, options)
+    seed_random_ops(module.graph.nodes)
     with logs.timed("decomposition"):
         decompose(module)
     if logs.logger("graph").isEnabledFor(logging.INFO):
