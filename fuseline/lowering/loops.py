@@ -8,7 +8,7 @@ from fuseline.ir.index import ZERO, Axis, Index, Quotient, Remainder, make_axes
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.stages import Define, Scatter
-from fuseline.ir.values import Aggregate, Contract, load
+from fuseline.ir.values import Aggregate, Attend, Contract, load
 
 
 def nest_of(stage: Define | Scatter) -> Nest:
@@ -20,7 +20,7 @@ def nest_of(stage: Define | Scatter) -> Nest:
     store = Store(stage.buffer.flat, stage.buffer.address(stage.position), stage.value, combiner).rewritten(
         flatten
     )
-    if isinstance(stage.value, Contract):
+    if isinstance(stage.value, Contract | Attend):
         return Nest(stage.axes, stage.value.over, (), (store,))
     if isinstance(stage, Scatter):  # an axis is parallel if it alone decides a coordinate
         inner = tuple(axis for axis in stage.axes if axis.extent != 1 and axis.index not in stage.position)
