@@ -18,6 +18,7 @@ from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.printer import body_text, graph_text
 from fuseline.ir.stages import Call, Graph
 from fuseline.ir.verifier import verify_body, verify_graph
+from fuseline.lowering.attention import find_attention
 from fuseline.lowering.copies import copy_across_grain
 from fuseline.lowering.folding import fold_scales
 from fuseline.lowering.graph import lower
@@ -56,6 +57,7 @@ def compile_graph(
 
 
 def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None) -> Graph:
+    stages = find_attention(stages, disabled_fusions)
     stages = prune(inline(choose_layouts(stages), disabled_fusions))
     stages = update_in_place(stages)
     stages = prune(fold_scales(stages))

@@ -10,7 +10,8 @@ from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, walk
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
-from fuseline.ir.values import Aggregate, Contract, Load, Reduce, Value
+from fuseline.ir.values import Aggregate, Attend, Contract, Load, Reduce, Value
+from fuseline.lowering.attention import suits_attention
 
 LARGEST_INLINED = 64  # values; anything larger is stored, and may still join its reader's kernel
 CHEAP = 4  # additions that are worth repeating to save a trip through memory
@@ -102,6 +103,8 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
     if is_guarded and can_fault([stage.value]):  # it would be computed from elements that were not read
         return False
     readers = {reader for reader, _ in uses}
+    if any(isinstance(reader.value, Attend) for reader in readers):
+        return suits_attention(stage, readers, stored)
     could_be_an_epilogue = any(isinstance(stored.get(name), Define) for name in stage.reads)
     if any(isinstance(reader.value, Contract) for reader in readers):
         is_simple = cost([stage.value]) <= LARGEST_PROLOGUE and not can_fault([stage.value])
@@ -144,7 +147,7 @@ def _bytes(axes: Iterable[Axis], itemsize: int) -> int:
 def _kinds_of_calls(stages: Iterable[Stage]) -> dict[str, str]:
     """For each of the user's calls that holds an aggregate, the fusion that takes in its consumers."""
     return {
-        stage.origins[-1].site: "epilogue" if isinstance(stage.value, Contract) else "reduction"
+        stage.origins[-1].site: "epilogue" if isinstance(stage.value, Contract | Attend) else "reduction"
         for stage in stages
         if isinstance(stage, Define) and isinstance(stage.value, Aggregate)
     }
@@ -155,6 +158,6 @@ def _fusion_kind(producer: Define, reader: Define | Scatter, kinds: dict[str, st
     ours, theirs = producer.origins[-1].site, reader.origins[-1].site
     if ours == theirs:
         return None
-    if isinstance(reader.value, Contract):
+    if isinstance(reader.value, Contract | Attend):
         return "prologue"
     return kinds.get(ours) or kinds.get(theirs, "pointwise")

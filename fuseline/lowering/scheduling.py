@@ -104,7 +104,7 @@ def _prepares_for(candidate: Group, seen: set[str]) -> Group | None:
     if not isinstance(reader.work, Nest) or any(each.buffer.name in seen for each in nest.stores):
         return None
     written = {store.buffer for store in nest.stores}
-    if any(each.buffer in written for each in loads(reader.work.contracts)):
+    if any(each.buffer in written for each in loads(reader.work.attends or reader.work.contracts)):
         return reader if candidate.sites <= reader.sites else None  # an operand, laid out for its own call
     points = reader.work.outer + (() if reader.work.contracts else reader.work.inner)
     return reader if estimate(volume(nest.outer)) * PREPARATION_SHARE <= estimate(volume(points)) else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from fuseline.codegen.cpp import matmul
+from fuseline.codegen.cpp import attention, matmul
 from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir.kernels import Body
@@ -46,7 +46,11 @@ def emit(body: Body, vector_bytes: int) -> Source:
     libraries: list[str | None] = []
     scratch_bytes: list[Size] = []
     for name, nest in zip(functions, body.phases, strict=True):
-        if nest.contracts:
+        if nest.attends:
+            lines += attention.emit_attention(name, nest, arguments, library, vector_bytes)
+            libraries.append(attention.library(nest))
+            scratch_bytes.append(attention.scratch_bytes(nest))
+        elif nest.contracts:
             lines += matmul.emit_matmul(name, nest, arguments, library, vector_bytes)
             libraries.append(gemm_library(ELEMENT_TYPES[nest.contracts[0].dtype]))
             scratch_bytes.append(matmul.SCRATCH_BYTES)

@@ -1,0 +1,192 @@
+"""Attention, as `scaled_dot_product_attention` and written out."""
+
+import math
+from functools import partial
+
+import harness
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import check_interpreted, sample
+from torch import nn
+
+import fuseline
+
+sdpa = F.scaled_dot_product_attention
+
+
+def qkv(batch, rows, keys, depth, width=None, dtype=torch.float32):
+    shapes = ((rows, depth), (keys, depth), (keys, width or depth))
+    return [sample(*batch, *shape, dtype=dtype) for shape in shapes]
+
+
+def soft_capped(q, k, v):
+    at = torch.arange(q.shape[-2])
+    ahead = at[None, :] - at[:, None]
+    scores = 30 * torch.tanh(q @ k.transpose(-1, -2) / 240) + 0.05 * ahead
+    return scores.masked_fill(ahead > 0, -math.inf).softmax(-1) @ v
+
+
+def biased(q, k, v, bias):
+    return (q @ k.mT * 0.25 + bias).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+
+def filled(filler, q, k, v, mask):
+    return (q @ k.mT).masked_fill(mask, filler).softmax(-1) @ v
+
+
+def test_causal_with_grouped_queries(check):
+    q, k, v = sample(2, 6, 70, 24), sample(2, 2, 83, 24), sample(2, 2, 83, 24)
+    check(partial(sdpa, is_causal=True, enable_gqa=True), q, k, v, kernels=1)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_decoding_from_a_mostly_masked_cache(check, rows):
+    q, k, v = sample(2, 4, rows, 40), sample(2, 2, 200, 40), sample(2, 2, 200, 40)
+    mask = torch.arange(200) < torch.tensor([70, 5]).view(2, 1, 1, 1)
+    check(partial(sdpa, enable_gqa=True), q, k, v, mask, kernels=1)
+
+
+@pytest.mark.parametrize("batch", [(), (3,), (2, 1, 2)])
+def test_any_rank_and_value_width(check, batch):
+    check(partial(sdpa, scale=0.3), *qkv(batch, 19, 9, 5, 17), sample(19, 9), kernels=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_other_types(check, dtype):
+    check(sdpa, *qkv((1, 2), 17, 70, 16, dtype=dtype), sample(17, 70, dtype=torch.bool), kernels=1)
+
+
+def test_symbolic_sizes(check):
+    more = [qkv((3, 2), 70, 131, 20), qkv((2, 2), 2, 3, 80)]
+    check(partial(sdpa, is_causal=True), *qkv((2, 3), 9, 17, 8), more=more, dynamic=True, kernels=1)
+
+
+@pytest.mark.parametrize(("rows", "keys"), [(0, 3), (3, 0), (3, 1)])
+def test_degenerate_sizes(rows, keys):
+    harness.check(sdpa, *qkv((2, 2), rows, keys, 4))
+
+
+def test_a_soft_cap_and_alibi(check):
+    report = check(soft_capped, *qkv((2, 2), 131, 131, 16), kernels=1)
+    assert str(131 * 131) not in report.kernels[0].ir
+
+
+def test_softmax_in_float32_between_half_products(check):
+    check(biased, *qkv((2,), 9, 33, 16, dtype=torch.float16), sample(9, 33, dtype=torch.float16), kernels=1)
+
+
+@pytest.mark.parametrize("result", ["bqhd", "bdhq"])
+def test_einsum(check, result):
+    def attention(q, k, v):
+        weights = torch.einsum("bkhd,bqhd->bhkq", k, q).softmax(-2)
+        return torch.einsum(f"bkhd,bhkq->{result}", v, weights)
+
+    check(attention, sample(2, 7, 3, 8), sample(2, 9, 3, 8), sample(2, 9, 3, 5), kernels=1)
+
+
+def test_a_softmax_written_out_over_two_products(check):
+    def attention(q, k, v, more_q, more_k):
+        scores = q @ k.mT + more_q @ more_k.mT
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        return weights / weights.sum(-1, keepdim=True) @ v
+
+    check(attention, *qkv((2,), 9, 11, 8), *qkv((2,), 9, 11, 5)[:2], kernels=1)
+
+
+def holed_mask():
+    """True where hidden: whole rows, whole blocks of keys, and a scattering."""
+    mask = torch.rand(40, 200) < 0.2
+    mask[:, :64] = mask[:, 128:192] = mask[3] = mask[20:] = True
+    return mask
+
+
+@pytest.mark.parametrize("filler", [-math.inf, -1e9])
+def test_fully_masked_rows_follow_the_spelling(check, filler):
+    check(partial(filled, filler), *qkv((), 40, 200, 8), holed_mask(), kernels=1)
+
+
+def test_fully_masked_rows_under_a_bias(check):
+    lowest = torch.finfo(torch.float32).min
+    first, second = (
+        [*qkv((1, 1), 40, 200, 8), torch.where(holed_mask(), each, 0.0)] for each in (-math.inf, lowest)
+    )
+    check(sdpa, *first, more=[second], kernels=1)
+
+
+@pytest.mark.parametrize("filler", [-math.inf, torch.finfo(torch.float32).min])
+def test_masked_blocks_are_not_read(check, filler):
+    q, k, v = qkv((), 20, 256, 8)
+    bias = torch.zeros(20, 256)
+    bias[:, 64:128] = bias[:, 192:] = filler
+    poisoned = v.masked_fill(bias[0, :, None] != 0, math.nan)
+    fast = fuseline.compile(biased, strict=True, **check.keywords)
+    harness.assert_same(fast(q, k, poisoned, bias), biased(q, k, v, bias))
+
+
+def test_scores_that_are_not_finite(check):
+    q, k, v = qkv((), 20, 70, 8)
+    bias = sample(20, 70)
+    bias[1, 3], bias[2, 69], bias[3, :65], bias[4, 66] = math.nan, math.inf, -math.inf, 300
+    check(biased, q, k, v, bias, kernels=1)
+
+
+def test_weights_that_are_needed_elsewhere_are_stored():
+    def attention(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v, weights
+
+    harness.check(attention, *qkv((2,), 9, 9, 8), kernels=3)
+
+
+def test_a_softmax_over_the_queries_is_not_attention():
+    harness.check(lambda q, k, v: (q @ k.mT).softmax(-2) @ v, *qkv((2,), 9, 9, 8), kernels=3)
+
+
+def test_the_fusion_can_be_disabled():
+    harness.check(soft_capped, *qkv((2,), 9, 9, 8), kernels=3, disable_fusions=["attention"])
+
+
+def test_rotary_embeddings_and_head_transposes_are_part_of_it(check):
+    def rotated(x, cos, sin):
+        low, high = x.chunk(2, -1)
+        return x * cos + torch.cat((-high, low), -1) * sin
+
+    def attention(q, k, v, cos, sin):
+        q, k, v = (x.view(2, 21, -1, 32).transpose(1, 2) for x in (q, k, v))
+        k, v = (
+            x[:, :, None].expand(2, 2, 3, 21, 32).reshape(2, 6, 21, 32) for x in (rotated(k, cos, sin), v)
+        )
+        return sdpa(rotated(q, cos, sin), k, v, is_causal=True).transpose(1, 2).reshape(2, 21, -1)
+
+    inputs = sample(2, 21, 192), sample(2, 21, 64), sample(2, 21, 64), sample(21, 32), sample(21, 32)
+    check(attention, *inputs, kernels=1)
+
+
+def test_a_transformer_encoder_layer():
+    layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True).eval()
+    padding = torch.arange(9) >= torch.tensor([[9], [6]])
+    with torch.no_grad():
+        report = harness.check(
+            lambda x, mask: layer(x, src_key_padding_mask=mask), sample(2, 9, 32), padding, strides=False
+        )
+    assert len(report.kernels) <= 7, "\n".join(kernel.ir for kernel in report.kernels)
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    inputs = qkv((3,), 300, 300, 16)
+    fast, before, results = fuseline.compile(soft_capped, strict=True), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(fast(*inputs))
+    finally:
+        torch.set_num_threads(before)
+    harness.assert_same(results, [results[0]] * 3, exact=True)
+    harness.assert_same(results[0], soft_capped(*inputs))
+
+
+def test_the_interpreter_agrees():
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    check_interpreted(lambda q, k, v: flash(q, k, v, is_causal=True), *qkv((2, 2), 5, 7, 3))
+    check_interpreted(soft_capped, *qkv((2,), 5, 5, 3))
