@@ -1,0 +1,213 @@
+"""The steps of SGD, Adam and AdamW. They are not traced: one kernel serves any parameters and settings.
+
+The optimizer keeps its own state, in eager's form, so compiled and eager steps may alternate.
+"""
+
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, Optimizer
+
+from fuseline.compiler import pipeline
+from fuseline.compiler.compiled_graph import CompiledGraph
+from fuseline.compiler.options import Options
+from fuseline.ir.scalar_ops import widened
+from fuseline.lowering.graph import DEVICE_TYPES
+from fuseline.lowering.optimizers import PIECE_LENGTHS, Update, adam, schedule_updates, sgd
+from fuseline.runtime import launch
+from fuseline.runtime.arena import ArenaPool
+from fuseline.runtime.program import Fallback
+
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_STATE = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+Group = dict[str, Any]
+Row = tuple[list[Tensor], Sequence[float]]  # what a formula takes for one parameter
+
+
+def optimizer_of(step: Any) -> Optimizer | None:
+    """Whose step this is, if it is one that is compiled here."""
+    optimizer = getattr(step, "__self__", None)
+    if optimizer is None and hasattr(step, "_wrapped_by_lr_sched"):  # a scheduler replaces it by a closure
+        cells = inspect.getclosurevars(step).nonlocals if inspect.isfunction(step) else {}
+        optimizer = cells["opt_ref"]() if "opt_ref" in cells else None
+    is_known = isinstance(optimizer, SGD | Adam) and inspect.unwrap(step) in map(
+        inspect.unwrap, (SGD.step, Adam.step)
+    )
+    return optimizer if is_known else None
+
+
+def is_compiled(step: Any) -> bool:
+    return hasattr(step, "_fuseline_step") and optimizer_of(step) is not None
+
+
+def compile_step(eager: Any, optimizer: Optimizer, options: Options) -> Callable[..., Any]:
+    """A method, so that it can replace the optimizer's own before or after a scheduler is made."""
+    stepper = _Stepper(inspect.unwrap(eager), options)
+
+    @functools.wraps(stepper.eager)
+    def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
+        optimizer._opt_called = True  # or a scheduler warns that it was stepped first
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        stepper.step(optimizer)
+        return loss
+
+    function: Any = torch.compiler.disable(Optimizer.profile_hook_step(step))
+    function._fuseline_step = True
+    if hasattr(eager, "_wrapped_by_lr_sched"):
+        function._wrapped_by_lr_sched = True
+    return MethodType(function, optimizer)
+
+
+class _Stepper:
+    def __init__(self, eager: Callable[..., Any], options: Options) -> None:
+        self.eager, self.options = eager, options
+        self.graphs: dict[tuple[Update, ...], CompiledGraph] = {}
+        self.pieces: dict[Update, tuple[list[int], list[Tensor]]] = {}  # with the sizes that they are for
+
+    def step(self, optimizer: Optimizer) -> None:
+        if reason := next(_obstacles(optimizer), None):
+            fallback = Fallback(f"{type(optimizer).__name__}.step", reason)
+            with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
+                CompiledGraph(lambda: self.eager, (), (fallback,), self.options.strict).run(optimizer)
+            return
+        formula, rows_of = (sgd, _sgd_rows) if isinstance(optimizer, SGD) else (adam, _adam_rows)
+        batches: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
+        written = []
+        with torch.no_grad():
+            for group in optimizer.param_groups:
+                for (gradient, *tensors), numbers in rows_of(optimizer, group):
+                    written += tensors
+                    parameter, *state = map(_local, tensors)
+                    if parameter.numel():
+                        row = [_laid_out_like(_local(gradient), parameter), parameter, *state]
+                        batches[len(row), len(numbers), parameter.dtype, parameter.device].append(
+                            (row, numbers)
+                        )
+        if batches:
+            updates = {Update(formula, *kind): rows for kind, rows in batches.items()}
+            self._graph(tuple(updates)).run(
+                *(each for item in updates.items() for each in self._inputs(*item))
+            )
+            torch.autograd.graph.increment_version(written)
+
+    def _graph(self, updates: tuple[Update, ...]) -> CompiledGraph:
+        if updates not in self.graphs:
+            program = pipeline.to_program(schedule_updates(updates), self.options.target)
+            load = functools.partial(launch.load, program, ArenaPool())
+            self.graphs[updates] = CompiledGraph(load, program.kernels, (), self.options.strict)
+        return self.graphs[updates]
+
+    def _inputs(self, update: Update, rows: Sequence[Row]) -> list[Tensor]:
+        counts = [tensors[0].numel() for tensors, _ in rows]
+        if update not in self.pieces or self.pieces[update][0] != counts:
+            self.pieces[update] = counts, [_table(each, torch.int64, update) for each in _pieces(counts)]
+        tensors = [each for row, _ in rows for each in row]
+        addresses = np.array([each.data_ptr() for each in tensors]).reshape(len(rows), -1)
+        offsets = _table((addresses - addresses.min()) // update.dtype.itemsize, torch.int64, update)
+        numbers = _table(np.array([each for _, each in rows], float), widened(update.dtype), update)
+        return [tensors[addresses.argmin()], offsets, numbers, *self.pieces[update][1]]
+
+
+def _table(array: np.ndarray, dtype: torch.dtype, update: Update) -> Tensor:
+    return torch.from_numpy(array).to(dtype).to(update.device, non_blocking=True)
+
+
+def _pieces(counts: Sequence[int]) -> Iterator[np.ndarray]:
+    """For each length in turn, as many pieces as still fit in each parameter."""
+    done = np.zeros(len(counts), np.int64)
+    for length in PIECE_LENGTHS:
+        fitting = (np.array(counts) - done) // length
+        owners = np.repeat(np.arange(len(counts)), fitting)
+        ranks = np.arange(len(owners)) - (fitting.cumsum() - fitting)[owners]
+        yield np.stack([owners, done[owners] + ranks * length], axis=1)
+        done += fitting * length
+
+
+def _sgd_rows(optimizer: Any, group: Group) -> Iterator[Row]:
+    sign, momentum = -1 if group["maximize"] else 1, group["momentum"]
+    shared = (sign, float(group["weight_decay"]), float(group["lr"]), momentum, 1 - group["dampening"])
+    for parameter in (each for each in group["params"] if each.grad is not None):
+        tensors, is_first = [parameter.grad, parameter], False
+        if momentum != 0:
+            state = optimizer.state[parameter]
+            if is_first := state.get("momentum_buffer") is None:
+                state["momentum_buffer"] = torch.empty_like(parameter)
+            tensors.append(state["momentum_buffer"])
+        yield tensors, (*shared, is_first, group["nesterov"])
+
+
+def _adam_rows(optimizer: Any, group: Group) -> Iterator[Row]:
+    lists: list[list[Tensor]] = [[] for _ in range(6)]
+    optimizer._init_group(group, *lists)
+    parameters, gradients, means, squares, peaks, steps = lists
+    if not parameters:
+        return
+    torch._foreach_add_(steps, 1)
+    rate, decay, beta1, beta2 = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
+    decays = (0, 1 - rate * decay) if group["decoupled_weight_decay"] else (decay, 1)
+    shared = (-1 if group["maximize"] else 1, *decays, 1 - beta1, beta2, 1 - beta2)
+    columns = (gradients, parameters, means, squares, *([peaks] if peaks else []))
+    for step, *tensors in zip(torch.stack(steps).tolist(), *columns, strict=True):
+        yield tensors, (*shared, (1 - beta2**step) ** -0.5, group["eps"], rate / (1 - beta1**step))
+
+
+def _obstacles(optimizer: Optimizer) -> Iterator[str]:
+    """Why PyTorch must take this step. The kernel trusts all that is checked here."""
+    if any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf")):
+        yield "a gradient scaler hands its work to the optimizer"
+    addresses = []
+    for group in optimizer.param_groups:
+        yield from (f"it is {name}" for name in ("differentiable", "capturable") if group.get(name))
+        for whole in (each for each in group["params"] if each.grad is not None):
+            state = optimizer.state.get(whole, {})
+            tensors = [whole, whole.grad, *(state[name] for name in _STATE if state.get(name) is not None)]
+            if len({getattr(each, "placements", None) for each in tensors}) > 1:
+                yield "a parameter is sharded otherwise than its gradient"
+            parameter, _, *kept = tensors = list(map(_local, tensors))
+            if not all(map(_is_plain, tensors)):
+                yield "only plain strided tensors of real numbers are supported"
+            if len({(each.dtype, each.device, each.shape) for each in tensors}) > 1:
+                yield "a parameter differs from its gradient or its state in type, device or shape"
+            if not (_is_dense(parameter) and all(_has_layout(each, parameter) for each in kept)):
+                yield "a parameter has gaps, or is laid out otherwise than its state"
+            addresses += [each.data_ptr() for each in (parameter, *kept) if each.numel()]
+    if len(set(addresses)) < len(addresses):
+        yield "parameters share memory"
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """This process's part of a DTensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and tensor.dtype in _DTYPES
+        and tensor.device.type in DEVICE_TYPES
+        and not (tensor.is_neg() or tensor.is_nested)
+        and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+    )
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or _has_layout(torch.empty_like(tensor, device="meta"), tensor)
+
+
+def _has_layout(tensor: Tensor, model: Tensor) -> bool:
+    steps = zip(model.shape, tensor.stride(), model.stride(), strict=True)
+    return tensor.stride() == model.stride() or all(a == b for extent, a, b in steps if extent > 1)
+
+
+def _laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:
+    return tensor if _has_layout(tensor, model) else torch.empty_like(model).copy_(tensor)

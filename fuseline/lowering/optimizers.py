@@ -1,0 +1,120 @@
+"""An optimizer's update of any number of parameters, as one kernel that does not depend on their shapes.
+
+To the kernel, all tensors lie in one buffer that starts at the lowest of them. Tables say where each
+is, and cut them into pieces of a few fixed lengths, each length being one phase.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer, contiguous
+from fuseline.ir.index import ZERO, Axis, as_index
+from fuseline.ir.kernels import Body, Kernel, Nest, Schedule, Storage, Store
+from fuseline.ir.origin import Origin
+from fuseline.ir.scalar_ops import widened
+from fuseline.ir.stages import Signature
+from fuseline.ir.values import Value, cast, indirect, load, op, where
+from fuseline.lowering.builder import widen
+from fuseline.lowering.rules.elementwise import interpolate
+
+PIECE_LENGTHS = (4096, 64, 1)
+_ADDRESS_SPACE = 2**57
+
+# A formula takes the gradient, the parameter and its state, and then the numbers of that parameter.
+# It gives the new parameter and the new state.
+Formula = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
+
+
+def _slope(gradient: Value, parameter: Value, sign: Value, decay: Value) -> Value:
+    return where(op("eq", decay, 0), gradient * sign, op("muladd", parameter, decay, gradient * sign))
+
+
+def sgd(elements: Sequence[Value], numbers: Sequence[Value]) -> Sequence[Value]:
+    gradient, parameter, *state = elements
+    sign, decay, rate, momentum, undamped, is_first, is_nesterov = numbers
+    slope = _slope(gradient, parameter, sign, decay)
+    if state:
+        state = [where(is_first > 0, slope, op("muladd", slope, undamped, state[0] * momentum))]
+        slope = where(is_nesterov > 0, op("muladd", state[0], momentum, slope), state[0])
+    return op("muladd", slope, -rate, parameter), *state
+
+
+def adam(elements: Sequence[Value], numbers: Sequence[Value]) -> Sequence[Value]:
+    gradient, parameter, mean, square, *peak = elements
+    sign, decay, shrink, mean_share, square_memory, square_share, correction, eps, rate = numbers
+    slope = _slope(gradient, parameter, sign, decay)
+    state = [interpolate(mean, slope, mean_share), square * square_memory + square_share * slope * slope]
+    state += [op("maximum", each, state[1]) for each in peak]
+    return parameter * shrink - rate * state[0] / op("muladd", op("sqrt", state[-1]), correction, eps), *state
+
+
+@dataclass(frozen=True)
+class Update:
+    """All that a kernel depends on."""
+
+    formula: Formula
+    tensors: int  # for each parameter
+    numbers: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+def schedule_updates(updates: Sequence[Update]) -> Schedule:
+    """For each update it takes the lowest tensor, the offsets from it, the numbers, and each length's pieces.
+
+    Offsets and numbers have a row for each parameter. A piece is a parameter's row and a position in it.
+    """
+    inputs: list[Buffer] = []
+    symbols: dict[str, str] = {}
+    kernels = []
+    for at, update in enumerate(updates):
+        tables = {"offsets": torch.int64, "numbers": widened(update.dtype)}
+        tables |= {f"pieces_of_{length}": torch.int64 for length in PIECE_LENGTHS}
+        rows = {name: sizes.symbol(f"{name}{at}_rows", nonnegative=True) for name in tables}
+        symbols |= {str(symbol): f"len({name}{at})" for name, symbol in rows.items()}
+        # Like the memory, the tables are indexed by address alone.
+        buffers = [
+            contiguous(name, dtype, [_ADDRESS_SPACE], update.device)
+            for name, dtype in {"memory": update.dtype, **tables}.items()
+        ]
+        phases = tuple(
+            _phase(update, buffers[:3], pieces, Axis("piece", rows[pieces.name]), length, rows["offsets"])
+            for pieces, length in zip(buffers[3:], PIECE_LENGTHS, strict=True)
+        )
+        own = [each.renamed(f"{each.name}{at}") for each in buffers]
+        name = update.formula.__name__
+        body, origin = Body(tuple(buffers), phases), Origin(name, name)
+        kernels.append(Kernel(name, body, tuple(each.name for each in own), (origin,)))
+        inputs += own
+    return Schedule(Signature(tuple(inputs), (), symbols), tuple(kernels), Storage({}, {}, ()))
+
+
+def _phase(
+    update: Update,
+    buffers: Sequence[Buffer],
+    pieces: Buffer,
+    piece: Axis,
+    length: int,
+    parameters: sizes.Size,
+) -> Nest:
+    memory, offsets, numbers = buffers
+    element = Axis("element", length)
+    owner, start = (load(pieces, [piece.index * 2 + column]) for column in range(2))
+    row = indirect(owner, parameters, wraps=False)
+    addresses = [
+        indirect(load(offsets, [row * update.tensors + column]) + start, _ADDRESS_SPACE, wraps=False)
+        + (as_index(element) if length > 1 else ZERO)
+        for column in range(update.tensors)
+    ]
+    results = update.formula(
+        [widen(load(memory, [address])) for address in addresses],
+        [load(numbers, [row * update.numbers + column]) for column in range(update.numbers)],
+    )
+    stores = tuple(
+        Store(memory, address, cast(result, update.dtype), None)
+        for address, result in zip(addresses[1:], results, strict=True)
+    )
+    return Nest((piece, element) if length > 1 else (piece,), (), (), stores)

@@ -1,0 +1,152 @@
+import copy
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from torch import optim
+from torch.testing import assert_close
+
+import fuseline
+
+SHAPES = [(70, 125), (64,), (3, 5, 2), (), (0, 4), (9,)]
+
+
+def make_parameters(dtype=torch.float32):
+    torch.manual_seed(0)
+    values = [torch.randn(shape).to(dtype) for shape in SHAPES]
+    values[2] = values[2].permute(2, 0, 1)
+    return [torch.nn.Parameter(each) for each in values]
+
+
+def run(make_optimizer, compile_step, dtype=torch.float32, steps=4):
+    parameters = make_parameters(dtype)
+    optimizer = make_optimizer([{"params": parameters[:2]}, {"params": parameters[2:], "lr": 0.02}], lr=0.05)
+    schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    step = compile_step(optimizer.step)
+    for at in range(steps):
+        for number, parameter in enumerate(parameters):
+            parameter.grad = (
+                None if (number, at) in ((1, 0), (5, 2)) else torch.randn(parameter.shape).to(dtype)
+            )
+        step()
+        schedule.step()
+    return parameters, optimizer.state_dict()["state"]
+
+
+def compare(make_optimizer, dtype=torch.float32, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        ours = run(make_optimizer, partial(fuseline.compile, **{"strict": True, **options}), dtype)
+    tolerance = {"atol": 0.03, "rtol": 0.03} if dtype.itemsize == 2 else {}
+    assert_close(ours, run(make_optimizer, lambda step: step, dtype), **tolerance)
+
+
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [
+        optim.SGD,
+        partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1),
+        partial(optim.SGD, momentum=0.8, dampening=0.3, maximize=True),
+        partial(optim.Adam, weight_decay=0.1, betas=(0.3, 0.9)),
+        partial(optim.AdamW, maximize=True),
+        partial(optim.AdamW, amsgrad=True, betas=(0.9, 0.5)),
+    ],
+)
+def test_steps_and_state_follow_eager(make_optimizer):
+    compare(make_optimizer)
+
+
+def test_other_types():
+    compare(optim.AdamW, torch.bfloat16)
+    compare(partial(optim.SGD, momentum=0.9), torch.float64)
+
+
+def test_on_triton(request):
+    targets = pytest.importorskip("targets")
+    with targets.bound_variants() as variants:
+        compare(optim.AdamW, target="triton")
+    targets.build_share(variants, request.config.getoption("builds"))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu():
+    results = []
+    for compile_step in (fuseline.compile(strict=True), lambda step: step):
+        parameters = [torch.nn.Parameter(each.detach().cuda()) for each in make_parameters()]
+        step = compile_step(optim.AdamW(with_gradients(parameters)).step)
+        results.append([step(), step(), parameters])
+    assert_close(*results)
+
+
+def with_gradients(parameters):
+    for each in parameters:
+        each.grad = each.detach().cos()
+    return parameters
+
+
+def test_one_kernel_serves_all_groups_and_rates():
+    first, *rest = with_gradients(make_parameters())
+    optimizer = optim.AdamW([{"params": [first], "weight_decay": 0}, {"params": rest}])
+    step = fuseline.compile(optimizer.step, strict=True)
+    (kernel,) = fuseline.explain(step).kernels
+    optimizer.param_groups[0]["lr"] = 0.5
+    optimizer.add_param_group({"params": with_gradients(make_parameters()), "maximize": True})
+    assert fuseline.explain(step).kernels[0] is kernel
+
+
+def test_closures_hooks_and_versions():
+    weight, seen = torch.nn.Parameter(torch.ones(5)), []
+    optimizer = optim.SGD([weight], lr=0.25)
+    optimizer.step = fuseline.compile(optimizer.step, strict=True)
+    schedule = optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(weight[0].item()))
+    optimizer.register_step_post_hook(lambda *_: seen.append(weight[0].item()))
+    loss = weight.square().sum()
+    with torch.no_grad():
+        assert optimizer.step(lambda: loss.backward(retain_graph=True) or loss) is loss
+    schedule.step()
+    assert seen == [1, 0.5]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_loaded_state_is_used():
+    ours, theirs = (optim.Adam(with_gradients(make_parameters())) for _ in range(2))
+    step = fuseline.compile(ours.step, strict=True)
+    step()
+    for _ in range(3):
+        theirs.step()
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    step(), theirs.step()
+    assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+
+
+def test_what_the_kernel_cannot_do_runs_in_pytorch():
+    weight = torch.nn.Parameter(torch.zeros(3, 2))
+    weight.grad = torch.ones(3, 2).to_sparse()
+    optimizer = optim.SGD([weight], lr=1)
+    with pytest.raises(fuseline.Unsupported, match="strided"):
+        fuseline.compile(optimizer.step, strict=True)()
+    assert [each.op for each in fuseline.explain(optimizer.step).fallbacks] == ["SGD.step"]
+    assert_close(weight.detach(), -torch.ones(3, 2))
+
+
+def test_a_state_of_the_wrong_shape_raises():
+    optimizer = optim.SGD(with_gradients(make_parameters()[:1]), momentum=0.9)
+    optimizer.state[optimizer.param_groups[0]["params"][0]]["momentum_buffer"] = torch.zeros(3)
+    with pytest.raises(RuntimeError):
+        fuseline.compile(optimizer.step)()
+
+
+class Halving(optim.SGD):
+    def step(self):
+        super().step()
+        for group in self.param_groups:
+            group["params"][0].data.mul_(0.5)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("make_optimizer", [Halving, optim.RMSprop, optim.Adagrad, optim.NAdam])
+def test_other_optimizers_are_traced(make_optimizer):
+    assert_close(run(make_optimizer, fuseline.compile), run(make_optimizer, lambda step: step))
