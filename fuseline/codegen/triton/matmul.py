@@ -38,6 +38,7 @@ def operands(contract: Contract) -> tuple[Value, Value]:
 
 
 def emit_matmul(name: str, nest: Nest) -> tuple[Function, list[str]]:
+    nest = _with_one_depth(nest)
     *batch, row, column = nest.outer
     (depth,) = nest.inner
     tiles = _tiles(nest)
@@ -80,6 +81,15 @@ def emit_matmul(name: str, nest: Nest) -> tuple[Function, list[str]]:
     code.store(nest.stores, [row, column], "[ROWS, COLUMNS]", atomic=False)
     has_precision = any(left.dtype == torch.float32 for left, _ in pairs)
     return Function(name, tuple(_tiling(nest, tile) for tile in tiles), has_precision), code.lines
+
+
+def _with_one_depth(nest: Nest) -> Nest:
+    """A convolution's taps and channels become one axis."""
+    if len(nest.inner) == 1:
+        return nest
+    depth = Axis("depth", volume(nest.inner))
+    digits = unravel(depth.index, (axis.extent for axis in nest.inner))
+    return nest.rewritten(nest.outer, (depth,), dict(zip(nest.inner, digits, strict=True)))
 
 
 def _operand(code: Expressions, value: Value, side: Axis, depth: Axis, shape: str) -> str:

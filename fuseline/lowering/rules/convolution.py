@@ -1,7 +1,8 @@
-"""Convolution on the CPU, in any number of dimensions.
+"""Convolution on the CPU, in any number of dimensions, and its gradients.
 
 A dense one is a contraction with the axes (sample, group, *positions, output channel), over
 (*taps, input channel). With one input channel in each group it is a reduction over the taps.
+The weight's gradient has the axes (1, group, *taps, input channel, output channel), over (sample, *positions).
 """
 
 import itertools
@@ -25,7 +26,7 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Window:
+class _Window:
     """How a filter moves along one dimension."""
 
     stride: Size
@@ -34,6 +35,14 @@ class Window:
 
     def reached(self, position: Axis, tap: Axis) -> Index:
         return position.index * self.stride + tap.index * self.dilation - self.padding
+
+
+@dataclass(frozen=True)
+class _Patch:
+    """What a window holds. Beyond the edges it counts as zero."""
+
+    element: Value
+    is_inside: Value
 
 
 @lowers(aten.convolution.default)
@@ -49,13 +58,13 @@ def convolution(
     output_padding: Sequence[Size],
     groups: int,
 ) -> Value:
-    windows = checked_windows(builder, x, weight, stride, padding, dilation)
+    windows = _checked_windows(builder, x, weight, stride, padding, dilation)
     for window, extra in zip(windows, itertools.cycle(output_padding if transposed else ()), strict=False):
         if builder.at_most(window.stride, extra) and builder.at_most(window.dilation, extra):
             raise CannotLower("its output padding is too large")
     if transposed or groups != 1:
-        weight, groups = settled(weight, builder.example_args[1]), int(builder.example_args[8])
-    product = (spread if transposed else gathered)(builder, x, weight, windows, groups, builder.axes)
+        weight, groups = _settled(weight, builder.example_args[1]), int(builder.example_args[8])
+    product = (_spread if transposed else _gathered)(builder, x, weight, windows, groups, builder.axes)
     if bias is None:
         return product
     require_same_type(x, bias)
@@ -63,7 +72,40 @@ def convolution(
     return product + widen(bias.at(builder.axes[1:2]))
 
 
-def checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Sequence[Size]) -> list[Window]:
+@lowers(aten.convolution_backward.default)
+def gradients(
+    builder: Builder,
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    _bias_shape: Sequence[Size] | None,
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    dilation: Sequence[Size],
+    transposed: bool,
+    _output_padding: Sequence[Size],
+    _groups: Size,
+    _wanted: Sequence[bool],
+) -> tuple[Value | None, ...]:
+    """Those of the input, the weight and the bias."""
+    windows = _checked_windows(builder, x, weight, stride, padding, dilation)
+    require_same_type(x, gradient)
+    weight, groups = _settled(weight, builder.example_args[2]), int(builder.example_args[9])
+    channels = weight.shape[1] * groups if transposed else weight.shape[0]
+    builder.require_shape(gradient.shape[:2], (x.shape[0], channels))
+    of_input = of_weight = of_bias = None
+    if builder.results[0] is not None:
+        of_input = (_gathered if transposed else _spread)(builder, gradient, weight, windows, groups, x.axes)
+    if builder.results[1] is not None:
+        image, other = (gradient, x) if transposed else (x, gradient)
+        of_weight = _correlated(builder, image, other, windows, groups, weight.axes)
+    if builder.results[2] is not None:
+        channel, over = Axis("i0", channels), make_axes("over", gradient.shape[:1] + gradient.shape[2:])
+        of_bias = builder.reduce("add", widen(gradient.at([over[0], channel, *over[1:]])), over)
+    return of_input, of_weight, of_bias
+
+
+def _checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Sequence[Size]) -> list[_Window]:
     """From strides, paddings and dilations. What is irregular is left to PyTorch, which may refuse it."""
     if builder.device.type != "cpu":
         raise CannotLower("on a GPU, convolution is left to cuDNN")
@@ -75,31 +117,32 @@ def checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Sequ
     dims = x.rank - 2
     if any(len(each) not in (1, dims) for each in settings):
         raise CannotLower("its strides, paddings or dilations do not fit")
-    return [Window(*(each[dim % len(each)] for each in settings)) for dim in range(dims)]
+    return [_Window(*(each[dim % len(each)] for each in settings)) for dim in range(dims)]
 
 
-def settled(weight: Tensor, example: torch.Tensor) -> Tensor:
+def _settled(weight: Tensor, example: torch.Tensor) -> Tensor:
     """The filters with this call's shape, which Dynamo then guards on: groups and phases divide it."""
     axes = make_axes("i", map(int, example.shape))
     return Tensor(axes, weight.at(axes))
 
 
-def gathered(
-    builder: Builder, x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, axes: Sequence[Axis]
+def _gathered(
+    builder: Builder, x: Tensor, weight: Tensor, windows: Sequence[_Window], groups: int, axes: Sequence[Axis]
 ) -> Value:
     """The element at `axes` of a convolution: each output gathers from a window of inputs."""
     sample, channel, *positions = axes
     group, source = Axis("group", groups), Axis("source", weight.shape[1])
     target = Axis("target", weight.shape[0] // groups)
     taps = make_axes("tap", weight.shape[2:])
-    reached = list(map(Window.reached, windows, positions, taps))
-    left = padded(x, sample.index, within(group, source), reached)
-    right = widen(weight.at([within(group, target), source, *taps]))
-    return _summed(builder, left, right, (sample, group, *positions, target), (*taps, source), channel)
+    reached = list(map(_Window.reached, windows, positions, taps))
+    patch = _patch_at(x, sample, _within(group, source), reached)
+    factor = widen(weight.at([_within(group, target), source, *taps]))
+    own, over = (sample, group, *positions, target), (*taps, source)
+    return _summed(builder, patch, factor, own, over, channel, is_depthwise=source.extent == 1)
 
 
-def spread(
-    builder: Builder, x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, axes: Sequence[Axis]
+def _spread(
+    builder: Builder, x: Tensor, weight: Tensor, windows: Sequence[_Window], groups: int, axes: Sequence[Axis]
 ) -> Value:
     """The element at `axes` of a transposed convolution: each input spreads over a window of outputs.
 
@@ -111,15 +154,29 @@ def spread(
     choices = map(_phases, itertools.count(), windows, weight.shape[2:], positions)
     result: Value = widen(const(0, x.dtype))
     for parts in itertools.product(*choices):
-        left = padded(x, sample.index, within(group, source), [part.reached for part in parts])
-        right = widen(weight.at([within(group, source), target, *(part.filter_tap for part in parts)]))
+        patch = _patch_at(x, sample, _within(group, source), [part.reached for part in parts])
+        factor = widen(weight.at([_within(group, source), target, *(part.filter_tap for part in parts)]))
         phases = [part.phase for part in parts if part.phase.extent != 1]
         own = (sample, group, *phases, *(part.step for part in parts), target)
-        total = _summed(builder, left, right, own, (*(part.tap for part in parts), source), channel)
+        over = (*(part.tap for part in parts), source)
+        total = _summed(builder, patch, factor, own, over, channel, is_depthwise=source.extent == 1)
         moves = {axis: index for part in parts for axis, index in part.of_output.items()}
         guard = [index for part in parts for index in part.guard]
         result = where(_holds(guard), at(total, list(moves), list(moves.values()), guard), result)
     return result
+
+
+def _correlated(
+    builder: Builder, x: Tensor, other: Tensor, windows: Sequence[_Window], groups: int, axes: Sequence[Axis]
+) -> Value:
+    """The element at `axes` of the sum of all windows of `x`, each times its position's element of `other`."""
+    channel, source, *taps = axes
+    group, target = Axis("group", groups), Axis("target", channel.extent // groups)
+    sample, *positions = over = make_axes("over", other.shape[:1] + other.shape[2:])
+    patch = _patch_at(x, sample, _within(group, source), list(map(_Window.reached, windows, positions, taps)))
+    factor = widen(other.at([sample, _within(group, target), *positions]))
+    own = (Axis("one", 1), group, *taps, source, target)
+    return _summed(builder, patch, factor, own, over, channel, is_depthwise=source.extent == 1)
 
 
 @dataclass(frozen=True)
@@ -135,7 +192,7 @@ class _Phases:
     guard: list[Index]
 
 
-def _phases(dim: int, window: Window, length: int, position: Axis) -> list[_Phases]:
+def _phases(dim: int, window: _Window, length: int, position: Axis) -> list[_Phases]:
     stride, padding, dilation = window.stride, window.padding, window.dilation
     if not all(isinstance(each, int) for each in (stride, padding, dilation)):
         raise CannotLower("its stride, padding or dilation is only known at run time")
@@ -163,24 +220,32 @@ def _phases(dim: int, window: Window, length: int, position: Axis) -> list[_Phas
 
 
 def _summed(
-    builder: Builder, left: Value, right: Value, axes: Sequence[Axis], over: Sequence[Axis], channel: Axis
+    builder: Builder,
+    patch: _Patch,
+    factor: Value,
+    axes: Sequence[Axis],
+    over: Sequence[Axis],
+    channel: Axis,
+    *,
+    is_depthwise: bool,
 ) -> Value:
-    """The sum of the products, with `channel` in place of the group and the output channel among `axes`."""
+    """The sum of the products, with `channel` in place of the group and the last axis among `axes`."""
     group, target = axes[1], axes[-1]
     split = [channel.index // target.extent, channel.index % target.extent]
-    if volume(over) == 1 or (over[-1].extent == 1 and group.extent != 1):
-        return builder.reduce("add", at(left * right, [group, target], split), over)
-    return at(builder.contract(left, right, axes, *over), [group, target], split)
+    if volume(over) == 1 or (is_depthwise and group.extent != 1):
+        term = where(patch.is_inside, patch.element * factor, 0)
+        return builder.reduce("add", at(term, [group, target], split), over)
+    product = builder.contract(where(patch.is_inside, patch.element, 0), factor, axes, *over)
+    return at(product, [group, target], split)
 
 
-def padded(x: Tensor, sample: Index, channel: Index, position: Sequence[Index]) -> Value:
-    """An element, or zero beyond the edges."""
+def _patch_at(x: Tensor, sample: Axis, channel: Index, position: Sequence[Index]) -> _Patch:
     ends = (as_index(extent - 1) - index for extent, index in zip(x.shape[2:], position, strict=True))
     guard = [*position, *ends]
-    return where(_holds(guard), widen(x.at([sample, channel, *position], guard)), 0)
+    return _Patch(widen(x.at([sample, channel, *position], guard)), _holds(guard))
 
 
-def within(group: Axis, channel: Axis) -> Index:
+def _within(group: Axis, channel: Axis) -> Index:
     return group.index * channel.extent + channel.index
 
 
