@@ -2,7 +2,8 @@
 
 A dense one is a contraction with the axes (sample, group, *positions, output channel), over
 (*taps, input channel). With one input channel in each group it is a reduction over the taps.
-The weight's gradient has the axes (1, group, *taps, input channel, output channel), over (sample, *positions).
+The weight's gradient has the axes (1, group, *taps, input channel, output channel), and runs over
+(sample, *positions).
 """
 
 import itertools
@@ -169,7 +170,7 @@ def _spread(
 def _correlated(
     builder: Builder, x: Tensor, other: Tensor, windows: Sequence[_Window], groups: int, axes: Sequence[Axis]
 ) -> Value:
-    """The element at `axes` of the sum of all windows of `x`, each times its position's element of `other`."""
+    """The element at `axes` of the sum of all windows of `x`, each times its element of `other`."""
     channel, source, *taps = axes
     group, target = Axis("group", groups), Axis("target", channel.extent // groups)
     sample, *positions = over = make_axes("over", other.shape[:1] + other.shape[2:])
