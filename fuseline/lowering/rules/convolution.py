@@ -18,7 +18,6 @@ import torch
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index, as_index, make_axes, volume
 from fuseline.ir.rewrite import at
-from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, at_least_zero, const, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, require_same_type, widen
 from fuseline.lowering.rules.registry import lowers
@@ -30,9 +29,9 @@ aten = torch.ops.aten
 class _Window:
     """How a filter moves along one dimension."""
 
-    stride: Size
-    padding: Size
-    dilation: Size
+    stride: int
+    padding: int
+    dilation: int
 
     def reached(self, position: Axis, tap: Axis) -> Index:
         return position.index * self.stride + tap.index * self.dilation - self.padding
@@ -47,25 +46,14 @@ class _Patch:
 
 
 @lowers(aten.convolution.default)
-def convolution(
-    builder: Builder,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[Size],
-    padding: Sequence[Size],
-    dilation: Sequence[Size],
-    transposed: bool,
-    output_padding: Sequence[Size],
-    groups: int,
-) -> Value:
+def convolution(builder: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> Value:
+    _, example, _, stride, padding, dilation, transposed, output_padding, groups = builder.example_args
     windows = _checked_windows(builder, x, weight, stride, padding, dilation)
     for window, extra in zip(windows, itertools.cycle(output_padding if transposed else ()), strict=False):
-        if builder.at_most(window.stride, extra) and builder.at_most(window.dilation, extra):
+        if int(extra) >= max(window.stride, window.dilation):
             raise CannotLower("its output padding is too large")
-    if transposed or groups != 1:
-        weight, groups = _settled(weight, builder.example_args[1]), int(builder.example_args[8])
-    product = (_spread if transposed else _gathered)(builder, x, weight, windows, groups, builder.axes)
+    weight = _settled(weight, example) if transposed or int(groups) != 1 else weight
+    product = (_spread if transposed else _gathered)(builder, x, weight, windows, int(groups), builder.axes)
     if bias is None:
         return product
     require_same_type(x, bias)
@@ -75,23 +63,13 @@ def convolution(
 
 @lowers(aten.convolution_backward.default)
 def gradients(
-    builder: Builder,
-    gradient: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    _bias_shape: Sequence[Size] | None,
-    stride: Sequence[Size],
-    padding: Sequence[Size],
-    dilation: Sequence[Size],
-    transposed: bool,
-    _output_padding: Sequence[Size],
-    _groups: Size,
-    _wanted: Sequence[bool],
+    builder: Builder, gradient: Tensor, x: Tensor, weight: Tensor, *_: object
 ) -> tuple[Value | None, ...]:
     """Those of the input, the weight and the bias."""
+    _, _, example, _, stride, padding, dilation, transposed, _, groups, _ = builder.example_args
     windows = _checked_windows(builder, x, weight, stride, padding, dilation)
     require_same_type(x, gradient)
-    weight, groups = _settled(weight, builder.example_args[2]), int(builder.example_args[9])
+    weight, groups = _settled(weight, example), int(groups)
     channels = weight.shape[1] * groups if transposed else weight.shape[0]
     builder.require_shape(gradient.shape[:2], (x.shape[0], channels))
     of_input = of_weight = of_bias = None
@@ -106,8 +84,11 @@ def gradients(
     return of_input, of_weight, of_bias
 
 
-def _checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Sequence[Size]) -> list[_Window]:
-    """From strides, paddings and dilations. What is irregular is left to PyTorch, which may refuse it."""
+def _checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Sequence[int]) -> list[_Window]:
+    """From this call's strides, paddings and dilations, which Dynamo then guards on.
+
+    What is irregular is left to PyTorch, which may refuse it.
+    """
     if builder.device.type != "cpu":
         raise CannotLower("on a GPU, convolution is left to cuDNN")
     require_same_type(x, weight)
@@ -118,7 +99,7 @@ def _checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Seq
     dims = x.rank - 2
     if any(len(each) not in (1, dims) for each in settings):
         raise CannotLower("its strides, paddings or dilations do not fit")
-    return [_Window(*(each[dim % len(each)] for each in settings)) for dim in range(dims)]
+    return [_Window(*(int(each[dim % len(each)]) for each in settings)) for dim in range(dims)]
 
 
 def _settled(weight: Tensor, example: torch.Tensor) -> Tensor:
@@ -195,8 +176,6 @@ class _Phases:
 
 def _phases(dim: int, window: _Window, length: int, position: Axis) -> list[_Phases]:
     stride, padding, dilation = window.stride, window.padding, window.dilation
-    if not all(isinstance(each, int) for each in (stride, padding, dilation)):
-        raise CannotLower("its stride, padding or dilation is only known at run time")
     # Tap `phase + period * j` takes input i to output `stride * (i + gap * j) + dilation * phase - padding`.
     common = math.gcd(stride, dilation)
     period, gap = stride // common, dilation // common

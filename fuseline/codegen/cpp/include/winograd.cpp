@@ -26,6 +26,8 @@ struct Scratch {
   Images images[][POINTS];  // for each step of the depth
 };
 
+static_assert(sizeof(Scratch) <= SCRATCH_BYTES && sizeof(Scratch::images[0]) <= STEP_BYTES);
+
 struct Strip { i64 sample, y, x, tiles; };
 
 FL_INLINE i64 size(Range range) { return range.end - range.begin; }

@@ -7,6 +7,8 @@
 namespace fl::winograd {
 
 constexpr i64 BLOCK = 16;  // targets; their number is rounded up to whole blocks
+// Of Team::scratch: so much, and more for each step of 64 sources.
+constexpr i64 SCRATCH_BYTES = 640 << 10, STEP_BYTES = 256 << 10;
 
 // Part of one row. Its element is at [(x - pixels.begin) * pitch + channel - channels.begin].
 struct Row {

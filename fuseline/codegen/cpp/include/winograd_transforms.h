@@ -14,7 +14,7 @@ constexpr int TILE = 4, TAPS = 3, SIDE = TILE + TAPS - 1, POINTS = SIDE * SIDE;
 constexpr f64 A = 1.5, B = 1 / A;
 
 FL_INLINE V scaled_plus(f32 factor, V x, V addend) { return fma(splat<L>(factor), x, addend); }
-FL_INLINE V minus_scaled(V minuend, f32 factor, V x) { return fma(splat<L>(factor), -x, minuend); }
+FL_INLINE V minus_scaled(V minuend, f32 factor, V x) { return scaled_plus(-factor, x, minuend); }
 
 // At B and -B this is A * A times the polynomial.
 FL_INLINE void transform_filter(const V (&g)[TAPS], V (&u)[SIDE]) {

@@ -1,0 +1,71 @@
+"""A convolution that is to be computed by Winograd's algorithm, and how its operands are seen there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fuseline.ir import sizes
+from fuseline.ir.index import ZERO, Axis, substitute
+from fuseline.ir.rewrite import at, can_fault
+from fuseline.ir.sizes import Size
+from fuseline.ir.values import Contract, Load, Op, Value
+
+TAPS, TILE = 3, 4  # along each side of a filter, and of a tile of results
+BLOCK = 16  # output channels whose filters are read together
+
+
+class Winograd(Contract):
+    """The same sum as a `Contract`, for 3 by 3 filters of stride 1. It shares its nest with no other.
+
+    The axes around it are (sample, group, y, x, target), and it runs over (i, j, source).
+    """
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Where filters lie, in elements. `tap` counts them in row-major order."""
+
+    load: Load
+    group: Size
+    block: Size
+    target: Size  # within a block
+    source: Size
+    tap: Size
+
+
+def image_of(product: Contract, axes: Sequence[Axis]) -> tuple[tuple[Axis, ...], Value] | None:
+    """The left operand over (sample, group, y + i, x + j, source), if it varies only with these."""
+    (sample, group, y, x, _), (i, j, source) = axes, product.over
+    down, across = (Axis(f"{each.name}_padded", sizes.normal(each.extent + TAPS - 1)) for each in (y, x))
+    image = at(product.left, [y, x, i, j], [down.index, across.index, ZERO, ZERO])
+    if (
+        can_fault([image])
+        or at(image, [down, across], [y.index + i.index, x.index + j.index]) is not product.left
+    ):
+        return None
+    return (sample, group, down, across, source), image
+
+
+def filters_of(product: Contract, axes: Sequence[Axis]) -> Filters | None:
+    """The right operand, if it lies in memory in a way that the driver can read."""
+    (_, group, _, _, target), (i, j, source) = axes, product.over
+    stored = unwidened(product.right)
+    if not isinstance(stored, Load) or stored.guard:
+        return None
+    block, lane = Axis("block", sizes.rounded_up_quotient(target.extent, BLOCK)), Axis("lane", BLOCK)
+    address = substitute(stored.address, {target: block.index * BLOCK + lane.index})
+    own = (group, block, lane, source, j)
+    found = Filters(stored, *map(address.coefficient, own))
+    is_regular = (
+        address.is_affine and address.axes <= {*own, i} and address.coefficient(i) == TAPS * found.tap
+    )
+    return found if is_regular and 1 in (found.target, found.source, found.tap, -found.tap) else None
+
+
+def unwidened(value: Value) -> Value:
+    """A half-precision value as it was before it became float32."""
+    is_cast = isinstance(value, Op) and value.name == "cast"
+    return (
+        value.operands[0] if is_cast and value.operands[0].dtype in (torch.float16, torch.bfloat16) else value
+    )
