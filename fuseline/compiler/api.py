@@ -33,7 +33,7 @@ def compile(
     passes: Iterable[GraphPass] = (),
     **unknown: Any,
 ) -> Any:
-    """Compiles a module, a module class, a function or a method, on its first call.
+    """Compiles a module, a module class, a function, a method or an optimizer's step, on its first call.
 
     Without `model`, returns a decorator.
 
@@ -74,10 +74,11 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     A model that is not compiled yet is compiled with the default options. A strict one reports
     its fallbacks instead of raising.
     """
-    from fuseline.compiler import modules
+    from fuseline.compiler import modules, optimizers
     from fuseline.runtime.program import Fallback
 
-    compiled = model if modules.runs_compiled(model) else _compile(model, Options())
+    is_compiled = modules.runs_compiled(model) or optimizers.is_compiled(model)
+    compiled = model if is_compiled else _compile(model, Options())
     with recording() as report:
         if is_disabled():
             report.fallbacks.append(Fallback("everything", "FUSELINE_DISABLE is set"))
@@ -112,10 +113,12 @@ def _compile(model: Any, options: Options) -> Any:
         return model
 
     with collector.paused():
-        from fuseline.compiler import capture, modules
+        from fuseline.compiler import capture, modules, optimizers
 
     if is_module_class:
         return modules.compile_class(model, options)
     if isinstance(model, torch.nn.Module):
         return modules.compile_module(model, options)
+    if optimizer := optimizers.optimizer_of(model):
+        return optimizers.compile_step(model, optimizer, options)
     return capture.compile_function(model, options)
