@@ -50,7 +50,7 @@ class Sliding:
     def covering(self, position: Index, name: str) -> Reach:
         """The outputs whose windows lie over an input."""
         last = (self.length - 1) * self.dilation
-        tap = Axis(name, _rounded_up(last + 1, self.stride))
+        tap = Axis(name, rounded_up(last + 1, self.stride))
         output = (position + self.padding) // self.stride + tap.index - (tap.extent - 1)
         return Reach(tap, output, [*range_guard(output, self.outputs), self._start(output) + last - position])
 
@@ -81,7 +81,7 @@ class Adaptive:
             ) // self.outputs
         else:
             longest = sizes.exact_quotient(self.inputs, self.outputs) or (
-                _rounded_up(self.inputs, self.outputs) + 1
+                rounded_up(self.inputs, self.outputs) + 1
             )
         tap = Axis(name, longest)
         start, last = self._ends(output)
@@ -101,7 +101,7 @@ class Adaptive:
 Windows = Sequence[Sliding | Adaptive]  # for each of the last dimensions
 
 
-def _rounded_up(size: Size, divisor: Size) -> Size:
+def rounded_up(size: Size, divisor: Size) -> Size:
     if isinstance(divisor, int):
         return sizes.rounded_up_quotient(sizes.normal(size), divisor)
     return sizes.ceil_div(size, divisor)

@@ -1,0 +1,53 @@
+"""Keeps upsampling whole while AOTAutograd traces.
+
+PyTorch otherwise takes these ops apart before autograd sees them, into lookups whose gradients are scatters.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
+
+from fuseline.lowering.rules.upsampling import MODES
+
+_EARLY = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+
+
+@contextmanager
+def kept_whole() -> Iterator[None]:
+    """Swaps the ops' Python kernels, which only tracing uses, and tracing holds Dynamo's lock."""
+    wanted: dict[OpOverload, dict[DispatchKey, Callable[..., Any]]] = {}
+    for name in MODES:
+        op, backward = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward").default
+        wanted[op.default] = {key: each for key, each in op.default.py_kernels.items() if key not in _EARLY}
+        wanted[op.vec] = op.vec.py_kernels | dict.fromkeys(_EARLY, partial(_with_output_size, op.default))
+        wanted[backward] = {DispatchKey.Meta: _gradient_shape} | backward.py_kernels
+    originals = {op: dict(op.py_kernels) for op in wanted}
+    _install(wanted)
+    try:
+        yield
+    finally:
+        _install(originals)
+
+
+def _install(kernels: dict[OpOverload, dict[DispatchKey, Callable[..., Any]]]) -> None:
+    for op, own in kernels.items():
+        op.py_kernels.clear()
+        op.py_kernels.update(own)
+        op._dispatch_cache.clear()
+
+
+def _with_output_size(op: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *settings: Any) -> Any:
+    """As PyTorch's own overload does in C++, where it cannot take symbolic sizes."""
+    *flags, scales = settings
+    return op(x, upsample_compute_output_size(x.size(), size, scales), *flags, *(scales or ()))
+
+
+def _gradient_shape(grad: torch.Tensor, _: Sequence[int], shape: Sequence[int], *__: Any) -> torch.Tensor:
+    return torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=suggest_memory_format(grad))

@@ -1,0 +1,178 @@
+"""Upsampling and its gradient, one dimension after another. Both gather.
+
+Positions are computed in floating point, step for step as in eager, whose rounding decides the neighbours.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import torch
+
+from fuseline.ir import sizes
+from fuseline.ir.index import Axis, Index
+from fuseline.ir.scalar_ops import widened
+from fuseline.ir.sizes import Size
+from fuseline.ir.values import Value, cast, const, index_value, indirect, op, where
+from fuseline.lowering.builder import Builder, CannotLower, Tensor, replace_at, widen
+from fuseline.lowering.rules.pooling import rounded_up
+from fuseline.lowering.rules.registry import lowers
+
+MODES = {
+    **{f"upsample_nearest{dims}d": "nearest" for dims in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{dims}d": "nearest-exact" for dims in (1, 2, 3)},
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), "linear"),
+    "upsample_bicubic2d": "cubic",
+}
+_NEIGHBOURS = {"nearest": 1, "nearest-exact": 1, "linear": 2, "cubic": 4}
+_SHARPNESS = -0.75  # of the cubic
+
+
+@dataclass(frozen=True)
+class _Resampling:
+    """Along one dimension."""
+
+    mode: str
+    inputs: Size
+    outputs: Size
+    aligns_corners: bool
+    factor: float | None  # as the user gave it
+    dtype: torch.dtype
+
+    @property
+    def repeats(self) -> Size | None:
+        """How many outputs are copies of each input, if that is all there is to it."""
+        ratio = sizes.exact_quotient(self.outputs, self.inputs)
+        if _NEIGHBOURS[self.mode] > 1:
+            return 1 if ratio == 1 and self.mode == "linear" else None
+        if not isinstance(ratio, int) or (
+            self.factor not in (None, ratio) and ratio > 2 * (self.mode == "nearest")
+        ):
+            return None
+        return ratio if const(1 / ratio, torch.float32).number * ratio >= 1 else None
+
+    @property
+    def step(self) -> Value:
+        """The distance between outputs, in inputs."""
+        if self.aligns_corners:
+            gaps = index_value(self.outputs - 1, self.dtype)
+            return where(gaps > 0, index_value(self.inputs - 1, self.dtype) / gaps, 0)
+        if self.factor:
+            return const(1 / self.factor, self.dtype)
+        return index_value(self.inputs, self.dtype) / index_value(self.outputs, self.dtype)
+
+    @property
+    def centre(self) -> float:
+        return 0 if self.aligns_corners or self.mode == "nearest" else 0.5
+
+    def neighbours(self, output: Value) -> list[tuple[Value, Value]]:
+        """The inputs that an output is made of, as whole floats, and their weights."""
+        one, last = const(1, self.dtype), index_value(self.inputs - 1, self.dtype)
+        if _NEIGHBOURS[self.mode] == 1:
+            return [(op("minimum", op("floor", self.step * (output + self.centre)), last), one)]
+        source = op("muladd", self.step, output + self.centre, -self.centre)
+        source = op("maximum", source, 0) if self.mode == "linear" else source
+        left = op("minimum", op("floor", source), last)
+        share = op("minimum", source - left, 1)
+        if self.mode == "linear":
+            return [(left, 1 - share), (op("minimum", left + 1, last), share)]
+        weights = (_far(share + 1), _near(share), _near(1 - share), _far(1 - share + 1))
+        return [
+            (op("minimum", op("maximum", left + at, 0), last), each) for at, each in enumerate(weights, -1)
+        ]
+
+    def first_reader(self, position: Value) -> Value:
+        """No output before this one is made of the input."""
+        radius = _NEIGHBOURS[self.mode] // 2
+        edge = position - radius + (self.centre if radius else 0)
+        return where(edge > 0, op("maximum", op("floor", edge / self.step - self.centre), 0), 0)
+
+    @property
+    def most_readers(self) -> Size:
+        """Of one input, counted from `first_reader`."""
+        width = _NEIGHBOURS[self.mode]
+        if self.factor and not self.aligns_corners:
+            return math.ceil(width * self.factor) + 2
+        spans = [
+            sizes.normal(each - int(self.aligns_corners)) for each in (width * self.outputs, self.inputs)
+        ]
+        return self.outputs if spans[1] == 0 else sizes.normal(rounded_up(*spans) + 2)
+
+
+def _near(distance: Value) -> Value:
+    return ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance * distance + 1
+
+
+def _far(distance: Value) -> Value:
+    return ((_SHARPNESS * distance - 5 * _SHARPNESS) * distance + 8 * _SHARPNESS) * distance - 4 * _SHARPNESS
+
+
+def _resamplings(
+    mode: str, inputs: Sequence[Size], outputs: Sequence[Size], dtype: torch.dtype, settings: Sequence[Any]
+) -> list[tuple[int, _Resampling]]:
+    """The last dimension comes first, as in eager's sums."""
+    aligns_corners, *factors = settings if _NEIGHBOURS[mode] > 1 else (False, *settings)
+    if _NEIGHBOURS[mode] > 1 and not dtype.is_floating_point:
+        raise CannotLower("it interpolates integers")
+    if not all(isinstance(each, float | int | None) for each in factors):
+        raise CannotLower("its scale is only known at run time")
+    real = widened(dtype) if dtype.is_floating_point else torch.float32
+    return [
+        (dim, _Resampling(mode, inputs[dim], outputs[dim], aligns_corners, factor, real))
+        for dim, factor in itertools.zip_longest(range(2, len(inputs)), factors)
+    ][::-1]
+
+
+def _looked_up(builder: Builder, position: Value, extent: Size) -> Index:
+    return indirect(builder.share(cast(position, torch.int32)), extent, wraps=False)
+
+
+def _upsample(mode: str, builder: Builder, x: Tensor, _: Sequence[Size], *settings: Any) -> Value:
+    for dim, along in _resamplings(mode, x.shape, builder.result.shape, x.dtype, settings):
+        axes = (*x.axes[:dim], *builder.axes[dim:])
+        if along.repeats:
+            x = Tensor(axes, x.at(replace_at(axes, dim, axes[dim].index // along.repeats)))
+            continue
+        x = Tensor(x.axes, builder.share(x.value))
+        terms = []
+        for position, weight in along.neighbours(index_value(axes[dim], along.dtype)):
+            element = x.at(replace_at(axes, dim, _looked_up(builder, position, along.inputs)))
+            terms.append(element if _NEIGHBOURS[mode] == 1 else widen(element) * builder.share(weight))
+        x = Tensor(axes, reduce(operator.add, terms))
+    return x.value
+
+
+def _upsample_backward(
+    mode: str, builder: Builder, grad: Tensor, size: Sequence[Size], _: Sequence[Size], *settings: Any
+) -> Value:
+    builder.require_shape(grad.shape, [*builder.result.shape[:2], *size])
+    position, copies = [axis.index for axis in builder.axes], []
+    resamplings = _resamplings(mode, builder.result.shape, grad.shape, grad.dtype, settings)
+    grad = Tensor(grad.axes, widen(grad.value))
+    for dim, along in reversed(resamplings):
+        if along.repeats:
+            copies.append(Axis(f"copy{dim}", along.repeats))
+            position[dim] = position[dim] * along.repeats + copies[-1].index
+            continue
+        axes, reader = (
+            (*grad.axes[:dim], builder.axes[dim], *grad.axes[dim + 1 :]),
+            Axis("reader", along.most_readers),
+        )
+        own, last = index_value(axes[dim], along.dtype), index_value(along.outputs - 1, along.dtype)
+        output = along.first_reader(own) + index_value(reader, along.dtype)
+        shares = (where(op("eq", each, own), weight, 0) for each, weight in along.neighbours(output))
+        weight = builder.share(where(output <= last, reduce(operator.add, shares), 0))
+        element = grad.at(
+            replace_at(axes, dim, _looked_up(builder, op("minimum", output, last), along.outputs))
+        )
+        grad = Tensor(axes, builder.reduce("add", where(op("ne", weight, 0), element * weight, 0), [reader]))
+    return builder.reduce("add", grad.at(position), copies)
+
+
+for _name, _mode in MODES.items():
+    lowers(f"aten.{_name}.default")(partial(_upsample, _mode))
+    lowers(f"aten.{_name}_backward.default")(partial(_upsample_backward, _mode))
