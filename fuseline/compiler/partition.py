@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fuseline.compiler import origins
 from fuseline.compiler.editing import Editor, named_arguments, replace
 from fuseline.compiler.options import Options
+from fuseline.compiler.partition_layout import save_channels_last
 from fuseline.compiler.randomness import seed_random_ops
 from fuseline.lowering.graph import has_rule
 from fuseline.lowering.rules.random import RANDOM_BITS, SEEDS
@@ -48,7 +49,9 @@ def partition(joint: GraphModule, inputs: Any, *, options: Options, **layout: An
             node.meta.update(recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=0)
     for node in joint.graph.nodes:
         node.meta.pop("denied", None)  # a saved value shares its metadata with a placeholder
-    return default_partition(joint, inputs, **layout)
+    forward, backward = default_partition(joint, inputs, **layout)
+    save_channels_last(forward.graph, backward.graph, layout["num_fwd_outputs"])
+    return forward, backward
 
 
 def _forward(joint: GraphModule) -> list[Node]:
