@@ -13,6 +13,7 @@ from fuseline.ir.index import Axis, Index, always_equal, row_major, substitute, 
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter, can_fault
 from fuseline.ir.values import Load, Value
+from fuseline.ir.winograd import Winograd
 
 MOST_VALUES = 400
 MOST_BUFFERS = 48
@@ -28,6 +29,8 @@ def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
         return _with_statistics(first, second) or "attention shares a kernel with no other sum"
     if first.inner and second.inner and bool(first.contracts) != bool(second.contracts):
         return "a matmul computes tiles, not whole rows"
+    if first.inner and second.inner and Winograd in map(type, first.contracts + second.contracts):
+        return "a Winograd convolution has tiles of its own"
     reason = "their loops do not match"
     for moved_first, moved_second in _alignments(first, second):
         fused = _joined(moved_first, moved_second)
