@@ -63,6 +63,24 @@ def test_a_residual_unit_is_one_kernel(freeze):
         assert count(check(unit.eval(), image(1, 32, 14, 14), kernels=1, freeze=freeze)) == 1
 
 
+def gradients(gradient, x, weight, groups=1):
+    settings = [1, 1], [1, 1], [1, 1], False, [0, 0], groups
+    return torch.ops.aten.convolution_backward(gradient, x, weight, None, *settings, [True, True, False])[:2]
+
+
+@pytest.mark.parametrize(("sources", "targets", "groups"), [(70, 88, 1), (48, 48, 2)])
+def test_gradients(sources, targets, groups):
+    layout = sample if groups == 1 else image
+    x, gradient = layout(2, sources * groups, 15, 18), layout(2, targets * groups, 15, 18) / 20
+    assert count(check(gradients, gradient, x, filters(targets * groups, sources), groups)) == 2
+
+
+def test_gradients_that_are_not_finite():
+    x, gradient = image(2, 32, 12, 11), image(2, 32, 12, 11) / 20
+    x[0, 3, 0, 10], x[1, 7, 11, 4], gradient[1, 20, 5, 5] = torch.inf, torch.nan, -torch.inf
+    assert count(check(gradients, gradient, x, filters(32, 32))) == 2
+
+
 def test_siblings_stay_apart():
     def gated(x, a, b):
         return convolve(x, a) * convolve(x, b).sigmoid()

@@ -1,11 +1,11 @@
 """A convolution that is to be computed by Winograd's algorithm, and how its operands are seen there."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from fuseline.ir import sizes
+from fuseline.ir.convolution import Roles
 from fuseline.ir.index import ZERO, Axis, substitute
 from fuseline.ir.rewrite import at, can_fault
 from fuseline.ir.sizes import Size
@@ -16,10 +16,7 @@ BLOCK = 16  # output channels whose filters are read together
 
 
 class Winograd(Contract):
-    """The same sum as a `Contract`, for 3 by 3 filters of stride 1. It shares its nest with no other.
-
-    The axes around it are (sample, group, y, x, target), and it runs over (i, j, source).
-    """
+    """The same sum as a `Contract`, for 3 by 3 filters of stride 1 or their gradient. It has its nest to itself."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +31,9 @@ class Filters:
     tap: Size
 
 
-def image_of(product: Contract, axes: Sequence[Axis]) -> tuple[tuple[Axis, ...], Value] | None:
+def image_of(product: Contract, roles: Roles) -> tuple[tuple[Axis, ...], Value] | None:
     """The left operand over (sample, group, y + i, x + j, source), if it varies only with these."""
-    (sample, group, y, x, _), (i, j, source) = axes, product.over
+    (y, x), (i, j) = roles.positions, roles.taps
     down, across = (Axis(f"{each.name}_padded", sizes.normal(each.extent + TAPS - 1)) for each in (y, x))
     image = at(product.left, [y, x, i, j], [down.index, across.index, ZERO, ZERO])
     if (
@@ -44,18 +41,18 @@ def image_of(product: Contract, axes: Sequence[Axis]) -> tuple[tuple[Axis, ...],
         or at(image, [down, across], [y.index + i.index, x.index + j.index]) is not product.left
     ):
         return None
-    return (sample, group, down, across, source), image
+    return (roles.sample, roles.group, down, across, roles.source), image
 
 
-def filters_of(product: Contract, axes: Sequence[Axis]) -> Filters | None:
+def filters_of(product: Contract, roles: Roles) -> Filters | None:
     """The right operand, if it lies in memory in a way that the driver can read."""
-    (_, group, _, _, target), (i, j, source) = axes, product.over
+    target, (i, j) = roles.target, roles.taps
     stored = unwidened(product.right)
     if not isinstance(stored, Load) or stored.guard:
         return None
     block, lane = Axis("block", sizes.rounded_up_quotient(target.extent, BLOCK)), Axis("lane", BLOCK)
     address = substitute(stored.address, {target: block.index * BLOCK + lane.index})
-    own = (group, block, lane, source, j)
+    own = (roles.group, block, lane, roles.source, j)
     found = Filters(stored, *map(address.coefficient, own))
     is_regular = (
         address.is_affine and address.axes <= {*own, i} and address.coefficient(i) == TAPS * found.tap

@@ -3,66 +3,111 @@
 The image and the epilogue are ordinary elementwise nests, over the rows that the driver asks for.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from fuseline.codegen.cpp.lanes import choose_block_lanes
+import torch
+
+from fuseline.codegen.cpp.lanes import choose_block_lanes, cost
 from fuseline.codegen.cpp.loops import Loops
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
+from fuseline.ir.convolution import Roles, roles_of
+from fuseline.ir.index import Axis, Index, unravel, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter
-from fuseline.ir.values import load
+from fuseline.ir.values import Value, load
 from fuseline.ir.winograd import filters_of, image_of, unwidened
 
-_SCRATCH_BYTES, _STEP_BYTES, _DEPTH = 640 << 10, 256 << 10, 64  # as in winograd.h
+_SCRATCH_BYTES, _STEP_BYTES, _DEPTH = 768 << 10, 288 << 10, 64  # as in winograd.h
+
+_PITCH = sizes.symbol("pitch", positive=True)
+_BLOCK = contiguous("block", torch.float32, [_PITCH], torch.device("cpu"))
 
 
 def library(nest: Nest) -> str:
+    if _roles(nest).is_gradient:
+        return '#include "winograd_gradient.cpp"\n'
     element = ELEMENT_TYPES[unwidened(nest.contracts[0].right).dtype]
     return f'#define FL_ELEMENT {element}\n#include "winograd.cpp"\n'
 
 
 def scratch_bytes(nest: Nest) -> sizes.Size:
-    return _SCRATCH_BYTES + _STEP_BYTES * sizes.rounded_up_quotient(nest.inner[-1].extent, _DEPTH)
+    return _SCRATCH_BYTES + _STEP_BYTES * sizes.rounded_up_quotient(_roles(nest).source.extent, _DEPTH)
 
 
 def emit_winograd(
     name: str, nest: Nest, arguments: Mapping[str, str], driver: str, vector_bytes: int
 ) -> list[str]:
     """The functions of one phase. `driver` is the driver's address."""
-    (product,) = nest.contracts
-    image, filters = image_of(product, nest.outer), filters_of(product, nest.outer)
-    assert image is not None and filters is not None
-    pitch = sizes.symbol("pitch", positive=True)
-    block = contiguous("block", product.dtype, [pitch], filters.load.buffer.device)
-
-    axes, element = image
-    filling = Nest(axes, (), (), (Store(block, axes[-2].index * pitch + axes[-1].index, element, None),))
-    rewriter = Rewriter(done={product: load(block, [nest.outer[-2].index * pitch + nest.outer[-1].index])})
-    epilogue = Nest(nest.outer, (), (), tuple(each.rewritten(rewriter) for each in nest.stores))
+    (product,), roles = nest.contracts, _roles(nest)
+    image = image_of(product, roles)
+    assert image is not None
+    result = (roles.sample, roles.group, *roles.positions)
+    if roles.is_gradient:
+        epilogues = [_epilogue(nest, *_filter_rows(roles, by_tap)) for by_tap in (False, True)]
+        epilogue = min(epilogues, key=lambda each: cost(each, choose_block_lanes(each, vector_bytes)))
+        gradient = _filling((*result, roles.target), product.right)
+        callbacks = {"image": _filling(*image), "epilogue": epilogue, "gradient": gradient}
+        kind, last = "Gradient", str(epilogue is epilogues[1]).lower()
+    else:
+        filters = filters_of(product, roles)
+        assert filters is not None
+        callbacks = {"image": _filling(*image), "epilogue": _epilogue(nest, nest.outer, {})}
+        steps = (filters.group, filters.block, filters.target, filters.source, filters.tap)
+        first = f"{filters.load.buffer.name} + {sizes.text(filters.load.address.offset)}"
+        kind, last = "Convolution", f"{{{first}, {', '.join(map(sizes.text, steps))}}}"
 
     lines = ['#include "winograd.h"', ""]
-    for role, rows, parameters in (
-        ("image", filling, "const winograd::Row& row, f32* __restrict block"),
-        ("epilogue", epilogue, "const Team& team, const winograd::Row& row, const f32* block"),
-    ):
-        code = Writer(arguments)
-        code.line("block -= row.pixels.begin * pitch + row.channels.begin;")
-        ranges = {
-            axis: (f"row.{part}.begin", f"row.{part}.end")
-            for axis, part in zip(rows.outer[-2:], ("pixels", "channels"), strict=True)
-        }
-        Loops(code, rows, choose_block_lanes(rows, vector_bytes)).as_block("row.number", ranges)
-        lines += code.function(f"static void {name}_{role}(const i64* args, {parameters}, i64 pitch)")
-
-    *result, target = nest.outer
-    extents = ", ".join(sizes.text(axis.extent) for axis in (*result, nest.inner[-1], target))
-    steps = (filters.group, filters.block, filters.target, filters.source, filters.tap)
-    first = f"{filters.load.buffer.name} + {sizes.text(filters.load.address.offset)}"
+    for role, rows in callbacks.items():
+        lines += _callback(f"{name}_{role}", rows, arguments, vector_bytes)
+    shape = ", ".join(sizes.text(axis.extent) for axis in (*result, roles.source, roles.target))
+    functions = ", ".join(f"{name}_{role}" for role in callbacks)
     main = Writer(arguments)
-    main.line(f"const winograd::Filters filters{{{first}, {', '.join(map(sizes.text, steps))}}};")
-    main.line(
-        f"((winograd::Driver){driver})({{{extents}, filters, {name}_image, {name}_epilogue}}, args, team);"
-    )
+    main.line(f"const winograd::{kind} problem{{{{{shape}}}, {functions}, {last}}};")
+    main.line(f"((winograd::Driver<winograd::{kind}>){driver})(problem, args, team);")
     return lines + main.function(f"FL_EXPORT void {name}(const i64* args, const Team& team)")
+
+
+def _roles(nest: Nest) -> Roles:
+    roles = roles_of(nest.contracts[0], nest.outer)
+    assert roles is not None
+    return roles
+
+
+def _filter_rows(roles: Roles, by_tap: bool) -> tuple[tuple[Axis, ...], dict[Axis, Index]]:
+    """The axes of a gradient's epilogue, and the nest's own in terms of them."""
+    if by_tap:
+        return (roles.group, *roles.taps, roles.source, roles.target), {}
+    joined = (roles.source, *roles.taps)
+    whole = Axis("filter", volume(joined))
+    digits = unravel(whole.index, (axis.extent for axis in joined))
+    return (roles.group, whole, roles.target), dict(zip(joined, digits, strict=True))
+
+
+def _address(axes: Sequence[Axis]) -> Index:
+    return axes[-2].index * _PITCH + axes[-1].index
+
+
+def _filling(axes: tuple[Axis, ...], value: Value) -> Nest:
+    return Nest(axes, (), (), (Store(_BLOCK, _address(axes), value, None),))
+
+
+def _epilogue(nest: Nest, axes: tuple[Axis, ...], moves: Mapping[Axis, Index]) -> Nest:
+    rewriter = Rewriter(moves, done={nest.contracts[0]: load(_BLOCK, [_address(axes)])})
+    return Nest(axes, (), (), tuple(each.rewritten(rewriter) for each in nest.stores))
+
+
+def _callback(name: str, rows: Nest, arguments: Mapping[str, str], vector_bytes: int) -> list[str]:
+    code = Writer(arguments)
+    code.line("block -= row.pixels.begin * pitch + row.channels.begin;")
+    pixel, channel = rows.outer[-2:]
+    ranges = {
+        pixel: ("row.pixels.begin", "row.pixels.end"),
+        channel: ("row.channels.begin", "row.channels.end"),
+    }
+    Loops(code, rows, choose_block_lanes(rows, vector_bytes)).as_block("row.number", ranges)
+    block = f"{'' if rows.stores[0].buffer is _BLOCK else 'const '}f32* __restrict block"
+    return code.function(
+        f"static void {name}(const i64* args, const Team& team, const winograd::Row& row, {block}, i64 pitch)"
+    )

@@ -181,7 +181,7 @@ def _phases(dim: int, window: _Window, length: int, position: Axis) -> list[_Pha
     period, gap = stride // common, dilation // common
     shifted = position.index + padding
     own_phase = (shifted // common * pow(gap, -1, period)) % period
-    own_step = (shifted - own_phase * dilation) // stride
+    own_step = shifted // stride - own_phase * dilation // stride
     fewest, longer = divmod(length, period)
     found = []
     for first, end, taps in ((0, longer, fewest + 1), (longer, period, fewest)):

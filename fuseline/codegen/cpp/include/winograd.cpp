@@ -4,36 +4,20 @@
 // transforms the sums back, all within its cache. Filters are transformed as they are used: stored, they would
 // be four times as large, and memory is slower than the arithmetic.
 
-#include "memory.h"
-#include "winograd_tile.h"
+#include "winograd_filters.h"
 
 namespace fl::winograd {
 namespace {
 
-using T = FL_ELEMENT;
-#ifndef P_STRIP
-#define P_STRIP 3
-#endif
-constexpr int STRIP = P_STRIP;  // neighbouring tiles, whose rows the kernel handles together
-constexpr int AREA = TAPS * TAPS;
-
 struct Scratch {
-  f32 patch[SIDE][STRIP * TILE + TAPS - 1][DEPTH];
+  Patch patch;
   f32 result[TILE][STRIP * TILE][PANEL];
-  f32 filters[(PANEL + BLOCK - 1) / BLOCK][DEPTH][AREA][BLOCK];
-  Panel panels[SIDE];
-  Sums sums[POINTS];
+  f32 filters[ceil_div(PANEL, BLOCK)][DEPTH][AREA][BLOCK];
+  Panel<DEPTH> panels[SIDE];
+  Panel<TILE_ROWS> sums[POINTS];
   Images images[][POINTS];  // for each step of the depth
 };
-
 static_assert(sizeof(Scratch) <= SCRATCH_BYTES && sizeof(Scratch::images[0]) <= STEP_BYTES);
-
-struct Strip { i64 sample, y, x, tiles; };
-
-FL_INLINE i64 size(Range range) { return range.end - range.begin; }
-FL_INLINE Range block_at(i64 begin, i64 block, i64 end) { return {begin, lesser(begin + block, end)}; }
-FL_INLINE Range part(i64 count, i64 at, i64 parts) { return {count * at / parts, count * (at + 1) / parts}; }
-FL_INLINE i64 magnitude(i64 x) { return greater(x, -x); }
 
 // Moves from[lane * stride + i] to to[i * pitch + lane].
 void transpose_filters(const T* from, i64 stride, i64 count, f32* to, i64 pitch) {
@@ -47,51 +31,13 @@ void transpose_filters(const T* from, i64 stride, i64 count, f32* to, i64 pitch)
 }
 
 // One thread's work on some tiles and some targets of one group.
-struct Task {
+struct Task : Tiling {
   const Convolution& conv;
-  const i64* args;
-  const Team& team;
-  const i64 group;
   const Range targets;
 
   Scratch& scratch = *(Scratch*)team.scratch;
   const Filters& layout = conv.filters;
   const bool is_packed = same<T, f32> && layout.target == 1 && layout.tap == BLOCK && layout.source == AREA * BLOCK;
-
-  template <class Visit> FL_INLINE void each_strip(Range tiles, Visit visit) const {
-    const i64 across = ceil_div(conv.width, TILE), down = ceil_div(conv.height, TILE);
-    for (i64 tile = tiles.begin; tile < tiles.end;) {
-      const i64 column = tile % across, row = tile / across;
-      const i64 count = lesser(STRIP, lesser(across - column, tiles.end - tile));
-      visit(Strip{row / down, row % down * TILE, column * TILE, count}, tile - tiles.begin);
-      tile += count;
-    }
-  }
-
-  // Tiles may overhang the image. There they read zeros.
-  void read_patch(const Strip& strip, Range sources) const {
-    const i64 height = conv.height + TAPS - 1, length = strip.tiles * TILE + TAPS - 1;
-    const Range pixels = block_at(strip.x, length, conv.width + TAPS - 1);
-    for (i64 i = 0; i < SIDE; ++i) {
-      const i64 y = strip.y + i, number = (strip.sample * conv.groups + group) * height + y;
-      if (y < height) conv.image(args, {number, pixels, sources}, scratch.patch[i][0], DEPTH);
-      for (i64 x = y < height ? size(pixels) : 0; x < length; ++x)
-        FL_UNROLL for (int k = 0; k < DEPTH; k += L) write(&scratch.patch[i][x][k], V{});
-    }
-  }
-
-  void transform_images(const Strip& strip, i64 first) const {
-    for (i64 source = 0; source < conv.sources; source += DEPTH) {
-      const Range sources = block_at(source, DEPTH, conv.sources);
-      read_patch(strip, sources);
-      Images* images = scratch.images[source / DEPTH];
-      for (i64 t = 0; t < strip.tiles; ++t)
-        for (i64 k = 0; k < size(sources); k += L)
-          both_ways<SIDE, SIDE, transform_image>(
-              [&](int i, int j) FL_LAMBDA { return read<L>(&scratch.patch[i][t * TILE + j][k]); },
-              [&](int i, int j, V v) FL_LAMBDA { write(&images[i * SIDE + j].at[first + t][k], v); });
-    }
-  }
 
   const T* filter_at(i64 target, i64 source) const {
     return (const T*)layout.first + group * layout.group + target / BLOCK * layout.block +
@@ -110,7 +56,7 @@ struct Task {
           write(to + (k * AREA + tap) * BLOCK, load<L>(from + k * layout.source + tap * step));
     } else if (step == 1 && layout.source == AREA) {
       transpose_filters(from, layout.target, depth * AREA, to, BLOCK);
-    } else if (magnitude(step) == 1) {
+    } else if (step == 1 || step == -1) {
       for (i64 k = 0; k < depth; ++k)
         transpose_filters(from + k * layout.source - lowest, layout.target, AREA, to + (k * AREA + lowest) * BLOCK, step * BLOCK);
     } else {
@@ -141,7 +87,7 @@ struct Task {
     Lookahead next = lookahead(panel, sources);
     for (int i = 0; i < SIDE; ++i) {
       const Images* images = scratch.images[sources.begin / DEPTH] + i * SIDE;
-      Sums* sums = scratch.sums + i * SIDE;
+      auto* sums = scratch.sums + i * SIDE;
       const bool is_near = i == 0 || i == SIDE - 1;
       const auto run = tiles > LEADING ? (is_near ? lead<true, true> : lead<false, true>)
                                        : (is_near ? lead<true, false> : lead<false, false>);
@@ -153,7 +99,7 @@ struct Task {
       }
       for (int j = 0; j < SIDE; ++j)
         for (i64 t = LEADING; t < tiles; t += HEIGHT)
-          kernel_for(tiles - t, vectors)(images[j].at + t, scratch.panels[j], sums[j].at + t, depth, accumulates);
+          kernel_for<DEPTH, 1>(tiles - t, vectors)(images[j].at[t], scratch.panels[j].at, sums[j].at + t, depth, accumulates);
     }
   }
 
@@ -162,7 +108,7 @@ struct Task {
     V sum[TILE][TILE] = {};
     for (i64 source = 0; source < conv.sources; source += DEPTH) {
       const Range sources = block_at(source, DEPTH, conv.sources);
-      read_patch({strip.sample, strip.y, strip.x + t * TILE, 1}, sources);
+      read_patch(conv.image, TAPS - 1, {strip.sample, strip.y, strip.x + t * TILE, 1}, sources);
       const f32* filter = packed(target, sources);
       for (i64 k = 0; k < size(sources); ++k)
         for (int tap = 0; tap < AREA; ++tap, filter += BLOCK)
@@ -180,8 +126,8 @@ struct Task {
         both_ways<SIDE, TILE, transform_sums>(
             [&](int i, int j) FL_LAMBDA { return scratch.sums[i * SIDE + j].at[first + t][v]; },
             [&](int i, int j, V y) FL_LAMBDA { write(&scratch.result[i][t * TILE + j][v * L], y), totals[j] += y; });
-        const V total = (totals[0] + totals[1]) + (totals[2] + totals[3]);
-        if (any(total - total != 0)) convolve_directly(strip, t, panel.begin + v * L);
+        if (any(is_not_finite((totals[0] + totals[1]) + (totals[2] + totals[3]))))
+          convolve_directly(strip, t, panel.begin + v * L);
       }
     const Range pixels = block_at(strip.x, strip.tiles * TILE, conv.width);
     for (i64 y = strip.y; y < lesser(strip.y + TILE, conv.height); ++y) {
@@ -191,7 +137,10 @@ struct Task {
   }
 
   void run(Range tiles) const {
-    each_strip(tiles, [&](const Strip& strip, i64 first) { transform_images(strip, first); });
+    each_strip(tiles, [&](const Strip& strip, i64 first) {
+      for (i64 source = 0; source < conv.sources; source += DEPTH)
+        transform_images(conv.image, strip, block_at(source, DEPTH, conv.sources), scratch.images[source / DEPTH], first);
+    });
     for (i64 target = targets.begin; target < targets.end; target += PANEL) {
       const Range panel = block_at(target, PANEL, targets.end);
       for (i64 source = 0; source < conv.sources; source += DEPTH)
@@ -220,7 +169,7 @@ Grid choose_grid(i64 groups, i64 tiles, i64 panels, i64 threads) {
 }  // namespace
 
 FL_EXPORT void fuseline_driver(const Convolution& conv, const i64* args, const Team& team) {
-  const i64 tiles = conv.samples * ceil_div(conv.height, TILE) * ceil_div(conv.width, TILE);
+  const i64 tiles = count_tiles(conv);
   if (tiles <= 0) return;
   const i64 panels = ceil_div(conv.targets, PANEL);
   const auto [blocks, parts] = choose_grid(conv.groups, tiles, panels, team.count);
@@ -228,7 +177,8 @@ FL_EXPORT void fuseline_driver(const Convolution& conv, const i64* args, const T
   for (i64 task = tasks.begin; task < tasks.end; ++task) {
     const Range own = part(panels, task % parts, parts);
     const Range targets{own.begin * PANEL, lesser(own.end * PANEL, conv.targets)};
-    Task{conv, args, team, task / parts / blocks, targets}.run(part(tiles, task / parts % blocks, blocks));
+    const Tiling tiling{conv, args, team, task / parts / blocks, ((Scratch*)team.scratch)->patch};
+    Task{tiling, conv, targets}.run(part(tiles, task / parts % blocks, blocks));
   }
 }
 

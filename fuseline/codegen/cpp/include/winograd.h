@@ -1,34 +1,48 @@
-// The interface between a generated kernel and the driver in winograd.cpp, for 3 by 3 filters of stride 1:
+// The interface between a generated kernel and the Winograd drivers, for 3 by 3 filters of stride 1:
 //   result[y][x][target] = sum over i, j, source of image[y + i][x + j][source] * filter[target][source][i][j]
-// The image includes its padding. The kernel computes its rows, and takes those of the result.
+// The image includes its padding. The kernel computes the rows of the operands, and takes those of the result.
 #pragma once
 #include "team.h"
 
 namespace fl::winograd {
 
-constexpr i64 BLOCK = 16;  // targets; their number is rounded up to whole blocks
+constexpr i64 BLOCK = 16;  // targets; filters come in whole blocks
 // Of Team::scratch: so much, and more for each step of 64 sources.
-constexpr i64 SCRATCH_BYTES = 640 << 10, STEP_BYTES = 256 << 10;
+constexpr i64 SCRATCH_BYTES = 768 << 10, STEP_BYTES = 288 << 10;
+
+// The size of the result, and the channels in each group.
+struct Shape { i64 samples, groups, height, width, sources, targets; };
 
 // Part of one row. Its element is at [(x - pixels.begin) * pitch + channel - channels.begin].
 struct Row {
   i64 number;  // counts through samples, groups and y
   Range pixels, channels;
 };
+using Fill = void (*)(const i64* args, const Team& team, const Row& row, f32* to, i64 pitch);
+using Epilogue = void (*)(const i64* args, const Team& team, const Row& row, const f32* sums, i64 pitch);
 
-// Distances in elements. `tap` leads from (i, j) to the next in row-major order. One of the last three is 1 or -1.
+// Distances in elements, of which one of the last three is a unit. Taps count in row-major order.
 struct Filters {
   const void* first;
   i64 group, block, target, source, tap;
 };
 
-struct Convolution {
-  i64 samples, groups, height, width, sources, targets;  // the result's size, and the channels in each group
+// For winograd.cpp.
+struct Convolution : Shape {
+  Fill image;
+  Epilogue epilogue;
   Filters filters;
-  void (*image)(const i64* args, const Row& row, f32* to, i64 pitch);
-  void (*epilogue)(const i64* args, const Team& team, const Row& row, const f32* sums, i64 pitch);
 };
 
-using Driver = void (*)(const Convolution& convolution, const i64* args, const Team& team);
+// For winograd_gradient.cpp: the gradient of the filters, from that of the result. The epilogue gets a row for
+// each group, with (source, tap) as its pixels; or if `by_tap`, for each group and tap, with the sources.
+struct Gradient : Shape {
+  Fill image;
+  Epilogue epilogue;
+  Fill gradient;
+  bool by_tap;
+};
+
+template <class Problem> using Driver = void (*)(const Problem& problem, const i64* args, const Team& team);
 
 }  // namespace fl::winograd

@@ -1,4 +1,4 @@
-// The micro-kernels of the Winograd driver. At each of the 36 points, tiles by sources meet sources by targets.
+// What both Winograd drivers share: cutting an image into tiles, and the micro-kernel for each of their points.
 #pragma once
 #include "winograd.h"
 #include "winograd_transforms.h"
@@ -17,84 +17,93 @@ namespace fl::winograd {
 #ifndef P_HEIGHT
 #define P_HEIGHT 6
 #endif
-#ifndef P_LEAD
-#define P_LEAD (VECTOR_REGISTERS == 32 ? 4 : 0)
+#ifndef P_STRIP
+#define P_STRIP 3
 #endif
-constexpr int CACHE_LINE = 64, LINE = CACHE_LINE / sizeof(f32);
-constexpr int HEIGHT = P_HEIGHT, VECTORS = P_VECTORS, PANEL = VECTORS * L;  // tiles by targets, in registers
-constexpr int LEADING = P_LEAD;  // tiles that are multiplied while the filters are transformed
+constexpr int CACHE_LINE = 64;
+constexpr int HEIGHT = P_HEIGHT, VECTORS = P_VECTORS, PANEL = VECTORS * L;  // the sums in registers
 constexpr int DEPTH = P_DEPTH, MOST_TILES = P_TILES;  // sources and tiles in one step
+constexpr int STRIP = P_STRIP;  // neighbouring tiles, whose rows the kernel handles together
 
-// The odd line spreads the points over the sets of the cache.
-struct Images { f32 at[MOST_TILES][DEPTH], odd[LINE]; };
-struct Sums { V at[MOST_TILES][VECTORS]; f32 odd[LINE]; };
-struct Panel { V at[DEPTH][VECTORS]; f32 odd[LINE]; };
+// The matrices at one point. The odd line spreads the points over the sets of the cache.
+// The last rows are spare: a micro-kernel may overhang.
+constexpr int TILE_ROWS = MOST_TILES + 2;
+struct Images { f32 at[TILE_ROWS][DEPTH]; char odd[CACHE_LINE]; };
+template <int ROWS> struct Panel { V at[ROWS][VECTORS]; char odd[CACHE_LINE]; };
 
-// Walks over the filters that are needed next, at an even pace: a burst of misses would starve the FMAs.
-struct Lookahead {
-  const char *at, *end;
-  i64 runs, run_bytes, stride, pace;
+using Patch = f32[SIDE][STRIP * TILE + TAPS - 1][DEPTH];
+struct Strip { i64 sample, y, x, tiles; };
 
-  FL_INLINE void advance() {
-    __builtin_prefetch(at, 0, 2), __builtin_prefetch(at + pace, 0, 2);
-    if (__builtin_expect((at += 2 * pace) < end, 1)) return;
-    if (--runs > 0) at = (end += stride) - run_bytes;
-    else at = end - 1, pace = 0;
-  }
-};
-
-// One row of points of one vector of filters, as the polynomial near + point * (middle + point * far).
-struct FilterRow {
-  const f32 *near, *middle, *far;  // each by source and tap, in whole blocks
-  f32 point;
-  i64 depth;
-  bool accumulates;
-};
-
-// Transforms the filters, and uses them at once for the leading tiles, whose FMAs hide the stores. A map that
-// has no more tiles never stores them. At the points 0 and infinity the polynomial is just `near`.
-template <bool IS_NEAR, bool KEEPS>
-void lead(const FilterRow& row, const Images* images, Panel* panels, Sums* sums, int vector, Lookahead& next) {
-  V sum[SIDE][LEADING + 1], g[TAPS], u[SIDE];
-  FL_UNROLL for (int j = 0; j < SIDE; ++j) FL_UNROLL for (int t = 0; t < LEADING; ++t) sum[j][t] = V{};
-  const auto [near, middle, far, point, depth, accumulates] = row;
-  Lookahead ahead = next;
-  for (i64 k = 0; k < depth; ++k) {
-    ahead.advance();
-    FL_UNROLL for (int j = 0; j < TAPS; ++j) {
-      const i64 at = (k * TAPS * TAPS + j) * BLOCK;
-      g[j] = read<L>(near + at);
-      if (!IS_NEAR) g[j] = scaled_plus(point, scaled_plus(point, read<L>(far + at), read<L>(middle + at)), g[j]);
-    }
-    transform_filter(g, u);
-    FL_UNROLL for (int j = 0; j < SIDE; ++j) {
-      if (KEEPS) panels[j].at[k][vector] = u[j];
-      FL_UNROLL for (int t = 0; t < LEADING; ++t) sum[j][t] = scaled_plus(images[j].at[t][k], u[j], sum[j][t]);
-    }
-  }
-  next = ahead;
-  FL_UNROLL for (int j = 0; j < SIDE; ++j) FL_UNROLL for (int t = 0; t < LEADING; ++t)
-    sums[j].at[t][vector] = accumulates ? sums[j].at[t][vector] + sum[j][t] : sum[j][t];
+FL_INLINE i64 size(Range range) { return range.end - range.begin; }
+FL_INLINE Range block_at(i64 begin, i64 block, i64 end) { return {begin, lesser(begin + block, end)}; }
+FL_INLINE Range part(i64 count, i64 at, i64 parts) { return {count * at / parts, count * (at + 1) / parts}; }
+FL_INLINE i64 count_tiles(const Shape& shape) {
+  return shape.samples * ceil_div(shape.height, TILE) * ceil_div(shape.width, TILE);
 }
+FL_INLINE auto is_not_finite(V x) { return x - x != 0; }
 
-template <int TILES, int WIDTH>
-void multiply(const f32 (*images)[DEPTH], const Panel& panel, V (*sums)[VECTORS], i64 depth, bool accumulates) {
-  V sum[TILES][WIDTH];
-  FL_UNROLL for (int t = 0; t < TILES; ++t) FL_UNROLL for (int v = 0; v < WIDTH; ++v) sum[t][v] = V{};
+// One group of a convolution, as one thread sees it.
+struct Tiling {
+  const Shape& shape;
+  const i64* args;
+  const Team& team;
+  const i64 group;
+  Patch& patch;
+
+  // Calls visit(strip, how many of the tiles come before it).
+  template <class Visit> FL_INLINE void each_strip(Range tiles, Visit visit) const {
+    const i64 across = ceil_div(shape.width, TILE), down = ceil_div(shape.height, TILE);
+    for (i64 tile = tiles.begin; tile < tiles.end;) {
+      const i64 column = tile % across, row = tile / across;
+      const i64 count = lesser(STRIP, lesser(across - column, tiles.end - tile));
+      visit(Strip{row / down, row % down * TILE, column * TILE, count}, tile - tiles.begin);
+      tile += count;
+    }
+  }
+
+  // Fills the patch from an operand that is larger than the result by a margin. What overhangs it is zero.
+  void read_patch(Fill fill, i64 margin, const Strip& strip, Range channels) const {
+    const i64 height = shape.height + margin, length = strip.tiles * TILE + margin;
+    const Range pixels = block_at(strip.x, length, shape.width + margin);
+    for (i64 i = 0; i < TILE + margin; ++i) {
+      const i64 y = strip.y + i, number = (strip.sample * shape.groups + group) * height + y;
+      if (y < height) fill(args, team, {number, pixels, channels}, patch[i][0], DEPTH);
+      for (i64 x = y < height ? size(pixels) : 0; x < length; ++x)
+        FL_UNROLL for (int k = 0; k < DEPTH; k += L) write(&patch[i][x][k], V{});
+    }
+  }
+
+  void transform_images(Fill image, const Strip& strip, Range sources, Images* images, i64 first) const {
+    read_patch(image, TAPS - 1, strip, sources);
+    const Patch& from = patch;
+    for (i64 t = 0, tiles = strip.tiles; t < tiles; ++t)
+      for (i64 k = 0; k < size(sources); k += L)
+        both_ways<SIDE, SIDE, transform_image>(
+            [&](int i, int j) FL_LAMBDA { return read<L>(&from[i][t * TILE + j][k]); },
+            [&](int i, int j, V v) FL_LAMBDA { write(&images[i * SIDE + j].at[first + t][k], v); });
+  }
+};
+
+// sums[row] becomes, or grows by, the sum over k of factors[row * DOWN + k * ALONG] * panel[k].
+template <int DOWN, int ALONG, int ROWS, int WIDTH>
+void multiply(const f32* factors, const V (*panel)[VECTORS], V (*sums)[VECTORS], i64 depth, bool accumulates) {
+  V sum[ROWS][WIDTH];
+  FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < WIDTH; ++v) sum[row][v] = V{};
   for (i64 k = 0; k < depth; ++k)
-    FL_UNROLL for (int t = 0; t < TILES; ++t) FL_UNROLL for (int v = 0; v < WIDTH; ++v)
-      sum[t][v] = scaled_plus(images[t][k], panel.at[k][v], sum[t][v]);
-  FL_UNROLL for (int t = 0; t < TILES; ++t) FL_UNROLL for (int v = 0; v < WIDTH; ++v)
-    sums[t][v] = accumulates ? sums[t][v] + sum[t][v] : sum[t][v];
+    FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < WIDTH; ++v)
+      sum[row][v] = scaled_plus(factors[row * DOWN + k * ALONG], panel[k][v], sum[row][v]);
+  FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < WIDTH; ++v)
+    sums[row][v] = accumulates ? sums[row][v] + sum[row][v] : sum[row][v];
 }
 
-// The smallest kernel for so many tiles and vectors.
-template <int TILES = HEIGHT, int WIDTH = VECTORS> FL_INLINE auto kernel_for(i64 tiles, i64 vectors) {
-  if constexpr (TILES > 2)
-    if (tiles < TILES) return kernel_for<TILES - 1, WIDTH>(tiles, vectors);
-  if constexpr (WIDTH * L > BLOCK)
-    if (vectors < WIDTH) return kernel_for<TILES, WIDTH - BLOCK / L>(tiles, vectors);
-  return multiply<TILES, WIDTH>;
+// The smallest kernel for so many rows and vectors. Only those of the full width come in every height.
+template <int DOWN, int ALONG, int ROWS = HEIGHT, int WIDTH = VECTORS>
+FL_INLINE auto kernel_for(i64 rows, i64 vectors) {
+  if constexpr (ROWS == HEIGHT && WIDTH * L > BLOCK)
+    if (vectors <= WIDTH - BLOCK / L) return kernel_for<DOWN, ALONG, ROWS, WIDTH - BLOCK / L>(rows, vectors);
+  if constexpr (WIDTH == VECTORS && ROWS > 2)
+    if (rows < ROWS) return kernel_for<DOWN, ALONG, ROWS - 1, WIDTH>(rows, vectors);
+  return multiply<DOWN, ALONG, ROWS, WIDTH>;
 }
 
 }  // namespace fl::winograd
