@@ -16,7 +16,7 @@ BLOCK = 16  # output channels whose filters are read together
 
 
 class Winograd(Contract):
-    """The same sum as a `Contract`, for 3 by 3 filters of stride 1 or their gradient. It has its nest to itself."""
+    """The same sum as a `Contract`, for 3 by 3 filters of stride 1 or their gradient. It shares no nest."""
 
 
 @dataclass(frozen=True)
