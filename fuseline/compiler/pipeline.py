@@ -25,6 +25,7 @@ from fuseline.lowering.graph import lower
 from fuseline.lowering.hoisting import Hoisted, hoist
 from fuseline.lowering.inlining import inline, prune
 from fuseline.lowering.layout import choose_layouts
+from fuseline.lowering.projections import join_projections
 from fuseline.lowering.scheduling import schedule
 from fuseline.lowering.updates import update_in_place
 from fuseline.runtime import native, toolchain
@@ -58,6 +59,7 @@ def compile_graph(
 
 def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None) -> Graph:
     stages = find_attention(stages, disabled_fusions)
+    stages = join_projections(stages, disabled_fusions)
     stages = prune(inline(choose_layouts(stages), disabled_fusions))
     stages = update_in_place(stages)
     stages = prune(fold_scales(stages))

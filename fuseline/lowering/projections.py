@@ -1,0 +1,108 @@
+"""Makes one wide product of attention's projections where their widths differ, as with grouped queries.
+
+Products of equal width need nothing of this: they fuse as siblings, each with its own epilogue.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from fuseline.ir.buffers import contiguous
+from fuseline.ir.index import Axis
+from fuseline.ir.origin import merged_origins
+from fuseline.ir.rewrite import Rewriter, can_fault, loads
+from fuseline.ir.stages import Define, Graph, Stage
+from fuseline.ir.values import Aggregate, Attend, Contract, Value, load
+from fuseline.lowering.builder import Tensor
+from fuseline.lowering.inlining import Use, seen_outside_kernels, uses_of
+from fuseline.lowering.rules.movement import joined
+
+
+def join_projections(graph: Graph, disabled: frozenset[str]) -> Graph:
+    if "horizontal" in disabled:
+        return graph
+    uses, seen = uses_of(graph), seen_outside_kernels(graph)
+    given = {each.name for each in graph.signature.inputs}
+    siblings: dict[tuple[object, ...], list[Define]] = defaultdict(list)
+    for stage in graph.stages:
+        if isinstance(stage, Define) and type(stage.value) is Contract and len(stage.value.over) == 1:
+            weights = {each.buffer.name for each in loads([stage.value.right])}
+            if weights <= given and not can_fault([stage.value]) and _feeds_attention(stage, uses):
+                siblings[stage.value.left, stage.value.over, stage.axes[:-1]].append(stage)
+
+    changed: dict[str, list[Stage]] = {}
+    for products in siblings.values():
+        results = [_finished(each, uses, given) for each in products]
+        is_private = seen.isdisjoint(each.name for each in products + results)
+        is_alike = len({each.buffer.dtype for each in results}) == 1
+        if is_private and is_alike and len({each.axes[-1] for each in products}) > 1:
+            changed |= _as_one(products, results)
+    stages = [each for stage in graph.stages for each in changed.get(stage.name, [stage])]
+    return replace(graph, stages=tuple(stages))
+
+
+def _feeds_attention(stage: Define, uses: Mapping[str, Sequence[Use]]) -> bool:
+    """Whether attention reads it with no other product in between."""
+    waiting, visited = [stage.name], set()
+    while waiting:
+        for reader, _ in uses[waiting.pop()]:
+            if isinstance(reader.value, Attend):
+                return True
+            if not isinstance(reader.value, Contract) and reader not in visited:
+                visited.add(reader)
+                waiting.append(reader.name)
+    return False
+
+
+def _finished(product: Define, uses: Mapping[str, Sequence[Use]], given: set[str]) -> Define:
+    """The stage that adds a product's bias or rounds it; or else the product itself."""
+    (reader, element), *others = uses[product.name]
+    is_finish = (
+        not others
+        and isinstance(reader, Define)
+        and not isinstance(reader.value, Aggregate)
+        and reader.axes == product.axes
+        and element is load(product.buffer, product.position)
+        and given.issuperset(name for name in reader.reads if name != product.name)
+        and not can_fault([reader.value])
+    )
+    return reader if is_finish else product  # type: ignore[return-value]
+
+
+def _as_one(products: Sequence[Define], results: Sequence[Define]) -> dict[str, list[Stage]]:
+    """The stages that take the place of each of these."""
+    first = products[0]
+    assert isinstance(first.value, Contract)
+    over = first.value.over
+    weights = joined([Tensor(over + each.axes, each.value.operands[1]) for each in products], -1)
+    axes = weights.axes[len(over) :]
+    wide = _stage(
+        "joined", axes, Contract(first.buffer.dtype, over, first.value.left, weights.value), products
+    )
+    starts = list(accumulate((each.axes[-1].extent for each in products), initial=0))
+
+    def part(whole: Define, at: int) -> Value:
+        *rows, column = products[at].position
+        return load(whole.buffer, [*rows, column + starts[at]])
+
+    added = [wide]
+    if results != products:
+        pieces = (
+            Tensor(each.axes, Rewriter(done={load(each.buffer, each.position): part(wide, at)}).value(value))
+            for at, (each, value) in enumerate(zip(products, map(_finish, products, results), strict=True))
+        )
+        added.append(_stage("finished", axes, joined(list(pieces), -1).value, results))
+    changed: dict[str, list[Stage]] = {each.name: [] for each in products}
+    changed |= {each.name: [replace(each, value=part(added[-1], at))] for at, each in enumerate(results)}
+    return changed | {first.name: [*added, *changed[first.name]]}
+
+
+def _finish(product: Define, result: Define) -> Value:
+    return load(product.buffer, product.position) if result is product else result.value
+
+
+def _stage(role: str, axes: tuple[Axis, ...], value: Value, parts: Sequence[Define]) -> Define:
+    first = parts[0].buffer
+    buffer = contiguous(f"{first.name}_{role}", value.dtype, [axis.extent for axis in axes], first.device)
+    return Define(buffer, axes, value, merged_origins(*(each.origins for each in parts)))
