@@ -28,6 +28,7 @@ from fuseline.lowering.layout import choose_layouts
 from fuseline.lowering.projections import join_projections
 from fuseline.lowering.scheduling import schedule
 from fuseline.lowering.updates import update_in_place
+from fuseline.lowering.winograd import use_winograd
 from fuseline.runtime import native, toolchain
 from fuseline.runtime.program import Fallback, KernelReport, OpName, Phase, Preparation, Program
 from fuseline.runtime.triton.program import Run
@@ -64,6 +65,8 @@ def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None
     stages = update_in_place(stages)
     stages = prune(fold_scales(stages))
     stages = copy_across_grain(stages)
+    if target != "triton":
+        stages = use_winograd(stages)
     return stages
 
 

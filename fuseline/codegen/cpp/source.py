@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from fuseline.codegen.cpp import attention, matmul
+from fuseline.codegen.cpp import attention, matmul, winograd
 from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir.kernels import Body
 from fuseline.ir.sizes import Size
+from fuseline.ir.winograd import Winograd
 
 HEADERS = Path(__file__).with_name("include")
 RUNNER = '#include "runner.cpp"\n'
@@ -50,6 +51,10 @@ def emit(body: Body, vector_bytes: int) -> Source:
             lines += attention.emit_attention(name, nest, arguments, library, vector_bytes)
             libraries.append(attention.library(nest))
             scratch_bytes.append(attention.scratch_bytes(nest))
+        elif Winograd in map(type, nest.contracts):
+            lines += winograd.emit_winograd(name, nest, arguments, library, vector_bytes)
+            libraries.append(winograd.library(nest))
+            scratch_bytes.append(winograd.scratch_bytes(nest))
         elif nest.contracts:
             lines += matmul.emit_matmul(name, nest, arguments, library, vector_bytes)
             libraries.append(gemm_library(ELEMENT_TYPES[nest.contracts[0].dtype]))
