@@ -25,7 +25,7 @@ TRANSFORMERS = {
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformer_serves_every_batch_and_length(name):
     model = TRANSFORMERS[name]().eval()
-    fast = fuseline.compile(model)
+    fast = fuseline.compile(model, strict=True)
     with torch.no_grad():
         for shape in ((2, 9), (3, 17), (5, 6)):
             inputs = {
@@ -34,7 +34,25 @@ def test_transformer_serves_every_batch_and_length(name):
             }
             inputs["attention_mask"][-1, -2:] = 0
             assert_same(fast(**inputs)[0], model(**inputs)[0])
-        assert all("attention" in each.op for each in fuseline.explain(fast, **inputs).fallbacks)
+        kernels = fuseline.explain(fast, **inputs).kernels
+    first, second = (at for at, kernel in enumerate(kernels) if "attend" in kernel.ir)
+    assert second - first <= 7
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_biased_projections_of_unequal_width_are_one_kernel(check, freeze):
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.projections = nn.ModuleList(nn.Linear(24, width) for width in (48, 16, 16))
+            self.out = nn.Linear(48, 24)
+
+        def forward(self, x):
+            heads = (each(x).unflatten(-1, (-1, 8)).transpose(1, 2) for each in self.projections)
+            mixed = nn.functional.scaled_dot_product_attention(*heads, enable_gqa=True)
+            return self.out(mixed.transpose(1, 2).flatten(2))
+
+    check(Attention().eval().requires_grad_(False), sample(2, 7, 24), kernels=3, freeze=freeze)
 
 
 def assert_same_gradients(model, loss, **options):

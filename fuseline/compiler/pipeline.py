@@ -25,6 +25,7 @@ from fuseline.lowering.graph import lower
 from fuseline.lowering.hoisting import Hoisted, hoist
 from fuseline.lowering.inlining import inline, prune
 from fuseline.lowering.layout import choose_layouts
+from fuseline.lowering.operands import store_as_read
 from fuseline.lowering.projections import join_projections
 from fuseline.lowering.scheduling import schedule
 from fuseline.lowering.updates import update_in_place
@@ -64,7 +65,7 @@ def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None
     stages = prune(inline(choose_layouts(stages), disabled_fusions))
     stages = update_in_place(stages)
     stages = prune(fold_scales(stages))
-    stages = copy_across_grain(stages)
+    stages = copy_across_grain(store_as_read(stages, disabled_fusions))
     if target != "triton":
         stages = use_winograd(stages)
     return stages

@@ -307,8 +307,7 @@ def _finish(builder: Builder, buffer: Buffer, result: Value | Tensor | Scattered
             squeezed = Tensor(tuple(axis for axis in result.axes if axis.extent != 1), result.value)
             result = squeezed.at([axis for axis in axes if axis.extent != 1])
         value = builder.define(buffer, axes, cast(result, buffer.dtype))
-    last = builder.stages[-1]
-    is_forwarded = isinstance(last, Define) and is_free(last.value)
+    is_forwarded = all(isinstance(each, Define) and is_free(each.value) for each in builder.stages)
     tensor = Tensor(axes, value)
     return _Lowered(tensor, View.of(buffer), tensor, builder.origins if is_forwarded else ())
 

@@ -12,6 +12,7 @@ from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
 from fuseline.ir.values import Aggregate, Attend, Contract, Load, Reduce, Value
 from fuseline.lowering.attention import suits_attention
+from fuseline.lowering.builder import is_free
 
 LARGEST_INLINED = 64  # values; anything larger is stored, and may still join its reader's kernel
 CHEAP = 4  # additions that are worth repeating to save a trip through memory
@@ -97,6 +98,8 @@ def _with_producers(stage: Define | Scatter, inlined: dict[str, Define]) -> Defi
 
 
 def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Stage]) -> bool:
+    if is_free(stage.value):
+        return True
     if len(walk([stage.value])) > LARGEST_INLINED:
         return False
     is_guarded = any(load.guard for _, load in uses)
@@ -109,6 +112,8 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
     if any(isinstance(reader.value, Contract) for reader in readers):
         is_simple = cost([stage.value]) <= LARGEST_PROLOGUE and not can_fault([stage.value])
         return len(readers) == 1 and is_simple and not could_be_an_epilogue
+    if len(readers) > 1 and any(_is_product(stored.get(name)) for name in stage.reads):
+        return False  # once, as an epilogue, is cheaper
     elements = estimate(volume(stage.axes))
     is_in_a_window = any(_slides(*use) for use in uses)
     if is_in_a_window and could_be_an_epilogue:
@@ -119,6 +124,10 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
         return True
     bytes_read = sum(_bytes(load.axes, load.dtype.itemsize) for load in stage.loads)
     return cost([stage.value]) <= CHEAP and bytes_read <= elements * stage.buffer.dtype.itemsize
+
+
+def _is_product(stage: Stage | None) -> bool:
+    return isinstance(stage, Define) and isinstance(stage.value, Contract)
 
 
 def _slides(reader: Define | Scatter, load: Load) -> bool:

@@ -6,12 +6,14 @@ Products of equal width need nothing of this: they fuse as siblings, each with i
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis
+from fuseline.ir.index import Axis, Index, always_equal, row_major, unravel, volume
 from fuseline.ir.origin import merged_origins
-from fuseline.ir.rewrite import Rewriter, can_fault, loads
+from fuseline.ir.rewrite import Rewriter, at, can_fault, loads
+from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Define, Graph, Stage
 from fuseline.ir.values import Aggregate, Attend, Contract, Value, load
 from fuseline.lowering.builder import Tensor
@@ -56,50 +58,52 @@ def _feeds_attention(stage: Define, uses: Mapping[str, Sequence[Use]]) -> bool:
 
 
 def _finished(product: Define, uses: Mapping[str, Sequence[Use]], given: set[str]) -> Define:
-    """The stage that adds a product's bias or rounds it; or else the product itself."""
+    """The stage that adds a product's bias or rounds it, in whatever shape; or else the product itself."""
     (reader, element), *others = uses[product.name]
+    if others or not isinstance(reader, Define) or isinstance(reader.value, Aggregate) or element.guard:
+        return product
     is_finish = (
-        not others
-        and isinstance(reader, Define)
-        and not isinstance(reader.value, Aggregate)
-        and reader.axes == product.axes
-        and element is load(product.buffer, product.position)
+        volume(reader.axes) == volume(product.axes)
+        and always_equal(element.address, row_major(reader.position, reader.buffer.shape))
         and given.issuperset(name for name in reader.reads if name != product.name)
         and not can_fault([reader.value])
     )
-    return reader if is_finish else product  # type: ignore[return-value]
+    return reader if is_finish else product
 
 
 def _as_one(products: Sequence[Define], results: Sequence[Define]) -> dict[str, list[Stage]]:
     """The stages that take the place of each of these."""
     first = products[0]
     assert isinstance(first.value, Contract)
-    over = first.value.over
+    over, left = first.value.over, first.value.left
     weights = joined([Tensor(over + each.axes, each.value.operands[1]) for each in products], -1)
     axes = weights.axes[len(over) :]
-    wide = _stage(
-        "joined", axes, Contract(first.buffer.dtype, over, first.value.left, weights.value), products
-    )
-    starts = list(accumulate((each.axes[-1].extent for each in products), initial=0))
-
-    def part(whole: Define, at: int) -> Value:
-        *rows, column = products[at].position
-        return load(whole.buffer, [*rows, column + starts[at]])
-
-    added = [wide]
+    added = [_stage("joined", axes, Contract(first.buffer.dtype, over, left, weights.value), products)]
+    starts = list(accumulate((each.axes[-1].extent for each in products[:-1]), initial=0))
     if results != products:
-        pieces = (
-            Tensor(each.axes, Rewriter(done={load(each.buffer, each.position): part(wide, at)}).value(value))
-            for at, (each, value) in enumerate(zip(products, map(_finish, products, results), strict=True))
-        )
+        pieces = map(partial(_piece, added[0]), products, results, starts)
         added.append(_stage("finished", axes, joined(list(pieces), -1).value, results))
     changed: dict[str, list[Stage]] = {each.name: [] for each in products}
-    changed |= {each.name: [replace(each, value=part(added[-1], at))] for at, each in enumerate(results)}
+    for product, result, start in zip(products, results, starts, strict=True):
+        changed[result.name] = [replace(result, value=_part(added[-1], _reshaped(result, product), start))]
     return changed | {first.name: [*added, *changed[first.name]]}
 
 
-def _finish(product: Define, result: Define) -> Value:
-    return load(product.buffer, product.position) if result is product else result.value
+def _piece(wide: Define, product: Define, result: Define, start: Size) -> Tensor:
+    """A result over its product's axes, made from the wide product."""
+    element = _part(wide, product.position, start)
+    if result is not product:
+        rewriter = Rewriter(replace_load=lambda each: element if each.buffer is product.buffer else each)
+        element = rewriter.value(at(result.value, result.axes, _reshaped(product, result)))
+    return Tensor(product.axes, element)
+
+
+def _part(wide: Define, position: Sequence[Index], start: Size) -> Value:
+    return load(wide.buffer, [*position[:-1], position[-1] + start])
+
+
+def _reshaped(stage: Define, other: Define) -> tuple[Index, ...]:
+    return unravel(row_major(stage.position, stage.buffer.shape), other.buffer.shape)
 
 
 def _stage(role: str, axes: tuple[Axis, ...], value: Value, parts: Sequence[Define]) -> Define:

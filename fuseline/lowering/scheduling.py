@@ -139,5 +139,5 @@ def _kernel(phases: Sequence[Group], memory: Mapping[str, str]) -> Kernel:
 
 
 def _name(origins: Sequence[Origin]) -> str:
-    names = dict.fromkeys((origin.call or origin.op.split(".")[1]).strip("_") for origin in origins)
-    return "_".join(list(names)[:LONGEST_NAME])
+    names = [(origin.call or origin.op.split(".")[1]).strip("_") for origin in origins]
+    return "_".join(dict.fromkeys([*list(dict.fromkeys(names))[: LONGEST_NAME - 1], names[-1]]))
