@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
+from fuseline.ir.convolution import roles_of
 from fuseline.ir.index import ZERO, Axis, Index, make_axes, volume
 from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
 from fuseline.ir.stages import Define, Graph, Stage
@@ -33,16 +34,16 @@ def _with_image(stage: Define) -> list[Define]:
     """A convolution's left operand, padding included, with its channels innermost."""
     product = stage.value
     assert isinstance(product, Contract)
-    *taps, source = product.over
-    sample, group, *positions = stage.axes[:-1]
-    if volume(taps) == 1 or len(positions) < len(taps):
+    roles = roles_of(product, stage.axes)
+    if roles is None or volume(roles.taps) == 1:
         return [stage]
+    sample, group, source = roles.sample, roles.group, roles.source
     if _lies_along(product.left, source) or can_fault([product.left]):
         return [stage]
     axes: list[Axis] = [sample]
     reached: list[Index] = [sample.index]
     moves: dict[Axis, Index] = {}
-    for position, tap in zip(positions[len(positions) - len(taps) :], taps, strict=True):
+    for position, tap in zip(roles.positions, roles.taps, strict=True):
         if (sliding := _sliding(product.left, position, tap)) is None:
             return [stage]
         fine, index = sliding

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, nesting_order
+from fuseline.ir.convolution import roles_of
 from fuseline.ir.index import Axis
 from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage
@@ -76,8 +77,9 @@ def _channel_dims(stages: list[Define]) -> dict[str, Dims]:
                 if dims := frozenset(dim for dim, axis in enumerate(stage.axes) if axis in along):
                     channels.setdefault(stage.name, dims)
     for stage in reversed(stages):
-        if isinstance(stage.value, Contract) and stage.name in channels:
-            sources, along = loads([stage.value.left]), {stage.axes[1], stage.value.over[-1]}
+        if isinstance(stage.value, Contract) and (roles := roles_of(stage.value, stage.axes)):
+            sources = stage.loads if roles.is_gradient else loads([stage.value.left])
+            along = {roles.group, roles.source, roles.target}
         else:
             sources = list(_whole_loads(stage))
             along = {stage.axes[dim] for dim in channels.get(stage.name, ())}
