@@ -1,3 +1,5 @@
+from itertools import accumulate
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,3 +90,21 @@ def test_an_input_that_the_graph_changes():
 @pytest.fixture(params=["cpp", "triton"])
 def target(request):
     return request.param
+
+
+def test_saved_tensors_are_freed_as_the_backward_pass_goes():
+    def chain(x, weights):
+        for weight in weights:
+            x = (x @ weight).tanh()
+        return x.sum()
+
+    def peak_bytes(function):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            torch.autograd.grad(function(x, weights), weights)
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        return max(accumulate(event.nbytes() for event in events))
+
+    x, weights = torch.randn(512, 512), leaves(*[(512, 512)] * 6)
+    fast = fuseline.compile(chain, strict=True)
+    fast(x, weights).backward()
+    assert peak_bytes(fast) <= peak_bytes(chain) < 12 << 20

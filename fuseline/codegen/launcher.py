@@ -4,7 +4,7 @@ It uses the names that `runtime.launch` provides, and `constant<n>` for every ob
 so that nothing of the user's is ever written as code.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -19,6 +19,7 @@ from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Variable, references
 
 LEAST_PARALLEL_WORK = 1 << 17  # below it, waking the other threads takes longer than they save
+LEAST_TURNOVER = 1 << 20  # bytes allocated or freed, that are worth a return to Python
 ALIGNMENT, PAGE = 64, 4096
 SKEW = 5 * ALIGNMENT  # between blocks, or equal sizes would put their elements in the same cache sets
 GPU_ALIGNMENT = 256
@@ -55,7 +56,11 @@ class _Emitter:
 
     def emit(self, scratch_bytes: Sequence[Size]) -> Launcher:
         signature, steps = self.schedule.signature, self.schedule.steps
-        self.line(f"def run({', '.join(each.name for each in signature.inputs)}):")
+        inputs = ", ".join(each.name for each in signature.inputs)
+        self.line(f"def run({'given' if signature.takes_over else inputs}):")
+        if signature.takes_over:
+            self.line(f"[{inputs}] = given")
+            self.line("given.clear()")
         for name, formula in signature.symbols.items():
             self.line(f"{name} = {formula}")
         has_arena = any(isinstance(step, Kernel) and step.device not in self.workspaces for step in steps)
@@ -68,7 +73,7 @@ class _Emitter:
         last_use = {name: step for step in steps for name in step.reads if name not in lasting}
         for device, group in groupby(steps, lambda step: step.device if isinstance(step, Kernel) else None):
             launch = self._triton_call if device in self.workspaces else self._native_call
-            for batch in [list(group)] if device else ([step] for step in group):
+            for batch in self._runs(group, last_use) if device else ([step] for step in group):
                 self._allocate([name for step in batch for name in step.reads])
                 launch(batch) if device else self._call(batch[0])  # type: ignore[arg-type]
                 if dead := [name for step in batch for name in step.reads if last_use.get(name) is step]:
@@ -79,6 +84,22 @@ class _Emitter:
             self.line("give_back(arena)")
         self.line(f"return {self._argument(signature.outputs)}")
         return self.launcher
+
+    def _runs(self, kernels: Iterable[Any], last_use: Mapping[str, Any]) -> Iterator[list[Any]]:
+        """All in one, unless inputs can be freed on the way, so that later results take their place."""
+        signature = self.schedule.signature
+        tensors = {each.name: each for each in signature.inputs if isinstance(each, Buffer)}
+        run, turnover = [], 0
+        for kernel in kernels:
+            run.append(kernel)
+            changing = [tensors.get(name) for name in kernel.reads if last_use.get(name) is kernel]
+            changing += map(self.unallocated.get, kernel.reads)
+            turnover += sum(sizes.estimate(each.span) * each.dtype.itemsize for each in changing if each)
+            if signature.takes_over and turnover >= LEAST_TURNOVER:
+                yield run
+                run, turnover = [], 0
+        if run:
+            yield run
 
     def _take_arena(self, scratch_bytes: Sequence[Size]) -> None:
         """The arena holds each thread's scratch, then the blocks."""

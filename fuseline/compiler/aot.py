@@ -63,7 +63,7 @@ def lower(
     def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal bare, mutated
         if (mutated := _mutated_inputs(module, len(example_inputs))) is None:
-            return compile_backward(module, inputs)
+            return _boxed(_compile_aten(module, options, load)[1])
         storages = [_storage_of(each) for each in example_inputs]
         written = {storages[at] for at in mutated}
         frozen = [at for at in weights if storages[at] not in written]
@@ -78,10 +78,12 @@ def lower(
         # Donating saved tensors would forbid retain_graph, and no kernel overwrites one.
         if (effects := TracingContext.get().fw_metadata) and effects.bw_donated_idxs:
             effects.bw_donated_idxs.clear()
-        return compile_backward(module, inputs)
+        return _boxed(_compile_aten(module, options, load)[1])
 
     def compile_backward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return _boxed(_compile_aten(module, options, load)[1])
+        takes_over = not options.cuda_graphs  # a replay reads all its inputs at once
+        program, graph = _compile_aten(module, options, load, takes_over=takes_over)
+        return _boxed(graph, takes_list=takes_over and program is not None)
 
     values = tree_leaves([node.meta.get("example_value") for node in captured.graph.nodes])
     is_symbolic = any(free_symbols(each) for each in values if isinstance(each, torch.Tensor | torch.SymInt))
@@ -103,13 +105,13 @@ def lower(
 
 
 def _compile_aten(
-    module: GraphModule, options: Options, load: Load, frozen: Sequence[int] = ()
+    module: GraphModule, options: Options, load: Load, frozen: Sequence[int] = (), takes_over: bool = False
 ) -> tuple[Program | None, CompiledGraph]:
     # A backward graph may get here from any thread, outside Dynamo. Lowering makes real tensors.
     with compile_lock, _disable_current_modes(), no_python_dispatcher():
         module = run_passes(module, options.passes)
         try:
-            program = _to_program(module, options, frozen)
+            program = _to_program(module, options, frozen, takes_over)
             return program, load(program)
         except (Error, TorchDynamoException):
             raise
@@ -118,7 +120,7 @@ def _compile_aten(
             return None, after_fault(module, fault, options.strict)
 
 
-def _to_program(module: GraphModule, options: Options, frozen: Sequence[int] = ()) -> Program:
+def _to_program(module: GraphModule, options: Options, frozen: Sequence[int], takes_over: bool) -> Program:
     origins.assign_origins(module.graph, options)
     seed_random_ops(module.graph.nodes)
     with logs.timed("decomposition"):
@@ -127,15 +129,17 @@ def _to_program(module: GraphModule, options: Options, frozen: Sequence[int] = (
         logs.logger("graph").info("%s", module.print_readable(print_output=False, include_stride=True))
     targets = (node.target for node in module.graph.nodes if node.op == "get_attr")
     constants = {target: operator.attrgetter(target)(module) for target in targets}
-    return pipeline.compile_graph(module.graph, constants, options.disable_fusions, options.target, frozen)
+    return pipeline.compile_graph(
+        module.graph, constants, options.disable_fusions, options.target, frozen, takes_over
+    )
 
 
-def _boxed(graph: CompiledGraph) -> Callable[..., Any]:
+def _boxed(graph: CompiledGraph, takes_list: bool = False) -> Callable[..., Any]:
     """AOTAutograd's calling convention. Dynamo is still on when a compiled function calls backward()."""
     run = torch.compiler.disable(graph.run)
 
     def call(inputs: list[Any]) -> Any:
-        return run(*inputs)
+        return run(inputs) if takes_list else run(*inputs)
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call

@@ -43,10 +43,12 @@ def compile_graph(
     disabled_fusions: frozenset[str],
     target: str | None = None,
     frozen: Iterable[int] = (),
+    takes_over: bool = False,
 ) -> Program:
     """`frozen` gives the positions of the inputs that are the same in every call."""
     start = time.perf_counter()
     stages = prune(lower(graph, constants, frozen))
+    stages = replace(stages, signature=replace(stages.signature, takes_over=takes_over))
     stages, hoisted = hoist(optimize(stages, disabled_fusions, target))
     preparations = _preparations(hoisted, target)
     program = replace(to_program(to_kernels(stages, disabled_fusions), target), preparations=preparations)

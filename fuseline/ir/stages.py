@@ -114,6 +114,7 @@ class Signature:
     symbols: Mapping[str, str] = field(default_factory=dict)  # Python over the inputs and earlier symbols
     constants: Mapping[str, Any] = field(default_factory=dict)  # further inputs, by name
     frozen: frozenset[str] = frozenset()  # the inputs that are the same in every call
+    takes_over: bool = False  # its inputs come in a list that it empties, to free each after its last use
 
 
 @dataclass(frozen=True)
