@@ -124,12 +124,12 @@ def test_ops_without_a_rule_run_between_kernels(check):
     ]
 
 
-def test_random_numbers_are_drawn_in_eager_order():
+def test_denied_random_numbers_are_drawn_in_eager_order():
     def noisy(x):
         return F.dropout(x, 0.5) + torch.randn_like(x)
 
     x, results = sample(9, 20), []
-    for fn in (noisy, fuseline.compile(noisy)):
+    for fn in (noisy, fuseline.compile(noisy, deny_ops="dropout, randn_like")):
         torch.manual_seed(1)
         results.append(fn(x))
     torch.testing.assert_close(*results)
