@@ -35,6 +35,12 @@ def test_group_norm():
     check_gradients(lambda x, weight, bias: F.group_norm(x, 3, weight, bias), *leaves((4, 12, 5, 7), 12, 12))
 
 
+def test_weight_norm():
+    check_gradients(
+        lambda direction, length: torch._weight_norm(direction, length, 0), *leaves((6, 21), (6, 1))
+    )
+
+
 def test_batch_norm_and_its_running_statistics(target):
     x, weight, bias = leaves((6, 19, 5, 3), 19, 19)
     x = (x.detach() + 100).requires_grad_()  # sums of squares in float32 would cancel

@@ -25,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler import logs, origins, pipeline
+from fuseline.compiler import logs, origins, pipeline, upsampling
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.decompose import decompose
 from fuseline.compiler.options import Options
@@ -90,6 +90,7 @@ def lower(
     with (
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
+        upsampling.kept_whole(),
         logs.timed("AOTAutograd, lowering and loading"),
     ):
         wrapped = aot_module_simplified(

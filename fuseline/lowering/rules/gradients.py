@@ -122,6 +122,18 @@ def batch_norm(
     return result, Tensor((channel,), tilt * inverse), Tensor((channel,), level)
 
 
+@lowers(aten._weight_norm_interface_backward)
+def weight_norm(
+    builder: Builder, grad: Tensor, direction: Tensor, length: Tensor, norm: Tensor, dim: int
+) -> tuple[Value, Tensor]:
+    kept, slope, element = direction.axes[dim], widen(grad.at(direction.axes)), widen(direction.value)
+    size, gain = (cast(each.at([kept] * each.rank), slope.dtype) for each in (norm, length))
+    along = (
+        builder.reduce("add", slope * element, [axis for axis in direction.axes if axis is not kept]) / size
+    )
+    return gain / size * (slope - element * (along / size)), Tensor((kept,), along)
+
+
 @lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
 def negative_log_likelihood(
     builder: Builder,
