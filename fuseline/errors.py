@@ -9,6 +9,10 @@ class Unsupported(Error):
     """Something would have to run in PyTorch, and `strict=True` forbids that."""
 
 
+class SecondDerivativeError(Unsupported, RuntimeError):
+    """A compiled backward pass cannot be differentiated. Autograd's own errors are RuntimeErrors."""
+
+
 class IndexOutOfRangeError(Error, IndexError, RuntimeError):
     """Eager raises IndexError for some ops and RuntimeError for others; this is both."""
 

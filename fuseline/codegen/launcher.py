@@ -63,6 +63,9 @@ class _Emitter:
             self.line("given.clear()")
         for name, formula in signature.symbols.items():
             self.line(f"{name} = {formula}")
+        for each in signature.inputs if signature.takes_over else ():
+            if isinstance(each, Buffer):  # no guard has seen it, and a hook may have laid it out anew
+                self._conform(each)
         has_arena = any(isinstance(step, Kernel) and step.device not in self.workspaces for step in steps)
         if has_arena:
             self._take_arena(scratch_bytes)
@@ -182,10 +185,12 @@ class _Emitter:
         arguments += [f"**{self._argument(call.kwargs)}"] if call.kwargs else []
         self.line(f"{call.name} = {self._argument(call.function)}({', '.join(arguments)})")
         if isinstance(call.result, Buffer):
-            result = call.result
-            layout = self._argument((result.shape, result.strides, result.dtype))
-            self.line(f"if ({call.name}.shape, {call.name}.stride(), {call.name}.dtype) != {layout}:")
-            self.line(f"    {call.name} = conform({call.name}, *{layout})")
+            self._conform(call.result)
+
+    def _conform(self, buffer: Buffer) -> None:
+        name, layout = buffer.name, self._argument((buffer.shape, buffer.strides, buffer.dtype))
+        self.line(f"if ({name}.shape, {name}.stride(), {name}.dtype) != {layout}:")
+        self.line(f"    {name} = conform({name}, *{layout})")
 
     def _argument(self, item: Any) -> str:
         if isinstance(item, Variable):

@@ -32,7 +32,7 @@ from fuseline.compiler.options import Options
 from fuseline.compiler.partition import partition
 from fuseline.compiler.passes import run_passes
 from fuseline.compiler.randomness import seed_random_ops
-from fuseline.errors import Error
+from fuseline.errors import Error, SecondDerivativeError
 from fuseline.runtime.program import Program
 
 Load = Callable[[Program], CompiledGraph]
@@ -57,7 +57,7 @@ def lower(
     captured: GraphModule, example_inputs: Sequence[Any], weights: Sequence[int], options: Options, load: Load
 ) -> Lowered:
     """An inference graph freezes those of the inputs at `weights` that it does not write."""
-    bare, mutated = None, None
+    bare, mutated, has_backward = None, None, False
     has_plain_tensors = _has_plain_tensors(captured)
 
     def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -75,6 +75,8 @@ def lower(
         return _boxed(graph)
 
     def compile_forward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal has_backward
+        has_backward = True
         # Donating saved tensors would forbid retain_graph, and no kernel overwrites one.
         if (effects := TracingContext.get().fw_metadata) and effects.bw_donated_idxs:
             effects.bw_donated_idxs.clear()
@@ -102,7 +104,26 @@ def lower(
             partition_fn=partial(partition, options=options),
             keep_inference_input_mutations=True,
         )
-    return Lowered(wrapped, bare, mutated or ())
+    return Lowered(partial(_differentiable_once, wrapped) if has_backward else wrapped, bare, mutated or ())
+
+
+def _differentiable_once(run: Callable[..., Any], *inputs: Any) -> Any:
+    """AOTAutograd's own refusal is skipped by `autograd.grad` for the inputs that were not saved."""
+    results = run(*inputs)
+    tensors = (each for each in results if isinstance(each, torch.Tensor))
+    for node in {(each if each._base is None else each._base).grad_fn for each in tensors}:
+        if node is not None and node.name() == "CompiledFunctionBackward":
+            node.register_prehook(_refuse_create_graph)
+    return results
+
+
+@torch.compiler.disable
+def _refuse_create_graph(gradients: Any) -> None:
+    if torch.is_grad_enabled():
+        raise SecondDerivativeError(
+            "Compiled code has no second derivative (double backward), which create_graph=True asks for. "
+            "Call the original module or function for this pass."
+        )
 
 
 def _compile_aten(
