@@ -1,6 +1,7 @@
-"""Stores, in the order in which it is read, an operand that a window would read across its grain.
+"""Adds stages so that no stage reads across the grain of its large operands.
 
-A window visits each element many times, so one pass to transpose or compute the operand pays.
+An operand that is read many times over, by a window or by broadcasting, is worth one pass that stores it
+in the order in which it is read.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,22 +10,25 @@ from dataclasses import replace
 from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.convolution import roles_of
-from fuseline.ir.index import ZERO, Axis, Index, make_axes, volume
+from fuseline.ir.index import ZERO, Axis, Index, make_axes, unravel, volume
 from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
 from fuseline.ir.stages import Define, Graph, Stage
-from fuseline.ir.values import Contract, Load, Op, Reduce, Value, load
-from fuseline.lowering.layout import is_convolution
+from fuseline.ir.values import Aggregate, Contract, Load, Op, Reduce, Value, load
 
-FEWEST_REUSES = 8
+FEWEST_REUSES = 16
+FEWEST_ROWS = 32
+LINE = 16  # elements in a cache line
 
 
 def copy_across_grain(graph: Graph) -> Graph:
     stages: list[Stage] = []
     for stage in graph.stages:
-        if isinstance(stage, Define) and is_convolution(stage):
+        if not isinstance(stage, Define):
+            stages.append(stage)
+        elif isinstance(stage.value, Contract):
             stages += _with_image(stage)
-        elif isinstance(stage, Define) and isinstance(stage.value, Reduce):
-            stages += _with_filters(stage)
+        elif isinstance(stage.value, Reduce) or not isinstance(stage.value, Aggregate):
+            stages += (part for each in _by_columns(stage) for part in _with_tables(each))
         else:
             stages.append(stage)
     return replace(graph, stages=tuple(stages))
@@ -86,34 +90,65 @@ def _sliding(operand: Value, position: Axis, tap: Axis) -> tuple[Axis, Index] | 
     return None
 
 
-def _with_filters(stage: Define) -> list[Define]:
-    """The small operands of a reduction, such as a depthwise filter, with the grain of its large ones."""
-    reduction, outer = stage.value, [axis for axis in stage.axes if axis.extent != 1]
-    assert isinstance(reduction, Reduce)
-    streamed = [each.address for each in stage.loads if each.axes.issuperset(outer)]
-    grain = [axis for axis in outer if {address.coefficient(axis) for address in streamed} == {1}]
-    if not grain:
+def _by_columns(stage: Define) -> list[Define]:
+    """Where each result reduces a few neighbouring columns, as in group norm, each column is reduced first."""
+    reduction = stage.value
+    if not isinstance(reduction, Reduce) or not (streamed := _streamed(stage)):
         return [stage]
-    innermost = grain[0]
-    loops = sorted((*reduction.over, *outer), key=lambda axis: axis is innermost)
+    member = _axis_with_step(streamed, reduction.over, 1)
+    group = member and _axis_with_step(streamed, stage.axes, member.extent)
+    rows = tuple(axis for axis in reduction.over if axis is not member)
+    if member is None or group is None or sizes.estimate(volume(rows)) < FEWEST_ROWS:
+        return [stage]
+    if not isinstance(member.extent, int) or member.extent % LINE == 0 or member.extent > 4 * LINE:
+        return [stage]
+    column = Axis("column", volume((group, member)))
+    body = at(reduction.body, (group, member), unravel(column.index, (group.extent, member.extent)))
+    others = [axis for axis in stage.axes if axis is not group]
+    columns = _stored(stage, "columns", [*others, column], Reduce(body.dtype, reduction.combiner, rows, body))
+    each = load(columns.buffer, [*(axis.index for axis in others), group.index * member.extent + member.index])
+    return [columns, replace(stage, value=Reduce(each.dtype, reduction.combiner, (member,), each))]
+
+
+def _with_tables(stage: Define) -> list[Define]:
+    """Small operands, such as a depthwise filter or a statistic of each group, with the large ones' grain."""
+    over = stage.value.over if isinstance(stage.value, Reduce) else ()
+    if (grain := _axis_with_step(_streamed(stage), stage.axes, 1)) is None:
+        return [stage]
+    loops = sorted((*over, *stage.axes), key=lambda axis: axis is grain)
     copies: list[Define] = []
     tables: dict[Value, Value] = {}
-    for operand in _reused(reduction.body, outer):
-        steps = {each.address.coefficient(innermost) for each in loads([operand])}
-        if not steps.issubset((0, 1)) and not can_fault([operand]):
+    for operand in _reused(stage):
+        addresses = [each.address for each in loads([operand])]
+        is_divided = any(grain in each.axes and each.coefficient(grain) == 0 for each in addresses)
+        is_strided = bool(over) and any(each.coefficient(grain) not in (0, 1) for each in addresses)
+        if (is_divided or is_strided) and not can_fault([operand]):
             axes = [axis for axis in loops if axis in operand.axes]
-            copies.append(_stored(stage, f"filter{len(copies)}", axes, operand))
+            copies.append(_stored(stage, f"table{len(copies)}", axes, operand))
             tables[operand] = load(copies[-1].buffer, [axis.index for axis in axes])
-    return [*copies, replace(stage, value=Rewriter(done=tables).value(reduction)) if copies else stage]
+    return [*copies, replace(stage, value=Rewriter(done=tables).value(stage.value)) if copies else stage]
 
 
-def _reused(body: Value, axes: Sequence[Axis]) -> Iterator[Value]:
-    """The largest parts of the body that many points of the axes have in common."""
+def _streamed(stage: Define) -> list[Index]:
+    """The addresses that move with every axis, reduced or not."""
+    over = stage.value.over if isinstance(stage.value, Reduce) else ()
+    axes = [axis for axis in (*stage.axes, *over) if axis.extent != 1]
+    return [each.address for each in stage.loads if each.axes.issuperset(axes)]
+
+
+def _axis_with_step(addresses: Sequence[Index], axes: Sequence[Axis], step: sizes.Size) -> Axis | None:
+    return next((axis for axis in axes if {each.coefficient(axis) for each in addresses} == {step}), None)
+
+
+def _reused(stage: Define) -> Iterator[Value]:
+    """The largest parts of the value that many of the stage's points have in common."""
+    over = stage.value.over if isinstance(stage.value, Reduce) else ()
 
     def is_reused(value: Value) -> bool:
-        return sizes.estimate(volume(axis for axis in axes if axis not in value.axes)) >= FEWEST_REUSES
+        others = (axis for axis in (*stage.axes, *over) if axis not in value.axes)
+        return value is not stage.value and sizes.estimate(volume(others)) >= FEWEST_REUSES
 
-    parts = (part for value in walk([body]) if not is_reused(value) for part in value.operands)
+    parts = (part for value in walk([stage.value]) if not is_reused(value) for part in value.operands)
     return filter(is_reused, dict.fromkeys(parts))
 
 

@@ -19,11 +19,6 @@ from fuseline.lowering.inlining import seen_outside_kernels
 Dims = frozenset[int]
 
 
-def is_convolution(stage: Stage) -> bool:
-    """Its axes are the sample, the group, the positions and the channel; a matmul has three at most."""
-    return isinstance(stage, Define) and isinstance(stage.value, Contract) and len(stage.axes) > 3
-
-
 def choose_layouts(graph: Graph) -> Graph:
     """Runs before inlining, which weighs each value by the loops that it will be computed in."""
     channels = _channel_dims([stage for stage in graph.stages if isinstance(stage, Define)])
@@ -62,13 +57,15 @@ def choose_layouts(graph: Graph) -> Graph:
 
 def _channel_dims(stages: list[Define]) -> dict[str, Dims]:
     """The dimensions that hold channels, for each buffer that is connected with a convolution."""
-    if not any(map(is_convolution, stages)):
+    products = ((stage.name, stage.value, stage.axes) for stage in stages if isinstance(stage.value, Contract))
+    convolutions = {name: roles for name, value, axes in products if (roles := roles_of(value, axes))}
+    if not convolutions:
         return {}
     channels: dict[str, Dims] = {}
     free = {stage.name for stage in stages if not isinstance(stage.value, Contract)}
     for stage in stages:
-        if is_convolution(stage):
-            channels[stage.name] = frozenset({1, len(stage.axes) - 1})
+        if (roles := convolutions.get(stage.name)) and not roles.is_gradient:
+            channels[stage.name] = frozenset(map(stage.axes.index, (roles.group, roles.target)))
         elif stage.name in free:
             for source in _whole_loads(stage):
                 along = {
@@ -77,8 +74,8 @@ def _channel_dims(stages: list[Define]) -> dict[str, Dims]:
                 if dims := frozenset(dim for dim, axis in enumerate(stage.axes) if axis in along):
                     channels.setdefault(stage.name, dims)
     for stage in reversed(stages):
-        if isinstance(stage.value, Contract) and (roles := roles_of(stage.value, stage.axes)):
-            sources = stage.loads if roles.is_gradient else loads([stage.value.left])
+        if roles := convolutions.get(stage.name):
+            sources = stage.loads if roles.is_gradient else loads(stage.value.operands[:1])
             along = {roles.group, roles.source, roles.target}
         else:
             sources = list(_whole_loads(stage))

@@ -15,6 +15,7 @@ from fuseline.lowering.loops import tidy
 ENOUGH_ROWS = 8  # to keep threads busy
 LONG_ROW, ROW_CHUNK = 1 << 16, 1 << 13
 LONG_COLUMN, COLUMN_CHUNK = 1 << 11, 1 << 7  # a column is read with a stride, so a chunk must stay in cache
+NARROW, LONG_NARROW_COLUMN = 1 << 10, 1 << 9  # threads do better to share out the rows of a narrow table
 
 
 def split_reduction(nest: Nest) -> list[Nest]:
@@ -23,7 +24,9 @@ def split_reduction(nest: Nest) -> list[Nest]:
         return [nest]
     length = volume(nest.inner)
     is_few_rows = sizes.at_most(volume(nest.outer), ENOUGH_ROWS - 1)
-    if sizes.estimate(length) < LONG_COLUMN and (isinstance(length, int) or not is_few_rows):
+    is_narrow_sum = nest.row_stores[0].value.combiner == "add" and sizes.at_most(volume(nest.outer), NARROW)
+    is_long = sizes.estimate(length) >= (LONG_NARROW_COLUMN if is_narrow_sum else LONG_COLUMN)
+    if not is_long and (isinstance(length, int) or not is_few_rows):
         return [nest]
     tidied = tidy(nest)
     steps = [

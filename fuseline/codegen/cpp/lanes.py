@@ -1,6 +1,6 @@
 """How a nest maps onto vector lanes: which axis they run along, and how each address then moves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from fuseline.ir import sizes
@@ -11,6 +11,7 @@ from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.values import Load, Reduce, Value
 
 SHUFFLED_STEPS = (-1, 2)
+MOST_STRANDS = 4
 
 # Costs of one vector's worth, in additions.
 _TILED = 6
@@ -28,6 +29,7 @@ class Lanes:
     axis: Axis
     count: int
     tiled: Axis | None = None
+    may_braid: bool = True  # not where a block may end within the tiled axis
 
     @cached_property
     def vector(self) -> Axis:
@@ -61,6 +63,12 @@ class Lanes:
             return False
         return address.coefficient(self.tiled) == 1 and address.atoms.count(self.tiled) == 1
 
+    def strands(self, access: Load | Store) -> int | None:
+        """For an access through a tile, how many vectors interleave in it, if they are few and leave no gaps."""
+        step = self.step(access.address)
+        is_dense = self.may_braid and self.tiled is not None and step == self.tiled.extent
+        return step if is_dense and isinstance(step, int) and step <= min(MOST_STRANDS, self.count) else None
+
 
 @lru_cache(maxsize=1 << 12)
 def _step(lanes: Lanes, index: Index) -> Size | None:
@@ -83,7 +91,7 @@ def choose_lanes(nest: Nest, vector_bytes: int) -> Lanes | None:
 def choose_block_lanes(nest: Nest, vector_bytes: int) -> Lanes:
     """The cheapest mapping for a block of the last two axes, with lanes along the last."""
     slow, fast = nest.outer[-2:]
-    return cheapest(nest, vector_bytes, [(fast, None), (fast, slow)])
+    return replace(cheapest(nest, vector_bytes, [(fast, None), (fast, slow)]), may_braid=False)
 
 
 def cheapest(nest: Nest, vector_bytes: int, choices: list[tuple[Axis, Axis | None]]) -> Lanes:
@@ -111,7 +119,7 @@ def _access_cost(access: Load | Store, lanes: Lanes) -> float:
     if step in (0, 1):
         return 1
     if lanes.tiled is not None and lanes.goes_through_tile(access):
-        return _TILED * lanes.count / min(estimate(lanes.tiled.extent), lanes.count)
+        return lanes.strands(access) or _TILED * lanes.count / min(estimate(lanes.tiled.extent), lanes.count)
     return 3 if step in SHUFFLED_STEPS and isinstance(access, Load) else _LANE_BY_LANE * lanes.count
 
 

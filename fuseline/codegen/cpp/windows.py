@@ -14,23 +14,25 @@ from functools import reduce
 import torch
 
 from fuseline.codegen.cpp.lanes import Lanes, cheapest, choose_lanes, cost
-from fuseline.codegen.cpp.loops import Loops, Range
+from fuseline.codegen.cpp.loops import STREAMED_BYTES, Loops, Range
 from fuseline.codegen.cpp.writer import Local, Writer
 from fuseline.ir import sizes
-from fuseline.ir.buffers import nesting_order
-from fuseline.ir.index import Axis, Index, as_index, volume
+from fuseline.ir.buffers import Buffer, nesting_order
+from fuseline.ir.index import ZERO, Axis, Index, as_index, row_major, substitute, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter, can_fault
 from fuseline.ir.scalar_ops import identity
 from fuseline.ir.sizes import estimate
-from fuseline.ir.sweeps import sweeps
+from fuseline.ir.sweeps import Sweep, sweeps
 from fuseline.ir.values import IndexValue, Load, Op, Reduce, Value, const
 
 LARGEST_WINDOW = 256  # points
+SHORTEST_COLUMN = 32
 LONGEST_RUN = 8  # rows: their accumulators and a few weights fill 16 registers
 MOST_UNROLLED_TAPS = 7
 MOST_UNROLLED_VALUES = 700  # bounds the time that a kernel takes to build
 LANE_BLOCK = 256  # elements
+LINE = 64  # bytes
 
 _TRUE = const(True, torch.bool)
 
@@ -42,17 +44,47 @@ class Window:
     run: int
     tap: Axis | None  # the inner axis that is unrolled
     stride: float  # how many taps the window moves by from one row of a run to the next
+    ahead: tuple[tuple[Buffer, Index], ...] = ()  # what to prefetch at each point, for a run's first row
 
 
 def loops_for(code: Writer, nest: Nest, vector_bytes: int) -> Loops:
     lanes = choose_lanes(nest, vector_bytes)
-    window = lanes and _find_window(nest, lanes, vector_bytes)
-    return WindowLoops(code, nest, window) if window else Loops(code, nest, lanes)
+    is_short = bool(nest.inner) and sizes.at_most(volume(nest.inner), LARGEST_WINDOW)
+    if lanes is None or not is_short or nest.is_sequential or can_fault(nest.values):
+        return Loops(code, nest, lanes)
+    if window := _find_window(nest, lanes, vector_bytes):
+        return WindowLoops(code, nest, window)
+    return _in_wide_columns(code, nest, lanes) or Loops(code, nest, lanes)
+
+
+def _in_wide_columns(code: Writer, nest: Nest, lanes: Lanes) -> Loops | None:
+    """Sums down columns take a run of neighbouring vectors, so that they read whole stretches of memory."""
+    vectors = sizes.exact_quotient(lanes.axis.extent, lanes.count)
+    passes = sweeps(nest)
+    if lanes.axis not in nest.outer or lanes.tiled or not isinstance(vectors, int) or len(passes) != 1:
+        return None
+    longest = min(LONGEST_RUN // len(passes[0].reductions or [None]), MOST_UNROLLED_VALUES // 2 // len(nest.values))
+    run = next((length for length in range(longest, 1, -1) if vectors % length == 0), None)
+    if run is None or estimate(volume(nest.inner)) < SHORTEST_COLUMN:
+        return None
+    vector, lane = Axis(f"{lanes.axis.name}h", vectors), Axis(f"{lanes.axis.name}l", lanes.count)
+    outer = (*(axis for axis in nest.outer if axis is not lanes.axis), vector, lane)
+    split = nest.rewritten(outer, nest.inner, {lanes.axis: vector.index * lanes.count + lane.index})
+    # Each task asks for its share of the next table in the order of memory, which the hardware can follow.
+    row = row_major((axis.index for axis in nest.inner), (axis.extent for axis in nest.inner))
+    share = (vector.index * volume(nest.inner) + row * run) * lanes.count
+    ahead = []
+    for each in nest.loads:
+        corner = substitute(each.address, dict.fromkeys((lanes.axis, *nest.inner), ZERO))
+        is_dense = each.address - corner is row * lanes.axis.extent + lanes.axis.index
+        if is_dense and run < vectors and estimate(each.buffer.span) * each.dtype.itemsize >= STREAMED_BYTES:
+            first = corner + share + volume((lanes.axis, *nest.inner))
+            ahead += [(each.buffer, first + at) for at in range(0, run * lanes.count, LINE // each.dtype.itemsize)]
+    return WindowLoops(code, split, Window(Lanes(lane, lanes.count), vector, run, None, 1, tuple(ahead)))
 
 
 def _find_window(nest: Nest, plain: Lanes, vector_bytes: int) -> Window | None:
-    is_short = bool(nest.inner) and sizes.at_most(volume(nest.inner), LARGEST_WINDOW)
-    if not is_short or len(nest.outer) < 2 or nest.element_stores or can_fault(nest.values):
+    if len(nest.outer) < 2 or nest.element_stores:
         return None
     images = [each for each in nest.loads if each.axes.issuperset(nest.inner) and _moves(each, nest)]
     lanes = cheapest(nest, vector_bytes, [(axis, None) for axis in reversed(nest.outer)])
@@ -110,16 +142,17 @@ class WindowLoops(Loops):
         first = Axis(along.name, sizes.normal(along.extent - length + 1))
         rows = [nest.rewritten(nest.outer, nest.inner, {along: first.index + at}) for at in range(length)]
         places = {value: at for at, row in enumerate(rows) for value in row.values}
-        jammed = Nest(nest.outer, nest.inner, (), tuple(store for row in rows for store in row.stores))
+        element_stores = tuple(store for row in rows for store in row.element_stores)
+        row_stores = tuple(store for row in rows for store in row.row_stores)
         with self.code.block(head, [first]):
             self.code.line(f"const i64 {first.name} = {begin};")
             with self._loop(self.window.lanes.axis, lane_range):
-                for sweep in sweeps(jammed):
-                    self._reduce(sweep.reductions, places)
-                self._stores(jammed.stores, {}, in_lanes=True)
+                for sweep in sweeps(Nest(nest.outer, nest.inner, element_stores, row_stores)):
+                    self._reduce(sweep, places)
+                self._stores(row_stores, {}, in_lanes=True)
 
-    def _reduce(self, reductions: Sequence[Reduce], places: Mapping[Value, int]) -> None:
-        code, tap = self.code, self.window.tap
+    def _reduce(self, sweep: Sweep, places: Mapping[Value, int]) -> None:
+        code, tap, reductions = self.code, self.window.tap, sweep.reductions
         totals = {each: code.fresh("total") for each in reductions}
         for reduction, name in totals.items():
             nothing = const(identity(reduction.combiner, reduction.dtype), reduction.dtype)
@@ -131,7 +164,7 @@ class WindowLoops(Loops):
         ]
         skipping = [
             index
-            for index in tests[0]
+            for index in (() if sweep.stores else tests[0])
             if all(index in each for each in tests)
             and index.axes.isdisjoint((tap, self.window.lanes.axis))
             and not index.axes.isdisjoint(rolled)
@@ -139,6 +172,8 @@ class WindowLoops(Loops):
         with ExitStack() as loops:
             for axis in rolled:
                 loops.enter_context(self._loop(axis, ("0", sizes.text(axis.extent))))
+            for buffer, address in self.window.ahead:
+                code.line(f"__builtin_prefetch({buffer.name} + ({self.expressions.index(address)}), 0, 2);")
             if skipping:
                 condition = " && ".join(f"{self.expressions.index(index)} >= 0" for index in skipping)
                 loops.enter_context(code.block(f"if ({condition})", rolled))
@@ -148,6 +183,7 @@ class WindowLoops(Loops):
             )
             for reduction, _, term in terms:
                 self._take(totals[reduction], reduction, term)
+            self._stores(sweep.stores, {}, in_lanes=True)
         for reduction, name in totals.items():
             code.blocks[-1].locals[reduction] = Local(name, True, code.depth)
 

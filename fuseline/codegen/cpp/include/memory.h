@@ -138,4 +138,41 @@ template <class T, int L> struct Tile {
   }
 };
 
+// A tile of N vectors whose `step` is N too, so that it fills one stretch of memory: a few shuffles do.
+template <class T, int L, int N> struct Braid {
+  Register<T, L> vectors[N];
+
+  // Takes from vector FROM the lanes that it gives to vector TO, and keeps the other lanes.
+  template <bool STORES, int TO, int FROM> struct Pick {
+    static constexpr int at(int i) {
+      if (STORES) return (TO * L + i) % N == FROM ? L + (TO * L + i) / N : i;
+      return (i * N + TO) / L == FROM ? L + (i * N + TO) % L : i;
+    }
+  };
+  template <bool STORES, int TO, int... FROM> FL_INLINE auto mixed(Sequence<FROM...>) const {
+    auto result = vectors[0];
+    ((result = shuffle<Pick<STORES, TO, FROM>>(result, vectors[FROM])), ...);
+    return result;
+  }
+  template <bool STORES, int... TO> FL_INLINE void mix(Sequence<TO...> all) {
+    *this = {{mixed<STORES, TO>(all)...}};
+  }
+
+  template <class Live> FL_INLINE void load(const T* from, i64, i64, Live live) {
+    FL_UNROLL for (int at = 0; at < N; ++at) {
+      if constexpr (same<Live, All>) vectors[at] = unpack<L>(from + at * L);
+      else vectors[at] = gather<T, L>(live, [&](int lane) { return from[lane * N + at]; });
+    }
+    if constexpr (same<Live, All>) mix<false>(Count<N>{});
+  }
+
+  template <class Live> FL_INLINE void store(T* to, i64, i64, Live live) {
+    if constexpr (same<Live, All>) mix<true>(Count<N>{});
+    FL_UNROLL for (int at = 0; at < N; ++at) {
+      if constexpr (same<Live, All>) pack(to + at * L, vectors[at]);
+      else scatter(vectors[at], live, [&](int lane, auto element) { pack(to + lane * N + at, element); });
+    }
+  }
+};
+
 }  // namespace fl
