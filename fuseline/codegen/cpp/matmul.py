@@ -3,21 +3,30 @@
 Computed operands and the epilogue are ordinary elementwise nests, over the blocks that the driver asks for.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
 
 from fuseline.codegen.cpp.expressions import Expressions
+from fuseline.codegen.cpp.fills import INNER, OUTER, Depth, Fill, in_memory_order, with_depth
 from fuseline.codegen.cpp.lanes import choose_block_lanes
 from fuseline.codegen.cpp.loops import Loops, declare_batch
-from fuseline.codegen.cpp.matrices import PITCH, as_matrices, as_one, block_buffer, block_cost, epilogue
+from fuseline.codegen.cpp.matrices import as_matrices, as_one, epilogue, packed_axis, sides
+from fuseline.codegen.cpp.operands import is_linear, largest_load, panels, pieces, strides
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
-from fuseline.ir.index import ZERO, Axis, substitute, volume
+from fuseline.ir.buffers import Buffer
+from fuseline.ir.index import ZERO, Axis, Index, substitute, volume
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.values import Load, Value
+from fuseline.ir.rewrite import Rewriter
+from fuseline.ir.sizes import Size
+from fuseline.ir.values import Load, Op, Value
 
 SCRATCH_BYTES = 2 << 20  # GEMM_SCRATCH_BYTES
+MOST_TOUCHED = 3  # GEMM_MAX_TOUCHED
 
-_OUTER, _INNER = ("block.outer.begin", "block.outer.end"), ("block.inner.begin", "block.inner.end")
+_PANEL_ACCESS = {torch.bfloat16: "BF16_PANELS", torch.float16: "F16_PANELS"}
 
 
 def emit_matmul(
@@ -25,81 +34,135 @@ def emit_matmul(
 ) -> list[str]:
     """The functions of one phase. `driver` is the driver's address."""
     nest = as_matrices(nest, vector_bytes)
-    depth, moves = as_one("k", nest.inner)
-    nest = nest.rewritten(nest.outer, (depth,), moves)
-    *batch, row, column = nest.outer
-    element = ELEMENT_TYPES[nest.contracts[0].dtype]
-    sides = [(each.left, each.right) for each in nest.contracts]
+    packed = packed_axis(nest, vector_bytes)
+    k, moves = as_one("k", nest.inner)
+    flat = sides(nest.rewritten(nest.outer, (k,), moves))
+    is_flat = all(pieces(value, outer, k) for outer in flat if outer is not packed for value in flat[outer])
+    nest, depth = with_depth(nest, is_flat, may_reorder=packed is None)
+    return _Description(name, nest, depth, packed_axis(nest, vector_bytes), arguments, vector_bytes).emit(driver)
 
-    lines: list[str] = []
-    main = Writer(arguments)
-    operands: dict[tuple[Value, Axis], str] = {}
-    for operand in dict.fromkeys(each for pair in sides for each in zip(pair, (row, column), strict=True)):
-        value, outer = operand
-        operands[operand] = main.fresh("left" if outer is row else "right")
-        helper = f"{name}_{operands[operand]}"
-        if _lies_in_memory(value, outer, depth):
-            assert isinstance(value, Load)
-            strides = ", ".join(sizes.text(value.address.coefficient(axis)) for axis in (outer, depth))
-            lines += _locate(helper, element, value, nest, arguments)
-            main.line(f"const Operand<{element}> {operands[operand]}{{{helper}, {strides}, nullptr}};")
-        else:
-            fills = [_filling(value, batch, *axes) for axes in ((outer, depth), (depth, outer))]
-            fill = min(fills, key=lambda each: block_cost(each, vector_bytes))
-            lines += _fill(helper, element, fill, {outer: _OUTER, depth: _INNER}, arguments, vector_bytes)
-            strides = "0, 1" if fill is fills[0] else "1, 0"
-            main.line(f"const Operand<{element}> {operands[operand]}{{nullptr, {strides}, {helper}}};")
 
-    code = Writer(arguments)
-    for at in range(len(sides)):
-        code.line(
-            f"const {element}* product{at} = tiles[{at}] - block.outer.begin * pitch - block.inner.begin;"
+@dataclass
+class _Description:
+    name: str
+    nest: Nest
+    depth: Depth
+    packed: Axis | None  # the row or the column, if the operands along it lie in panels
+    arguments: Mapping[str, str]
+    vector_bytes: int
+    helpers: list[str] = field(default_factory=list)
+
+    @property
+    def element(self) -> str:
+        return ELEMENT_TYPES[self.nest.contracts[0].dtype]
+
+    def emit(self, driver: str) -> list[str]:
+        *batch, row, column = self.nest.outer
+        main = Writer(self.arguments)
+        names: dict[tuple[Value, Axis], str] = {}
+        for outer, values in sides(self.nest).items():
+            for value in dict.fromkeys(values):
+                name = names[value, outer] = main.fresh("left" if outer is row else "right")
+                main.line(f"const Operand<{self.element}> {name}{{{self._operand(name, value, outer)}}};")
+        products = (
+            f"{{&{names[each.left, row]}, &{names[each.right, column]}}}" for each in self.nest.contracts
         )
-    _block_loops(code, epilogue(nest), {row: _OUTER, column: _INNER}, vector_bytes)
-    parameters = (
-        f"const i64* args, const Team& team, const Block& block, const {element}* const* tiles, i64 pitch"
-    )
-    lines += code.function(f"static void {name}_epilogue({parameters})")
+        counts = (volume(batch), row.extent, column.extent, volume(self.depth.axes), self.depth.unit)
+        fields = [*map(sizes.text, counts), str(len(self.nest.contracts)), f"{{{', '.join(products)}}}"]
+        fields += [self._epilogue(), f"{{{', '.join(self._touched())}}}"]
+        main.line(f"const Gemm<{self.element}> gemm{{{', '.join(fields)}}};")
+        main.line(f"((GemmDriver<{self.element}>){driver})(gemm, args, team);")
+        return self.helpers + main.function(f"FL_EXPORT void {self.name}(const i64* args, const Team& team)")
 
-    extents = ", ".join(map(sizes.text, (volume(batch), row.extent, column.extent, depth.extent)))
-    products = ", ".join(f"{{&{operands[left, row]}, &{operands[right, column]}}}" for left, right in sides)
-    main.line(f"const Gemm<{element}> gemm{{{extents}, {len(sides)}, {{{products}}}, {name}_epilogue}};")
-    main.line(f"((GemmDriver<{element}>){driver})(gemm, args, team);")
-    return lines + main.function(f"FL_EXPORT void {name}(const i64* args, const Team& team)")
+    def _operand(self, name: str, value: Value, outer: Axis) -> str:
+        if outer is self.packed and (found := panels(value, outer, self.depth.axes, self.vector_bytes)):
+            source, width = found
+            place = self._place(name, source, outer, self.depth.axes, (volume(self.depth.axes), width))
+            return f"Access::{_PANEL_ACCESS.get(source.dtype, 'PANELS')}, {place}"
+        k, moves = as_one("k", self.depth.axes)
+        flat = Rewriter(moves).value(value)
+        if parts := pieces(flat, outer, k):
+            access, place = (
+                "STRIDED",
+                self._place(name, flat, outer, (k,), strides(parts[0].address, outer, k)),
+            )
+            if len(parts) == 1 and not parts[0].guard:
+                return f"Access::{access}, {place}"
+        else:
+            access, place = "COMPUTED", self._source(name, value, outer)
+        fill, code = (
+            Fill(value, self.nest.outer[:-2], outer, self.depth, self.vector_bytes),
+            Writer(self.arguments),
+        )
+        fill.emit(code)
+        parameters = f"const i64* args, const Block& block, {self.element}* to, i64 pitch"
+        self.helpers += code.function(f"static void {self.name}_fill_{name}({parameters})")
+        return f"Access::{access}, {place}, {self.name}_fill_{name}, {str(fill.is_along_k).lower()}"
 
+    def _source(self, name: str, value: Value, outer: Axis) -> str:
+        """The memory that a block of a computed operand comes from, if that is a block too."""
+        if (source := largest_load(value)) is None:
+            return "{}"
+        k, moves = as_one("k", [self.depth.counted, *in_memory_order(source, self.depth.within)])
+        return self._strided(name, source.buffer, substitute(source.address, moves), outer, k) or "{}"
 
-def _lies_in_memory(value: Value, *axes: Axis) -> bool:
-    if not isinstance(value, Load) or value.guard or value.operands:
-        return False
-    return all(value.address.atoms.count(axis) == (value.address.coefficient(axis) != 0) for axis in axes)
+    def _touched(self) -> list[str]:
+        """The memory that the epilogue streams through."""
+        row, column = self.nest.outer[-2:]
+        accesses: list[Load | Store] = [*self.nest.stores, *self.nest.loads]
+        distinct = dict.fromkeys((each.buffer, each.address) for each in accesses)
+        streams = [each for each in distinct if {row, column} <= each[1].axes]
+        places = (
+            self._strided(f"result_{at}", *each, row, column)
+            for at, each in enumerate(streams[:MOST_TOUCHED])
+        )
+        return list(filter(None, places))
 
+    def _strided(self, name: str, buffer: Buffer, address: Index, outer: Axis, inner: Axis) -> str | None:
+        steps = strides(address, outer, inner)
+        if not is_linear(address, outer, inner) or 1 not in steps:
+            return None
+        return self._place(name, Load(buffer.dtype, buffer, (address,), ()), outer, (inner,), steps)
 
-def _locate(name: str, element: str, operand: Load, nest: Nest, arguments: Mapping[str, str]) -> list[str]:
-    code = Writer(arguments)
-    declare_batch(code, "batch", nest.outer[:-2])
-    corner = substitute(operand.address, dict.fromkeys(nest.outer[-2:] + nest.inner, ZERO))
-    code.line(f"return {operand.buffer.name} + ({Expressions(code, None).index(corner)});")
-    return code.function(f"static const {element}* {name}(const i64* args, i64 batch)")
+    def _place(
+        self, name: str, value: Value, outer: Axis, inner: tuple[Axis, ...], steps: tuple[Size, ...]
+    ) -> str:
+        """For a load, or a choice among loads along `outer`."""
+        code = Writer(self.arguments)
+        declare_batch(code, "batch", self.nest.outer[:-2])
+        text = Expressions(code, None).index
+        ends = (sizes.symbol("outer.begin"), sizes.symbol("outer.end") - 1)
 
+        def all_hold(tests: tuple[Index, ...]) -> str:
+            at_ends = (substitute(test, {outer: ZERO + end}) for test in tests for end in ends)
+            return " && ".join(f"{text(each)} >= 0" for each in at_ends)
 
-def _filling(value: Value, batch: Sequence[Axis], slow: Axis, fast: Axis) -> Nest:
-    store = Store(block_buffer("to", value), slow.index * PITCH + fast.index, value, None)
-    return Nest((*batch, slow, fast), (), (), (store,))
+        def origin(value: Value) -> str:
+            if isinstance(value, Op):
+                (test,), then, otherwise = value.args[0].indices, *map(origin, value.args[1:])
+                return (
+                    f"({all_hold((test,))} ? {then} : {all_hold((test * -1 - 1,))} ? {otherwise} : nullptr)"
+                )
+            assert isinstance(value, Load)
+            corner = substitute(value.address, dict.fromkeys((outer, *inner), ZERO))
+            pointer = f"{value.buffer.name} + ({text(corner)})"
+            return f"({all_hold(value.guard)} ? {pointer} : nullptr)" if value.guard else pointer
 
+        code.line(f"return {origin(value)};")
+        function = f"{self.name}_locate_{name}"
+        self.helpers += code.function(
+            f"static const void* {function}(const i64* args, i64 batch, Range outer)"
+        )
+        return f"{{{function}, {', '.join(map(sizes.text, steps))}, {value.dtype.itemsize}}}"
 
-def _fill(
-    name: str,
-    element: str,
-    nest: Nest,
-    ranges: dict[Axis, tuple[str, str]],
-    arguments: Mapping[str, str],
-    vector_bytes: int,
-) -> list[str]:
-    code = Writer(arguments)
-    code.line(f"to -= {ranges[nest.outer[-2]][0]} * pitch + {ranges[nest.outer[-1]][0]};")
-    _block_loops(code, nest, ranges, vector_bytes)
-    return code.function(f"static void {name}(const i64* args, const Block& block, {element}* to, i64 pitch)")
-
-
-def _block_loops(code: Writer, nest: Nest, ranges: dict[Axis, tuple[str, str]], vector_bytes: int) -> None:
-    Loops(code, nest, choose_block_lanes(nest, vector_bytes)).as_block("block.batch", ranges)
+    def _epilogue(self) -> str:
+        code, nest = Writer(self.arguments), epilogue(self.nest)
+        for at in range(len(self.nest.contracts)):
+            code.line(f"const {self.element}* product{at} = tiles[{at}] - {OUTER[0]} * pitch - {INNER[0]};")
+        ranges = {nest.outer[-2]: OUTER, nest.outer[-1]: INNER}
+        Loops(code, nest, choose_block_lanes(nest, self.vector_bytes)).as_block("block.batch", ranges)
+        parameters = (
+            f"const i64* args, const Team& team, const Block& block, const {self.element}* const* tiles"
+        )
+        self.helpers += code.function(f"static void {self.name}_epilogue({parameters}, i64 pitch)")
+        return f"{self.name}_epilogue"

@@ -6,6 +6,7 @@ from itertools import product
 import torch
 
 from fuseline.codegen.cpp.lanes import choose_block_lanes, cost
+from fuseline.codegen.cpp.operands import panels
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, contiguous
 from fuseline.ir.index import Axis, Index, unravel, volume
@@ -25,14 +26,31 @@ def as_matrices(nest: Nest, vector_bytes: int) -> Nest:
     *batch, row, column = nest.outer
     lefts = frozenset().union(*(each.left.axes for each in nest.contracts))
     rights = frozenset().union(*(each.right.axes for each in nest.contracts))
-    rows = [axis for axis in batch if axis in lefts - rights] + [row]
-    columns = [axis for axis in batch if axis in rights - lefts] + [column]
+    packed = packed_axis(nest, vector_bytes)
+    rows = [axis for axis in batch if axis in lefts - rights and row is not packed] + [row]
+    columns = [axis for axis in batch if axis in rights - lefts and column is not packed] + [column]
     choices = []
     for row_start, column_start in product(range(len(rows)), range(len(columns))):
         joined = _joined(nest, rows[row_start:], columns[column_start:])
         choices.append(min(joined, _transposed(joined), key=lambda each: _epilogue_cost(each, vector_bytes)))
     limit = TOLERATED_COST * min(_epilogue_cost(each, vector_bytes) for each in choices)
     return next(each for each in choices if _epilogue_cost(each, vector_bytes) <= limit)
+
+
+def sides(nest: Nest) -> dict[Axis, list[Value]]:
+    """The operands that vary with the row, and those that vary with the column."""
+    row, column = nest.outer[-2:]
+    return {row: [each.left for each in nest.contracts], column: [each.right for each in nest.contracts]}
+
+
+def packed_axis(nest: Nest, vector_bytes: int) -> Axis | None:
+    """The row or the column, if all operands along it lie in panels of one kind."""
+    found = []
+    for outer, values in sides(nest).items():
+        layouts = (panels(value, outer, nest.inner, vector_bytes) for value in values)
+        kinds = {each and (each[0].dtype, each[1]) for each in layouts}
+        found += [outer] if len(kinds) == 1 and None not in kinds else []
+    return max(found, key=lambda axis: axis.extent, default=None)
 
 
 def as_one(name: str, axes: Sequence[Axis]) -> tuple[Axis, dict[Axis, Index]]:

@@ -1,7 +1,10 @@
 // The GEMM driver, built once for each element type, FL_ELEMENT. See gemm.h for its contract.
 //
-// One operand is cut into *panels*, a few vectors wide, of which a block stays in L2. The other is read as
-// *strands*, runs along k that are broadcast from where they lie while the next ones are prefetched.
+// One operand is cut into *panels*, a few vectors wide. The other is read as *strands*, runs along k that
+// are broadcast from where they lie. A task goes through the depth in steps, each of which prefetches the next.
+#ifndef KNOB
+#define KNOB(n, v) (v)
+#endif
 
 #include "gemm_copy.h"
 #include "gemm_plan.h"
@@ -12,179 +15,226 @@ namespace {
 FL_INLINE i64 size(Range range) { return range.end - range.begin; }
 FL_INLINE Range block_at(i64 begin, i64 block, i64 end) { return {begin, lesser(begin + block, end)}; }
 
-// One product's panels in the current step. The narrow one, if any, follows the full ones.
-struct Panels {
-  T *full, *narrow;
-  Matrix unpacked;  // by (k, p), if the first tile is to pack the full ones as it reads them
+Region region_of(const Place& place, const i64* args, const Block& block) {
+  auto* origin = place.locate && size(block.outer) > 0 ? (const char*)place.locate(args, block.batch, block.outer) : nullptr;
+  if (!origin) return {};
+  i64 bytes = place.element_bytes, outer = place.outer_stride * bytes, inner = place.inner_stride * bytes;
+  origin += block.outer.begin * outer + block.inner.begin * inner;
+  if (inner == bytes) return {origin, size(block.outer), size(block.inner) * bytes, outer};
+  return outer == bytes ? Region{origin, size(block.inner), size(block.outer) * bytes, inner} : Region{};
+}
+
+// One block of depth of one product of a task.
+struct Step {
+  i64 batch;  // negative past the last task
+  Range across, down, depth;
+  int product;
+  bool has_panels, has_strands;  // from an earlier task of this thread
 };
 
-// What one pass over the packed panels covers.
-struct Step { Range across, down, depth; };
-
-// One thread's work on one rectangle of one matrix of the batch.
-struct Task {
+struct Worker {
   const Plan& plan;
   const i64* args;
   const Team& team;
-  const i64 batch;
-  const Range width, height;  // of the panels' side and of the strands'
 
   const Gemm<T>& gemm = plan.gemm;
-  const bool deep = gemm.depth > plan.depth_block;  // sums must outlive a step
-  const i64 width_block = even_block(size(width), plan.width_limit, PANEL);
-  const i64 pitch = lesser(width_block, round_up(size(width), L)) | L;  // odd vectors spread over cache sets
-  const i64 height_block =
-      deep ? even_block(size(height), quotient(SUMS_SIZE, pitch * gemm.product_count), GROUP) : size(height);
-  const i64 sums_per_product = (deep ? height_block : GROUP) * pitch;
-  const i64 stage_pitch = plan.depth_block | L;
-  T *const packed = (T*)team.scratch, *const sums = packed + PANELS_SIZE;
-  T *const staged = sums + SUMS_SIZE, *const filled = staged + STAGE_SIZE;
+  const i64 pitch = plan.across.longest() | L;  // of the sums; odd vectors spread over cache sets
+  const i64 sums_per_product = (plan.down.longest() + TALLEST) * pitch;
+  const i64 stage_pitch = (round_up(plan.depth_block, L) + L) | L;
+  T *const sums = (T*)team.scratch, *const packed = sums + SUMS_SIZE;
+  T *const staged = packed + PANELS_SIZE, *const spare = staged + STAGE_SIZE;
 
-  Step now = step_at(width.begin, height.begin, 0), next;
-  Panels panels[GEMM_MAX_PRODUCTS];
-  const MicroKernel* narrow;
-  Lookahead lookaheads[GEMM_MAX_PRODUCTS];
+  TaskQueue queue{team, plan.tasks()};
+  Step now{-1}, next;
+  u64 held = 0;  // a bit for each panel that this thread has had, in this matrix of the batch
+  Matrix strands;
+  Lookahead lookahead;
 
-  Step step_at(i64 p, i64 s, i64 k) const {
-    return {block_at(p, width_block, width.end), block_at(s, height_block, height.end),
-            block_at(k, plan.depth_block, gemm.depth)};
-  }
-  Step following() const {
-    if (now.depth.end < gemm.depth) return step_at(now.across.begin, now.down.begin, now.depth.end);
-    if (now.down.end < height.end) return step_at(now.across.begin, now.down.end, 0);
-    return step_at(now.across.end, height.begin, 0);
-  }
+  Worker(const Plan& plan, const i64* args, const Team& team) : plan(plan), args(args), team(team) {}
 
-  // A block of an operand, indexed by (outer, k). A computed one lasts until the next is asked for.
-  Matrix block_of(const Operand<T>& operand, Range outer, Range depth) const {
-    if (operand.locate) {
-      Matrix whole{operand.locate(args, batch), operand.outer_stride, operand.k_stride};
-      return whole.from(outer.begin, depth.begin);
+  Step next_task() {
+    const i64 task = queue.take();
+    if (task < 0) return {-1};
+    const i64 row = quotient(task, plan.across.parts), batch = quotient(row, plan.down.parts);
+    Step step{batch, plan.across[task - row * plan.across.parts], plan.down[row - batch * plan.down.parts],
+              block_at(0, plan.depth_block, gemm.depth)};
+    step.has_strands = plan.holds_strands && batch == now.batch && step.down.begin == now.down.begin;
+    if (plan.holds_panels) {
+      u64 bit = u64(1) << quotient(step.across.begin, plan.panel_width);  // stands for its whole part
+      if (batch != now.batch) held = 0;
+      step.has_panels = held & bit, held |= bit;
     }
-    bool along_k = operand.k_stride == 1;
-    i64 stride = along_k ? stage_pitch : STAGE_WIDTH;
-    if (size(depth)) operand.fill(args, {batch, outer, depth}, filled, stride);
-    return along_k ? Matrix{filled, stride, 1} : Matrix{filled, 1, stride};
+    return step;
   }
 
-  // The same, contiguous along k and padded with zeros to a multiple of `unit`.
-  Matrix rows_of(const Operand<T>& operand, Range outer, i64 unit) const {
-    Matrix block = block_of(operand, outer, now.depth);
-    if (block.column_stride == 1 && (size(now.depth) & (unit - 1)) == 0) return block;
-    copy(block, size(outer), size(now.depth), staged, stage_pitch);
-    return {staged, stage_pitch, 1};
+  bool ends_task() const { return now.product + 1 == gemm.product_count && now.depth.end == gemm.depth; }
+
+  Step following() {
+    if (ends_task()) return next_task();
+    Step step = now;
+    if (++step.product == gemm.product_count)
+      step.product = 0, step.depth = block_at(now.depth.end, plan.depth_block, gemm.depth);
+    return step;
   }
 
-  Panels pack(const Operand<T>& operand, T*& free) const {
-    i64 count = size(now.across) / PANEL, depth = size(now.depth), spacing = PANEL * plan.depth_block;
-    Panels result{free, free + count * spacing, {}};
-    if (operand.locate && operand.outer_stride == 1) {
-      result.unpacked = block_of(operand, now.across, now.depth).transposed();
+  bool needs_strands(const Step& step) const {
+    return step.product == 0 || plan.strands.operands[step.product] != plan.strands.operands[step.product - 1];
+  }
+
+  Region panels_of(const Step& step) const {
+    const Place& place = plan.panels.operands[step.product]->place;
+    if (!plan.panels.packed) return region_of(place, args, {step.batch, step.across, step.depth});
+    i64 row_bytes = place.inner_stride * place.element_bytes;
+    return {packed_panel(step, step.across.begin), quotient_up(size(step.across), place.inner_stride),
+            size(step.depth) * row_bytes, place.outer_stride * row_bytes};
+  }
+
+  void look_ahead() {
+    lookahead.clear();
+    auto add_strands = [&](const Step& step, Range down) {
+      if (!step.has_strands && needs_strands(step))
+        lookahead.add(region_of(plan.strands.operands[step.product]->place, args, {step.batch, down, step.depth}));
+    };
+    if (plan.long_strands) add_strands(now, {now.down.begin + TALLEST, now.down.end});
+    if (next.batch >= 0) {
+      if (!next.has_panels && plan.panels.first_use[next.product] == next.product) lookahead.add(panels_of(next));
+      add_strands(next, plan.long_strands ? block_at(next.down.begin, TALLEST, next.down.end) : next.down);
+    }
+    if (now.product || !gemm.touched[0].locate || !KNOB(4, 1)) return;
+    Block result = plan.transposed ? Block{now.batch, now.across, now.down} : Block{now.batch, now.down, now.across};
+    const i64 first = result.outer.begin, rows = size(result.outer);  // each block of depth has its share
+    result.outer = {first + quotient(rows * now.depth.begin, plan.depth), first + quotient(rows * now.depth.end, plan.depth)};
+    for (const Place& place : gemm.touched) lookahead.add(region_of(place, args, result));
+  }
+
+  // This step's depth of an operand by (outer, k), if it can be read where it lies.
+  Matrix in_place(const Operand<T>& operand, Range outer) const {
+    const Place& place = operand.place;
+    auto* origin = operand.access == Access::STRIDED ? (const T*)place.locate(args, now.batch, outer) : nullptr;
+    if (!origin) return {};
+    return Matrix{origin, place.outer_stride, place.inner_stride}.from(outer.begin, now.depth.begin);
+  }
+
+  // The same, computed into `room` if need be.
+  Matrix block_of(const Operand<T>& operand, Range outer, T* room) const {
+    if (Matrix block = in_place(operand, outer); block.at) return block;
+    i64 stride = operand.fills_along_k ? stage_pitch : round_up(size(outer), L) | L;
+    if (size(now.depth)) operand.fill(args, {now.batch, outer, now.depth}, room, stride);
+    return operand.fills_along_k ? Matrix{room, stride, 1} : Matrix{room, 1, stride};
+  }
+
+  // The same, contiguous along k and padded with zeros to a multiple of `fold`.
+  Matrix rows_of(const Operand<T>& operand, Range outer, i64 fold, T* room) const {
+    bool is_whole = (size(now.depth) & (fold - 1)) == 0;
+    Matrix block = block_of(operand, outer, is_whole && operand.fills_along_k ? room : spare);
+    if (block.column_stride == 1 && is_whole) return block;
+    copy(block, size(outer), size(now.depth), room, stage_pitch);
+    return {room, stage_pitch, 1};
+  }
+
+  const char* packed_panel(const Step& step, i64 first) const {
+    const Place& place = plan.panels.operands[step.product]->place;
+    i64 inside = place.inner_stride > PANEL ? first % place.inner_stride : 0;
+    i64 at = (first - inside) * place.outer_stride + step.depth.begin * place.inner_stride + inside;
+    return (const char*)place.locate(args, step.batch, step.across) + at * place.element_bytes;
+  }
+
+  // Points the tile at a panel. Gives the micro-kernel that must be the first to read it, if there is one.
+  const MicroKernel* prepare(Range panel, const Family& family, Tile& tile) const {
+    const Operand<T>& operand = *plan.panels.operands[now.product];
+    const i64 width = family.vectors * L;
+    tile.keep = packed;
+    if (plan.panels.packed) {
+      tile.panel = packed_panel(now, panel.begin), tile.panel_stride = operand.place.inner_stride;
+      if (operand.access == Access::PANELS) return nullptr;
+      return &family.widening[operand.access == Access::F16_PANELS][size(now.down) <= 2];
+    }
+    const int first_use = plan.panels.first_use[now.product];
+    if (plan.holds_panels)
+      tile.keep += (plan.panels.slot[now.product] * plan.vectors * L + panel.begin) * round_up(plan.depth, L) +
+                   (now.depth.begin >> __builtin_ctz(family.fold)) * width;
+    tile.panel = tile.keep, tile.panel_stride = width;
+    if (plan.holds_panels && (now.has_panels || first_use < now.product)) return nullptr;
+
+    const i64 depth = size(now.depth);
+    if (family.fold > 1) {
+      Matrix rows = rows_of(operand, panel, L, spare + STAGE_SIZE / 2);
+      transpose_block(family.fold, rows.at, rows.row_stride, size(panel), depth, tile.keep, width);
+    } else if (operand.access == Access::COMPUTED && !operand.fills_along_k && size(panel) == width) {
+      if (depth) operand.fill(args, {now.batch, panel, now.depth}, tile.keep, width);
+    } else if (Matrix block = block_of(operand, panel, spare);
+               block.row_stride == 1 && size(panel) == width && family.keeping.run) {
+      tile.panel = block.at, tile.panel_stride = block.column_stride;
+      if (plan.holds_panels || size(now.down) > family.tall.height) return &family.keeping;
     } else {
-      for (i64 i = 0; i < count; ++i) {
-        Range range = block_at(now.across.begin + i * PANEL, PANEL, now.across.end);
-        copy(block_of(operand, range, now.depth).transposed(), depth, PANEL, free + i * spacing, PANEL);
-      }
+      copy(block.transposed(), depth, size(panel), tile.keep, width);
     }
-    free += count * spacing;
-    if (narrow) {
-      Range range{now.across.begin + count * PANEL, now.across.end};
-      i64 stride = narrow->vectors * L;
-      if (narrow->fold == 1) {
-        copy(block_of(operand, range, now.depth).transposed(), depth, size(range), free, stride);
-      } else {
-        Matrix rows = rows_of(operand, range, L);
-        transpose_block(narrow->fold, rows.at, rows.row_stride, size(range), depth, free, stride);
-      }
-      free += stride * (plan.depth_block >> __builtin_ctz(narrow->fold));
-    }
-    return result;
+    return nullptr;
   }
 
-  // How many prefetches one tile of strands makes, over all panels.
-  f32 prefetches(i64 strands) const {
-    f32 per_k = size(now.across) / PANEL * full_kernel(strands).prefetches_per_k;
-    return (per_k + (narrow ? narrow->prefetches_per_k : 0)) * size(now.depth);
+  // Half-precision panels are widened whole, padding and all.
+  const Family& family_of(i64 width) const {
+    return family_for(plan.panels.operands[0]->access > Access::PANELS ? plan.panel_width : width, plan.may_fold);
   }
 
-  void start_step() {
-    narrow = size(now.across) % PANEL ? &narrow_kernel(size(now.across) % PANEL) : nullptr;
-    T* free = packed;
-    for (int i = 0; i < gemm.product_count; ++i) {
-      const Operand<T>& operand = *plan.panels.operands[i];
-      panels[i] = plan.panels.first_use[i] < i ? panels[plan.panels.first_use[i]] : pack(operand, free);
-      // A single tile reads each row once, in order, which the hardware prefetches better than we do.
-      if (!plan.streamed || !size(next.across) || size(now.down) <= STRANDS) continue;
-      i64 tiles = (size(now.down) - 1) / STRANDS;
-      lookaheads[i].aim(block_of(operand, next.across, next.depth).transposed(), size(next.depth),
-                        size(next.across),
-                        tiles * prefetches(STRANDS) + prefetches(size(now.down) - tiles * STRANDS));
-    }
-  }
+  void multiply() {
+    const i64 panel_count = quotient_up(size(now.across), plan.panel_width), height = size(now.down);
+    const Family& last = family_of(size(now.across) - (panel_count - 1) * plan.panel_width);
+    const Family& full = panel_count > 1 ? family_of(plan.panel_width) : last;
+    if (needs_strands(now)) strands = rows_of(*plan.strands.operands[now.product], now.down, last.fold, staged);
 
-  // Aims at the tile of strands that begins at `strand`, or past the last one, at the next step's first.
-  void prefetch_strands(Lookahead& lookahead, Matrix whole, i64 strand) const {
-    const Step& step = strand < now.down.end ? now : next;
-    Range tile = block_at(strand < now.down.end ? strand : next.down.begin, STRANDS, step.down.end);
-    if (!size(step.across)) return;
-    Matrix block = whole.from(tile.begin, step.depth.begin);
-    lookahead.aim(block, size(tile), size(step.depth), prefetches(STRANDS));
-  }
+    const i64 tall_tiles = quotient(height + 1, full.tall.height), rest = height - tall_tiles * full.tall.height;
+    auto prefetches = [&](const MicroKernel& tall) {
+      f32 per_k = tall_tiles * tall.prefetches_per_k + (rest > 0 ? full.for_strands(rest, false).prefetches_per_k : 0);
+      return per_k * panel_count * size(now.depth);
+    };
+    const bool is_hungry = lookahead.bytes > KNOB(5, 100) * prefetches(full.tall);
+    lookahead.start(prefetches(is_hungry ? full.hungry : full.tall));
 
-  // Adds this step's depth to one product's sums for a group of strands.
-  void multiply(int product, Range group, T* tile_sums) {
-    const Operand<T>& operand = *plan.strands.operands[product];
-    const Panels& block = panels[product];
-    Lookahead& lookahead = lookaheads[product];
-    Matrix strands = rows_of(operand, group, narrow ? narrow->fold : 1), whole{};
-    bool large = gemm.batches * plan.strands.extent * gemm.depth > 4096;
-    if (large && !plan.streamed && operand.locate && operand.k_stride == 1) whole = block_of(operand, {}, {});
-    bool worth_packing = size(now.down) > 3 * STRANDS;
-    i64 count = size(now.across) / PANEL;
-    for (i64 s = group.begin; s < group.end; s += STRANDS, tile_sums += STRANDS * pitch) {
-      Tile tile{strands.from(s - group.begin, 0).at, strands.row_stride, lesser(STRANDS, group.end - s),
-                size(now.depth), pitch, now.depth.begin > 0, block.full};
-      if (whole.at) prefetch_strands(lookahead, whole, s + STRANDS);
-      bool unpacked = block.unpacked.at && (s == now.down.begin || !worth_packing);
-      auto run = full_kernel(tile.strand_count, unpacked && worth_packing).run;
-      for (i64 p = 0; p < count * PANEL; p += PANEL, tile.keep += PANEL * plan.depth_block) {
-        if (unpacked) run(tile, block.unpacked.at + p, block.unpacked.row_stride, tile_sums + p, lookahead);
-        else run(tile, tile.keep, PANEL, tile_sums + p, lookahead);
-      }
-      if (narrow) narrow->run(tile, block.narrow, narrow->vectors * L, tile_sums + count * PANEL, lookahead);
+    Tile tile;
+    tile.strand_stride = strands.row_stride, tile.depth = size(now.depth);
+    tile.pitch = pitch, tile.accumulate = now.depth.begin > 0;
+    for (i64 p = now.across.begin; p < now.across.end; p += plan.panel_width) {
+      const Range panel = block_at(p, plan.panel_width, now.across.end);
+      const Family& family = panel.end == now.across.end ? last : full;
+      const MicroKernel* first = prepare(panel, family, tile);
+      tile.strands = strands.at, tile.sums = sums + now.product * sums_per_product + (p - now.across.begin);
+      auto run = [&](const MicroKernel& kernel) FL_LAMBDA {
+        kernel.run(tile, lookahead);
+        tile.strand_count -= kernel.height;
+        tile.strands += kernel.height * tile.strand_stride, tile.sums += kernel.height * pitch;
+      };
+      tile.strand_count = height;
+      if (first) run(*first), tile.panel = tile.keep, tile.panel_stride = family.vectors * L;
+      while (tile.strand_count > 0) run(family.for_strands(tile.strand_count, is_hungry));
     }
   }
 
-  void finish(Range group, const T* group_sums) const {
+  void finish() const {
     const T* tiles[GEMM_MAX_PRODUCTS];
     if (!plan.transposed) {
-      for (int i = 0; i < gemm.product_count; ++i) tiles[i] = group_sums + i * sums_per_product;
-      return gemm.epilogue(args, team, {batch, group, now.across}, tiles, pitch);
+      for (int i = 0; i < gemm.product_count; ++i) tiles[i] = sums + i * sums_per_product;
+      return gemm.epilogue(args, team, {now.batch, now.down, now.across}, tiles, pitch);
     }
     constexpr i64 ROWS = 32;
+    const i64 columns = round_up(size(now.down), L) | L;
     for (i64 row = 0; row < size(now.across); row += ROWS) {
       Range rows = block_at(now.across.begin + row, ROWS, now.across.end);
       for (int i = 0; i < gemm.product_count; ++i) {
-        T* tile = staged + i * ROWS * GROUP;
-        const T* product_sums = group_sums + i * sums_per_product;
-        transpose_block(1, product_sums + row, pitch, size(group), size(rows), tile, GROUP);
+        T* tile = spare + i * ROWS * columns;
+        transpose_block(1, sums + i * sums_per_product + row, pitch, size(now.down), size(rows), tile, columns);
         tiles[i] = tile;
       }
-      gemm.epilogue(args, team, {batch, rows, group}, tiles, GROUP);
+      gemm.epilogue(args, team, {now.batch, rows, now.down}, tiles, columns);
     }
   }
 
   void run() {
-    for (; size(now.across); now = next) {
+    for (now = next_task(); now.batch >= 0; now = next) {
       next = following();
-      start_step();
-      for (i64 s = now.down.begin; s < now.down.end; s += GROUP) {
-        Range group = block_at(s, GROUP, now.down.end);
-        T* group_sums = sums + (deep ? (s - now.down.begin) * pitch : 0);
-        for (int i = 0; i < gemm.product_count; ++i)
-          multiply(i, group, group_sums + i * sums_per_product);
-        if (now.depth.end == gemm.depth) finish(group, group_sums);
-      }
+      look_ahead();
+      multiply();
+      if (ends_task()) finish();
     }
   }
 };
@@ -194,18 +244,12 @@ struct Task {
 FL_EXPORT void fuseline_driver(const Gemm<T>& gemm, const i64* args, const Team& team) {
   if (gemm.batches <= 0 || gemm.rows <= 0 || gemm.columns <= 0) return;
   Side left(gemm, true), right(gemm, false);
-  Plan by_rows(gemm, left, right, true), by_columns(gemm, right, left, false);
-  const Plan& plan = by_rows.cost() < by_columns.cost() ? by_rows : by_columns;
-  Grid grid = choose_grid(plan, team.count);
-  i64 parts = grid.panel_parts * grid.strand_parts;
-  Range tasks = part(gemm.batches * parts, 1, team.index, team.count);
-  for (i64 task = tasks.begin; task < tasks.end; ++task) {
-    i64 batch = quotient(task, parts), cell = task - batch * parts;
-    i64 column = quotient(cell, grid.strand_parts);
-    Range width = part(plan.panels.extent, PANEL, column, grid.panel_parts);
-    Range height = part(plan.strands.extent, L, cell - column * grid.strand_parts, grid.strand_parts);
-    if (size(width) > 0 && size(height) > 0) Task{plan, args, team, batch, width, height}.run();
-  }
+  Plan by_rows{gemm, left, right, true}, by_columns{gemm, right, left, false};
+  auto cost = [](const Plan& plan) { return plan.cost().total(plan); };
+  bool transposed = left.packed || (!right.packed && KNOB(6, cost(by_rows) < cost(by_columns)));
+  Plan& plan = transposed ? by_rows : by_columns;
+  plan.share_among(team.count);
+  Worker(plan, args, team).run();
 }
 
 }  // namespace fl::gemm

@@ -4,6 +4,17 @@
 
 namespace fl::gemm {
 
+// Element (i, j) is at[i * row_stride + j * column_stride].
+struct Matrix {
+  const T* at;
+  i64 row_stride, column_stride;
+
+  Matrix from(i64 i, i64 j) const {
+    return {at + i * row_stride + j * column_stride, row_stride, column_stride};
+  }
+  Matrix transposed() const { return {at, column_stride, row_stride}; }
+};
+
 // Alternates units of FOLD lanes from one half of two vectors.
 template <int FOLD, int HALF> struct InterleaveUnits {
   static constexpr int at(int i) { return Interleave<L / FOLD, HALF>::at(i / FOLD) * FOLD + i % FOLD; }

@@ -1,4 +1,4 @@
-// Decides how one GEMM runs: which operand becomes panels, the block sizes and the split between threads.
+// Decides how one GEMM runs: which operand becomes panels, the blocks of depth, and the tasks.
 #pragma once
 #include "gemm.h"
 #include "gemm_tile.h"
@@ -7,26 +7,20 @@ extern "C" long sysconf(int name) noexcept;
 
 namespace fl::gemm {
 
-constexpr i64 GROUP = 48;  // strands for each call of the epilogue: whole tiles and whole vectors
-
-// The parts of the scratch, in elements. A stage holds a group of strands or one panel.
-constexpr i64 MAX_DEPTH = 4096 / sizeof(T), STAGE_WIDTH = greater(GROUP, PANEL);
-constexpr i64 STAGE_SIZE = STAGE_WIDTH * (MAX_DEPTH + L), PANELS_SIZE = (1 << 20) / sizeof(T);
+// The parts of the scratch, in elements.
+constexpr i64 PANELS_SIZE = (640 << 10) / sizeof(T), STAGE_SIZE = (448 << 10) / sizeof(T);
 constexpr i64 SUMS_SIZE = GEMM_SCRATCH_BYTES / sizeof(T) - PANELS_SIZE - 2 * STAGE_SIZE;
+
+constexpr i64 SLICE_SIZE = (18 << 10) / sizeof(T);  // of a panel: it stays in L1 while the strands pass
+constexpr i64 GROUP = 48, MOST_STRANDS = 256;       // in a task; a group is whole tiles and whole vectors
+constexpr i64 STRAND_UNIT = 16, MOST_HELD_PANELS = 64;
 
 // Older x86 divides 64 bits three times slower than 32, which tiny products would notice.
 FL_INLINE i64 quotient(u64 a, u64 b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
 FL_INLINE i64 quotient_up(i64 a, i64 b) { return quotient(a + b - 1, b); }
 FL_INLINE i64 round_up(i64 a, i64 unit) { return ceil_div(a, unit) * unit; }
 
-// The size of the fewest equal blocks, in multiples of `unit`, that cover `extent` within `limit`.
-FL_INLINE i64 even_block(i64 extent, i64 limit, i64 unit) {
-  limit = greater(limit / unit, 1) * unit;
-  if (extent > limit) extent = quotient_up(extent, quotient_up(extent, limit));
-  return round_up(greater(extent, 1), unit);
-}
-
-// Half of L2: the panels stay in it while strands and sums pass through the rest.
+// Half of L2: what is used again may take so much, while everything else passes through the rest.
 inline i64 cached_elements() {
   static i64 known;
   if (i64 elements = __atomic_load_n(&known, __ATOMIC_RELAXED)) return elements;
@@ -37,100 +31,135 @@ inline i64 cached_elements() {
   return bytes / 2 / sizeof(T);
 }
 
+// An extent in parts of nearly equal length, cut at multiples of a unit.
+struct Partition {
+  i64 extent, unit, units, parts;
+
+  Partition(i64 extent, i64 unit, i64 longest) : extent(extent), unit(unit), units(quotient_up(extent, unit)) {
+    parts = quotient_up(units, greater(quotient(longest, unit), 1));
+  }
+  i64 longest() const { return quotient_up(units, parts) * unit; }
+  Range operator[](i64 index) const {
+    if (parts == 1) return {0, extent};
+    return {quotient(units * index, parts) * unit, lesser(quotient(units * (index + 1), parts) * unit, extent)};
+  }
+};
+
 // The left or the right operands of all products.
 struct Side {
   const Operand<T>* operands[GEMM_MAX_PRODUCTS];
   int first_use[GEMM_MAX_PRODUCTS];  // the first product with the same operand
+  int slot[GEMM_MAX_PRODUCTS];       // the operand's number among the distinct ones
   i64 extent, distinct = 0;
-  bool in_memory = true, along_k = true, along_outer = true;  // the last two: contiguous that way
+  bool computed = false, along_k = true, along_outer = true;  // the last two: contiguous that way
+  bool packed;
 
   Side(const Gemm<T>& gemm, bool left) : extent(left ? gemm.rows : gemm.columns) {
     for (int i = 0; i < gemm.product_count; ++i) {
       const Operand<T>& operand = *(operands[i] = left ? gemm.products[i].left : gemm.products[i].right);
       for (first_use[i] = 0; operands[first_use[i]] != &operand;) ++first_use[i];
-      distinct += first_use[i] == i;
-      in_memory &= operand.locate != nullptr;
-      along_k &= operand.k_stride == 1;
-      along_outer &= operand.locate ? operand.outer_stride == 1 : operand.k_stride != 1;
+      slot[i] = first_use[i] == i ? distinct++ : slot[first_use[i]];
+      bool is_computed = operand.access == Access::COMPUTED;
+      computed |= is_computed;
+      along_k &= is_computed ? operand.fills_along_k : operand.place.inner_stride == 1;
+      along_outer &= is_computed ? !operand.fills_along_k : operand.place.outer_stride == 1;
     }
+    packed = operands[0]->access >= Access::PANELS;
   }
 };
 
-// Everything that fixes the order of summation. It must not depend on the team.
+// A task is one part of `across` by one part of `down`, in one matrix of the batch.
 struct Plan {
   const Gemm<T>& gemm;
   const Side &panels, &strands;
-  bool transposed;  // the panels are the result's rows
-  bool streamed;    // each panel is used so briefly that panels are prefetched, not strands
-  i64 depth_block, width_limit;
+  const bool transposed;  // the panels are the result's rows
 
-  Plan(const Gemm<T>& gemm, const Side& panels, const Side& strands, bool transposed)
-      : gemm(gemm), panels(panels), strands(strands), transposed(transposed) {
-    i64 cached = quotient(cached_elements(), panels.distinct), depth_limit;
-    streamed = panels.in_memory && panels.along_outer && strands.extent <= 256 &&
-               panels.extent * gemm.depth > cached / 4;
-    if (streamed) {  // small, shallow blocks: long rows for memory, and room for the next block
-      cached /= strands.extent <= 32 ? 4 : 8;
-      depth_limit = lesser(round_up(strands.extent, 16), 64);
-    } else {  // strands that have to be copied are spread over more panels
-      i64 wanted_width = strands.in_memory && strands.along_k ? 128 : 512;
-      depth_limit = lesser(quotient(cached, lesser(round_up(panels.extent, L), wanted_width)), MAX_DEPTH);
-    }
-    depth_block = even_block(gemm.depth, depth_limit, 16);
-    i64 fitting = quotient(cached, depth_block);
-    if (fitting < 2 * PANEL) fitting += PANEL / 2;  // a second panel is worth some crowding
-    width_limit = lesser(fitting, quotient(SUMS_SIZE / GROUP, gemm.product_count) - L);
-    width_limit = greater(width_limit / PANEL, 1) * PANEL;
+  const i64 cached = cached_elements(), vectors = ceil_div(panels.extent, L), depth = greater(gemm.depth, 1);
+  const bool strands_in_place = !strands.computed && strands.along_k;
+  // All panels stay in L2 for one task after another, so that a thread packs each once.
+  const bool holds_panels = strands.extent >= lesser(panels.extent, MOST_STRANDS + 1) &&
+                            vectors * L * round_up(depth, L) * panels.distinct <= cached &&
+                            vectors <= MOST_HELD_PANELS * lesser(VECTORS, 3);
+  // Or else the strands do, if enough of them fit.
+  const i64 fitting_strands = quotient(cached * 7 / 8, depth * strands.distinct);
+  const bool holds_strands =
+      !holds_panels && strands_in_place && fitting_strands >= lesser(strands.extent, KNOB(3, 128));
+  // Where one operand comes from memory to meet little of the other, it is read a few long rows at a time.
+  const bool long_strands = strands_in_place && !panels.packed && panels.extent <= KNOB(0, 64);
+  const bool long_panel_rows = !holds_panels && !panels.packed && !panels.computed && panels.along_outer;
+
+  // These fix the order of summation, so they must not depend on the team.
+  const i64 panel_width = panels.packed                      ? lesser(panels.operands[0]->place.inner_stride, PANEL)
+                          : VECTORS == 4 && vectors % 3 == 0 ? 3 * L
+                                                             : PANEL;
+  const i64 depth_block = Partition(depth, gemm.depth_unit, deepest_block()).longest();
+  const bool may_fold = !panels.packed && (depth_block % L == 0 || depth_block >= depth);
+
+  Partition down{strands.extent, STRAND_UNIT, tallest_task()}, across{panels.extent, panel_width, widest_task()};
+
+  i64 tasks() const { return gemm.batches * across.parts * down.parts; }
+
+  i64 deepest_block() const {
+    if (long_strands) return GEMM_MAX_DEPTH_UNIT;
+    i64 slice = quotient(SLICE_SIZE, panel_width);
+    if (long_panel_rows) return lesser(slice, round_up(strands.extent, 16));
+    if (!strands_in_place) slice *= KNOB(1, 2);
+    if (!panels.packed && !panels.along_outer) slice = greater(slice, KNOB(2, 128));
+    return lesser(slice, GEMM_MAX_DEPTH_UNIT);
   }
 
-  // Roughly the cycles, for each k, of `width` of the panels by `height` strands.
-  f32 cost(i64 width, i64 height) const {
-    f32 vectors = width / PANEL * VECTORS, shuffles = transposed ? 4 * ceil_div(width, L) : 0;
-    if (width % PANEL) {
-      const MicroKernel& narrow = narrow_kernel(width % PANEL);
-      vectors += f32(narrow.vectors) / narrow.fold, shuffles += narrow.fold > 1 ? 3 * VECTORS : 0;
-    }
-    f32 tile_ends = 6 * vectors / depth_block;  // sums go through memory after each block of depth
-    f32 per_strand = vectors / 2 + tile_ends + shuffles / greater(gemm.depth, 1);
-    f32 arithmetic = per_strand * round_up(height, 2) * gemm.product_count;
-    f32 packing = vectors * panels.distinct * ((panels.along_outer ? 6 : 24) + (panels.in_memory ? 0 : 8));
-    f32 passes = width > width_limit ? quotient_up(width, width_limit) : 1;
-    f32 strand_reads = passes * height * strands.distinct;
-    f32 staging = strand_reads / L * ((strands.along_k ? 1 : 24) + (strands.in_memory ? 0 : 8));
-    f32 memory = strands.extent * gemm.depth > cached_elements() / 2 ? strand_reads * sizeof(T) / 2 : 0;
-    return arithmetic + packing + staging + (memory > arithmetic ? (memory - arithmetic) / 4 : 0);
+  i64 tallest_task() const {
+    i64 height = holds_strands ? lesser(round_up(fitting_strands, STRAND_UNIT), MOST_STRANDS) : MOST_STRANDS;
+    if (holds_panels) height = GROUP * lesser(1 + quotient(2048, vectors * L * depth), 4);
+    return lesser(height, quotient(STAGE_SIZE, depth_block + 3 * L) - 2 * L);
   }
-  f32 cost() const { return cost(panels.extent, strands.extent); }
+
+  i64 widest_task() const {
+    i64 width = quotient(cached * 3 / 8, (down.longest() + TALLEST) * gemm.product_count);  // of the sums
+    if (long_panel_rows) return lesser(width, quotient(cached / 4, depth_block));
+    return holds_strands ? lesser(width, 64) : width;
+  }
+
+  // Roughly the instructions for each k of one matrix.
+  struct Cost {
+    f32 once, each_part_down, each_part_across;
+    f32 total(const Plan& plan) const {
+      return once + each_part_down * plan.down.parts + each_part_across * plan.across.parts;
+    }
+  };
+
+  Cost cost() const {
+    const i64 full_panels = across.units - 1;
+    const Family& last = family_for(panels.extent - full_panels * panel_width, may_fold);
+    f32 used = full_panels * panel_width / L + f32(last.vectors) / last.fold;
+    f32 per_sum = 1.45f + 3.0f / depth_block + (transposed ? 8.0f / depth : 0);
+    f32 arithmetic = per_sum * used * round_up(strands.extent, 2) * gemm.product_count;
+    f32 per_vector = panels.packed ? 6 : (panels.along_outer ? 4 : 12) + (panels.computed ? 8 : 0);
+    f32 packing = panels.distinct * (per_vector * used + (last.fold > 1 && panels.along_outer ? 12 : 0));
+    per_vector = holds_strands ? 1 : (strands.along_k ? 4 : 12) + (strands.computed ? 8 : 0);
+    f32 staging = strands.distinct * per_vector * strands.extent / L;
+    return holds_panels ? Cost{arithmetic + packing, used, staging} : Cost{arithmetic, packing, staging};
+  }
+
+  // Cuts the tasks smaller, as far as a better balance is worth the work that they then repeat.
+  void share_among(i64 threads) {
+    const i64 plenty = 8 * threads;
+    if (threads == 1 || tasks() >= plenty) return;
+    const Cost work = cost();
+    auto time = [&] {  // the last thread ends late by a part of a task
+      f32 largest = f32(quotient_up(across.units, across.parts) * quotient_up(down.units, down.parts));
+      f32 earlier = f32(quotient_up(tasks(), threads) - 1) / (across.parts * down.parts);
+      return work.total(*this) * (earlier + 1.4f * largest / (across.units * down.units));
+    };
+    Partition best_across = across, best_down = down;
+    for (f32 best = time(); tasks() < plenty && across.parts * down.parts < across.units * down.units;) {
+      bool is_cheaper = work.each_part_across * across.parts < work.each_part_down * down.parts;
+      Partition& cut = across.parts < across.units && (is_cheaper || down.parts == down.units) ? across : down;
+      cut.parts = lesser(cut.parts + 1 + cut.parts / 8, cut.units);
+      if (f32 now = time(); now < best) best = now, best_across = across, best_down = down;
+    }
+    across = best_across, down = best_down;
+  }
 };
-
-// Part `index` of `count` of an extent, cut at multiples of `unit`.
-FL_INLINE Range part(i64 extent, i64 unit, i64 index, i64 count) {
-  if (count == 1) return {0, extent};
-  i64 units = ceil_div(extent, unit);
-  return {quotient(units * index, count) * unit, lesser(quotient(units * (index + 1), count) * unit, extent)};
-}
-
-// How each matrix of the batch is cut into tasks. Panels are never cut, so the narrow one keeps its kernel.
-struct Grid { i64 panel_parts, strand_parts; };
-
-inline Grid choose_grid(const Plan& plan, i64 threads) {
-  Grid best{1, 1};
-  if (threads == 1) return best;
-  f32 best_cost = __builtin_inff();
-  auto consider = [&](i64 panel_parts, i64 strand_parts) {
-    i64 width = lesser(round_up(quotient_up(plan.panels.extent, panel_parts), PANEL), plan.panels.extent);
-    i64 height = lesser(round_up(quotient_up(plan.strands.extent, strand_parts), L), plan.strands.extent);
-    i64 tasks_each = quotient_up(plan.gemm.batches * panel_parts * strand_parts, threads);
-    f32 cost = tasks_each * plan.cost(width, height);
-    if (cost < best_cost) best_cost = cost, best = {panel_parts, strand_parts};
-  };
-  auto consider_factors = [&](u32 parts) {
-    for (u32 factor = 1; factor * factor <= parts; ++factor)
-      if (parts % factor == 0) consider(factor, parts / factor), consider(parts / factor, factor);
-  };
-  if (plan.gemm.batches > 1) consider_factors(greater(quotient(threads, plan.gemm.batches), 1));
-  consider_factors(threads);
-  return best;
-}
 
 }  // namespace fl::gemm

@@ -1,50 +1,25 @@
 // The micro-kernels of the GEMM driver: each keeps one tile of sums in registers over a block of depth.
 #pragma once
-#include "vec.h"
+#include "elements.h"
+#include "gemm_lookahead.h"
 
 namespace fl::gemm {
 
 using T = FL_ELEMENT;
-constexpr int L = VECTOR_BYTES / sizeof(T), CACHE_LINE = 64;
+constexpr int L = VECTOR_BYTES / sizeof(T);
 using V = Vec<T, L>;
 
-// A full tile is STRANDS by VECTORS. Of all tiles that fit, it needs the fewest loads for each FMA.
-constexpr int STRANDS = 6, VECTORS = VECTOR_REGISTERS / 8, PANEL = VECTORS * L;
-
-// Element (i, j) is at[i * row_stride + j * column_stride].
-struct Matrix {
-  const T* at;
-  i64 row_stride, column_stride;
-
-  Matrix from(i64 i, i64 j) const {
-    return {at + i * row_stride + j * column_stride, row_stride, column_stride};
-  }
-  Matrix transposed() const { return {at, column_stride, row_stride}; }
-};
-
-// Walks over rows that are needed next. The micro-kernels prefetch them at an even pace, since a burst of
-// misses would take all the fill buffers and starve the FMAs.
-struct Lookahead {
-  const char *at = (const char*)this, *row_end = at + 1;
-  i64 pace = 0, rows = 0, row_bytes = 0, stride = 0;
-
-  void aim(Matrix block, i64 row_count, i64 columns, f32 prefetches) {
-    i64 misalignment = u64(block.at) % CACHE_LINE;
-    rows = row_count, row_bytes = columns * sizeof(T) + misalignment, stride = block.row_stride * sizeof(T);
-    at = (const char*)block.at - misalignment, row_end = at + row_bytes;
-    pace = f32(rows * row_bytes) / (prefetches + 1) * 1.08f + 1;  // finishing a little early
-  }
-  FL_INLINE const char* next_row() {
-    if (--rows > 0) return (row_end += stride) - row_bytes;
-    pace = 0, row_end = (const char*)this + 1;
-    return (const char*)this;
-  }
-};
+// The widest tile is 6 strands by VECTORS. Of all tiles that fit, it needs the fewest loads for each FMA.
+constexpr int VECTORS = VECTOR_REGISTERS / 8, PANEL = VECTORS * L, TALLEST = 8;
 
 // sums[s * pitch + p] becomes, or grows by, the sum over k of strands[s * strand_stride + k] * panel(p, k).
 struct Tile {
   const T* strands;
-  i64 strand_stride, strand_count, depth, pitch;
+  i64 strand_stride, strand_count, depth;
+  const void* panel;
+  i64 panel_stride;
+  T* sums;
+  i64 pitch;
   bool accumulate;
   T* keep;  // for a kernel that packs the panel as it reads it
 };
@@ -83,82 +58,118 @@ template <int FOLD, int COUNT> FL_INLINE void unfold(V* vectors) {
 // Hides a loop counter's value, or the compiler trades it for more counters than there are registers.
 template <class Counter> FL_INLINE void pin(Counter& counter) { asm("" : "+r"(counter)); }
 
-// Longer loops fall out of the micro-op cache beside a busy sibling thread, and GCC spills in them.
-constexpr int unroll(int fold) { return fold <= VECTORS / 2 ? 2 : 1; }
-
-// In each turn of the loop: enough for the strands of a full tile, or for most of the panel of a low one.
-constexpr int prefetches(int height, int fold) {
-  int elements = height < STRANDS ? 2 * PANEL / height : STRANDS * fold;
-  return ceil_div(unroll(fold) * elements * sizeof(T), CACHE_LINE);
+// Keeps a vector in its register, or the compiler may load it again for each use.
+FL_INLINE void pin_vector([[maybe_unused]] V& vector) {
+#if defined(__AVX2__)
+  asm("" : "+v"(vector));
+#endif
 }
+
+// Longer loops fall out of the micro-op cache beside a busy sibling thread, and GCC spills in them.
+constexpr int unroll(int fold) { return fold > 2 ? 1 : fold == 1 ? 8 / VECTORS : 2; }
 
 // A narrow panel fills its vectors with FOLD values of k for each p, so that it too gets a whole tile of
 // independent sums: panel(p, k) is panel[k / FOLD * stride + p * FOLD + k % FOLD]. With FOLD = 1 these are
 // outer products, with FOLD = L dot products. The depth is rounded up to a multiple of FOLD.
-template <int HEIGHT, int WIDTH, int FOLD, bool KEEP>
-void multiply_tile(const Tile& tile, const T* panel, i64 stride, T* sums, Lookahead& lookahead) {
-  constexpr int UNROLL = unroll(FOLD), PREFETCHES = prefetches(HEIGHT, FOLD);
+// With a type for Kept, the panel has elements of that type, and is packed on the way.
+template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Kept>
+void multiply_tile(const Tile& tile, Lookahead& lookahead) {
+  constexpr int UNROLL = unroll(FOLD);
+  constexpr bool KEEPS = !same<Kept, void>;
   V sum[HEIGHT][WIDTH];
   const T* strand_ends[HEIGHT];
+  auto* panel = (const Either<KEEPS, Kept, T>*)tile.panel;
   T* keep = tile.keep;
-  i64 k = -tile.depth & -FOLD;  // counts up to zero
+  i64 stride = tile.panel_stride, k = -tile.depth & -FOLD;  // counts up to zero
+  const T* strand_end = tile.strands - k;
   FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
-    strand_ends[s] = tile.strands + lesser(s, tile.strand_count - 1) * tile.strand_stride - k;
+    strand_ends[s] = strand_end;
+    if (s + 1 < tile.strand_count) strand_end += tile.strand_stride;
     FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = V{};
   }
   auto advance = [&](i64 at) FL_LAMBDA {
     V across[WIDTH];
-    FL_UNROLL for (int p = 0; p < WIDTH; ++p) across[p] = read<L>(panel + p * L);
+    FL_UNROLL for (int p = 0; p < WIDTH; ++p) pin_vector(across[p] = unpack<L>(panel + p * L));
     FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
       V factor = repeat<FOLD>(strand_ends[s] + at);
       FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = fma(across[p], factor, sum[s][p]);
     }
-    FL_UNROLL for (int p = 0; p < (KEEP ? WIDTH : 0); ++p, keep += L) write(keep, across[p]);
-    panel += stride;
-    if constexpr (UNROLL > 1) pin(panel);
+    FL_UNROLL for (int p = 0; p < (KEEPS ? WIDTH : 0); ++p, keep += L) write(keep, across[p]);
+    pin(panel += stride);
   };
-  if (UNROLL > 1 && k & FOLD) advance(k), k += FOLD;
+  if constexpr (UNROLL > 1)
+    for (; k & (UNROLL * FOLD - 1); pin(k += FOLD)) advance(k);
   const char *ahead = lookahead.at, *row_end = lookahead.row_end;
   for (i64 pace = lookahead.pace; k; k += UNROLL * FOLD) {
     pin(k);
-    FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, ahead += pace) __builtin_prefetch(ahead, 0, 2);
-    if (__builtin_expect(ahead >= row_end, 0))
+    FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, pin(ahead += pace)) __builtin_prefetch(ahead, 0, 2);
+    if (PREFETCHES && __builtin_expect(ahead >= row_end, 0))
       ahead = lookahead.next_row(), row_end = lookahead.row_end, pace = lookahead.pace;
     FL_UNROLL for (int i = 0; i < UNROLL; ++i) advance(k + i * FOLD);
   }
   lookahead.at = ahead;
+  constexpr int RESULTS = (WIDTH + FOLD - 1) / FOLD;
+  T* sums = tile.sums;
   i64 pitch = tile.pitch;
-  bool accumulate = tile.accumulate;
-  FL_UNROLL for (int s = 0; s < HEIGHT; ++s, sums += pitch) {
-    unfold<FOLD, WIDTH>(sum[s]);
-    FL_UNROLL for (int p = 0; p < (WIDTH + FOLD - 1) / FOLD; ++p)
-      write(sums + p * L, accumulate ? sum[s][p] + read<L>(sums + p * L) : sum[s][p]);
-  }
+  FL_UNROLL for (int s = 0; s < HEIGHT; ++s) unfold<FOLD, WIDTH>(sum[s]);
+  if (tile.accumulate)
+    FL_UNROLL for (int s = 0; s < HEIGHT; ++s)
+      FL_UNROLL for (int p = 0; p < RESULTS; ++p) sum[s][p] += read<L>(sums + s * pitch + p * L);
+  FL_UNROLL for (int s = 0; s < HEIGHT; ++s, sums += pitch)
+    FL_UNROLL for (int p = 0; p < RESULTS; ++p) write(sums + p * L, sum[s][p]);
 }
 
 struct MicroKernel {
-  void (*run)(const Tile&, const T* panel, i64 stride, T* sums, Lookahead&);
-  int vectors, fold;
+  void (*run)(const Tile&, Lookahead&);
+  int height;
   f32 prefetches_per_k;
 };
 
-template <int HEIGHT, int WIDTH, int FOLD, bool KEEP = false>
-constexpr MicroKernel MICRO_KERNEL{multiply_tile<HEIGHT, WIDTH, FOLD, KEEP>, WIDTH, FOLD,
-                                   f32(prefetches(HEIGHT, FOLD)) / (unroll(FOLD) * FOLD)};
+template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Kept = void>
+constexpr MicroKernel MICRO_KERNEL{multiply_tile<HEIGHT, WIDTH, FOLD, PREFETCHES, Kept>, HEIGHT,
+                                   f32(PREFETCHES) / (unroll(FOLD) * FOLD)};
 
-FL_INLINE const MicroKernel& full_kernel(i64 strands, bool keep = false) {
-  if (keep) return MICRO_KERNEL<STRANDS, VECTORS, 1, true>;
-  if (strands > 4) return MICRO_KERNEL<STRANDS, VECTORS, 1>;
-  return strands > 2 ? MICRO_KERNEL<4, VECTORS, 1> : MICRO_KERNEL<2, VECTORS, 1>;
+// The micro-kernels for one shape of panel.
+struct Family {
+  int vectors, fold;
+  MicroKernel tall, hungry, middle, low;  // `hungry` is as tall, and prefetches faster
+  MicroKernel keeping, widening[2][2];    // the last by bfloat16 or float16, then by tall or low
+
+  const MicroKernel& for_strands(i64 count, bool is_hungry) const {
+    return count >= tall.height - 1 ? (is_hungry ? hungry : tall) : count > 2 ? middle : low;
+  }
+};
+
+template <int WIDTH, int FOLD> constexpr Family family() {
+  constexpr int HEIGHT = FOLD > 1 || WIDTH == VECTORS ? 6 : TALLEST;
+  if constexpr (FOLD > 1) {  // so few rows that the strands are all there is to prefetch
+    constexpr int LINES = ceil_div(HEIGHT * unroll(FOLD) * FOLD * sizeof(T), CACHE_LINE);
+    constexpr MicroKernel ONLY = MICRO_KERNEL<HEIGHT, WIDTH, FOLD, LINES>;
+    return {WIDTH, FOLD, ONLY, ONLY, ONLY, ONLY};
+  } else if constexpr (2 * WIDTH <= VECTORS) {
+    constexpr MicroKernel TALL = MICRO_KERNEL<HEIGHT, WIDTH, 1, 1>, LOW = MICRO_KERNEL<4, WIDTH, 1, 2>;
+    return {WIDTH, 1, TALL, TALL, LOW, LOW};
+  } else {
+    Family result{WIDTH, 1, MICRO_KERNEL<HEIGHT, WIDTH, 1, 1>, MICRO_KERNEL<HEIGHT, WIDTH, 1, 3>,
+                  MICRO_KERNEL<4, WIDTH, 1, 3>, MICRO_KERNEL<2, WIDTH, 1, 4>, MICRO_KERNEL<HEIGHT, WIDTH, 1, 1, T>};
+    if constexpr (same<T, f32>) {
+      result.widening[0][0] = MICRO_KERNEL<HEIGHT, WIDTH, 1, 1, bf16>;
+      result.widening[0][1] = MICRO_KERNEL<2, WIDTH, 1, 3, bf16>;
+      result.widening[1][0] = MICRO_KERNEL<HEIGHT, WIDTH, 1, 1, f16>;
+      result.widening[1][1] = MICRO_KERNEL<2, WIDTH, 1, 3, f16>;
+    }
+    return result;
+  }
 }
+template <int WIDTH, int FOLD> constexpr Family FAMILY = family<WIDTH, FOLD>();
 
-// The kernel for a panel narrower than PANEL: folded as far as it fits, then as few vectors as hold it.
-template <int WIDTH = VECTORS, int FOLD = 1> FL_INLINE const MicroKernel& narrow_kernel(i64 width) {
+// For a panel of this width: folded as far as it fits, if it may be, then as few vectors as hold it.
+template <int WIDTH = VECTORS, int FOLD = 1> FL_INLINE const Family& family_for(i64 width, bool may_fold) {
   if constexpr (FOLD < L && WIDTH == VECTORS)
-    if (2 * FOLD * width <= PANEL) return narrow_kernel<VECTORS, 2 * FOLD>(width);
-  if constexpr (WIDTH - 1 > (FOLD < L ? VECTORS / 2 : 0))
-    if (FOLD * width <= (WIDTH - 1) * L) return narrow_kernel<WIDTH - 1, FOLD>(width);
-  return MICRO_KERNEL<STRANDS, WIDTH, FOLD>;
+    if (may_fold && 2 * FOLD * width <= PANEL) return family_for<VECTORS, 2 * FOLD>(width, true);
+  if constexpr (WIDTH - 1 > (FOLD == 1 || FOLD == L ? 0 : VECTORS / 2))
+    if (FOLD * width <= (WIDTH - 1) * L) return family_for<WIDTH - 1, FOLD>(width, false);
+  return FAMILY<WIDTH, FOLD>;
 }
 
 }  // namespace fl::gemm

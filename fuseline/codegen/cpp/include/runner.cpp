@@ -6,9 +6,10 @@ using namespace fl;
 
 extern "C" {
 void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-void GOMP_barrier();
 int omp_get_thread_num();
 int omp_get_num_threads();
+int sched_yield() noexcept;
+int usleep(unsigned microseconds);
 }
 
 namespace {
@@ -26,13 +27,31 @@ struct Frame {
 
 struct Run {
   const Frame& frame;
+  Counter* taken;  // for each thread in even phases, then in odd ones
   i32 faults;
+  Counter arrivals;
 };
+
+// OpenMP's barrier makes a system call each time, which costs as much as a small kernel.
+void wait_for(Counter& arrivals, i64 wanted) {
+  constexpr i64 SPINS = 512, YIELDS = 2048;
+  __atomic_fetch_add(&arrivals.value, 1, __ATOMIC_RELEASE);
+  for (i64 turn = 0; __atomic_load_n(&arrivals.value, __ATOMIC_ACQUIRE) < wanted; ++turn) {
+    if (turn >= SPINS + YIELDS) usleep(20);
+    else if (turn >= SPINS) sched_yield();
+#if defined(__x86_64__)
+    else __builtin_ia32_pause();
+#endif
+  }
+}
 
 void run_phases(Run& run, i64 index, i64 count) {
   const Frame& frame = run.frame;
-  const Team team{index, count, frame.scratch + index * frame.scratch_bytes, &run.faults};
-  for (const i64* phase = frame.phases; *phase;) {
+  Team team{index, count, frame.scratch + index * frame.scratch_bytes, &run.faults};
+  const i64* phase = frame.phases;
+  for (i64 number = 0; *phase; ++number) {
+    team.taken = run.taken + number % 2 * count;
+    run.taken[(number + 1) % 2 * count + index].value = 0;
     const i64 arguments = phase[2];
     i64 args[arguments + 1];
     for (i64 at = 0; at < arguments; ++at) args[at] = frame.slots[phase[3 + at]];
@@ -41,7 +60,7 @@ void run_phases(Run& run, i64 index, i64 count) {
     if (!__atomic_load_n(&run.faults, __ATOMIC_RELAXED))
       ((void (*)(const i64*, const Team&))*phase)(args, team);
     phase += 3 + arguments;
-    if (count > 1 && *phase) GOMP_barrier();
+    if (count > 1 && *phase) wait_for(run.arrivals, (number + 1) * count);
   }
 }
 
@@ -49,7 +68,9 @@ void run_phases(Run& run, i64 index, i64 count) {
 
 // Returns the bits of Fault.
 FL_EXPORT i32 fuseline_run(const Frame& frame) {
-  Run run{frame, 0};
+  Counter taken[2 * frame.threads];
+  for (i64 at = 0; at < frame.threads; ++at) taken[at].value = 0;
+  Run run{frame, taken};
   auto in_team = [](void* run) { run_phases(*(Run*)run, omp_get_thread_num(), omp_get_num_threads()); };
   if (frame.threads == 1) run_phases(run, 0, 1);
   else GOMP_parallel(in_team, &run, frame.threads, 0);

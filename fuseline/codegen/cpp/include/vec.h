@@ -38,6 +38,9 @@ constexpr int VECTOR_BYTES = 16, VECTOR_REGISTERS = 16;
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
+template <bool FIRST, class A, class B> struct EitherOf { using type = A; };
+template <class A, class B> struct EitherOf<false, A, B> { using type = B; };
+template <bool FIRST, class A, class B> using Either = typename EitherOf<FIRST, A, B>::type;
 
 template <class T, int L> struct VecOf { typedef T type __attribute__((vector_size(sizeof(T) * L))); };
 template <class T> struct VecOf<T, 1> { using type = T; };

@@ -1,0 +1,223 @@
+"""The function that computes a block of a matmul's operand, for the driver to read (see include/gemm.h).
+
+A depth of several axes is cut into *units*. Whole units are filled by nested loops, which need no division.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from fuseline.codegen.cpp.expressions import Expressions
+from fuseline.codegen.cpp.lanes import Lanes, choose_block_lanes
+from fuseline.codegen.cpp.loops import Loops, declare_batch
+from fuseline.codegen.cpp.matrices import PITCH, as_one, block_buffer, block_cost
+from fuseline.codegen.cpp.operands import is_linear, largest_load
+from fuseline.codegen.cpp.writer import Writer
+from fuseline.ir import sizes
+from fuseline.ir.index import ZERO, Axis, Index, as_index, row_major, substitute, volume
+from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.rewrite import Rewriter, at, walk
+from fuseline.ir.values import IndexValue, Load, Value, const, load
+
+FLAT_UNIT = 16  # whole vectors of any type
+LONGEST_RUN, LONGEST_UNIT, LONGEST_INTERLEAVED = 64, 1024, 288  # the second is GEMM_MAX_DEPTH_UNIT
+
+Range = tuple[str, str]
+OUTER: Range = ("block.outer.begin", "block.outer.end")
+INNER: Range = ("block.inner.begin", "block.inner.end")
+
+
+@dataclass(frozen=True)
+class Depth:
+    """The order of summation: by `counted`, which numbers the units, then by the axes `within` one."""
+
+    counted: Axis
+    within: tuple[Axis, ...]  # none for a flat depth, which `counted` runs through
+
+    @property
+    def unit(self) -> int:
+        return volume(self.within) if self.within else FLAT_UNIT
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (self.counted, *self.within)
+
+    @property
+    def position(self) -> Index:
+        return row_major((axis.index for axis in self.axes), (axis.extent for axis in self.axes))
+
+
+def with_depth(nest: Nest, is_flat: bool, may_reorder: bool) -> tuple[Nest, Depth]:
+    """The nest over the axes of a Depth."""
+    axes = [axis for axis in nest.inner if axis.extent != 1]
+    counted, within, moves = list(nest.inner), [], {}
+    if not is_flat and len(axes) > 1 and isinstance(axes[-1].extent, int):
+        *taps, last = axes
+        operands = (largest_load(each) for product in nest.contracts for each in product.operands)
+        # A filter that lies with its taps innermost is contiguous only over all taps of some channels.
+        is_interleaved = (
+            may_reorder
+            and sizes.at_most(volume(taps) * min(last.extent, FLAT_UNIT), LONGEST_UNIT)
+            and any(each is not None and each.address.coefficient(taps[-1]) == 1 for each in operands)
+        )
+        longest = max(FLAT_UNIT, LONGEST_INTERLEAVED // volume(taps)) if is_interleaved else LONGEST_RUN
+        low = Axis("run", _run_length(last.extent, longest))
+        high = Axis("runs", last.extent // low.extent)
+        moves = {last: high.index * low.extent + low.index}
+        counted, within = ([high], [*taps, low]) if is_interleaved else ([*taps, high], [low])
+        while high.extent == 1 and counted and sizes.at_most(volume([counted[-1], *within]), 4 * LONGEST_RUN):
+            within.insert(0, counted.pop())
+        within = [axis for axis in within if axis.extent != 1]
+    whole, joins = as_one("unit" if within else "k", counted)
+    depth = Depth(whole, tuple(within))
+    moves = {axis: substitute(moves.get(axis, axis.index), joins) for axis in nest.inner}
+    return nest.rewritten(nest.outer, depth.axes, moves), depth
+
+
+def _run_length(extent: int, longest: int) -> int:
+    divisors = [length for length in range(1, longest + 1) if extent % length == 0]
+    return max(divisors, key=lambda length: (length % FLAT_UNIT == 0, length))
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """Loops, outermost first, around one store."""
+
+    loops: tuple[Axis, ...]
+    address: Index
+    value: Value
+    useful: float = 1  # the share of the lanes that are not padding
+
+    @cached_property
+    def nest(self) -> Nest:
+        store = Store(block_buffer("to", self.value), self.address, self.value, None)
+        return Nest(self.loops[-2:], (), (), (store,))
+
+
+@dataclass(frozen=True)
+class Fill:
+    value: Value
+    batch: tuple[Axis, ...]
+    outer: Axis
+    depth: Depth
+    vector_bytes: int
+
+    @cached_property
+    def is_along_k(self) -> bool:
+        along_k = self._cheapest(self._along_k(self._interior))
+        return self._cost(along_k) <= self._cost(self._cheapest(self._along_outer()))
+
+    def emit(self, code: Writer) -> None:
+        slow, fast = (OUTER, INNER) if self.is_along_k else (INNER, OUTER)
+        code.line(f"to -= {slow[0]} * pitch + {fast[0]};")
+        declare_batch(code, "block.batch", self.batch)
+        if not self.is_along_k:
+            return self._loops(code, self._cheapest(self._along_outer()))
+        interior = self._cheapest(self._along_k(self._interior))
+        if not self._tests:
+            return self._loops(code, interior)
+        known = (*self.batch, self.outer, self.depth.counted)
+        with self._loop(code, self.outer), self._loop(code, self.depth.counted):
+            least = (Expressions(code, None).index(self._least(each)) for each in self._tests)
+            with code.block(f"if ({' && '.join(f'{each} >= 0' for each in least)})", known):
+                self._loops(code, interior, opened=2)
+            with code.block("else", known):
+                self._loops(code, next(self._along_k(self.value)), opened=2)
+
+    @cached_property
+    def _tests(self) -> list[Index]:
+        """The bounds of a padded image. Most windows lie inside all of them, and are plain copies."""
+        values = walk([self.value] if self.depth.within else [])
+        tests = (each.index for each in values if isinstance(each, IndexValue) and each.dtype == torch.bool)
+        return [
+            each
+            for each in tests
+            if self.outer in each.axes
+            and is_linear(each, *self.depth.within)
+            and all(isinstance(each.coefficient(axis), int) for axis in self.depth.within)
+        ]
+
+    def _least(self, test: Index) -> Index:
+        ends = {
+            axis: as_index(axis.extent - 1) if test.coefficient(axis) < 0 else ZERO
+            for axis in self.depth.within
+        }
+        return substitute(test, ends)
+
+    @cached_property
+    def _interior(self) -> Value:
+        def unguarded(old: Load) -> Value:
+            kept = [each for each in old.guard if each not in self._tests or not old.address.axes]
+            return load(old.buffer, old.position, kept)
+
+        held: dict[Value, Value] = {
+            IndexValue(torch.bool, each): const(True, torch.bool) for each in self._tests
+        }
+        return Rewriter(replace_load=unguarded, done=held).value(self.value)
+
+    def _along_k(self, value: Value) -> Iterator[_Copy]:
+        """With lanes along the last axis of the depth, then along the last two as one, and so on."""
+        depth, address = self.depth, self.outer.index * PITCH + self.depth.position
+        if not depth.within:
+            yield _Copy((self.outer, depth.counted), address, value)
+        for first in reversed(range(len(depth.within))):
+            run, moves = as_one("joined", depth.within[first:])
+            # Whole vectors are stored, and the next run overwrites the excess.
+            lanes = self.vector_bytes // value.dtype.itemsize
+            padded = Axis("along", sizes.rounded_up_quotient(run.extent, lanes) * lanes)
+            inside = as_index(run.extent - 1) - padded.index
+            yield _Copy(
+                (self.outer, depth.counted, *depth.within[:first], padded),
+                substitute(substitute(address, moves), {run: padded.index}),
+                at(Rewriter(moves).value(value), [run], [padded.index], [inside]),
+                run.extent / padded.extent,
+            )
+
+    def _along_outer(self) -> Iterator[_Copy]:
+        """With the depth's own loops, then with one through a unit as it lies, which tiles can transpose."""
+        depth, address = self.depth, self.depth.position * PITCH + self.outer.index
+        yield _Copy((*depth.axes, self.outer), address, self.value)
+        if len(depth.within) > 1:
+            run, moves = as_one("joined", in_memory_order(self.value, depth.within))
+            value = Rewriter(moves).value(self.value)
+            yield _Copy((depth.counted, run, self.outer), substitute(address, moves), value)
+
+    def _cheapest(self, copies: Iterable[_Copy]) -> _Copy:
+        return min(copies, key=self._cost)
+
+    def _cost(self, copy: _Copy) -> float:
+        return block_cost(copy.nest, self.vector_bytes) / copy.useful
+
+    def _range(self, axis: Axis) -> Range:
+        if axis is self.depth.counted and self.depth.within:
+            return f"{INNER[0]} / {self.depth.unit}", f"{INNER[1]} / {self.depth.unit}"
+        return (
+            OUTER if axis is self.outer else INNER if axis is self.depth.counted else ("0", str(axis.extent))
+        )
+
+    def _loop(self, code: Writer, axis: Axis) -> AbstractContextManager[None]:
+        begin, end = self._range(axis)
+        return code.block(
+            f"for (i64 {axis.name} = {begin}, end = {end}; {axis.name} < end; ++{axis.name})", [axis]
+        )
+
+    def _loops(self, code: Writer, copy: _Copy, opened: int = 0) -> None:
+        """The loops of a copy, apart from the first few, which are open already."""
+        lanes = choose_block_lanes(copy.nest, self.vector_bytes)
+        own = (
+            [lanes.axis] if lanes.tiled is None or len(copy.loops) - opened < 2 else [lanes.tiled, lanes.axis]
+        )
+        with ExitStack() as loops:
+            for axis in copy.loops[opened : -len(own)]:
+                loops.enter_context(self._loop(code, axis))
+            nest = Nest(tuple(own), (), (), copy.nest.stores)
+            lanes = Lanes(lanes.axis, lanes.count, *own[:-1])
+            Loops(code, nest, lanes).as_block("block.batch", {axis: self._range(axis) for axis in own})
+
+
+def in_memory_order(value: Value, axes: Sequence[Axis]) -> list[Axis]:
+    source = largest_load(value)
+    return sorted(axes, key=lambda axis: -sizes.estimate(source.address.coefficient(axis)) if source else 0)

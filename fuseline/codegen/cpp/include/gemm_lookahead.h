@@ -1,0 +1,52 @@
+// The memory that a GEMM needs next. The micro-kernels prefetch it at an even pace, since a burst of misses
+// would take all the fill buffers and starve the FMAs.
+#pragma once
+#include "vec.h"
+
+namespace fl::gemm {
+
+constexpr int CACHE_LINE = 64;
+
+// Rows of memory, in bytes.
+struct Region {
+  const char* row;
+  i64 rows, row_bytes, stride;
+};
+
+struct Lookahead {
+  static constexpr int MOST_REGIONS = 6;
+
+  const char *at, *row_end;
+  i64 pace, bytes;
+  Region *current, *end, regions[MOST_REGIONS];
+
+  void clear() { end = regions, bytes = 0; }
+
+  void add(Region region) {
+    if (!region.row || region.rows <= 0) return;
+    if (region.stride <= region.row_bytes && region.stride >= 0)
+      region.row_bytes += (region.rows - 1) * region.stride, region.rows = 1;
+    i64 misalignment = u64(region.row) % CACHE_LINE;
+    region.row -= misalignment, region.row_bytes = (region.row_bytes + misalignment + CACHE_LINE - 1) & -CACHE_LINE;
+    bytes += region.rows * region.row_bytes;
+    *end++ = region;
+  }
+
+  // Spreads the regions over so many prefetches. Where those are too few, the hardware fills the gaps.
+  void start(f32 prefetches) {
+    pace = greater(f32(bytes) / (prefetches + 1) + 1, CACHE_LINE);
+    current = regions;
+    at = current == end ? rest() : begin_row();
+  }
+
+  FL_INLINE const char* next_row() {
+    if (--current->rows > 0) current->row += current->stride;
+    else if (++current == end) return rest();
+    return begin_row();
+  }
+
+  FL_INLINE const char* begin_row() { return row_end = current->row + current->row_bytes, current->row; }
+  FL_INLINE const char* rest() { return pace = 0, row_end = (const char*)this + 1, (const char*)this; }
+};
+
+}  // namespace fl::gemm

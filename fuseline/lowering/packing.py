@@ -1,0 +1,94 @@
+"""Lays each frozen operand of a contraction out in the panels that the CPU's matmul driver streams.
+
+The layout follows from the weight's shape alone, so graphs for any number of rows share one copy.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from fuseline.ir.buffers import contiguous
+from fuseline.ir.index import Axis, as_index, make_axes
+from fuseline.ir.rewrite import at, loads
+from fuseline.ir.stages import Define, Graph, Stage, is_fixed
+from fuseline.ir.values import Contract, Op, Value, at_least_zero, cast, load, where
+
+
+def pack_weights(graph: Graph, vector_bytes: int) -> Graph:
+    stages: list[Stage] = []
+    packed: dict[tuple[Value, tuple[Axis, ...]], Define] = {}  # a weight may serve several layers
+    for stage in graph.stages:
+        if isinstance(stage, Define) and (weight := _weight_of(stage, graph, vector_bytes)) is not None:
+            stage, panels = _with_panels(stage, *weight, vector_bytes, packed)
+            stages += panels
+        stages.append(stage)
+    return replace(graph, stages=tuple(stages))
+
+
+def _weight_of(stage: Define, graph: Graph, vector_bytes: int) -> tuple[Value, Axis] | None:
+    """The operand that is worth packing, and its row or column axis."""
+    product = stage.value
+    if type(product) is not Contract or stage.name in graph.fixed or stage.buffer.device.type != "cpu":
+        return None
+    for value, outer in ((product.right, stage.axes[-1]), (product.left, stage.axes[-2])):
+        axes = [axis for axis in (outer, *product.over) if axis.extent != 1]
+        # For a few columns the driver does better than to pad them to a vector.
+        if is_fixed(value, graph.fixed, axes) and value.axes.issuperset(axes) and loads([value]):
+            return (value, outer) if 2 * outer.extent * value.dtype.itemsize > vector_bytes else None
+    return None
+
+
+def _with_panels(
+    stage: Define,
+    weight: Value,
+    outer: Axis,
+    vector_bytes: int,
+    packed: dict[tuple[Value, tuple[Axis, ...]], Define],
+) -> tuple[Define, list[Define]]:
+    """The stage reading from panels, and the stage that makes them unless there is one already."""
+    product = stage.value
+    assert isinstance(product, Contract)
+    dtype = _stored_type(weight)
+    width = _panel_width(outer.extent, weight.dtype, dtype, vector_bytes)
+    batch = [axis for axis in stage.axes[:-2] if axis in weight.axes]
+    shape = [*(axis.extent for axis in batch), -(-outer.extent // width)]
+    shape += [*(axis.extent for axis in product.over), width]
+    own = make_axes("i", shape)
+    panel, lane = own[len(batch)], own[-1]
+    column = panel.index * width + lane.index
+    inside = as_index(outer.extent - 1) - column
+    position = [column if axis is panel else axis.index for axis in own[:-1]]
+    element = at(weight, [*batch, outer, *product.over], position, [inside])
+    element = cast(where(at_least_zero(inside), element, 0), dtype)
+
+    buffer = contiguous(f"{stage.name}_panels", dtype, shape, stage.buffer.device)
+    panels = packed.setdefault((element, own), Define(buffer, own, element, stage.origins))
+    position = [*(axis.index for axis in batch), outer.index // width]
+    position += [*(axis.index for axis in product.over), outer.index % width]
+    operand = cast(load(panels.buffer, position), weight.dtype)
+    sides = (product.left, operand) if outer is stage.axes[-1] else (operand, product.right)
+    reader = replace(stage, value=Contract(product.dtype, product.over, *sides))
+    return reader, [panels] if panels.buffer is buffer else []
+
+
+def _stored_type(weight: Value) -> torch.dtype:
+    """Half precision, if every element is a widened half."""
+    pending, sources = [weight], set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Op) and value.name == "where":
+            pending += value.args[1:]
+        else:
+            is_cast = isinstance(value, Op) and value.name == "cast"
+            sources.add(value.operands[0].dtype if is_cast else value.dtype)
+    is_half = weight.dtype == torch.float32 and sources in ({torch.bfloat16}, {torch.float16})
+    return sources.pop() if is_half else weight.dtype
+
+
+def _panel_width(columns: int, dtype: torch.dtype, stored: torch.dtype, vector_bytes: int) -> int:
+    """With AVX-512, tiles of three vectors are as fast as those of four, and make finer tasks."""
+    lanes = vector_bytes // dtype.itemsize
+    vectors, widest = -(-columns // lanes), 2 if vector_bytes == 32 else 4
+    if vector_bytes == 64 and vectors % 3 == 0:
+        return 3 * lanes
+    return (vectors if vectors <= 2 and stored == dtype else widest) * lanes

@@ -1,0 +1,130 @@
+"""The CPU's matmul driver: packed weights, operands that are filled, and the sharing of tasks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, sample
+from torch import nn
+
+import fuseline
+
+
+class Weighted(nn.Module):
+    """`fn(*inputs, *weights)`, with the weights as parameters."""
+
+    def __init__(self, fn, *weights):
+        super().__init__()
+        self.fn, self.weights = fn, nn.ParameterList(weights)
+
+    def forward(self, *inputs):
+        return self.fn(*inputs, *self.weights)
+
+
+def scaled(*shape, dtype=torch.float32):
+    return (sample(*shape) / sample(*shape)[0].numel() ** 0.5).to(dtype)
+
+
+def channels_last(*shape):
+    return sample(*shape).contiguous(memory_format=torch.channels_last)
+
+
+def check_frozen(fn, weights, *calls, **options):
+    """Gives the source of each kernel."""
+    model = Weighted(fn, *weights).eval()
+    fast = fuseline.compile(model, freeze=True, strict=True, **options)
+    with torch.no_grad():
+        for inputs in calls:
+            assert_same(fast(*inputs), model(*inputs))
+        return [kernel.source for kernel in fuseline.explain(fast, *calls[0]).kernels]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "columns", "access"),
+    [
+        (torch.float32, 144, "PANELS"),
+        (torch.float32, 203, "PANELS"),
+        (torch.float64, 70, "PANELS"),
+        (torch.bfloat16, 203, "BF16_PANELS"),
+        (torch.float16, 24, "F16_PANELS"),
+    ],
+)
+def test_packed_weights_serve_any_number_of_rows(dtype, columns, access):
+    calls = [(sample(rows, 333, dtype=dtype),) for rows in (13, 2, 3, 7, 49, 300)]
+    (source,) = check_frozen(F.linear, [scaled(columns, 333, dtype=dtype)], *calls, dynamic=True)
+    assert f"Access::{access}" in source
+
+
+def test_a_weight_is_packed_on_either_side_and_in_batches():
+    weights = scaled(70, 40), scaled(3, 40, 50) * 7
+    sources = check_frozen(lambda x, y, a, b: (a @ x, y @ b), weights, (sample(40, 21), sample(3, 1, 40)))
+    assert ["Access::PANELS" in each for each in sources] == [True, True]
+
+
+def test_packed_siblings_are_one_kernel():
+    def gated(x, gate, up):
+        return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+    (source,) = check_frozen(gated, [scaled(100, 150), scaled(100, 150)], (sample(9, 150),))
+    assert source.count("Access::PANELS") == 2
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_joined_weights_are_read_where_they_lie(check, transposed):
+    def product(x, *pieces):
+        return x @ (torch.cat(pieces, 1) if transposed else torch.cat(pieces).t())
+
+    pieces = [scaled(rows, 90) for rows in ((100, 100, 100) if transposed else (150, 5, 70))]
+    pieces = [each.t().contiguous() if transposed else each for each in pieces]
+    report = check(product, sample(7, 90), *pieces, more=[(sample(290, 90), *pieces)], kernels=1)
+    assert "Access::COMPUTED" not in report.kernels[0].source
+
+
+CONVOLUTIONS = {
+    "stem": ((2, 3, 23, 19), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "deep": ((1, 160, 7, 9), (70, 160, 3, 3), {"stride": 2, "padding": 1}),
+    "prime_channels": ((2, 67, 6, 5), (33, 67, 3, 2), {"padding": (2, 1), "dilation": (2, 1)}),
+    "strided_points": ((2, 24, 21, 21), (16, 24, 1, 1), {"stride": 2}),
+    "grouped": ((2, 40, 9, 9), (36, 20, 5, 5), {"padding": 2, "groups": 2}),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_windows_are_filled(check, name):
+    shape, filters, settings = CONVOLUTIONS[name]
+    x, weight = channels_last(*shape), scaled(*filters)
+    check(lambda x, w: F.conv2d(x, w, **settings), x, weight)
+    sources = check_frozen(lambda x, w: F.conv2d(x, w, **settings), [weight], (x,))
+    assert any("Access::PANELS" in each for each in sources)
+
+
+def test_results_do_not_depend_on_who_takes_a_task():
+    fast = fuseline.compile(lambda x, w: (x @ w.t(), w @ x[:5].t()), strict=True)
+    inputs, before, results = (sample(300, 700), sample(200, 700)), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 7):
+            torch.set_num_threads(threads)
+            results.append(fast(*inputs))
+    finally:
+        torch.set_num_threads(before)
+    assert_same(results[1:], results[:1] * 2, exact=True)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_random_shapes(dtype, flips, is_computed):
+    def products(a, b, c):
+        a, b, c = (each.relu() if is_computed else each for each in (a, b, c))
+        return a @ b, a @ c
+
+    def operand(rows, columns, is_flipped):
+        return sample(columns, rows, dtype=dtype).t() if is_flipped else sample(rows, columns, dtype=dtype)
+
+    fast = fuseline.compile(products, strict=True, dynamic=True)
+    for at in range(60):
+        rows, depth, columns = (2 ** (1 + torch.rand(3) * torch.tensor([9, 11, 9]))).int().tolist()
+        rows, depth, columns = (rows, depth, columns) if at else (5, 7, 11)
+        inputs = [operand(rows, depth, flips[0]) / depth**0.5]
+        inputs += [operand(depth, columns, flips[1]) for _ in range(2)]
+        assert_same(fast(*inputs), products(*inputs))
