@@ -26,6 +26,7 @@ from fuseline.lowering.hoisting import Hoisted, hoist
 from fuseline.lowering.inlining import inline, prune
 from fuseline.lowering.layout import choose_layouts
 from fuseline.lowering.operands import store_as_read
+from fuseline.lowering.packing import pack_weights
 from fuseline.lowering.projections import join_projections
 from fuseline.lowering.scheduling import schedule
 from fuseline.lowering.updates import update_in_place
@@ -70,6 +71,8 @@ def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None
     stages = copy_across_grain(store_as_read(stages, disabled_fusions))
     if target != "triton":
         stages = use_winograd(stages)
+        vector_bytes, _ = toolchain.INSTRUCTION_SETS[toolchain.instruction_set()]
+        stages = prune(pack_weights(stages, vector_bytes))
     return stages
 
 
