@@ -19,7 +19,7 @@ from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Value, load
 from fuseline.ir.winograd import filters_of, image_of, unwidened
 
-_SCRATCH_BYTES, _STEP_BYTES, _DEPTH = 768 << 10, 288 << 10, 64  # as in winograd.h
+_SCRATCH_BYTES, _STEP_BYTES, _DEPTH = 768 << 10, 256 << 10, 64  # as in winograd.h
 
 _PITCH = sizes.symbol("pitch", positive=True)
 _BLOCK = contiguous("block", torch.float32, [_PITCH], torch.device("cpu"))

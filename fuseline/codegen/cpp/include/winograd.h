@@ -1,6 +1,6 @@
 // The interface between a generated kernel and the Winograd drivers, for 3 by 3 filters of stride 1:
-//   result[y][x][target] = sum over i, j, source of image[y + i][x + j][source] * filter[target][source][i][j]
-// The image includes its padding. The kernel computes the rows of the operands, and takes those of the result.
+//   result[y][x][target] = sum of image[y + i][x + j][source] * filter[target][source][i][j]
+// The image includes its padding. The kernel computes the operands, and takes the result, row by row.
 #pragma once
 #include "team.h"
 
@@ -8,7 +8,7 @@ namespace fl::winograd {
 
 constexpr i64 BLOCK = 16;  // targets; filters come in whole blocks
 // Of Team::scratch: so much, and more for each step of 64 sources.
-constexpr i64 SCRATCH_BYTES = 768 << 10, STEP_BYTES = 288 << 10;
+constexpr i64 SCRATCH_BYTES = 768 << 10, STEP_BYTES = 256 << 10;
 
 // The size of the result, and the channels in each group.
 struct Shape { i64 samples, groups, height, width, sources, targets; };
@@ -34,8 +34,8 @@ struct Convolution : Shape {
   Filters filters;
 };
 
-// For winograd_gradient.cpp: the gradient of the filters, from that of the result. The epilogue gets a row for
-// each group, with (source, tap) as its pixels; or if `by_tap`, for each group and tap, with the sources.
+// For winograd_gradient.cpp: the filters' gradient, from the result's. The epilogue gets a row for each
+// group, with (source, tap) as its pixels; or if `by_tap`, for each group and tap, with the sources.
 struct Gradient : Shape {
   Fill image;
   Epilogue epilogue;

@@ -1,46 +1,36 @@
-// What both Winograd drivers share: cutting an image into tiles, and the micro-kernel for each of their points.
+// What both Winograd drivers share: cutting an image into tiles, and the micro-kernel for each of the points.
 #pragma once
 #include "winograd.h"
 #include "winograd_transforms.h"
 
 namespace fl::winograd {
 
-#ifndef P_DEPTH
-#define P_DEPTH 64
-#endif
-#ifndef P_TILES
-#define P_TILES 28
-#endif
-#ifndef P_VECTORS
-#define P_VECTORS (VECTOR_REGISTERS / 8)
-#endif
-#ifndef P_HEIGHT
-#define P_HEIGHT 6
-#endif
-#ifndef P_STRIP
-#define P_STRIP 3
-#endif
 constexpr int CACHE_LINE = 64;
-constexpr int HEIGHT = P_HEIGHT, VECTORS = P_VECTORS, PANEL = VECTORS * L;  // the sums in registers
-constexpr int DEPTH = P_DEPTH, MOST_TILES = P_TILES;  // sources and tiles in one step
-constexpr int STRIP = P_STRIP;  // neighbouring tiles, whose rows the kernel handles together
+// The sums that a micro-kernel keeps in registers: HEIGHT rows of a panel of targets.
+constexpr int VECTORS = L == 4 && VECTOR_REGISTERS == 32 ? 4 : 2, PANEL = VECTORS * L;
+constexpr int HEIGHT = VECTOR_REGISTERS * 3 / 4 / VECTORS;
+constexpr int DEPTH = 64, MOST_TILES = 28;  // sources and tiles in one step
+constexpr int STRIP = 3;                    // neighbouring tiles, whose rows the kernel handles together
 
 // The matrices at one point. The odd line spreads the points over the sets of the cache.
-// The last rows are spare: a micro-kernel may overhang.
-constexpr int TILE_ROWS = MOST_TILES + 2;
-struct Images { f32 at[TILE_ROWS][DEPTH]; char odd[CACHE_LINE]; };
+struct Images { f32 at[MOST_TILES][DEPTH]; char odd[CACHE_LINE]; };
 template <int ROWS> struct Panel { V at[ROWS][VECTORS]; char odd[CACHE_LINE]; };
 
 using Patch = f32[SIDE][STRIP * TILE + TAPS - 1][DEPTH];
 struct Strip { i64 sample, y, x, tiles; };
 
 FL_INLINE i64 size(Range range) { return range.end - range.begin; }
+FL_INLINE i64 round_up(i64 count, i64 unit) { return ceil_div(count, unit) * unit; }
 FL_INLINE Range block_at(i64 begin, i64 block, i64 end) { return {begin, lesser(begin + block, end)}; }
 FL_INLINE Range part(i64 count, i64 at, i64 parts) { return {count * at / parts, count * (at + 1) / parts}; }
+FL_INLINE auto is_not_finite(V x) { return x - x != 0; }
+
 FL_INLINE i64 count_tiles(const Shape& shape) {
   return shape.samples * ceil_div(shape.height, TILE) * ceil_div(shape.width, TILE);
 }
-FL_INLINE auto is_not_finite(V x) { return x - x != 0; }
+
+// Spare rows and lanes are computed too. What other kernels left there may be denormal, which is slow.
+template <class Spare> FL_INLINE void clear(Spare& spare) { __builtin_memset(&spare, 0, sizeof spare); }
 
 // One group of a convolution, as one thread sees it.
 struct Tiling {
@@ -49,6 +39,10 @@ struct Tiling {
   const Team& team;
   const i64 group;
   Patch& patch;
+
+  FL_INLINE i64 row_number(const Strip& strip, i64 i, i64 margin = 0) const {
+    return (strip.sample * shape.groups + group) * (shape.height + margin) + strip.y + i;
+  }
 
   // Calls visit(strip, how many of the tiles come before it).
   template <class Visit> FL_INLINE void each_strip(Range tiles, Visit visit) const {
@@ -63,12 +57,12 @@ struct Tiling {
 
   // Fills the patch from an operand that is larger than the result by a margin. What overhangs it is zero.
   void read_patch(Fill fill, i64 margin, const Strip& strip, Range channels) const {
-    const i64 height = shape.height + margin, length = strip.tiles * TILE + margin;
+    const i64 length = strip.tiles * TILE + margin;
     const Range pixels = block_at(strip.x, length, shape.width + margin);
     for (i64 i = 0; i < TILE + margin; ++i) {
-      const i64 y = strip.y + i, number = (strip.sample * shape.groups + group) * height + y;
-      if (y < height) fill(args, team, {number, pixels, channels}, patch[i][0], DEPTH);
-      for (i64 x = y < height ? size(pixels) : 0; x < length; ++x)
+      const bool exists = strip.y + i < shape.height + margin;
+      if (exists) fill(args, team, {row_number(strip, i, margin), pixels, channels}, patch[i][0], DEPTH);
+      for (i64 x = exists ? size(pixels) : 0; x < length; ++x)
         FL_UNROLL for (int k = 0; k < DEPTH; k += L) write(&patch[i][x][k], V{});
     }
   }
@@ -85,25 +79,22 @@ struct Tiling {
 };
 
 // sums[row] becomes, or grows by, the sum over k of factors[row * DOWN + k * ALONG] * panel[k].
-template <int DOWN, int ALONG, int ROWS, int WIDTH>
-void multiply(const f32* factors, const V (*panel)[VECTORS], V (*sums)[VECTORS], i64 depth, bool accumulates) {
-  V sum[ROWS][WIDTH];
-  FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < WIDTH; ++v) sum[row][v] = V{};
+template <int DOWN, int ALONG, int ROWS>
+void multiply(const f32* factors, const V (*panel)[VECTORS], V (*sums)[VECTORS], i64 depth, bool adds) {
+  V sum[ROWS][VECTORS];
+  FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (V& each : sum[row]) each = V{};
   for (i64 k = 0; k < depth; ++k)
-    FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < WIDTH; ++v)
+    FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < VECTORS; ++v)
       sum[row][v] = scaled_plus(factors[row * DOWN + k * ALONG], panel[k][v], sum[row][v]);
-  FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < WIDTH; ++v)
-    sums[row][v] = accumulates ? sums[row][v] + sum[row][v] : sum[row][v];
+  FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < VECTORS; ++v)
+    sums[row][v] = adds ? sums[row][v] + sum[row][v] : sum[row][v];
 }
 
-// The smallest kernel for so many rows and vectors. Only those of the full width come in every height.
-template <int DOWN, int ALONG, int ROWS = HEIGHT, int WIDTH = VECTORS>
-FL_INLINE auto kernel_for(i64 rows, i64 vectors) {
-  if constexpr (ROWS == HEIGHT && WIDTH * L > BLOCK)
-    if (vectors <= WIDTH - BLOCK / L) return kernel_for<DOWN, ALONG, ROWS, WIDTH - BLOCK / L>(rows, vectors);
-  if constexpr (WIDTH == VECTORS && ROWS > 2)
-    if (rows < ROWS) return kernel_for<DOWN, ALONG, ROWS - 1, WIDTH>(rows, vectors);
-  return multiply<DOWN, ALONG, ROWS, WIDTH>;
+// The lowest kernel with at least so many rows. Heights are even.
+template <int DOWN, int ALONG, int ROWS = HEIGHT> FL_INLINE auto kernel_for(i64 rows) {
+  if constexpr (ROWS > 2)
+    if (rows <= ROWS - 2) return kernel_for<DOWN, ALONG, ROWS - 2>(rows);
+  return multiply<DOWN, ALONG, ROWS>;
 }
 
 }  // namespace fl::winograd

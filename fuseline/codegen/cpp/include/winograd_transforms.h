@@ -27,7 +27,8 @@ FL_INLINE void transform_filter(const V (&g)[TAPS], V (&u)[SIDE]) {
 FL_INLINE void transform_image(const V (&d)[SIDE], V (&v)[SIDE]) {
   const V even_a = minus_scaled(d[4], B * B, d[2]), odd_a = minus_scaled(d[3], B * B, d[1]);
   const V even_b = minus_scaled(d[4], A * A, d[2]), odd_b = minus_scaled(d[3], A * A, d[1]);
-  v[0] = minus_scaled(d[0] + d[4], A * A + B * B, d[2]), v[5] = minus_scaled(d[1] + d[5], A * A + B * B, d[3]);
+  v[0] = minus_scaled(d[0] + d[4], A * A + B * B, d[2]);
+  v[5] = minus_scaled(d[1] + d[5], A * A + B * B, d[3]);
   v[1] = scaled_plus(A, odd_a, even_a), v[2] = minus_scaled(even_a, A, odd_a);
   v[3] = scaled_plus(B, odd_b, even_b), v[4] = minus_scaled(even_b, B, odd_b);
 }
