@@ -29,7 +29,7 @@ struct Step {
   i64 batch;  // negative past the last task
   Range across, down, depth;
   int product;
-  bool has_panels, has_strands;  // from an earlier task of this thread
+  bool has_panels;  // from an earlier task of this thread
 };
 
 struct Worker {
@@ -58,7 +58,6 @@ struct Worker {
     const i64 row = quotient(task, plan.across.parts), batch = quotient(row, plan.down.parts);
     Step step{batch, plan.across[task - row * plan.across.parts], plan.down[row - batch * plan.down.parts],
               block_at(0, plan.depth_block, gemm.depth)};
-    step.has_strands = plan.holds_strands && batch == now.batch && step.down.begin == now.down.begin;
     if (plan.holds_panels) {
       u64 bit = u64(1) << quotient(step.across.begin, plan.panel_width);  // stands for its whole part
       if (batch != now.batch) held = 0;
@@ -92,15 +91,16 @@ struct Worker {
   void look_ahead() {
     lookahead.clear();
     auto add_strands = [&](const Step& step, Range down) {
-      if (!step.has_strands && needs_strands(step))
+      if (plan.prefetches_strands && needs_strands(step))
         lookahead.add(region_of(plan.strands.operands[step.product]->place, args, {step.batch, down, step.depth}));
     };
-    if (plan.long_strands) add_strands(now, {now.down.begin + TALLEST, now.down.end});
+    const i64 lead = plan.across.units > 1 ? plan.group() : TALLEST;
+    if (plan.long_strands) add_strands(now, {now.down.begin + lead, now.down.end});
     if (next.batch >= 0) {
       if (!next.has_panels && plan.panels.first_use[next.product] == next.product) lookahead.add(panels_of(next));
-      add_strands(next, plan.long_strands ? block_at(next.down.begin, TALLEST, next.down.end) : next.down);
+      add_strands(next, plan.long_strands ? block_at(next.down.begin, lead, next.down.end) : next.down);
     }
-    if (now.product || !gemm.touched[0].locate || !KNOB(4, 1)) return;
+    if (now.product || !plan.prefetches_result) return;
     Block result = plan.transposed ? Block{now.batch, now.across, now.down} : Block{now.batch, now.down, now.across};
     const i64 first = result.outer.begin, rows = size(result.outer);  // each block of depth has its share
     result.outer = {first + quotient(rows * now.depth.begin, plan.depth), first + quotient(rows * now.depth.end, plan.depth)};
@@ -127,7 +127,7 @@ struct Worker {
   Matrix rows_of(const Operand<T>& operand, Range outer, i64 fold, T* room) const {
     bool is_whole = (size(now.depth) & (fold - 1)) == 0;
     Matrix block = block_of(operand, outer, is_whole && operand.fills_along_k ? room : spare);
-    if (block.column_stride == 1 && is_whole) return block;
+    if (block.column_stride == 1 && block.row_stride >= 0 && is_whole) return block;
     copy(block, size(outer), size(now.depth), room, stage_pitch);
     return {room, stage_pitch, 1};
   }
@@ -140,7 +140,7 @@ struct Worker {
   }
 
   // Points the tile at a panel. Gives the micro-kernel that must be the first to read it, if there is one.
-  const MicroKernel* prepare(Range panel, const Family& family, Tile& tile) const {
+  const MicroKernel* prepare(Range panel, const Family& family, bool is_packed, Tile& tile) const {
     const Operand<T>& operand = *plan.panels.operands[now.product];
     const i64 width = family.vectors * L;
     tile.keep = packed;
@@ -149,12 +149,12 @@ struct Worker {
       if (operand.access == Access::PANELS) return nullptr;
       return &family.widening[operand.access == Access::F16_PANELS][size(now.down) <= 2];
     }
-    const int first_use = plan.panels.first_use[now.product];
     if (plan.holds_panels)
       tile.keep += (plan.panels.slot[now.product] * plan.vectors * L + panel.begin) * round_up(plan.depth, L) +
                    (now.depth.begin >> __builtin_ctz(family.fold)) * width;
+    else if (plan.long_strands) tile.keep += (panel.begin - now.across.begin) * round_up(plan.depth_block, L);
     tile.panel = tile.keep, tile.panel_stride = width;
-    if (plan.holds_panels && (now.has_panels || first_use < now.product)) return nullptr;
+    if (is_packed) return nullptr;
 
     const i64 depth = size(now.depth);
     if (family.fold > 1) {
@@ -181,32 +181,32 @@ struct Worker {
     const i64 panel_count = quotient_up(size(now.across), plan.panel_width), height = size(now.down);
     const Family& last = family_of(size(now.across) - (panel_count - 1) * plan.panel_width);
     const Family& full = panel_count > 1 ? family_of(plan.panel_width) : last;
-    if (needs_strands(now)) strands = rows_of(*plan.strands.operands[now.product], now.down, last.fold, staged);
 
     const i64 tall_tiles = quotient(height + 1, full.tall.height), rest = height - tall_tiles * full.tall.height;
     auto prefetches = [&](const MicroKernel& tall) {
       f32 per_k = tall_tiles * tall.prefetches_per_k + (rest > 0 ? full.for_strands(rest, false).prefetches_per_k : 0);
       return per_k * panel_count * size(now.depth);
     };
-    const bool is_hungry = lookahead.bytes > KNOB(5, 100) * prefetches(full.tall);
+    const bool is_hungry = lookahead.bytes > KNOB(5, plan.panels.packed ? 100 : 56) * prefetches(full.tall);
     lookahead.start(prefetches(is_hungry ? full.hungry : full.tall));
 
     Tile tile;
-    tile.strand_stride = strands.row_stride, tile.depth = size(now.depth);
-    tile.pitch = pitch, tile.accumulate = now.depth.begin > 0;
-    for (i64 p = now.across.begin; p < now.across.end; p += plan.panel_width) {
-      const Range panel = block_at(p, plan.panel_width, now.across.end);
-      const Family& family = panel.end == now.across.end ? last : full;
-      const MicroKernel* first = prepare(panel, family, tile);
-      tile.strands = strands.at, tile.sums = sums + now.product * sums_per_product + (p - now.across.begin);
-      auto run = [&](const MicroKernel& kernel) FL_LAMBDA {
-        kernel.run(tile, lookahead);
-        tile.strand_count -= kernel.height;
-        tile.strands += kernel.height * tile.strand_stride, tile.sums += kernel.height * pitch;
-      };
-      tile.strand_count = height;
-      if (first) run(*first), tile.panel = tile.keep, tile.panel_stride = family.vectors * L;
-      while (tile.strand_count > 0) run(family.for_strands(tile.strand_count, is_hungry));
+    tile.depth = size(now.depth), tile.pitch = pitch, tile.accumulate = now.depth.begin > 0;
+    bool is_packed = plan.holds_panels && (now.has_panels || plan.panels.first_use[now.product] < now.product);
+    for (i64 s = now.down.begin; s < now.down.end; s += plan.group(), is_packed = true) {
+      const Range group = block_at(s, plan.group(), now.down.end);
+      if (plan.long_strands || needs_strands(now))
+        strands = rows_of(*plan.strands.operands[now.product], group, last.fold, staged);
+      T* group_sums = sums + now.product * sums_per_product + (s - now.down.begin) * pitch;
+      for (i64 p = now.across.begin; p < now.across.end; p += plan.panel_width) {
+        const Range panel = block_at(p, plan.panel_width, now.across.end);
+        const Family& family = panel.end == now.across.end ? last : full;
+        const MicroKernel* first = prepare(panel, family, is_packed, tile);
+        tile.strands = strands.at, tile.strand_stride = strands.row_stride, tile.strand_count = size(group);
+        tile.sums = group_sums + (p - now.across.begin);
+        if (first) first->run(tile, lookahead), tile.panel = tile.keep, tile.panel_stride = family.vectors * L;
+        while (tile.strand_count > 0) family.for_strands(tile.strand_count, is_hungry).run(tile, lookahead);
+      }
     }
   }
 

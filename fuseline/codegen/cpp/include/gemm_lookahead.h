@@ -34,7 +34,7 @@ struct Lookahead {
 
   // Spreads the regions over so many prefetches. Where those are too few, the hardware fills the gaps.
   void start(f32 prefetches) {
-    pace = greater(f32(bytes) / (prefetches + 1) + 1, CACHE_LINE);
+    pace = greater(f32(bytes) / (prefetches + 1) * (KNOB(9, 105) * 0.01f) + 1, 1);
     current = regions;
     at = current == end ? rest() : begin_row();
   }

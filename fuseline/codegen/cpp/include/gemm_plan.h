@@ -13,7 +13,7 @@ constexpr i64 SUMS_SIZE = GEMM_SCRATCH_BYTES / sizeof(T) - PANELS_SIZE - 2 * STA
 
 constexpr i64 SLICE_SIZE = (18 << 10) / sizeof(T);  // of a panel: it stays in L1 while the strands pass
 constexpr i64 GROUP = 48, MOST_STRANDS = 256;       // in a task; a group is whole tiles and whole vectors
-constexpr i64 STRAND_UNIT = 16, MOST_HELD_PANELS = 64;
+constexpr i64 STRAND_UNIT = 16, MOST_HELD_PANELS = 64, WIDEST_FOR_LONG_STRANDS = 144;
 
 // Older x86 divides 64 bits three times slower than 32, which tiny products would notice.
 FL_INLINE i64 quotient(u64 a, u64 b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
@@ -76,6 +76,8 @@ struct Plan {
 
   const i64 cached = cached_elements(), vectors = ceil_div(panels.extent, L), depth = greater(gemm.depth, 1);
   const bool strands_in_place = !strands.computed && strands.along_k;
+  // Where one operand comes from memory to meet little of the other, it is read a few long rows at a time.
+  const bool long_strands = strands_in_place && !panels.packed && panels.extent <= lesser(strands.extent, KNOB(0, 256));
   // All panels stay in L2 for one task after another, so that a thread packs each once.
   const bool holds_panels = strands.extent >= lesser(panels.extent, MOST_STRANDS + 1) &&
                             vectors * L * round_up(depth, L) * panels.distinct <= cached &&
@@ -83,9 +85,7 @@ struct Plan {
   // Or else the strands do, if enough of them fit.
   const i64 fitting_strands = quotient(cached * 7 / 8, depth * strands.distinct);
   const bool holds_strands =
-      !holds_panels && strands_in_place && fitting_strands >= lesser(strands.extent, KNOB(3, 128));
-  // Where one operand comes from memory to meet little of the other, it is read a few long rows at a time.
-  const bool long_strands = strands_in_place && !panels.packed && panels.extent <= KNOB(0, 64);
+      !holds_panels && !long_strands && strands_in_place && fitting_strands >= lesser(strands.extent, KNOB(3, 128));
   const bool long_panel_rows = !holds_panels && !panels.packed && !panels.computed && panels.along_outer;
 
   // These fix the order of summation, so they must not depend on the team.
@@ -97,27 +97,39 @@ struct Plan {
 
   Partition down{strands.extent, STRAND_UNIT, tallest_task()}, across{panels.extent, panel_width, widest_task()};
 
+  // What is small has just been used, and costs more to prefetch than to miss.
+  const bool prefetches_strands = long_strands || gemm.batches * strands.extent * depth > cached * 7 / 8;
+  const bool prefetches_result = gemm.batches * gemm.rows * gemm.columns > cached / 2;
+
   i64 tasks() const { return gemm.batches * across.parts * down.parts; }
 
+  // The strands that pass all panels of a step together.
+  i64 group() const { return !long_strands ? strands.extent : across.units > 1 ? GROUP / 2 : GROUP; }
+
   i64 deepest_block() const {
-    if (long_strands) return GEMM_MAX_DEPTH_UNIT;
-    i64 slice = quotient(SLICE_SIZE, panel_width);
-    if (long_panel_rows) return lesser(slice, round_up(strands.extent, 16));
+    if (long_strands) {
+      i64 fitting = quotient(cached * (holds_panels ? 8 : 6) / 8, lesser(vectors * L, WIDEST_FOR_LONG_STRANDS));
+      return lesser(fitting, GEMM_MAX_DEPTH_UNIT);
+    }
+    i64 slice = KNOB(10, quotient(SLICE_SIZE, panel_width));
     if (!strands_in_place) slice *= KNOB(1, 2);
-    if (!panels.packed && !panels.along_outer) slice = greater(slice, KNOB(2, 128));
+    if (!panels.packed) slice = greater(slice, KNOB(2, 128));  // packing has its own cost for each block
+    if (long_panel_rows) slice = lesser(slice, round_up(strands.extent, 16));
     return lesser(slice, GEMM_MAX_DEPTH_UNIT);
   }
 
   i64 tallest_task() const {
     i64 height = holds_strands ? lesser(round_up(fitting_strands, STRAND_UNIT), MOST_STRANDS) : MOST_STRANDS;
-    if (holds_panels) height = GROUP * lesser(1 + quotient(2048, vectors * L * depth), 4);
+    if (holds_panels) height = long_strands && depth > 256 ? GROUP : 2 * GROUP;
+    if (long_strands) return holds_panels ? height : KNOB(13, MOST_STRANDS);
     return lesser(height, quotient(STAGE_SIZE, depth_block + 3 * L) - 2 * L);
   }
 
   i64 widest_task() const {
     i64 width = quotient(cached * 3 / 8, (down.longest() + TALLEST) * gemm.product_count);  // of the sums
     if (long_panel_rows) return lesser(width, quotient(cached / 4, depth_block));
-    return holds_strands ? lesser(width, 64) : width;
+    if (long_strands && !holds_panels) return lesser(width, WIDEST_FOR_LONG_STRANDS);
+    return holds_strands ? lesser(width, KNOB(11, 64)) : width;
   }
 
   // Roughly the instructions for each k of one matrix.
@@ -136,7 +148,7 @@ struct Plan {
     f32 arithmetic = per_sum * used * round_up(strands.extent, 2) * gemm.product_count;
     f32 per_vector = panels.packed ? 6 : (panels.along_outer ? 4 : 12) + (panels.computed ? 8 : 0);
     f32 packing = panels.distinct * (per_vector * used + (last.fold > 1 && panels.along_outer ? 12 : 0));
-    per_vector = holds_strands ? 1 : (strands.along_k ? 4 : 12) + (strands.computed ? 8 : 0);
+    per_vector = holds_strands || long_strands ? 1 : (strands.along_k ? 4 : 12) + (strands.computed ? 8 : 0);
     f32 staging = strands.distinct * per_vector * strands.extent / L;
     return holds_panels ? Cost{arithmetic + packing, used, staging} : Cost{arithmetic, packing, staging};
   }
@@ -145,11 +157,13 @@ struct Plan {
   void share_among(i64 threads) {
     const i64 plenty = 8 * threads;
     if (threads == 1 || tasks() >= plenty) return;
-    const Cost work = cost();
+    Cost work = cost();
+    if (long_panel_rows) work.each_part_across += KNOB(7, 200), work.each_part_down += 24 * vectors;
+    const i64 streaming = holds_panels || long_strands ? 0 : 36 * vectors * panels.distinct;  // panels from memory
     auto time = [&] {  // the last thread ends late by a part of a task
       f32 largest = f32(quotient_up(across.units, across.parts) * quotient_up(down.units, down.parts));
       f32 earlier = f32(quotient_up(tasks(), threads) - 1) / (across.parts * down.parts);
-      return work.total(*this) * (earlier + 1.4f * largest / (across.units * down.units));
+      return greater(work.total(*this), streaming * down.parts) * (earlier + 1.4f * largest / (across.units * down.units));
     };
     Partition best_across = across, best_down = down;
     for (f32 best = time(); tasks() < plenty && across.parts * down.parts < across.units * down.units;) {

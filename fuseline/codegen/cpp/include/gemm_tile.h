@@ -58,10 +58,18 @@ template <int FOLD, int COUNT> FL_INLINE void unfold(V* vectors) {
 // Hides a loop counter's value, or the compiler trades it for more counters than there are registers.
 template <class Counter> FL_INLINE void pin(Counter& counter) { asm("" : "+r"(counter)); }
 
-// Keeps a vector in its register, or the compiler may load it again for each use.
-FL_INLINE void pin_vector([[maybe_unused]] V& vector) {
-#if defined(__AVX2__)
-  asm("" : "+v"(vector));
+// Skylake decodes a loop anew in each turn if one of its branches touches a 32-byte boundary.
+template <class Tested> FL_INLINE void align_branch_on(Tested& tested) {
+#if defined(__x86_64__)
+  asm volatile(".p2align 5,,10" : "+r"(tested));
+#endif
+}
+
+// Holds the FMA in its place and its factors in their registers, or GCC adds copies to the loop.
+FL_INLINE void add_product(V& sum, V a, V b) {
+  sum = fma(a, b, sum);
+#if defined(__AVX2__) && !defined(__clang__)
+  asm("" : "+v"(sum) : "v"(a), "v"(b));
 #endif
 }
 
@@ -72,61 +80,63 @@ constexpr int unroll(int fold) { return fold > 2 ? 1 : fold == 1 ? 8 / VECTORS :
 // independent sums: panel(p, k) is panel[k / FOLD * stride + p * FOLD + k % FOLD]. With FOLD = 1 these are
 // outer products, with FOLD = L dot products. The depth is rounded up to a multiple of FOLD.
 // With a type for Kept, the panel has elements of that type, and is packed on the way.
+// Moves the tile on, and goes on while the strands that are left nearly fill it.
 template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Kept>
-void multiply_tile(const Tile& tile, Lookahead& lookahead) {
-  constexpr int UNROLL = unroll(FOLD);
+void multiply_tiles(Tile& tile, Lookahead& lookahead) {
+  constexpr int UNROLL = unroll(FOLD), RESULTS = (WIDTH + FOLD - 1) / FOLD;
   constexpr bool KEEPS = !same<Kept, void>;
-  V sum[HEIGHT][WIDTH];
-  const T* strand_ends[HEIGHT];
-  auto* panel = (const Either<KEEPS, Kept, T>*)tile.panel;
-  T* keep = tile.keep;
-  i64 stride = tile.panel_stride, k = -tile.depth & -FOLD;  // counts up to zero
-  const T* strand_end = tile.strands - k;
-  FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
-    strand_ends[s] = strand_end;
-    if (s + 1 < tile.strand_count) strand_end += tile.strand_stride;
-    FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = V{};
-  }
-  auto advance = [&](i64 at) FL_LAMBDA {
-    V across[WIDTH];
-    FL_UNROLL for (int p = 0; p < WIDTH; ++p) pin_vector(across[p] = unpack<L>(panel + p * L));
+  do {
+    V sum[HEIGHT][WIDTH];
+    const T* strand_ends[HEIGHT];
+    auto* panel = (const Either<KEEPS, Kept, T>*)tile.panel;
+    T* keep = tile.keep;
+    i64 stride = tile.panel_stride, k = -tile.depth & -FOLD;  // counts up to zero
+    const T *strand = tile.strands - k, *last = strand + (tile.strand_count - 1) * tile.strand_stride;
     FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
-      V factor = repeat<FOLD>(strand_ends[s] + at);
-      FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = fma(across[p], factor, sum[s][p]);
+      pin(strand_ends[s] = strand < last ? strand : last);
+      strand += tile.strand_stride;
+      FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = V{};
     }
-    FL_UNROLL for (int p = 0; p < (KEEPS ? WIDTH : 0); ++p, keep += L) write(keep, across[p]);
-    pin(panel += stride);
-  };
-  if constexpr (UNROLL > 1)
-    for (; k & (UNROLL * FOLD - 1); pin(k += FOLD)) advance(k);
-  const char *ahead = lookahead.at, *row_end = lookahead.row_end;
-  for (i64 pace = lookahead.pace; k; k += UNROLL * FOLD) {
-    pin(k);
-    FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, pin(ahead += pace)) __builtin_prefetch(ahead, 0, 2);
-    if (PREFETCHES && __builtin_expect(ahead >= row_end, 0))
-      ahead = lookahead.next_row(), row_end = lookahead.row_end, pace = lookahead.pace;
-    FL_UNROLL for (int i = 0; i < UNROLL; ++i) advance(k + i * FOLD);
-  }
-  lookahead.at = ahead;
-  constexpr int RESULTS = (WIDTH + FOLD - 1) / FOLD;
-  T* sums = tile.sums;
-  i64 pitch = tile.pitch;
-  FL_UNROLL for (int s = 0; s < HEIGHT; ++s) unfold<FOLD, WIDTH>(sum[s]);
-  if (tile.accumulate)
-    FL_UNROLL for (int s = 0; s < HEIGHT; ++s)
-      FL_UNROLL for (int p = 0; p < RESULTS; ++p) sum[s][p] += read<L>(sums + s * pitch + p * L);
-  FL_UNROLL for (int s = 0; s < HEIGHT; ++s, sums += pitch)
-    FL_UNROLL for (int p = 0; p < RESULTS; ++p) write(sums + p * L, sum[s][p]);
+    auto advance = [&](i64 at) FL_LAMBDA {
+      V across[WIDTH];
+      FL_UNROLL for (int p = 0; p < WIDTH; ++p) across[p] = unpack<L>(panel + p * L);
+      FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
+        V factor = repeat<FOLD>(strand_ends[s] + at);
+        FL_UNROLL for (int p = 0; p < WIDTH; ++p) add_product(sum[s][p], across[p], factor);
+      }
+      FL_UNROLL for (int p = 0; p < (KEEPS ? WIDTH : 0); ++p, keep += L) write(keep, across[p]);
+      pin(panel += stride);
+    };
+    if constexpr (UNROLL > 1)
+      for (; __builtin_expect(k & (UNROLL * FOLD - 1), 0); pin(k += FOLD)) advance(k);
+    const char* ahead = lookahead.at;
+    for (; k; align_branch_on(k), k += UNROLL * FOLD) {
+      FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, pin(ahead += lookahead.pace)) __builtin_prefetch(ahead, 0, 2);
+      align_branch_on(ahead);
+      if (__builtin_expect(ahead >= lookahead.row_end, 0)) ahead = lookahead.next_row();
+      FL_UNROLL for (int i = 0; i < UNROLL; ++i) advance(k + i * FOLD);
+    }
+    lookahead.at = ahead;
+    T* sums = tile.sums;
+    const i64 pitch = tile.pitch;
+    FL_UNROLL for (int s = 0; s < HEIGHT; ++s) unfold<FOLD, WIDTH>(sum[s]);
+    if (const T* earlier = sums; tile.accumulate)
+      FL_UNROLL for (int s = 0; s < HEIGHT; ++s, pin(earlier += pitch))
+        FL_UNROLL for (int p = 0; p < RESULTS; ++p) sum[s][p] += read<L>(earlier + p * L);
+    FL_UNROLL for (int s = 0; s < HEIGHT; ++s, pin(sums += pitch))
+      FL_UNROLL for (int p = 0; p < RESULTS; ++p) write(sums + p * L, sum[s][p]);
+    tile.sums = sums, tile.strands += HEIGHT * tile.strand_stride, tile.strand_count -= HEIGHT;
+  } while (!KEEPS && tile.strand_count >= HEIGHT - 1);
 }
 
 struct MicroKernel {
-  void (*run)(const Tile&, Lookahead&);
+  void (*run)(Tile&, Lookahead&);
   int height;
   f32 prefetches_per_k;
 };
 
 template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Kept = void>
-constexpr MicroKernel MICRO_KERNEL{multiply_tile<HEIGHT, WIDTH, FOLD, PREFETCHES, Kept>, HEIGHT,
+constexpr MicroKernel MICRO_KERNEL{multiply_tiles<HEIGHT, WIDTH, FOLD, PREFETCHES, Kept>, HEIGHT,
                                    f32(PREFETCHES) / (unroll(FOLD) * FOLD)};
 
 // The micro-kernels for one shape of panel.
@@ -151,11 +161,11 @@ template <int WIDTH, int FOLD> constexpr Family family() {
     return {WIDTH, 1, TALL, TALL, LOW, LOW};
   } else {
     Family result{WIDTH, 1, MICRO_KERNEL<HEIGHT, WIDTH, 1, 1>, MICRO_KERNEL<HEIGHT, WIDTH, 1, 3>,
-                  MICRO_KERNEL<4, WIDTH, 1, 3>, MICRO_KERNEL<2, WIDTH, 1, 4>, MICRO_KERNEL<HEIGHT, WIDTH, 1, 1, T>};
+                  MICRO_KERNEL<4, WIDTH, 1, 3>, MICRO_KERNEL<2, WIDTH, 1, 4>, MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, T>};
     if constexpr (same<T, f32>) {
-      result.widening[0][0] = MICRO_KERNEL<HEIGHT, WIDTH, 1, 1, bf16>;
+      result.widening[0][0] = MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, bf16>;
       result.widening[0][1] = MICRO_KERNEL<2, WIDTH, 1, 3, bf16>;
-      result.widening[1][0] = MICRO_KERNEL<HEIGHT, WIDTH, 1, 1, f16>;
+      result.widening[1][0] = MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, f16>;
       result.widening[1][1] = MICRO_KERNEL<2, WIDTH, 1, 3, f16>;
     }
     return result;
