@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fuseline.ir.attention import MOST_DOTS
-from fuseline.ir.buffers import Buffer
-from fuseline.ir.index import Axis, Index, volume
+from fuseline.ir.buffers import Buffer, contiguous
+from fuseline.ir.index import Axis, Index, make_axes, volume
 from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, loads, walk
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
@@ -38,7 +38,7 @@ def find_attention(graph: Graph, disabled: frozenset[str]) -> Graph:
                 del defines[stage.name]  # it is no longer a product that later scores could be made of
                 break
     stages = (each for stage in graph.stages for each in replaced.get(stage.name, [stage]))
-    return replace(graph, stages=tuple(stages))
+    return replace(graph, stages=tuple(_with_heads_merged(stages)))
 
 
 def suits_attention(
@@ -54,6 +54,34 @@ def suits_attention(
         and cost([stage.value]) <= LARGEST_OPERAND
         and not can_fault([stage.value])
     )
+
+
+def _with_heads_merged(stages: Iterable[Stage]) -> Iterator[Stage]:
+    """Has attention store its result as a matrix for a product that would have to gather it from the heads."""
+    results: dict[str, Define] = {}  # of attention, and of what may become its epilogue
+    copies: dict[Value, Value] = {}
+    for stage in stages:
+        if not isinstance(stage, Define):
+            pass
+        elif isinstance(stage.value, Contract):
+            for each in stage.loads:
+                source, axes = results.get(each.buffer.name), stage.axes + stage.value.over
+                axes = tuple(axis for axis in axes if axis in each.axes)
+                if not source or each in copies or each.address.is_affine or each.guard or each.operands:
+                    continue
+                if volume(axes) == volume(source.axes):
+                    own = make_axes("i", (axis.extent for axis in axes))
+                    name, shape = f"{source.name}_merged{len(copies)}", [axis.extent for axis in own]
+                    buffer = contiguous(name, each.dtype, shape, each.buffer.device)
+                    yield Define(buffer, own, at(each, axes, [axis.index for axis in own]), source.origins)
+                    copies[each] = load(buffer, [axis.index for axis in axes])
+            if not copies.keys().isdisjoint(stage.loads):
+                stage = replace(stage, value=Rewriter(done=dict(copies)).value(stage.value))
+        elif isinstance(stage.value, Attend) or (
+            not isinstance(stage.value, Aggregate) and stage.reads and results.keys() >= set(stage.reads)
+        ):
+            results[stage.name] = stage
+        yield stage
 
 
 def _is_computed(element: Load, stored: Mapping[str, Stage]) -> bool:

@@ -7,24 +7,26 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from fuseline.codegen.cpp.expressions import Expressions
 from fuseline.codegen.cpp.lanes import choose_block_lanes
-from fuseline.codegen.cpp.loops import Loops
+from fuseline.codegen.cpp.loops import Loops, declare_batch
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
 from fuseline.ir.attention import ceiling, is_per_row
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, Index, Quotient, volume
+from fuseline.ir.index import ZERO, Axis, Index, Quotient, substitute, volume
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.rewrite import Rewriter, at, walk
+from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, const, load
+from fuseline.ir.values import Load, Value, const, load
 
 DOT_SPACING = 8192  # elements, as in attention.h
-ROWS_IN_SCRATCH = 256 + 64  # of each operand: a group's, and a block of keys
+ROWS_IN_SCRATCH = 288 + 128  # of each operand: a group's, and a block of keys
+LOOKAHEAD_BYTES = 32 << 10
 MOST_PADDING = 96  # elements in a row of scratch
 
 _PITCH = sizes.symbol("pitch", positive=True)
-_RANGES = (("window.outer.begin", "window.outer.end"), ("window.inner.begin", "window.inner.end"))
+_OUTER, _INNER = ("window.outer.begin", "window.outer.end"), ("window.inner.begin", "window.inner.end")
 
 
 def library(nest: Nest) -> str:
@@ -34,7 +36,8 @@ def library(nest: Nest) -> str:
 def scratch_bytes(nest: Nest) -> Size:
     widths = [nest.outer[-1].extent, *(volume(dot.over) for dot in nest.contracts)]
     rows = sum((width + MOST_PADDING) * ROWS_IN_SCRATCH for width in widths)
-    return sizes.normal((len(nest.contracts) * DOT_SPACING + rows) * nest.attends[0].dtype.itemsize)
+    elements = len(nest.contracts) * DOT_SPACING + rows
+    return sizes.normal(LOOKAHEAD_BYTES + elements * nest.attends[0].dtype.itemsize)
 
 
 def emit_attention(
@@ -52,11 +55,12 @@ def emit_attention(
     dots = sorted(nest.contracts, key=lambda dot: dot in walk([attend.factor]))
     products = {dot: visitors.element(*scored, number * DOT_SPACING) for number, dot in enumerate(dots)}
     with_products = Rewriter(done=dict(products.items()))
-    described = [
-        f"{{{sizes.text(dot.over[0].extent)}, {visitors.writing(f'rows{number}', dot.left, row, *dot.over)}, "
-        f"{visitors.writing(f'keys{number}', dot.right, key, *dot.over)}}}"
-        for number, dot in enumerate(dots)
-    ]
+    described = []
+    for number, dot in enumerate(dots):
+        (depth,) = dot.over
+        rows = visitors.operand(f"rows{number}", dot.left, row, depth)
+        keys = visitors.operand(f"keys{number}", dot.right, key, depth)
+        described.append(f"{{{sizes.text(depth.extent)}, {rows}, {keys}}}")
     weighted = visitors.element(*scored) * with_products.value(attend.factor)
     bound = ceiling(attend.score)
 
@@ -84,13 +88,13 @@ def emit_attention(
         "by_single_rows": str(by_single_rows).lower(),
         "dot_count": str(len(dots)),
         "dots": f"{{{', '.join(described)}}}",
-        "values": visitors.writing("values", attend.value, key, column),
+        "values": visitors.operand("values", attend.value, key, column),
         "score": visitors.writing("score", with_products.value(attend.score), *scored),
         "factor": attend.factor is not const(1, attend.dtype)
         and visitors.writing("factor", weighted, *scored),
         "ceiling": bound and visitors.writing("ceiling", bound, row, key),
         "ceiling_varies_by_row": str(bound is not None and row in bound.axes).lower(),
-        "results": visitors.storing("results", results, row, column),
+        "results": visitors.matrix("results", results, row, column),
         "statistics": visitors.storing("statistics", statistics, *per_row),
     }
     main = Writer(arguments)
@@ -120,18 +124,51 @@ class _Visitors:
         return load(self.tile, [self._address(outer, inner) + offset])
 
     def writing(self, role: str, value: Value, outer: Axis, inner: Axis) -> str | None:
-        return self.storing(role, [Store(self.tile, self._address(outer, inner), value, None)], outer, inner)
+        return self.storing(role, [self._store(value, outer, inner)], outer, inner)
 
-    def storing(self, role: str, stores: Sequence[Store], outer: Axis, inner: Axis) -> str | None:
+    def operand(self, role: str, value: Value, outer: Axis, inner: Axis) -> str:
+        return self.matrix(role, [self._store(value, outer, inner)], outer, inner)
+
+    def matrix(self, role: str, stores: Sequence[Store], outer: Axis, inner: Axis) -> str:
+        """An `Operand`: a visitor of whole rows, and the largest buffer that it goes through in order."""
+        visit = self.storing(role, stores, outer, inner, ("0", sizes.text(inner.extent))) or "nullptr"
+        accesses: list[Load | Store] = [*stores, *(x for x in loads(each.value for each in stores) if not x.guard)]
+        in_order = (
+            each
+            for each in accesses
+            if each.buffer is not self.tile
+            and not each.address.indirects
+            and each.address.coefficient(inner) == each.address.atoms.count(inner) == 1
+            and each.address.atoms.count(outer) == (each.address.coefficient(outer) != 0)
+        )
+        largest = max(in_order, key=lambda each: sizes.estimate(each.buffer.span), default=None)
+        if largest is None:
+            return f"{{{visit}}}"
+        code, corner = Writer(self.arguments), substitute(largest.address, {outer: ZERO, inner: ZERO})
+        declare_batch(code, "batch", self.batch)
+        code.line(f"return {largest.buffer.name} + ({Expressions(code, None).index(corner)});")
+        self.lines += code.function(f"static const void* {visit}_locate(const i64* args, i64 batch)")
+        counts = (largest.address.coefficient(outer), inner.extent)
+        in_bytes = (sizes.text(sizes.normal(each * largest.buffer.dtype.itemsize)) for each in counts)
+        is_plain = str(largest is stores[0].value).lower()
+        return f"{{{visit}, {visit}_locate, {', '.join(in_bytes)}, {is_plain}}}"
+
+    def storing(
+        self, role: str, stores: Sequence[Store], outer: Axis, inner: Axis, across: tuple[str, str] = _INNER
+    ) -> str | None:
         if not stores:
             return None
         nest, code = Nest((*self.batch, outer, inner), (), (), tuple(stores)), Writer(self.arguments)
+        code.line("const auto window = given;")  # or each store would make the loops read their ends again
         code.line("tile -= window.outer.begin * pitch + window.inner.begin;")
         loops = Loops(code, nest, choose_block_lanes(nest, self.vector_bytes))
-        loops.as_block("window.batch", dict(zip((outer, inner), _RANGES, strict=True)))
-        parameters = f"const i64* args, const Team& team, const attention::Window& window, {self.type}* tile"
+        loops.as_block("window.batch", {outer: _OUTER, inner: across})
+        parameters = f"const i64* args, const Team& team, const attention::Window& given, {self.type}* tile"
         self.lines += code.function(f"static void {self.name}_{role}({parameters}, i64 pitch)")
         return f"{self.name}_{role}"
+
+    def _store(self, value: Value, outer: Axis, inner: Axis) -> Store:
+        return Store(self.tile, self._address(outer, inner), value, None)
 
     def _address(self, outer: Axis, inner: Axis) -> Index:
         return outer.index * _PITCH + inner.index

@@ -1,90 +1,134 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, and its gradients."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import Axis, Index, make_axes
-from fuseline.ir.rewrite import Rewriter, at
+from fuseline.ir.rewrite import Rewriter, at, walk
 from fuseline.ir.values import Attend, Dot, Value, at_least_zero, cast, const, index_value, op, where
-from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, require_same_type, widen
+from fuseline.lowering.builder import Builder, CannotLower, Tensor, require_same_type, widen
+from fuseline.lowering.rules.attention_ops import ATTENTION, ATTENTION_BACKWARD, survival_scale
+from fuseline.lowering.rules.random import bits_at, happens
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
 
 
-@dataclass(frozen=True)
-class _Scores:
-    """The score of each query (`row`) and `key`, in each matrix of the `batch`."""
+@dataclass
+class _Attention:
+    """Its terms, at each `row` of queries and each `key`, in each matrix of the `batch`."""
 
-    batch: tuple[Axis, ...]
-    row: Axis
-    key: Axis
-    value: Value
-    scale: Value
+    builder: Builder
+    batch: Sequence[Axis]
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    mask: Tensor | None
+    seed: Tensor | None
+    dropout_p: float
+    is_causal: bool
+    given_scale: Any
+
+    def __post_init__(self) -> None:
+        require_same_type(self.queries, self.keys, self.values)
+        if self.keys.is_empty or (self.dropout_p and self.seed is None):
+            raise CannotLower("PyTorch refuses these arguments")
+        self.builder.require_shape(self.keys.shape[-1:], self.queries.shape[-1:])
+        self.builder.require_shape(self.values.shape[-2:-1], self.keys.shape[-2:-1])
+        self.row, self.key = Axis("query", self.queries.shape[-2]), Axis("key", self.keys.shape[-2])
+        self.position = (*self.batch, self.row, self.key)
+        self.dtype = widen(self.queries.value).dtype
+
+    def element(self, x: Tensor, *position: Axis) -> Value:
+        """An element of an operand that may be broadcast over the batch, or whose heads each serve several."""
+        indices: list[Index] = []
+        for axis, extent in zip(self.batch[len(self.batch) + 2 - x.rank :], x.shape[:-2], strict=True):
+            share = sizes.exact_quotient(axis.extent, extent)
+            indices.append(axis.index * extent // axis.extent if share is None else axis.index // share)
+        return widen(x.at([*indices, *position]))
+
+    def dot(self, name: str, by_row: Tensor, by_key: Tensor) -> Value:
+        depth = Axis(name, by_row.shape[-1])
+        sides = self.element(by_row, self.row, depth), self.element(by_key, self.key, depth)
+        return Dot(self.dtype, (depth,), *sides)
+
+    def scaled(self, value: Value) -> Value:
+        depth, scale = self.queries.shape[-1], self.given_scale
+        if scale is None and not isinstance(depth, int):
+            return value * (1 / op("sqrt", index_value(depth, self.dtype)))
+        return value * self.builder.element(1 / math.sqrt(depth) if scale is None else scale, self.dtype)
+
+    def score(self) -> Value:
+        score = self.scaled(self.dot("d0", self.queries, self.keys))
+        if self.mask is not None:
+            self.builder.require_shape(self.mask.shape, self._shape, broadcasts=True)
+            mask = self.mask.at(self.position)
+            score = where(mask, score, -math.inf) if mask.dtype == torch.bool else score + cast(mask, self.dtype)
+        if self.is_causal:
+            score = where(at_least_zero(self.row.index - self.key.index), score, -math.inf)
+        return score
+
+    def dropped(self, value: Value) -> Value:
+        if self.seed is None:
+            return value
+        survives = happens(bits_at(self.builder, self.seed, self.position, self._shape), 1 - self.dropout_p)
+        scale = const(survival_scale(self.dropout_p), self.dtype)
+        return where(survives, scale if value is const(1, self.dtype) else value * scale, 0)
+
+    def attend(self, kind: str, row: Axis, score: Value, factor: Value, x: Tensor | None) -> Tensor:
+        """Adds a stage that sums the rows of `x`. Its own rows are the queries or, transposed, the keys."""
+        over, column = self.key if row is self.row else self.row, Axis("column", x.shape[-1] if x else 1)
+        value = self.element(x, over, column) if x else factor
+        attend: Value = Attend(self.dtype, kind, (over,), score, factor, value)
+        if row is self.key:
+            dots = (each for each in walk([attend]) if isinstance(each, Dot))
+            swapped: dict[Value, Value] = {each: Dot(each.dtype, each.over, each.right, each.left) for each in dots}
+            attend = Rewriter(done=swapped).value(attend)
+        axes = (*self.batch, row, column)
+        own, bound = make_axes("i", (axis.extent for axis in axes)), make_axes("r", [over.extent])
+        moves = {old: new.index for old, new in zip((*axes, over), own + bound, strict=True)}
+        buffer = contiguous(self.builder.fresh_name(), self.dtype, [x.extent for x in own], self.builder.device)
+        element = self.builder.define(buffer, own, Rewriter(moves, over=bound).value(attend))
+        return Tensor(axes, at(element, own, [axis.index for axis in axes]))
+
+    @property
+    def _shape(self) -> list[sizes.Size]:
+        return [axis.extent for axis in self.position]
 
 
-def _element(builder: Builder, x: Tensor, batch: Sequence[Axis], *position: Axis) -> Value:
-    """An element of an operand that is broadcast over the batch, or whose heads each serve several."""
-    indices: list[Index] = []
-    for axis, extent in zip(batch[len(batch) + 2 - x.rank :], x.shape[:-2], strict=True):
-        share = 1 if extent == 1 else sizes.exact_quotient(axis.extent, extent)
-        if share is None:
-            raise CannotLower("the number of queries in a group is not fixed")
-        indices.append(axis.index // share)
-    return widen(x.at([*indices, *position]))
+@lowers(ATTENTION)
+def attention(builder: Builder, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    terms = _Attention(builder, builder.axes[:-2], *args[:8])
+    score, one = terms.score(), const(1, terms.dtype)
+    result = terms.attend("safe_softmax", terms.row, score, terms.dropped(one), terms.values)
+    peak, total = (terms.attend(kind, terms.row, score, one, None).value for kind in ("peak", "total"))
+    log_total = op("log", where(op("eq", total, 0), 1, total))
+    return result, Tensor(result.axes[:-1], peak), Tensor(result.axes[:-1], log_total)
 
 
-def _dot(builder: Builder, name: str, a: Tensor, b: Tensor, batch: Sequence[Axis], *sides: Axis) -> Value:
-    depth = Axis(name, a.shape[-1])
-    left, right = (_element(builder, x, batch, side, depth) for x, side in zip((a, b), sides, strict=True))
-    return Dot(left.dtype, (depth,), left, right)
-
-
-def _scores(
-    builder: Builder,
-    batch: Sequence[Axis],
-    query: Tensor,
-    keys: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
-    scale: Operand | None,
-) -> _Scores:
-    row, key = Axis("query", query.shape[-2]), Axis("key", keys.shape[-2])
-    builder.require_shape(keys.shape[-1:], query.shape[-1:])
-    product = _dot(builder, "d0", query, keys, batch, row, key)
-    width = query.shape[-1]
-    if scale is None and not isinstance(width, int):
-        factor = 1 / op("sqrt", index_value(width, product.dtype))
-    else:
-        factor = builder.element(1 / math.sqrt(width) if scale is None else scale, product.dtype)
-    score = product if factor is const(1, product.dtype) else product * factor
-    if mask is not None:
-        axes = [*batch, row, key]
-        builder.require_shape(mask.shape, [axis.extent for axis in axes], broadcasts=True)
-        bias = mask.at(axes)
-        score = where(bias, score, -math.inf) if bias.dtype == torch.bool else score + cast(bias, score.dtype)
-    if is_causal:
-        score = where(at_least_zero(row.index - key.index), score, -math.inf)
-    return _Scores(tuple(batch), row, key, score, factor)
-
-
-def _attend(builder: Builder, kind: str, axes: Sequence[Axis], over: Axis, *operands: Value) -> Value:
-    """Adds a stage over the batch, row and column `axes`, as `Builder.contract` does."""
-    own, bound = make_axes("i", (axis.extent for axis in axes)), make_axes("r", [over.extent])
-    moves = {old: new.index for old, new in zip((*axes, over), own + bound, strict=True)}
-    attend = Rewriter(moves, over=bound).value(Attend(operands[0].dtype, kind, (over,), *operands))
-    buffer = contiguous(builder.fresh_name(), attend.dtype, [axis.extent for axis in own], builder.device)
-    return at(builder.define(buffer, own, attend), own, [axis.index for axis in axes])
-
-
-def _statistic(builder: Builder, kind: str, scores: _Scores) -> Value:
-    one, axes = const(1, scores.value.dtype), (*scores.batch, scores.row, Axis("column", 1))
-    return _attend(builder, kind, axes, scores.key, scores.value, one, one)
+@lowers(ATTENTION_BACKWARD)
+def attention_backward(
+    builder: Builder, gradient: Tensor, result: Tensor, peak: Tensor, log_total: Tensor | None, *args: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    terms = _Attention(builder, gradient.axes[:-2], *args)
+    rows = (*terms.batch, terms.row)
+    score = terms.score() - peak.at(rows)
+    score = score if log_total is None else score - log_total.at(rows)
+    # What softmax takes from the gradient of each weight in a row.
+    mean = builder.reduce("add", widen(gradient.value) * widen(result.at(gradient.axes)), gradient.axes[-1:])
+    of_weights = terms.dropped(terms.dot("d1", gradient, terms.values))
+    factor = terms.scaled(of_weights - Tensor(gradient.axes[:-1], mean).at(rows))
+    return (
+        terms.attend("exp", terms.row, score, factor, terms.keys),
+        terms.attend("exp", terms.key, score, factor, terms.queries),
+        terms.attend("exp", terms.key, score, terms.dropped(const(1, terms.dtype)), gradient),
+    )
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)
@@ -96,16 +140,18 @@ def flash_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     attn_mask: Tensor | None = None,
-    scale: Operand | None = None,
+    scale: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    require_same_type(query, key, value)
-    if dropout_p or key.is_empty:
-        raise CannotLower("PyTorch refuses these arguments")
-    builder.require_shape(value.shape[-2:-1], key.shape[-2:-1])
-    *batch, _, column = builder.axes
-    scores = _scores(builder, batch, query, key, attn_mask, is_causal, scale)
-    axes, one = (*batch, scores.row, column), const(1, scores.value.dtype)
-    values = _element(builder, value, batch, scores.key, column)
-    result = _attend(builder, "safe_softmax", axes, scores.key, scores.value, one, values)
-    peak, total = (_statistic(builder, kind, scores) for kind in ("peak", "total"))
-    return Tensor(axes, result), Tensor(axes[:-1], peak + op("log", where(op("eq", total, 0), 1, total)))
+    result, peak, log_total = attention(builder, query, key, value, attn_mask, None, dropout_p, is_causal, scale)
+    return result, Tensor(peak.axes, peak.value + log_total.value)
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+def flash_attention_backward(
+    builder: Builder, *args: Any, attn_mask: Tensor | None = None, scale: Any = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradient, query, key, value, result, log_sum, dropout_p, is_causal = args
+    for x in (key, value):
+        builder.require_shape(x.shape[:-2], query.shape[:-2])
+    arguments = (query, key, value, attn_mask, None, dropout_p, is_causal, scale)
+    return attention_backward(builder, gradient, result, log_sum, None, *arguments)

@@ -12,29 +12,33 @@ namespace fl::attention {
 namespace {
 
 // The scratch that these take is reckoned in codegen/cpp/attention.py.
-constexpr i64 KEYS = 64, GROUP_ROWS = 192, MOST_PANELS = 16;
+constexpr i64 KEYS = 128, SINGLE_ROW_KEYS = 64, GROUP_ROWS = 288, MOST_PANELS = 16, MOST_LINES = 4096;
 constexpr i64 LINE = 64 / sizeof(T);
 static_assert(KEYS * PANEL + L <= DOT_SPACING);
 
 FL_INLINE i64 size(Range range) { return range.end - range.begin; }
-FL_INLINE i64 round_up(i64 count, i64 unit) { return (count + unit - 1) & -unit; }
+FL_INLINE i64 round_up(i64 count, i64 power_of_two) { return (count + power_of_two - 1) & -power_of_two; }
 
 FL_INLINE void clear(T* from, T* to) {
   for (; from < to; from += L) write(from, V{});
 }
 
-struct Panel {
+struct alignas(64) Panel {
+  T peaks[PANEL], totals[PANEL];
   i64 batch;
   Range rows;
   i64 visible_end;  // of the keys in the current block
   bool has_sums;
-  T peaks[PANEL], totals[PANEL];
 };
 
 // An operand's room in scratch: for a block of keys, and for each panel of the group.
 struct Room {
-  i64 width, pitch, panel_size;
+  i64 width, padded_width, pitch, panel_size;
   T *block, *panels;
+  const T* current;  // the block of keys, which may lie elsewhere
+  i64 current_pitch;
+
+  T* panel(i64 member) const { return panels + member * panel_size; }
 };
 
 class Worker {
@@ -46,21 +50,20 @@ class Worker {
 
   void run() {
     const i64 vectors = ceil_div(p.rows, L), count = is_single ? p.rows : ceil_div(vectors, VECTORS);
+    const i64 narrow = is_single ? 0 : vectors / count, wide_count = vectors - narrow * count;
     const Range tasks = share(team, p.batches * count);
-    i64 batch = tasks.begin / count, turn = tasks.begin % count;
-    for (i64 task = tasks.begin; task < tasks.end;) {
-      const i64 end = lesser(tasks.end, (batch / p.sharing + 1) * p.sharing * count);
-      const i64 members = ceil_div(end - task, ceil_div(end - task, capacity));
-      for (i64 m = 0; m < members; ++m, ++task) {
+    i64 batch = tasks.begin / count, turn = tasks.begin % count, sharers = p.sharing - batch % p.sharing;
+    for (i64 left = size(tasks), members; left; left -= members) {
+      members = lesser(left, sharers * count - turn);
+      if (members > capacity) members = members < 2 * capacity ? members / 2 : capacity;
+      for (i64 m = 0; m < members; ++m) {
         // Early and late rows alternate, so that a causal mask leaves each thread as much to do.
         const i64 at = turn % 2 ? count - 1 - turn / 2 : turn / 2;
-        group[m].batch = batch;
-        group[m].rows = is_single ? Range{at, at + 1}
-                                  : Range{at * vectors / count * L,
-                                          lesser((at + 1) * vectors / count * L, p.rows)};
-        if (++turn == count) turn = 0, ++batch;
+        auto first_row = [&](i64 at) { return is_single ? at : (at * narrow + lesser(at, wide_count)) * L; };
+        group[m].batch = batch, group[m].rows = {first_row(at), lesser(first_row(at + 1), p.rows)};
+        if (++turn == count) turn = 0, ++batch, sharers = sharers > 1 ? sharers - 1 : p.sharing;
       }
-      run_group(members);
+      run_group(members, left > members && !turn ? batch : -1);
     }
   }
 
@@ -70,25 +73,65 @@ class Worker {
   const Team& team;
   const bool is_single = p.by_single_rows;
   const i64 capacity = is_single ? MOST_PANELS : lesser(GROUP_ROWS / PANEL, MOST_PANELS);
-  T* const tile = (T*)team.scratch;
+  const char** const lines = (const char**)team.scratch;
+  T* const tile = (T*)(lines + MOST_LINES);
   T* free = tile + p.dot_count * DOT_SPACING;
   Room dots[MOST_DOTS], values;
   Panel group[MOST_PANELS];
+  Lookahead lookahead;
 
   Room room(i64 width, i64 unit) {
-    const i64 padded = round_up(width, unit), pitch = round_up(padded, LINE) | LINE;  // spreads over cache sets
-    const Room result{width, pitch, is_single ? pitch : padded * PANEL, free, free + KEYS * pitch};
+    const i64 padded = round_up(width, unit), pitch = round_up(padded, LINE) | LINE;  // spread over cache sets
+    const Room result{width, padded, pitch, is_single ? pitch : padded * PANEL, free, free + KEYS * pitch};
     free = result.panels + round_up(capacity * result.panel_size, LINE);
     return result;
   }
 
-  // Computes rows of an operand, and zeros around them as far as the arithmetic reads.
-  void fill(Visitor<T> visitor, const Room& room, i64 batch, Range outer, i64 unit, T* to) const {
-    const i64 padded = is_single ? room.pitch : round_up(room.width, greater(L, HEIGHT));
-    for (i64 at = 0; room.width % (is_single ? ROW_VECTORS * L : greater(L, HEIGHT)) && at < size(outer); ++at)
-      clear(to + at * room.pitch + (room.width & -L), to + at * room.pitch + padded);
+  // Computes rows of an operand, with zeros around them up to the padded width and a multiple of `unit`.
+  void fill(const Operand<T>& operand, const Room& room, i64 batch, Range outer, i64 unit, T* to) const {
+    for (i64 column = room.width & -L; column < room.padded_width; column += L)
+      for (i64 at = 0; at < size(outer); ++at) write(to + at * room.pitch + column, V{});
     clear(to + size(outer) * room.pitch, to + round_up(size(outer), unit) * room.pitch);
-    visitor(args, team, {batch, outer, {0, room.width}}, to, room.pitch);
+    operand.visit(args, team, {batch, outer, {0, room.width}}, to, room.pitch);
+  }
+
+  // Single rows do too little with a block to make up for copying it.
+  void fetch(const Operand<T>& operand, Room& room, Range keys, i64 unit) const {
+    if (is_single && operand.is_plain && room.width == room.padded_width && !(size(keys) & (unit - 1))) {
+      room.current_pitch = operand.stride / i64(sizeof(T));
+      room.current = (const T*)operand.locate(args, group->batch) + keys.begin * room.current_pitch;
+    } else {
+      fill(operand, room, group->batch, keys, unit, room.block);
+      room.current = room.block, room.current_pitch = room.pitch;
+    }
+  }
+
+  void look_ahead(const Operand<T>& operand, i64 batch, Range outer) {
+    if (!operand.locate) return;
+    const char* at = (const char*)operand.locate(args, batch) + outer.begin * operand.stride;
+    const i64 stride = operand.stride, bytes = operand.row_bytes + u64(at) % 64, count = ceil_div(bytes, 64);
+    const i64 total = size(outer) * count;
+    const char** const first = lookahead.end;
+    if (first + total > lines + MOST_LINES) return;
+    for (i64 line = 0; line < count; ++line) {
+      const char* address = at + 64 * line;
+      for (i64 slot = line; slot < total; slot += count, address += stride) first[slot] = address;
+    }
+    lookahead.end += total;
+  }
+
+  // Aims at what follows a block of keys: the next one, or the results and the next matrix, if there is one.
+  void aim(Range keys, i64 next_batch) {
+    lookahead = {lines, lines}, *lines = (const char*)lines;
+    const bool is_last = keys.end == p.keys, is_short = p.rows <= GROUP_ROWS;
+    const Range next{is_last ? 0 : keys.end, lesser((is_last ? 0 : keys.end) + KEYS, p.keys)};
+    for (int d = 0; is_short && !keys.begin && next_batch >= 0 && d < p.dot_count; ++d)
+      look_ahead(p.dots[d].rows, next_batch, {0, p.rows});
+    if (const i64 batch = is_last ? next_batch : group->batch; batch >= 0) {
+      for (int d = 0; d < p.dot_count; ++d) look_ahead(p.dots[d].keys, batch, next);
+      look_ahead(p.values, batch, next);
+    }
+    if (is_short && is_last) look_ahead(p.results, group->batch, {0, p.rows});
   }
 
   void start(i64 member) {
@@ -98,9 +141,9 @@ class Worker {
       write(panel.peaks + at, splat<L>(p.weights == EXP ? T(0) : -INFINITE)), write(panel.totals + at, V{});
     for (int d = 0; d < p.dot_count; ++d) {
       const Room& room = dots[d];
-      T* rows = room.panels + member * room.panel_size;
+      T* const rows = room.panel(member);
       fill(p.dots[d].rows, room, panel.batch, panel.rows, is_single ? 1 : L, is_single ? rows : room.block);
-      if (!is_single) transpose_blocks(room.block, room.pitch, size(panel.rows), room.width, rows, PANEL);
+      if (!is_single) transpose_blocks<false>(room.block, room.pitch, size(panel.rows), room.width, rows, PANEL);
     }
   }
 
@@ -130,50 +173,49 @@ class Worker {
     Panel& panel = group[member];
     const Arithmetic& arithmetic = ARITHMETIC[is_single ? 0 : ceil_div(size(panel.rows), L)];
     for (int d = 0; d < p.dot_count; ++d)
-      arithmetic.products(dots[d].block, dots[d].pitch, size(keys), dots[d].width,
-                          dots[d].panels + member * dots[d].panel_size, tile + d * DOT_SPACING, nullptr);
-    const Window window = is_single ? Window{panel.batch, panel.rows, keys} : Window{panel.batch, keys, panel.rows};
-    T decay[PANEL];
+      arithmetic.products(dots[d].current, dots[d].current_pitch, size(keys), dots[d].width, dots[d].panel(member),
+                          tile + d * DOT_SPACING, nullptr, lookahead);
+    const Window window{panel.batch, is_single ? panel.rows : keys, is_single ? keys : panel.rows};
+    alignas(64) T decay[PANEL];
     p.score(args, team, window, tile, PANEL);
     arithmetic.weigh(tile, size(keys), p.weights != EXP, panel.peaks, panel.totals, decay);
     if (p.factor) p.factor(args, team, window, tile, PANEL);
-    arithmetic.sums(values.block, values.pitch, values.width, size(keys), tile,
-                    values.panels + member * values.panel_size, panel.has_sums ? decay : nullptr);
+    arithmetic.sums(values.current, values.current_pitch, values.width, size(keys), tile, values.panel(member),
+                    panel.has_sums ? decay : nullptr, lookahead);
     panel.has_sums = true;
   }
 
   void finish(i64 member) {
     Panel& panel = group[member];
-    T* sums = values.panels + member * values.panel_size;
+    T* const sums = values.panel(member);
     if (!panel.has_sums) clear(sums, sums + values.panel_size);
-    for (i64 row = 0; p.weights != EXP && row < size(panel.rows); row += L) {
-      const V total = is_single ? splat<L>(*panel.totals) : read<L>(panel.totals + row);
-      const V share = p.weights == SAFE_SOFTMAX ? (total == 0 ? V{} : 1 / total) : 1 / total;
-      for (T *at = sums + row, *end = sums + p.columns * (is_single ? 1 : PANEL); at < end; at += is_single ? L : PANEL)
-        write(at, read<L>(at) * share);
+    alignas(64) T shares[PANEL];
+    for (i64 row = 0; row < size(panel.rows); row += L) {
+      const V total = p.weights == EXP ? V{} + 1 : read<L>(panel.totals + row);
+      write(shares + row, p.weights == SAFE_SOFTMAX ? (total == 0 ? V{} : 1 / total) : 1 / total);
+      write(panel.peaks + row, shift_of(read<L>(panel.peaks + row)));
     }
-    if (!is_single) transpose_blocks(sums, PANEL, p.columns, size(panel.rows), values.block, values.pitch);
-    if (p.results)
-      p.results(args, team, {panel.batch, panel.rows, {0, p.columns}}, is_single ? sums : values.block, values.pitch);
-    if (!p.statistics) return;
-    for (int at = 0; at < PANEL; at += L) write(panel.peaks + at, shift_of(read<L>(panel.peaks + at)));
-    // A single row begins anywhere, so it is the window's outer side.
+    if (is_single)
+      for (i64 at = 0; at < p.columns; at += L) write(values.block + at, read<L>(sums + at) * *shares);
+    else transpose_blocks<true>(sums, PANEL, p.columns, size(panel.rows), values.block, values.pitch, shares);
     const Range once{0, 1};
-    p.statistics(args, team, {panel.batch, is_single ? panel.rows : once, is_single ? once : panel.rows}, panel.peaks, PANEL);
+    const Window results{panel.batch, panel.rows, {0, p.columns}};
+    const Window statistics{panel.batch, is_single ? panel.rows : once, is_single ? once : panel.rows};
+    if (p.results.visit) p.results.visit(args, team, results, values.block, values.pitch);
+    if (p.statistics) p.statistics(args, team, statistics, panel.peaks, PANEL);
   }
 
-  void run_group(i64 members) {
+  void run_group(i64 members, i64 next_batch) {
     for (i64 m = 0; m < members; ++m) start(m);
-    for (i64 first = 0; first < p.keys; first += KEYS) {
+    for (i64 first = 0, step = is_single ? SINGLE_ROW_KEYS : KEYS; first < p.keys; first += step) {
+      const Range block{first, lesser(first + step, p.keys)};
       Range keys{first, first};
-      for (i64 m = 0; m < members; ++m) {
-        group[m].visible_end = visible_end(group[m], {first, lesser(first + KEYS, p.keys)});
-        keys.end = greater(keys.end, group[m].visible_end);
-      }
+      for (i64 m = 0; m < members; ++m)
+        keys.end = greater(keys.end, group[m].visible_end = visible_end(group[m], block));
       if (!size(keys)) continue;
-      for (int d = 0; d < p.dot_count; ++d)
-        fill(p.dots[d].keys, dots[d], group->batch, keys, is_single ? L : HEIGHT, dots[d].block);
-      fill(p.values, values, group->batch, keys, 1, values.block);
+      for (int d = 0; d < p.dot_count; ++d) fetch(p.dots[d].keys, dots[d], keys, is_single ? L : HEIGHT);
+      fetch(p.values, values, keys, 1);
+      if (!is_single) aim(block, next_batch);
       for (i64 m = 0; m < members; ++m)
         if (group[m].visible_end > first) advance(m, {first, group[m].visible_end});
     }

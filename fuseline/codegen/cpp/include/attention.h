@@ -19,9 +19,18 @@ struct Window {
 template <class T>
 using Visitor = void (*)(const i64* args, const Team& team, const Window& window, T* tile, i64 pitch);
 
+// A matrix in memory, whose windows span its whole width.
+template <class T> struct Operand {
+  Visitor<T> visit;
+  // If known, where most of what a row reads or writes lies, for prefetching; the rest is in bytes.
+  const void* (*locate)(const i64* args, i64 batch);
+  i64 stride, row_bytes;
+  bool is_plain;  // whether `visit` only copies from there
+};
+
 template <class T> struct Dot {
   i64 depth;
-  Visitor<T> rows, keys;  // write (row, depth) and (key, depth)
+  Operand<T> rows, keys;  // write (row, depth) and (key, depth)
 };
 
 enum Weights { SOFTMAX, SAFE_SOFTMAX, EXP };
@@ -33,12 +42,12 @@ template <class T> struct Problem {
   bool by_single_rows;  // scores are then by (row, key), and otherwise by (key, row)
   int dot_count;
   Dot<T> dots[MOST_DOTS];
-  Visitor<T> values;  // writes (key, column)
-  Visitor<T> score;   // finds the products DOT_SPACING apart, and writes the scores over the first
-  Visitor<T> factor;  // if any, multiplies the weights that have taken the scores' place
+  Operand<T> values;   // writes (key, column)
+  Visitor<T> score;    // finds the products DOT_SPACING apart, and writes the scores over the first
+  Visitor<T> factor;   // if any, multiplies the weights that have taken the scores' place
   Visitor<T> ceiling;  // if any, writes a bound on the scores, by (row, key)
   bool ceiling_varies_by_row;
-  Visitor<T> results;     // reads (row, column)
+  Operand<T> results;     // reads (row, column)
   Visitor<T> statistics;  // if any, reads each row's peak, and a pitch later its total
 };
 

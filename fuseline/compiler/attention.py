@@ -1,0 +1,87 @@
+"""Keeps `scaled_dot_product_attention` whole while AOTAutograd traces it.
+
+PyTorch would pick one of five implementations, of which one stores the scores and three draw random numbers
+that no kernel of ours could draw again. It is caught in the dispatcher: below autocast, and inside other ops.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from fuseline.compiler.options import Options
+from fuseline.lowering.graph import DEVICE_TYPES
+from fuseline.lowering.rules.attention_ops import ATTENTION, dimension_order
+from fuseline.lowering.rules.random import SEEDS
+
+_OP = torch.ops.aten.scaled_dot_product_attention.default
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@contextmanager
+def whole_attention(options: Options) -> Iterator[None]:
+    """Except where it may have to run in PyTorch, which is then as eager would."""
+    is_allowed = not options.allow_ops or any("attention" in name for name in options.allow_ops)
+    if not is_allowed or any("attention" in name for name in options.deny_ops):
+        yield
+        return
+    tracer = threading.get_ident()
+
+    def kernel(*args: Any, **kwargs: Any) -> torch.Tensor:
+        result = _attention(*args, **kwargs) if threading.get_ident() == tracer else None
+        return _OP._op_dk(_COMPOSITE, *args, **kwargs) if result is None else result
+
+    try:
+        with patch.dict(_OP.py_kernels, {_COMPOSITE: kernel}):
+            _OP._dispatch_cache.clear()
+            yield
+    finally:
+        _OP._dispatch_cache.clear()
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> torch.Tensor | None:
+    """None where PyTorch's choice should stand."""
+    operands = [query, key, value]
+    needs_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+    if (
+        (query.device.type == "cpu" and not needs_gradients and not dropout_p)  # every choice is one kernel
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or not all(map(_is_ordinary, operands if attn_mask is None else [*operands, attn_mask]))
+        or (attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled())
+        or query.dtype not in _FLOATS
+        or not 0 <= dropout_p <= 1
+    ):
+        return None
+    with torch.no_grad(), disable_proxy_modes_tracing():  # for eager's checks, and the layout of its result
+        like = _OP._op_dk(_COMPOSITE, *operands, attn_mask, dropout_p, is_causal, **options)
+    seed = SEEDS(1, query.device)[0] if dropout_p else None
+    settings = (dropout_p, is_causal, options.get("scale"), like.shape, dimension_order(like))
+    return ATTENTION(*operands, attn_mask, seed, *settings)[0]
+
+
+def _is_ordinary(x: torch.Tensor) -> bool:
+    return (
+        type(x) in (FunctionalTensor, FakeTensor)
+        and x.device.type in DEVICE_TYPES
+        and x.layout == torch.strided
+        and not x.is_nested
+        and not has_free_unbacked_symbols(x)
+        and bool(x.numel() != 0)
+    )

@@ -1,0 +1,124 @@
+"""Attention as two ops of our own, with one signature for every device, dropout included.
+
+The forward op saves two statistics of each row, from which the backward op computes the weights again.
+What they do in PyTorch, below, defines them. `compiler/attention.py` puts them into a graph.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuseline.errors import Error
+from fuseline.lowering.rules.random import RANDOM_BITS, threshold
+
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, float dropout_p, bool is_causal,"
+    " float? scale"
+)
+_library = torch.library.Library("fuseline", "FRAGMENT")
+_library.define(f"attention({_ARGUMENTS}, SymInt[] shape, int[] order) -> (Tensor, Tensor, Tensor)")
+_library.define(
+    f"attention_backward(Tensor gradient, Tensor result, Tensor peak, Tensor log_total, {_ARGUMENTS})"
+    " -> (Tensor, Tensor, Tensor)"
+)
+ATTENTION, ATTENTION_BACKWARD = torch.ops.fuseline.attention.default, torch.ops.fuseline.attention_backward.default
+
+
+def dimension_order(x: Tensor) -> list[int]:
+    """Outermost first. It is only a choice of layout, so it sets no guards."""
+    strides = [each if isinstance(each, int) else each.node.hint or 0 for each in x.stride()]
+    return sorted(range(x.dim()), key=lambda dim: -strides[dim])
+
+
+def survival_scale(dropout_p: float) -> float:
+    return 0.0 if dropout_p == 1 else 1 / (1 - dropout_p)
+
+
+def _empty_results(query: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """The result, each row's peak, and the logarithm of its total."""
+    *_, shape, order = args
+    result = torch.empty_permuted(shape, order, dtype=query.dtype, device=query.device)
+    wide = torch.promote_types(query.dtype, torch.float32)
+    return result, query.new_empty(shape[:-1], dtype=wide), query.new_empty(shape[:-1], dtype=wide)
+
+
+def _empty_gradients(gradient: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """One for each matrix of the result's batch, even where several share an operand."""
+    return tuple(
+        torch.empty_permuted(
+            (*gradient.shape[:-2], *x.shape[-2:]),
+            dimension_order(x) if x.dim() == gradient.dim() and 0 not in x.stride() else range(gradient.dim()),
+            dtype=x.dtype,
+            device=x.device,
+        )
+        for x in args[3:6]
+    )
+
+
+def _terms(batch: Sequence[int], *args: Any) -> tuple[Any, ...]:
+    """The widened operands, the scale, the scores and dropout's factors."""
+    *operands, mask, seed, dropout_p, is_causal, scale = args
+    wide = torch.promote_types(operands[0].dtype, torch.float32)
+    query, key, value = (
+        (x.repeat_interleave(batch[-1] // x.shape[-3], -3) if x.dim() > 2 else x).to(wide) for x in operands
+    )
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    scores = (query @ key.mT * scale).expand(*batch, -1, -1)
+    if mask is not None:
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if is_causal:
+        scores = scores.where(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    if seed is None:
+        return query, key, value, scale, scores, 1
+    survives = RANDOM_BITS(seed, scores.shape) >> 1 < threshold(1 - dropout_p)
+    return query, key, value, scale, scores, survives.to(wide) * survival_scale(dropout_p)
+
+
+def _attention(*args: Any) -> tuple[Tensor, ...]:
+    *_, value, _, scores, factors = _terms(args[-2][:-2], *args[:-2])
+    peak = scores.amax(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
+    total = (scores - peak).exp().sum(-1, keepdim=True)
+    log_total = total.where(total != 0, 1).log()
+    results = ((scores - peak - log_total).exp() * factors) @ value, peak[..., 0], log_total[..., 0]
+    return tuple(map(Tensor.copy_, _empty_results(*args), results))
+
+
+def _attention_backward(*args: Any) -> tuple[Tensor, ...]:
+    gradient, result, peak, log_total = (each.to(args[2].dtype) for each in args[:4])
+    query, key, value, scale, scores, factors = _terms(gradient.shape[:-2], *args[4:])
+    weights = (scores - peak[..., None] - log_total[..., None]).exp()
+    of_scores = weights * (gradient @ value.mT * factors - (gradient * result).sum(-1, keepdim=True)) * scale
+    gradients = of_scores @ key, of_scores.mT @ query, (weights * factors).mT @ gradient
+    return tuple(map(Tensor.copy_, _empty_gradients(*args), gradients))
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.settings = inputs[5:8]
+
+
+def _differentiate(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    gradients = ATTENTION_BACKWARD(gradient, *saved, *ctx.settings)
+    # Autograd sums over what was broadcast, but knows nothing of groups of heads.
+    summed = (
+        each.unflatten(-3, (x.shape[-3], -1)).sum(-3) if x.dim() > 2 and x.shape[-3] != each.shape[-3] else each
+        for each, x in zip(gradients, saved[3:6], strict=True)
+    )
+    return *summed, *[None] * 7
+
+
+def _refuse(*_: Any) -> None:
+    raise Error("Compiled attention has no second derivative: deny scaled_dot_product_attention for one.")
+
+
+_library.impl("attention", _attention, "CompositeExplicitAutograd")
+_library.impl("attention_backward", _attention_backward, "CompositeExplicitAutograd")
+torch.library.register_fake(ATTENTION, _empty_results, lib=_library)
+torch.library.register_fake(ATTENTION_BACKWARD, _empty_gradients, lib=_library)
+torch.library.register_autograd(ATTENTION, _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd(ATTENTION_BACKWARD, _refuse, lib=_library)
