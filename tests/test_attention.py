@@ -96,38 +96,38 @@ def test_a_softmax_written_out_over_two_products(check):
 
 def holed_mask():
     """True where hidden: whole rows, whole blocks of keys, and a scattering."""
-    mask = torch.rand(40, 200) < 0.2
-    mask[:, :64] = mask[:, 128:192] = mask[3] = mask[20:] = True
+    mask = torch.rand(40, 400) < 0.2
+    mask[:, :128] = mask[:, 250:390] = mask[3] = mask[20:] = True
     return mask
 
 
 @pytest.mark.parametrize("filler", [-math.inf, -1e9])
 def test_fully_masked_rows_follow_the_spelling(check, filler):
-    check(partial(filled, filler), *qkv((), 40, 200, 8), holed_mask(), kernels=1)
+    check(partial(filled, filler), *qkv((), 40, 400, 8), holed_mask(), kernels=1)
 
 
 def test_fully_masked_rows_under_a_bias(check):
     lowest = torch.finfo(torch.float32).min
     first, second = (
-        [*qkv((1, 1), 40, 200, 8), torch.where(holed_mask(), each, 0.0)] for each in (-math.inf, lowest)
+        [*qkv((1, 1), 40, 400, 8), torch.where(holed_mask(), each, 0.0)] for each in (-math.inf, lowest)
     )
     check(sdpa, *first, more=[second], kernels=1)
 
 
 @pytest.mark.parametrize("filler", [-math.inf, torch.finfo(torch.float32).min])
 def test_masked_blocks_are_not_read(check, filler):
-    q, k, v = qkv((), 20, 256, 8)
-    bias = torch.zeros(20, 256)
-    bias[:, 64:128] = bias[:, 192:] = filler
+    q, k, v = qkv((), 20, 512, 8)
+    bias = torch.zeros(20, 512)
+    bias[:, 128:256] = bias[:, 384:] = filler
     poisoned = v.masked_fill(bias[0, :, None] != 0, math.nan)
     fast = fuseline.compile(biased, strict=True, **check.keywords)
     harness.assert_same(fast(q, k, poisoned, bias), biased(q, k, v, bias))
 
 
 def test_scores_that_are_not_finite(check):
-    q, k, v = qkv((), 20, 70, 8)
-    bias = sample(20, 70)
-    bias[1, 3], bias[2, 69], bias[3, :65], bias[4, 66] = math.nan, math.inf, -math.inf, 300
+    q, k, v = qkv((), 20, 140, 8)
+    bias = sample(20, 140)
+    bias[1, 3], bias[2, 139], bias[3, :130], bias[4, 131] = math.nan, math.inf, -math.inf, 300
     check(biased, q, k, v, bias, kernels=1)
 
 
@@ -190,3 +190,18 @@ def test_the_interpreter_agrees():
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     check_interpreted(lambda q, k, v: flash(q, k, v, is_causal=True), *qkv((2, 2), 5, 7, 3))
     check_interpreted(soft_capped, *qkv((2,), 5, 5, 3))
+
+
+@pytest.mark.parametrize("attention", [sdpa, soft_capped])
+def test_the_heads_are_merged_for_the_next_product(attention):
+    def block(q, k, v, weight):
+        return attention(q, k, v).transpose(1, 2).reshape(2, 9, 24) @ weight
+
+    report = harness.check(block, *qkv((2, 3), 9, 9, 8), sample(24, 5), kernels=2)
+    assert "//" not in report.kernels[1].ir
+
+
+def test_groups_of_a_symbolic_size():
+    inputs = sample(2, 6, 5, 8), sample(2, 3, 7, 8), sample(2, 3, 7, 8)
+    more = [(sample(2, 12, 5, 8), sample(2, 4, 7, 8), sample(2, 4, 7, 8))]
+    harness.check(partial(sdpa, enable_gqa=True), *inputs, more=more, dynamic=True, kernels=1)

@@ -57,7 +57,7 @@ def suits_attention(
 
 
 def _with_heads_merged(stages: Iterable[Stage]) -> Iterator[Stage]:
-    """Has attention store its result as a matrix for a product that would have to gather it from the heads."""
+    """Has attention store its result as a matrix if a product would gather it from the heads."""
     results: dict[str, Define] = {}  # of attention, and of what may become its epilogue
     copies: dict[Value, Value] = {}
     for stage in stages:
@@ -125,10 +125,10 @@ class _Match:
         """The kind of softmax over the keys that the weights are, and its scores."""
         kind, tested = "softmax", None
         match self._opened(weights):
-            case Op(name="where", args=(Op(name="eq", args=(tested, low)), zero, weights)):
-                if (low, zero) != (const(-math.inf, low.dtype), const(0, zero.dtype)):
+            case Op(name="where", args=(Op(name="eq", args=(first, second)), zero, shares)):
+                if (second, zero) != (const(-math.inf, second.dtype), const(0, zero.dtype)):
                     return None
-                kind = "safe_softmax"
+                kind, tested, weights = "safe_softmax", first, shares
         match self._opened(weights):
             case Op(name="mul", args=(term, Op(name="div", args=(one, total)))) if one is const(1, one.dtype):
                 pass

@@ -132,7 +132,10 @@ class _Visitors:
     def matrix(self, role: str, stores: Sequence[Store], outer: Axis, inner: Axis) -> str:
         """An `Operand`: a visitor of whole rows, and the largest buffer that it goes through in order."""
         visit = self.storing(role, stores, outer, inner, ("0", sizes.text(inner.extent))) or "nullptr"
-        accesses: list[Load | Store] = [*stores, *(x for x in loads(each.value for each in stores) if not x.guard)]
+        accesses: list[Load | Store] = [
+            *stores,
+            *(x for x in loads(each.value for each in stores) if not x.guard),
+        ]
         in_order = (
             each
             for each in accesses

@@ -175,6 +175,10 @@ class _Attention(Expressions):
         self._dot("sums", f"{weights}.to({type_text(value.dtype)})", values, value)
 
     def _dot(self, total: str, left: str, right: str, operand: Value) -> None:
+        # Triton cannot build a float64 product of what follows from a narrower load, such as a mask's,
+        # but it does not look past a reduction.
+        if operand.dtype == torch.float64:
+            left, right = (f"tl.sum({side}[:, :, None], 2)" for side in (left, right))
         precision = "input_precision=PRECISION, " if operand.dtype == torch.float32 else ""
         self.line(f"{total} = tl.dot({left}, {right}, {total}, {precision}out_dtype={self.type})")
 

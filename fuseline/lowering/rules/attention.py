@@ -46,7 +46,7 @@ class _Attention:
         self.dtype = widen(self.queries.value).dtype
 
     def element(self, x: Tensor, *position: Axis) -> Value:
-        """An element of an operand that may be broadcast over the batch, or whose heads each serve several."""
+        """Of an operand that may be broadcast over the batch, or whose heads each serve several."""
         indices: list[Index] = []
         for axis, extent in zip(self.batch[len(self.batch) + 2 - x.rank :], x.shape[:-2], strict=True):
             share = sizes.exact_quotient(axis.extent, extent)
@@ -69,7 +69,9 @@ class _Attention:
         if self.mask is not None:
             self.builder.require_shape(self.mask.shape, self._shape, broadcasts=True)
             mask = self.mask.at(self.position)
-            score = where(mask, score, -math.inf) if mask.dtype == torch.bool else score + cast(mask, self.dtype)
+            score = (
+                where(mask, score, -math.inf) if mask.dtype == torch.bool else score + cast(mask, self.dtype)
+            )
         if self.is_causal:
             score = where(at_least_zero(self.row.index - self.key.index), score, -math.inf)
         return score
@@ -88,12 +90,16 @@ class _Attention:
         attend: Value = Attend(self.dtype, kind, (over,), score, factor, value)
         if row is self.key:
             dots = (each for each in walk([attend]) if isinstance(each, Dot))
-            swapped: dict[Value, Value] = {each: Dot(each.dtype, each.over, each.right, each.left) for each in dots}
+            swapped: dict[Value, Value] = {
+                each: Dot(each.dtype, each.over, each.right, each.left) for each in dots
+            }
             attend = Rewriter(done=swapped).value(attend)
         axes = (*self.batch, row, column)
         own, bound = make_axes("i", (axis.extent for axis in axes)), make_axes("r", [over.extent])
         moves = {old: new.index for old, new in zip((*axes, over), own + bound, strict=True)}
-        buffer = contiguous(self.builder.fresh_name(), self.dtype, [x.extent for x in own], self.builder.device)
+        buffer = contiguous(
+            self.builder.fresh_name(), self.dtype, [x.extent for x in own], self.builder.device
+        )
         element = self.builder.define(buffer, own, Rewriter(moves, over=bound).value(attend))
         return Tensor(axes, at(element, own, [axis.index for axis in axes]))
 
@@ -142,7 +148,9 @@ def flash_attention(
     attn_mask: Tensor | None = None,
     scale: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    result, peak, log_total = attention(builder, query, key, value, attn_mask, None, dropout_p, is_causal, scale)
+    result, peak, log_total = attention(
+        builder, query, key, value, attn_mask, None, dropout_p, is_causal, scale
+    )
     return result, Tensor(peak.axes, peak.value + log_total.value)
 
 

@@ -24,7 +24,10 @@ _library.define(
     f"attention_backward(Tensor gradient, Tensor result, Tensor peak, Tensor log_total, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor)"
 )
-ATTENTION, ATTENTION_BACKWARD = torch.ops.fuseline.attention.default, torch.ops.fuseline.attention_backward.default
+ATTENTION, ATTENTION_BACKWARD = (
+    torch.ops.fuseline.attention.default,
+    torch.ops.fuseline.attention_backward.default,
+)
 
 
 def dimension_order(x: Tensor) -> list[int]:
@@ -50,7 +53,9 @@ def _empty_gradients(gradient: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return tuple(
         torch.empty_permuted(
             (*gradient.shape[:-2], *x.shape[-2:]),
-            dimension_order(x) if x.dim() == gradient.dim() and 0 not in x.stride() else range(gradient.dim()),
+            dimension_order(x)
+            if x.dim() == gradient.dim() and 0 not in x.stride()
+            else [*range(gradient.dim())],
             dtype=x.dtype,
             device=x.device,
         )
@@ -106,7 +111,9 @@ def _differentiate(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, 
     gradients = ATTENTION_BACKWARD(gradient, *saved, *ctx.settings)
     # Autograd sums over what was broadcast, but knows nothing of groups of heads.
     summed = (
-        each.unflatten(-3, (x.shape[-3], -1)).sum(-3) if x.dim() > 2 and x.shape[-3] != each.shape[-3] else each
+        each.unflatten(-3, (x.shape[-3], -1)).sum(-3)
+        if x.dim() > 2 and x.shape[-3] != each.shape[-3]
+        else each
         for each, x in zip(gradients, saved[3:6], strict=True)
     )
     return *summed, *[None] * 7

@@ -81,7 +81,8 @@ class Worker {
   Lookahead lookahead;
 
   Room room(i64 width, i64 unit) {
-    const i64 padded = round_up(width, unit), pitch = round_up(padded, LINE) | LINE;  // spread over cache sets
+    const i64 padded = round_up(width, unit);
+    const i64 pitch = round_up(padded, LINE) | LINE;  // odd lines spread over the cache's sets
     const Room result{width, padded, pitch, is_single ? pitch : padded * PANEL, free, free + KEYS * pitch};
     free = result.panels + round_up(capacity * result.panel_size, LINE);
     return result;
@@ -143,7 +144,8 @@ class Worker {
       const Room& room = dots[d];
       T* const rows = room.panel(member);
       fill(p.dots[d].rows, room, panel.batch, panel.rows, is_single ? 1 : L, is_single ? rows : room.block);
-      if (!is_single) transpose_blocks<false>(room.block, room.pitch, size(panel.rows), room.width, rows, PANEL);
+      if (is_single) continue;
+      transpose_blocks<false>(room.block, room.pitch, size(panel.rows), room.width, rows, PANEL);
     }
   }
 
@@ -173,15 +175,15 @@ class Worker {
     Panel& panel = group[member];
     const Arithmetic& arithmetic = ARITHMETIC[is_single ? 0 : ceil_div(size(panel.rows), L)];
     for (int d = 0; d < p.dot_count; ++d)
-      arithmetic.products(dots[d].current, dots[d].current_pitch, size(keys), dots[d].width, dots[d].panel(member),
-                          tile + d * DOT_SPACING, nullptr, lookahead);
+      arithmetic.products(dots[d].current, dots[d].current_pitch, size(keys), dots[d].width,
+                          dots[d].panel(member), tile + d * DOT_SPACING, nullptr, lookahead);
     const Window window{panel.batch, is_single ? panel.rows : keys, is_single ? keys : panel.rows};
     alignas(64) T decay[PANEL];
     p.score(args, team, window, tile, PANEL);
     arithmetic.weigh(tile, size(keys), p.weights != EXP, panel.peaks, panel.totals, decay);
     if (p.factor) p.factor(args, team, window, tile, PANEL);
-    arithmetic.sums(values.current, values.current_pitch, values.width, size(keys), tile, values.panel(member),
-                    panel.has_sums ? decay : nullptr, lookahead);
+    arithmetic.sums(values.current, values.current_pitch, values.width, size(keys), tile,
+                    values.panel(member), panel.has_sums ? decay : nullptr, lookahead);
     panel.has_sums = true;
   }
 
