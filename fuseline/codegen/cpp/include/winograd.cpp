@@ -22,10 +22,10 @@ struct Scratch {
 };
 static_assert(sizeof(Scratch) <= SCRATCH_BYTES && sizeof(Scratch::images[0]) <= STEP_BYTES);
 
-// One thread's work on some tiles and some targets of one group.
-struct Task : Tiling {
+// A block of tiles of one group.
+struct TileBlock : Tiling {
   const Convolution& problem;
-  const Range tiles, targets;
+  const Range tiles;
 
   Scratch& scratch = *(Scratch*)team.scratch;
   const Filters& layout = problem.filters;
@@ -33,6 +33,7 @@ struct Task : Tiling {
   const i64 rows = round_up(size(tiles), keeps ? 2 : LEADING);
 
   Range sources_at(i64 source) const { return block_at(source, DEPTH, shape.sources); }
+  Range targets_at(i64 target) const { return block_at(target, PANEL, shape.targets); }
 
   const T* filter_at(i64 target, i64 source) const {
     return (const T*)layout.first + group * layout.group + target / BLOCK * layout.block +
@@ -45,8 +46,7 @@ struct Task : Tiling {
   }
 
   Lookahead step_after(Range panel, Range sources, i64 calls) const {
-    if (sources.end == shape.sources)
-      panel = block_at(panel.end < targets.end ? panel.end : targets.begin, PANEL, targets.end);
+    if (sources.end == shape.sources) panel = targets_at(panel.end % shape.targets);
     sources = sources_at(sources.end % shape.sources);
     return Lookahead::over(layout, filter_at(panel.begin, sources.begin), size(panel), size(sources), calls);
   }
@@ -116,7 +116,7 @@ struct Task : Tiling {
       problem.epilogue(args, team, {row_number(strip, i), pixels, panel}, own.result[i][0], PANEL);
   }
 
-  void run() const {
+  void transform() const {
     each_strip(tiles, [&](const Strip& strip, i64 first) {
       for (i64 source = 0; source < shape.sources; source += DEPTH)
         transform_images(problem.image, strip, sources_at(source), scratch.images[source / DEPTH], first);
@@ -124,44 +124,31 @@ struct Task : Tiling {
     for (i64 t = size(tiles); t < rows; ++t)
       for (i64 source = 0; source < shape.sources; source += DEPTH)
         for (Images& each : scratch.images[source / DEPTH]) clear(each.at[t]);
-    for (i64 target = targets.begin; target < targets.end; target += PANEL) {
-      const Range panel = block_at(target, PANEL, targets.end);
-      for (i64 source = 0; source < shape.sources; source += DEPTH) multiply_step(panel, sources_at(source));
-      each_strip(tiles, [&](const Strip& strip, i64 first) { finish(strip, first, panel); });
-    }
+  }
+
+  void convolve(i64 target) const {
+    const Range panel = targets_at(target);
+    for (i64 source = 0; source < shape.sources; source += DEPTH) multiply_step(panel, sources_at(source));
+    each_strip(tiles, [&](const Strip& strip, i64 first) { finish(strip, first, panel); });
   }
 };
 
-struct Grid { i64 blocks, parts; };  // of the tiles, and of the panels
-
-// Each block of tiles transforms its filters anew, and each part of the panels its tiles.
-Grid choose_grid(i64 groups, i64 tiles, i64 panels, i64 threads) {
-  constexpr i64 FILTER_COST = 8, IMAGE_COST = 16;  // in products of one tile with one target
-  Grid best{};
-  for (i64 parts = 1, least = 0; parts <= lesser(panels, threads); ++parts) {
-    const i64 rounds = ceil_div(ceil_div(tiles, MOST_TILES) * groups * parts, threads);
-    const i64 blocks = lesser(rounds * threads / (groups * parts), tiles);
-    const i64 each = greater(ceil_div(tiles, blocks), 4);
-    const i64 cost = rounds * (ceil_div(panels, parts) * PANEL * (each + FILTER_COST) + each * IMAGE_COST);
-    if (parts == 1 || cost < least) best = {blocks, parts}, least = cost;
-  }
-  return best;
-}
-
 }  // namespace
 
+// A task is one panel of one block. Each block transforms the filters anew, so there are as few as can be.
 FL_EXPORT void fuseline_driver(const Convolution& problem, const i64* args, const Team& team) {
   const i64 tiles = count_tiles(problem), panels = ceil_div(problem.targets, PANEL);
-  if (tiles <= 0) return;
+  const i64 for_threads = lesser(team.count / (problem.groups * panels), ceil_div(tiles, 4));
+  const i64 blocks = greater(ceil_div(tiles, MOST_TILES), for_threads);
   Patch& patch = ((Scratch*)team.scratch)->patch;
   if (problem.sources % L) clear(patch);
-  const auto [blocks, parts] = choose_grid(problem.groups, tiles, panels, team.count);
-  const Range tasks = share(team, problem.groups * blocks * parts);
-  for (i64 task = tasks.begin; task < tasks.end; ++task) {
-    const Range own = part(panels, task % parts, parts);
-    const Range targets{own.begin * PANEL, lesser(own.end * PANEL, problem.targets)};
-    const Tiling tiling{problem, args, team, task / parts / blocks, patch};
-    Task{tiling, problem, part(tiles, task / parts % blocks, blocks), targets}.run();
+  TaskQueue queue{team, problem.groups * blocks * panels};
+  for (i64 task, transformed = -1; (task = queue.take()) >= 0; transformed = task / panels) {
+    const i64 at = task / panels;
+    const Tiling tiling{problem, args, team, at / blocks, patch};
+    const TileBlock block{tiling, problem, part(tiles, at % blocks, blocks)};
+    if (at != transformed) block.transform();
+    block.convolve(task % panels * PANEL);
   }
 }
 

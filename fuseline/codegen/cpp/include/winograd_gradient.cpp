@@ -121,8 +121,8 @@ FL_EXPORT void fuseline_driver(const Gradient& problem, const i64* args, const T
   const i64 down = ceil_div(problem.sources, step);
   Patch& patch = ((Scratch*)team.scratch)->patch;
   clear(patch);
-  const Range tasks = share(team, problem.groups * across * down);
-  for (i64 task = tasks.begin; task < tasks.end; ++task) {
+  TaskQueue queue{team, problem.groups * across * down};
+  for (i64 task; (task = queue.take()) >= 0;) {
     const Range sources = block_at(task % down * step, step, problem.sources);
     const Range targets = block_at(task / down % across * TARGETS, TARGETS, problem.targets);
     Task{{problem, args, team, task / down / across, patch}, problem, sources, targets}.run();
