@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler import logs, origins, pipeline, upsampling
+from fuseline.compiler.attention import whole_attention
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.decompose import decompose
 from fuseline.compiler.options import Options
@@ -93,6 +94,7 @@ def lower(
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
         upsampling.kept_whole(),
+        whole_attention(options),
         logs.timed("AOTAutograd, lowering and loading"),
     ):
         wrapped = aot_module_simplified(
