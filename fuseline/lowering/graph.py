@@ -188,6 +188,7 @@ class _Lowering:
         self.pytorch_made_views |= _is_view(node.target)
         handled = [example, *(operand.meta.get("val") for operand in node.all_input_nodes)]
         is_transfer = node.target is aten._to_copy.default and bool(_on_other_devices(node))
+        is_transfer |= getattr(node.target, "namespace", None) == "_c10d_functional"  # between processes
         is_float_argument = isinstance(example, torch.SymFloat) and example.node.hint is not None
         computes_nothing = (
             node.target in (operator.getitem, SEEDS)
