@@ -40,10 +40,10 @@ def test_causal_with_grouped_queries(check):
     check(partial(sdpa, is_causal=True, enable_gqa=True), q, k, v, kernels=1)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_decoding_from_a_mostly_masked_cache(check, rows):
-    q, k, v = sample(2, 4, rows, 40), sample(2, 2, 200, 40), sample(2, 2, 200, 40)
-    mask = torch.arange(200) < torch.tensor([70, 5]).view(2, 1, 1, 1)
+@pytest.mark.parametrize(("rows", "keys", "width"), [(1, 256, 64), (3, 200, 40)])
+def test_decoding_from_a_mostly_masked_cache(check, rows, keys, width):
+    q, k, v = sample(2, 4, rows, width), sample(2, 2, keys, width), sample(2, 2, keys, width)
+    mask = torch.arange(keys) < torch.tensor([70, 5]).view(2, 1, 1, 1)
     check(partial(sdpa, enable_gqa=True), q, k, v, mask, kernels=1)
 
 

@@ -51,19 +51,24 @@ class Worker {
   void run() {
     const i64 vectors = ceil_div(p.rows, L), count = is_single ? p.rows : ceil_div(vectors, VECTORS);
     const i64 narrow = is_single ? 0 : vectors / count, wide_count = vectors - narrow * count;
-    const Range tasks = share(team, p.batches * count);
-    i64 batch = tasks.begin / count, turn = tasks.begin % count, sharers = p.sharing - batch % p.sharing;
-    for (i64 left = size(tasks), members; left; left -= members) {
-      members = lesser(left, sharers * count - turn);
-      if (members > capacity) members = members < 2 * capacity ? members / 2 : capacity;
+    auto first_row = [&](i64 at) { return is_single ? at : (at * narrow + lesser(at, wide_count)) * L; };
+    // A family of panels has the same keys. Each of its groups fetches them again, so there are few.
+    const i64 families = p.batches / p.sharing, panels = p.sharing * count;
+    const i64 wanted = team.count > 1 ? ceil_div((is_single ? 1 : 2) * team.count, families) : 1;
+    const i64 groups = lesser(greater(ceil_div(panels, capacity), wanted), panels);
+    const i64 small = panels / groups, large_count = panels % groups;
+    TaskQueue queue{team, families * groups};
+    for (i64 task; (task = queue.take()) >= 0;) {
+      const i64 part = task % groups, members = small + (part < large_count);
+      const i64 first = task / groups * panels + part * small + lesser(part, large_count);
+      i64 batch = first / count, turn = first % count;
       for (i64 m = 0; m < members; ++m) {
-        // Early and late rows alternate, so that a causal mask leaves each thread as much to do.
+        // Early and late rows alternate, so that a causal mask leaves each group as much to do.
         const i64 at = turn % 2 ? count - 1 - turn / 2 : turn / 2;
-        auto first_row = [&](i64 at) { return is_single ? at : (at * narrow + lesser(at, wide_count)) * L; };
         group[m].batch = batch, group[m].rows = {first_row(at), lesser(first_row(at + 1), p.rows)};
-        if (++turn == count) turn = 0, ++batch, sharers = sharers > 1 ? sharers - 1 : p.sharing;
+        if (++turn == count) turn = 0, ++batch;
       }
-      run_group(members, left > members && !turn ? batch : -1);
+      run_group(members, task + 1 < queue.owned.end && !turn ? batch : -1);
     }
   }
 
@@ -149,7 +154,7 @@ class Worker {
     }
   }
 
-  // Where the keys end that can still have weight for the panel.
+  // Where the keys end that can still have weight for the panel. Lanes along them end at a whole vector.
   i64 visible_end(const Panel& panel, Range keys) const {
     if (!p.ceiling) return keys.end;
     const i64 count = size(keys), last = panel.rows.end - 1;
@@ -166,7 +171,7 @@ class Worker {
       for (i64 row = 1; row < rows; ++row) is_hidden &= read<L>(tile + row * KEYS + first) <= floor;
       if (!any(~is_hidden)) continue;
       for (i64 at = lesser(L, count - first); at > 0; --at)
-        if (!is_hidden[at - 1]) return keys.begin + first + at;
+        if (!is_hidden[at - 1]) return keys.begin + (is_single ? lesser(first + L, count) : first + at);
     }
     return keys.begin;
   }

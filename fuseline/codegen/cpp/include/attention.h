@@ -9,7 +9,7 @@ namespace fl::attention {
 constexpr int MOST_DOTS = 2;
 constexpr i64 DOT_SPACING = 8192;  // elements from one product's tile to the next
 
-// Part of one matrix of the batch. `inner` begins at a multiple of the lane count.
+// Part of one matrix of the batch. Each end of `inner` is a multiple of the lane count, or the matrix's own.
 struct Window {
   i64 batch;
   Range outer, inner;
