@@ -31,7 +31,7 @@ def anticipated(caches: list[str], versions: int) -> Iterator[None]:
 
     def record_number(tx: Any, name: str, seen: FrameStateSizeEntry, **options: Any) -> FrameStateSizeEntry:
         entry = record(tx, name, seen, **options)
-        return replace(entry, scalar=auto_dynamic) if is_cached(name) else entry
+        return replace(entry, scalar=auto_dynamic) if is_cached(name) and "len" in name else entry
 
     def record_sizes(tx: Any, name: str, tensor: torch.Tensor) -> FrameStateSizeEntry:
         entry, rank = record_tensor(tx, name, tensor), tensor.dim()
