@@ -60,7 +60,7 @@ def _with_image(stage: Define) -> list[Define]:
     image = Rewriter(moves).value(product.left)
     if not image.axes.issubset(axes) or at(image, axes, reached) is not product.left:
         return [stage]
-    copy = _stored(stage, "image", axes, image)
+    copy = stored(stage, "image", axes, image)
     left = load(copy.buffer, reached)
     return [copy, replace(stage, value=Contract(product.dtype, product.over, left, product.right))]
 
@@ -105,8 +105,10 @@ def _by_columns(stage: Define) -> list[Define]:
     column = Axis("column", volume((group, member)))
     body = at(reduction.body, (group, member), unravel(column.index, (group.extent, member.extent)))
     others = [axis for axis in stage.axes if axis is not group]
-    columns = _stored(stage, "columns", [*others, column], Reduce(body.dtype, reduction.combiner, rows, body))
-    each = load(columns.buffer, [*(axis.index for axis in others), group.index * member.extent + member.index])
+    columns = stored(stage, "columns", [*others, column], Reduce(body.dtype, reduction.combiner, rows, body))
+    each = load(
+        columns.buffer, [*(axis.index for axis in others), group.index * member.extent + member.index]
+    )
     return [columns, replace(stage, value=Reduce(each.dtype, reduction.combiner, (member,), each))]
 
 
@@ -124,7 +126,7 @@ def _with_tables(stage: Define) -> list[Define]:
         is_strided = bool(over) and any(each.coefficient(grain) not in (0, 1) for each in addresses)
         if (is_divided or is_strided) and not can_fault([operand]):
             axes = [axis for axis in loops if axis in operand.axes]
-            copies.append(_stored(stage, f"table{len(copies)}", axes, operand))
+            copies.append(stored(stage, f"table{len(copies)}", axes, operand))
             tables[operand] = load(copies[-1].buffer, [axis.index for axis in axes])
     return [*copies, replace(stage, value=Rewriter(done=tables).value(stage.value)) if copies else stage]
 
@@ -152,7 +154,7 @@ def _reused(stage: Define) -> Iterator[Value]:
     return filter(is_reused, dict.fromkeys(parts))
 
 
-def _stored(reader: Define, role: str, axes: Sequence[Axis], value: Value) -> Define:
+def stored(reader: Define, role: str, axes: Sequence[Axis], value: Value) -> Define:
     shape = [axis.extent for axis in axes]
     own = make_axes("i", shape)
     buffer = contiguous(f"{reader.name}_{role}", value.dtype, shape, reader.buffer.device)

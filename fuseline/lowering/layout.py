@@ -57,7 +57,9 @@ def choose_layouts(graph: Graph) -> Graph:
 
 def _channel_dims(stages: list[Define]) -> dict[str, Dims]:
     """The dimensions that hold channels, for each buffer that is connected with a convolution."""
-    products = ((stage.name, stage.value, stage.axes) for stage in stages if isinstance(stage.value, Contract))
+    products = (
+        (stage.name, stage.value, stage.axes) for stage in stages if isinstance(stage.value, Contract)
+    )
     convolutions = {name: roles for name, value, axes in products if (roles := roles_of(value, axes))}
     if not convolutions:
         return {}

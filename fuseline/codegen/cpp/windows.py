@@ -6,8 +6,9 @@ loads at its two ends are left with a guard. Along the other taps, padding is sk
 """
 
 import operator
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 
@@ -20,7 +21,7 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, nesting_order
 from fuseline.ir.index import ZERO, Axis, Index, as_index, row_major, substitute, volume
 from fuseline.ir.kernels import Nest
-from fuseline.ir.rewrite import Rewriter, can_fault
+from fuseline.ir.rewrite import Rewriter, can_fault, loads
 from fuseline.ir.scalar_ops import identity
 from fuseline.ir.sizes import estimate
 from fuseline.ir.sweeps import Sweep, sweeps
@@ -31,7 +32,8 @@ SHORTEST_COLUMN = 32
 LONGEST_RUN = 8  # rows: their accumulators and a few weights fill 16 registers
 MOST_UNROLLED_TAPS = 7
 MOST_UNROLLED_VALUES = 700  # bounds the time that a kernel takes to build
-LANE_BLOCK = 256  # elements
+LANE_BLOCK = 128  # elements
+TALLEST_STACK = 8
 LINE = 64  # bytes
 
 _TRUE = const(True, torch.bool)
@@ -44,6 +46,7 @@ class Window:
     run: int
     tap: Axis | None  # the inner axis that is unrolled
     stride: float  # how many taps the window moves by from one row of a run to the next
+    above: Axis | None = None  # a task is a stack of runs along it, which share cached inputs
     ahead: tuple[tuple[Buffer, Index], ...] = ()  # what to prefetch at each point, for a run's first row
 
 
@@ -63,7 +66,9 @@ def _in_wide_columns(code: Writer, nest: Nest, lanes: Lanes) -> Loops | None:
     passes = sweeps(nest)
     if lanes.axis not in nest.outer or lanes.tiled or not isinstance(vectors, int) or len(passes) != 1:
         return None
-    longest = min(LONGEST_RUN // len(passes[0].reductions or [None]), MOST_UNROLLED_VALUES // 2 // len(nest.values))
+    longest = min(
+        LONGEST_RUN // len(passes[0].reductions or [None]), MOST_UNROLLED_VALUES // 2 // len(nest.values)
+    )
     run = next((length for length in range(longest, 1, -1) if vectors % length == 0), None)
     if run is None or estimate(volume(nest.inner)) < SHORTEST_COLUMN:
         return None
@@ -79,24 +84,31 @@ def _in_wide_columns(code: Writer, nest: Nest, lanes: Lanes) -> Loops | None:
         is_dense = each.address - corner is row * lanes.axis.extent + lanes.axis.index
         if is_dense and run < vectors and estimate(each.buffer.span) * each.dtype.itemsize >= STREAMED_BYTES:
             first = corner + share + volume((lanes.axis, *nest.inner))
-            ahead += [(each.buffer, first + at) for at in range(0, run * lanes.count, LINE // each.dtype.itemsize)]
-    return WindowLoops(code, split, Window(Lanes(lane, lanes.count), vector, run, None, 1, tuple(ahead)))
+            ahead += [
+                (each.buffer, first + at) for at in range(0, run * lanes.count, LINE // each.dtype.itemsize)
+            ]
+    return WindowLoops(
+        code, split, Window(Lanes(lane, lanes.count), vector, run, None, 1, None, tuple(ahead))
+    )
 
 
 def _find_window(nest: Nest, plain: Lanes, vector_bytes: int) -> Window | None:
     if len(nest.outer) < 2 or nest.element_stores:
         return None
-    images = [each for each in nest.loads if each.axes.issuperset(nest.inner) and _moves(each, nest)]
     lanes = cheapest(nest, vector_bytes, [(axis, None) for axis in reversed(nest.outer)])
+    along, *others = (axis for axis in reversed(nest.outer) if axis is not lanes.axis)
+    summed = [each for each in nest.loads if each.axes.issuperset(nest.inner)]
+    has_filter = any(lanes.axis in each.axes and along not in each.axes for each in summed)
+    images = [each for each in summed if along in each.axes and (has_filter or _moves(each, nest))]
     if not images or cost(nest, lanes) > 2 * cost(nest, plain):
         return None
-    along = next(axis for axis in reversed(nest.outer) if axis is not lanes.axis)
     steps = {axis: estimate(images[0].address.coefficient(axis)) or 1 for axis in (along, *nest.inner)}
     nearest = min(nest.inner, key=lambda axis: max(steps[axis] / steps[along], steps[along] / steps[axis]))
     tap = nearest if estimate(nearest.extent) <= MOST_UNROLLED_TAPS else None
     size = sum(1 + (estimate(tap.extent) - 1) * (tap in each.axes) // 4 for each in nest.values) if tap else 1
     run = _run_length(along.extent, min(LONGEST_RUN, max(1, MOST_UNROLLED_VALUES // size)))
-    return Window(lanes, along, run, tap, steps[along] / steps[nearest])
+    above = others[0] if others and others[0] in images[0].axes and len(nest.inner) > 1 else None
+    return Window(lanes, along, run, tap, steps[along] / steps[nearest], above)
 
 
 def _moves(load: Load, nest: Nest) -> bool:
@@ -124,9 +136,18 @@ class WindowLoops(Loops):
         self.window = window
 
     def _block_lengths(self) -> dict[Axis, int | None]:
-        return {self.window.along: self.window.run, self.window.lanes.axis: LANE_BLOCK}
+        window = self.window
+        lengths: dict[Axis, int | None] = {window.along: window.run, window.lanes.axis: LANE_BLOCK}
+        if window.above is None:
+            return lengths
+        return {window.above: _run_length(window.above.extent, TALLEST_STACK)} | lengths
 
     def _rows(self, ranges: Mapping[Axis, Range]) -> None:
+        above = self.window.above
+        with self._loop(above, ranges[above]) if above else nullcontext():
+            self._runs(ranges)
+
+    def _runs(self, ranges: Mapping[Axis, Range]) -> None:
         along, run = self.window.along, self.window.run
         begin, end = ranges[along]
         lane_range = ranges[self.window.lanes.axis]
@@ -181,7 +202,9 @@ class WindowLoops(Loops):
                 self._terms(reductions, skipping, rolled),
                 key=lambda term: places[term[0]] * self.window.stride + term[1],
             )
+            uses = Counter(each for *_, term in terms for each in loads([term]))
             for reduction, _, term in terms:
+                self._hold([each for each in loads([term]) if uses.pop(each, 0) > 1])
                 self._take(totals[reduction], reduction, term)
             self._stores(sweep.stores, {}, in_lanes=True)
         for reduction, name in totals.items():
@@ -206,6 +229,13 @@ class WindowLoops(Loops):
         for at in range(estimate(tap.extent) if tap else 1):
             rewriter = Rewriter({tap: as_index(at)} if tap else {}, unguarded, done=dict(known))
             yield from ((each, at, rewriter.value(each.body)) for each in reductions)
+
+    def _hold(self, shared: Sequence[Load]) -> None:
+        """GCC would rather load each of these again for every instruction that uses it."""
+        for each in shared:
+            if (local := self.expressions.value(each)).is_vector:
+                held = self.expressions.declare("held", f"in_register({local.text})", True, local.depth)
+                self.code.blocks[local.depth].locals[each] = held
 
     def _take(self, total: str, reduction: Reduce, term: Value) -> None:
         vector = self.expressions.vector

@@ -137,7 +137,8 @@ def _upsample(mode: str, builder: Builder, x: Tensor, _: Sequence[Size], *settin
         if along.repeats:
             x = Tensor(axes, x.at(replace_at(axes, dim, axes[dim].index // along.repeats)))
             continue
-        x = Tensor(x.axes, builder.share(x.value))
+        if builder.result.strides[-1] == 1:  # with lanes along a row, each lookup is a slow one
+            x = Tensor(x.axes, builder.share(x.value))
         terms = []
         for position, weight in along.neighbours(index_value(axes[dim], along.dtype)):
             element = x.at(replace_at(axes, dim, _looked_up(builder, position, along.inputs)))

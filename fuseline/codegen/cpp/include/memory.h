@@ -62,6 +62,14 @@ template <int L, class T> FL_INLINE Register<T, L> load(const T* from, Mask<L> l
   }
 }
 
+// The same vector, which the compiler can no longer trace back to memory.
+template <class V> FL_INLINE V in_register(V x) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) >= 16) asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 template <int L> struct Reversed { static constexpr int at(int i) { return L - 1 - i; } };
 template <int L> struct Alternate { static constexpr int at(int i) { return 2 * i + (2 * i >= L); } };
 // Undoes Alternate for one of its two operands, whose other lanes come from the second argument.
@@ -158,20 +166,24 @@ template <class T, int L, int N> struct Braid {
     *this = {{mixed<STORES, TO>(all)...}};
   }
 
+  // Which lanes are live in each vector as it lies in memory.
+  template <class Live> struct Lives { Live each[N]; };
+  template <int AT> struct Owner { static constexpr int at(int i) { return (AT * L + i) / N; } };
+  template <int... AT> static FL_INLINE auto in_memory(All, Sequence<AT...>) { return Lives<All>{}; }
+  template <int... AT> static FL_INLINE auto in_memory(Mask<L> live, Sequence<AT...>) {
+    return Lives<Mask<L>>{{shuffled<Owner<AT>>(live)...}};
+  }
+
   template <class Live> FL_INLINE void load(const T* from, i64, i64, Live live) {
-    FL_UNROLL for (int at = 0; at < N; ++at) {
-      if constexpr (same<Live, All>) vectors[at] = unpack<L>(from + at * L);
-      else vectors[at] = gather<T, L>(live, [&](int lane) { return from[lane * N + at]; });
-    }
-    if constexpr (same<Live, All>) mix<false>(Count<N>{});
+    const auto lives = in_memory(live, Count<N>{});
+    FL_UNROLL for (int at = 0; at < N; ++at) vectors[at] = fl::load<L>(from + at * L, lives.each[at]);
+    mix<false>(Count<N>{});
   }
 
   template <class Live> FL_INLINE void store(T* to, i64, i64, Live live) {
-    if constexpr (same<Live, All>) mix<true>(Count<N>{});
-    FL_UNROLL for (int at = 0; at < N; ++at) {
-      if constexpr (same<Live, All>) pack(to + at * L, vectors[at]);
-      else scatter(vectors[at], live, [&](int lane, auto element) { pack(to + lane * N + at, element); });
-    }
+    const auto lives = in_memory(live, Count<N>{});
+    mix<true>(Count<N>{});
+    FL_UNROLL for (int at = 0; at < N; ++at) fl::store(to + at * L, vectors[at], lives.each[at]);
   }
 };
 
