@@ -19,8 +19,18 @@ template <class M, class V> FL_INLINE V where(M condition, V then, V otherwise) 
 }
 
 // NaN wins, as in PyTorch.
-template <class V> FL_INLINE V maximum(V a, V b) { return b != b ? b : b > a ? b : a; }
-template <class V> FL_INLINE V minimum(V a, V b) { return b != b ? b : b < a ? b : a; }
+template <bool GREATER, class V> FL_INLINE V extreme(V a, V b) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) >= 16 && same<Element<V>, f32>) {  // GCC does not find these instructions
+    if constexpr (GREATER) asm("vmaxps %2, %1, %0" : "=v"(a) : "v"(b), "v"(a));
+    else asm("vminps %2, %1, %0" : "=v"(a) : "v"(b), "v"(a));
+    return b != b ? b : a;
+  }
+#endif
+  return b != b ? b : (GREATER ? b > a : b < a) ? b : a;
+}
+template <class V> FL_INLINE V maximum(V a, V b) { return extreme<true>(a, b); }
+template <class V> FL_INLINE V minimum(V a, V b) { return extreme<false>(a, b); }
 
 template <class V> FL_INLINE V muladd(V a, V b, V c) { return fma(a, b, c); }
 
