@@ -110,6 +110,7 @@ class Body(Node):
 
     parameters: tuple[Buffer, ...]
     phases: tuple[Nest, ...]  # each ends before the next begins
+    private: frozenset[Buffer] = frozenset()  # read by the phase after their writer, and by nothing else
 
     @cached_property
     def symbols(self) -> list[str]:
