@@ -29,6 +29,7 @@ from fuseline.lowering.operands import store_as_read
 from fuseline.lowering.packing import pack_weights
 from fuseline.lowering.projections import join_projections
 from fuseline.lowering.scheduling import schedule
+from fuseline.lowering.shallow import reduce_shallow_convolutions
 from fuseline.lowering.updates import update_in_place
 from fuseline.lowering.winograd import use_winograd
 from fuseline.runtime import native, toolchain
@@ -68,6 +69,8 @@ def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None
     stages = prune(inline(choose_layouts(stages), disabled_fusions))
     stages = update_in_place(stages)
     stages = prune(fold_scales(stages))
+    if target != "triton":
+        stages = reduce_shallow_convolutions(stages)
     stages = copy_across_grain(store_as_read(stages, disabled_fusions))
     if target != "triton":
         stages = use_winograd(stages)

@@ -10,6 +10,7 @@ from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Graph, Scatter
 from fuseline.ir.values import Load, Value
+from fuseline.lowering.chaining import chained
 from fuseline.lowering.grouping import Group, group
 from fuseline.lowering.inlining import seen_outside_kernels
 from fuseline.lowering.loops import tidy
@@ -33,9 +34,10 @@ def schedule(graph: Graph, disabled: frozenset[str]) -> Schedule:
         if isinstance(each.work, Nest):
             each.work = _without_spare_stores(each.work, needed, seen | in_place.keys(), memory)
 
+    kept = needed if "prologue" in disabled else {*seen, *memory, *memory.values()}
     steps = [
-        phases[0].work if isinstance(phases[0].work, Call) else _kernel(phases, memory)
-        for phases in _as_phases(groups, seen, disabled)
+        phases[0].work if isinstance(phases[0].work, Call) else _kernel(phases, private, memory)
+        for phases, private in chained(_as_phases(groups, seen, disabled), kept)
     ]
     return Schedule(graph.signature, tuple(steps), plan_storage(graph, steps))
 
@@ -110,7 +112,7 @@ def _prepares_for(candidate: Group, seen: set[str]) -> Group | None:
     return reader if estimate(volume(nest.outer)) * PREPARATION_SHARE <= estimate(volume(points)) else None
 
 
-def _kernel(phases: Sequence[Group], memory: Mapping[str, str]) -> Kernel:
+def _kernel(phases: Sequence[Group], private: set[str], memory: Mapping[str, str]) -> Kernel:
     nests = [each.work for each in phases if isinstance(each.work, Nest)]
     written = {memory.get(store.buffer.name, store.buffer.name) for nest in nests for store in nest.stores}
     parameters: dict[str, Buffer] = {}
@@ -135,7 +137,8 @@ def _kernel(phases: Sequence[Group], memory: Mapping[str, str]) -> Kernel:
         for nest in nests
     )
     origins = merged_origins(*(each.origins for each in phases))
-    return Kernel(_name(origins), Body(tuple(parameters.values()), bodies), tuple(parameters), origins)
+    body = Body(tuple(parameters.values()), bodies, frozenset(parameters[name] for name in private))
+    return Kernel(_name(origins), body, tuple(parameters), origins)
 
 
 def _name(origins: Sequence[Origin]) -> str:

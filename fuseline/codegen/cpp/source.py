@@ -9,8 +9,10 @@ from functools import lru_cache
 from pathlib import Path
 
 from fuseline.codegen.cpp import attention, matmul, winograd
+from fuseline.codegen.cpp.bands import emit_bands, one_band
 from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
+from fuseline.ir.bands import Bands, find_bands
 from fuseline.ir.kernels import Body
 from fuseline.ir.sizes import Size
 from fuseline.ir.winograd import Winograd
@@ -33,6 +35,8 @@ def gemm_library(element: str) -> str:
 
 @lru_cache(maxsize=1 << 10)
 def emit(body: Body, vector_bytes: int) -> Source:
+    if body.private and (bands := find_bands(body.phases, body.private)):
+        return _in_bands(body, bands, vector_bytes)
     arguments = {}
     for at, parameter in enumerate(body.parameters):
         pointer = f"{'' if parameter in body.written else 'const '}{ELEMENT_TYPES[parameter.dtype]}*"
@@ -66,3 +70,16 @@ def emit(body: Body, vector_bytes: int) -> Source:
             libraries.append(None)
             scratch_bytes.append(loops.scratch_bytes)
     return Source("\n".join(lines), functions, tuple(libraries), tuple(scratch_bytes))
+
+
+def _in_bands(body: Body, bands: Bands, vector_bytes: int) -> Source:
+    """The phases ahead of the bands stay as they are, and one more function runs all the others."""
+    ahead = len(body.phases) - len(bands.phases)
+    source = emit(one_band(body, bands), vector_bytes)
+    text, scratch = emit_bands(body, bands, source.functions[ahead:], max(source.scratch_bytes[ahead:]))
+    return Source(
+        f"{source.text}\n{text}",
+        (*source.functions[:ahead], "bands"),
+        (*source.libraries[:ahead], next(filter(None, source.libraries[ahead:]), None)),
+        (*source.scratch_bytes[:ahead], scratch),
+    )

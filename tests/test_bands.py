@@ -1,0 +1,61 @@
+"""Chains of kernels that run band by band."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import check, sample
+
+import fuseline
+
+
+def bottleneck(x, widen, filters, narrow, stride=1):
+    wide = F.relu6(F.conv2d(x, widen, padding=widen.shape[-1] // 2))
+    mixed = F.conv2d(wide, filters, None, stride, filters.shape[-1] // 2, 1, filters.shape[0])
+    result = F.conv2d(F.relu6(mixed), narrow)
+    return result + x if stride == 1 else result
+
+
+def inputs(samples, height, width, first_taps=1, taps=3):
+    x = sample(samples, 8, height, width).contiguous(memory_format=torch.channels_last)
+    shapes = ((96, 8, first_taps, first_taps), (96, 1, taps, taps), (8, 96, 1, 1))
+    return x, *(sample(*shape) / 8 for shape in shapes)
+
+
+def test_a_bottleneck_is_one_kernel():
+    check(bottleneck, *inputs(1, 64, 45), kernels=1)
+
+
+def test_strided_bands_of_any_number_of_samples():
+    report = check(lambda *args: bottleneck(*args, stride=2), *inputs(2, 63, 50), more=[inputs(3, 63, 50)])
+    assert "run_alone" in report.kernels[0].source
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("shape", [(1, 96, 33, 3, 5), (16, 14, 14, 1, 3), (3, 48, 40, 3, 1)])
+def test_other_chains(shape, stride):
+    check(lambda *args: bottleneck(*args, stride=stride), *inputs(*shape))
+
+
+def test_an_image_that_is_wanted_whole_is_stored_whole():
+    def fn(x, widen, filters, _):
+        wide = F.conv2d(x, widen)
+        return F.conv2d(wide, filters, padding=1, groups=96), wide
+
+    check(fn, *inputs(1, 64, 45), kernels=2)
+
+
+def test_bands_do_not_depend_on_the_thread_count():
+    fast, args, threads = (
+        fuseline.compile(bottleneck, strict=True),
+        inputs(1, 64, 45),
+        torch.get_num_threads(),
+    )
+    results = []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(fast(*args))
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*results)
