@@ -12,7 +12,7 @@ import time
 import warnings
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -41,6 +41,7 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 # Generating text takes a graph for the prompt and one for each further token, for each kind of batch
 # and of cache. So it may compile this many times as often.
 _ALLOWANCE_FOR_GENERATION = 4
+_MOST_RETRIES = 100  # of a look-up; after that, it is no race
 
 _backends: weakref.WeakKeyDictionary[Callable[..., Any], Backend] = weakref.WeakKeyDictionary()
 
@@ -49,8 +50,8 @@ class GraphBreakError(Unsupported, exc.Unsupported):
     """What `fullgraph=True` raises: ours, and also what `torch.compile` would raise."""
 
 
-class _CompiledMeanwhileError(Exception):
-    """Another thread compiled the entry frame while this one waited. Nothing has run yet."""
+class _VersionMissedError(Exception):
+    """Another thread made the version that fits, or moved it during the look-up. Nothing has run yet."""
 
 
 def compile_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
@@ -67,12 +68,13 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
             return function(*args, **kwargs)
         outer = set_eval_frame(None)
         try:
+            retries = 0
             while True:
                 set_eval_frame(eval_frame._callback_from_stance(compiler))
                 try:
                     return entry(*args, **kwargs)
-                except _CompiledMeanwhileError:
-                    continue
+                except _VersionMissedError:
+                    retries += 1
                 finally:
                     set_eval_frame(None)
         except Exception:
@@ -133,12 +135,12 @@ class _FrameCompiler:
         self._torchdynamo_orig_backend = convert  # Dynamo follows this chain to tell whose a version is
         self._shared_history = _History()
         self._histories: weakref.WeakKeyDictionary[torch.nn.Module, _History] = weakref.WeakKeyDictionary()
-        self._versions_made = 0
         self._versions: weakref.WeakSet[Any] = weakref.WeakSet()  # their guard managers
         self.new_gaps: list[tuple[Gap, _History, CodeType]] = []  # of the call in progress
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
-        versions_seen, code, history = self._versions_made, frame.f_code, self._history()
+        code, call = frame.f_code, _call_in_progress()
+        history = self._history(call.get("args", ()))
         if code in history.skipped:
             gap, result = history.skipped[code]
             self._admit(gap)
@@ -146,9 +148,9 @@ class _FrameCompiler:
         with convert_frame.compile_lock:
             if _is_traced_by_another_tool():
                 return _RUN_CALLEES_EAGERLY_TOO
-            if self._versions_made != versions_seen and self._has_version_for(frame):
+            if call.get("retries", 0) < _MOST_RETRIES and self._has_version_for(frame):
                 if code is self._entry:
-                    raise _CompiledMeanwhileError
+                    raise _VersionMissedError
                 return _RUN_CALLEES_EAGERLY_TOO
             if not frame_state:  # Dynamo knows nothing of this code, as after torch.compiler.reset()
                 del history.versions[code]
@@ -164,12 +166,9 @@ class _FrameCompiler:
             history.versions[code] -= 1
             history.skipped.pop(code, None)
 
-    def _history(self) -> _History:
+    def _history(self, arguments: Sequence[Any]) -> _History:
         """The model is the call's first argument: the instances of a class share its compiled method."""
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and not _is_our_call(frame.f_code):
-            frame = frame.f_back
-        model = next(iter(frame.f_locals["args"]), None) if frame else None
+        model = next(iter(arguments), None)
         if not isinstance(model, torch.nn.Module):
             return self._shared_history
         return self._histories.get(model) or self._histories.setdefault(model, _History())
@@ -210,7 +209,6 @@ class _FrameCompiler:
             return _RUN_FRAME_EAGERLY
         manager = result.guarded_code.guard_manager
         self._versions.add(manager)
-        self._versions_made += 1
         logs.log_time(f"capture and compilation of {code.co_name}", start)
         if fallbacks:
             # An epilogue guard is checked last, so only when this version is about to run.
@@ -271,6 +269,14 @@ def _entry_for(function: Any) -> FunctionType:
     entry.__kwdefaults__ = source.__kwdefaults__
     eval_frame.always_optimize_code_objects[code] = True
     return entry
+
+
+def _call_in_progress() -> Mapping[str, Any]:
+    """The variables of the innermost `call_compiled`."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not _is_our_call(frame.f_code):
+        frame = frame.f_back
+    return frame.f_locals if frame else {}
 
 
 def _is_our_call(code: CodeType | None) -> bool:
