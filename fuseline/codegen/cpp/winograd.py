@@ -19,7 +19,7 @@ from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Value, load
 from fuseline.ir.winograd import filters_of, image_of, unwidened
 
-_SCRATCH_BYTES, _STEP_BYTES, _DEPTH = 768 << 10, 256 << 10, 64  # as in winograd.h
+_SCRATCH_BYTES, _STEP_BYTES, _DEPTH = 1 << 20, 132 << 10, 32  # as in winograd.h
 
 _PITCH = sizes.symbol("pitch", positive=True)
 _BLOCK = contiguous("block", torch.float32, [_PITCH], torch.device("cpu"))
@@ -33,7 +33,9 @@ def library(nest: Nest) -> str:
 
 
 def scratch_bytes(nest: Nest) -> sizes.Size:
-    return _SCRATCH_BYTES + _STEP_BYTES * sizes.rounded_up_quotient(_roles(nest).source.extent, _DEPTH)
+    roles = _roles(nest)
+    steps = 0 if roles.is_gradient else sizes.rounded_up_quotient(roles.source.extent, _DEPTH)
+    return _SCRATCH_BYTES + _STEP_BYTES * steps
 
 
 def emit_winograd(

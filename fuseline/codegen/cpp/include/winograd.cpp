@@ -4,6 +4,8 @@
 // transforms the sums back, all within its cache. Filters are transformed as they are used: stored, they
 // would be four times as large, and memory is slower than the arithmetic.
 
+// Transforming the sums back magnifies their rounding errors, so each is kept short.
+#define FL_DEPTH 32
 #include "winograd_filters.h"
 
 namespace fl::winograd {

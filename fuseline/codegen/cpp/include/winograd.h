@@ -7,8 +7,8 @@
 namespace fl::winograd {
 
 constexpr i64 BLOCK = 16;  // targets; filters come in whole blocks
-// Of Team::scratch: so much, and more for each step of 64 sources.
-constexpr i64 SCRATCH_BYTES = 768 << 10, STEP_BYTES = 256 << 10;
+// Of Team::scratch: so much, and for winograd.cpp more for each step of 32 sources.
+constexpr i64 SCRATCH_BYTES = 1 << 20, STEP_BYTES = 132 << 10;
 
 // The size of the result, and the channels in each group.
 struct Shape { i64 samples, groups, height, width, sources, targets; };

@@ -3,6 +3,7 @@
 // A task has some sources and some targets. It goes through all tiles, in blocks that the shape alone fixes:
 // at each point it sums the image's transform times the gradient's, and then transforms the sums to taps.
 
+#define FL_DEPTH 64
 #include "winograd_tile.h"
 
 namespace fl::winograd {
@@ -18,7 +19,7 @@ struct Scratch {
   Panel<MOST_TILES> gradients[TARGETS / PANEL][POINTS];
   Images images[POINTS];
 };
-static_assert(sizeof(Scratch) <= SCRATCH_BYTES + STEP_BYTES);
+static_assert(sizeof(Scratch) <= SCRATCH_BYTES);
 
 struct Task : Tiling {
   const Gradient& problem;
