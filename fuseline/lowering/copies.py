@@ -91,7 +91,7 @@ def _sliding(operand: Value, position: Axis, tap: Axis) -> tuple[Axis, Index] | 
 
 
 def _by_columns(stage: Define) -> list[Define]:
-    """Where each result reduces a few neighbouring columns, as in group norm, each column is reduced first."""
+    """Where a result reduces a few neighbouring columns, as in group norm, each is reduced first."""
     reduction = stage.value
     if not isinstance(reduction, Reduce) or not (streamed := _streamed(stage)):
         return [stage]

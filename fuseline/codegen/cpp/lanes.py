@@ -64,7 +64,7 @@ class Lanes:
         return address.coefficient(self.tiled) == 1 and address.atoms.count(self.tiled) == 1
 
     def strands(self, access: Load | Store) -> int | None:
-        """For an access through a tile, how many vectors interleave in it, if they are few and leave no gaps."""
+        """How many vectors interleave in the access's tile, if they are few and leave no gaps."""
         step = self.step(access.address)
         is_dense = self.may_braid and self.tiled is not None and step == self.tiled.extent
         return step if is_dense and isinstance(step, int) and step <= min(MOST_STRANDS, self.count) else None
