@@ -64,7 +64,7 @@ def test_only_row_statistics_are_saved():
 
 def test_the_number_of_kernels():
     forward, backward = kernels_of(partial(sdpa, dropout_p=0.1), *leaves(*[(2, 2, 9, 4)] * 3))
-    assert (len(forward), len(backward)) == (1, 4)
+    assert (len(forward), len(backward)) == (1, 3)
 
 
 def test_dropout_has_one_mask_forward_and_backward(target):
@@ -98,7 +98,7 @@ def test_the_ops_mean_the_same_in_pytorch():
     seed, mask = torch.arange(4, dtype=torch.int32), sample(9, 11, dtype=torch.bool)
 
     def attention(q, k, v):
-        return ATTENTION(q, k, v, mask, seed, 0.3, True, None, [2, 4, 9, 3], [0, 2, 1, 3])[0]
+        return ATTENTION(q, k, v, mask, seed, 0.3, True, None, [2, 4, 9, 3])[0]
 
     check_gradients(attention, *inputs)
 

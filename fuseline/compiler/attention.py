@@ -72,8 +72,9 @@ def _attention(
     with torch.no_grad(), disable_proxy_modes_tracing():  # for eager's checks, and the layout of its result
         like = _OP._op_dk(_COMPOSITE, *operands, attn_mask, dropout_p, is_causal, **options)
     seed = SEEDS(1, query.device)[0] if dropout_p else None
-    settings = (dropout_p, is_causal, options.get("scale"), like.shape, dimension_order(like))
-    return ATTENTION(*operands, attn_mask, seed, *settings)[0]
+    result = ATTENTION(*operands, attn_mask, seed, dropout_p, is_causal, options.get("scale"), like.shape)[0]
+    order = dimension_order(like)
+    return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
 def _is_ordinary(x: torch.Tensor) -> bool:

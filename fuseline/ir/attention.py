@@ -1,14 +1,15 @@
 """What both back ends derive from attention's expressions."""
 
 import math
+from collections.abc import Collection
 
 import torch
 
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import walk
-from fuseline.ir.values import Const, Dot, Op, Value, cast, const, op, where
+from fuseline.ir.values import Attend, Const, Dot, Op, Value, cast, const, op, where
 
-MOST_DOTS = 2
+MOST_DOTS, MOST_SUMS = 2, 2  # in one nest
 
 # A bias this low masks, as `finfo.min` is meant to: no product is taken to make up half of it.
 MASKING_BIAS = -1e30
@@ -16,10 +17,26 @@ MASKING_BIAS = -1e30
 NEGLIGIBLE = {torch.float32: 69, torch.float64: 600}
 
 
+def can_share_a_nest(attends: Collection[Attend]) -> bool:
+    """They have the same weights: one softmax and its statistics, or sums that need no normalizing."""
+    kinds = [each.kind for each in attends if not each.is_statistic]
+    return (
+        len({each.score for each in attends}) == 1
+        and sum(isinstance(each, Dot) for each in walk(attends)) <= MOST_DOTS
+        and (kinds == ["exp"] * len(attends) if "exp" in kinds else len(kinds) <= 1)
+        and len(kinds) <= MOST_SUMS
+    )
+
+
+def sums_of(nest: Nest) -> list[Attend]:
+    """Those that sum values. Statistics alone have one of them stand in, whose sum nothing reads."""
+    return [each for each in nest.attends if not each.is_statistic] or nest.attends[:1]
+
+
 def is_per_row(store: Store, nest: Nest) -> bool:
     """Whether a store needs only the statistics of a row, and not its columns."""
-    main, values = nest.attends[0], walk(store.operands)
-    return nest.outer[-1] not in store.address.axes and (main.is_statistic or main not in values)
+    attends = (each for each in walk(store.operands) if isinstance(each, Attend))
+    return nest.outer[-1] not in store.address.axes and all(each.is_statistic for each in attends)
 
 
 def ceiling(score: Value) -> Value | None:

@@ -64,7 +64,7 @@ class Nest(Node):
 
     @cached_property
     def attends(self) -> list[Attend]:
-        """Its attention, and the statistics of the same scores, which come last."""
+        """They all have the same scores. Statistics come last."""
         found = (value for value in self.values if isinstance(value, Attend))
         return sorted(found, key=lambda each: each.is_statistic)
 

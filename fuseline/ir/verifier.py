@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 import torch
 
+from fuseline.ir.attention import can_share_a_nest
 from fuseline.ir.index import Axis, Index
 from fuseline.ir.kernels import Body, Nest
 from fuseline.ir.rewrite import walk
@@ -66,20 +67,16 @@ def _verify_nest(nest: Nest) -> None:
 
 
 def _verify_attention(nest: Nest) -> None:
-    (row, column), (key,), (main, *statistics) = nest.outer[-2:], nest.inner, nest.attends
-    _require(
-        all(isinstance(each, Attend | Dot) for each in nest.values if isinstance(each, Aggregate))
-        and all(each.is_statistic and each.score is main.score for each in statistics)
-        and not nest.element_stores,
-        "attention shares a nest",
-    )
-    _require(
-        main.over == nest.inner
-        and column not in main.score.axes | main.factor.axes
-        and row not in main.value.axes
-        and all(key not in each.left.axes and row not in each.right.axes for each in nest.contracts),
-        "not attention",
-    )
+    row, column = nest.outer[-2:]
+    _require(can_share_a_nest(nest.attends) and not nest.element_stores, "attention shares a nest")
+    for each in nest.values:
+        if isinstance(each, Attend):
+            is_valid = column not in each.score.axes | each.factor.axes and row not in each.value.axes
+            _require(is_valid and each.over == nest.inner, "not attention")
+        elif isinstance(each, Aggregate):
+            _require(isinstance(each, Dot), "attention shares a nest")
+            rows, keys = each.operands
+            _require(rows.axes.isdisjoint(nest.inner) and row not in keys.axes, "not a matrix product")
 
 
 def _verify_values(values: Iterable[Value]) -> None:

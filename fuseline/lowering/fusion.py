@@ -8,6 +8,7 @@ value that passes between them is then read at the very address where it is writ
 from collections.abc import Iterator, Mapping, Sequence
 
 from fuseline.ir import sizes
+from fuseline.ir.attention import can_share_a_nest
 from fuseline.ir.buffers import coordinates, nesting_order
 from fuseline.ir.index import Axis, Index, always_equal, row_major, substitute, unravel, volume
 from fuseline.ir.kernels import Nest
@@ -26,7 +27,8 @@ def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
     `in_place` maps the new contents of each mutated input to that input.
     """
     if first.inner and second.inner and (first.attends or second.attends):
-        return _with_statistics(first, second) or "attention shares a kernel with no other sum"
+        fused = _with_shared_weights(first, second)
+        return (_hazard(fused, in_place) or fused) if fused else "attention has weights of its own"
     if first.inner and second.inner and bool(first.contracts) != bool(second.contracts):
         return "a matmul computes tiles, not whole rows"
     if first.inner and second.inner and Winograd in map(type, first.contracts + second.contracts):
@@ -62,19 +64,18 @@ def streamed_loads(nest: Nest) -> list[Load]:
     return [each for each in nest.loads if each.axes.issuperset(nest.outer + nest.inner)]
 
 
-def _with_statistics(first: Nest, second: Nest) -> Nest | None:
-    """Attention, and a statistic of its scores that it computes anyway."""
-    attends = first.attends + second.attends
+def _with_shared_weights(first: Nest, second: Nest) -> Nest | None:
+    """Attention and the statistics of its scores, or the gradients of its keys and of its values."""
+    if not (first.attends and second.attends and can_share_a_nest(first.attends + second.attends)):
+        return None
+    outers = {each.outer for each in (first, second) if not each.attends[0].is_statistic} or {first.outer}
     if (
-        not (first.attends and second.attends)
+        len(outers) > 1
         or (first.outer[:-1], first.inner) != (second.outer[:-1], second.inner)
-        or len({each.score for each in attends}) > 1
-        or sum(not each.is_statistic for each in attends) > 1
         or {each.buffer for each in first.stores} & {each.buffer for each in second.loads}
     ):
         return None
-    outer = second.outer if first.attends[0].is_statistic else first.outer
-    return Nest(outer, first.inner, (), first.stores + second.stores)
+    return Nest(outers.pop(), first.inner, (), first.stores + second.stores)
 
 
 def _alignments(first: Nest, second: Nest) -> Iterator[tuple[Nest, Nest]]:

@@ -12,7 +12,7 @@ from fuseline.codegen.cpp.lanes import choose_block_lanes
 from fuseline.codegen.cpp.loops import Loops, declare_batch
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
-from fuseline.ir.attention import ceiling, is_per_row
+from fuseline.ir.attention import ceiling, is_per_row, sums_of
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import ZERO, Axis, Index, Quotient, substitute, volume
 from fuseline.ir.kernels import Nest, Store
@@ -20,7 +20,7 @@ from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Load, Value, const, load
 
-DOT_SPACING = 8192  # elements, as in attention.h
+TILE_SPACING, RESULT_SPACING = 8192, 64  # as in attention.h
 ROWS_IN_SCRATCH = 288 + 128  # of each operand: a group's, and a block of keys
 LOOKAHEAD_BYTES = 32 << 10
 MOST_PADDING = 96  # elements in a row of scratch
@@ -34,9 +34,9 @@ def library(nest: Nest) -> str:
 
 
 def scratch_bytes(nest: Nest) -> Size:
-    widths = [nest.outer[-1].extent, *(volume(dot.over) for dot in nest.contracts)]
+    widths = [nest.outer[-1].extent for _ in sums_of(nest)] + [volume(dot.over) for dot in nest.contracts]
     rows = sum((width + MOST_PADDING) * ROWS_IN_SCRATCH for width in widths)
-    elements = len(nest.contracts) * DOT_SPACING + rows
+    elements = 2 * TILE_SPACING + rows
     return sizes.normal(LOOKAHEAD_BYTES + elements * nest.attends[0].dtype.itemsize)
 
 
@@ -45,15 +45,15 @@ def emit_attention(
 ) -> list[str]:
     """The functions of one phase. `driver` is the driver's address."""
     *batch, row, column = nest.outer
-    (key,), attend = nest.inner, nest.attends[0]
+    (key,), attend, sums = nest.inner, nest.attends[0], sums_of(nest)
     visitors = _Visitors(name, batch, attend.dtype, arguments, vector_bytes)
     # A few rows would leave most lanes of a panel empty.
     by_single_rows = sizes.at_most(row.extent, max(vector_bytes // attend.dtype.itemsize // 4, 1))
     scored = (row, key) if by_single_rows else (key, row)
 
-    # The scores overwrite the first product, so one that the factor needs comes last.
-    dots = sorted(nest.contracts, key=lambda dot: dot in walk([attend.factor]))
-    products = {dot: visitors.element(*scored, number * DOT_SPACING) for number, dot in enumerate(dots)}
+    # The scores overwrite the first product, so one that a factor needs comes last.
+    dots = sorted(nest.contracts, key=lambda dot: dot in walk(each.factor for each in sums))
+    products = {dot: visitors.element(*scored, number * TILE_SPACING) for number, dot in enumerate(dots)}
     with_products = Rewriter(done=dict(products.items()))
     described = []
     for number, dot in enumerate(dots):
@@ -61,7 +61,16 @@ def emit_attention(
         rows = visitors.operand(f"rows{number}", dot.left, row, depth)
         keys = visitors.operand(f"keys{number}", dot.right, key, depth)
         described.append(f"{{{sizes.text(depth.extent)}, {rows}, {keys}}}")
-    weighted = visitors.element(*scored) * with_products.value(attend.factor)
+    values = [
+        visitors.operand(f"values{number}", each.value, key, column) for number, each in enumerate(sums)
+    ]
+    has_factors = len(sums) > 1 or attend.factor is not const(1, attend.dtype)
+    weighted = [
+        visitors.store(
+            visitors.element(*scored) * with_products.value(each.factor), *scored, number * TILE_SPACING
+        )
+        for number, each in enumerate(sums if has_factors else ())
+    ]
     bound = ceiling(attend.score)
 
     once = Axis("once", 1)
@@ -71,7 +80,7 @@ def emit_attention(
         done={
             each: visitors.element(*per_row, offsets[each.kind])
             if each.is_statistic
-            else visitors.element(row, column)
+            else visitors.element(row, column, sums.index(each) * RESULT_SPACING * _PITCH)
             for each in nest.attends
         }
     )
@@ -83,15 +92,15 @@ def emit_attention(
         "rows": sizes.text(row.extent),
         "keys": sizes.text(key.extent),
         "columns": sizes.text(column.extent),
-        "sharing": sizes.text(_sharing(batch, [attend.value, *(dot.right for dot in dots)])),
+        "sharing": sizes.text(_sharing(batch, [each.value for each in sums] + [dot.right for dot in dots])),
         "weights": f"attention::{'SOFTMAX' if attend.is_statistic else attend.kind.upper()}",
         "by_single_rows": str(by_single_rows).lower(),
         "dot_count": str(len(dots)),
         "dots": f"{{{', '.join(described)}}}",
-        "values": visitors.operand("values", attend.value, key, column),
+        "sum_count": str(len(sums)),
+        "values": f"{{{', '.join(values)}}}",
         "score": visitors.writing("score", with_products.value(attend.score), *scored),
-        "factor": attend.factor is not const(1, attend.dtype)
-        and visitors.writing("factor", weighted, *scored),
+        "factor": visitors.storing("factor", weighted, *scored),
         "ceiling": bound and visitors.writing("ceiling", bound, row, key),
         "ceiling_varies_by_row": str(bound is not None and row in bound.axes).lower(),
         "results": visitors.matrix("results", results, row, column),
@@ -123,11 +132,14 @@ class _Visitors:
     def element(self, outer: Axis, inner: Axis, offset: Size = 0) -> Value:
         return load(self.tile, [self._address(outer, inner) + offset])
 
+    def store(self, value: Value, outer: Axis, inner: Axis, offset: Size = 0) -> Store:
+        return Store(self.tile, self._address(outer, inner) + offset, value, None)
+
     def writing(self, role: str, value: Value, outer: Axis, inner: Axis) -> str | None:
-        return self.storing(role, [self._store(value, outer, inner)], outer, inner)
+        return self.storing(role, [self.store(value, outer, inner)], outer, inner)
 
     def operand(self, role: str, value: Value, outer: Axis, inner: Axis) -> str:
-        return self.matrix(role, [self._store(value, outer, inner)], outer, inner)
+        return self.matrix(role, [self.store(value, outer, inner)], outer, inner)
 
     def matrix(self, role: str, stores: Sequence[Store], outer: Axis, inner: Axis) -> str:
         """An `Operand`: a visitor of whole rows, and the largest buffer that it goes through in order."""
@@ -169,9 +181,6 @@ class _Visitors:
         parameters = f"const i64* args, const Team& team, const attention::Window& given, {self.type}* tile"
         self.lines += code.function(f"static void {self.name}_{role}({parameters}, i64 pitch)")
         return f"{self.name}_{role}"
-
-    def _store(self, value: Value, outer: Axis, inner: Axis) -> Store:
-        return Store(self.tile, self._address(outer, inner), value, None)
 
     def _address(self, outer: Axis, inner: Axis) -> Index:
         return outer.index * _PITCH + inner.index

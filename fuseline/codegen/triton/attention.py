@@ -10,7 +10,7 @@ from fuseline.codegen.triton.expressions import HALVES, Expressions, type_text
 from fuseline.codegen.triton.loops import blocks_text, overhangs
 from fuseline.codegen.triton.plans import fitted
 from fuseline.ir import sizes
-from fuseline.ir.attention import NEGLIGIBLE, ceiling, is_per_row
+from fuseline.ir.attention import NEGLIGIBLE, ceiling, is_per_row, sums_of
 from fuseline.ir.index import Axis, Index, unravel, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at, walk
@@ -43,15 +43,15 @@ class _Attention(Expressions):
         *self.batch, self.row, self.column = nest.outer
         (self.key,) = nest.inner
         self.type = type_text(self.dtype)
-        sides = (side for dot in nest.contracts for side in _narrowed(dot.left, dot.right))
-        self.itemsize = max(each.dtype.itemsize for each in (*sides, *_narrowed(self.attend.value)))
+        self.sums = {each: f"sums{at}" for at, each in enumerate(sums_of(nest))}
+        products = [*(dot.operands for dot in nest.contracts), *((each.value,) for each in self.sums)]
+        self.itemsize = max(side.dtype.itemsize for each in products for side in _narrowed(*each))
         self.columns = _width(self.column)
         shapes = dict.fromkeys(
             (_side(rows, self.row), _side(keys, self.key)) for rows, keys in SHAPES[self.itemsize]
         )
-        self.shapes = [
-            each for each in shapes if each[0] * self.columns * self.dtype.itemsize <= ACCUMULATOR_BYTES
-        ]
+        self.row_bytes = len(self.sums) * self.columns * self.dtype.itemsize  # of the accumulators
+        self.shapes = [(rows, keys) for rows, keys in shapes if rows * self.row_bytes <= ACCUMULATOR_BYTES]
 
     def tilings(self) -> tuple[Tiling, ...]:
         matrices = f"{sizes.text(volume(self.batch))} * {blocks_text(self.column, self.columns)}"
@@ -59,7 +59,7 @@ class _Attention(Expressions):
             Tiling(
                 (("ROWS", rows), ("KEYS", keys)),
                 f"{matrices} * {blocks_text(self.row, rows)}",
-                warps=8 if rows * self.columns * self.dtype.itemsize >= ACCUMULATOR_BYTES else 4,
+                warps=8 if rows * self.row_bytes >= ACCUMULATOR_BYTES else 4,
                 stages=3 if self.columns * self.itemsize <= 256 else 2 if rows > SMALLEST_SIDE else 1,
             )
             for rows, keys in self.shapes
@@ -71,10 +71,11 @@ class _Attention(Expressions):
         queries = {dot: self._queries(dot, "0") for dot in self.nest.contracts if _is_whole(dot.over[0])}
         self.line(f"peak = tl.full([ROWS, 1], {0 if attend.kind == 'exp' else _LOWEST}, {self.type})")
         self.line(f"total = tl.zeros([ROWS, 1], {self.type})")
-        self.line(f"sums = tl.zeros([ROWS, {self.columns}], {self.type})")
+        for name in self.sums.values():
+            self.line(f"{name} = tl.zeros([ROWS, {self.columns}], {self.type})")
         steps, bound = self._steps(ceiling(attend.score))
         varying: set[Value] = set(self.nest.contracts)
-        for value in walk([attend.score, attend.factor], varying.copy()):
+        for value in walk([attend.score, *(each.factor for each in self.sums)], varying.copy()):
             if self.key in value.axes or not varying.isdisjoint(value.operands):
                 varying.add(value)
             elif not isinstance(value, Const):
@@ -84,15 +85,18 @@ class _Attention(Expressions):
             with self._block(f"if {self._is_visible(bound)}") if bound else nullcontext():
                 for dot in self.nest.contracts:
                     self.known[dot] = self._product(dot, queries.get(dot))
-                self._accumulate(self._weights())
+                self._weigh()
+                self._accumulate()
 
         if attend.kind == "safe_softmax":
-            self.line("sums *= tl.where(total == 0, 0, 1 / total)")
+            self.line("sums0 *= tl.where(total == 0, 0, 1 / total)")
         elif attend.kind == "softmax":
-            self.line("sums *= 1 / total")
+            self.line("sums0 *= 1 / total")
         statistics = {"peak": f"tl.where(peak == {_LOWEST}, 0, peak)", "total": "total"}
         for each in self.nest.attends:
-            self.known[each] = self.declare(each.kind, statistics[each.kind]) if each.is_statistic else "sums"
+            self.known[each] = (
+                self.declare(each.kind, statistics[each.kind]) if each.is_statistic else self.sums[each]
+            )
         per_row = [each for each in self.nest.stores if is_per_row(each, self.nest)]
         results = [each for each in self.nest.stores if each not in per_row]
         self.store(results, [row, column], f"[ROWS, {self.columns}]", atomic=False)
@@ -150,7 +154,7 @@ class _Attention(Expressions):
             self._dot(product, left, self._operand(keys, self.key, down, f"[{_width(depth)}, KEYS]"), keys)
         return product
 
-    def _weights(self) -> str:
+    def _weigh(self) -> None:
         attend, live = self.attend, self.live([self.key])
         score = self.value(attend.score)
         score = self.declare("score", f"tl.where({live}, {score}, {_LOWEST})") if live else score
@@ -161,18 +165,19 @@ class _Attention(Expressions):
             self.line(f"shift = tl.where(higher == {_LOWEST}, 0, higher)")
             self.line(f"weights, decay, peak = tl.exp({score} - shift), tl.exp(peak - shift), higher")
             self.line("total = total * decay + tl.sum(weights, 1, keep_dims=True)")
-            self.line("sums *= decay")
-        if attend.factor is const(1, self.dtype):
-            return "weights"
-        weighted = f"weights * {self.value(attend.factor)}"
-        return self.declare("weighted", f"tl.where({live}, {weighted}, 0)" if live else weighted)
+            self.line("sums0 *= decay")
 
-    def _accumulate(self, weights: str) -> None:
+    def _accumulate(self) -> None:
         down = Axis(f"{self.key.name}_down", self.key.extent)
-        value = at(_narrowed(self.attend.value)[0], [self.key], [down.index])
         self._bind_keys(down, DOWN)
-        values = self._operand(value, self.column, down, f"[KEYS, {self.columns}]")
-        self._dot("sums", f"{weights}.to({type_text(value.dtype)})", values, value)
+        for attend, name in self.sums.items():
+            weights = "weights"
+            if attend.factor is not const(1, self.dtype):
+                weights, live = f"weights * {self.value(attend.factor)}", self.live([self.key])
+                weights = self.declare("weighted", f"tl.where({live}, {weights}, 0)" if live else weights)
+            value = at(_narrowed(attend.value)[0], [self.key], [down.index])
+            values = self._operand(value, self.column, down, f"[KEYS, {self.columns}]")
+            self._dot(name, f"{weights}.to({type_text(value.dtype)})", values, value)
 
     def _dot(self, total: str, left: str, right: str, operand: Value) -> None:
         # Triton cannot build a float64 product of what follows from a narrower load, such as a mask's,

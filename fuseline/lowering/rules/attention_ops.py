@@ -19,7 +19,7 @@ _ARGUMENTS = (
     " float? scale"
 )
 _library = torch.library.Library("fuseline", "FRAGMENT")
-_library.define(f"attention({_ARGUMENTS}, SymInt[] shape, int[] order) -> (Tensor, Tensor, Tensor)")
+_library.define(f"attention({_ARGUMENTS}, SymInt[] shape) -> (Tensor, Tensor, Tensor)")
 _library.define(
     f"attention_backward(Tensor gradient, Tensor result, Tensor peak, Tensor log_total, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor)"
@@ -40,27 +40,21 @@ def survival_scale(dropout_p: float) -> float:
     return 0.0 if dropout_p == 1 else 1 / (1 - dropout_p)
 
 
+def _empty_like(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """In the layout of `x`, so that the transposes which split the heads also merge them for nothing."""
+    order = dimension_order(x) if x.dim() == len(shape) and 0 not in x.stride() else range(len(shape))
+    return torch.empty_permuted(shape, list(order), dtype=x.dtype, device=x.device)
+
+
 def _empty_results(query: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """The result, each row's peak, and the logarithm of its total."""
-    *_, shape, order = args
-    result = torch.empty_permuted(shape, order, dtype=query.dtype, device=query.device)
-    wide = torch.promote_types(query.dtype, torch.float32)
-    return result, query.new_empty(shape[:-1], dtype=wide), query.new_empty(shape[:-1], dtype=wide)
+    shape, wide = args[-1], torch.promote_types(query.dtype, torch.float32)
+    return _empty_like(query, shape), *(query.new_empty(shape[:-1], dtype=wide) for _ in range(2))
 
 
 def _empty_gradients(gradient: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """One for each matrix of the result's batch, even where several share an operand."""
-    return tuple(
-        torch.empty_permuted(
-            (*gradient.shape[:-2], *x.shape[-2:]),
-            dimension_order(x)
-            if x.dim() == gradient.dim() and 0 not in x.stride()
-            else [*range(gradient.dim())],
-            dtype=x.dtype,
-            device=x.device,
-        )
-        for x in args[3:6]
-    )
+    return tuple(_empty_like(x, (*gradient.shape[:-2], *x.shape[-2:])) for x in args[3:6])
 
 
 def _terms(batch: Sequence[int], *args: Any) -> tuple[Any, ...]:
@@ -83,7 +77,7 @@ def _terms(batch: Sequence[int], *args: Any) -> tuple[Any, ...]:
 
 
 def _attention(*args: Any) -> tuple[Tensor, ...]:
-    *_, value, _, scores, factors = _terms(args[-2][:-2], *args[:-2])
+    *_, value, _, scores, factors = _terms(args[-1][:-2], *args[:-1])
     peak = scores.amax(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
     total = (scores - peak).exp().sum(-1, keepdim=True)
     log_total = total.where(total != 0, 1).log()
@@ -116,7 +110,7 @@ def _differentiate(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, 
         else each
         for each, x in zip(gradients, saved[3:6], strict=True)
     )
-    return *summed, *[None] * 7
+    return *summed, *[None] * 6
 
 
 def _refuse(*_: Any) -> None:

@@ -14,7 +14,7 @@ namespace {
 // The scratch that these take is reckoned in codegen/cpp/attention.py.
 constexpr i64 KEYS = 128, SINGLE_ROW_KEYS = 64, GROUP_ROWS = 288, MOST_PANELS = 16, MOST_LINES = 4096;
 constexpr i64 LINE = 64 / sizeof(T);
-static_assert(KEYS * PANEL + L <= DOT_SPACING);
+static_assert(KEYS * PANEL + L <= TILE_SPACING && PANEL <= RESULT_SPACING && MOST_SUMS * RESULT_SPACING <= KEYS);
 
 FL_INLINE i64 size(Range range) { return range.end - range.begin; }
 FL_INLINE i64 round_up(i64 count, i64 power_of_two) { return (count + power_of_two - 1) & -power_of_two; }
@@ -45,7 +45,8 @@ class Worker {
  public:
   Worker(const Problem<T>& problem, const i64* args, const Team& team) : p(problem), args(args), team(team) {
     for (int d = 0; d < p.dot_count; ++d) dots[d] = room(p.dots[d].depth, L);
-    values = room(p.columns, is_single ? ROW_VECTORS * L : greater(L, HEIGHT));
+    for (int s = 0; s < p.sum_count; ++s)
+      sums[s] = room(p.columns, is_single ? ROW_VECTORS * L : greater(L, HEIGHT));
   }
 
   void run() {
@@ -80,8 +81,8 @@ class Worker {
   const i64 capacity = is_single ? MOST_PANELS : lesser(GROUP_ROWS / PANEL, MOST_PANELS);
   const char** const lines = (const char**)team.scratch;
   T* const tile = (T*)(lines + MOST_LINES);
-  T* free = tile + p.dot_count * DOT_SPACING;
-  Room dots[MOST_DOTS], values;
+  T* free = tile + 2 * TILE_SPACING;
+  Room dots[MOST_DOTS], sums[MOST_SUMS];
   Panel group[MOST_PANELS];
   Lookahead lookahead;
 
@@ -135,7 +136,7 @@ class Worker {
       look_ahead(p.dots[d].rows, next_batch, {0, p.rows});
     if (const i64 batch = is_last ? next_batch : group->batch; batch >= 0) {
       for (int d = 0; d < p.dot_count; ++d) look_ahead(p.dots[d].keys, batch, next);
-      look_ahead(p.values, batch, next);
+      for (int s = 0; s < p.sum_count; ++s) look_ahead(p.values[s], batch, next);
     }
     if (is_short && is_last) look_ahead(p.results, group->batch, {0, p.rows});
   }
@@ -181,34 +182,37 @@ class Worker {
     const Arithmetic& arithmetic = ARITHMETIC[is_single ? 0 : ceil_div(size(panel.rows), L)];
     for (int d = 0; d < p.dot_count; ++d)
       arithmetic.products(dots[d].current, dots[d].current_pitch, size(keys), dots[d].width,
-                          dots[d].panel(member), tile + d * DOT_SPACING, nullptr, lookahead);
+                          dots[d].panel(member), tile + d * TILE_SPACING, nullptr, lookahead);
     const Window window{panel.batch, is_single ? panel.rows : keys, is_single ? keys : panel.rows};
     alignas(64) T decay[PANEL];
     p.score(args, team, window, tile, PANEL);
     arithmetic.weigh(tile, size(keys), p.weights != EXP, panel.peaks, panel.totals, decay);
     if (p.factor) p.factor(args, team, window, tile, PANEL);
-    arithmetic.sums(values.current, values.current_pitch, values.width, size(keys), tile,
-                    values.panel(member), panel.has_sums ? decay : nullptr, lookahead);
+    for (int s = 0; s < p.sum_count; ++s)
+      arithmetic.sums(sums[s].current, sums[s].current_pitch, p.columns, size(keys), tile + s * TILE_SPACING,
+                      sums[s].panel(member), panel.has_sums ? decay : nullptr, lookahead);
     panel.has_sums = true;
   }
 
   void finish(i64 member) {
     Panel& panel = group[member];
-    T* const sums = values.panel(member);
-    if (!panel.has_sums) clear(sums, sums + values.panel_size);
     alignas(64) T shares[PANEL];
     for (i64 row = 0; row < size(panel.rows); row += L) {
       const V total = p.weights == EXP ? V{} + 1 : read<L>(panel.totals + row);
       write(shares + row, p.weights == SAFE_SOFTMAX ? (total == 0 ? V{} : 1 / total) : 1 / total);
       write(panel.peaks + row, shift_of(read<L>(panel.peaks + row)));
     }
-    if (is_single)
-      for (i64 at = 0; at < p.columns; at += L) write(values.block + at, read<L>(sums + at) * *shares);
-    else transpose_blocks<true>(sums, PANEL, p.columns, size(panel.rows), values.block, values.pitch, shares);
+    for (int s = 0; s < p.sum_count; ++s) {
+      T *const from = sums[s].panel(member), *const to = sums->block + s * RESULT_SPACING * sums->pitch;
+      if (!panel.has_sums) clear(from, from + sums->panel_size);
+      if (is_single)
+        for (i64 at = 0; at < p.columns; at += L) write(to + at, read<L>(from + at) * *shares);
+      else transpose_blocks<true>(from, PANEL, p.columns, size(panel.rows), to, sums->pitch, shares);
+    }
     const Range once{0, 1};
     const Window results{panel.batch, panel.rows, {0, p.columns}};
     const Window statistics{panel.batch, is_single ? panel.rows : once, is_single ? once : panel.rows};
-    if (p.results.visit) p.results.visit(args, team, results, values.block, values.pitch);
+    if (p.results.visit) p.results.visit(args, team, results, sums->block, sums->pitch);
     if (p.statistics) p.statistics(args, team, statistics, panel.peaks, PANEL);
   }
 
@@ -221,7 +225,7 @@ class Worker {
         keys.end = greater(keys.end, group[m].visible_end = visible_end(group[m], block));
       if (!size(keys)) continue;
       for (int d = 0; d < p.dot_count; ++d) fetch(p.dots[d].keys, dots[d], keys, is_single ? L : HEIGHT);
-      fetch(p.values, values, keys, 1);
+      for (int s = 0; s < p.sum_count; ++s) fetch(p.values[s], sums[s], keys, 1);
       if (!is_single) aim(block, next_batch);
       for (i64 m = 0; m < members; ++m)
         if (group[m].visible_end > first) advance(m, {first, group[m].visible_end});

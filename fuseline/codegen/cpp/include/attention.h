@@ -6,8 +6,9 @@
 
 namespace fl::attention {
 
-constexpr int MOST_DOTS = 2;
-constexpr i64 DOT_SPACING = 8192;  // elements from one product's tile to the next
+constexpr int MOST_DOTS = 2, MOST_SUMS = 2;
+constexpr i64 TILE_SPACING = 8192;  // elements between the tiles of two products, or of two sums' weights
+constexpr i64 RESULT_SPACING = 64;  // rows between the results of two sums
 
 // Part of one matrix of the batch. Each end of `inner` is a multiple of the lane count, or the matrix's own.
 struct Window {
@@ -42,9 +43,10 @@ template <class T> struct Problem {
   bool by_single_rows;  // scores are then by (row, key), and otherwise by (key, row)
   int dot_count;
   Dot<T> dots[MOST_DOTS];
-  Operand<T> values;   // writes (key, column)
-  Visitor<T> score;    // finds the products DOT_SPACING apart, and writes the scores over the first
-  Visitor<T> factor;   // if any, multiplies the weights that have taken the scores' place
+  int sum_count;
+  Operand<T> values[MOST_SUMS];  // write (key, column)
+  Visitor<T> score;    // reads the products, and writes the scores over the first
+  Visitor<T> factor;   // if any, finds weights in the scores' place, and writes those of each sum
   Visitor<T> ceiling;  // if any, writes a bound on the scores, by (row, key)
   bool ceiling_varies_by_row;
   Operand<T> results;     // reads (row, column)
