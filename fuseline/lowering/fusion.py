@@ -10,10 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from fuseline.ir import sizes
 from fuseline.ir.attention import can_share_a_nest
 from fuseline.ir.buffers import coordinates, nesting_order
+from fuseline.ir.convolution import roles_of
 from fuseline.ir.index import Axis, Index, always_equal, row_major, substitute, unravel, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter, can_fault
-from fuseline.ir.values import Load, Value
+from fuseline.ir.values import Contract, Load, Value
 from fuseline.ir.winograd import Winograd
 
 MOST_VALUES = 400
@@ -54,7 +55,17 @@ def too_costly(fused: Nest) -> str | None:
         return "the kernel would hold too many matmuls"
     if len({each.left for each in contracts}) > 1 and len({each.right for each in contracts}) > 1:
         return "the matmuls share no operand"
+    if any(type(each) is Contract and _scatters_filters(each, fused) for each in contracts):
+        return "the kernel would scatter the filters' gradient, tap by tap"
     return None
+
+
+def _scatters_filters(product: Contract, nest: Nest) -> bool:
+    roles = roles_of(product, nest.outer)
+    if roles is None or not roles.is_gradient:
+        return False
+    channels = (roles.source, roles.target)
+    return any(1 not in map(store.address.coefficient, channels) for store in nest.stores)
 
 
 def streamed_loads(nest: Nest) -> list[Load]:
