@@ -100,3 +100,15 @@ def test_thin_tiles_both_ways(dtype):
         return (planes + 1).movedim(0, -1).contiguous(), (pixels + 1).movedim(-1, 0).contiguous()
 
     check(fn, sample(3, 1061, dtype=dtype), sample(53, 4, dtype=dtype), exact=True)
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "groups", "stride"),
+    [(3, (24, 3, 3, 3), 1, 2), (24, (24, 8, 3, 3), 3, 1), sweep(8, (40, 8, 1, 1), 1, 2)],
+)
+def test_shallow_convolutions_need_no_driver(channels, filters, groups, stride):
+    def fn(x, weight, bias):
+        return F.conv2d(x, weight, bias, stride, filters[-1] // 2, 1, groups).relu()
+
+    report = check(fn, image(2, channels, 9, 21), sample(*filters), sample(filters[0]), kernels=1)
+    assert "contract" not in report.kernels[0].ir

@@ -10,11 +10,13 @@ from dataclasses import replace
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, nesting_order
 from fuseline.ir.convolution import roles_of
-from fuseline.ir.index import Axis
+from fuseline.ir.index import Axis, volume
 from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage
 from fuseline.ir.values import Contract, Load, load
 from fuseline.lowering.inlining import seen_outside_kernels
+
+FEWEST_CHANNELS = 8  # fewer would leave most of a vector idle
 
 Dims = frozenset[int]
 
@@ -73,7 +75,8 @@ def _channel_dims(stages: list[Define]) -> dict[str, Dims]:
                 along = {
                     axis for dim in channels.get(source.buffer.name, ()) for axis in source.position[dim].axes
                 }
-                if dims := frozenset(dim for dim, axis in enumerate(stage.axes) if axis in along):
+                dims = frozenset(dim for dim, axis in enumerate(stage.axes) if axis in along)
+                if sizes.estimate(volume(stage.axes[dim] for dim in dims)) >= FEWEST_CHANNELS:
                     channels.setdefault(stage.name, dims)
     for stage in reversed(stages):
         if roles := convolutions.get(stage.name):

@@ -8,16 +8,17 @@ from dataclasses import replace
 
 import torch
 
-from fuseline.ir import sizes
-from fuseline.ir.convolution import roles_of
+from fuseline.ir.convolution import Roles, roles_of
 from fuseline.ir.index import volume
 from fuseline.ir.stages import Define, Graph, Stage
 from fuseline.ir.values import Contract, Load, Op, Reduce, const, load, where
 from fuseline.lowering.copies import stored
 
 MOST_TERMS = 32
-FEW_SOURCES, MOST_TERMS_OF_FEW_SOURCES = 4, 256  # as in a network's first layer
+FEW_SOURCES = 4  # as in a network's first layer
+LARGEST_WINDOW = 256  # terms
 FEWEST_TARGETS = 16  # to fill vectors
+NARROW_GROUP = range(4, 17)  # channels; the driver would make a tiny matrix product of each group
 
 
 def reduce_shallow_convolutions(graph: Graph) -> Graph:
@@ -31,19 +32,23 @@ def _as_reduction(stage: Define) -> list[Define]:
     product = stage.value
     if not isinstance(product, Contract) or not (roles := roles_of(product, stage.axes)) or roles.is_gradient:
         return [stage]
-    terms, targets = volume(product.over), roles.target.extent
-    is_shallow = sizes.at_most(terms, MOST_TERMS) and sizes.at_most(terms + 1, targets)
-    is_first = sizes.at_most(roles.source.extent, FEW_SOURCES) and sizes.at_most(
-        terms, MOST_TERMS_OF_FEW_SOURCES
-    )
     inside, element = const(True, torch.bool), product.left
     if isinstance(element, Op) and element.name == "where" and element.args[2] is const(0, element.dtype):
         inside, element = element.args[:2]
     is_plain = isinstance(element, Load) and element.address.is_affine
-    if not (is_shallow or is_first) or not is_plain or not sizes.at_most(FEWEST_TARGETS, targets):
+    if not is_plain or not _is_shallow(roles):
         return [stage]
     over = tuple(axis for axis in product.over if axis.extent != 1)
     axes = [axis for axis in (*stage.axes[:-1], *over, roles.target) if axis in product.right.axes]
     filters = stored(stage, "filters", axes, product.right)
     term = element * load(filters.buffer, [axis.index for axis in axes])
     return [filters, replace(stage, value=Reduce(product.dtype, "add", over, where(inside, term, 0)))]
+
+
+def _is_shallow(roles: Roles) -> bool:
+    terms, sources, targets = volume((*roles.taps, roles.source)), roles.source.extent, roles.target.extent
+    if not isinstance(terms, int) or not isinstance(targets, int) or not 1 < terms <= LARGEST_WINDOW:
+        return False
+    if roles.group.extent != 1 and targets in NARROW_GROUP:
+        return True
+    return targets >= FEWEST_TARGETS and (sources <= FEW_SOURCES or terms <= min(MOST_TERMS, targets - 1))

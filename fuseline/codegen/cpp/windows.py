@@ -8,7 +8,7 @@ loads at its two ends are left with a guard. Along the other taps, padding is sk
 import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
 
@@ -30,7 +30,7 @@ from fuseline.ir.values import IndexValue, Load, Op, Reduce, Value, const
 LARGEST_WINDOW = 256  # points
 SHORTEST_COLUMN = 32
 LONGEST_RUN = 8  # rows: their accumulators and a few weights fill 16 registers
-MOST_UNROLLED_TAPS = 7
+MOST_UNROLLED_TAPS = 9
 MOST_UNROLLED_VALUES = 700  # bounds the time that a kernel takes to build
 LANE_BLOCK = 128  # elements
 TALLEST_STACK = 8
@@ -47,6 +47,7 @@ class Window:
     tap: Axis | None  # the inner axis that is unrolled
     stride: float  # how many taps the window moves by from one row of a run to the next
     above: Axis | None = None  # a task is a stack of runs along it, which share cached inputs
+    within: tuple[Axis, ...] = ()  # a task has all of these, which lie inside `along` in memory
     ahead: tuple[tuple[Buffer, Index], ...] = ()  # what to prefetch at each point, for a run's first row
 
 
@@ -88,7 +89,7 @@ def _in_wide_columns(code: Writer, nest: Nest, lanes: Lanes) -> Loops | None:
                 (each.buffer, first + at) for at in range(0, run * lanes.count, LINE // each.dtype.itemsize)
             ]
     return WindowLoops(
-        code, split, Window(Lanes(lane, lanes.count), vector, run, None, 1, None, tuple(ahead))
+        code, split, Window(Lanes(lane, lanes.count), vector, run, None, 1, ahead=tuple(ahead))
     )
 
 
@@ -96,10 +97,13 @@ def _find_window(nest: Nest, plain: Lanes, vector_bytes: int) -> Window | None:
     if len(nest.outer) < 2 or nest.element_stores:
         return None
     lanes = cheapest(nest, vector_bytes, [(axis, None) for axis in reversed(nest.outer)])
-    along, *others = (axis for axis in reversed(nest.outer) if axis is not lanes.axis)
+    axes = [axis for axis in reversed(nest.outer) if axis is not lanes.axis]
     summed = [each for each in nest.loads if each.axes.issuperset(nest.inner)]
-    has_filter = any(lanes.axis in each.axes and along not in each.axes for each in summed)
-    images = [each for each in summed if along in each.axes and (has_filter or _moves(each, nest))]
+    sharing = [
+        axis for axis in axes if any(lanes.axis in each.axes and axis not in each.axes for each in summed)
+    ]
+    along = (sharing or axes)[0]  # if possible, one along which a run has a filter in common
+    images = [each for each in summed if along in each.axes and (sharing or _moves(each, nest))]
     if not images or cost(nest, lanes) > 2 * cost(nest, plain):
         return None
     steps = {axis: estimate(images[0].address.coefficient(axis)) or 1 for axis in (along, *nest.inner)}
@@ -107,16 +111,18 @@ def _find_window(nest: Nest, plain: Lanes, vector_bytes: int) -> Window | None:
     tap = nearest if estimate(nearest.extent) <= MOST_UNROLLED_TAPS else None
     size = sum(1 + (estimate(tap.extent) - 1) * (tap in each.axes) // 4 for each in nest.values) if tap else 1
     run = _run_length(along.extent, min(LONGEST_RUN, max(1, MOST_UNROLLED_VALUES // size)))
-    above = others[0] if others and others[0] in images[0].axes and len(nest.inner) > 1 else None
-    return Window(lanes, along, run, tap, steps[along] / steps[nearest], above)
+    within, (_, above, *_) = axes[: axes.index(along)], [*axes[axes.index(along) :], None]
+    above = above if above in images[0].axes and len(nest.inner) > 1 else None
+    return Window(lanes, along, run, tap, steps[along] / steps[nearest], above, tuple(reversed(within)))
 
 
 def _moves(load: Load, nest: Nest) -> bool:
-    """Whether it is read through a window: one that is padded, overlaps the next, or has a filter."""
+    """Whether it is read through a window: one that is padded or small, or overlaps the next."""
     address = load.address
     if not load.axes.issuperset(nest.outer):
         return False
-    if not address.is_affine or any(not index.axes.isdisjoint(nest.inner) for index in load.guard):
+    is_padded = any(not index.axes.isdisjoint(nest.inner) for index in load.guard)
+    if is_padded or not address.is_affine or volume(nest.inner) < SHORTEST_COLUMN:
         return len(nest.outer) > 2
     extents = tuple(axis.extent for axis, _ in address.terms)  # type: ignore[union-attr]
     return nesting_order(extents, tuple(step for _, step in address.terms)) is None
@@ -138,13 +144,15 @@ class WindowLoops(Loops):
     def _block_lengths(self) -> dict[Axis, int | None]:
         window = self.window
         lengths: dict[Axis, int | None] = {window.along: window.run, window.lanes.axis: LANE_BLOCK}
+        lengths |= dict.fromkeys(window.within)
         if window.above is None:
             return lengths
         return {window.above: _run_length(window.above.extent, TALLEST_STACK)} | lengths
 
     def _rows(self, ranges: Mapping[Axis, Range]) -> None:
-        above = self.window.above
-        with self._loop(above, ranges[above]) if above else nullcontext():
+        with ExitStack() as loops:
+            for axis in filter(None, (self.window.above, *self.window.within)):
+                loops.enter_context(self._loop(axis, ranges[axis]))
             self._runs(ranges)
 
     def _runs(self, ranges: Mapping[Axis, Range]) -> None:
