@@ -108,7 +108,10 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
     readers = {reader for reader, _ in uses}
     if any(isinstance(reader.value, Attend) for reader in readers):
         return suits_attention(stage, readers, stored)
-    could_be_an_epilogue = any(isinstance(stored.get(name), Define) for name in stage.reads)
+    is_padding = len(stage.loads) == 1 and bool(stage.loads[0].guard)
+    could_be_an_epilogue = not is_padding and any(
+        isinstance(stored.get(name), Define) for name in stage.reads
+    )
     if any(isinstance(reader.value, Contract) for reader in readers):
         is_simple = cost([stage.value]) <= LARGEST_PROLOGUE and not can_fault([stage.value])
         return len(readers) == 1 and is_simple and not could_be_an_epilogue
@@ -116,7 +119,8 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
         return False  # once, as an epilogue, is cheaper
     elements = estimate(volume(stage.axes))
     is_in_a_window = any(_slides(*use) for use in uses)
-    if is_in_a_window and could_be_an_epilogue:
+    is_padded = is_guarded and any(len(reader.loads) == 1 and len(reader.axes) > 3 for reader in readers)
+    if (is_in_a_window or is_padded) and could_be_an_epilogue:
         return False
     evaluations = sum(_evaluations(*use) for use in uses)
     is_a_piece = is_guarded and len(uses) == 1 and not any(load.guard for load in stage.loads)
