@@ -138,6 +138,15 @@ def test_checkpointing_keeps_the_masks(reentrant, is_inside):
     assert_close(x.grad, 16 * y)
 
 
+def test_a_checkpoint_keeps_what_pytorch_drew():
+    def function(x):
+        return checkpoint(lambda x: F.dropout(x, 0.5).square(), x, use_reentrant=False)
+
+    x = torch.ones(50, requires_grad=True)
+    y = fuseline.compile(function, deny_ops="dropout")(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+
+
 def test_equal_layers_share_their_kernel():
     def layers(x):
         return [F.dropout(each, 0.1) for each in x]

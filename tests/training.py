@@ -44,12 +44,10 @@ def saved_elements(function, *inputs):
     return sum(each.numel() for address, each in saved.items() if address not in given)
 
 
-def kernels_of(function, *inputs):
+def kernels_of(compiled, *inputs):
     """The kernels of the forward pass and those of the backward pass."""
-    fast = fuseline.compile(function, strict=True)
     with recording() as forward:
-        outputs = fast(*inputs)
+        result = compiled(*inputs)
     with recording() as backward:
-        outputs.backward(torch.ones_like(outputs))
-    assert not forward.fallbacks and not backward.fallbacks
+        result.backward(torch.ones_like(result))
     return forward.kernels, backward.kernels

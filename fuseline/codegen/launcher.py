@@ -69,8 +69,8 @@ class _Emitter:
         has_arena = any(isinstance(step, Kernel) and step.device not in self.workspaces for step in steps)
         if has_arena:
             self._take_arena(scratch_bytes)
-        for each in self.workspaces:
-            self._take_workspace(each)
+        for place in self.workspaces:
+            self._take_workspace(place)
 
         lasting = {*references(signature.outputs), *signature.constants, *self.schedule.storage.block_of}
         last_use = {name: step for step in steps for name in step.reads if name not in lasting}

@@ -38,10 +38,8 @@ def optimizer_of(step: Any) -> Optimizer | None:
     if optimizer is None and hasattr(step, "_wrapped_by_lr_sched"):  # a scheduler replaces it by a closure
         cells = inspect.getclosurevars(step).nonlocals if inspect.isfunction(step) else {}
         optimizer = cells["opt_ref"]() if "opt_ref" in cells else None
-    is_known = isinstance(optimizer, SGD | Adam) and inspect.unwrap(step) in map(
-        inspect.unwrap, (SGD.step, Adam.step)
-    )
-    return optimizer if is_known else None
+    known = (inspect.unwrap(SGD.step), inspect.unwrap(Adam.step))
+    return optimizer if isinstance(optimizer, SGD | Adam) and inspect.unwrap(step) in known else None
 
 
 def is_compiled(step: Any) -> bool:

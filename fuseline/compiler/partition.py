@@ -38,14 +38,15 @@ def partition(joint: GraphModule, inputs: Any, *, options: Options, **layout: An
     """AOTAutograd's `partition_fn`."""
     origins.assign_origins(joint.graph, options)
     seed_random_ops(_forward(joint))
+    _save_draws(joint)
     # PyTorch refuses to recompute anything in a graph with effects.
     if not any(node.op == "call_function" and node.is_impure(False) for node in _forward(joint)):
         for node in _forward(joint):
             if node.target in _BATCH_NORMS and not node.meta.get("denied"):
                 _separate_statistics(node)
-        results = joint.graph.output_node().args[0][: layout["num_fwd_outputs"]]  # type: ignore[index]
+        outputs: Any = joint.graph.output_node().args[0]
         static = layout.get("static_lifetime_input_indices") or ()
-        for node in _Planner(joint, results, static).recomputed():
+        for node in _Planner(joint, outputs[: layout["num_fwd_outputs"]], static).recomputed():
             node.meta.update(recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=0)
     for node in joint.graph.nodes:
         node.meta.pop("denied", None)  # a saved value shares its metadata with a placeholder
@@ -60,6 +61,14 @@ def _forward(joint: GraphModule) -> list[Node]:
         (at for at, node in enumerate(nodes) if node.meta.get("partitioner_tag") == "is_forward"), default=-1
     )
     return nodes[: last + 1]
+
+
+def _save_draws(joint: GraphModule) -> None:
+    """What PyTorch's generator gave is never drawn again, not even in a checkpoint."""
+    for node in _forward(joint):
+        if must_recompute(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _separate_statistics(norm: Node) -> None:
@@ -146,7 +155,8 @@ class _Planner:
             return False
         if op is aten.clone.default and node.all_input_nodes[0].op == "placeholder":
             return False  # it may keep the old elements of an input that is about to change
-        return _base(node) is not node or torch.Tag.pointwise in op.tags or op.overloadpacket in _CHEAP
+        is_listed = any(op.overloadpacket is each for each in _CHEAP)
+        return _base(node) is not node or torch.Tag.pointwise in op.tags or is_listed
 
 
 def _base(node: Any) -> Node:

@@ -4,6 +4,7 @@ Only the backward pass ever sees a saved intermediate, so it need not have eager
 """
 
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -16,7 +17,7 @@ aten = torch.ops.aten
 def save_channels_last(forward: Graph, backward: Graph, results: int) -> None:
     """Edits both graphs. The forward graph's outputs after the first `results` are what it saves."""
     output, images = forward.output_node(), _images(forward)
-    outputs = list(output.args[0])  # type: ignore[arg-type]
+    outputs: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     inputs = {node.name: node for node in backward.find_nodes(op="placeholder")}
     first_op = next(node for node in backward.nodes if node.op != "placeholder")
     for at, node in enumerate(outputs):

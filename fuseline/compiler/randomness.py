@@ -138,7 +138,7 @@ def _dropout(source: _Source) -> tuple[Node, Node] | None:
 
 
 def _bernoulli(source: _Source) -> Node | None:
-    p = source.given.get("p", source.like)
+    p: Any = source.given.get("p", source.like)
     if isinstance(p, Node):
         return (
             source(aten.lt.Tensor, source.fraction(source.real), p)
