@@ -1,6 +1,6 @@
 """How a nest maps onto vector lanes: which axis they run along, and how each address then moves."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from fuseline.ir import sizes
@@ -29,7 +29,7 @@ class Lanes:
     axis: Axis
     count: int
     tiled: Axis | None = None
-    may_braid: bool = True  # not where a block may end within the tiled axis
+    may_braid: bool = False  # only where no block can end within a short tiled axis
 
     @cached_property
     def vector(self) -> Axis:
@@ -85,17 +85,19 @@ def choose_lanes(nest: Nest, vector_bytes: int) -> Lanes | None:
         (axis, tiled) for axis in nest.outer for tiled in nest.inner[-1:] or nest.outer if tiled is not axis
     ]
     choices += [(axis, tiled) for axis in inner for tiled in inner if tiled is not axis]
-    return cheapest(nest, vector_bytes, choices) if choices else None
+    return cheapest(nest, vector_bytes, choices, may_braid=True) if choices else None
 
 
 def choose_block_lanes(nest: Nest, vector_bytes: int) -> Lanes:
     """The cheapest mapping for a block of the last two axes, with lanes along the last."""
     slow, fast = nest.outer[-2:]
-    return replace(cheapest(nest, vector_bytes, [(fast, None), (fast, slow)]), may_braid=False)
+    return cheapest(nest, vector_bytes, [(fast, None), (fast, slow)])
 
 
-def cheapest(nest: Nest, vector_bytes: int, choices: list[tuple[Axis, Axis | None]]) -> Lanes:
-    mappings = (Lanes(axis, vector_bytes // _widest(nest, axis), tiled) for axis, tiled in choices)
+def cheapest(
+    nest: Nest, vector_bytes: int, choices: list[tuple[Axis, Axis | None]], *, may_braid: bool = False
+) -> Lanes:
+    mappings = (Lanes(axis, vector_bytes // _widest(nest, axis), tiled, may_braid) for axis, tiled in choices)
     return min(mappings, key=lambda lanes: cost(nest, lanes))
 
 

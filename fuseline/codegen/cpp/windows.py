@@ -111,8 +111,8 @@ def _find_window(nest: Nest, plain: Lanes, vector_bytes: int) -> Window | None:
     tap = nearest if estimate(nearest.extent) <= MOST_UNROLLED_TAPS else None
     size = sum(1 + (estimate(tap.extent) - 1) * (tap in each.axes) // 4 for each in nest.values) if tap else 1
     run = _run_length(along.extent, min(LONGEST_RUN, max(1, MOST_UNROLLED_VALUES // size)))
-    within, (_, above, *_) = axes[: axes.index(along)], [*axes[axes.index(along) :], None]
-    above = above if above in images[0].axes and len(nest.inner) > 1 else None
+    within, beyond = axes[: axes.index(along)], axes[axes.index(along) + 1 :]
+    above = beyond[0] if beyond and beyond[0] in images[0].axes and len(nest.inner) > 1 else None
     return Window(lanes, along, run, tap, steps[along] / steps[nearest], above, tuple(reversed(within)))
 
 

@@ -34,13 +34,13 @@ class Reach:
 class Sliding:
     """Windows of one length, a stride apart."""
 
+    counts_padding: bool
     inputs: Size
     outputs: Size
     length: Size
     stride: Size
     padding: Size
     dilation: Size
-    counts_padding: bool
 
     def window(self, output: Index, name: str) -> Reach:
         tap = Axis(name, self.length)
@@ -122,7 +122,7 @@ def _sliding(
         for each in (length, stride or length, padding, dilation)
     ]
     return [
-        Sliding(inputs[dim], outputs[dim], *(each[dim % len(each)] for each in lists), counts_padding)  # type: ignore[call-arg]
+        Sliding(counts_padding, inputs[dim], outputs[dim], *(each[dim % len(each)] for each in lists))
         for dim in range(-dims, 0)
     ]
 
@@ -181,7 +181,7 @@ def _divided(total: Value, outputs: Sequence[Index], windows: Windows, divisor: 
     first, *others = (
         each.count(outputs[dim], total.dtype) for dim, each in enumerate(windows, -len(windows))
     )
-    return total / math.prod(others, start=first)  # type: ignore[call-overload]
+    return total / math.prod(others, start=first)
 
 
 def _average(builder: Builder, x: Tensor, windows: Windows, divisor: Size | None = None) -> Value:
