@@ -24,6 +24,7 @@ from fuseline.ir.values import IndexValue, Load, Value, const, load
 
 FLAT_UNIT = 16  # whole vectors of any type
 LONGEST_RUN, LONGEST_UNIT, LONGEST_INTERLEAVED = 64, 1024, 288  # the second is GEMM_MAX_DEPTH_UNIT
+LONGEST_UNROLLED = 7
 
 Range = tuple[str, str]
 OUTER: Range = ("block.outer.begin", "block.outer.end")
@@ -127,6 +128,14 @@ class Fill:
             with code.block("else", known):
                 self._loops(code, next(self._along_k(self.value)), opened=2)
 
+    @property
+    def _lanes(self) -> int:
+        return self.vector_bytes // self.value.dtype.itemsize
+
+    @property
+    def _vector(self) -> Axis:
+        return Axis("vector", sizes.rounded_up_quotient(self.outer.extent, self._lanes))
+
     @cached_property
     def _tests(self) -> list[Index]:
         """The bounds of a padded image. Most windows lie inside all of them, and are plain copies."""
@@ -166,8 +175,7 @@ class Fill:
         for first in reversed(range(len(depth.within))):
             run, moves = as_one("joined", depth.within[first:])
             # Whole vectors are stored, and the next run overwrites the excess.
-            lanes = self.vector_bytes // value.dtype.itemsize
-            padded = Axis("along", sizes.rounded_up_quotient(run.extent, lanes) * lanes)
+            padded = Axis("along", sizes.rounded_up_quotient(run.extent, self._lanes) * self._lanes)
             inside = as_index(run.extent - 1) - padded.index
             yield _Copy(
                 (self.outer, depth.counted, *depth.within[:first], padded),
@@ -179,6 +187,13 @@ class Fill:
     def _along_outer(self) -> Iterator[_Copy]:
         """With the depth's own loops, then with one through a unit as it lies, which tiles can transpose."""
         depth, address = self.depth, self.depth.position * PITCH + self.outer.index
+        indices = (index for each in walk([self.value]) for index in each.indices)
+        is_divided = not all(is_linear(index, self.outer) for index in indices)
+        if is_divided and sizes.exact_quotient(self.outer.extent, self._lanes):  # once for each vector
+            lane = Axis("along", self._lanes)
+            moves = {self.outer: self._vector.index * self._lanes + lane.index}
+            loops = (self._vector, *depth.axes, lane)
+            yield _Copy(loops, substitute(address, moves), Rewriter(moves).value(self.value))
         yield _Copy((*depth.axes, self.outer), address, self.value)
         if len(depth.within) > 1:
             run, moves = as_one("joined", in_memory_order(self.value, depth.within))
@@ -192,17 +207,19 @@ class Fill:
         return block_cost(copy.nest, self.vector_bytes) / copy.useful
 
     def _range(self, axis: Axis) -> Range:
-        if axis is self.depth.counted and self.depth.within:
-            return f"{INNER[0]} / {self.depth.unit}", f"{INNER[1]} / {self.depth.unit}"
-        return (
-            OUTER if axis is self.outer else INNER if axis is self.depth.counted else ("0", str(axis.extent))
-        )
+        unit = self.depth.unit if self.depth.within else 1
+        blocks = {
+            self.outer: (OUTER, 1),
+            self._vector: (OUTER, self._lanes),
+            self.depth.counted: (INNER, unit),
+        }
+        (begin, end), step = blocks.get(axis, (("0", str(axis.extent)), 1))
+        return (begin, end) if step == 1 else (f"{begin} / {step}", f"{end} / {step}")
 
     def _loop(self, code: Writer, axis: Axis) -> AbstractContextManager[None]:
-        begin, end = self._range(axis)
-        return code.block(
-            f"for (i64 {axis.name} = {begin}, end = {end}; {axis.name} < end; ++{axis.name})", [axis]
-        )
+        (begin, end), name = self._range(axis), axis.name
+        unroll = "FL_UNROLL " if self.depth.within[:1] == (axis,) and axis.extent <= LONGEST_UNROLLED else ""
+        return code.block(f"{unroll}for (i64 {name} = {begin}; {name} < {end}; ++{name})", [axis])
 
     def _loops(self, code: Writer, copy: _Copy, opened: int = 0) -> None:
         """The loops of a copy, apart from the first few, which are open already."""

@@ -1,10 +1,7 @@
 // The GEMM driver, built once for each element type, FL_ELEMENT. See gemm.h for its contract.
 //
 // One operand is cut into *panels*, a few vectors wide. The other is read as *strands*, runs along k that
-// are broadcast from where they lie. A task goes through the depth in steps, each of which prefetches the next.
-#ifndef KNOB
-#define KNOB(n, v) (v)
-#endif
+// are broadcast from where they lie. A task goes through the depth in steps; each prefetches for the next.
 
 #include "gemm_copy.h"
 #include "gemm_plan.h"
@@ -16,7 +13,8 @@ FL_INLINE i64 size(Range range) { return range.end - range.begin; }
 FL_INLINE Range block_at(i64 begin, i64 block, i64 end) { return {begin, lesser(begin + block, end)}; }
 
 Region region_of(const Place& place, const i64* args, const Block& block) {
-  auto* origin = place.locate && size(block.outer) > 0 ? (const char*)place.locate(args, block.batch, block.outer) : nullptr;
+  if (!place.locate || size(block.outer) <= 0) return {};
+  auto* origin = (const char*)place.locate(args, block.batch, block.outer);
   if (!origin) return {};
   i64 bytes = place.element_bytes, outer = place.outer_stride * bytes, inner = place.inner_stride * bytes;
   origin += block.outer.begin * outer + block.inner.begin * inner;
@@ -29,9 +27,10 @@ struct Step {
   i64 batch;  // negative past the last task
   Range across, down, depth;
   int product;
-  bool has_panels;  // from an earlier task of this thread
+  bool has_panels;  // held from an earlier task of this thread
 };
 
+// One thread's work on the GEMM.
 struct Worker {
   const Plan& plan;
   const i64* args;
@@ -46,7 +45,7 @@ struct Worker {
 
   TaskQueue queue{team, plan.tasks()};
   Step now{-1}, next;
-  u64 held = 0;  // a bit for each panel that this thread has had, in this matrix of the batch
+  u64 held = 0;  // a bit for each part of the panels that this thread has had, in this matrix of the batch
   Matrix strands;
   Lookahead lookahead;
 
@@ -59,7 +58,7 @@ struct Worker {
     Step step{batch, plan.across[task - row * plan.across.parts], plan.down[row - batch * plan.down.parts],
               block_at(0, plan.depth_block, gemm.depth)};
     if (plan.holds_panels) {
-      u64 bit = u64(1) << quotient(step.across.begin, plan.panel_width);  // stands for its whole part
+      u64 bit = u64(1) << quotient(step.across.begin, plan.panel_width);
       if (batch != now.batch) held = 0;
       step.has_panels = held & bit, held |= bit;
     }
@@ -77,7 +76,11 @@ struct Worker {
   }
 
   bool needs_strands(const Step& step) const {
-    return step.product == 0 || plan.strands.operands[step.product] != plan.strands.operands[step.product - 1];
+    return step.product == 0 || plan.strands.slot[step.product] != plan.strands.slot[step.product - 1];
+  }
+
+  bool needs_panels(const Step& step) const {
+    return !plan.holds_panels || (!step.has_panels && plan.panels.first_use[step.product] == step.product);
   }
 
   Region panels_of(const Step& step) const {
@@ -91,26 +94,30 @@ struct Worker {
   void look_ahead() {
     lookahead.clear();
     auto add_strands = [&](const Step& step, Range down) {
+      const Place& place = plan.strands.operands[step.product]->place;
       if (plan.prefetches_strands && needs_strands(step))
-        lookahead.add(region_of(plan.strands.operands[step.product]->place, args, {step.batch, down, step.depth}));
+        lookahead.add(region_of(place, args, {step.batch, down, step.depth}));
     };
+    // Long strands are too many to fetch a whole step ahead.
     const i64 lead = plan.across.units > 1 ? plan.group() : TALLEST;
     if (plan.long_strands) add_strands(now, {now.down.begin + lead, now.down.end});
     if (next.batch >= 0) {
-      if (!next.has_panels && plan.panels.first_use[next.product] == next.product) lookahead.add(panels_of(next));
+      if (needs_panels(next)) lookahead.add(panels_of(next));
       add_strands(next, plan.long_strands ? block_at(next.down.begin, lead, next.down.end) : next.down);
     }
     if (now.product || !plan.prefetches_result) return;
-    Block result = plan.transposed ? Block{now.batch, now.across, now.down} : Block{now.batch, now.down, now.across};
-    const i64 first = result.outer.begin, rows = size(result.outer);  // each block of depth has its share
-    result.outer = {first + quotient(rows * now.depth.begin, plan.depth), first + quotient(rows * now.depth.end, plan.depth)};
+    const Range rows = plan.transposed ? now.across : now.down;
+    auto row_at = [&](i64 k) { return rows.begin + quotient(size(rows) * k, plan.depth); };
+    const Range share{row_at(now.depth.begin), row_at(now.depth.end)};
+    const Block result{now.batch, share, plan.transposed ? now.down : now.across};
     for (const Place& place : gemm.touched) lookahead.add(region_of(place, args, result));
   }
 
   // This step's depth of an operand by (outer, k), if it can be read where it lies.
   Matrix in_place(const Operand<T>& operand, Range outer) const {
     const Place& place = operand.place;
-    auto* origin = operand.access == Access::STRIDED ? (const T*)place.locate(args, now.batch, outer) : nullptr;
+    if (operand.access != Access::STRIDED) return {};
+    auto* origin = (const T*)place.locate(args, now.batch, outer);
     if (!origin) return {};
     return Matrix{origin, place.outer_stride, place.inner_stride}.from(outer.begin, now.depth.begin);
   }
@@ -149,10 +156,12 @@ struct Worker {
       if (operand.access == Access::PANELS) return nullptr;
       return &family.widening[operand.access == Access::F16_PANELS][size(now.down) <= 2];
     }
-    if (plan.holds_panels)
-      tile.keep += (plan.panels.slot[now.product] * plan.vectors * L + panel.begin) * round_up(plan.depth, L) +
-                   (now.depth.begin >> __builtin_ctz(family.fold)) * width;
-    else if (plan.long_strands) tile.keep += (panel.begin - now.across.begin) * round_up(plan.depth_block, L);
+    if (plan.holds_panels) {
+      i64 before = plan.panels.slot[now.product] * plan.vectors * L + panel.begin;
+      tile.keep += before * round_up(plan.depth, L) + (now.depth.begin >> __builtin_ctz(family.fold)) * width;
+    } else if (plan.long_strands) {
+      tile.keep += (panel.begin - now.across.begin) * round_up(plan.depth_block, L);
+    }
     tile.panel = tile.keep, tile.panel_stride = width;
     if (is_packed) return nullptr;
 
@@ -174,25 +183,34 @@ struct Worker {
 
   // Half-precision panels are widened whole, padding and all.
   const Family& family_of(i64 width) const {
-    return family_for(plan.panels.operands[0]->access > Access::PANELS ? plan.panel_width : width, plan.may_fold);
+    bool is_half = plan.panels.operands[0]->access > Access::PANELS;
+    return family_for(is_half ? plan.panel_width : width, plan.may_fold);
+  }
+
+  // Spreads the prefetches over this step. Says whether that takes the hungry micro-kernel.
+  bool start_lookahead(const Family& family, i64 panel_count) {
+    const i64 tall_tiles = quotient(size(now.down) + 1, family.tall.height);
+    const i64 rest = size(now.down) - tall_tiles * family.tall.height;
+    const f32 for_rest = rest > 0 ? family.for_strands(rest, false).prefetches_per_k : 0;
+    auto prefetches = [&](const MicroKernel& tall) {
+      return (tall_tiles * tall.prefetches_per_k + for_rest) * panel_count * size(now.depth);
+    };
+    const i64 longest_pace = plan.panels.packed ? 100 : 56;  // the hardware fills the gaps only in long rows
+    const bool is_hungry = lookahead.bytes > longest_pace * prefetches(family.tall);
+    lookahead.start(prefetches(is_hungry ? family.hungry : family.tall));
+    return is_hungry;
   }
 
   void multiply() {
-    const i64 panel_count = quotient_up(size(now.across), plan.panel_width), height = size(now.down);
+    const i64 panel_count = quotient_up(size(now.across), plan.panel_width);
     const Family& last = family_of(size(now.across) - (panel_count - 1) * plan.panel_width);
     const Family& full = panel_count > 1 ? family_of(plan.panel_width) : last;
 
-    const i64 tall_tiles = quotient(height + 1, full.tall.height), rest = height - tall_tiles * full.tall.height;
-    auto prefetches = [&](const MicroKernel& tall) {
-      f32 per_k = tall_tiles * tall.prefetches_per_k + (rest > 0 ? full.for_strands(rest, false).prefetches_per_k : 0);
-      return per_k * panel_count * size(now.depth);
-    };
-    const bool is_hungry = lookahead.bytes > KNOB(5, plan.panels.packed ? 100 : 56) * prefetches(full.tall);
-    lookahead.start(prefetches(is_hungry ? full.hungry : full.tall));
+    const bool is_hungry = start_lookahead(full, panel_count);
 
     Tile tile;
     tile.depth = size(now.depth), tile.pitch = pitch, tile.accumulate = now.depth.begin > 0;
-    bool is_packed = plan.holds_panels && (now.has_panels || plan.panels.first_use[now.product] < now.product);
+    bool is_packed = !needs_panels(now);
     for (i64 s = now.down.begin; s < now.down.end; s += plan.group(), is_packed = true) {
       const Range group = block_at(s, plan.group(), now.down.end);
       if (plan.long_strands || needs_strands(now))
@@ -204,7 +222,10 @@ struct Worker {
         const MicroKernel* first = prepare(panel, family, is_packed, tile);
         tile.strands = strands.at, tile.strand_stride = strands.row_stride, tile.strand_count = size(group);
         tile.sums = group_sums + (p - now.across.begin);
-        if (first) first->run(tile, lookahead), tile.panel = tile.keep, tile.panel_stride = family.vectors * L;
+        if (first) {
+          first->run(tile, lookahead);
+          tile.panel = tile.keep, tile.panel_stride = family.vectors * L;
+        }
         while (tile.strand_count > 0) family.for_strands(tile.strand_count, is_hungry).run(tile, lookahead);
       }
     }
@@ -222,7 +243,8 @@ struct Worker {
       Range rows = block_at(now.across.begin + row, ROWS, now.across.end);
       for (int i = 0; i < gemm.product_count; ++i) {
         T* tile = spare + i * ROWS * columns;
-        transpose_block(1, sums + i * sums_per_product + row, pitch, size(now.down), size(rows), tile, columns);
+        const T* product_sums = sums + i * sums_per_product;
+        transpose_block(1, product_sums + row, pitch, size(now.down), size(rows), tile, columns);
         tiles[i] = tile;
       }
       gemm.epilogue(args, team, {now.batch, rows, now.down}, tiles, columns);
@@ -246,7 +268,7 @@ FL_EXPORT void fuseline_driver(const Gemm<T>& gemm, const i64* args, const Team&
   Side left(gemm, true), right(gemm, false);
   Plan by_rows{gemm, left, right, true}, by_columns{gemm, right, left, false};
   auto cost = [](const Plan& plan) { return plan.cost().total(plan); };
-  bool transposed = left.packed || (!right.packed && KNOB(6, cost(by_rows) < cost(by_columns)));
+  bool transposed = left.packed || (!right.packed && cost(by_rows) < cost(by_columns));
   Plan& plan = transposed ? by_rows : by_columns;
   plan.share_among(team.count);
   Worker(plan, args, team).run();

@@ -27,14 +27,15 @@ struct Lookahead {
     if (region.stride <= region.row_bytes && region.stride >= 0)
       region.row_bytes += (region.rows - 1) * region.stride, region.rows = 1;
     i64 misalignment = u64(region.row) % CACHE_LINE;
-    region.row -= misalignment, region.row_bytes = (region.row_bytes + misalignment + CACHE_LINE - 1) & -CACHE_LINE;
+    region.row -= misalignment;
+    region.row_bytes = (region.row_bytes + misalignment + CACHE_LINE - 1) & -CACHE_LINE;
     bytes += region.rows * region.row_bytes;
     *end++ = region;
   }
 
-  // Spreads the regions over so many prefetches. Where those are too few, the hardware fills the gaps.
+  // Spreads the regions over so many prefetches, finishing a little early.
   void start(f32 prefetches) {
-    pace = greater(f32(bytes) / (prefetches + 1) * (KNOB(9, 105) * 0.01f) + 1, 1);
+    pace = f32(bytes) / (prefetches + 1) * 1.05f + 1;
     current = regions;
     at = current == end ? rest() : begin_row();
   }

@@ -13,7 +13,9 @@ constexpr i64 SUMS_SIZE = GEMM_SCRATCH_BYTES / sizeof(T) - PANELS_SIZE - 2 * STA
 
 constexpr i64 SLICE_SIZE = (18 << 10) / sizeof(T);  // of a panel: it stays in L1 while the strands pass
 constexpr i64 GROUP = 48, MOST_STRANDS = 256;       // in a task; a group is whole tiles and whole vectors
-constexpr i64 STRAND_UNIT = 16, MOST_HELD_PANELS = 64, WIDEST_FOR_LONG_STRANDS = 144;
+constexpr i64 STRAND_UNIT = 16;                     // whole vectors of any type
+constexpr i64 FEW_PANELS = 144;                     // the width that long strands meet at a time
+constexpr i64 MOST_HELD_PANELS = 64;
 
 // Older x86 divides 64 bits three times slower than 32, which tiny products would notice.
 FL_INLINE i64 quotient(u64 a, u64 b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
@@ -35,13 +37,16 @@ inline i64 cached_elements() {
 struct Partition {
   i64 extent, unit, units, parts;
 
-  Partition(i64 extent, i64 unit, i64 longest) : extent(extent), unit(unit), units(quotient_up(extent, unit)) {
-    parts = quotient_up(units, greater(quotient(longest, unit), 1));
+  Partition(i64 extent, i64 unit, i64 longest) : extent(extent), unit(unit) {
+    units = quotient_up(extent, unit), parts = quotient_up(units, greater(quotient(longest, unit), 1));
   }
+  bool can_be_cut() const { return parts < units; }
+  f32 largest_share() const { return f32(quotient_up(units, parts)) / units; }
   i64 longest() const { return quotient_up(units, parts) * unit; }
   Range operator[](i64 index) const {
     if (parts == 1) return {0, extent};
-    return {quotient(units * index, parts) * unit, lesser(quotient(units * (index + 1), parts) * unit, extent)};
+    i64 begin = quotient(units * index, parts), end = quotient(units * (index + 1), parts);
+    return {begin * unit, lesser(end * unit, extent)};
   }
 };
 
@@ -76,26 +81,27 @@ struct Plan {
 
   const i64 cached = cached_elements(), vectors = ceil_div(panels.extent, L), depth = greater(gemm.depth, 1);
   const bool strands_in_place = !strands.computed && strands.along_k;
-  // Where one operand comes from memory to meet little of the other, it is read a few long rows at a time.
-  const bool long_strands = strands_in_place && !panels.packed && panels.extent <= lesser(strands.extent, KNOB(0, 256));
+
   // All panels stay in L2 for one task after another, so that a thread packs each once.
   const bool holds_panels = strands.extent >= lesser(panels.extent, MOST_STRANDS + 1) &&
                             vectors * L * round_up(depth, L) * panels.distinct <= cached &&
                             vectors <= MOST_HELD_PANELS * lesser(VECTORS, 3);
-  // Or else the strands do, if enough of them fit.
-  const i64 fitting_strands = quotient(cached * 7 / 8, depth * strands.distinct);
-  const bool holds_strands =
-      !holds_panels && !long_strands && strands_in_place && fitting_strands >= lesser(strands.extent, KNOB(3, 128));
+  // Weights that are not packed come from memory best in a few long rows at a time, whichever way they lie.
+  const bool long_strands =
+      strands_in_place && !panels.packed && panels.extent <= lesser(strands.extent, MOST_STRANDS);
   const bool long_panel_rows = !holds_panels && !panels.packed && !panels.computed && panels.along_outer;
+  // The strands of one task stay in L2 for the next, while one panel after another streams past.
+  const i64 fitting_strands = quotient(cached * 7 / 8, depth * strands.distinct);
+  const bool holds_strands = !holds_panels && !long_strands && strands_in_place &&
+                             fitting_strands >= lesser(strands.extent, MOST_STRANDS / 2);
 
   // These fix the order of summation, so they must not depend on the team.
-  const i64 panel_width = panels.packed                      ? lesser(panels.operands[0]->place.inner_stride, PANEL)
-                          : VECTORS == 4 && vectors % 3 == 0 ? 3 * L
-                                                             : PANEL;
-  const i64 depth_block = Partition(depth, gemm.depth_unit, deepest_block()).longest();
+  const i64 panel_width = panels.packed ? lesser(panels.operands[0]->place.inner_stride, PANEL)
+                                        : (VECTORS == 4 && vectors % 3 == 0 ? 3 : VECTORS) * L;
+  const i64 depth_block = Partition(depth, gemm.depth_unit, lesser(deepest(), GEMM_MAX_DEPTH_UNIT)).longest();
   const bool may_fold = !panels.packed && (depth_block % L == 0 || depth_block >= depth);
 
-  Partition down{strands.extent, STRAND_UNIT, tallest_task()}, across{panels.extent, panel_width, widest_task()};
+  Partition down{strands.extent, STRAND_UNIT, tallest()}, across{panels.extent, panel_width, widest()};
 
   // What is small has just been used, and costs more to prefetch than to miss.
   const bool prefetches_strands = long_strands || gemm.batches * strands.extent * depth > cached * 7 / 8;
@@ -106,30 +112,28 @@ struct Plan {
   // The strands that pass all panels of a step together.
   i64 group() const { return !long_strands ? strands.extent : across.units > 1 ? GROUP / 2 : GROUP; }
 
-  i64 deepest_block() const {
-    if (long_strands) {
-      i64 fitting = quotient(cached * (holds_panels ? 8 : 6) / 8, lesser(vectors * L, WIDEST_FOR_LONG_STRANDS));
-      return lesser(fitting, GEMM_MAX_DEPTH_UNIT);
-    }
-    i64 slice = KNOB(10, quotient(SLICE_SIZE, panel_width));
-    if (!strands_in_place) slice *= KNOB(1, 2);
-    if (!panels.packed) slice = greater(slice, KNOB(2, 128));  // packing has its own cost for each block
-    if (long_panel_rows) slice = lesser(slice, round_up(strands.extent, 16));
-    return lesser(slice, GEMM_MAX_DEPTH_UNIT);
+  i64 deepest() const {
+    if (long_strands) return quotient(cached / 4 * (holds_panels ? 4 : 3), lesser(vectors * L, FEW_PANELS));
+    i64 slice = quotient(SLICE_SIZE, panel_width);
+    if (strands.computed && strands.along_k) slice *= 2;  // to fill or pack a block has a cost of its own
+    if (!panels.packed) slice = greater(slice, 128);
+    if (long_panel_rows) return lesser(slice, round_up(strands.extent, 16));
+    return lesser(slice, greater(8 * strands.extent, 128));  // nothing hides the wait for the first block
   }
 
-  i64 tallest_task() const {
-    i64 height = holds_strands ? lesser(round_up(fitting_strands, STRAND_UNIT), MOST_STRANDS) : MOST_STRANDS;
-    if (holds_panels) height = long_strands && depth > 256 ? GROUP : 2 * GROUP;
-    if (long_strands) return holds_panels ? height : KNOB(13, MOST_STRANDS);
+  i64 tallest() const {
+    if (long_strands) return !holds_panels ? MOST_STRANDS : depth > 256 ? GROUP : 2 * GROUP;
+    i64 height = holds_panels ? 2 * GROUP : MOST_STRANDS;
+    if (holds_strands) height = lesser(round_up(fitting_strands, STRAND_UNIT), height);
     return lesser(height, quotient(STAGE_SIZE, depth_block + 3 * L) - 2 * L);
   }
 
-  i64 widest_task() const {
-    i64 width = quotient(cached * 3 / 8, (down.longest() + TALLEST) * gemm.product_count);  // of the sums
+  i64 widest() const {
+    i64 width = quotient(cached * 3 / 8, (down.longest() + TALLEST) * gemm.product_count);  // for the sums
     if (long_panel_rows) return lesser(width, quotient(cached / 4, depth_block));
-    if (long_strands && !holds_panels) return lesser(width, WIDEST_FOR_LONG_STRANDS);
-    return holds_strands ? lesser(width, KNOB(11, 64)) : width;
+    if (long_strands && !holds_panels)
+      return lesser(lesser(width, FEW_PANELS), quotient(PANELS_SIZE, depth_block + L));
+    return holds_strands ? lesser(width, 64) : width;
   }
 
   // Roughly the instructions for each k of one matrix.
@@ -146,10 +150,10 @@ struct Plan {
     f32 used = full_panels * panel_width / L + f32(last.vectors) / last.fold;
     f32 per_sum = 1.45f + 3.0f / depth_block + (transposed ? 8.0f / depth : 0);
     f32 arithmetic = per_sum * used * round_up(strands.extent, 2) * gemm.product_count;
-    f32 per_vector = panels.packed ? 6 : (panels.along_outer ? 4 : 12) + (panels.computed ? 8 : 0);
-    f32 packing = panels.distinct * (per_vector * used + (last.fold > 1 && panels.along_outer ? 12 : 0));
-    per_vector = holds_strands || long_strands ? 1 : (strands.along_k ? 4 : 12) + (strands.computed ? 8 : 0);
-    f32 staging = strands.distinct * per_vector * strands.extent / L;
+    f32 to_pack = panels.packed ? 6 : (panels.along_outer ? 4 : 12) + (panels.computed ? 8 : 0);
+    f32 packing = panels.distinct * (to_pack * used + (last.fold > 1 && panels.along_outer ? 12 : 0));
+    f32 to_stage = (strands.along_k ? 4 : 12) + (strands.computed ? 12 : 0);
+    f32 staging = strands.distinct * (holds_strands || long_strands ? 1 : to_stage) * strands.extent / L;
     return holds_panels ? Cost{arithmetic + packing, used, staging} : Cost{arithmetic, packing, staging};
   }
 
@@ -158,17 +162,18 @@ struct Plan {
     const i64 plenty = 8 * threads;
     if (threads == 1 || tasks() >= plenty) return;
     Cost work = cost();
-    if (long_panel_rows) work.each_part_across += KNOB(7, 200), work.each_part_down += 24 * vectors;
-    const i64 streaming = holds_panels || long_strands ? 0 : 36 * vectors * panels.distinct;  // panels from memory
-    auto time = [&] {  // the last thread ends late by a part of a task
-      f32 largest = f32(quotient_up(across.units, across.parts) * quotient_up(down.units, down.parts));
+    if (long_panel_rows) work.each_part_across += 200, work.each_part_down += 24 * vectors;  // for memory
+    const i64 streaming = holds_panels || long_strands ? 0 : 36 * vectors * panels.distinct;
+    auto time = [&] {
+      f32 largest = across.largest_share() * down.largest_share();
       f32 earlier = f32(quotient_up(tasks(), threads) - 1) / (across.parts * down.parts);
-      return greater(work.total(*this), streaming * down.parts) * (earlier + 1.4f * largest / (across.units * down.units));
+      f32 late = 1 / (10 * threads + 2.5f / largest);  // a slow core: by a tenth, or by a part of a task
+      return greater(work.total(*this), streaming * down.parts) * (earlier + largest + late);
     };
     Partition best_across = across, best_down = down;
-    for (f32 best = time(); tasks() < plenty && across.parts * down.parts < across.units * down.units;) {
+    for (f32 best = time(); tasks() < plenty && (across.can_be_cut() || down.can_be_cut());) {
       bool is_cheaper = work.each_part_across * across.parts < work.each_part_down * down.parts;
-      Partition& cut = across.parts < across.units && (is_cheaper || down.parts == down.units) ? across : down;
+      Partition& cut = across.can_be_cut() && (is_cheaper || !down.can_be_cut()) ? across : down;
       cut.parts = lesser(cut.parts + 1 + cut.parts / 8, cut.units);
       if (f32 now = time(); now < best) best = now, best_across = across, best_down = down;
     }

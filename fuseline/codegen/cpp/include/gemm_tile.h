@@ -111,7 +111,8 @@ void multiply_tiles(Tile& tile, Lookahead& lookahead) {
       for (; __builtin_expect(k & (UNROLL * FOLD - 1), 0); pin(k += FOLD)) advance(k);
     const char* ahead = lookahead.at;
     for (; k; align_branch_on(k), k += UNROLL * FOLD) {
-      FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, pin(ahead += lookahead.pace)) __builtin_prefetch(ahead, 0, 2);
+      FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, pin(ahead += lookahead.pace))
+        __builtin_prefetch(ahead, 0, 2);
       align_branch_on(ahead);
       if (__builtin_expect(ahead >= lookahead.row_end, 0)) ahead = lookahead.next_row();
       FL_UNROLL for (int i = 0; i < UNROLL; ++i) advance(k + i * FOLD);
@@ -161,7 +162,8 @@ template <int WIDTH, int FOLD> constexpr Family family() {
     return {WIDTH, 1, TALL, TALL, LOW, LOW};
   } else {
     Family result{WIDTH, 1, MICRO_KERNEL<HEIGHT, WIDTH, 1, 1>, MICRO_KERNEL<HEIGHT, WIDTH, 1, 3>,
-                  MICRO_KERNEL<4, WIDTH, 1, 3>, MICRO_KERNEL<2, WIDTH, 1, 4>, MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, T>};
+                  MICRO_KERNEL<4, WIDTH, 1, 3>, MICRO_KERNEL<2, WIDTH, 1, 4>,
+                  MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, T>};
     if constexpr (same<T, f32>) {
       result.widening[0][0] = MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, bf16>;
       result.widening[0][1] = MICRO_KERNEL<2, WIDTH, 1, 3, bf16>;
