@@ -99,7 +99,7 @@ struct Worker {
         lookahead.add(region_of(place, args, {step.batch, down, step.depth}));
     };
     // Long strands are too many to fetch a whole step ahead.
-    const i64 lead = plan.across.units > 1 ? plan.group() : TALLEST;
+    const i64 lead = plan.across.units > 1 ? GROUP : TALLEST;
     if (plan.long_strands) add_strands(now, {now.down.begin + lead, now.down.end});
     if (next.batch >= 0) {
       if (needs_panels(next)) lookahead.add(panels_of(next));

@@ -110,7 +110,7 @@ struct Plan {
   i64 tasks() const { return gemm.batches * across.parts * down.parts; }
 
   // The strands that pass all panels of a step together.
-  i64 group() const { return !long_strands ? strands.extent : across.units > 1 ? GROUP / 2 : GROUP; }
+  i64 group() const { return long_strands ? GROUP : strands.extent; }
 
   i64 deepest() const {
     if (long_strands) return quotient(cached / 4 * (holds_panels ? 4 : 3), lesser(vectors * L, FEW_PANELS));
