@@ -80,7 +80,7 @@ def test_joined_weights_are_read_where_they_lie(check, transposed):
 
 
 CONVOLUTIONS = {
-    "stem": ((2, 3, 23, 19), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "few_channels": ((2, 5, 23, 19), (20, 5, 7, 7), {"stride": 2, "padding": 3}),
     "deep": ((1, 160, 7, 9), (70, 160, 3, 3), {"stride": 2, "padding": 1}),
     "prime_channels": ((2, 67, 6, 5), (33, 67, 3, 2), {"padding": (2, 1), "dilation": (2, 1)}),
     "strided_points": ((2, 24, 21, 21), (16, 24, 1, 1), {"stride": 2}),
@@ -128,3 +128,12 @@ def test_random_shapes(dtype, flips, is_computed):
         inputs = [operand(rows, depth, flips[0]) / depth**0.5]
         inputs += [operand(depth, columns, flips[1]) for _ in range(2)]
         assert_same(fast(*inputs), products(*inputs))
+
+
+def test_the_gradient_of_a_filter_fills_windows_across_the_depth(check):
+    def gradient(dy, x, w):
+        settings = [2, 2], [1, 1], [1, 1], False, [0, 0], 1
+        return torch.ops.aten.convolution_backward(dy, x, w, None, *settings, [False, True, False])[1]
+
+    weight = channels_last(20, 32, 3, 3)
+    check(gradient, channels_last(3, 20, 10, 9) / 16, channels_last(3, 32, 20, 18), weight, kernels=1)

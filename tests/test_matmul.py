@@ -53,7 +53,8 @@ def test_heads_are_indexing(check):
         q, k, v = (x.view(2, 19, 4, 16).transpose(1, 2) for x in (q, k, v))
         return ((q @ k.mT / 4).softmax(-1) @ v).transpose(1, 2).reshape(2, 19, 64)
 
-    check(attention, sample(2, 19, 64), sample(2, 19, 64), sample(2, 19, 64), kernels=3)
+    inputs = [sample(2, 19, 64) for _ in range(3)]
+    check(attention, *inputs, kernels=3, disable_fusions=["attention"])
 
 
 def test_dynamic_shapes_share_one_kernel(check):

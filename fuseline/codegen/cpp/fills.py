@@ -5,13 +5,13 @@ A depth of several axes is cut into *units*. Whole units are filled by nested lo
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
 from fuseline.codegen.cpp.expressions import Expressions
-from fuseline.codegen.cpp.lanes import Lanes, choose_block_lanes
+from fuseline.codegen.cpp.lanes import choose_block_lanes
 from fuseline.codegen.cpp.loops import Loops, declare_batch
 from fuseline.codegen.cpp.matrices import PITCH, as_one, block_buffer, block_cost
 from fuseline.codegen.cpp.operands import is_linear, largest_load
@@ -54,7 +54,9 @@ class Depth:
 def with_depth(nest: Nest, is_flat: bool, may_reorder: bool) -> tuple[Nest, Depth]:
     """The nest over the axes of a Depth."""
     axes = [axis for axis in nest.inner if axis.extent != 1]
-    counted, within, moves = list(nest.inner), [], {}
+    counted = list(nest.inner)
+    within: list[Axis] = []
+    moves: dict[Axis, Index] = {}
     if not is_flat and len(axes) > 1 and isinstance(axes[-1].extent, int):
         *taps, last = axes
         operands = (largest_load(each) for product in nest.contracts for each in product.operands)
@@ -224,14 +226,13 @@ class Fill:
     def _loops(self, code: Writer, copy: _Copy, opened: int = 0) -> None:
         """The loops of a copy, apart from the first few, which are open already."""
         lanes = choose_block_lanes(copy.nest, self.vector_bytes)
-        own = (
-            [lanes.axis] if lanes.tiled is None or len(copy.loops) - opened < 2 else [lanes.tiled, lanes.axis]
-        )
+        if len(copy.loops) - opened < 2:
+            lanes = replace(lanes, tiled=None)
+        own = [lanes.axis] if lanes.tiled is None else [lanes.tiled, lanes.axis]
         with ExitStack() as loops:
             for axis in copy.loops[opened : -len(own)]:
                 loops.enter_context(self._loop(code, axis))
             nest = Nest(tuple(own), (), (), copy.nest.stores)
-            lanes = Lanes(lanes.axis, lanes.count, *own[:-1])
             Loops(code, nest, lanes).as_block("block.batch", {axis: self._range(axis) for axis in own})
 
 

@@ -39,7 +39,8 @@ def emit_matmul(
     flat = sides(nest.rewritten(nest.outer, (k,), moves))
     is_flat = all(pieces(value, outer, k) for outer in flat if outer is not packed for value in flat[outer])
     nest, depth = with_depth(nest, is_flat, may_reorder=packed is None)
-    return _Description(name, nest, depth, packed_axis(nest, vector_bytes), arguments, vector_bytes).emit(driver)
+    packed = packed_axis(nest, vector_bytes)  # the new axes may hide a layout that the old ones showed
+    return _Description(name, nest, depth, packed, arguments, vector_bytes).emit(driver)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from fuseline.ir.rewrite import loads
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.values import IndexValue, Load, Op, Value
 
-# By the bytes in a vector, the vectors in a panel that the driver reads: in its own type, and in half precision.
+# By the bytes in a vector, the vectors in a panel that the driver reads: of its own type, and of halves.
 _PANEL_VECTORS = {64: ((1, 2, 3, 4), (3, 4)), 32: ((1, 2), (2,)), 16: ((1, 2, 4), (4,))}
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -32,7 +32,9 @@ def largest_load(value: Value) -> Load | None:
 
 def pieces(value: Value, outer: Axis, depth: Axis) -> list[Load]:
     """The strided matrices, with equal strides, that the value joins along `outer`. Empty if it does not."""
-    found, tests, pending = [], [], [value]
+    found: list[Load] = []
+    tests: list[Index] = []
+    pending = [value]
     while pending:
         each = pending.pop()
         if isinstance(each, Load) and is_linear(each.address, outer, depth):
