@@ -226,7 +226,7 @@ class Fill:
     def _loops(self, code: Writer, copy: _Copy, opened: int = 0) -> None:
         """The loops of a copy, apart from the first few, which are open already."""
         lanes = choose_block_lanes(copy.nest, self.vector_bytes)
-        if len(copy.loops) - opened < 2:
+        if len(copy.loops) - opened < 2 or copy.useful < 1:  # padded runs must be stored in order
             lanes = replace(lanes, tiled=None)
         own = [lanes.axis] if lanes.tiled is None else [lanes.tiled, lanes.axis]
         with ExitStack() as loops:
