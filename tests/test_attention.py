@@ -124,6 +124,18 @@ def test_masked_blocks_are_not_read(check, filler):
     harness.assert_same(fast(q, k, poisoned, bias), biased(q, k, v, bias))
 
 
+@pytest.mark.parametrize("rows", [2, 150])
+def test_a_sliding_window(check, rows):
+    def attention(q, k, v):
+        behind = torch.arange(rows)[:, None] + 200 - torch.arange(500)
+        return filled(-math.inf, q / 3, k, v, (behind < 0) | (behind > 40))
+
+    q, k, v = qkv((), rows, 500, 8)
+    poisoned = v.index_fill(0, torch.tensor([0, 499]), math.nan)
+    fast = fuseline.compile(attention, strict=True, **check.keywords)
+    harness.assert_same(fast(q, k, poisoned), attention(q, k, v))
+
+
 def test_scores_that_are_not_finite(check):
     q, k, v = qkv((), 20, 140, 8)
     bias = sample(20, 140)

@@ -1,13 +1,15 @@
 """What both back ends derive from attention's expressions."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 import torch
 
+from fuseline.ir.index import Index
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.rewrite import walk
-from fuseline.ir.values import Attend, Const, Dot, Op, Value, cast, const, op, where
+from fuseline.ir.rewrite import Rewriter, walk
+from fuseline.ir.values import Attend, Const, Dot, IndexValue, Op, Value, cast, const, op, where
 
 MOST_DOTS, MOST_SUMS = 2, 2  # in one nest
 
@@ -39,8 +41,56 @@ def is_per_row(store: Store, nest: Nest) -> bool:
     return nest.outer[-1] not in store.address.axes and all(each.is_statistic for each in attends)
 
 
-def ceiling(score: Value) -> Value | None:
-    """A bound on the score that needs no product, so that masked blocks can be skipped, if there is one."""
+@dataclass(frozen=True)
+class Visibility:
+    """What is known of the scores before any product, so that masked blocks can be skipped.
+
+    Each row sees only the keys from every one of `firsts` up to and including every one of `lasts`, which
+    are affine in the row. There its scores are at most `ceiling`.
+    """
+
+    firsts: tuple[Index, ...]
+    lasts: tuple[Index, ...]
+    ceiling: Value | None
+
+
+def visibility(nest: Nest) -> Visibility:
+    row, (key,), bound = nest.outer[-2], nest.inner, _ceiling(nest.attends[0].score)
+    if bound is None:
+        return Visibility((), (), None)
+    firsts: list[Index] = []
+    lasts: list[Index] = []
+    settled: dict[Value, Value] = {}
+    for test, holds in _unless_masked(bound):
+        visible = test.index if holds else test.index * -1 - 1
+        step = visible.coefficient(key)
+        is_affine = all(visible.atoms.count(axis) == (visible.coefficient(axis) != 0) for axis in (row, key))
+        if step in (1, -1) and is_affine and not visible.indirects:
+            (firsts if step == 1 else lasts).append(key.index - visible * step)
+            settled[test] = const(holds, torch.bool)
+    bound = Rewriter(done=settled).value(bound)
+    return Visibility(tuple(firsts), tuple(lasts), None if isinstance(bound, Const) else bound)
+
+
+def _unless_masked(value: Value, holds: bool = True) -> Iterator[tuple[IndexValue, bool]]:
+    """Tests of position, and how they come out wherever a bound is not -inf, or a condition `holds`."""
+    if isinstance(value, IndexValue) and value.dtype == torch.bool:
+        yield value, holds
+    elif isinstance(value, Op) and value.name == "where" and value.dtype.is_floating_point:
+        condition, *choices = value.args
+        for taken, other in ((0, 1), (1, 0)):
+            if choices[other] is const(-math.inf, value.dtype):
+                yield from _unless_masked(condition, taken == 0)
+                yield from _unless_masked(choices[taken])
+    elif isinstance(value, Op) and value.name == "bit_not":
+        yield from _unless_masked(value.args[0], not holds)
+    elif isinstance(value, Op) and value.name == ("bit_and" if holds else "bit_or"):
+        for each in value.args:
+            yield from _unless_masked(each, holds)
+
+
+def _ceiling(score: Value) -> Value | None:
+    """A bound on the score that needs no product, if there is one."""
     holds_dot: set[Value] = set()
     bounds: dict[Value, Value] = {}  # in the score's type; a value that is missing has no bound
     unbounded = const(math.inf, score.dtype)
@@ -59,11 +109,19 @@ def ceiling(score: Value) -> Value | None:
         elif value.name == "add" and (bias := bounds.get(first) or bounds.get(last)) is not None:
             if (bound := _with_bias(bias)) is not unbounded:
                 bounds[value] = bound
-        elif value.name == "cast" and first in bounds:
-            bounds[value] = cast(cast(bounds[first], value.dtype), score.dtype)
-        elif first in bounds and last not in holds_dot and _keeps_order(value):
-            bounds[value] = cast(op(value.name, cast(bounds[first], value.dtype), last), score.dtype)
+        elif first in bounds and holds_dot.isdisjoint(value.args[1:]) and _keeps_order(value):
+            bounds[value] = _through(value, bounds[first])
     return bounds.get(score)
+
+
+def _through(step: Op, bound: Value) -> Value:
+    """A bound on the result of an op that keeps order, from one on its first operand."""
+    if isinstance(bound, Op) and bound.name == "where":
+        return where(bound.args[0], *(_through(step, each) for each in bound.args[1:]))
+    if isinstance(bound, Const) and math.isinf(bound.number) and step.name not in ("maximum", "minimum"):
+        return bound
+    operand = cast(bound, step.dtype)
+    return cast(operand if step.name == "cast" else op(step.name, operand, *step.args[1:]), bound.dtype)
 
 
 def _with_bias(bias: Value) -> Value:
@@ -71,11 +129,7 @@ def _with_bias(bias: Value) -> Value:
     unbounded = const(math.inf, bias.dtype)
     if isinstance(bias, Const):
         return const(bias.number / 2, bias.dtype) if bias.number <= MASKING_BIAS else unbounded
-    if (
-        isinstance(bias, Op)
-        and bias.name == "where"
-        and all(isinstance(each, Const) for each in bias.args[1:])
-    ):
+    if isinstance(bias, Op) and bias.name == "where":
         return where(bias.args[0], *map(_with_bias, bias.args[1:]))
     return where(bias <= MASKING_BIAS, bias * 0.5, unbounded)
 
@@ -84,4 +138,4 @@ def _keeps_order(value: Op) -> bool:
     """Whether the result never falls as the first operand rises."""
     last = value.args[-1]
     is_scaling = value.name in ("mul", "div") and isinstance(last, Const) and last.number > 0
-    return is_scaling or value.name in ("sub", "maximum", "minimum")
+    return is_scaling or value.name in ("cast", "sub", "maximum", "minimum")

@@ -11,7 +11,7 @@ from fuseline.ir.index import Axis, Index, make_axes, volume
 from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, loads, walk
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
-from fuseline.ir.values import Aggregate, Attend, Contract, Dot, Load, Op, Reduce, Value, const, load
+from fuseline.ir.values import Aggregate, Attend, Const, Contract, Dot, Load, Op, Reduce, Value, const, load
 
 LARGEST_OPERAND = 48  # additions; attention computes its keys again for each group of rows
 
@@ -202,7 +202,7 @@ class _Match:
             stage = self._stage_of(each) if each.buffer.name in leads_to_product else None
             if stage and (dot := self._dot(stage, each.position, f"d{len(dots)}")):
                 dots[each], self.taken[stage.name] = dot, stage
-        return Rewriter(done=dots).value(score)
+        return _without_divisions(Rewriter(done=dots).value(score))
 
     def _dot(self, stage: Define, position: Sequence[Index], name: str) -> Dot | None:
         product = stage.value
@@ -218,6 +218,19 @@ class _Match:
     def _stage_of(self, value: Value) -> Define | None:
         is_plain = isinstance(value, Load) and not value.guard and not value.operands
         return self.defines.get(value.buffer.name) if is_plain else None  # type: ignore[attr-defined]
+
+
+def _without_divisions(score: Value) -> Value:
+    """A product is scaled by the reciprocal of a constant: its own rounding errors are larger."""
+    scaled: dict[Value, Value] = {}
+    for each in walk([score]):
+        match each:
+            case Op(
+                name="div", args=((Dot() | Op(name="mul", args=(Dot(), _))) as product, Const(number=by))
+            ):
+                if 1e-30 < abs(by) < 1e30:
+                    scaled[each] = product * (1 / by)
+    return Rewriter(done=scaled).value(score)
 
 
 def _is_float(*values: Value) -> bool:

@@ -12,7 +12,7 @@ from fuseline.codegen.cpp.lanes import choose_block_lanes
 from fuseline.codegen.cpp.loops import Loops, declare_batch
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
-from fuseline.ir.attention import ceiling, is_per_row, sums_of
+from fuseline.ir.attention import Visibility, is_per_row, sums_of, visibility
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import ZERO, Axis, Index, Quotient, substitute, volume
 from fuseline.ir.kernels import Nest, Store
@@ -71,7 +71,8 @@ def emit_attention(
         )
         for number, each in enumerate(sums if has_factors else ())
     ]
-    bound = ceiling(attend.score)
+    visible = visibility(nest)
+    bound = visible.ceiling
 
     once = Axis("once", 1)
     per_row = (row, once) if by_single_rows else (once, row)
@@ -101,6 +102,7 @@ def emit_attention(
         "values": f"{{{', '.join(values)}}}",
         "score": visitors.writing("score", with_products.value(attend.score), *scored),
         "factor": visitors.storing("factor", weighted, *scored),
+        "reach": visitors.reach(visible, row, key),
         "ceiling": bound and visitors.writing("ceiling", bound, row, key),
         "ceiling_varies_by_row": str(bound is not None and row in bound.axes).lower(),
         "results": visitors.matrix("results", results, row, column),
@@ -181,6 +183,24 @@ class _Visitors:
         parameters = f"const i64* args, const Team& team, const attention::Window& given, {self.type}* tile"
         self.lines += code.function(f"static void {self.name}_{role}({parameters}, i64 pitch)")
         return f"{self.name}_{role}"
+
+    def reach(self, visible: Visibility, row: Axis, key: Axis) -> str:
+        code = Writer(self.arguments)
+        declare_batch(code, "batch", self.batch)
+        code.line(f"Range keys{{0, {sizes.text(key.extent)}}};")
+        for side, outward, inward, limits in (
+            ("begin", "lesser", "greater", visible.firsts),
+            ("end", "greater", "lesser", [each + 1 for each in visible.lasts]),
+        ):
+            for limit in limits:
+                at_row = f"[&](i64 {row.name}) {{ return {Expressions(code, None).index(limit)}; }}"
+                name = code.fresh("limit")
+                code.line(f"const auto {name} = {at_row};")
+                furthest = f"{outward}({name}(rows.begin), {name}(rows.end - 1))"
+                code.line(f"keys.{side} = {inward}(keys.{side}, {furthest});")
+        code.line("return keys;")
+        self.lines += code.function(f"static Range {self.name}_reach(const i64* args, i64 batch, Range rows)")
+        return f"{self.name}_reach"
 
     def _address(self, outer: Axis, inner: Axis) -> Index:
         return outer.index * _PITCH + inner.index

@@ -1,6 +1,5 @@
 """A nest with attention as an online softmax between `tl.dot`s. A program takes a block of rows."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -10,11 +9,11 @@ from fuseline.codegen.triton.expressions import HALVES, Expressions, type_text
 from fuseline.codegen.triton.loops import blocks_text, overhangs
 from fuseline.codegen.triton.plans import fitted
 from fuseline.ir import sizes
-from fuseline.ir.attention import NEGLIGIBLE, ceiling, is_per_row, sums_of
+from fuseline.ir.attention import NEGLIGIBLE, Visibility, is_per_row, sums_of, visibility
 from fuseline.ir.index import Axis, Index, unravel, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at, walk
-from fuseline.ir.values import Const, Contract, IndexValue, Load, Op, Value, const
+from fuseline.ir.values import Const, Contract, Load, Op, Value, const
 from fuseline.runtime.triton.program import Function, Tiling
 
 # Rows and keys, by the bytes in an operand's element: the candidates for tuning, the likeliest first.
@@ -73,7 +72,8 @@ class _Attention(Expressions):
         self.line(f"total = tl.zeros([ROWS, 1], {self.type})")
         for name in self.sums.values():
             self.line(f"{name} = tl.zeros([ROWS, {self.columns}], {self.type})")
-        steps, bound = self._steps(ceiling(attend.score))
+        visible = visibility(self.nest)
+        steps, bound = self._steps(visible), visible.ceiling
         varying: set[Value] = set(self.nest.contracts)
         for value in walk([attend.score, *(each.factor for each in self.sums)], varying.copy()):
             if self.key in value.axes or not varying.isdisjoint(value.operands):
@@ -117,20 +117,18 @@ class _Attention(Expressions):
         self.bind(row, "down - 1 - tl.program_id(0) % down", "ROWS", DOWN, overhangs=is_ragged)
         self._bind_width(column, self.index(piece), ACROSS)
 
-    def _steps(self, bound: Value | None) -> tuple[str, Value | None]:
-        """The blocks of keys that masks by position leave, and what is left of the bound on the scores."""
-        keys = sizes.text(self.key.extent)
-        first, end = "0", keys
-        while bound is not None and (found := _test_of_position(bound, self.key)):
-            visible, bound = found
-            rest = visible - self.key.index * visible.coefficient(self.key)
-            reach = f"tl.max({self.index(rest)})" if self.row in rest.axes else f"({self.index(rest)})"
-            if visible.coefficient(self.key) == 1:
-                first = self.declare("first", f"tl.maximum({first}, -{reach})")
-            else:
-                end = self.declare("end", f"tl.maximum(tl.minimum({end}, {reach} + 1), 0)")
-        steps = f"ceil_div({end}, KEYS)" if first == "0" else f"{first} // KEYS, ceil_div({end}, KEYS)"
-        return steps, None if isinstance(bound, Const) else bound
+    def _steps(self, visible: Visibility) -> str:
+        """The blocks of keys that masks by position leave."""
+
+        def extreme(name: str, index: Index) -> str:
+            return f"tl.{name}({self.index(index)})" if self.row in index.axes else self.index(index)
+
+        first, end = "0", sizes.text(self.key.extent)
+        for each in visible.firsts:
+            first = self.declare("first", f"tl.maximum({first}, {extreme('min', each)})")
+        for each in visible.lasts:
+            end = self.declare("end", f"tl.maximum(tl.minimum({end}, {extreme('max', each + 1)}), 0)")
+        return f"{first} // KEYS, ceil_div({end}, KEYS)" if visible.firsts else f"ceil_div({end}, KEYS)"
 
     def _is_visible(self, bound: Value) -> str:
         floor = self.declare("floor", f"peak - tl.abs(peak) / 1024 - {NEGLIGIBLE[self.dtype]}")
@@ -232,17 +230,3 @@ def _width(axis: Axis) -> int:
 
 def _side(length: int, axis: Axis) -> int:
     return max(fitted(length, axis.extent), SMALLEST_SIDE)
-
-
-def _test_of_position(bound: Value, key: Axis) -> tuple[Index, Value] | None:
-    """An index that is negative only where the bound is -inf, and the bound elsewhere."""
-    match bound:
-        case Op(name="where", args=(IndexValue(index=index), then, otherwise)):
-            if then is const(-math.inf, bound.dtype):
-                index, then, otherwise = index * -1 - 1, otherwise, then
-            is_simple = (
-                index.coefficient(key) in (1, -1) and index.atoms.count(key) == 1 and not index.indirects
-            )
-            if is_simple and otherwise is const(-math.inf, bound.dtype):
-                return index, then
-    return None

@@ -14,7 +14,8 @@ namespace {
 // The scratch that these take is reckoned in codegen/cpp/attention.py.
 constexpr i64 KEYS = 128, SINGLE_ROW_KEYS = 64, GROUP_ROWS = 288, MOST_PANELS = 16, MOST_LINES = 4096;
 constexpr i64 LINE = 64 / sizeof(T);
-static_assert(KEYS * PANEL + L <= TILE_SPACING && PANEL <= RESULT_SPACING && MOST_SUMS * RESULT_SPACING <= KEYS);
+static_assert(KEYS * PANEL + L <= TILE_SPACING);
+static_assert(PANEL <= RESULT_SPACING && MOST_SUMS * RESULT_SPACING <= KEYS);
 
 FL_INLINE i64 size(Range range) { return range.end - range.begin; }
 FL_INLINE i64 round_up(i64 count, i64 power_of_two) { return (count + power_of_two - 1) & -power_of_two; }
@@ -26,7 +27,7 @@ FL_INLINE void clear(T* from, T* to) {
 struct alignas(64) Panel {
   T peaks[PANEL], totals[PANEL];
   i64 batch;
-  Range rows;
+  Range rows, reach;
   i64 visible_end;  // of the keys in the current block
   bool has_sums;
 };
@@ -143,7 +144,8 @@ class Worker {
 
   void start(i64 member) {
     Panel& panel = group[member];
-    panel.has_sums = false;
+    panel.has_sums = false, panel.reach = p.reach(args, panel.batch, panel.rows);
+    if (is_single) panel.reach.end = round_up(panel.reach.end, L);
     for (int at = 0; at < PANEL; at += L)
       write(panel.peaks + at, splat<L>(p.weights == EXP ? T(0) : -INFINITE)), write(panel.totals + at, V{});
     for (int d = 0; d < p.dot_count; ++d) {
@@ -157,7 +159,12 @@ class Worker {
 
   // Where the keys end that can still have weight for the panel. Lanes along them end at a whole vector.
   i64 visible_end(const Panel& panel, Range keys) const {
-    if (!p.ceiling) return keys.end;
+    if (panel.reach.end <= keys.begin || panel.reach.begin >= keys.end) return keys.begin;
+    const i64 end = lesser(keys.end, panel.reach.end);
+    return p.ceiling ? lesser(end, unmasked_end(panel, keys)) : end;
+  }
+
+  i64 unmasked_end(const Panel& panel, Range keys) const {
     const i64 count = size(keys), last = panel.rows.end - 1;
     p.ceiling(args, team, {panel.batch, {last, last + 1}, keys}, tile, KEYS);
     if (tile[count - 1] > panel.peaks[last - panel.rows.begin]) return keys.end;

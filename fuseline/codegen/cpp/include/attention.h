@@ -47,6 +47,7 @@ template <class T> struct Problem {
   Operand<T> values[MOST_SUMS];  // write (key, column)
   Visitor<T> score;    // reads the products, and writes the scores over the first
   Visitor<T> factor;   // if any, finds weights in the scores' place, and writes those of each sum
+  Range (*reach)(const i64* args, i64 batch, Range rows);  // outside it, positions alone mask the keys
   Visitor<T> ceiling;  // if any, writes a bound on the scores, by (row, key)
   bool ceiling_varies_by_row;
   Operand<T> results;     // reads (row, column)
