@@ -40,7 +40,8 @@ def check_gradients(function, *inputs, **options):
 def saved_elements(function, *inputs):
     """What a call keeps for the backward pass, besides its inputs."""
     given = {each.untyped_storage().data_ptr() for each in inputs}
-    saved = {each.untyped_storage().data_ptr(): each for each in function(*inputs).grad_fn.saved_tensors}
+    result = function(*inputs)
+    saved = {each.untyped_storage().data_ptr(): each for each in result.grad_fn.saved_tensors}
     return sum(each.numel() for address, each in saved.items() if address not in given)
 
 
