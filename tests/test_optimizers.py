@@ -134,9 +134,11 @@ def test_what_the_kernel_cannot_do_runs_in_pytorch():
 
 def test_a_state_of_the_wrong_shape_raises():
     optimizer = optim.SGD(with_gradients(make_parameters()[:1]), momentum=0.9)
+    step = fuseline.compile(optimizer.step)
+    step(), step()
     optimizer.state[optimizer.param_groups[0]["params"][0]]["momentum_buffer"] = torch.zeros(3)
     with pytest.raises(RuntimeError):
-        fuseline.compile(optimizer.step)()
+        step()
 
 
 class Halving(optim.SGD):

@@ -6,13 +6,14 @@ The optimizer keeps its own state, in eager's form, so compiled and eager steps 
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.optim import SGD, Adam, Optimizer
 
 from fuseline.compiler import pipeline
@@ -70,9 +71,10 @@ class _Stepper:
         self.eager, self.options = eager, options
         self.graphs: dict[tuple[Update, ...], CompiledGraph] = {}
         self.pieces: dict[Update, tuple[list[int], list[Tensor]]] = {}  # with the sizes that they are for
+        self.fitting: tuple[list[int], Any] | None = None  # how many tensors each parameter had, and guards
 
     def step(self, optimizer: Optimizer) -> None:
-        if reason := next(_obstacles(optimizer), None):
+        if reason := next(self._obstacles(optimizer), None):
             fallback = Fallback(f"{type(optimizer).__name__}.step", reason)
             with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
                 CompiledGraph(lambda: self.eager, (), (fallback,), self.options.strict).run(optimizer)
@@ -96,6 +98,25 @@ class _Stepper:
                 *(each for item in updates.items() for each in self._inputs(*item))
             )
             torch.autograd.graph.increment_version(written)
+
+    def _obstacles(self, optimizer: Optimizer) -> Iterator[str]:
+        """Why PyTorch must take this step. The kernel trusts all that is checked here."""
+        if any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf")):
+            yield "a gradient scaler hands its work to the optimizer"
+        for group in optimizer.param_groups:
+            yield from (f"it is {name}" for name in ("differentiable", "capturable") if group.get(name))
+        operands = list(_operands(optimizer))
+        counts, tensors = list(map(len, operands)), [each for row in operands for each in row]
+        # In Python the checks take a fifth of the kernel's time, so Dynamo's guards repeat them.
+        if not (self.fitting and self.fitting[0] == counts and self.fitting[1].check(*tensors)):
+            yield from _misfits(operands)
+            if all(_local(each) is each for each in tensors):
+                guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+                self.fitting = counts, guards
+        written = (each for row in operands for each in map(_local, (row[0], *row[2:])))
+        addresses = [each.data_ptr() for each in written if each.numel()]
+        if len({0, *addresses}) <= len(addresses):
+            yield "parameters share memory, or have none"
 
     def _graph(self, updates: tuple[Update, ...]) -> CompiledGraph:
         if updates not in self.graphs:
@@ -158,28 +179,27 @@ def _adam_rows(optimizer: Any, group: Group) -> Iterator[Row]:
         yield tensors, (*shared, (1 - beta2**step) ** -0.5, group["eps"], rate / (1 - beta1**step))
 
 
-def _obstacles(optimizer: Optimizer) -> Iterator[str]:
-    """Why PyTorch must take this step. The kernel trusts all that is checked here."""
-    if any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf")):
-        yield "a gradient scaler hands its work to the optimizer"
-    addresses = []
+def _operands(optimizer: Optimizer) -> Iterator[list[Tensor]]:
+    """Each parameter that has a gradient, that gradient, and its state so far."""
     for group in optimizer.param_groups:
-        yield from (f"it is {name}" for name in ("differentiable", "capturable") if group.get(name))
-        for whole in (each for each in group["params"] if each.grad is not None):
-            state = optimizer.state.get(whole, {})
-            tensors = [whole, whole.grad, *(state[name] for name in _STATE if state.get(name) is not None)]
-            if len({getattr(each, "placements", None) for each in tensors}) > 1:
-                yield "a parameter is sharded otherwise than its gradient"
-            parameter, _, *kept = tensors = list(map(_local, tensors))
-            if not all(map(_is_plain, tensors)):
-                yield "only plain strided tensors of real numbers are supported"
-            if len({(each.dtype, each.device, each.shape) for each in tensors}) > 1:
-                yield "a parameter differs from its gradient or its state in type, device or shape"
-            if not (_is_dense(parameter) and all(_has_layout(each, parameter) for each in kept)):
-                yield "a parameter has gaps, or is laid out otherwise than its state"
-            addresses += [each.data_ptr() for each in (parameter, *kept) if each.numel()]
-    if len(set(addresses)) < len(addresses):
-        yield "parameters share memory"
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                state = map(optimizer.state.get(parameter, {}).get, _STATE)
+                yield [parameter, gradient, *[each for each in state if each is not None]]
+
+
+def _misfits(operands: Iterable[list[Tensor]]) -> Iterator[str]:
+    """What is wrong with the tensors' kinds and layouts."""
+    for tensors in operands:
+        if len({getattr(each, "placements", None) for each in tensors}) > 1:
+            yield "a parameter is sharded otherwise than its gradient"
+        parameter, _, *state = tensors = list(map(_local, tensors))
+        if not all(map(_is_plain, tensors)):
+            yield "only plain strided tensors of real numbers are supported"
+        if len({(each.dtype, each.device, each.shape) for each in tensors}) > 1:
+            yield "a parameter differs from its gradient or its state in type, device or shape"
+        if not (_is_dense(parameter) and all(_has_layout(each, parameter) for each in state)):
+            yield "a parameter has gaps, or is laid out otherwise than its state"
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -193,8 +213,7 @@ def _is_plain(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and tensor.dtype in _DTYPES
         and tensor.device.type in DEVICE_TYPES
-        and not (tensor.is_neg() or tensor.is_nested)
-        and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+        and not (tensor.is_neg() or tensor.is_nested or tensor._is_zerotensor())
     )
 
 
@@ -203,8 +222,10 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _has_layout(tensor: Tensor, model: Tensor) -> bool:
-    steps = zip(model.shape, tensor.stride(), model.stride(), strict=True)
-    return tensor.stride() == model.stride() or all(a == b for extent, a, b in steps if extent > 1)
+    ours, theirs = tensor.stride(), model.stride()
+    return ours == theirs or all(
+        a == b for extent, a, b in zip(model.shape, ours, theirs, strict=True) if extent > 1
+    )
 
 
 def _laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:
