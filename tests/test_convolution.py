@@ -75,6 +75,10 @@ def test_every_kind_in_the_interpreter(name):
     check_in_interpreter(CASES[name])
 
 
+def test_gradients_of_a_weight_with_symbolic_sizes():
+    check_in_interpreter(CASES["1d"], symbolic=True)
+
+
 @pytest.mark.parametrize("name", ["2d", "depthwise", "transposed"])
 def test_compiled_with_gradients(name):
     check(CASES[name].both_ways, *CASES[name].inputs())

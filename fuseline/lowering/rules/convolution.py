@@ -64,7 +64,7 @@ def convolution(builder: Builder, x: Tensor, weight: Tensor, bias: Tensor | None
 @lowers(aten.convolution_backward.default)
 def gradients(
     builder: Builder, gradient: Tensor, x: Tensor, weight: Tensor, *_: object
-) -> tuple[Value | None, ...]:
+) -> tuple[Tensor | None, ...]:
     """Those of the input, the weight and the bias."""
     _, _, example, _, stride, padding, dilation, transposed, _, groups, _ = builder.example_args
     windows = _checked_windows(builder, x, weight, stride, padding, dilation)
@@ -74,13 +74,15 @@ def gradients(
     builder.require_shape(gradient.shape[:2], (x.shape[0], channels))
     of_input = of_weight = of_bias = None
     if builder.results[0] is not None:
-        of_input = (_gathered if transposed else _spread)(builder, gradient, weight, windows, groups, x.axes)
+        backwards = _gathered if transposed else _spread
+        of_input = Tensor(x.axes, backwards(builder, gradient, weight, windows, groups, x.axes))
     if builder.results[1] is not None:
         image, other = (gradient, x) if transposed else (x, gradient)
-        of_weight = _correlated(builder, image, other, windows, groups, weight.axes)
+        of_weight = Tensor(weight.axes, _correlated(builder, image, other, windows, groups, weight.axes))
     if builder.results[2] is not None:
         channel, over = Axis("i0", channels), make_axes("over", gradient.shape[:1] + gradient.shape[2:])
-        of_bias = builder.reduce("add", widen(gradient.at([over[0], channel, *over[1:]])), over)
+        element = widen(gradient.at([over[0], channel, *over[1:]]))
+        of_bias = Tensor((channel,), builder.reduce("add", element, over))
     return of_input, of_weight, of_bias
 
 

@@ -10,7 +10,7 @@ constexpr int CACHE_LINE = 64;
 constexpr int VECTORS = L == 4 && VECTOR_REGISTERS == 32 ? 4 : 2, PANEL = VECTORS * L;
 constexpr int HEIGHT = VECTOR_REGISTERS * 3 / 4 / VECTORS;
 constexpr int DEPTH = FL_DEPTH, MOST_TILES = 28;  // sources and tiles in one step
-constexpr int STRIP = 3;                          // neighbouring tiles, whose rows the kernel handles together
+constexpr int STRIP = 3;  // neighbouring tiles, whose rows the kernel handles together
 
 // The matrices at one point. The odd line spreads the points over the sets of the cache.
 struct Images { f32 at[MOST_TILES][DEPTH]; char odd[CACHE_LINE]; };
