@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from harness import assert_same, check, interpret, lowered, sample
 
 import fuseline
+from fuseline.compiler import pipeline
 from fuseline.ir.index import volume
 from fuseline.ir.stages import Call
 from fuseline.ir.values import Contract
@@ -133,6 +134,14 @@ def test_a_transposed_convolution_does_not_multiply_the_gaps_of_its_stride():
     stages, _ = lowered(case.forward, *case.inputs())
     products = [each for each in stages.stages if isinstance(each.value, Contract)]
     assert sum(volume(each.axes + each.value.over) for each in products) == 2 * 32 * 32 * 9 * 4 * 4
+
+
+def test_the_phases_share_one_transposed_copy_of_the_filters():
+    case = Case((4, 4), (3, 3), (2,), (1,), extra=(1,), channels=(8, 6))
+    stages, _ = lowered(case.forward, *case.inputs())
+    optimized = pipeline.optimize(stages, frozenset(), None).stages
+    filters = [each.value.right.buffer for each in optimized if isinstance(each.value, Contract)]
+    assert filters == [filters[0]] * 4 and filters[0].shape == (8, 9, 6)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from fuseline.ir.stages import Call, Graph
 from fuseline.ir.verifier import verify_body, verify_graph
 from fuseline.lowering.attention import find_attention
 from fuseline.lowering.copies import copy_across_grain
+from fuseline.lowering.filters import transpose_filters
 from fuseline.lowering.folding import fold_scales
 from fuseline.lowering.graph import lower
 from fuseline.lowering.hoisting import Hoisted, hoist
@@ -73,7 +74,7 @@ def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None
         stages = reduce_shallow_convolutions(stages)
     stages = copy_across_grain(store_as_read(stages, disabled_fusions))
     if target != "triton":
-        stages = use_winograd(stages)
+        stages = transpose_filters(use_winograd(stages))
         vector_bytes, _ = toolchain.INSTRUCTION_SETS[toolchain.instruction_set()]
         stages = prune(pack_weights(stages, vector_bytes))
     return stages

@@ -1,0 +1,48 @@
+"""Transposes, once in each call, the filters of a transposed convolution. Frozen ones are packed instead.
+
+They lie by source, target and tap. A phase reads only some of the taps, so it would gather every element.
+"""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer, contiguous
+from fuseline.ir.convolution import roles_of
+from fuseline.ir.index import make_axes
+from fuseline.ir.stages import Define, Graph, Stage
+from fuseline.ir.values import Contract, Load, Value, cast, load
+from fuseline.ir.winograd import unwidened
+
+
+def transpose_filters(graph: Graph) -> Graph:
+    stages: list[Stage] = []
+    copies: dict[Value, Buffer] = {}  # all phases share one
+    for stage in graph.stages:
+        stages += _with_copy(stage, graph.fixed, copies) if isinstance(stage, Define) else [stage]
+    return replace(graph, stages=tuple(stages))
+
+
+def _with_copy(stage: Define, fixed: Container[str], copies: dict[Value, Buffer]) -> list[Define]:
+    product = stage.value
+    if type(product) is not Contract or not (roles := roles_of(product, stage.axes)) or roles.is_gradient:
+        return [stage]
+    weight = unwidened(product.right)
+    if not isinstance(weight, Load) or weight.guard or weight.buffer.name in fixed:
+        return [stage]
+    source, target = roles.group.index * roles.source.extent + roles.source.index, roles.target
+    area = weight.address.coefficient(target)
+    tap = weight.address - (source * target.extent + target.index) * area
+    shape = (sizes.product((roles.group.extent, roles.source.extent)), area, target.extent)
+    is_whole = weight.buffer.shape == (sizes.product(shape),) and weight.buffer.strides == (1,)
+    if not (is_whole and sizes.at_most(2, area) and tap.within(area)):
+        return [stage]
+    axes = own_source, own_tap, own_target = make_axes("i", shape)
+    element = load(
+        weight.buffer, [(own_source.index * target.extent + own_target.index) * area + own_tap.index]
+    )
+    fresh = contiguous(f"{stage.name}_filters", weight.dtype, shape, stage.buffer.device)
+    copy = copies.setdefault(element, fresh)
+    right = cast(load(copy, [source, tap, target.index]), product.dtype)
+    reader = replace(stage, value=Contract(product.dtype, product.over, product.left, right))
+    return [Define(copy, axes, element, stage.origins), reader] if copy is fresh else [reader]
