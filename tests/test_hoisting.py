@@ -1,7 +1,6 @@
 """What the compiler moves out of a call when weights are frozen."""
 
 import pytest
-import torch
 import torch.nn.functional as F
 from harness import assert_same, check, sample
 from torch import nn
