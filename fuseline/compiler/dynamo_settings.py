@@ -7,7 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._dynamo import config, pgo, symbolic_convert
+from torch._dynamo import config, convert_frame, pgo, symbolic_convert
 from torch._functorch._aot_autograd import graph_compile
 
 from fuseline.compiler import collector
@@ -44,11 +44,20 @@ def applied(
         patch.object(pgo, "_CODE_STATE", shape_history),
         # It tokenizes each source file, only to word messages for Dynamo's debug log.
         patch.object(symbolic_convert, "get_funcname", lambda filename, line: None),
+        patch.object(convert_frame, "SpeculationLog", _breaking_at_requires_grad),
         _floats_at_run_time() if floats_vary else nullcontext(),
         _attention_fast_path_off(),
         collector.paused(),
     ):
         yield
+
+
+def _breaking_at_requires_grad() -> Any:
+    """Hugging Face's checkpointing calls `requires_grad_()` on the embeddings. Dynamo would find that
+    it must break there only at the end of the model, and again for each frame up the stack."""
+    log: Any = symbolic_convert.SpeculationLog()
+    log.graph_break_on_requires_grad_ = True
+    return log
 
 
 def _floats_at_run_time() -> AbstractContextManager[Any]:
