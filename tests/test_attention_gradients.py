@@ -63,7 +63,8 @@ def test_only_row_statistics_are_saved():
 
 
 def test_the_number_of_kernels():
-    forward, backward = kernels_of(partial(sdpa, dropout_p=0.1), *leaves(*[(2, 2, 9, 4)] * 3))
+    fast = fuseline.compile(partial(sdpa, dropout_p=0.1), strict=True)
+    forward, backward = kernels_of(fast, *leaves(*[(2, 2, 9, 4)] * 3))
     assert (len(forward), len(backward)) == (1, 3)
 
 

@@ -92,6 +92,7 @@ class _Emitter:
         """All in one, unless inputs can be freed on the way, so that later results take their place."""
         signature = self.schedule.signature
         tensors = {each.name: each for each in signature.inputs if isinstance(each, Buffer)}
+        tensors |= self.schedule.storage.tensors
         run, turnover = [], 0
         for kernel in kernels:
             run.append(kernel)

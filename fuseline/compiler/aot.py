@@ -68,7 +68,7 @@ def lower(
         storages = [_storage_of(each) for each in example_inputs]
         written = {storages[at] for at in mutated}
         frozen = [at for at in weights if storages[at] not in written]
-        program, graph = _compile_aten(module, options, load, frozen)
+        program, graph = _compile_aten(module, options, load, frozen=frozen)
         # AOTAutograd guards on how written inputs overlap, which the graph cache would not do again.
         are_apart = sum(each in written for each in storages) == len(written)
         if program and has_plain_tensors and are_apart and _needs_no_wrappers():
@@ -81,11 +81,11 @@ def lower(
         # Donating saved tensors would forbid retain_graph, and no kernel overwrites one.
         if (effects := TracingContext.get().fw_metadata) and effects.bw_donated_idxs:
             effects.bw_donated_idxs.clear()
-        return _boxed(_compile_aten(module, options, load)[1])
+        return _boxed(_compile_aten(module, options, load, is_training=True)[1])
 
     def compile_backward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         takes_over = not options.cuda_graphs  # a replay reads all its inputs at once
-        program, graph = _compile_aten(module, options, load, takes_over=takes_over)
+        program, graph = _compile_aten(module, options, load, is_training=True, takes_over=takes_over)
         return _boxed(graph, takes_list=takes_over and program is not None)
 
     values = tree_leaves([node.meta.get("example_value") for node in captured.graph.nodes])
@@ -129,13 +129,14 @@ def _refuse_create_graph(gradients: Any) -> None:
 
 
 def _compile_aten(
-    module: GraphModule, options: Options, load: Load, frozen: Sequence[int] = (), takes_over: bool = False
+    module: GraphModule, options: Options, load: Load, **role: Any
 ) -> tuple[Program | None, CompiledGraph]:
+    """`role` holds further arguments of `pipeline.compile_graph`."""
     # A backward graph may get here from any thread, outside Dynamo. Lowering makes real tensors.
     with compile_lock, _disable_current_modes(), no_python_dispatcher():
         module = run_passes(module, options.passes)
         try:
-            program = _to_program(module, options, frozen, takes_over)
+            program = _to_program(module, options, **role)
             return program, load(program)
         except (Error, TorchDynamoException):
             raise
@@ -144,7 +145,7 @@ def _compile_aten(
             return None, after_fault(module, fault, options.strict)
 
 
-def _to_program(module: GraphModule, options: Options, frozen: Sequence[int], takes_over: bool) -> Program:
+def _to_program(module: GraphModule, options: Options, **role: Any) -> Program:
     origins.assign_origins(module.graph, options)
     seed_random_ops(module.graph.nodes)
     with logs.timed("decomposition"):
@@ -153,9 +154,7 @@ def _to_program(module: GraphModule, options: Options, frozen: Sequence[int], ta
         logs.logger("graph").info("%s", module.print_readable(print_output=False, include_stride=True))
     targets = (node.target for node in module.graph.nodes if node.op == "get_attr")
     constants = {target: operator.attrgetter(target)(module) for target in targets}
-    return pipeline.compile_graph(
-        module.graph, constants, options.disable_fusions, options.target, frozen, takes_over
-    )
+    return pipeline.compile_graph(module.graph, constants, options.disable_fusions, options.target, **role)
 
 
 def _boxed(graph: CompiledGraph, takes_list: bool = False) -> Callable[..., Any]:

@@ -46,12 +46,14 @@ def compile_graph(
     disabled_fusions: frozenset[str],
     target: str | None = None,
     frozen: Iterable[int] = (),
+    is_training: bool = False,
     takes_over: bool = False,
 ) -> Program:
     """`frozen` gives the positions of the inputs that are the same in every call."""
     start = time.perf_counter()
     stages = prune(lower(graph, constants, frozen))
-    stages = replace(stages, signature=replace(stages.signature, takes_over=takes_over))
+    may_tally = is_training and target != "triton" and not torch.are_deterministic_algorithms_enabled()
+    stages = replace(stages, signature=replace(stages.signature, takes_over=takes_over, may_tally=may_tally))
     stages, hoisted = hoist(optimize(stages, disabled_fusions, target))
     preparations = _preparations(hoisted, target)
     program = replace(to_program(to_kernels(stages, disabled_fusions), target), preparations=preparations)

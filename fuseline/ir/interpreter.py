@@ -13,7 +13,7 @@ import torch
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View
 from fuseline.ir.index import Atom, Axis, Index, Indirect, Quotient
-from fuseline.ir.kernels import Kernel, Schedule, Store
+from fuseline.ir.kernels import TALLY, THREADS, Kernel, Schedule, Store
 from fuseline.ir.rewrite import walk
 from fuseline.ir.scalar_ops import SCALAR_OPS
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Variable
@@ -48,7 +48,7 @@ def interpret(program: Graph | Schedule, *inputs: Any) -> tuple[Any, ...]:
 class _Machine:
     def __init__(self, objects: dict[str, Any]) -> None:
         self.objects = objects
-        self.symbols: dict[str, int] = {}
+        self.symbols = {str(THREADS): 1}
 
     def run(self, step: Define | Scatter | Call | Kernel) -> None:
         if isinstance(step, Call):
@@ -123,7 +123,9 @@ class _Grid:
         ]
         for (store, _), (addresses, elements) in zip(stores, computed, strict=True):
             memory = self._flat(store.buffer)
-            if store.combiner:
+            if store.combiner == TALLY:
+                memory.zero_().scatter_add_(0, addresses, elements.double())
+            elif store.combiner:
                 memory.scatter_reduce_(0, addresses, elements, _SCATTER[store.combiner])
             else:
                 memory.scatter_(0, addresses, elements)

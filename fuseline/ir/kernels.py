@@ -16,9 +16,16 @@ from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Signature
 from fuseline.ir.values import Attend, Contract, Load, Scan, Value
 
+TALLY = "tally"
+THREADS = sizes.symbol("threads", positive=True)  # the most that may run a kernel on the CPU
+
 
 class Store(Node):
-    """`buffer[address] = value`, or with a combiner `buffer[address] = combiner(buffer[address], value)`."""
+    """`buffer[address] = value`, or with a combiner `buffer[address] = combiner(buffer[address], value)`.
+
+    A `TALLY` adds, in float64, and its rows may meet. Its buffer is in `THREADS` equal parts, which start
+    as zeros: each value goes to its address in any one of them.
+    """
 
     buffer: Buffer
     address: Index
@@ -69,6 +76,10 @@ class Nest(Node):
         return sorted(found, key=lambda each: each.is_statistic)
 
     @cached_property
+    def tallies(self) -> list[Store]:
+        return [store for store in self.stores if store.combiner == TALLY]
+
+    @cached_property
     def is_sequential(self) -> bool:
         """Whether the order of the inner points matters: to a scan, or to stores that may meet."""
         return any(isinstance(value, Scan) for value in self.values) or any(
@@ -84,7 +95,8 @@ class Nest(Node):
     @cached_property
     def symbols(self) -> list[str]:
         depths = (axis for each in self.contracts for axis in each.over)
-        in_extents = sizes.symbols(axis.extent for axis in (*self.outer, *self.inner, *depths))
+        extents = [axis.extent for axis in (*self.outer, *self.inner, *depths)]
+        in_extents = sizes.symbols([*extents, *(store.buffer.span for store in self.tallies)])
         return sorted({*in_extents, *(name for index in self.indices for name in index.symbols)})
 
     @cached_property

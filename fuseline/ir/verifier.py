@@ -53,7 +53,8 @@ def _verify_nest(nest: Nest) -> None:
     for stores, axes in ((nest.element_stores, nest.outer + nest.inner), (nest.row_stores, nest.outer)):
         for store in stores:
             _verify_scope([store.address, store.value], axes)
-            _require(store.value.dtype == store.buffer.dtype, f"{store.buffer.name} is given another type")
+            is_typed = store.value.dtype == store.buffer.dtype or store in nest.tallies
+            _require(is_typed, f"{store.buffer.name} is given another type")
     if nest.attends:
         return _verify_attention(nest)
     for value in nest.values:

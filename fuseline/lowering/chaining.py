@@ -52,7 +52,7 @@ def _feeds(writer: Group, reader: Group, kept: set[str]) -> bool:
         and result.device.type == "cpu"
         and writer.after == {reader}
         and isinstance(reader.work, Nest)
-        and not reader.is_sealed
+        and not (reader.is_sealed or reader.work.tallies or reader.ends_tally)
         and any(  # and not as a table, which is the same for all rows
             each.buffer is result and not each.axes.isdisjoint(reader.work.outer[-2:-1])
             for each in reader.work.loads

@@ -39,6 +39,8 @@ def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
         fused = _joined(moved_first, moved_second)
         if fused is None:
             reason = "one reads elements that the other computes at other points"
+        elif fused.tallies and not _can_tally(fused):
+            reason = "a tally is kept for each element or each product"
         elif fused.attends or _is_matrix_product(fused):
             return _hazard(fused, in_place) or fused
     return reason
@@ -183,6 +185,8 @@ def _joined(first: Nest, second: Nest) -> Nest | None:
     passed = [each for each in second.loads if each.buffer in written]
     if not all(always_equal(each.address, written[each.buffer].address) for each in passed):
         return None
+    if any(written[each.buffer].combiner for each in passed):
+        return None
 
     def forwarded(load: Load) -> Value:
         return written[load.buffer].value if load.buffer in written else load
@@ -193,6 +197,12 @@ def _joined(first: Nest, second: Nest) -> Nest | None:
     )
     row_stores = first.row_stores + tuple(store.rewritten(rewriter) for store in second.row_stores)
     return Nest(first.outer, first.inner, element_stores, row_stores)
+
+
+def _can_tally(nest: Nest) -> bool:
+    """Not for the results of attention or of a window, which back ends lay out in their own ways."""
+    is_by_row = any(store in nest.row_stores for store in nest.tallies)
+    return not nest.attends and not (is_by_row and nest.inner and not nest.contracts)
 
 
 def _is_matrix_product(nest: Nest) -> bool:

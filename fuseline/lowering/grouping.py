@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fuseline.ir.index import volume
-from fuseline.ir.kernels import Nest
+from fuseline.ir.kernels import THREADS, Nest
 from fuseline.ir.origin import Origin, merged_origins
 from fuseline.ir.stages import Call, Graph, Scatter
 from fuseline.lowering.fusion import fuse, streamed_loads, too_costly
 from fuseline.lowering.loops import nest_of
 from fuseline.lowering.splitting import split_reduction
+from fuseline.lowering.tallies import as_tally
 
 log = logging.getLogger("fuseline.fusion")
 
@@ -34,6 +35,10 @@ class Group:
     before: set["Group"] = field(default_factory=set)
     after: set["Group"] = field(default_factory=set)
 
+    @property
+    def ends_tally(self) -> bool:
+        return isinstance(self.work, Nest) and any(axis.extent == THREADS for axis in self.work.inner)
+
 
 def group(graph: Graph, in_place: Mapping[str, str], disabled: frozenset[str]) -> list[Group]:
     """The graph's stages, fused, in an order that they can run in."""
@@ -43,7 +48,9 @@ def group(graph: Graph, in_place: Mapping[str, str], disabled: frozenset[str]) -
             grouper.add(stage, (stage.origin,), is_sealed=True)
         elif volume(stage.axes) != 0:
             base = stage.base.name if isinstance(stage, Scatter) else None
-            nests = split_reduction(nest_of(stage))
+            nest = nest_of(stage)
+            tally = as_tally(nest) if graph.signature.may_tally and not disabled else None
+            nests = tally if tally and grouper.has_host(tally[0]) else split_reduction(nest)
             is_sealed = isinstance(stage, Scatter) and not (stage.name in in_place and stage.is_whole)
             for nest in nests:
                 grouper.add(
@@ -92,15 +99,29 @@ class _Grouper:
             new.upstream |= each.upstream | each.members
         self.groups[new] = None
 
-        shared = [] if isinstance(work, Call) else [each.buffer.name for each in streamed_loads(work)]
-        siblings = [reader for name in shared for reader in self.readers[name][-RECENT_SIBLINGS:]]
+        siblings = [] if isinstance(work, Call) else self._siblings(work)
         for name in reads:
             self.readers[name].append(new)
         for name in [work.name] if isinstance(work, Call) else [store.buffer.name for store in work.stores]:
             self.writers[name] = new
-        for candidate in [] if is_sealed else producers + self._current(siblings):
+        for candidate in [] if is_sealed else producers + siblings:
             if not candidate.is_sealed and candidate in self.groups and candidate is not new:
                 self._try_to_absorb(new, candidate)
+
+    def has_host(self, nest: Nest) -> bool:
+        """Whether the nest, if it were added, would join an earlier one."""
+        producers = self._current(self.writers.get(each.buffer.name) for each in nest.loads)
+        for host in producers + self._siblings(nest):
+            if isinstance(host.work, Nest) and not host.is_sealed:
+                fused = fuse(host.work, nest, self.in_place)
+                is_next = not any(each.upstream & host.members for each in producers)
+                if is_next and isinstance(fused, Nest) and not too_costly(fused):
+                    return True
+        return False
+
+    def _siblings(self, nest: Nest) -> list[Group]:
+        shared = (each.buffer.name for each in streamed_loads(nest))
+        return self._current(reader for name in shared for reader in self.readers[name][-RECENT_SIBLINGS:])
 
     def _current(self, groups: Iterable[Group | None]) -> list[Group]:
         """The groups that these have become, latest first."""
@@ -166,11 +187,14 @@ def _kind(first: Nest, second: Nest, is_sibling: bool) -> str:
 
 
 def _in_order(groups: Iterable[Group]) -> list[Group]:
-    """The program's order where possible. Plain Python goes first, so as not to break a run of kernels."""
+    """The program's order where possible.
+
+    Plain Python goes first, so as not to break a run of kernels, and so does the end of a tally.
+    """
 
     def entry(each: Group) -> tuple[bool, int, Group]:
         is_plain_python = isinstance(each.work, Call) and each.work.reason is None
-        return not is_plain_python, each.position, each
+        return not (is_plain_python or each.ends_tally), each.position, each
 
     waiting_for = {each: len(each.before) for each in groups}
     ready = sorted(entry(each) for each, count in waiting_for.items() if count == 0)

@@ -86,7 +86,11 @@ def _as_phases(groups: Sequence[Group], seen: set[str], disabled: frozenset[str]
 def _finishes(phases: Sequence[Group], candidate: Group, disabled: frozenset[str]) -> bool:
     """Whether the candidate would have been a sweep of the same nest, had a reduction not been split."""
     last = phases[-1]
+    if candidate.ends_tally:
+        return any(isinstance(each.work, Nest) and each.work.tallies for each in candidate.before & {*phases})
     if not all(isinstance(each.work, Nest) and not each.work.contracts for each in (last, candidate)):
+        return False
+    if last.ends_tally and any(isinstance(each.work, Nest) and each.work.contracts for each in phases):
         return False
     is_split = candidate.is_split or any(each.is_split for each in phases)
     if is_split and last.origins[-1] == candidate.origins[-1]:

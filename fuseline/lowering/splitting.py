@@ -28,16 +28,22 @@ def split_reduction(nest: Nest) -> list[Nest]:
     is_long = sizes.estimate(length) >= (LONG_NARROW_COLUMN if is_narrow_sum else LONG_COLUMN)
     if not is_long and (isinstance(length, int) or not is_few_rows):
         return [nest]
-    tidied = tidy(nest)
-    steps = [
-        {each.address.coefficient(axis) for each in tidied.loads for axis in axes}
-        for axes in (tidied.outer, tidied.inner)
-    ]
-    if 1 in steps[0] and 1 not in steps[1] and sizes.estimate(volume(nest.outer)) >= ENOUGH_ROWS:
-        return _split(tidied, COLUMN_CHUNK)
+    if runs_down_columns(nest):
+        return _split(tidy(nest), COLUMN_CHUNK)
     if is_few_rows and not sizes.at_most(length, LONG_ROW - 1):
-        return _split(tidied, ROW_CHUNK)
+        return _split(tidy(nest), ROW_CHUNK)
     return [nest]
+
+
+def runs_down_columns(nest: Nest) -> bool:
+    """Whether a reduction's neighbours in memory belong to different results."""
+    tidied = tidy(nest)
+    streamed = [each for each in tidied.loads if not each.axes.isdisjoint(tidied.outer)]
+    across, down = (
+        {each.address.coefficient(axis) for each in streamed for axis in axes}
+        for axes in (tidied.outer, tidied.inner)
+    )
+    return 1 in across and 1 not in down and sizes.estimate(volume(nest.outer)) >= ENOUGH_ROWS
 
 
 def _split(nest: Nest, points_in_chunk: int) -> list[Nest]:

@@ -1,12 +1,15 @@
 """Assigns memory, last of all: a tensor to what PyTorch sees, a block of the arena to the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer
 from fuseline.ir.kernels import Block, Kernel, Storage
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Graph
 from fuseline.lowering.inlining import seen_outside_kernels
+
+LARGE_RESULT = 1 << 18  # bytes
 
 
 def plan_storage(graph: Graph, steps: Sequence[Kernel | Call]) -> Storage:
@@ -14,6 +17,9 @@ def plan_storage(graph: Graph, steps: Sequence[Kernel | Call]) -> Storage:
     written = (stage.buffer for stage in graph.stages if not isinstance(stage, Call))
     tensors = {buffer.name: buffer for buffer in written if buffer.name in seen}
     placed = seen | {each.name for each in graph.signature.inputs}
+    if graph.signature.takes_over:  # an arena would be at its largest while the gradients are too
+        tensors |= {name: each for name, each in _large_results(steps) if name not in placed}
+        placed |= tensors.keys()
     last_use = {name: step for step in steps for name in step.reads}
 
     block_of: dict[str, int] = {}
@@ -34,6 +40,14 @@ def plan_storage(graph: Graph, steps: Sequence[Kernel | Call]) -> Storage:
             block_of[name] for name in kernel.arguments if name in block_of and last_use[name] is kernel
         )
     return Storage(tensors, block_of, tuple(blocks))
+
+
+def _large_results(steps: Sequence[Kernel | Call]) -> Iterator[tuple[str, Buffer]]:
+    for kernel in (step for step in steps if isinstance(step, Kernel)):
+        for name, parameter in zip(kernel.arguments, kernel.body.parameters, strict=True):
+            is_large = sizes.estimate(parameter.span) * parameter.dtype.itemsize >= LARGE_RESULT
+            if is_large and parameter in kernel.body.written:
+                yield name, parameter.renamed(name)
 
 
 def _misfit(block: Block, size: Size) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index, substitute, volume
-from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.kernels import TALLY, Nest, Store
 from fuseline.ir.rewrite import own_cost
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.values import Load, Reduce, Value
@@ -118,7 +118,7 @@ def cost(nest: Nest, lanes: Lanes) -> float:
 
 def _access_cost(access: Load | Store, lanes: Lanes) -> float:
     step = lanes.step(access.address)
-    if step in (0, 1):
+    if step == 1 or (step == 0 and not (isinstance(access, Store) and access.combiner == TALLY)):
         return 1
     if lanes.tiled is not None and lanes.goes_through_tile(access):
         return lanes.strands(access) or _TILED * lanes.count / min(estimate(lanes.tiled.extent), lanes.count)

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from fuseline.codegen.cpp import attention, matmul, winograd
 from fuseline.codegen.cpp.bands import emit_bands, one_band
+from fuseline.codegen.cpp.expressions import tally_width
 from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir.bands import Bands, find_bands
-from fuseline.ir.kernels import Body
+from fuseline.ir.kernels import THREADS, Body
 from fuseline.ir.sizes import Size
 from fuseline.ir.winograd import Winograd
 
@@ -50,7 +51,8 @@ def emit(body: Body, vector_bytes: int) -> Source:
     functions = tuple(f"phase{at}" for at in range(len(body.phases)))
     libraries: list[str | None] = []
     scratch_bytes: list[Size] = []
-    for name, nest in zip(functions, body.phases, strict=True):
+    for function, nest in zip(functions, body.phases, strict=True):
+        name = f"{function}_after_clearing" if nest.tallies else function
         if nest.attends:
             lines += attention.emit_attention(name, nest, arguments, library, vector_bytes)
             libraries.append(attention.library(nest))
@@ -69,6 +71,12 @@ def emit(body: Body, vector_bytes: int) -> Source:
             lines += loops.code.function(f"FL_EXPORT void {name}(const i64* args, const Team& team)")
             libraries.append(None)
             scratch_bytes.append(loops.scratch_bytes)
+        if nest.tallies:
+            code = Writer(arguments)
+            for store in nest.tallies:
+                code.line(f"clear_tallies({store.buffer.name}, {tally_width(store)}, {THREADS}, team);")
+            code.line(f"{name}(args, team);")
+            lines += code.function(f"FL_EXPORT void {function}(const i64* args, const Team& team)")
     return Source("\n".join(lines), functions, tuple(libraries), tuple(scratch_bytes))
 
 

@@ -43,6 +43,20 @@ template <class V> struct LongSum {
   FL_INLINE V lanes() const { return convert<f32>(earlier + convert<f64>(recent)); }
 };
 
+// Each thread has `width` sums of its own. A team may be smaller than the `parts` that there is room for.
+FL_INLINE void clear_tallies(f64* sums, i64 width, i64 parts, const Team& team) {
+  for (i64 part = team.index; part < parts; part += team.count)
+    __builtin_memset(sums + part * width, 0, width * sizeof(f64));
+}
+
+// The sums have room for whole vectors. Widened, a vector of float32 is taken in halves.
+template <class V, class Live = All> FL_INLINE void tally(f64* sums, V x, Live live = {}) {
+  constexpr int HALF = sizeof(Like<f64, V>) > VECTOR_BYTES ? LANES<V> / 2 : LANES<V>;
+  const Like<f64, V> terms = convert<f64>(where(live, x, V{}));
+  FL_UNROLL for (int at = 0; at < LANES<V>; at += HALF)
+    write(sums + at, read<HALF>(sums + at) + read<HALF>((const f64*)&terms + at));
+}
+
 // S is a vector if each lane is a scan of its own, and a scalar if one scan runs through the lanes.
 template <class Combiner, class S> struct Scan {
   S running;

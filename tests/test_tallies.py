@@ -1,0 +1,59 @@
+"""Sums down columns that another kernel keeps as it goes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from training import check_gradients, kernels_of
+
+
+def leaves(*shapes):
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+def normed(x, weight, bias, scale, shift):
+    return F.layer_norm(F.linear(x, weight, bias), [weight.shape[0]], scale, shift)
+
+
+NORMED = ((3, 301, 70), (37, 70), 37, 37, 37)
+
+
+def tallies(fast, inputs):
+    return [sum(kernel.ir.count("tally(") for kernel in each) for each in kernels_of(fast, *inputs)]
+
+
+def test_a_norm_gives_all_its_gradients_in_one_pass_on_any_number_of_threads():
+    inputs, before = leaves(*NORMED), torch.get_num_threads()
+    fast, results = check_gradients(normed, *inputs), []
+    assert tallies(fast, inputs) == [0, 3]
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(torch.autograd.grad(fast(*inputs).square().sum(), inputs))
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(results, [results[0]] * 3, rtol=1e-6, atol=1e-6)
+
+
+def test_symbolic_sizes():
+    inputs = leaves(*NORMED)
+    assert tallies(check_gradients(normed, *inputs, dynamic=True), inputs) == [0, 3]
+
+
+def test_a_grouped_convolution_gives_batch_norm_its_statistics():
+    def unit(x, weight, scale, shift):
+        return F.batch_norm(F.conv2d(x, weight, groups=2) + 100, None, None, scale, shift, training=True)
+
+    inputs = leaves((3, 40, 9, 11), (42, 20, 2, 2), 42, 42)
+    assert tallies(check_gradients(unit, *inputs), inputs)[0] == 2
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_deterministic_algorithms_keep_a_fixed_order(deterministic):
+    inputs = leaves(*NORMED)
+    assert tallies(check_gradients(normed, *inputs), inputs) == [0, 0]
