@@ -25,7 +25,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from fuseline.compiler import dynamo_settings, gaps, guard_snapshots, logs, pipeline, varying_sizes
+from fuseline.compiler import dynamo_settings, gaps, logs, pipeline, varying_sizes
 from fuseline.compiler.backend import Backend
 from fuseline.compiler.gaps import Gap
 from fuseline.compiler.options import Options
@@ -229,7 +229,6 @@ class _FrameCompiler:
             with (
                 dynamo_settings.applied(self._options.dynamic, history.shapes, is_entry, floats_vary),
                 varying_sizes.anticipated(varying_sizes.cache_names(frame.f_locals), history.versions[code]),
-                guard_snapshots.in_use(for_buffers=self._options.freeze),
             ):
                 result = self._convert(frame, cache_entry, frame_state)
         except exc.Unsupported as error:

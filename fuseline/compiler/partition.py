@@ -150,7 +150,7 @@ class _Planner:
         if node.meta.keys() & {"denied", "recompute", "saved_tensor_with_no_vc_check"}:
             return False
         if op is operator.getitem:
-            return node.all_input_nodes[0].target is aten.native_layer_norm.default and node.args[1] == 0
+            return node.all_input_nodes[0].target is aten.native_layer_norm.default and not node.args[1]
         if not isinstance(op, torch._ops.OpOverload) or not has_rule(op):
             return False
         if op is aten.clone.default and node.all_input_nodes[0].op == "placeholder":
