@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# The workers share their cores, so idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
 
 .PHONY: demo test test-sweeps test-builds gpu lint bench
 
@@ -9,19 +11,19 @@ demo: $(INSTALLED)
 
 # For example: make test ARGS="-k softmax"
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # The long tests that `test` leaves out.
 test-sweeps: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 -m sweep $(ARGS)
+	$(PYTEST) -m sweep $(ARGS)
 
 # Builds every Triton kernel of the op and fusion tests for a GPU, where `test` builds a sample.
 test-builds: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 -k triton --builds=all $(ARGS)
+	$(PYTEST) -k triton --builds=all $(ARGS)
 
 # The tests and the benchmark that need a GPU. Without a network: make gpu BIN=<folder of python> INSTALLED=
 gpu: $(INSTALLED)
-	$(BIN)/python -m pytest -n 8 -m gpu
+	$(BIN)/python -m pytest -n 8 -m "gpu and not sweep"
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 lint: $(INSTALLED)

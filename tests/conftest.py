@@ -16,10 +16,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(tmp_path_factory, worker_id):
+    """New for each run, and shared by its workers."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own if worker_id == "master" else own.parent
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FUSELINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        patch.setenv("FUSELINE_CACHE_DIR", str(folder / "kernels"))
+        patch.setenv("TRITON_CACHE_DIR", str(folder / "triton"))
         yield
 
 

@@ -67,3 +67,10 @@ def test_a_result_of_weights_alone_is_new_in_each_call():
     fast, x = fuseline.compile(model, freeze=True, strict=True), sample(3, 6, 10)
     fast(x)[1].zero_()
     assert_same(fast(x), model(x))
+
+
+def test_a_scale_of_some_channels_is_not_read_beyond_its_end():
+    model = nn.Linear(2, 1 << 22, bias=False)
+    model.scale = nn.Parameter(sample(4))
+    with_statistics(model)
+    check(lambda x: model(x)[:, :4] * model.scale, sample(3, 2), freeze=True)

@@ -180,3 +180,10 @@ def test_assignment_to_slices_under_dynamic_shapes(check):
 def test_ten_dimensions(check):
     x = sample(*[2] * 10, dtype=torch.int8)
     check(lambda x: x.permute(9, 8, 7, 6, 5, 4, 3, 2, 1, 0).contiguous() + 1, x, kernels=1)
+
+
+def test_a_derived_size_that_comes_out_as_one(check):
+    def fn(x):
+        return x[:, ::4].softmax(-1), (x[:, ::4] + x[:, :1]).sum(-1)
+
+    check(fn, sample(2, 3, 8), more=[(sample(2, 9, 8),)], dynamic=True)

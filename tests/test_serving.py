@@ -11,7 +11,7 @@ from harness import assert_same
 from torch import nn
 
 import fuseline
-from fuseline.compiler import backend, guard_snapshots
+from fuseline.compiler import backend
 
 TOKENS = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = {
@@ -116,8 +116,7 @@ def test_the_worst_order_of_requests_takes_four_graphs(graphs):
     assert len(graphs) == 4
 
 
-def test_threads_compile_no_graph_twice(graphs, monkeypatch):
-    monkeypatch.setattr(guard_snapshots, "_LEAST_GUARDS", 1)
+def test_threads_compile_no_graph_twice(graphs):
     model, sizes = Encoder().eval(), random.Random(0)
     fast = fuseline.compile(model, freeze=True, strict=True)
     shapes = [(sizes.choice((1, 1, 2, 8)), sizes.randint(5, 12)) for _ in range(1000)]

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import harness
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,3 +60,9 @@ def test_training_with_varying_sizes():
     fast = fuseline.compile(fn, strict=True, dynamic=True)
     for x in (sample(2, 3, 5, 7).requires_grad_(), sample(2, 3, 8, 4).requires_grad_()):
         assert_same(torch.autograd.grad(fast(x), x), torch.autograd.grad(fn(x), x))
+
+
+@pytest.mark.parametrize(("mode", "factor"), [("nearest", 2.1), ("bilinear", 1.1)])
+def test_a_fractional_factor_that_eager_ignores_for_small_inputs(mode, factor):
+    fn = with_gradient(partial(F.interpolate, scale_factor=factor, mode=mode))
+    harness.check(fn, sample(2, 3, 20, 30), more=[(sample(2, 3, 21, 33),), (sample(2, 3, 8, 30),)])

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from fuseline.ir import sizes
 from fuseline.ir.index import Axis, always_equal, row_major
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.stages import Define, Graph, Stage, fixed_values, is_fixed
@@ -40,9 +41,8 @@ def _folded(
     dims = [dim for dim in dims if channel in element.position[dim].axes]
     extents = [total.axes[dim].extent for dim in dims]
     top, scale, shift = _affine_chain(reader.value, element, channel, fixed)
-    if scale is None or not always_equal(
-        row_major((element.position[dim] for dim in dims), extents), channel.index
-    ):
+    read = row_major((element.position[dim] for dim in dims), extents)
+    if scale is None or sizes.product(extents) != channel.extent or not always_equal(read, channel.index):
         return None
     scale = at(scale, [channel], [row_major((total.axes[dim].index for dim in dims), extents)])
     left, right = (each * scale if each is weight else each for each in product.operands)

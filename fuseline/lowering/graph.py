@@ -68,6 +68,8 @@ class _Lowering:
         for node in graph.find_nodes(op="placeholder"):
             self.symbols.bind(_name(node), node.meta.get("val"))
         for node in graph.nodes:
+            self.symbols.settle_ones(node.meta.get("val"))
+        for node in graph.nodes:
             if node.op == "placeholder":
                 self.inputs.append(self._bind_result(node, node.meta.get("val")))
             elif node.op == "get_attr":

@@ -32,6 +32,15 @@ class Symbols:
                 self._sources.setdefault(number.node.expr, source)
                 self._shapes = number.node.shape_env
 
+    def settle_ones(self, example: Any) -> None:
+        """Tracing spells a derived size that comes out as 1 both ways. So it is fixed, under a guard."""
+        results = example if isinstance(example, list | tuple) else [example]
+        tensors = (each for each in results if isinstance(each, torch.Tensor) and not each.is_nested)
+        for size in (size for each in tensors for size in each.shape):
+            if isinstance(size, torch.SymInt) and size.node.hint == 1:
+                for part in _derived_parts(size.node.expr):
+                    self._known[part] = int(size.node.shape_env.evaluate_expr(part))
+
     def at_most(self, lesser: Size, greater: Size) -> bool:
         """Whether `lesser <= greater` in this call. Dynamo then guards on the answer, if it could differ."""
         gap = sizes.normal(greater - lesser)
@@ -89,3 +98,10 @@ class Symbols:
     def _formula(self, expression: sympy.Expr) -> str:
         named = {part: sympy.Symbol(source, **part.assumptions0) for part, source in self._sources.items()}
         return f"int({PythonPrinter().doprint(expression.xreplace(named))})"
+
+
+def _derived_parts(expression: sympy.Expr) -> list[sympy.Expr]:
+    """What a polynomial is made of besides symbols and numbers, such as `s0 // 2`."""
+    if expression.is_Add or expression.is_Mul:
+        return [part for each in expression.args for part in _derived_parts(each)]
+    return [] if expression.is_Atom else [expression]

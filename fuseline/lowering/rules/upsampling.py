@@ -112,7 +112,12 @@ def _far(distance: Value) -> Value:
 
 
 def _resamplings(
-    mode: str, inputs: Sequence[Size], outputs: Sequence[Size], dtype: torch.dtype, settings: Sequence[Any]
+    builder: Builder,
+    mode: str,
+    inputs: Sequence[Size],
+    outputs: Sequence[Size],
+    dtype: torch.dtype,
+    settings: Sequence[Any],
 ) -> list[tuple[int, _Resampling]]:
     """The last dimension comes first, as in eager's sums."""
     aligns_corners, *factors = settings if _NEIGHBOURS[mode] > 1 else (False, *settings)
@@ -121,10 +126,14 @@ def _resamplings(
     if not all(isinstance(each, float | int | None) for each in factors):
         raise CannotLower("its scale is only known at run time")
     real = widened(dtype) if dtype.is_floating_point else torch.float32
-    return [
-        (dim, _Resampling(mode, inputs[dim], outputs[dim], aligns_corners, factor, real))
-        for dim, factor in itertools.zip_longest(range(2, len(inputs)), factors)
-    ][::-1]
+    found = []
+    for dim, factor in itertools.zip_longest(range(2, len(inputs)), factors):
+        length = outputs[dim]
+        # Eager ignores the factor if a small input happens to be copied or doubled.
+        if factor and 1 <= factor < 3 and builder.at_most(length, int(factor) * inputs[dim]):
+            length = sizes.normal(int(factor) * inputs[dim])
+        found.append((dim, _Resampling(mode, inputs[dim], length, aligns_corners, factor, real)))
+    return found[::-1]
 
 
 def _looked_up(builder: Builder, position: Value, extent: Size) -> Index:
@@ -132,7 +141,7 @@ def _looked_up(builder: Builder, position: Value, extent: Size) -> Index:
 
 
 def _upsample(mode: str, builder: Builder, x: Tensor, _: Sequence[Size], *settings: Any) -> Value:
-    for dim, along in _resamplings(mode, x.shape, builder.result.shape, x.dtype, settings):
+    for dim, along in _resamplings(builder, mode, x.shape, builder.result.shape, x.dtype, settings):
         axes = (*x.axes[:dim], *builder.axes[dim:])
         if along.repeats:
             x = Tensor(axes, x.at(replace_at(axes, dim, axes[dim].index // along.repeats)))
@@ -152,7 +161,7 @@ def _upsample_backward(
 ) -> Value:
     builder.require_shape(grad.shape, [*builder.result.shape[:2], *size])
     position, copies = [axis.index for axis in builder.axes], []
-    resamplings = _resamplings(mode, builder.result.shape, grad.shape, grad.dtype, settings)
+    resamplings = _resamplings(builder, mode, builder.result.shape, grad.shape, grad.dtype, settings)
     grad = Tensor(grad.axes, widen(grad.value))
     for dim, along in reversed(resamplings):
         if along.repeats:
