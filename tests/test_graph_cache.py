@@ -99,17 +99,24 @@ def users_own(x):
 @pytest.mark.parametrize(
     ("function", "options"),
     [
-        (lambda x: x.unsqueeze_(0).sum(), {}),
         (lambda x: (x[1:], x + 1), {}),
         (lambda x: users_own(x), {}),
         (scale, {"passes": [lambda module: None]}),
     ],
-    ids=["new shape", "alias", "opaque function", "passes"],
+    ids=["alias", "opaque function", "passes"],
 )
 def test_what_is_never_cached(lowered, function, options):
     for _ in range(2):
         check(function, torch.randn(5), **options)
     assert len(lowered) == 2
+
+
+def test_a_cached_graph_still_changes_its_input(lowered):
+    for _ in range(2):
+        x = torch.ones(5)
+        fuseline.compile(lambda x: x.unsqueeze_(0).mul_(2).sum())(x)
+        assert_close(x, torch.full((1, 5), 2.0))
+    assert len(lowered) == 1
 
 
 def test_assumptions_about_symbolic_sizes_are_checked_again(lowered, monkeypatch):

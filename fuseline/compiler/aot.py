@@ -32,6 +32,7 @@ from fuseline.compiler.decompose import decompose
 from fuseline.compiler.options import Options
 from fuseline.compiler.partition import partition
 from fuseline.compiler.passes import run_passes
+from fuseline.compiler.pipeline import Role
 from fuseline.compiler.randomness import seed_random_ops
 from fuseline.errors import Error, SecondDerivativeError
 from fuseline.runtime.program import Program
@@ -64,11 +65,11 @@ def lower(
     def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal bare, mutated
         if (mutated := _mutated_inputs(module, len(example_inputs))) is None:
-            return _boxed(_compile_aten(module, options, load)[1])
+            return _boxed(_compile_aten(module, options, load, Role())[1])
         storages = [_storage_of(each) for each in example_inputs]
         written = {storages[at] for at in mutated}
-        frozen = [at for at in weights if storages[at] not in written]
-        program, graph = _compile_aten(module, options, load, frozen=frozen)
+        frozen = tuple(at for at in weights if storages[at] not in written)
+        program, graph = _compile_aten(module, options, load, Role(frozen))
         # AOTAutograd guards on how written inputs overlap, which the graph cache would not do again.
         are_apart = sum(each in written for each in storages) == len(written)
         if program and has_plain_tensors and are_apart and _needs_no_wrappers():
@@ -81,11 +82,11 @@ def lower(
         # Donating saved tensors would forbid retain_graph, and no kernel overwrites one.
         if (effects := TracingContext.get().fw_metadata) and effects.bw_donated_idxs:
             effects.bw_donated_idxs.clear()
-        return _boxed(_compile_aten(module, options, load, is_training=True)[1])
+        return _boxed(_compile_aten(module, options, load, Role(is_training=True))[1])
 
     def compile_backward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         takes_over = not options.cuda_graphs  # a replay reads all its inputs at once
-        program, graph = _compile_aten(module, options, load, is_training=True, takes_over=takes_over)
+        program, graph = _compile_aten(module, options, load, Role(is_training=True, takes_over=takes_over))
         return _boxed(graph, takes_list=takes_over and program is not None)
 
     values = tree_leaves([node.meta.get("example_value") for node in captured.graph.nodes])
@@ -129,14 +130,13 @@ def _refuse_create_graph(gradients: Any) -> None:
 
 
 def _compile_aten(
-    module: GraphModule, options: Options, load: Load, **role: Any
+    module: GraphModule, options: Options, load: Load, role: Role
 ) -> tuple[Program | None, CompiledGraph]:
-    """`role` holds further arguments of `pipeline.compile_graph`."""
     # A backward graph may get here from any thread, outside Dynamo. Lowering makes real tensors.
     with compile_lock, _disable_current_modes(), no_python_dispatcher():
         module = run_passes(module, options.passes)
         try:
-            program = _to_program(module, options, **role)
+            program = _to_program(module, options, role)
             return program, load(program)
         except (Error, TorchDynamoException):
             raise
@@ -145,7 +145,7 @@ def _compile_aten(
             return None, after_fault(module, fault, options.strict)
 
 
-def _to_program(module: GraphModule, options: Options, **role: Any) -> Program:
+def _to_program(module: GraphModule, options: Options, role: Role) -> Program:
     origins.assign_origins(module.graph, options)
     seed_random_ops(module.graph.nodes)
     with logs.timed("decomposition"):
@@ -154,7 +154,7 @@ def _to_program(module: GraphModule, options: Options, **role: Any) -> Program:
         logs.logger("graph").info("%s", module.print_readable(print_output=False, include_stride=True))
     targets = (node.target for node in module.graph.nodes if node.op == "get_attr")
     constants = {target: operator.attrgetter(target)(module) for target in targets}
-    return pipeline.compile_graph(module.graph, constants, options.disable_fusions, options.target, **role)
+    return pipeline.compile_graph(module.graph, constants, options.disable_fusions, options.target, role)
 
 
 def _boxed(graph: CompiledGraph, takes_list: bool = False) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -40,20 +40,27 @@ from fuseline.runtime.triton.program import Run
 ir_log, code_log, timing_log = (logging.getLogger(f"fuseline.{topic}") for topic in ("ir", "code", "timing"))
 
 
+@dataclass(frozen=True)
+class Role:
+    """What a graph is for."""
+
+    frozen: tuple[int, ...] = ()  # the positions of the inputs that are the same in every call
+    is_training: bool = False
+    takes_over: bool = False  # see `Signature`
+
+
 def compile_graph(
     graph: fx.Graph,
     constants: Mapping[str, Any],
     disabled_fusions: frozenset[str],
-    target: str | None = None,
-    frozen: Iterable[int] = (),
-    is_training: bool = False,
-    takes_over: bool = False,
+    target: str | None,
+    role: Role,
 ) -> Program:
-    """`frozen` gives the positions of the inputs that are the same in every call."""
     start = time.perf_counter()
-    stages = prune(lower(graph, constants, frozen))
-    may_tally = is_training and target != "triton" and not torch.are_deterministic_algorithms_enabled()
-    stages = replace(stages, signature=replace(stages.signature, takes_over=takes_over, may_tally=may_tally))
+    stages = prune(lower(graph, constants, role.frozen))
+    may_tally = role.is_training and target != "triton" and not torch.are_deterministic_algorithms_enabled()
+    signature = replace(stages.signature, takes_over=role.takes_over, may_tally=may_tally)
+    stages = replace(stages, signature=signature)
     stages, hoisted = hoist(optimize(stages, disabled_fusions, target))
     preparations = _preparations(hoisted, target)
     program = replace(to_program(to_kernels(stages, disabled_fusions), target), preparations=preparations)
@@ -67,17 +74,21 @@ def compile_graph(
 
 
 def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None) -> Graph:
+    is_native = target != "triton"  # those passes only touch stages on the CPU
     stages = find_attention(stages, disabled_fusions)
     stages = join_projections(stages, disabled_fusions)
-    stages = prune(inline(choose_layouts(stages), disabled_fusions))
+    stages = choose_layouts(stages)
+    stages = prune(inline(stages, disabled_fusions))
     stages = update_in_place(stages)
     stages = prune(fold_scales(stages))
-    if target != "triton":
+    if is_native:
         stages = reduce_shallow_convolutions(stages)
-    stages = copy_across_grain(store_as_read(stages, disabled_fusions))
-    if target != "triton":
-        stages = transpose_filters(use_winograd(stages))
+    stages = store_as_read(stages, disabled_fusions)
+    stages = copy_across_grain(stages)
+    if is_native:
         vector_bytes, _ = toolchain.INSTRUCTION_SETS[toolchain.instruction_set()]
+        stages = use_winograd(stages)
+        stages = transpose_filters(stages)
         stages = prune(pack_weights(stages, vector_bytes))
     return stages
 
