@@ -21,7 +21,7 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, nesting_order
 from fuseline.ir.index import ZERO, Axis, Index, as_index, row_major, substitute, volume
 from fuseline.ir.kernels import Nest
-from fuseline.ir.rewrite import Rewriter, can_fault, loads
+from fuseline.ir.rewrite import Rewriter, can_fault, walk
 from fuseline.ir.scalar_ops import identity
 from fuseline.ir.sizes import estimate
 from fuseline.ir.sweeps import Sweep, sweeps
@@ -210,9 +210,9 @@ class WindowLoops(Loops):
                 self._terms(reductions, skipping, rolled),
                 key=lambda term: places[term[0]] * self.window.stride + term[1],
             )
-            uses = Counter(each for *_, term in terms for each in loads([term]))
+            uses = Counter(each for *_, term in terms for each in _own_loads(term))
             for reduction, _, term in terms:
-                self._hold([each for each in loads([term]) if uses.pop(each, 0) > 1])
+                self._hold([each for each in _own_loads(term) if uses.pop(each, 0) > 1])
                 self._take(totals[reduction], reduction, term)
             self._stores(sweep.stores, {}, in_lanes=True)
         for reduction, name in totals.items():
@@ -256,6 +256,12 @@ class WindowLoops(Loops):
         if tests:
             taken = f"where({self.expressions.value(reduce(operator.and_, tests)).text}, {taken}, {total})"
         self.code.line(f"{total} = {taken};")
+
+
+def _own_loads(term: Value) -> list[Load]:
+    """Not those inside the reductions of earlier sweeps."""
+    finished = {each for each in walk([term]) if isinstance(each, Reduce)}
+    return [each for each in walk([term], finished) if isinstance(each, Load)]
 
 
 def _peeled(term: Value, reduction: Reduce) -> tuple[list[Value], Value]:
