@@ -62,7 +62,13 @@ def test_training_with_varying_sizes():
         assert_same(torch.autograd.grad(fast(x), x), torch.autograd.grad(fn(x), x))
 
 
-@pytest.mark.parametrize(("mode", "factor"), [("nearest", 2.1), ("bilinear", 1.1)])
-def test_a_fractional_factor_that_eager_ignores_for_small_inputs(mode, factor):
-    fn = with_gradient(partial(F.interpolate, scale_factor=factor, mode=mode))
+def test_a_fractional_factor_that_eager_ignores_for_small_inputs():
+    fn = with_gradient(partial(F.interpolate, scale_factor=1.1, mode="bilinear"))
     harness.check(fn, sample(2, 3, 20, 30), more=[(sample(2, 3, 21, 33),), (sample(2, 3, 8, 30),)])
+
+
+def test_where_eagers_kernels_differ_it_is_left_to_them():
+    fn = partial(F.interpolate, scale_factor=2.1)
+    more = [(sample(2, 3, 8, 9),), (sample(2, 3, 8, 200),)]
+    report = harness.check(fn, sample(2, 3, 8), more=more, strict=False)
+    assert "scale factor" in report.fallbacks[0].reason

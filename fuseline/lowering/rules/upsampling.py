@@ -49,9 +49,7 @@ class _Resampling:
         ratio = sizes.exact_quotient(self.outputs, self.inputs)
         if _NEIGHBOURS[self.mode] > 1:
             return 1 if ratio == 1 and self.mode == "linear" else None
-        if not isinstance(ratio, int) or (
-            self.factor not in (None, ratio) and ratio > 2 * (self.mode == "nearest")
-        ):
+        if not isinstance(ratio, int) or self.factor not in (None, ratio):
             return None
         return ratio if const(1 / ratio, torch.float32).number * ratio >= 1 else None
 
@@ -130,7 +128,9 @@ def _resamplings(
     for dim, factor in itertools.zip_longest(range(2, len(inputs)), factors):
         length = outputs[dim]
         # Eager ignores the factor if a small input happens to be copied or doubled.
-        if factor and 1 <= factor < 3 and builder.at_most(length, int(factor) * inputs[dim]):
+        if factor and factor % 1 and 1 < factor < 3 and builder.at_most(length, int(factor) * inputs[dim]):
+            if mode == "nearest":
+                raise CannotLower("at this size, PyTorch's kernels differ on whether the scale factor counts")
             length = sizes.normal(int(factor) * inputs[dim])
         found.append((dim, _Resampling(mode, inputs[dim], length, aligns_corners, factor, real)))
     return found[::-1]
