@@ -10,6 +10,13 @@ def pytest_addoption(parser):
     parser.addoption("--builds", choices=choices, default="sample", help="Triton kernels to build for GPUs")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_to_interpret") and item.callspec.params["check"] == "triton":
+            item.add_marker(pytest.mark.sweep)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

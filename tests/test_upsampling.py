@@ -24,7 +24,7 @@ CASES = {
     "bicubic, aligned": (4, {"scale_factor": 1.5, "mode": "bicubic", "align_corners": True}),
     "trilinear": (5, {"size": (7, 9, 30), "mode": "trilinear"}),
 }
-QUICK = ("nearest, doubled", "bilinear, aligned", "bicubic")
+QUICK = ("nearest, doubled", "bilinear, aligned")
 
 
 def case(name):

@@ -27,6 +27,7 @@ class Define:
     axes: tuple[Axis, ...]
     value: Value
     origins: tuple[Origin, ...]  # the last is the op that the buffer is a result of
+    is_split: bool = False  # one of the two steps of a reduction
 
     @property
     def name(self) -> str:

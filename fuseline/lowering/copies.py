@@ -109,7 +109,8 @@ def _by_columns(stage: Define) -> list[Define]:
     each = load(
         columns.buffer, [*(axis.index for axis in others), group.index * member.extent + member.index]
     )
-    return [columns, replace(stage, value=Reduce(each.dtype, reduction.combiner, (member,), each))]
+    total = replace(stage, value=Reduce(each.dtype, reduction.combiner, (member,), each))
+    return [replace(step, is_split=True) for step in (columns, total)]
 
 
 def _with_tables(stage: Define) -> list[Define]:

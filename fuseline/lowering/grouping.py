@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fuseline.ir.index import volume
 from fuseline.ir.kernels import THREADS, Nest
 from fuseline.ir.origin import Origin, merged_origins
-from fuseline.ir.stages import Call, Graph, Scatter
+from fuseline.ir.stages import Call, Define, Graph, Scatter
 from fuseline.lowering.fusion import fuse, streamed_loads, too_costly
 from fuseline.lowering.loops import nest_of
 from fuseline.lowering.splitting import split_reduction
@@ -52,10 +52,9 @@ def group(graph: Graph, in_place: Mapping[str, str], disabled: frozenset[str]) -
             tally = as_tally(nest) if graph.signature.may_tally and not disabled else None
             nests = tally if tally and grouper.has_host(tally[0]) else split_reduction(nest)
             is_sealed = isinstance(stage, Scatter) and not (stage.name in in_place and stage.is_whole)
+            is_split = len(nests) > 1 or (isinstance(stage, Define) and stage.is_split)
             for nest in nests:
-                grouper.add(
-                    nest, stage.origins, is_sealed=is_sealed, is_split=len(nests) > 1, overwritten=base
-                )
+                grouper.add(nest, stage.origins, is_sealed=is_sealed, is_split=is_split, overwritten=base)
     return _in_order(grouper.groups)
 
 
