@@ -77,10 +77,12 @@ def run_worker(cache: Path | str, *arguments: str) -> Any:
         "FUSELINE_CACHE_DIR": f"{cache}/fuseline",
         "BENCHMARK_EXPORTS": str(cache),
     }
+    # MKL keeps its work buffers between calls, as Fuseline does its arenas. Both must count.
+    unpooled = {"MKL_DISABLE_FAST_MM": "1"} if arguments[0] == "memory" else {}
     worker = subprocess.run(
         [sys.executable, "-m", "benchmarks.worker", *arguments],
         cwd=Path(__file__).parents[1],
-        env=os.environ | caches,
+        env=os.environ | caches | unpooled,
         capture_output=True,
         text=True,
         check=True,

@@ -53,11 +53,11 @@ def _vit() -> Workload:
     return Call(lambda m, x: m(pixel_values=x).logits, vit), (torch.randn(1, 3, 224, 224),)
 
 
-def _convnet(name: str, batch: int, pretrained: bool = True) -> Workload:
+def _convnet(name: str, batch: int, pretrained: bool = True, size: int = 224) -> Workload:
     import timm
 
     model = timm.create_model(name, pretrained=pretrained)
-    images = torch.randn(batch, 3, 224, 224)
+    images = torch.randn(batch, 3, size, size)
     if not pretrained:  # real running statistics keep activations at a realistic scale
         with torch.no_grad():
             for _ in range(30):
