@@ -4,6 +4,25 @@ import harness
 import pytest
 import torch
 
+# Cases that are left to `make test-sweeps`, while quicker ones of the same test or code are not.
+SLOW_CASES = (
+    "test_max_pooling_is_one_kernel[triton",
+    "test_windows_are_filled[triton",
+    "test_workloads_fuse_as_in_cpp[feed_forward]",
+    "test_transformer_serves_every_batch_and_length[gpt2]",
+    "test_transformer_serves_every_batch_and_length[bert]",
+    "test_two_graphs_generate_any_text[None]",
+    "test_gradients_need_no_fallback[True]",
+    "test_gradients_of_a_weight_with_symbolic_sizes",
+    "test_the_twentieth_model_is_as_compiled_as_the_first[nested",
+    "test_the_twentieth_model_is_as_compiled_as_the_first[decorated",
+    "test_awkward_sizes[triton-130-900-260]",
+    "test_long_chain[triton]",
+    "test_long_sums_stay_accurate[triton]",
+    "test_causal_with_grouped_queries[triton]",
+    "test_training_with_varying_sizes",
+)
+
 
 def pytest_addoption(parser):
     choices = ("sample", "all")
@@ -13,7 +32,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("slow_to_interpret") and item.callspec.params["check"] == "triton":
+        if item.name.startswith(SLOW_CASES):
             item.add_marker(pytest.mark.sweep)
 
 

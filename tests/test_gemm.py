@@ -89,7 +89,6 @@ CONVOLUTIONS = {
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-@pytest.mark.slow_to_interpret
 def test_windows_are_filled(check, name):
     shape, filters, settings = CONVOLUTIONS[name]
     x, weight = channels_last(*shape), scaled(*filters)

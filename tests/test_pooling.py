@@ -64,7 +64,6 @@ def test_ties_and_nans_are_eagers(name):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.slow_to_interpret
 def test_max_pooling_is_one_kernel(check, layout):
     x = awkward(2, 19, 9, 37).contiguous(memory_format=layout)
     check(lambda x: POOLS["max"](x + 1), x, kernels=1, exact=True)
