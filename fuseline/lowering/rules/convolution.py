@@ -8,18 +8,17 @@ The weight's gradient has the axes (1, group, *taps, input channel, output chann
 
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index, as_index, make_axes, volume
 from fuseline.ir.rewrite import at
-from fuseline.ir.values import Value, at_least_zero, const, where
+from fuseline.ir.values import Value, const, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, require_same_type, widen
+from fuseline.lowering.rules.movement import inside
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
@@ -146,7 +145,7 @@ def _spread(
         total = _summed(builder, patch, factor, own, over, channel, is_depthwise=source.extent == 1)
         moves = {axis: index for part in parts for axis, index in part.of_output.items()}
         guard = [index for part in parts for index in part.guard]
-        result = where(_holds(guard), at(total, list(moves), list(moves.values()), guard), result)
+        result = where(inside(guard), at(total, list(moves), list(moves.values()), guard), result)
     return result
 
 
@@ -224,12 +223,8 @@ def _summed(
 def _patch_at(x: Tensor, sample: Axis, channel: Index, position: Sequence[Index]) -> _Patch:
     ends = (as_index(extent - 1) - index for extent, index in zip(x.shape[2:], position, strict=True))
     guard = [*position, *ends]
-    return _Patch(widen(x.at([sample, channel, *position], guard)), _holds(guard))
+    return _Patch(widen(x.at([sample, channel, *position], guard)), inside(guard))
 
 
 def _within(group: Axis, channel: Axis) -> Index:
     return group.index * channel.extent + channel.index
-
-
-def _holds(guard: Sequence[Index]) -> Value:
-    return reduce(operator.and_, map(at_least_zero, guard), const(True, torch.bool))
