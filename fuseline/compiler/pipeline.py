@@ -121,9 +121,10 @@ def to_program(kernels: Schedule, target: str | None) -> Program:
         Run(run[0][0].device, tuple((modules[kernel], slots) for kernel, slots in run))
         for run in launcher.triton_runs
     )
+    positions = {kernel: at for at, kernel in enumerate(launched)}
     runs = tuple(
         tuple(
-            Phase(sources[kernel].text, function, library, slots)
+            Phase(sources[kernel].text, function, library, slots, positions[kernel])
             for kernel, slots in run
             for function, library in zip(sources[kernel].functions, sources[kernel].libraries, strict=True)
         )

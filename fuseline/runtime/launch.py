@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError
-from fuseline.runtime import native, toolchain
+from fuseline.runtime import native, stepping, toolchain
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
 from fuseline.runtime.program import OpName, Phase, Program
@@ -32,7 +32,10 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def load(program: Program, arenas: ArenaPool, cuda_graphs: bool = False) -> Callable[..., tuple[Any, ...]]:
+def load(
+    program: Program, arenas: ArenaPool, cuda_graphs: bool = False, around: stepping.Around | None = None
+) -> Callable[..., tuple[Any, ...]]:
+    """With `around`, kernels are launched one at a time, each by a call of it."""
     namespace = {
         **{
             name: each.resolved() if isinstance(each, OpName) else each
@@ -41,17 +44,17 @@ def load(program: Program, arenas: ArenaPool, cuda_graphs: bool = False) -> Call
         **{"math": math, "torch": torch, "ceil_div": _ceil_div, "allocate": _allocate, "conform": _conform},
         "with_storage": _with_storage,
         **{"thread_count": _thread_count, "take_arena": arenas.take, "give_back": arenas.give_back},
-        **(_native_names(program) if program.runs else {}),
-        **(_triton_names(program) if program.triton_runs else {}),
+        **(_native_names(program, around) if program.runs else {}),
+        **(_triton_names(program, around) if program.triton_runs else {}),
     }
     exec(compile(program.launcher, "<fuseline launcher>", "exec"), namespace)
     run = namespace.pop("run")  # left in, it would be a cycle that keeps the arenas alive
-    if cuda_graphs and program.replay and program.replay.device.type == "cuda":
+    if cuda_graphs and not around and program.replay and program.replay.device.type == "cuda":
         return Replayer(run, program.replay, Recorder(program.replay.device))
     return run
 
 
-def _triton_names(program: Program) -> dict[str, Any]:
+def _triton_names(program: Program, around: stepping.Around | None) -> dict[str, Any]:
     if importlib.util.find_spec("triton") is None:
         raise Error(
             'Fuseline needs Triton for CUDA tensors and for target="triton", but it is not installed. '
@@ -59,10 +62,11 @@ def _triton_names(program: Program) -> dict[str, Any]:
         )
     from fuseline.runtime.triton.launch import Runner
 
-    return {f"triton{at}": Runner(run) for at, run in enumerate(program.triton_runs)}
+    runs = stepping.triton_runs(program, Runner, around) if around else map(Runner, program.triton_runs)
+    return {f"triton{at}": run for at, run in enumerate(runs)}
 
 
-def _native_names(program: Program) -> dict[str, Any]:
+def _native_names(program: Program, around: stepping.Around | None) -> dict[str, Any]:
     tools = toolchain.host()
     sources = [
         program.runner,
@@ -72,16 +76,18 @@ def _native_names(program: Program) -> dict[str, Any]:
         source: native.library(source, program.headers, tools) for source in dict.fromkeys(sources) if source
     }
     libraries = {source: each.result() for source, each in started.items()}
-    names: dict[str, Any] = {
-        "run_kernels": libraries[program.runner].fuseline_run,
-        "raise_fault": _raise_fault,
-    }
+    run_kernels, tables = libraries[program.runner].fuseline_run, []
+
+    def framer(phases: Sequence[Phase], slots: int) -> Callable[..., bytes]:
+        tables.append(_phase_table(phases, libraries))
+        return partial(struct.Struct(f"{_FRAME_HEADER + slots}q").pack, ctypes.addressof(tables[-1]))
+
+    names: dict[str, Any] = {"run_kernels": run_kernels, "raise_fault": _raise_fault, "tables": tables}
     for at, run in enumerate(program.runs):
-        table = names[f"table{at}"] = _phase_table(run, libraries)
-        slots = 1 + max(slot for phase in run for slot in phase.slots)
-        names[f"frame{at}"] = partial(
-            struct.Struct(f"{_FRAME_HEADER + slots}q").pack, ctypes.addressof(table)
-        )
+        frame_of = partial(framer, slots=1 + max(slot for phase in run for slot in phase.slots))
+        names[f"frame{at}"] = stepping.native_run(run, frame_of) if around else frame_of(run)
+    if around:
+        names["run_kernels"] = partial(stepping.run_frames, run_kernels, around, _raise_fault)
     return names
 
 

@@ -36,6 +36,7 @@ class Phase:
     function: str
     library: str | None  # the source of the matmul driver that it calls
     slots: tuple[int, ...]  # where its arguments are in the run's frame
+    kernel: int  # a position among the program's kernels
 
 
 @dataclass(frozen=True)
