@@ -20,6 +20,7 @@ WIDENED = {
     torch.bool: torch.int32,
 }
 DTYPES = NUMBERS | WIDENED.keys()
+_OF_SAME_WIDTH = {a: b for a in NUMBERS for b in NUMBERS if a != b and a.itemsize == b.itemsize}
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -36,6 +37,10 @@ class ScalarOp:
     reference: Callable[..., torch.Tensor]  # its meaning
     compares: bool = False  # gives bool rather than its operands' type
     can_fault: bool = False  # on a zero divisor
+    reinterprets: bool = False  # gives the other type of its operand's width
+
+    def result_type(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.bool if self.compares else _OF_SAME_WIDTH[dtype] if self.reinterprets else dtype
 
 
 def _random_bits(counter: torch.Tensor, *key: torch.Tensor) -> torch.Tensor:
@@ -75,6 +80,7 @@ SCALAR_OPS = {
     "bit_or": ScalarOp(2, BITS, 1, torch.bitwise_or),
     "bit_xor": ScalarOp(2, BITS, 1, torch.bitwise_xor),
     "bit_not": ScalarOp(1, BITS, 1, torch.bitwise_not),
+    "bitcast": ScalarOp(1, NUMBERS, 1, lambda x: x.view(_OF_SAME_WIDTH[x.dtype]), reinterprets=True),
     "random_bits": ScalarOp(5, frozenset({torch.int32}), 25, _random_bits),  # of a counter and a key
     **{
         name: ScalarOp(2, NUMBERS, 1, getattr(torch, name), compares=True)
@@ -95,8 +101,8 @@ SCALAR_OPS = {
     **{name: ScalarOp(2, FLOATS, _LIBM, getattr(torch, name)) for name in ("atan2", "pow", "fmod", "hypot")},
 }
 
-# The ops that reductions, scans and scatters may combine with.
-COMBINERS = ("add", "mul", "maximum", "minimum")
+# The ops that reductions, scans and scatters may combine with. Only scans take "logaddexp".
+COMBINERS = ("add", "mul", "maximum", "minimum", "logaddexp")
 
 
 def identity(combiner: str, dtype: torch.dtype) -> float:
@@ -104,5 +110,5 @@ def identity(combiner: str, dtype: torch.dtype) -> float:
     if combiner in ("add", "mul"):
         return int(combiner == "mul")
     if dtype.is_floating_point:
-        return -torch.inf if combiner == "maximum" else torch.inf
+        return torch.inf if combiner == "minimum" else -torch.inf
     return torch.iinfo(dtype).min if combiner == "maximum" else torch.iinfo(dtype).max

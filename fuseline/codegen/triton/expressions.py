@@ -160,6 +160,8 @@ class Expressions:
         args = [self.value(each) for each in op.args]
         if name == "cast":
             return args[0] + "".join(f".to({type_text(each)})" for each in _casts(last.dtype, op.dtype))
+        if name == "bitcast":
+            return f"{args[0]}.to({type_text(op.dtype)}, bitcast=True)"
         if name == "bit_not":
             return f"~{args[0]}"
         if name == "neg":  # before 3.8 Triton subtracts from zero, which loses the sign of a zero

@@ -3,6 +3,7 @@
 # mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 
 @triton.jit
@@ -127,6 +128,12 @@ def maximum(a, b):
 @triton.jit
 def minimum(a, b):
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def logaddexp(a, b):
+    gap = tl.where(a == b, 0.0, tl.abs(a - b))  # equal infinities have none
+    return maximum(a, b) + libdevice.log1p(libdevice.exp(-gap))
 
 
 @triton.jit

@@ -8,6 +8,12 @@ struct Add { template <class V> static FL_INLINE V of(V a, V b) { return a + b; 
 struct Mul { template <class V> static FL_INLINE V of(V a, V b) { return a * b; } };
 struct Maximum { template <class V> static FL_INLINE V of(V a, V b) { return maximum(a, b); } };
 struct Minimum { template <class V> static FL_INLINE V of(V a, V b) { return minimum(a, b); } };
+struct Logaddexp {
+  template <class V> static FL_INLINE V of(V a, V b) {
+    const V gap = a == b ? V{} : abs(a - b);  // equal infinities have none
+    return maximum(a, b) + log1p(exp(-gap));
+  }
+};
 
 template <int DISTANCE> struct Partner { static constexpr int at(int i) { return i ^ DISTANCE; } };
 

@@ -34,6 +34,13 @@ template <class V> FL_INLINE V minimum(V a, V b) { return extreme<false>(a, b); 
 
 template <class V> FL_INLINE V muladd(V a, V b, V c) { return fma(a, b, c); }
 
+template <class V> FL_INLINE auto bitcast(V x) {
+  if constexpr (same<Element<V>, f32>) return bit_cast<Like<i32, V>>(x);
+  else if constexpr (same<Element<V>, f64>) return bit_cast<Like<i64, V>>(x);
+  else if constexpr (same<Element<V>, i32>) return bit_cast<Like<f32, V>>(x);
+  else return bit_cast<Like<f64, V>>(x);
+}
+
 template <class V> FL_INLINE V copysign(V size, V sign) {
   using Bits = detail::BitsOf<V>;
   const Bits sign_bit = bit_cast<Bits>(-V{});
