@@ -30,6 +30,7 @@ _COMBINERS: dict[str, np.ufunc] = {
     "mul": np.multiply,
     "maximum": np.maximum,
     "minimum": np.minimum,
+    "logaddexp": np.logaddexp,
 }
 _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     "nearbyint": torch.round,
