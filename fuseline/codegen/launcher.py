@@ -53,6 +53,7 @@ class _Emitter:
         self.launcher = Launcher(constants=dict(schedule.signature.constants))
         self.line = self.launcher.lines.append
         self.unallocated = dict(schedule.storage.tensors)
+        self.starts: dict[int, int | str] = {}  # of the blocks
 
     def emit(self, scratch_bytes: Sequence[Size]) -> Launcher:
         signature, steps = self.schedule.signature, self.schedule.steps
@@ -106,26 +107,37 @@ class _Emitter:
             yield run
 
     def _take_arena(self, scratch_bytes: Sequence[Size]) -> None:
-        """The arena holds each thread's scratch, then the blocks."""
+        """The arena holds the blocks, then each thread's scratch."""
         self.line("threads = thread_count()")
         self.line(f"scratch = {_largest(scratch_bytes, PAGE)}")
-        self.line("end = threads * scratch")
+        self._lay_out(torch.device("cpu"), ALIGNMENT, SKEW)
+        self.line("arena = take_arena(end, threads * scratch)")
+        self.line("base, scratch_base = arena.address, arena.sparse_address")
+
+    def _lay_out(self, device: torch.device, alignment: int, gap: int) -> None:
+        """Decides where each of the device's blocks starts, and sets `end` past them all."""
+        ends: dict[int, int | str] = {}
         for at, block in enumerate(self.schedule.storage.blocks):
-            if block.device not in self.workspaces:
-                self.line(f"block{at} = end")
-                self.line(f"end += {_largest(block.sizes, ALIGNMENT)} + {SKEW}")
-        self.line("arena = take_arena(end)")
-        self.line("base = arena.address")
+            if block.device == device:
+                start = self._held(f"block{at}", _greatest(ends[each] for each in sorted(block.above)))
+                size = _largest([block.size + gap], alignment)
+                is_known = isinstance(start, int) and isinstance(size, int)
+                self.starts[at] = start
+                ends[at] = self._held(f"end{at}", start + size if is_known else f"{start} + {size}")  # type: ignore[operator]
+        self.line(f"end = {_greatest(ends.values())}")
+
+    def _held(self, name: str, value: int | str) -> int | str:
+        """An integer as it is, and a formula in a variable."""
+        if isinstance(value, int) or value.isidentifier():
+            return value
+        self.line(f"{name} = {value}")
+        return name
 
     def _take_workspace(self, device: torch.device) -> None:
         """Triton's blocks lie in a tensor: PyTorch's allocator knows about streams and CUDA graphs."""
-        blocks = {at: each for at, each in enumerate(self.schedule.storage.blocks) if each.device == device}
-        if not blocks:
+        if all(each.device != device for each in self.schedule.storage.blocks):
             return
-        self.line("end = 0")
-        for at, block in blocks.items():
-            self.line(f"block{at} = end")
-            self.line(f"end += {_largest(block.sizes, GPU_ALIGNMENT)}")
+        self._lay_out(device, GPU_ALIGNMENT, 0)
         name = self.workspaces[device]
         self.line(f"{name} = allocate((end,), (1,), torch.uint8, {self._argument(device)})")
         self.line(f"{name}_base = {name}.data_ptr()")
@@ -145,7 +157,7 @@ class _Emitter:
 
         def address(name: str) -> str:
             if name in blocks:
-                return f"{base} + block{blocks[name]}"
+                return f"{base} + {self.starts[blocks[name]]}"
             otherwise = f" or ({name} := with_storage({name})).data_ptr()" if name in inputs else ""
             return f"{name}.data_ptr(){otherwise}"
 
@@ -174,9 +186,8 @@ class _Emitter:
         addresses, symbols, run = self._slotted(kernels, "base")
         work = sizes.normal(sum(phase.work for kernel in kernels for phase in kernel.body.phases))
         threads = f"threads if {sizes.text(work)} >= {LEAST_PARALLEL_WORK} else 1"
-        frame = (
-            f"frame{len(self.launcher.runs)}({threads}, base, scratch, {', '.join([*addresses, *symbols])})"
-        )
+        words = ", ".join([threads, "scratch_base", "scratch", *addresses, *symbols])
+        frame = f"frame{len(self.launcher.runs)}({words})"
         self.line(f"if faults := run_kernels({frame}):")
         self.line("    raise_fault(faults)")
         self.launcher.runs.append(run)
@@ -220,10 +231,19 @@ class _Emitter:
         return f"{name}.as_strided({self._argument(view.shape)}, {self._argument(view.strides)}, {offset})"
 
 
-def _largest(candidates: Sequence[Size], alignment: int) -> str:
-    """Python for the largest of some sizes, rounded up."""
-    fixed = max((each for each in candidates if isinstance(each, int)), default=0)
-    varying = dict.fromkeys(sizes.text(each) for each in candidates if not isinstance(each, int))
-    if not varying:
-        return str(-(-fixed // alignment) * alignment)
-    return f"ceil_div(max({fixed}, {', '.join(varying)}), {alignment}) * {alignment}"
+def _largest(candidates: Sequence[Size], alignment: int) -> int | str:
+    """The largest of some sizes, rounded up."""
+    largest = _greatest(each if isinstance(each, int) else sizes.text(each) for each in candidates)
+    if isinstance(largest, int):
+        return -(-largest // alignment) * alignment
+    return f"ceil_div({largest}, {alignment}) * {alignment}"
+
+
+def _greatest(candidates: Iterable[int | str]) -> int | str:
+    """Among integers and Python formulas, which are not negative."""
+    distinct = dict.fromkeys(candidates)
+    fixed = max((each for each in distinct if isinstance(each, int)), default=0)
+    varying = [each for each in distinct if isinstance(each, str)] + [str(fixed)] * bool(fixed)
+    if all(isinstance(each, int) for each in distinct):
+        return fixed
+    return varying[0] if len(varying) == 1 else f"max({', '.join(varying)})"

@@ -151,10 +151,11 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Block:
-    """Part of a device's arena, used by one buffer after another."""
+    """Part of a device's arena. Blocks that are never in use together may overlap."""
 
     device: torch.device
-    sizes: tuple[Size, ...]  # in bytes; it is as large as the largest
+    size: Size  # in bytes
+    above: frozenset[int]  # it starts where the last of these earlier blocks ends
 
 
 @dataclass(frozen=True)

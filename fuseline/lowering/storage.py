@@ -1,6 +1,13 @@
 """Assigns memory, last of all: a tensor to what PyTorch sees, a block of the arena to the rest."""
 
-from collections.abc import Iterator, Sequence
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from operator import attrgetter
+
+import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
@@ -11,6 +18,8 @@ from fuseline.lowering.inlining import seen_outside_kernels
 
 LARGE_RESULT = 1 << 18  # bytes
 
+_start = attrgetter("start")
+
 
 def plan_storage(graph: Graph, steps: Sequence[Kernel | Call]) -> Storage:
     seen = seen_outside_kernels(graph)
@@ -20,26 +29,53 @@ def plan_storage(graph: Graph, steps: Sequence[Kernel | Call]) -> Storage:
     if graph.signature.takes_over:  # an arena would be at its largest while the gradients are too
         tensors |= {name: each for name, each in _large_results(steps) if name not in placed}
         placed |= tensors.keys()
-    last_use = {name: step for step in steps for name in step.reads}
-
-    block_of: dict[str, int] = {}
-    blocks: list[Block] = []
-    free: list[int] = []  # the latest freed comes first, as it is the likeliest to be in cache
-    for kernel in (step for step in steps if isinstance(step, Kernel)):
+    kernels = [step for step in steps if isinstance(step, Kernel)]
+    last_use = {name: at for at, kernel in enumerate(kernels) for name in kernel.arguments}
+    temporaries: dict[str, _Temporary] = {}
+    for at, kernel in enumerate(kernels):
         for name, parameter in zip(kernel.arguments, kernel.body.parameters, strict=True):
-            if parameter in kernel.body.written and name not in placed and name not in block_of:
-                if all(blocks[each].device != kernel.device for each in free):
-                    free.append(len(blocks))
-                    blocks.append(Block(kernel.device, ()))
+            if parameter in kernel.body.written and name not in placed and name not in temporaries:
                 size = sizes.normal(parameter.span * parameter.dtype.itemsize)
-                usable = (each for each in free if blocks[each].device == kernel.device)
-                chosen = block_of[name] = min(usable, key=lambda each: _misfit(blocks[each], size))
-                free.remove(chosen)
-                blocks[chosen] = Block(kernel.device, tuple(dict.fromkeys((*blocks[chosen].sizes, size))))
-        free[:0] = (
-            block_of[name] for name in kernel.arguments if name in block_of and last_use[name] is kernel
-        )
-    return Storage(tensors, block_of, tuple(blocks))
+                temporaries[name] = _Temporary(name, kernel.device, size, range(at, last_use[name] + 1))
+    return Storage(tensors, *_as_blocks(_stack(temporaries.values())))
+
+
+@dataclass(eq=False)
+class _Temporary:
+    name: str
+    device: torch.device
+    size: Size
+    kernels: range  # that run while it is in use
+    start: int = 0  # this and `end` hold for the guessed sizes
+    end: int = 0
+
+
+def _stack(temporaries: Iterable[_Temporary]) -> list[list[_Temporary]]:
+    """What is in use during each kernel, from the bottom up. The largest go first, each in the lowest gap."""
+    stacks: defaultdict[tuple[torch.device, int], list[_Temporary]] = defaultdict(list)
+    for each in sorted(temporaries, key=lambda each: -sizes.estimate(each.size)):
+        size, meanwhile = max(sizes.estimate(each.size), 1), [stacks[each.device, at] for at in each.kernels]
+        for other in sorted(set().union(*meanwhile), key=_start):
+            if other.start >= each.start + size:
+                break
+            each.start = max(each.start, other.end)
+        each.end = each.start + size
+        for stack in meanwhile:
+            insort(stack, each, key=_start)
+    return list(stacks.values())
+
+
+def _as_blocks(stacks: Sequence[list[_Temporary]]) -> tuple[dict[str, int], tuple[Block, ...]]:
+    """Keeps only the order in each stack, which parts the buffers whatever their sizes turn out to be."""
+    beneath: dict[_Temporary, set[str]] = {each: set() for stack in stacks for each in stack}
+    for lower, upper in chain.from_iterable(map(pairwise, stacks)):
+        beneath[upper].add(lower.name)
+    block_of: dict[str, int] = {}
+    blocks: dict[Block, int] = {}
+    for each in sorted(beneath, key=_start):
+        block = Block(each.device, each.size, frozenset(block_of[name] for name in beneath[each]))
+        block_of[each.name] = blocks.setdefault(block, len(blocks))
+    return block_of, tuple(blocks)
 
 
 def _large_results(steps: Sequence[Kernel | Call]) -> Iterator[tuple[str, Buffer]]:
@@ -48,9 +84,3 @@ def _large_results(steps: Sequence[Kernel | Call]) -> Iterator[tuple[str, Buffer
             is_large = sizes.estimate(parameter.span) * parameter.dtype.itemsize >= LARGE_RESULT
             if is_large and parameter in kernel.body.written:
                 yield name, parameter.renamed(name)
-
-
-def _misfit(block: Block, size: Size) -> tuple[int, int]:
-    """How much the block would have to grow, and how much of it would lie idle."""
-    room = max(map(sizes.estimate, block.sizes), default=0) - sizes.estimate(size)
-    return max(-room, 0), max(room, 0)

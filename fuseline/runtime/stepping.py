@@ -31,7 +31,7 @@ class Step:
             return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)
         storage = self.owners[parameter].untyped_storage()
         offset = (address - storage.data_ptr()) // dtype.itemsize
-        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, (elements,))
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, (elements,), (1,))
 
 
 Around = Callable[[Step], None]  # must launch the step
