@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,6 +47,7 @@ class Role:
     frozen: tuple[int, ...] = ()  # the positions of the inputs that are the same in every call
     is_training: bool = False
     takes_over: bool = False  # see `Signature`
+    watch: Callable[[Graph, Schedule], Schedule] | None = None  # adds the checks of verify=True
 
 
 def compile_graph(
@@ -63,7 +64,9 @@ def compile_graph(
     stages = replace(stages, signature=signature)
     stages, hoisted = hoist(optimize(stages, disabled_fusions, target))
     preparations = _preparations(hoisted, target)
-    program = replace(to_program(to_kernels(stages, disabled_fusions), target), preparations=preparations)
+    kernels = to_kernels(stages, disabled_fusions)
+    kernels = role.watch(stages, kernels) if role.watch else kernels
+    program = replace(to_program(kernels, target), preparations=preparations)
     timing_log.info(
         "lowered %d ops to %d kernels in %.2f s",
         len(graph.nodes),
