@@ -1,0 +1,199 @@
+"""The steps from a floating-point model to one in int8."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fuseline.errors import Error
+from fuseline.quantization import ranks
+from fuseline.quantization.arguments import (
+    checked_bits,
+    checked_rate,
+    checked_scheme,
+    require_module,
+    skipped_modules,
+)
+from fuseline.quantization.attention import leave_fast_paths
+from fuseline.quantization.layers import is_weight, quantizers_for
+from fuseline.quantization.modules import Converted, FakeQuantize, Prepared, Scaled, read_format
+from fuseline.quantization.quantizer import ABS_MAX, CHANNEL_WISE, MOVING_AVERAGE, TOKEN_WISE, Quantizer
+from fuseline.quantization.rewriting import Rounded, convert_module, prepare_layer, restore_float
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def prepare(
+    model: Model,
+    *,
+    weights: str = CHANNEL_WISE,
+    activations: str = MOVING_AVERAGE,
+    weight_bits: int = 8,
+    activation_bits: int = 8,
+    moving_rate: float = 0.9,
+    skip: str | Iterable[str] = (),
+    across_ranks: bool = True,
+) -> Model:
+    """A copy of the model whose linear layers and convolutions round their inputs and weights.
+
+    `skip` names modules to leave alone, with all that is inside them. With `across_ranks`, the processes
+    of a distributed job agree on each input's scale, so they must all train or calibrate together.
+    """
+    _require_float("prepare", model)
+    rate = checked_rate(moving_rate)
+    weights = checked_scheme("weights", weights, (CHANNEL_WISE, ABS_MAX, MOVING_AVERAGE))
+    activations = checked_scheme("activations", activations, (MOVING_AVERAGE, TOKEN_WISE, ABS_MAX))
+    of_weight = Quantizer("", weights, checked_bits("weight_bits", weight_bits), rate)
+    of_input = Quantizer(
+        "", activations, checked_bits("activation_bits", activation_bits), rate, across_ranks
+    )
+    model = _copied(model)
+    skipped = skipped_modules(model, skip)
+    for name, layer in list(model.named_modules()):
+        if layer not in skipped and any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
+            raise Error(f"{_named([name])} has no weights yet: call the model once before `prepare`.")
+        if layer not in skipped and (quantizers := quantizers_for(layer, of_input, of_weight)):
+            prepare_layer(layer, quantizers)
+    leave_fast_paths(model)
+    return model
+
+
+def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
+    """Lets the scales learn from each batch, as from a training call, while all else runs as in evaluation.
+
+    A batch is a tuple or list of arguments, a mapping of keyword arguments, or the only argument.
+    """
+    prepared = _prepared_modules("calibrate", model).values()
+    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
+        raise Error(f"`calibrate` takes a list of batches, not a {type(batches).__name__}: try `[batch]`.")
+    modes, count = {each: each.training for each in model.modules()}, 0
+    try:
+        model.eval()
+        for each in prepared:
+            each.is_calibrating = True
+        with torch.no_grad():
+            for batch in batches:
+                count += 1
+                if isinstance(batch, Mapping):
+                    model(**batch)
+                else:
+                    model(*batch if isinstance(batch, tuple | list) else [batch])
+    finally:
+        for each in prepared:
+            each.is_calibrating = False
+        for module, mode in modes.items():
+            module.training = mode
+    if not count:
+        raise Error("`calibrate` got no batches.")
+
+
+def convert(model: Model) -> Model:
+    """A copy of a prepared model for inference, with int8 weights and with its scales fixed."""
+    prepared = _prepared_modules("convert", model)
+    prepared = {name: each for name, each in prepared.items() if not getattr(each, "record_only", False)}
+    for name, module in prepared.items():
+        if (bits := max(each.bits for each in module.quantizers.values())) > 8:
+            raise Error(f"{_named([name])} has {bits} bits, but `convert` makes int8, which holds 8 at most.")
+    learning = {name: states for name, each in prepared.items() if (states := _states(each))}
+    unseen = [name for name, states in learning.items() if not all(states)]
+    if unseen and len(unseen) == len(learning):
+        raise Error(
+            f"The model is not calibrated: {_named(unseen)} saw no input. Call `calibrate` or train it "
+            f'before `convert`, or prepare it with activations="{TOKEN_WISE}", which needs neither.'
+        )
+    if unseen:
+        warnings.warn(
+            f"Never called in calibration, so left in floating point: {_named(unseen)}.", stacklevel=2
+        )
+
+    converted = _copied(model).eval()
+    rounded: Rounded = {}
+    for name in prepared:
+        module = converted.get_submodule(name)
+        if name not in unseen:
+            convert_module(module, rounded)
+            _require_finite_scales(name, module)
+        elif not isinstance(module, FakeQuantize):
+            restore_float(module)
+    return converted.requires_grad_(False)
+
+
+def load(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
+    """The converted model that `state_dict` was saved from. `model` gives its architecture, in floating
+    point; it is not changed."""
+    _require_float("load", model)
+    if not isinstance(state_dict, Mapping) or not any(key.endswith("format") for key in state_dict):
+        raise Error("`load` takes the `state_dict()` of a model from `convert`.")
+    converted = _copied(model).eval()
+    leave_fast_paths(converted)
+    rounded: Rounded = {}
+    unset = Quantizer("", ABS_MAX, 8)
+    for name, module in list(converted.named_modules()):
+        prefix = f"{name}." if name else ""
+        quantizers = getattr(module, "quantizers", None) if isinstance(module, FakeQuantize) else None
+        quantizers = quantizers or quantizers_for(module, unset, unset)
+        keys = {tensor: f"{prefix}{each.prefix}format" for tensor, each in quantizers.items()}
+        if any(key in state_dict for key in keys.values()):
+            if not isinstance(module, FakeQuantize):
+                saved = {tensor: read_format(state_dict, key) for tensor, key in keys.items()}
+                for tensor, (scheme, bits) in saved.items():
+                    quantizers[tensor] = replace(quantizers[tensor], scheme=scheme, bits=bits)
+                prepare_layer(module, quantizers)
+            convert_module(module, rounded)
+    try:
+        converted.load_state_dict(state_dict, assign=any(each.is_meta for each in model.parameters()))
+    except RuntimeError as mismatch:
+        raise Error(f"The state_dict is not of this model. {mismatch}") from None
+    return converted.requires_grad_(False)
+
+
+def _require_float(function: str, model: nn.Module) -> None:
+    require_module(function, model)
+    for name, each in model.named_modules():
+        if isinstance(each, Converted) or (isinstance(each, Scaled) and not isinstance(each, FakeQuantize)):
+            raise Error(f"`{function}` takes the original model, but {_named([name])} is quantized already.")
+
+
+def _prepared_modules(function: str, model: nn.Module) -> dict[str, Prepared]:
+    require_module(function, model)
+    found = {
+        name: each
+        for name, each in _unwrapped(model).named_modules()
+        if isinstance(each, Prepared) and not isinstance(each, Converted)
+    }
+    if not found:
+        raise Error(f"`{function}` takes the result of `prepare`, but this model has no fake quantization.")
+    return found
+
+
+def _states(module: Prepared) -> list[float]:
+    """Of its moving averages: zero for one that has seen nothing."""
+    states = (each.buffer(module, "state") for each in module.quantizers.values())
+    return [float(ranks.whole(each)) for each in states if each is not None]
+
+
+def _require_finite_scales(name: str, module: Any) -> None:
+    for tensor, each in module.quantizers.items():
+        if (scale := each.buffer(module, "scale")) is not None and not ranks.whole(scale).isfinite().all():
+            source = "is" if is_weight(tensor) else "was, in calibration or training,"
+            raise Error(f"The {tensor} of {_named([name])} {source} infinite or NaN, so it has no scale.")
+
+
+def _unwrapped(model: Any) -> Any:
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def _copied(model: Model) -> Model:
+    """`deepcopy` alone refuses a weight that a hook has computed, as pruning's does."""
+    attributes = (value for each in model.modules() for value in vars(each).values())
+    computed = (each for each in attributes if isinstance(each, Tensor) and not each.is_leaf)
+    return copy.deepcopy(_unwrapped(model), {id(each): each.detach().clone() for each in computed})
+
+
+def _named(names: list[str]) -> str:
+    shown = ", ".join(repr(name) if name else "the model" for name in names[:3])
+    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"

@@ -1,0 +1,61 @@
+"""Checks what users pass, and forgives how they spell it."""
+
+import difflib
+import numbers
+import re
+from collections.abc import Collection, Iterable
+
+from torch import nn
+
+from fuseline.errors import Error
+
+
+def checked_scheme(argument: str, given: object, allowed: Collection[str]) -> str:
+    if isinstance(given, str):
+        for scheme in allowed:
+            if re.sub(r"[\s_-]", "", given.lower()) == scheme.replace("_", ""):
+                return scheme
+    raise Error(f"{given!r} is not a scheme that `{argument}` takes. Choose from: {', '.join(allowed)}.")
+
+
+def checked_bits(argument: str, given: object) -> int:
+    if not isinstance(given, numbers.Integral) or not 2 <= int(given) <= 16:
+        raise Error(f"`{argument}` must be a whole number from 2 to 16, not {given!r}.")
+    return int(given)
+
+
+def checked_rate(given: object) -> float:
+    if not isinstance(given, numbers.Real) or not 0 <= float(given) <= 1:
+        raise Error(f"`moving_rate` must be a number from 0 to 1, not {given!r}.")
+    return float(given)
+
+
+def require_module(function: str, given: object) -> None:
+    if not isinstance(given, nn.Module):
+        raise Error(f"`{function}` takes a torch.nn.Module, not a {type(given).__name__}.")
+
+
+def skipped_modules(model: nn.Module, skip: str | Iterable[str] | None) -> set[nn.Module]:
+    """The modules with these names, and all inside them."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names: list[str] = []
+    for item in skip if isinstance(skip, Iterable) and not isinstance(skip, str) else filter(None, [skip]):
+        if not isinstance(item, str):
+            raise Error(f"`skip` takes the names of modules, not a {type(item).__name__}.")
+        names += [item] if item in modules else filter(None, map(str.strip, re.split("[,;]", item)))
+    return {inner for name in names for inner in modules[_resolved(name, modules)].modules()}
+
+
+def _resolved(name: str, known: Collection[str]) -> str:
+    if name in known:
+        return name
+    alike = [each for each in known if _words(each) == _words(name)]
+    if len(alike) == 1:
+        return alike[0]
+    nearest = alike or difflib.get_close_matches(name, known)
+    hint = f"Did you mean {' or '.join(map(repr, nearest))}?" if nearest else "See `named_modules()`."
+    raise Error(f"`skip` names {name!r}, but the model has no such module. {hint}")
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\s./\[\]]+", name.lower())

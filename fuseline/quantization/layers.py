@@ -1,0 +1,145 @@
+"""The layers that are quantized, and their classes before and after conversion.
+
+A layer keeps its class, as the base of a new one. So its own `forward` still runs, whatever that does.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any, ClassVar, SupportsIndex
+
+from torch import Tensor, nn
+
+from fuseline.quantization.attention import ProjectedAttention
+from fuseline.quantization.modules import Converted, Prepared, Scaled
+from fuseline.quantization.quantizer import Quantizer
+
+_DIRECT = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def quantizers_for(layer: Any, of_input: Quantizer, of_weight: Quantizer) -> dict[str, Quantizer]:
+    """By the name of the tensor, and fitted to the layer. Empty if it is not one that is quantized."""
+    inputs, weights = ["input"], ["weight"]
+    if isinstance(layer, _TRANSPOSED):
+        of_weight = replace(of_weight, axis=1, groups=layer.groups)
+    elif any(map(_is_transposed_linear, type(layer).__mro__)):
+        of_weight = replace(of_weight, axis=1)
+    elif isinstance(layer, nn.MultiheadAttention):
+        inputs = ["query", "key", "value"]
+        weights = [f"{each}_proj_weight" for each in (["in"] if layer.in_proj_weight is not None else "qkv")]
+    elif not isinstance(layer, _DIRECT):
+        return {}
+    if isinstance(layer, nn.modules.conv._ConvNd):  # a whole sample is its token
+        of_input = replace(of_input, token_dims=1 + len(layer.kernel_size))
+    settings = dict.fromkeys(inputs, of_input) | dict.fromkeys(weights, of_weight)
+    return {name: replace(each, prefix=f"{name}_") for name, each in settings.items()}
+
+
+def is_weight(name: str) -> bool:
+    return name.endswith("weight")
+
+
+def _is_transposed_linear(cls: type) -> bool:
+    """Hugging Face's, which GPT-2 uses."""
+    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+
+
+class _Derived(Scaled):
+    """The first base of each new class."""
+
+    float_class: ClassVar[Any]
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        """Keeps the new class from the layer's own hook, which might register it."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        plain = object.__new__(self.float_class)
+        plain.__dict__.update(self.__dict__)
+        create, arguments, *state = plain.__reduce_ex__(protocol)
+        return (restore_layer, (self.kind, create, arguments), *state)
+
+
+class _Prepared(_Derived, Prepared):
+    kind = "Prepared"
+
+    def rounded_weight(self, name: str) -> Tensor:
+        return self.quantized(name, getattr(self, name))
+
+
+class _Int8(_Derived, Converted):
+    kind = "Int8"
+    float_like: Tensor  # empty: it follows the model's type
+
+    def rounded_weight(self, name: str) -> Tensor | None:
+        if (quantizer := self.quantizers.get(name)) is None:
+            return None
+        integers, scale = quantizer.buffer(self, "int8"), quantizer.buffer(self, "scale")
+        step = quantizer.spread(scale / quantizer.levels, integers)
+        return (integers.to(step.dtype) * step).to(self.float_like.dtype)
+
+
+class _PreparedLayer(_Prepared):
+    stand_in_class: ClassVar[Any]
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """A stand-in runs it, so that `weight` stays the parameter for everyone else, other threads too."""
+        stand_in = object.__new__(self.stand_in_class)
+        stand_in.__dict__.update(self.__dict__)
+        stand_in.__dict__["weight"], stand_in.__dict__["stands_for"] = self.rounded_weight("weight"), self
+        return stand_in.forward(self.quantized("input", input), *args, **kwargs)
+
+
+class _StandIn:
+    stands_for: nn.Module
+    weight = None  # hides a parametrization's property
+
+    def __init_subclass__(cls) -> None:
+        """As for `_Derived`."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.stands_for, name, value)
+        super().__setattr__(name, value)
+
+
+def _in_floating_point(name: str) -> Any:
+    """For the layer's `forward`, and for models that read a weight or cast their inputs to its type."""
+    return property(lambda layer: layer.rounded_weight(name))
+
+
+class _Int8Layer(_Int8):
+    weight = _in_floating_point("weight")
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(self.quantized("input", input), *args, **kwargs)
+
+
+class _Int8Attention(_Int8):
+    in_proj_weight = _in_floating_point("in_proj_weight")
+    q_proj_weight = _in_floating_point("q_proj_weight")
+    k_proj_weight = _in_floating_point("k_proj_weight")
+    v_proj_weight = _in_floating_point("v_proj_weight")
+
+
+@functools.cache
+def derived_class(kind: str, float_class: type) -> Any:
+    """`kind` is "Prepared" or "Int8"."""
+    members: dict[str, Any] = {"float_class": float_class, "__module__": __name__}
+    if issubclass(float_class, nn.MultiheadAttention):
+        own = () if float_class is nn.MultiheadAttention else (float_class,)
+        bases = (_Prepared if kind == "Prepared" else _Int8Attention, *own, ProjectedAttention)
+    elif issubclass(float_class, Prepared):
+        bases = (_Int8, float_class)
+    elif kind == "Prepared":
+        bases = (_PreparedLayer, float_class)
+        members["stand_in_class"] = type(float_class.__name__, (_StandIn, float_class), {})
+    else:
+        bases = (_Int8Layer, float_class)
+    return type(kind + float_class.__name__, bases, members)
+
+
+def restore_layer(kind: str, create: Any, arguments: Any) -> nn.Module:
+    """Pickled layers name this function: it must keep its import path."""
+    layer = create(*arguments)
+    layer.__class__ = derived_class(kind, type(layer))
+    return layer

@@ -1,0 +1,117 @@
+"""What every module with scales shares, and the one that quantizes a value on its own."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fuseline.errors import Error
+from fuseline.quantization import ranks
+from fuseline.quantization.arguments import checked_bits, checked_rate, checked_scheme
+from fuseline.quantization.quantizer import ABS_MAX, MOVING_AVERAGE, SCHEMES, Quantizer
+
+FORMAT_VERSION = 1
+
+
+class Scaled(nn.Module):
+    """A module that quantizes some tensors. Their scales are its own buffers rather than those of
+    submodules, which tensor parallelism would take for more linear layers."""
+
+    quantizers: dict[str, Quantizer]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Scales stay in float32 when the model goes to half precision."""
+        names = ("scale", "accum", "state")
+        kept = [each.buffer(self, name) for each in self.quantizers.values() for name in names]
+
+        def converted(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            is_narrowed = result.itemsize < 4 and any(tensor is each for each in kept)
+            return tensor.to(result.device) if is_narrowed else result
+
+        return super()._apply(converted, recurse)
+
+    def extra_repr(self) -> str:
+        settings = (f"{name}={each.scheme}/{each.bits}" for name, each in self.quantizers.items())
+        return ", ".join(filter(None, [super().extra_repr(), *settings]))
+
+
+class Prepared(Scaled):
+    """It rounds in floating point, and learns its scales."""
+
+    is_calibrating = False
+
+    def add_scale(self, quantizer: Quantizer, initial: Tensor) -> None:
+        for name in ("scale", "accum", "state") if quantizer.scheme == MOVING_AVERAGE else ("scale",):
+            self.register_buffer(quantizer.prefix + name, initial.clone())
+
+    def quantized(self, name: str, x: Tensor) -> Tensor:
+        return self.quantizers[name].fake(self, x, self.training or self.is_calibrating)
+
+
+class Converted(Scaled):
+    """It rounds to int8, and its scales no longer learn."""
+
+    def quantized(self, name: str, x: Tensor) -> Tensor:
+        return self.quantizers[name].through_int8(self, x)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        for each in self.quantizers.values():
+            key = f"{prefix}{each.prefix}format"
+            if key in state_dict and (saved := read_format(state_dict, key)) != (each.scheme, each.bits):
+                raise Error(
+                    f"{key!r} was saved as {saved[0]} with {saved[1]} bits, but this model has "
+                    f"{each.scheme} with {each.bits}. `quantization.load` takes the saved settings."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def format_of(quantizer: Quantizer, device: torch.device | None) -> Tensor:
+    return torch.tensor([FORMAT_VERSION, SCHEMES.index(quantizer.scheme), quantizer.bits], device=device)
+
+
+def read_format(state_dict: Mapping[str, Tensor], key: str) -> tuple[str, int]:
+    """The scheme and the bits."""
+    if key not in state_dict:
+        raise Error(f"The state_dict lacks {key!r}.")
+    match ranks.whole(state_dict[key]).tolist():
+        case [version, *_] if version > FORMAT_VERSION:
+            raise Error(f"{key!r} was saved in format {version}, by a newer Fuseline: upgrade to load it.")
+        case [1, scheme, bits] if scheme in range(len(SCHEMES)) and bits in range(2, 9):
+            return SCHEMES[int(scheme)], int(bits)
+    raise Error(f"{key!r} is damaged: it should hold a version, a scheme and a number of bits.")
+
+
+class FakeQuantize(Prepared):
+    """Rounds any value as `prepare` rounds a layer's input. Gradients pass straight through.
+
+    With `record_only` it returns the value unchanged, and only keeps its `scale`.
+    `axis` is that of the channels, for "channel_wise_abs_max".
+    """
+
+    def __init__(
+        self,
+        scheme: str = MOVING_AVERAGE,
+        bits: int = 8,
+        *,
+        moving_rate: float = 0.9,
+        axis: int = 0,
+        record_only: bool = False,
+        across_ranks: bool = True,
+    ) -> None:
+        super().__init__()
+        with_one_scale = (ABS_MAX, MOVING_AVERAGE)
+        argument, allowed = ("record_only", with_one_scale) if record_only else ("scheme", SCHEMES)
+        scheme, bits = checked_scheme(argument, scheme, allowed), checked_bits("bits", bits)
+        quantizer = Quantizer("", scheme, bits, checked_rate(moving_rate), across_ranks, axis)
+        self.quantizers, self.record_only = {"value": quantizer}, record_only
+        if scheme in with_one_scale:
+            self.add_scale(quantizer, torch.zeros((), dtype=torch.float32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.record_only:
+            return self.quantized("value", x)
+        if (self.training or self.is_calibrating) and x.numel():
+            self.quantizers["value"].learned_scale(self, x)
+        return x

@@ -1,0 +1,130 @@
+"""The arithmetic of quantization: how one tensor gets its scale, and is rounded to it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fuseline.quantization import ranks
+
+# Saved models hold a scheme's position here.
+SCHEMES = ABS_MAX, CHANNEL_WISE, TOKEN_WISE, MOVING_AVERAGE = (
+    "abs_max",
+    "channel_wise_abs_max",
+    "token_wise_abs_max",
+    "moving_average_abs_max",
+)
+SMALLEST_SCALE = 1e-35  # 127 divided by it is still finite
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """The settings for one tensor. Its state is in the buffers of a module whose names start with `prefix`."""
+
+    prefix: str
+    scheme: str
+    bits: int
+    moving_rate: float = 0.9
+    across_ranks: bool = False
+    axis: int = 0  # of the channels
+    groups: int = 1  # if the first axis is cut into groups, which each have channels of their own
+    token_dims: int = 1  # how many of the last axes make up one token
+
+    @property
+    def levels(self) -> int:
+        """On each side of zero."""
+        return (1 << self.bits - 1) - 1
+
+    def buffer(self, owner: nn.Module, name: str) -> Any:
+        return getattr(owner, self.prefix + name, None)
+
+    def peak(self, x: Tensor) -> Tensor:
+        """The largest magnitude: one number, a vector of channels, or one for each token."""
+        magnitudes = widened(x.detach()).abs()
+        if self.scheme == TOKEN_WISE:
+            return ranks.reduced(magnitudes.amax(list(range(-self.token_dims, 0)), keepdim=True))
+        if self.scheme != CHANNEL_WISE:
+            return ranks.whole(magnitudes.amax())
+        if self.groups > 1:
+            magnitudes = magnitudes.unflatten(0, (self.groups, -1))
+            return magnitudes.amax([1, *range(3, magnitudes.dim())]).flatten()
+        others = [dim for dim in range(x.dim()) if dim not in (self.axis, self.axis + x.dim())]
+        return ranks.reduced(magnitudes.amax(others)) if others else magnitudes
+
+    def spread(self, scale: Tensor, x: Tensor) -> Tensor:
+        """The scale in a shape that broadcasts over `x`."""
+        if self.scheme != CHANNEL_WISE:
+            return scale
+        shape = [1] * x.dim()
+        shape[self.axis] = x.shape[self.axis]
+        if self.groups == 1:
+            return scale.view(shape)
+        scale = scale.view(self.groups, *shape)
+        return scale.expand(-1, x.shape[0] // self.groups, *shape[1:]).flatten(0, 1)
+
+    def fixed_scale(self, owner: nn.Module, x: Tensor) -> Tensor:
+        """The scale outside training."""
+        return ranks.whole(self.buffer(owner, "scale")) if self.scheme == MOVING_AVERAGE else self.peak(x)
+
+    def learned_scale(self, owner: nn.Module, x: Tensor) -> Tensor:
+        """The scale in a training call, which the owner's buffers record."""
+        scale, recorded = self.peak(x), self.buffer(owner, "scale")
+        if self.across_ranks and scale.dim() == 0 and dist.is_available() and dist.is_initialized():
+            dist.all_reduce(scale, dist.ReduceOp.MAX)
+        if self.scheme == MOVING_AVERAGE:
+            state, accum = self.buffer(owner, "state"), self.buffer(owner, "accum")
+            new_state = self.moving_rate * ranks.whole(state) + 1
+            new_accum = self.moving_rate * ranks.whole(accum) + scale
+            ranks.store(state, new_state)
+            ranks.store(accum, new_accum)
+            scale = new_accum / new_state
+        if recorded is not None:
+            ranks.store(recorded, scale)
+        return scale
+
+    def fake(self, owner: nn.Module, x: Tensor, learns: bool) -> Tensor:
+        """Rounds in floating point. A moving average that has seen nothing yet leaves `x` as it is."""
+        if x.numel() == 0:
+            return x
+        scale = self.spread(self.learned_scale(owner, x) if learns else self.fixed_scale(owner, x), x)
+        wide = widened(x.detach())
+        rounded = (self.steps(wide, scale) * scale / self.levels).to(x.dtype)
+        if self.scheme == MOVING_AVERAGE and not learns:
+            rounded = torch.where(ranks.whole(self.buffer(owner, "state")) > 0, rounded, x.detach())
+        return _StraightThrough.apply(x, rounded) if x.requires_grad else rounded
+
+    def steps(self, x: Tensor, scale: Tensor) -> Tensor:
+        clipped = torch.minimum(torch.maximum(x, -scale), scale)
+        return torch.round(self.levels * clipped / torch.where(scale > 0, scale, 1))
+
+    def through_int8(self, owner: nn.Module, x: Tensor) -> Tensor:
+        """Rounds by way of integers, which the compiler then computes with. Multiplying is quicker than
+        the division in `steps`, and differs only at a near tie."""
+        if x.numel() == 0:
+            return x
+        scale = self.spread(self.fixed_scale(owner, x), x)
+        scaled = widened(x.detach()) * (self.levels / scale.clamp_min(SMALLEST_SCALE))
+        integers = scaled.clamp(-self.levels, self.levels).round().to(torch.int8)
+        return (integers.to(scaled.dtype) * (scale / self.levels)).to(x.dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+class _StraightThrough(torch.autograd.Function):
+    """`rounded`, with the gradient going to `x`. Unlike `x + (rounded - x).detach()` it is exact."""
+
+    @staticmethod
+    def forward(x: Tensor, rounded: Tensor) -> Tensor:
+        return rounded.clone()  # an input that is returned may not be changed in place afterwards
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing is saved."""
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient, None

@@ -1,0 +1,95 @@
+"""Changes one module in place: from floating point to prepared, and from there to int8."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from fuseline.quantization import ranks
+from fuseline.quantization.layers import derived_class, is_weight
+from fuseline.quantization.modules import format_of
+from fuseline.quantization.quantizer import MOVING_AVERAGE, TOKEN_WISE, Quantizer, widened
+
+Rounded = dict[tuple[int, Quantizer], tuple[Tensor, Tensor]]  # by a weight's id: it, and its integers
+
+
+def prepare_layer(layer: Any, quantizers: dict[str, Quantizer]) -> None:
+    modes = {each: each.training for each in layer.modules()}
+    layer.eval()  # in training, reading a spectrally normalized weight changes it
+    weights = {name: getattr(layer, name).detach() for name in quantizers if is_weight(name)}
+    for each, mode in modes.items():
+        each.training = mode
+    first = next(iter(weights.values()))
+    zero = torch.zeros((), dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)
+    layer.__class__ = derived_class("Prepared", type(layer))
+    layer.quantizers = quantizers
+    for name, each in quantizers.items():
+        if name in weights and each.scheme != MOVING_AVERAGE:
+            layer.add_scale(each, ranks.whole(each.peak(weights[name])))
+        elif each.scheme != TOKEN_WISE:
+            layer.add_scale(each, zero)
+
+
+def restore_float(layer: Any) -> None:
+    """Undoes `prepare_layer`."""
+    _take_scales(layer)
+    layer.__class__ = layer.float_class
+    del layer.quantizers
+
+
+def convert_module(module: Any, rounded: Rounded) -> None:
+    """Of a prepared layer or a `FakeQuantize`, in evaluation mode. Shared weights stay shared."""
+    quantizers: dict[str, Quantizer] = module.quantizers
+    scales = _take_scales(module)
+    module.__class__ = getattr(module, "float_class", type(module))
+    _settle_weights(module)
+    device = next((each.device for each in (*module.parameters(), *scales.values())), None)
+    for name, each in quantizers.items():
+        module.register_buffer(each.prefix + "format", format_of(each, device))
+        scale = scales[each.prefix + "scale"] if each.scheme == MOVING_AVERAGE else None
+        if is_weight(name):
+            weight = getattr(module, name)
+            delattr(module, name)
+            if scale is None:
+                scale = each.peak(weight)
+                _, integers = rounded.setdefault((id(weight), each), (weight, _integers(each, weight, scale)))
+            else:
+                integers = _integers(each, weight, ranks.whole(scale))
+            module.register_buffer(each.prefix + "int8", integers)
+            float_like = torch.empty(0, dtype=weight.dtype, device=device)
+            module.register_buffer("float_like", float_like, persistent=False)
+        if scale is not None:
+            module.register_buffer(each.prefix + "scale", scale)
+    module.__class__ = derived_class("Int8", type(module))
+
+
+def _integers(quantizer: Quantizer, weight: Tensor, scale: Tensor) -> Tensor:
+    return quantizer.steps(widened(weight.detach()), quantizer.spread(scale, weight)).to(torch.int8)
+
+
+def _take_scales(module: Any) -> dict[str, Tensor]:
+    names = [
+        each.prefix + name for each in module.quantizers.values() for name in ("scale", "accum", "state")
+    ]
+    return {name: module._buffers.pop(name) for name in names if name in module._buffers}
+
+
+def _settle_weights(layer: Any) -> None:
+    """Makes plain parameters of those that a hook or a parametrization computes."""
+    for hook in list(layer._forward_pre_hooks.values()):
+        if isinstance(hook, WeightNorm):
+            nn.utils.remove_weight_norm(layer, hook.name)
+        elif isinstance(hook, SpectralNorm):
+            nn.utils.remove_spectral_norm(layer, hook.name)
+        elif isinstance(hook, prune.BasePruningMethod):
+            prune.remove(layer, hook._tensor_name)
+    if parametrize.is_parametrized(layer):
+        # `remove_parametrizations` would change the class, which the original model shares.
+        values = {name: getattr(layer, name) for name in layer.parametrizations}
+        layer.__class__ = parametrize.type_before_parametrizations(layer)
+        del layer.parametrizations
+        for name, value in values.items():
+            layer.register_parameter(name, nn.Parameter(value.detach()))
