@@ -328,7 +328,7 @@ def where(condition: Value, then: Value | Number, otherwise: Value | Number) -> 
 def op(name: str, *operands: Value | Number) -> Value:
     """A scalar op. Python numbers take the type of the other operands."""
     args = _typed(*operands)
-    return _fold(name, args) or Op(torch.bool if SCALAR_OPS[name].compares else args[0].dtype, name, args)
+    return _fold(name, args) or Op(SCALAR_OPS[name].result_type(args[0].dtype), name, args)
 
 
 def _typed(*operands: Value | Number) -> tuple[Value, ...]:

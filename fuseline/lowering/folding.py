@@ -50,8 +50,10 @@ def _folded(
         Contract(product.dtype, product.over, left, right) if isinstance(product, Contract) else left * right
     )
     scaled = Rewriter(done={product: scaled}).value(total.value)
+    buffer = total.buffer.renamed(f"{total.name}_scaled")  # it no longer holds its op's result
+    element = Load(element.dtype, buffer, element.position, element.guard)
     rest = Rewriter(done={top: element if shift is None else element + shift}).value(reader.value)
-    return replace(total, value=scaled), replace(reader, value=rest)
+    return replace(total, buffer=buffer, value=scaled), replace(reader, value=rest)
 
 
 def _product(total: Value) -> Value | None:
