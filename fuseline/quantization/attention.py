@@ -1,4 +1,4 @@
-"""`nn.MultiheadAttention` with its projections in the open. PyTorch's own computes all four inside one call."""
+"""`nn.MultiheadAttention` with its projections in the open. PyTorch computes all four inside one call."""
 
 from collections.abc import Callable
 

@@ -21,7 +21,7 @@ SMALLEST_SCALE = 1e-35  # 127 divided by it is still finite
 
 @dataclass(frozen=True)
 class Quantizer:
-    """The settings for one tensor. Its state is in the buffers of a module whose names start with `prefix`."""
+    """The settings for one tensor. Its state is in those buffers of a module that start with `prefix`."""
 
     prefix: str
     scheme: str
