@@ -23,6 +23,7 @@ _REDUCE: dict[str, Any] = {"add": torch.sum, "mul": torch.prod, "maximum": torch
 _SCAN: dict[str, Any] = {
     "add": torch.cumsum,
     "mul": torch.cumprod,
+    "logaddexp": torch.logcumsumexp,
     "maximum": lambda x, dim: x.cummax(dim).values,
     "minimum": lambda x, dim: x.cummin(dim).values,
 }
