@@ -6,7 +6,7 @@ AOTAutograd gets no decompositions: `decompose` applies them afterwards, where t
 import logging
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler import logs, origins, pipeline, upsampling
+from fuseline.compiler import logs, origins, pipeline, quantized_shapes, upsampling
 from fuseline.compiler.attention import whole_attention
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.decompose import decompose
@@ -34,6 +34,7 @@ from fuseline.compiler.partition import partition
 from fuseline.compiler.passes import run_passes
 from fuseline.compiler.pipeline import Role
 from fuseline.compiler.randomness import seed_random_ops
+from fuseline.compiler.verification.checks import Verifier
 from fuseline.errors import Error, SecondDerivativeError
 from fuseline.runtime.program import Program
 
@@ -95,6 +96,7 @@ def lower(
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
         upsampling.kept_whole(),
+        quantized_shapes.corrected(),
         whole_attention(options),
         logs.timed("AOTAutograd, lowering and loading"),
     ):
@@ -148,6 +150,8 @@ def _compile_aten(
 def _to_program(module: GraphModule, options: Options, role: Role) -> Program:
     origins.assign_origins(module.graph, options)
     seed_random_ops(module.graph.nodes)
+    if options.verify:
+        role = replace(role, watch=Verifier(module, options.target).watch)
     with logs.timed("decomposition"):
         decompose(module)
     if logs.logger("graph").isEnabledFor(logging.INFO):

@@ -10,7 +10,7 @@ import torch
 from torch._dynamo import config, convert_frame, pgo, symbolic_convert
 from torch._functorch._aot_autograd import graph_compile
 
-from fuseline.compiler import collector
+from fuseline.compiler import collector, quantized_shapes
 
 _CONFIG = {
     # Dynamo counts the versions of a code object across all models; `capture` counts for each.
@@ -47,6 +47,7 @@ def applied(
         patch.object(convert_frame, "SpeculationLog", _breaking_at_requires_grad),
         _floats_at_run_time() if floats_vary else nullcontext(),
         _attention_fast_path_off(),
+        quantized_shapes.corrected(),
         collector.paused(),
     ):
         yield

@@ -59,8 +59,8 @@ def key_of(captured: GraphModule, options: Options, weights: tuple[int, ...]) ->
     inputs = [node.meta.get("example_value") for node in captured.graph.find_nodes(op="placeholder")]
     sizes = tuple(value for value in inputs if isinstance(value, torch.SymInt))
     try:
-        if options.passes:
-            raise _OpaqueError("passes")
+        if options.passes or options.verify:
+            raise _OpaqueError("passes" if options.passes else "checks")
         numbers = {node: at for at, node in enumerate(captured.graph.nodes)}
         parts = [*_describe_inputs(inputs, sizes), *(_describe_node(node, numbers) for node in numbers)]
     except _OpaqueError as error:

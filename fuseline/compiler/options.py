@@ -32,6 +32,7 @@ class Options:
     deny_ops: frozenset[str] = frozenset()
     disable_fusions: frozenset[str] = frozenset()
     passes: tuple[GraphPass, ...] = ()
+    verify: bool = False
 
     @staticmethod
     def parse(**arguments: Any) -> "Options":
@@ -48,13 +49,17 @@ class Options:
         for name in ("allow_ops", "deny_ops", "disable_fusions"):
             variable = f"FUSELINE_{name.upper()}"
             merged[name] = getattr(self, name) | _PARSERS[name](variable, os.environ.get(variable, ""))
-        return replace(self, **merged)
+        return replace(self, **merged, verify=_is_set("FUSELINE_VERIFY") or self.verify)
 
 
 def is_disabled() -> bool:
-    value = os.environ.get("FUSELINE_DISABLE", "").strip().lower()
+    return _is_set("FUSELINE_DISABLE")
+
+
+def _is_set(variable: str) -> bool:
+    value = os.environ.get(variable, "").strip().lower()
     if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
-        raise Error(f"FUSELINE_DISABLE must be 1 or 0, not {value!r}.")
+        raise Error(f"{variable} must be 1 or 0, not {value!r}.")
     return value in ("1", "true", "yes", "on")
 
 
@@ -91,9 +96,9 @@ def _optional_flag(source: str, value: Any) -> bool | None:
 
 
 def _target(source: str, value: Any) -> str | None:
-    if value is not None and value not in TARGETS:
+    if (name := value.strip().lower() if isinstance(value, str) else value) not in (None, *TARGETS):
         raise Error(f'{source} must be "cpp", "triton" or None, not {value!r}.')
-    return value
+    return name
 
 
 def _ops(source: str, value: Any) -> frozenset[str]:
@@ -122,4 +127,5 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "deny_ops": _ops,
     "disable_fusions": _fusions,
     "passes": _passes,
+    "verify": _flag,
 }

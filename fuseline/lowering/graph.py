@@ -42,6 +42,13 @@ def lower(graph: fx.Graph, constants: Mapping[str, Any], frozen: Iterable[int] =
     return _Lowering(constants).run(graph, frozen)
 
 
+def buffer_names(node: fx.Node) -> list[str]:
+    """What may hold a node's value. No pass may give one of these names to other elements."""
+    if node.target is not operator.getitem or not isinstance(whole := node.args[0], fx.Node):
+        return [_name(node)]
+    return [_name(node), _part_name(whole, node.args[1])]
+
+
 @dataclass(frozen=True)
 class _Lowered:
     """A tensor of the FX graph, both as kernels read it and as PyTorch sees it."""
@@ -148,9 +155,8 @@ class _Lowering:
         rule = find_rule(node.target)
         if rule is None:
             raise CannotLower("it has no lowering")
-        names = (
-            [_name(node)] if len(examples) == 1 else [f"{_name(node)}_out{at}" for at in range(len(examples))]
-        )
+        is_many = isinstance(node.meta.get("val"), list | tuple)
+        names = [_part_name(node, at) for at in range(len(examples))] if is_many else [_name(node)]
         buffers = list(map(partial(self._own_buffer, node), names, examples))
         builder = self._builder(node, buffers)
         if all(each is None or 0 in each.shape for each in buffers):
@@ -357,6 +363,10 @@ def _has_effects(node: fx.Node) -> bool:
 def _name(node: fx.Node) -> str:
     """A name that no symbol, keyword or helper of the generated code has."""
     return f"t_{node.name}"
+
+
+def _part_name(node: fx.Node, position: Any) -> str:
+    return f"{_name(node)}_out{position}"
 
 
 def _origin(node: fx.Node) -> Origin:
