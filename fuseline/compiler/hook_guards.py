@@ -1,0 +1,35 @@
+"""Drops the guards on hooks that could not change a result. Six for each submodule would be half of all."""
+
+import torch
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx import GraphModule
+
+# These only say how to call the hooks in another table.
+_NOTES_ON = {
+    "_forward_hooks_with_kwargs": "_forward_hooks",
+    "_forward_pre_hooks_with_kwargs": "_forward_pre_hooks",
+}
+_BACKWARD = ("_backward_hooks", "_backward_pre_hooks")
+
+
+def drop_idle(captured: GraphModule) -> None:
+    guards = InstructionTranslator.current_tx().output.guards
+    empty = {
+        guard.originating_source: guard
+        for guard in guards
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
+    }
+    # The mode that the call starts in is guarded, and any change of it is a node.
+    graphs = (each.graph for each in captured.modules() if isinstance(each, GraphModule))
+    may_record = torch.is_grad_enabled() or any(
+        getattr(node.target, "__name__", "") in ("_set_grad_enabled", "_enter_inference_mode")
+        for graph in graphs
+        for node in graph.nodes
+    )
+    for source, guard in empty.items():
+        assert isinstance(source, AttrSource)
+        is_note = source.member in _NOTES_ON and AttrSource(source.base, _NOTES_ON[source.member]) in empty
+        if is_note or (source.member in _BACKWARD and not may_record):
+            guards.inner.discard(guard)
