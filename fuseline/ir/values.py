@@ -177,6 +177,8 @@ class Contract(Value):
 
     Of the last two axes around it, `left` varies only with the first (the row) and `right` only
     with the second (the column). Any axes before them are the batch.
+
+    One of type int32 is exact, and the values of its operands fit int8.
     """
 
     over: tuple[Axis, ...]
@@ -190,6 +192,11 @@ class Contract(Value):
     @cached_property
     def axes(self) -> frozenset[Axis]:
         return (self.left.axes | self.right.axes).difference(self.over)
+
+    @property
+    def factor_type(self) -> torch.dtype:
+        """The narrowest type that is sure to hold its operands."""
+        return torch.int8 if self.dtype == torch.int32 else self.dtype
 
     @property
     def term(self) -> Value:

@@ -94,7 +94,8 @@ def _verify_values(values: Iterable[Value]) -> None:
             )
         elif isinstance(value, Contract | Attend):
             dtypes = {value.dtype, *(each.dtype for each in value.operands)}
-            _require(len(dtypes) == 1 and dtypes <= FLOATS, "a contraction's type is wrong")
+            allowed = FLOATS | {torch.int32} if isinstance(value, Contract) else FLOATS
+            _require(len(dtypes) == 1 and dtypes <= allowed, "a contraction's type is wrong")
 
 
 def _verify_op(value: Op) -> None:

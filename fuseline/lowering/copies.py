@@ -13,7 +13,7 @@ from fuseline.ir.convolution import roles_of
 from fuseline.ir.index import ZERO, Axis, Index, make_axes, unravel, volume
 from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
 from fuseline.ir.stages import Define, Graph, Stage
-from fuseline.ir.values import Aggregate, Contract, Load, Op, Reduce, Value, load
+from fuseline.ir.values import Aggregate, Contract, Load, Op, Reduce, Value, cast, load
 
 FEWEST_REUSES = 16
 FEWEST_ROWS = 32
@@ -60,8 +60,8 @@ def _with_image(stage: Define) -> list[Define]:
     image = Rewriter(moves).value(product.left)
     if not image.axes.issubset(axes) or at(image, axes, reached) is not product.left:
         return [stage]
-    copy = stored(stage, "image", axes, image)
-    left = load(copy.buffer, reached)
+    copy = stored(stage, "image", axes, cast(image, product.factor_type))
+    left = cast(load(copy.buffer, reached), product.dtype)
     return [copy, replace(stage, value=Contract(product.dtype, product.over, left, product.right))]
 
 

@@ -1,4 +1,7 @@
-"""Folds a fixed scale for each output channel, such as batch norm's, into the frozen weights before it."""
+"""Folds a fixed scale for each output channel, such as batch norm's, into the frozen weights before it.
+
+Integer weights cannot take a scale. After their sums, all scales and shifts become one multiply-add.
+"""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -7,7 +10,7 @@ from fuseline.ir import sizes
 from fuseline.ir.index import Axis, always_equal, row_major
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.stages import Define, Graph, Stage, fixed_values, is_fixed
-from fuseline.ir.values import Contract, Load, Op, Reduce, Value, const
+from fuseline.ir.values import Contract, Load, Op, Reduce, Value, const, op
 from fuseline.lowering.inlining import seen_outside_kernels, uses_of
 
 
@@ -31,6 +34,8 @@ def fold_scales(graph: Graph) -> Graph:
 def _folded(
     total: Define, reader: Define, element: Load, fixed: Container[str]
 ) -> tuple[Define, Define] | None:
+    if isinstance(total.value, Contract) and not total.value.dtype.is_floating_point:
+        return total, _with_one_scale(reader, element, fixed)
     if (product := _product(total.value)) is None:
         return None
     weight = next((each for each in product.operands if _is_weight(each, fixed)), None)
@@ -56,6 +61,19 @@ def _folded(
     return replace(total, buffer=buffer, value=scaled), replace(reader, value=rest)
 
 
+def _with_one_scale(reader: Define, element: Load, fixed: Container[str]) -> Define:
+    floats = (each for each in walk([reader.value]) if each.dtype.is_floating_point)
+    start = next((each for each in floats if element in loads([each])), None)
+    if start is None or len(element.position[-1].axes) != 1:
+        return reader
+    (channel,) = element.position[-1].axes
+    top, scale, shift = _affine_chain(reader.value, start, channel, fixed)
+    if scale is None:
+        return reader
+    merged = start * scale if shift is None else op("muladd", start, scale, shift)
+    return replace(reader, value=Rewriter(done={top: merged}).value(reader.value))
+
+
 def _product(total: Value) -> Value | None:
     """If it is a sum of products, the value whose operands are their factors."""
     if type(total) is Contract:
@@ -73,7 +91,7 @@ def _is_weight(factor: Value, fixed: Container[str]) -> bool:
 
 
 def _affine_chain(
-    root: Value, element: Load, channel: Axis, fixed: Container[str]
+    root: Value, element: Value, channel: Axis, fixed: Container[str]
 ) -> tuple[Value, Value | None, Value | None]:
     """The largest value through which alone the element is used that is `element * scale + shift`."""
     values = walk([root])

@@ -1,24 +1,32 @@
 """Lays each frozen operand of a contraction out in the panels that the CPU's matmul driver streams.
 
 The layout follows from the weight's shape alone, so graphs for any number of rows share one copy.
+The integer driver reads only panels: a right operand that is not frozen is laid out for it in each call.
 """
 
 from dataclasses import replace
 
 import torch
 
+from fuseline.ir import quads
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, as_index, make_axes
+from fuseline.ir.index import Axis, as_index, make_axes, row_major, unravel, volume
+from fuseline.ir.quads import QUAD
 from fuseline.ir.rewrite import at, loads
+from fuseline.ir.sizes import rounded_up_quotient
 from fuseline.ir.stages import Define, Graph, Stage, is_fixed
 from fuseline.ir.values import Contract, Op, Value, at_least_zero, cast, load, where
+from fuseline.lowering.rules.movement import inside
 
 
 def pack_weights(graph: Graph, vector_bytes: int) -> Graph:
     stages: list[Stage] = []
     packed: dict[tuple[Value, tuple[Axis, ...]], Define] = {}  # a weight may serve several layers
     for stage in graph.stages:
-        if isinstance(stage, Define) and (weight := _weight_of(stage, graph, vector_bytes)) is not None:
+        if isinstance(stage, Define) and _is_integer_product(stage):
+            stage, panels = _in_quads(stage, vector_bytes, packed)
+            stages += panels
+        elif isinstance(stage, Define) and (weight := _weight_of(stage, graph, vector_bytes)) is not None:
             stage, panels = _with_panels(stage, *weight, vector_bytes, packed)
             stages += panels
         stages.append(stage)
@@ -56,10 +64,10 @@ def _with_panels(
     own = make_axes("i", shape)
     panel, lane = own[len(batch)], own[-1]
     column = panel.index * width + lane.index
-    inside = as_index(outer.extent - 1) - column
+    room = as_index(outer.extent - 1) - column
     position = [column if axis is panel else axis.index for axis in own[:-1]]
-    element = at(weight, [*batch, outer, *product.over], position, [inside])
-    element = cast(where(at_least_zero(inside), element, 0), dtype)
+    element = at(weight, [*batch, outer, *product.over], position, [room])
+    element = cast(where(at_least_zero(room), element, 0), dtype)
 
     buffer = contiguous(f"{stage.name}_panels", dtype, shape, stage.buffer.device)
     panels = packed.setdefault((element, own), Define(buffer, own, element, stage.origins))
@@ -68,6 +76,45 @@ def _with_panels(
     operand = cast(load(panels.buffer, position), weight.dtype)
     sides = (product.left, operand) if outer is stage.axes[-1] else (operand, product.right)
     reader = replace(stage, value=Contract(product.dtype, product.over, *sides))
+    return reader, [panels] if panels.buffer is buffer else []
+
+
+def _is_integer_product(stage: Define) -> bool:
+    is_product = isinstance(stage.value, Contract) and stage.value.dtype == torch.int32
+    return is_product and stage.buffer.device.type == "cpu"
+
+
+def _in_quads(
+    stage: Define, vector_bytes: int, packed: dict[tuple[Value, tuple[Axis, ...]], Define]
+) -> tuple[Define, list[Define]]:
+    """As `_with_panels`, for an integer product."""
+    product, column = stage.value, stage.axes[-1]
+    assert isinstance(product, Contract)
+    extents, depth = [axis.extent for axis in product.over], volume(product.over)
+    width = quads.panel_width(column.extent, vector_bytes)
+    batch = [axis for axis in stage.axes[:-2] if axis in product.right.axes]
+    shape = [*(axis.extent for axis in batch), rounded_up_quotient(column.extent, width)]
+    shape += [rounded_up_quotient(depth, QUAD), width, QUAD]
+    own = make_axes("i", shape)
+    *own_batch, panel, quad, lane, byte = (axis.index for axis in own)
+    own_column, k = panel * width + lane, quad * QUAD + byte
+    guard = [as_index(column.extent - 1) - own_column, as_index(depth - 1) - k]
+    position = [*own_batch, own_column, *unravel(k, extents)]
+    element = where(inside(guard), at(product.right, [*batch, column, *product.over], position, guard), 0)
+    element = cast(element + quads.OFFSET, torch.uint8) if vector_bytes >= 32 else cast(element, torch.int8)
+
+    buffer = contiguous(f"{stage.name}_panels", element.dtype, shape, stage.buffer.device)
+    panels = packed.setdefault((element, own), Define(buffer, own, element, stage.origins))
+    k = row_major((axis.index for axis in product.over), extents)
+    position = [
+        *(axis.index for axis in batch),
+        column.index // width,
+        k // QUAD,
+        column.index % width,
+        k % QUAD,
+    ]
+    right = cast(load(panels.buffer, position), product.dtype)
+    reader = replace(stage, value=quads.Quads(product.dtype, product.over, product.left, right))
     return reader, [panels] if panels.buffer is buffer else []
 
 

@@ -20,6 +20,7 @@ from fuseline.ir import sizes
 from fuseline.ir.index import ZERO, Axis, Index, as_index, row_major, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, at, walk
+from fuseline.ir.scalar_ops import widened
 from fuseline.ir.values import IndexValue, Load, Value, const, load
 
 FLAT_UNIT = 16  # whole vectors of any type
@@ -99,6 +100,14 @@ class _Copy:
         store = Store(block_buffer("to", self.value), self.address, self.value, None)
         return Nest(self.loops[-2:], (), (), (store,))
 
+    @property
+    def bytes_copied(self) -> Load | None:
+        """The source, if the last loop only moves bytes, which lanes of 32 bits would be slow at."""
+        source, last = self.value, self.loops[-1]
+        if not isinstance(source, Load) or source.guard or source.dtype.itemsize > 1:
+            return None
+        return source if is_linear(source.address, last) and source.address.coefficient(last) == 1 else None
+
 
 @dataclass(frozen=True)
 class Fill:
@@ -110,6 +119,8 @@ class Fill:
 
     @cached_property
     def is_along_k(self) -> bool:
+        if self.value.dtype == torch.int8:  # all that the integer driver reads
+            return True
         along_k = self._cheapest(self._along_k(self._interior))
         return self._cost(along_k) <= self._cost(self._cheapest(self._along_outer()))
 
@@ -132,7 +143,7 @@ class Fill:
 
     @property
     def _lanes(self) -> int:
-        return self.vector_bytes // self.value.dtype.itemsize
+        return self.vector_bytes // widened(self.value.dtype).itemsize
 
     @property
     def _vector(self) -> Axis:
@@ -232,6 +243,11 @@ class Fill:
         with ExitStack() as loops:
             for axis in copy.loops[opened : -len(own)]:
                 loops.enter_context(self._loop(code, axis))
+            if (source := copy.bytes_copied) is not None:
+                text, start = Expressions(code, None).index, {lanes.axis: ZERO}
+                target, origin = (text(substitute(each, start)) for each in (copy.address, source.address))
+                ends = f"to + ({target}), {source.buffer.name} + ({origin})"
+                return code.line(f"__builtin_memcpy({ends}, {sizes.text(lanes.axis.extent)});")
             nest = Nest(tuple(own), (), (), copy.nest.stores)
             Loops(code, nest, lanes).as_block("block.batch", {axis: self._range(axis) for axis in own})
 

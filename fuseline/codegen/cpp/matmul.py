@@ -19,6 +19,7 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import ZERO, Axis, Index, substitute, volume
 from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.quads import Quads, panel_width
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Load, Op, Value
@@ -57,25 +58,33 @@ class _Description:
     def element(self) -> str:
         return ELEMENT_TYPES[self.nest.contracts[0].dtype]
 
+    @property
+    def factor(self) -> str:
+        return ELEMENT_TYPES[self.nest.contracts[0].factor_type]
+
     def emit(self, driver: str) -> list[str]:
         *batch, row, column = self.nest.outer
         main = Writer(self.arguments)
         names: dict[tuple[Value, Axis], str] = {}
-        for outer, values in sides(self.nest).items():
+        operands = sides(self.nest)
+        for outer, values in operands.items():
             for value in dict.fromkeys(values):
                 name = names[value, outer] = main.fresh("left" if outer is row else "right")
-                main.line(f"const Operand<{self.element}> {name}{{{self._operand(name, value, outer)}}};")
-        products = (
-            f"{{&{names[each.left, row]}, &{names[each.right, column]}}}" for each in self.nest.contracts
-        )
+                main.line(f"const Operand<{self.factor}> {name}{{{self._operand(name, value, outer)}}};")
+        pairs = zip(operands[row], operands[column], strict=True)
+        products = (f"{{&{names[left, row]}, &{names[right, column]}}}" for left, right in pairs)
         counts = (volume(batch), row.extent, column.extent, volume(self.depth.axes), self.depth.unit)
         fields = [*map(sizes.text, counts), str(len(self.nest.contracts)), f"{{{', '.join(products)}}}"]
         fields += [self._epilogue(), f"{{{', '.join(self._touched())}}}"]
-        main.line(f"const Gemm<{self.element}> gemm{{{', '.join(fields)}}};")
-        main.line(f"((GemmDriver<{self.element}>){driver})(gemm, args, team);")
+        main.line(f"const Gemm<{self.element}, {self.factor}> gemm{{{', '.join(fields)}}};")
+        main.line(f"((GemmDriver<{self.element}, {self.factor}>){driver})(gemm, args, team);")
         return self.helpers + main.function(f"FL_EXPORT void {self.name}(const i64* args, const Team& team)")
 
     def _operand(self, name: str, value: Value, outer: Axis) -> str:
+        is_integer = isinstance(self.nest.contracts[0], Quads)
+        if outer is self.packed and is_integer:
+            steps = volume(self.depth.axes), panel_width(outer.extent, self.vector_bytes)
+            return f"Access::PANELS, {self._place(name, value, outer, self.depth.axes, steps)}"
         if outer is self.packed and (found := panels(value, outer, self.depth.axes, self.vector_bytes)):
             source, width = found
             place = self._place(name, source, outer, self.depth.axes, (volume(self.depth.axes), width))
@@ -83,11 +92,9 @@ class _Description:
         k, moves = as_one("k", self.depth.axes)
         flat = Rewriter(moves).value(value)
         if parts := pieces(flat, outer, k):
-            access, place = (
-                "STRIDED",
-                self._place(name, flat, outer, (k,), strides(parts[0].address, outer, k)),
-            )
-            if len(parts) == 1 and not parts[0].guard:
+            outer_step, step = strides(parts[0].address, outer, k)
+            access, place = "STRIDED", self._place(name, flat, outer, (k,), (outer_step, step))
+            if len(parts) == 1 and not parts[0].guard and (step == 1 or not is_integer):
                 return f"Access::{access}, {place}"
         else:
             access, place = "COMPUTED", self._source(name, value, outer)
@@ -96,7 +103,7 @@ class _Description:
             Writer(self.arguments),
         )
         fill.emit(code)
-        parameters = f"const i64* args, const Block& block, {self.element}* to, i64 pitch"
+        parameters = f"const i64* args, const Block& block, {self.factor}* to, i64 pitch"
         self.helpers += code.function(f"static void {self.name}_fill_{name}({parameters})")
         return f"Access::{access}, {place}, {self.name}_fill_{name}, {str(fill.is_along_k).lower()}"
 

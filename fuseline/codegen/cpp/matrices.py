@@ -11,8 +11,9 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, contiguous
 from fuseline.ir.index import Axis, Index, unravel, volume
 from fuseline.ir.kernels import Nest
+from fuseline.ir.quads import Quads
 from fuseline.ir.rewrite import Rewriter
-from fuseline.ir.values import Contract, Value, load
+from fuseline.ir.values import Contract, Value, cast, load
 
 PITCH = sizes.symbol("pitch", positive=True)
 TOLERATED_COST = 1.5  # of an epilogue, against the cheapest, for the sake of larger matrices
@@ -32,7 +33,8 @@ def as_matrices(nest: Nest, vector_bytes: int) -> Nest:
     choices = []
     for row_start, column_start in product(range(len(rows)), range(len(columns))):
         joined = _joined(nest, rows[row_start:], columns[column_start:])
-        choices.append(min(joined, _transposed(joined), key=lambda each: _epilogue_cost(each, vector_bytes)))
+        ways = [joined] if isinstance(nest.contracts[0], Quads) else [joined, _transposed(joined)]
+        choices.append(min(ways, key=lambda each: _epilogue_cost(each, vector_bytes)))
     limit = TOLERATED_COST * min(_epilogue_cost(each, vector_bytes) for each in choices)
     return next(each for each in choices if _epilogue_cost(each, vector_bytes) <= limit)
 
@@ -40,11 +42,16 @@ def as_matrices(nest: Nest, vector_bytes: int) -> Nest:
 def sides(nest: Nest) -> dict[Axis, list[Value]]:
     """The operands that vary with the row, and those that vary with the column."""
     row, column = nest.outer[-2:]
-    return {row: [each.left for each in nest.contracts], column: [each.right for each in nest.contracts]}
+    return {
+        row: [cast(each.left, each.factor_type) for each in nest.contracts],
+        column: [each.panels if isinstance(each, Quads) else each.right for each in nest.contracts],
+    }
 
 
 def packed_axis(nest: Nest, vector_bytes: int) -> Axis | None:
     """The row or the column, if all operands along it lie in panels of one kind."""
+    if isinstance(nest.contracts[0], Quads):
+        return nest.outer[-1]
     found = []
     for outer, values in sides(nest).items():
         layouts = (panels(value, outer, nest.inner, vector_bytes) for value in values)

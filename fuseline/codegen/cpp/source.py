@@ -31,6 +31,8 @@ class Source:
 
 
 def gemm_library(element: str) -> str:
+    if element == "i32":
+        return '#include "gemm_int8.cpp"\n'
     return f'#define FL_ELEMENT {element}\n#include "gemm.cpp"\n'
 
 

@@ -9,19 +9,6 @@
 namespace fl::gemm {
 namespace {
 
-FL_INLINE i64 size(Range range) { return range.end - range.begin; }
-FL_INLINE Range block_at(i64 begin, i64 block, i64 end) { return {begin, lesser(begin + block, end)}; }
-
-Region region_of(const Place& place, const i64* args, const Block& block) {
-  if (!place.locate || size(block.outer) <= 0) return {};
-  auto* origin = (const char*)place.locate(args, block.batch, block.outer);
-  if (!origin) return {};
-  i64 bytes = place.element_bytes, outer = place.outer_stride * bytes, inner = place.inner_stride * bytes;
-  origin += block.outer.begin * outer + block.inner.begin * inner;
-  if (inner == bytes) return {origin, size(block.outer), size(block.inner) * bytes, outer};
-  return outer == bytes ? Region{origin, size(block.inner), size(block.outer) * bytes, inner} : Region{};
-}
-
 // One block of depth of one product of a task.
 struct Step {
   i64 batch;  // negative past the last task

@@ -1,4 +1,4 @@
-// The interface between a generated matmul kernel and the shared driver in gemm.cpp:
+// The interface between a generated matmul kernel and the shared driver in gemm.cpp or gemm_int8.cpp:
 //   result[batch][row][column] = sum over k of left[batch][row][k] * right[batch][column][k]
 // The kernel describes the operands and supplies the epilogue; the driver blocks, packs and threads.
 #pragma once
@@ -42,10 +42,11 @@ template <class T> struct Operand {
 // On at most one side the operands lie in panels, and then all of them do.
 template <class T> struct Product { const Operand<T>*left, *right; };
 
-template <class T> struct Gemm {
+// Sums of type T, of products of operands of type Factor.
+template <class T, class Factor = T> struct Gemm {
   i64 batches, rows, columns, depth, depth_unit;
   int product_count;
-  Product<T> products[GEMM_MAX_PRODUCTS];
+  Product<Factor> products[GEMM_MAX_PRODUCTS];
   // Receives each element of the result once. That of product p is at
   //   tiles[p][(row - outer.begin) * pitch + column - inner.begin],
   // and inner.begin is a multiple of the lane count.
@@ -53,6 +54,7 @@ template <class T> struct Gemm {
   Place touched[GEMM_MAX_TOUCHED];  // by the epilogue, and worth prefetching
 };
 
-template <class T> using GemmDriver = void (*)(const Gemm<T>& gemm, const i64* args, const Team& team);
+template <class T, class Factor = T>
+using GemmDriver = void (*)(const Gemm<T, Factor>& gemm, const i64* args, const Team& team);
 
 }  // namespace fl

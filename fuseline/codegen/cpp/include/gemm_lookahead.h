@@ -7,6 +7,16 @@ namespace fl::gemm {
 
 constexpr int CACHE_LINE = 64;
 
+// Hides a loop counter's value, or the compiler trades it for more counters than there are registers.
+template <class Counter> FL_INLINE void pin(Counter& counter) { asm("" : "+r"(counter)); }
+
+// Skylake decodes a loop anew in each turn if one of its branches touches a 32-byte boundary.
+template <class Tested> FL_INLINE void align_branch_on(Tested& tested) {
+#if defined(__x86_64__)
+  asm volatile(".p2align 5,,10" : "+r"(tested));
+#endif
+}
+
 // Rows of memory, in bytes.
 struct Region {
   const char* row;

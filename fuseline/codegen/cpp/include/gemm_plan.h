@@ -1,9 +1,7 @@
 // Decides how one GEMM runs: which operand becomes panels, the blocks of depth, and the tasks.
 #pragma once
-#include "gemm.h"
+#include "gemm_blocks.h"
 #include "gemm_tile.h"
-
-extern "C" long sysconf(int name) noexcept;
 
 namespace fl::gemm {
 
@@ -16,39 +14,6 @@ constexpr i64 GROUP = 48, MOST_STRANDS = 256;       // in a task; a group is who
 constexpr i64 STRAND_UNIT = 16;                     // whole vectors of any type
 constexpr i64 FEW_PANELS = 144;                     // the width that long strands meet at a time
 constexpr i64 MOST_HELD_PANELS = 64;
-
-// Older x86 divides 64 bits three times slower than 32, which tiny products would notice.
-FL_INLINE i64 quotient(u64 a, u64 b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
-FL_INLINE i64 quotient_up(i64 a, i64 b) { return quotient(a + b - 1, b); }
-FL_INLINE i64 round_up(i64 a, i64 unit) { return ceil_div(a, unit) * unit; }
-
-// Half of L2: what is used again may take so much, while everything else passes through the rest.
-inline i64 cached_elements() {
-  static i64 known;
-  if (i64 elements = __atomic_load_n(&known, __ATOMIC_RELAXED)) return elements;
-  constexpr int GLIBC_LEVEL2_CACHE_SIZE = 191;
-  i64 reported = sysconf(GLIBC_LEVEL2_CACHE_SIZE);
-  i64 bytes = reported > 0 ? lesser(greater(reported, 256 << 10), 1280 << 10) : 512 << 10;
-  __atomic_store_n(&known, bytes / 2 / sizeof(T), __ATOMIC_RELAXED);
-  return bytes / 2 / sizeof(T);
-}
-
-// An extent in parts of nearly equal length, cut at multiples of a unit.
-struct Partition {
-  i64 extent, unit, units, parts;
-
-  Partition(i64 extent, i64 unit, i64 longest) : extent(extent), unit(unit) {
-    units = quotient_up(extent, unit), parts = quotient_up(units, greater(quotient(longest, unit), 1));
-  }
-  bool can_be_cut() const { return parts < units; }
-  f32 largest_share() const { return f32(quotient_up(units, parts)) / units; }
-  i64 longest() const { return quotient_up(units, parts) * unit; }
-  Range operator[](i64 index) const {
-    if (parts == 1) return {0, extent};
-    i64 begin = quotient(units * index, parts), end = quotient(units * (index + 1), parts);
-    return {begin * unit, lesser(end * unit, extent)};
-  }
-};
 
 // The left or the right operands of all products.
 struct Side {
@@ -79,7 +44,8 @@ struct Plan {
   const Side &panels, &strands;
   const bool transposed;  // the panels are the result's rows
 
-  const i64 cached = cached_elements(), vectors = ceil_div(panels.extent, L), depth = greater(gemm.depth, 1);
+  const i64 cached = cached_bytes() / sizeof(T);
+  const i64 vectors = ceil_div(panels.extent, L), depth = greater(gemm.depth, 1);
   const bool strands_in_place = !strands.computed && strands.along_k;
 
   // All panels stay in L2 for one task after another, so that a thread packs each once.

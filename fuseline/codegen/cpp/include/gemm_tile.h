@@ -55,16 +55,6 @@ template <int FOLD, int COUNT> FL_INLINE void unfold(V* vectors) {
   }
 }
 
-// Hides a loop counter's value, or the compiler trades it for more counters than there are registers.
-template <class Counter> FL_INLINE void pin(Counter& counter) { asm("" : "+r"(counter)); }
-
-// Skylake decodes a loop anew in each turn if one of its branches touches a 32-byte boundary.
-template <class Tested> FL_INLINE void align_branch_on(Tested& tested) {
-#if defined(__x86_64__)
-  asm volatile(".p2align 5,,10" : "+r"(tested));
-#endif
-}
-
 // Holds the FMA in its place and its factors in their registers, or GCC adds copies to the loop.
 FL_INLINE void add_product(V& sum, V a, V b) {
   sum = fma(a, b, sum);

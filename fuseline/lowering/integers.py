@@ -1,0 +1,209 @@
+"""Makes an exact sum of integers from each sum of products of two dequantized operands.
+
+An operand is dequantized if it is `(code - zero) * scale`, for 8-bit codes, and a zero point and a scale that
+stay the same throughout one sum. Scales and zero points then leave the sum, for its epilogue.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fuseline.ir import sizes
+from fuseline.ir.index import Axis, volume
+from fuseline.ir.rewrite import at, can_fault, loads
+from fuseline.ir.stages import Define, Graph, Stage
+from fuseline.ir.values import Aggregate, Const, Contract, Load, Op, Reduce, Value, cast, const, load, where
+from fuseline.lowering.copies import stored
+
+BYTES = (torch.int8, torch.uint8)
+_ALWAYS, _NO_ZERO = const(True, torch.bool), const(0, torch.int32)
+
+
+@dataclass(frozen=True)
+class _Dequantized:
+    """`(code - zero) * scale` where `inside` holds, and 0 in the padding."""
+
+    code: Value
+    zero: Value  # int32
+    scale: Value | None
+    inside: Value
+
+    @property
+    def largest(self) -> int:
+        """Of the magnitudes of `code - zero`."""
+        limits = torch.iinfo(self.code.dtype)
+        zeros = [self.zero.bits] if isinstance(self.zero, Const) else [limits.min, limits.max]
+        return max(limits.max - min(zeros), max(zeros) - limits.min)
+
+    def centered(self, dtype: torch.dtype) -> Value:
+        code = cast(self.code, dtype)
+        return where(self.inside, code if self.zero is _NO_ZERO else code - cast(self.zero, dtype), 0)
+
+    def signed(self) -> tuple[Value, Value] | None:
+        """Codes that fit int8, and their zero point, which the padding then holds too."""
+        code, zero = cast(self.code, torch.int32), self.zero
+        if self.inside is not _ALWAYS and cast(cast(zero, self.code.dtype), torch.int32) is not zero:
+            return None
+        if self.code.dtype == torch.uint8:
+            code, zero = (
+                code - 128,
+                const(zero.bits - 128, zero.dtype) if isinstance(zero, Const) else zero - 128,
+            )
+        padded = where(self.inside, cast(code, torch.int8), cast(zero, torch.int8))
+        return cast(padded, torch.int32), zero
+
+
+def sum_as_integers(graph: Graph) -> Graph:
+    defines = {stage.name: stage for stage in graph.stages if isinstance(stage, Define)}
+    if not any(each.dtype in BYTES for stage in defines.values() for each in stage.loads):
+        return graph
+    stages: list[Stage] = []
+    for stage in graph.stages:
+        is_open = isinstance(stage, Define) and stage.name not in graph.fixed
+        stages += (is_open and _exact(defines[stage.name], defines, graph.fixed)) or [stage]
+    return replace(graph, stages=tuple(stages))
+
+
+def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) -> list[Define] | None:
+    """The stages of the integer sums, and the stage itself as their epilogue."""
+    total = stage.value
+    if not isinstance(total, Contract | Reduce) or not (factors := _factors(total)):
+        return None
+    left, right = (_dequantized(each, total.over, defines) for each in factors)
+    if left is None or right is None:
+        return None
+    largest = volume(total.over) * left.largest * right.largest
+    if not sizes.at_most(largest, 2**31 - 1):
+        return None
+    added: list[Define] = []
+
+    def stored_as(role: str, axes: Sequence[Axis], value: Value) -> Value:
+        added.append(stored(stage, role, axes, value))
+        return load(added[-1].buffer, [axis.index for axis in axes])
+
+    def sum_of(role: str, body: Value) -> Value:
+        over = tuple(axis for axis in total.over if axis.extent != 1)
+        axes = [axis for axis in stage.axes if axis in body.axes]
+        return stored_as(role, axes, Reduce(body.dtype, "add", over, body))
+
+    def looked_up(role: str, factor: Value) -> Value:
+        """A product cannot check indices."""
+        axes = [axis for axis in (*stage.axes, *total.over) if axis in factor.axes]
+        return (
+            cast(stored_as(role, axes, cast(factor, torch.int8)), factor.dtype)
+            if can_fault([factor])
+            else factor
+        )
+
+    if isinstance(total, Reduce):  # float32 multiplies faster, and is as exact while the sums are small
+        dtype = torch.float32 if sizes.at_most(largest, 2**24) else torch.int32
+        term = replace(left, inside=_ALWAYS).centered(dtype) * right.centered(dtype)
+        result = sum_of("sums", where(left.inside, term, 0))
+    elif (lefts := left.signed()) and (rights := right.signed()):
+        (a, a_zero), (b, b_zero), axes = lefts, rights, stage.axes
+        weights_come_first = len(total.over) == 1 and all(each.buffer.name in fixed for each in loads([a]))
+        if weights_come_first:  # back ends stream the right operand
+            (a, a_zero), (b, b_zero), axes = rights, lefts, (*axes[:-2], axes[-1], axes[-2])
+        a, b = looked_up("left", a), looked_up("right", b)
+        result = stored_as("sums", axes, Contract(torch.int32, total.over, a, b))
+        if b_zero is not _NO_ZERO:
+            result -= b_zero * sum_of("left_sums", a)
+        if a_zero is not _NO_ZERO:
+            result -= a_zero * sum_of("right_sums", b if b_zero is _NO_ZERO else b - b_zero)
+    else:
+        return None
+    scale = _product(left.scale, right.scale, total.dtype)
+    result = cast(result, total.dtype)
+    return [*added, replace(stage, value=result if scale is None else result * scale)]
+
+
+def _factors(total: Contract | Reduce) -> tuple[Value, ...] | None:
+    """Those of a contraction, or of a depthwise convolution's terms, with the padding in the first."""
+    if not total.dtype.is_floating_point:
+        return None
+    if isinstance(total, Contract):
+        return total.operands
+    inside, term = total.body.operands[:2] if _is_padded(total.body) else (_ALWAYS, total.body)
+    if total.combiner != "add" or not isinstance(term, Op) or term.name != "mul":
+        return None
+    return where(inside, term.args[0], 0), term.args[1]
+
+
+def _is_choice(value: Value) -> bool:
+    """Whether positions alone choose between two values."""
+    return isinstance(value, Op) and value.name == "where" and not loads(value.args[:1])
+
+
+def _is_padded(value: Value) -> bool:
+    return _is_choice(value) and value.operands[2] is const(0, value.dtype)
+
+
+def _dequantized(value: Value, over: Sequence[Axis], defines: Mapping[str, Define]) -> _Dequantized | None:
+    def is_steady(factor: Value) -> bool:
+        return factor.axes.isdisjoint(over) and not any(each.guard for each in loads([factor]))
+
+    dtype, inside, scale = value.dtype, _ALWAYS, None
+    while isinstance(value := _opened(value, defines), Op):
+        if _is_padded(value):
+            inside, value = inside & value.args[0], value.args[1]
+        elif _is_choice(value) and value.dtype.is_floating_point:  # as between the pieces of a mirrored image
+            joined = _either(value.args[0], *(_dequantized(each, over, defines) for each in value.args[1:]))
+            return joined and replace(
+                joined, scale=_product(scale, joined.scale, dtype), inside=inside & joined.inside
+            )
+        elif value.name == "mul" and value.dtype.is_floating_point and any(map(is_steady, value.args)):
+            value, factor = sorted(value.args, key=is_steady)
+            scale = _product(scale, factor, dtype)
+        elif value.name == "cast" and value.dtype.is_floating_point:
+            value = value.args[0]
+        else:
+            break
+    zero: Value | None = _NO_ZERO
+    is_difference = isinstance(value, Op) and value.name == "sub" and value.dtype not in BYTES
+    if is_difference and is_steady(value.operands[1]):
+        value, zero = value.operands[0], _as_integer(value.operands[1], defines)
+    code = _uncast(value, defines)
+    if zero is None or code.dtype not in BYTES or code.axes.isdisjoint(over):
+        return None
+    return _Dequantized(code, zero, scale, inside)
+
+
+def _either(test: Value, then: _Dequantized | None, otherwise: _Dequantized | None) -> _Dequantized | None:
+    if then is None or otherwise is None or then.code.dtype != otherwise.code.dtype:
+        return None
+    is_alike = replace(otherwise, code=then.code) == then
+    return replace(then, code=where(test, then.code, otherwise.code)) if is_alike else None
+
+
+def _as_integer(value: Value, defines: Mapping[str, Define]) -> Value | None:
+    value = _uncast(value, defines)
+    is_whole = (
+        float(value.number).is_integer() if isinstance(value, Const) else not value.dtype.is_floating_point
+    )
+    return cast(value, torch.int32) if is_whole else None
+
+
+def _uncast(value: Value, defines: Mapping[str, Define]) -> Value:
+    """The same number in the type that it was widened from."""
+    while isinstance(opened := _opened(value, defines), Op) and opened.name == "cast":
+        source, target = opened.args[0].dtype, opened.dtype
+        if target in BYTES or torch.promote_types(source, target) != target:
+            break
+        value = opened.args[0]
+    return value
+
+
+def _opened(value: Value, defines: Mapping[str, Define]) -> Value:
+    """What a load's elementwise stage computes there. Codes stay in their buffer."""
+    while isinstance(value, Load) and value.dtype not in BYTES:
+        stage = defines.get(value.buffer.name)
+        if stage is None or isinstance(stage.value, Aggregate):
+            break
+        value = at(stage.value, stage.axes, value.position, value.guard)
+    return value
+
+
+def _product(a: Value | None, b: Value | None, dtype: torch.dtype) -> Value | None:
+    factors = [cast(each, dtype) for each in (a, b) if each is not None]
+    return factors[0] * factors[1] if len(factors) == 2 else next(iter(factors), None)
