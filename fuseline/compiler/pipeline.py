@@ -25,6 +25,7 @@ from fuseline.lowering.folding import fold_scales
 from fuseline.lowering.graph import lower
 from fuseline.lowering.hoisting import Hoisted, hoist
 from fuseline.lowering.inlining import inline, prune
+from fuseline.lowering.integers import sum_as_integers
 from fuseline.lowering.layout import choose_layouts
 from fuseline.lowering.operands import store_as_read
 from fuseline.lowering.packing import pack_weights
@@ -79,6 +80,7 @@ def compile_graph(
 def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None) -> Graph:
     is_native = target != "triton"  # those passes only touch stages on the CPU
     stages = find_attention(stages, disabled_fusions)
+    stages = prune(sum_as_integers(stages))
     stages = join_projections(stages, disabled_fusions)
     stages = choose_layouts(stages)
     stages = prune(inline(stages, disabled_fusions))
