@@ -1,8 +1,13 @@
 """`fuseline.explain` and its report."""
 
+import copy
+import random
+from html.parser import HTMLParser
+
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import assert_same
 from torch import nn
 
 import fuseline
@@ -78,3 +83,182 @@ def test_a_nested_break_is_reported_once_and_kernels_come_in_launch_order():
 def test_the_options_of_a_wrapped_compiled_function_count():
     fast = torch.no_grad()(fuseline.compile(lambda x: x.tanh() + 1, deny_ops=["tanh"]))
     assert [fallback.op for fallback in fuseline.explain(fast, torch.randn(7)).fallbacks] == ["tanh"]
+
+
+@pytest.fixture(params=["cpp", "triton"])
+def target(request):
+    return request.param
+
+
+def test_a_kernel_has_its_lines_traffic_and_time(target):
+    def chain(x, y):
+        z = x + y
+        return z.tanh() * 2
+
+    fast = fuseline.compile(chain, target=target, dynamic=True)
+    for rows in (6, 10):
+        report = fuseline.explain(fast, torch.randn(rows, 8), torch.randn(8))
+        (kernel,), size = report.kernels, rows * 8 * 4
+        first = chain.__code__.co_firstlineno
+        assert kernel.lines == (f"test_explain.py:{first + 1}", f"test_explain.py:{first + 2}")
+        assert (report.bytes_before, report.bytes_after) == (6 * size + 32, 2 * size + 32)
+        assert (kernel.bytes, kernel.flops) == (report.bytes_after, 3 * rows * 8)
+        assert kernel.gb_per_second == kernel.bytes / kernel.seconds / 1e9 > 0
+    assert ("interpreter" in str(report)) == (target == "triton")
+
+
+def test_a_matmul_counts_its_products_and_a_lookup_only_its_rows():
+    x, ids, table = torch.randn(3, 4), torch.tensor([7, 2]), torch.randn(1000, 4)
+    assert fuseline.explain(torch.mm, x, torch.randn(4, 5)).kernels[0].flops == 2 * 3 * 4 * 5
+    assert fuseline.explain(F.embedding, ids, table).bytes_after == 2 * 8 + 2 * (2 * 4 * 4)
+
+
+def test_a_fallback_counts_in_the_traffic():
+    report = fuseline.explain(sort_between_kernels, torch.randn(7))
+    assert report.bytes_before == report.bytes_after == 3 * 2 * 7 * 4
+
+
+def test_refused_fusions_have_reasons():
+    def attend(x, w):
+        return (x @ w).softmax(-1)
+
+    report = fuseline.explain(attend, torch.randn(5, 4), torch.randn(4, 6))
+    (refused,) = report.refused_fusions
+    assert (refused.first, refused.second) == ("aten.mm.default", "aten._softmax.default")
+    assert "tiles" in refused.reason and refused.reason in str(report)
+    apart = fuseline.compile(lambda x: x.sin().tanh(), disable_fusions="pointwise")
+    assert "disabled" in fuseline.explain(apart, torch.randn(7)).refused_fusions[0].reason
+
+
+def test_recompiles_and_compile_time_from_before_the_report():
+    fast = fuseline.compile(lambda x: x.tanh(), passes=[lambda graph: None])
+    assert not fuseline.explain(fast, torch.randn(7)).recompiles
+    fast(torch.randn(7, dtype=torch.float64))
+    report = fuseline.explain(fast, torch.randn(7))
+    (recompile,) = report.recompiles
+    assert "test_explain.py" in recompile.code and "dtype mismatch" in recompile.reason
+    assert report.compile_seconds.keys() >= {
+        "Dynamo",
+        "AOTAutograd",
+        "lowering and fusion",
+        "code generation",
+    }
+    assert min(report.compile_seconds.values()) > 0
+    assert report.compile_seconds == fuseline.explain(fast, torch.randn(7)).compile_seconds
+
+
+def state_of(model, optimizer):
+    gradients = [each.grad for each in model.parameters()]
+    state = (model.state_dict(), gradients, optimizer.state_dict(), torch.get_rng_state(), random.getstate())
+    return copy.deepcopy(state)
+
+
+@pytest.mark.parametrize("compiles_step", [True, False])
+def test_a_training_step_is_reported_and_undone(target, compiles_step):
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout())
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), torch.randn(6, 4)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    fast = fuseline.compile(model, target=target)
+    update = fuseline.compile(optimizer.step, target=target) if compiles_step else optimizer.step
+
+    def step(x):
+        optimizer.zero_grad(set_to_none=random.random() < 0)
+        fast(x).square().sum().backward()
+        update()
+        scheduler.step()
+
+    for _ in range(2):  # without gradients and momentum, and with
+        before = state_of(model, optimizer)
+        report = fuseline.explain(step, x)
+        assert_same(state_of(model, optimizer), before, exact=True)
+        step(x)
+    assert scheduler.last_epoch == 2 and model[0].num_batches_tracked == 2
+    assert "backward" in ops_of(report) and not report.fallbacks
+    assert (report.kernels[-1].name == "sgd") == compiles_step
+    assert "Backward pass" in report._repr_html_()
+
+
+def test_arguments_end_as_they_were_even_after_an_error():
+    class Cache:
+        def __init__(self):
+            self.keys, self.length = [], 0
+
+    def function(x, cache, generator, fails):
+        x.add_(1)
+        cache.keys.append(x * 2)
+        cache.length += 1
+        torch._dynamo.graph_break()
+        x.numpy()[0] = torch.rand((), generator=generator)
+        x.unsqueeze_(0)
+        if fails:
+            raise ValueError("late")
+
+    x, cache, generator = torch.zeros(7), Cache(), torch.Generator()
+    state = generator.get_state()
+    fuseline.explain(function, x, cache, generator, False)
+    with pytest.raises(ValueError, match="late"):
+        fuseline.explain(function, x, cache, generator, True)
+    assert x.tolist() == [0] * 7 and x._version == 0
+    assert vars(cache) == {"keys": [], "length": 0} and torch.equal(generator.get_state(), state)
+
+
+def test_a_pending_backward_pass_is_not_disturbed():
+    leaf = torch.randn(7, requires_grad=True)
+    x = leaf.exp()
+    assert fuseline.explain(nn.ReLU(inplace=True), x).kernels
+    fuseline.explain(lambda x: x.mul_(-1).sum().backward(), x)
+    assert leaf.grad is None
+    x.sum().backward()
+    assert_same((x, leaf.grad), (leaf.exp(), leaf.exp()))
+
+
+def test_rehearsals_do_not_change_what_the_call_computes():
+    fast, seen = fuseline.compile(lambda x: x.add_(1) + torch.rand(7)), []
+    fuseline.explain(lambda x: seen.append(fast(x)), x := torch.zeros(7))
+    assert_same(seen, [fast(x)], exact=True)
+
+
+def test_a_lazy_module_stays_initialized():
+    model, x = nn.LazyLinear(4), torch.randn(3, 4)
+    fuseline.explain(model, x)
+    assert_same(model(x), F.linear(x, model.weight, model.bias))
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_stands_alone_and_names_stay_text(tmp_path):
+    name, scope = '<img src=x onerror="alert(1)">&amp;{{1}}\x1b[2J.py', {"torch": torch}
+    exec(
+        compile("def f(x):\n x = x.sin().sort()[0]\n if x.sum() > 0: x = -x\n return x.tanh()", name, "exec"),
+        scope,
+    )
+    scope["f"].__qualname__ = "</title></style><script>é"
+    report = fuseline.explain(scope["f"], torch.randn(7))
+    report.save(tmp_path / "the report.html")
+    assert "\x1b" not in str(report) and len(report.graph_breaks) == 1
+    for page in (Page((tmp_path / "the report.html").read_text("utf-8")), Page(report._repr_html_())):
+        tags = {tag for tag, _ in page.tags}
+        assert "svg" in tags and tags.isdisjoint({"script", "img", "link"})
+        assert not any(each.keys() & {"src", "href", "onerror"} for _, each in page.tags)
+        assert name.partition("\x1b")[0] in page.text and scope["f"].__qualname__ in page.text
+        assert all(kernel.source in page.text and kernel.ir in page.text for kernel in report.kernels)
+        clickable = {each["for"] for _, each in page.tags if "for" in each}
+        assert clickable == {each["id"] for tag, each in page.tags if tag == "input" and "id" in each}
+
+
+def test_a_report_without_kernels_and_a_bad_path(tmp_path):
+    report = fuseline.explain(lambda x: x, torch.randn(7))
+    assert str(report) == "0 kernels, 0 fallbacks" and "<svg" not in report._repr_html_()
+    with pytest.raises(fuseline.Error, match="No such file"):
+        report.save(tmp_path / "missing" / "report.html")

@@ -92,7 +92,7 @@ def test_one_kernel_serves_all_groups_and_rates():
     (kernel,) = fuseline.explain(step).kernels
     optimizer.param_groups[0]["lr"] = 0.5
     optimizer.add_param_group({"params": with_gradients(make_parameters()), "maximize": True})
-    assert fuseline.explain(step).kernels[0] is kernel
+    assert fuseline.explain(step).kernels[0].source is kernel.source
 
 
 def test_closures_hooks_and_versions():

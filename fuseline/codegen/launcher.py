@@ -46,6 +46,11 @@ def emit_launcher(
     return _Emitter(schedule, triton_devices).emit(scratch_bytes)
 
 
+def function_name(call: Call) -> str:
+    """Each call has its own, so that `explain` can put a timer in its place."""
+    return f"make_{call.name}"
+
+
 class _Emitter:
     def __init__(self, schedule: Schedule, triton_devices: Sequence[torch.device]) -> None:
         self.schedule = schedule
@@ -195,7 +200,8 @@ class _Emitter:
     def _call(self, call: Call) -> None:
         arguments = [self._argument(each) for each in call.args]
         arguments += [f"**{self._argument(call.kwargs)}"] if call.kwargs else []
-        self.line(f"{call.name} = {self._argument(call.function)}({', '.join(arguments)})")
+        self.launcher.constants[function_name(call)] = call.function
+        self.line(f"{call.name} = {function_name(call)}({', '.join(arguments)})")
         if isinstance(call.result, Buffer):
             self._conform(call.result)
 

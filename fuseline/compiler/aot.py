@@ -25,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler import logs, origins, pipeline, quantized_shapes, upsampling
+from fuseline.compiler import compilations, logs, origins, pipeline, quantized_shapes, upsampling
 from fuseline.compiler.attention import whole_attention
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.decompose import decompose
@@ -36,6 +36,7 @@ from fuseline.compiler.pipeline import Role
 from fuseline.compiler.randomness import seed_random_ops
 from fuseline.compiler.verification.checks import Verifier
 from fuseline.errors import Error, SecondDerivativeError
+from fuseline.report.records import Compilation
 from fuseline.runtime.program import Program
 
 Load = Callable[[Program], CompiledGraph]
@@ -87,7 +88,10 @@ def lower(
 
     def compile_backward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         takes_over = not options.cuda_graphs  # a replay reads all its inputs at once
-        program, graph = _compile_aten(module, options, load, Role(is_training=True, takes_over=takes_over))
+        with compilations.recorded(Compilation("a backward pass"), "AOTAutograd"):
+            program, graph = _compile_aten(
+                module, options, load, Role(is_training=True, takes_over=takes_over)
+            )
         return _boxed(graph, takes_list=takes_over and program is not None)
 
     values = tree_leaves([node.meta.get("example_value") for node in captured.graph.nodes])
@@ -98,7 +102,7 @@ def lower(
         upsampling.kept_whole(),
         quantized_shapes.corrected(),
         whole_attention(options),
-        logs.timed("AOTAutograd, lowering and loading"),
+        logs.timed("AOTAutograd"),
     ):
         wrapped = aot_module_simplified(
             captured,

@@ -8,8 +8,8 @@ import torch
 
 from fuseline.compiler import collector
 from fuseline.compiler.options import GraphPass, Options, is_disabled
-from fuseline.compiler.report import Report, recording
 from fuseline.errors import Error
+from fuseline.report import Report
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -69,21 +69,16 @@ def compile(
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Calls `model` once, and reports the kernels it launched and what it left to PyTorch.
+    """Makes a trial call of `model`, and reports what it ran, how fast, and what it left to PyTorch.
 
-    A model that is not compiled yet is compiled with the default options. A strict one reports
-    its fallbacks instead of raising.
+    Weights, buffers, gradients, optimizers, the arguments and the random state end as they were.
+    What uses no compiled code is compiled with the default options. A strict model reports its
+    fallbacks instead of raising.
     """
-    from fuseline.compiler import modules, optimizers
-    from fuseline.runtime.program import Fallback
+    with collector.paused():
+        from fuseline.compiler.explaining import explain_call
 
-    is_compiled = modules.runs_compiled(model) or optimizers.is_compiled(model)
-    compiled = model if is_compiled else _compile(model, Options())
-    with recording() as report:
-        if is_disabled():
-            report.fallbacks.append(Fallback("everything", "FUSELINE_DISABLE is set"))
-        compiled(*args, **kwargs)
-    return report
+    return explain_call(model, args, kwargs, partial(_compile, options=Options()))
 
 
 def refresh(model: Callable[..., Any]) -> None:

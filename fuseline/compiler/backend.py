@@ -9,13 +9,15 @@ import torch
 from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fallback
 from torch.fx import GraphModule
 
-from fuseline.compiler import aot, freezing, gaps, graph_cache, logs, origins, pipeline
+from fuseline.compiler import aot, compilations, freezing, gaps, graph_cache, logs, origins, pipeline
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.options import Options, is_disabled, parse_choices
 from fuseline.errors import Error
+from fuseline.report.records import Compilation
 from fuseline.runtime import launch, prepared
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.program import Program
+from fuseline.runtime.stepping import Around
 
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 # With these a back end tells Dynamo to trace again, or to break the graph.
@@ -68,16 +70,19 @@ class Backend:
         # Another graph may have frozen a weight that this one writes, and that has no version to show it.
         return _telling(prepared.forget, [at for at in mutated if at in weights], run)
 
+    @logs.timed("building and loading")
     def _load(self, program: Program) -> CompiledGraph:
-        def load() -> Callable[..., Any]:
+        def load(main: Program, around: Around | None) -> Callable[..., Any]:
             def load_one(each: Program) -> Callable[..., Any]:
-                return launch.load(each, self._arenas, self.options.cuda_graphs and each is program)
+                if each is not main:
+                    return launch.load(each, self._arenas)
+                return launch.load(main, self._arenas, self.options.cuda_graphs, around)
 
-            return self.weights.supply(program, load_one)
+            return self.weights.supply(main, load_one)
 
         preparing = (each for preparation in program.preparations for each in preparation.program.fallbacks)
         fallbacks = (*program.fallbacks, *preparing)
-        graph = CompiledGraph(load, program.kernels, fallbacks, self.options.strict, launch=load())
+        graph = CompiledGraph.of(program, load, fallbacks, self.options.strict)
         self._graphs.add(graph)
         return graph
 
@@ -101,11 +106,12 @@ def dynamo_backend(
     except Error as error:
         return raising(error)
     pipeline.warm_up(backend.options.target)
-    compiled = backend(captured, example_inputs)
+    with compilations.recorded(Compilation("a graph of torch.compile"), "AOTAutograd"):
+        compiled = backend(captured, example_inputs)
     # Without a hand in the capture, only the break that ends this graph can be seen.
     reason: Any = getattr(captured, "compile_subgraph_reason", None)
     if reason is not None and reason.graph_break:
-        return CompiledGraph(lambda: compiled, (), (gaps.describe_break(reason),), backend.options.strict).run
+        return CompiledGraph(lambda: compiled, (gaps.describe_break(reason),), backend.options.strict).run
     return compiled
 
 

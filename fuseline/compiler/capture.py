@@ -25,7 +25,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from fuseline.compiler import dynamo_settings, gaps, logs, pipeline, varying_sizes
+from fuseline.compiler import compilations, dynamo_settings, gaps, logs, pipeline, varying_sizes
 from fuseline.compiler.backend import Backend
 from fuseline.compiler.gaps import Gap
 from fuseline.compiler.options import Options
@@ -117,6 +117,9 @@ class _History:
     shapes: dict[Any, Any] = field(default_factory=lambda: defaultdict(pgo.CodeState))
     versions: Counter[CodeType] = field(default_factory=Counter)
     skipped: dict[CodeType, tuple[Gap, ConvertFrameReturn]] = field(default_factory=dict)
+    versions_made: dict[CodeType, compilations.Versions] = field(
+        default_factory=lambda: defaultdict(compilations.Versions)
+    )
 
 
 class _FrameCompiler:
@@ -196,7 +199,9 @@ class _FrameCompiler:
     def _compile(self, frame: Any, cache_entry: Any, frame_state: Any, history: _History) -> Any:
         code = frame.f_code
         start = time.perf_counter()
-        result, fallbacks = self._trace(frame, cache_entry, frame_state, history)
+        compilation = history.versions_made[code].next(gaps.describe_code(code), frame.f_locals)
+        with compilations.recorded(compilation, "Dynamo"):
+            result, fallbacks = self._trace(frame, cache_entry, frame_state, history)
         if result.guarded_code is None and not fallbacks:
             return result  # library code, or a frame without tensors
         gap = Gap(fallbacks, self._options.strict)
@@ -209,6 +214,7 @@ class _FrameCompiler:
             return _RUN_FRAME_EAGERLY
         manager = result.guarded_code.guard_manager
         self._versions.add(manager)
+        history.versions_made[code].add(compilation, manager)
         logs.log_time(f"capture and compilation of {code.co_name}", start)
         if fallbacks:
             # An epilogue guard is checked last, so only when this version is about to run.

@@ -3,11 +3,14 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
-from fuseline.compiler.report import current_report, refusal
+from fuseline.compiler import compilations
+from fuseline.compiler.measuring import Load, Source
+from fuseline.compiler.report import current_recorder, refusal
 from fuseline.errors import Error, Unsupported
-from fuseline.runtime.program import Fallback, KernelReport
+from fuseline.runtime.program import Fallback, Program
 
 
 @dataclass(eq=False)
@@ -15,16 +18,22 @@ class CompiledGraph:
     """Strictness is enforced when the graph runs, so that `explain` can run the same graph."""
 
     load: Callable[[], Callable[..., Any]]
-    kernels: Sequence[KernelReport]
     fallbacks: Sequence[Fallback]
     strict: bool
     fault: Exception | None = None
     launch: Callable[..., Any] | None = None  # what `load` gave; may be dropped at any time
+    source: Source | None = None  # unless all of it runs in PyTorch
+
+    @staticmethod
+    def of(program: Program, load: Load, fallbacks: Sequence[Fallback], strict: bool) -> "CompiledGraph":
+        whole, source = partial(load, program, None), Source(program, load, compilations.current())
+        return CompiledGraph(whole, fallbacks, strict, launch=whole(), source=source)
 
     def run(self, *inputs: Any) -> Any:
-        if (report := current_report.get()) is not None:
-            report.kernels.extend(self.kernels)
-            report.fallbacks.extend(self.fallbacks)
+        if (recorder := current_recorder.get()) is not None:
+            recorder.report.fallbacks.extend(self.fallbacks)
+            if self.source is not None:
+                return recorder.run(self.source, inputs)
         elif self.strict and self.fallbacks:
             raise Unsupported(refusal("strict", self.fallbacks)) from self.fault
         if (launch := self.launch) is None:
@@ -37,7 +46,7 @@ def after_fault(run_in_pytorch: Callable[..., Any], fault: Exception, strict: bo
     if not strict:
         message = f"{reason}\nThe graph runs in PyTorch. Pass strict=True to see the traceback."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return CompiledGraph(lambda: run_in_pytorch, (), (Fallback("whole graph", reason),), strict, fault)
+    return CompiledGraph(lambda: run_in_pytorch, (Fallback("whole graph", reason),), strict, fault)
 
 
 def raising(error: Error) -> Callable[..., NoReturn]:

@@ -7,10 +7,9 @@ from types import CodeType
 
 from torch._dynamo.output_graph import GraphCompileReason
 
-from fuseline.compiler.report import current_report
+from fuseline.compiler.report import current_recorder
+from fuseline.report.report import UNCAPTURED
 from fuseline.runtime.program import Fallback
-
-_OP = "uncaptured code"
 
 
 @dataclass
@@ -25,10 +24,11 @@ class Gap:
         """Whether the frame may run this way now. If it may, it does: so this also reports it."""
         if self.withdrawn:
             return False
-        if (report := current_report.get()) is None:
+        if (recorder := current_recorder.get()) is None:
             return not self.strict
         # Each frame up the stack breaks for the same reason.
-        report.fallbacks.extend(each for each in self.fallbacks if each not in report.fallbacks)
+        reported = recorder.report.fallbacks
+        reported.extend(each for each in self.fallbacks if each not in reported)
         return True
 
 
@@ -36,14 +36,17 @@ def describe_break(reason: GraphCompileReason) -> Fallback:
     is_branch = reason.reason.startswith("generic_jump")
     cause = "a branch depends on a tensor's value" if is_branch else _summary(reason.reason)
     places = [f" at {os.path.basename(frame.filename)}:{frame.lineno}" for frame in reason.user_stack]
-    return Fallback(_OP, f"graph break{''.join(places[-1:])}: {cause}")
+    return Fallback(UNCAPTURED, f"graph break{''.join(places[-1:])}: {cause}")
 
 
 def describe_skip(code: CodeType, message: str) -> Fallback:
+    return Fallback(UNCAPTURED, f"{describe_code(code)} was not captured: {_summary(message)}")
+
+
+def describe_code(code: CodeType) -> str:
     folder, file = os.path.split(code.co_filename)
     is_our_wrapper = folder == os.path.dirname(__file__)
-    subject = "the call" if is_our_wrapper else f"{code.co_name} at {file}:{code.co_firstlineno}"
-    return Fallback(_OP, f"{subject} was not captured: {_summary(message)}")
+    return "the call" if is_our_wrapper else f"{code.co_name} at {file}:{code.co_firstlineno}"
 
 
 def _summary(message: str) -> str:

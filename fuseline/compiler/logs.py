@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fuseline.compiler import compilations
 from fuseline.compiler.options import parse_choices
 
 TOPICS = ("graph", "ir", "fusion", "code", "cache", "timing")
@@ -43,7 +44,8 @@ def configure() -> None:
 @contextmanager
 def timed(step: str) -> Iterator[None]:
     start = time.perf_counter()
-    yield
+    with compilations.step(step):
+        yield
     log_time(step, start)
 
 

@@ -7,6 +7,7 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -16,12 +17,14 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.optim import SGD, Adam, Optimizer
 
-from fuseline.compiler import pipeline
+from fuseline.compiler import compilations, pipeline
 from fuseline.compiler.compiled_graph import CompiledGraph
 from fuseline.compiler.options import Options
+from fuseline.compiler.outlining import outline
 from fuseline.ir.scalar_ops import widened
 from fuseline.lowering.graph import DEVICE_TYPES
 from fuseline.lowering.optimizers import PIECE_LENGTHS, Update, adam, schedule_updates, sgd
+from fuseline.report.records import Compilation
 from fuseline.runtime import launch
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.program import Fallback
@@ -77,7 +80,7 @@ class _Stepper:
         if reason := next(self._obstacles(optimizer), None):
             fallback = Fallback(f"{type(optimizer).__name__}.step", reason)
             with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
-                CompiledGraph(lambda: self.eager, (), (fallback,), self.options.strict).run(optimizer)
+                CompiledGraph(lambda: self.eager, (fallback,), self.options.strict).run(optimizer)
             return
         formula, rows_of = (sgd, _sgd_rows) if isinstance(optimizer, SGD) else (adam, _adam_rows)
         batches: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
@@ -120,9 +123,15 @@ class _Stepper:
 
     def _graph(self, updates: tuple[Update, ...]) -> CompiledGraph:
         if updates not in self.graphs:
-            program = pipeline.to_program(schedule_updates(updates), self.options.target)
-            load = functools.partial(launch.load, program, ArenaPool())
-            self.graphs[updates] = CompiledGraph(load, program.kernels, (), self.options.strict)
+            schedule, arenas = schedule_updates(updates), ArenaPool()
+            with compilations.recorded(Compilation("the optimizer's step"), "building and loading"):
+                program = pipeline.to_program(schedule, self.options.target)
+                self.graphs[updates] = CompiledGraph.of(
+                    replace(program, outline=outline(schedule, None)),
+                    lambda program, around: launch.load(program, arenas, around=around),
+                    (),
+                    self.options.strict,
+                )
         return self.graphs[updates]
 
     def _inputs(self, update: Update, rows: Sequence[Row]) -> list[Tensor]:

@@ -13,6 +13,8 @@ from torch import fx
 from fuseline.codegen import cpp, triton
 from fuseline.codegen.launcher import emit_launcher
 from fuseline.codegen.replay import plan_replay
+from fuseline.compiler import logs
+from fuseline.compiler.outlining import outline
 from fuseline.errors import Error
 from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.printer import body_text, graph_text
@@ -51,6 +53,7 @@ class Role:
     watch: Callable[[Graph, Schedule], Schedule] | None = None  # adds the checks of verify=True
 
 
+@logs.timed("lowering and fusion")
 def compile_graph(
     graph: fx.Graph,
     constants: Mapping[str, Any],
@@ -59,7 +62,8 @@ def compile_graph(
     role: Role,
 ) -> Program:
     start = time.perf_counter()
-    stages = prune(lower(graph, constants, role.frozen))
+    unfused = lower(graph, constants, role.frozen)
+    stages = prune(unfused)
     may_tally = role.is_training and target != "triton" and not torch.are_deterministic_algorithms_enabled()
     signature = replace(stages.signature, takes_over=role.takes_over, may_tally=may_tally)
     stages = replace(stages, signature=signature)
@@ -67,7 +71,8 @@ def compile_graph(
     preparations = _preparations(hoisted, target)
     kernels = to_kernels(stages, disabled_fusions)
     kernels = role.watch(stages, kernels) if role.watch else kernels
-    program = replace(to_program(kernels, target), preparations=preparations)
+    outlined = outline(kernels, unfused)
+    program = replace(to_program(kernels, target), preparations=preparations, outline=outlined)
     timing_log.info(
         "lowered %d ops to %d kernels in %.2f s",
         len(graph.nodes),
@@ -108,6 +113,7 @@ def to_kernels(stages: Graph, disabled_fusions: frozenset[str]) -> Schedule:
     return kernels
 
 
+@logs.timed("code generation")
 def to_program(kernels: Schedule, target: str | None) -> Program:
     launched = [step for step in kernels.steps if isinstance(step, Kernel)]
     sources = {kernel: _started(kernel) for kernel in launched if not _is_triton(kernel, target)}

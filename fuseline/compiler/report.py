@@ -1,74 +1,75 @@
-"""What a call ran: recorded for `explain`, and refused under `strict`."""
+"""What a call runs: recorded for `explain`, and refused under `strict`."""
 
-from __future__ import annotations
-
-import textwrap
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from fuseline.runtime.program import Fallback, KernelReport
+import torch
 
-_LAST_COLUMN_WIDTH = 80
-
-
-@dataclass(frozen=True)
-class Report:
-    """The kernels that one call launched, in order, and what it left to PyTorch."""
-
-    kernels: list[KernelReport] = field(default_factory=list)
-    fallbacks: list[Fallback] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        parts = [f"{_count(self.kernels, 'kernel')}, {_count(self.fallbacks, 'fallback')}"]
-        if self.kernels:
-            rows = [(str(at), each.name, _tally(each.ops)) for at, each in enumerate(self.kernels)]
-            parts.append(_table(("#", "kernel", "ops"), rows))
-        if self.fallbacks:
-            counts = Counter(self.fallbacks)
-            rows = [(str(times), each.op, each.reason) for each, times in counts.items()]
-            parts.append(_table(("times", "in PyTorch", "reason"), rows))
-        return "\n\n".join(parts)
-
-    __repr__ = __str__  # the fields hold pages of source
+from fuseline.compiler.measuring import REHEARSAL_SECONDS, Source, Stopwatch
+from fuseline.compiler.snapshot import Snapshot
+from fuseline.report import Report
+from fuseline.report.records import GraphRun
+from fuseline.runtime.program import Fallback
 
 
-current_report: ContextVar[Report | None] = ContextVar("fuseline_report", default=None)
+class Recorder:
+    """Runs compiled graphs so that they add themselves to a report."""
+
+    def __init__(self, report: Report, snapshot: Snapshot | None) -> None:
+        self.report, self._snapshot = report, snapshot
+        self._stopwatches: dict[Source, Stopwatch] = {}
+        self._spare_seconds = REHEARSAL_SECONDS
+
+    def run(self, source: Source, inputs: Sequence[Any]) -> Any:
+        if source not in self._stopwatches:
+            self._stopwatches[source] = Stopwatch(source)
+        stopwatch = self._stopwatches[source]
+        if self._snapshot is not None:  # these may be out of reach of the callable and its arguments
+            self._snapshot.keep_tensors(
+                each
+                for at, each in enumerate(stopwatch.given(inputs))
+                if at in stopwatch.outline.written or isinstance(each, torch.nn.Parameter)
+            )
+        result, measures, unfused_bytes, rehearsed = stopwatch.run(inputs, self._spare_seconds)
+        self._spare_seconds -= rehearsed
+        is_backward = torch._C._current_graph_task_id() != -1
+        self.report._add(
+            GraphRun(
+                source.program,
+                measures,
+                unfused_bytes,
+                source.compilation,
+                is_backward,
+                stopwatch.is_interpreted,
+            )
+        )
+        return result
+
+    def close(self) -> None:
+        """A stopwatch and its launcher refer to each other, and would keep an arena until collected."""
+        for stopwatch in self._stopwatches.values():
+            vars(stopwatch).clear()
+
+
+current_recorder: ContextVar[Recorder | None] = ContextVar("fuseline_recorder", default=None)
 
 
 @contextmanager
-def recording() -> Iterator[Report]:
+def recording(subject: str = "a call", snapshot: Snapshot | None = None) -> Iterator[Report]:
     """Whatever compiled code runs meanwhile, in this thread, adds itself to the report."""
-    report = Report()
-    token = current_report.set(report)
+    recorder = Recorder(Report(_subject=subject), snapshot)
+    token = current_recorder.set(recorder)
     try:
-        yield report
+        with torch.autograd.set_multithreading_enabled(False):  # a GPU's backward pass has its own thread
+            yield recorder.report
     finally:
-        current_report.reset(token)
+        current_recorder.reset(token)
+        recorder.close()
 
 
 def refusal(option: str, fallbacks: Iterable[Fallback]) -> str:
     """The message of the `Unsupported` error that `option` raises."""
     lines = "".join(f"\n  {each.op}: {each.reason}" for each in dict.fromkeys(fallbacks))
     return f"{option}=True, but this would run in PyTorch:{lines}\nDrop {option}=True to allow that."
-
-
-def _count(items: Sequence[object], noun: str) -> str:
-    return f"{len(items)} {noun}{'' if len(items) == 1 else 's'}"
-
-
-def _tally(names: Iterable[str]) -> str:
-    return ", ".join(name if times == 1 else f"{name} x{times}" for name, times in Counter(names).items())
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)][:-1]
-    lines = []
-    for *cells, last in (header, *rows):
-        start = "".join(cell.ljust(width + 2) for cell, width in zip(cells, widths, strict=True))
-        lines.append(start + ("\n" + " " * len(start)).join(textwrap.wrap(last, _LAST_COLUMN_WIDTH)))
-    return "\n".join(lines)

@@ -10,7 +10,7 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import Axis, Index, volume
 from fuseline.ir.node import Node
-from fuseline.ir.origin import Origin
+from fuseline.ir.origin import Origin, Refusal
 from fuseline.ir.rewrite import Rewriter, own_cost, walk
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Signature
@@ -139,6 +139,7 @@ class Kernel:
     body: Body
     arguments: tuple[str, ...]  # the graph's buffer for each parameter
     origins: tuple[Origin, ...]
+    refusals: tuple[Refusal, ...] = ()
 
     @property
     def device(self) -> torch.device:

@@ -13,6 +13,15 @@ class Origin:
     line: str = ""  # "model.py:12"
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Why two neighbouring ops are not in one kernel."""
+
+    first: Origin
+    second: Origin
+    reason: str
+
+
 def merged_origins(*groups: tuple[Origin, ...]) -> tuple[Origin, ...]:
     """Each origin once, in order, except that the very last stays last."""
     *earlier, last = (origin for group in groups for origin in group)

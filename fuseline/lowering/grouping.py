@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from fuseline.ir.index import volume
 from fuseline.ir.kernels import THREADS, Nest
-from fuseline.ir.origin import Origin, merged_origins
+from fuseline.ir.origin import Origin, Refusal, merged_origins
 from fuseline.ir.stages import Call, Define, Graph, Scatter
 from fuseline.lowering.fusion import fuse, streamed_loads, too_costly
 from fuseline.lowering.loops import nest_of
@@ -18,6 +18,7 @@ from fuseline.lowering.tallies import as_tally
 log = logging.getLogger("fuseline.fusion")
 
 RECENT_SIBLINGS = 6
+_NOT_ADJACENT, _NOTHING_SHARED = "another kernel must run between them", "they would share no reading"
 
 
 @dataclass(eq=False)
@@ -34,6 +35,7 @@ class Group:
     upstream: int = 0  # the members of every group that must run before it
     before: set["Group"] = field(default_factory=set)
     after: set["Group"] = field(default_factory=set)
+    refusals: dict["Group", Refusal] = field(default_factory=dict)  # by the neighbour that it did not join
 
     @property
     def ends_tally(self) -> bool:
@@ -55,6 +57,7 @@ def group(graph: Graph, in_place: Mapping[str, str], disabled: frozenset[str]) -
             is_split = len(nests) > 1 or (isinstance(stage, Define) and stage.is_split)
             for nest in nests:
                 grouper.add(nest, stage.origins, is_sealed=is_sealed, is_split=is_split, overwritten=base)
+    grouper.settle_refusals()
     return _in_order(grouper.groups)
 
 
@@ -103,9 +106,19 @@ class _Grouper:
             self.readers[name].append(new)
         for name in [work.name] if isinstance(work, Call) else [store.buffer.name for store in work.stores]:
             self.writers[name] = new
-        for candidate in [] if is_sealed else producers + siblings:
-            if not candidate.is_sealed and candidate in self.groups and candidate is not new:
+        for candidate in producers + siblings:
+            if not (is_sealed or candidate.is_sealed) and candidate in self.groups and candidate is not new:
                 self._try_to_absorb(new, candidate)
+        for each in producers:
+            if (is_sealed or each.is_sealed) and isinstance(work, Nest) and isinstance(each.work, Nest):
+                reason = "a scatter, which writes only some elements, has loops of its own"
+                new.refusals[each] = Refusal(each.origins[-1], origins[-1], reason)
+
+    def settle_refusals(self) -> None:
+        """Keeps the latest for each pair of groups that are still apart."""
+        for each in self.groups:
+            settled = {self._current([other])[0]: refusal for other, refusal in each.refusals.items()}
+            each.refusals = {other: refusal for other, refusal in settled.items() if other is not each}
 
     def has_host(self, nest: Nest) -> bool:
         """Whether the nest, if it were added, would join an earlier one."""
@@ -136,9 +149,13 @@ class _Grouper:
         fused = self._fused(first, second)
         if isinstance(fused, str):
             log.info("%s and %s stay apart: %s", first.origins[-1].op, second.origins[-1].op, fused)
+            # Two kernels that merely read the same tensor are seldom expected to be one.
+            if first in second.before or fused not in (_NOT_ADJACENT, _NOTHING_SHARED):
+                new.refusals[other] = Refusal(first.origins[-1], second.origins[-1], fused)
             return
         new.work, new.origins = fused, merged_origins(first.origins, second.origins)
         new.sites |= other.sites
+        new.refusals = other.refusals | new.refusals
         new.is_split |= other.is_split
         new.members |= other.members
         new.upstream = (new.upstream | other.upstream) & ~new.members
@@ -162,7 +179,7 @@ class _Grouper:
         assert isinstance(first.work, Nest) and isinstance(second.work, Nest)
         for a, b in ((first, second), (second, first)):
             if any(between.upstream & a.members for between in b.before - {a}):
-                return "another kernel must run between them"
+                return _NOT_ADJACENT
         is_sibling = first not in second.before
         kind = _kind(first.work, second.work, is_sibling)
         if kind in self.disabled and first.sites.isdisjoint(second.sites):
@@ -173,7 +190,7 @@ class _Grouper:
         if is_sibling and len(streamed_loads(fused)) >= len(
             streamed_loads(first.work) + streamed_loads(second.work)
         ):
-            return "they would share no reading"
+            return _NOTHING_SHARED
         return too_costly(fused) or fused
 
 

@@ -142,7 +142,8 @@ def _kernel(phases: Sequence[Group], private: set[str], memory: Mapping[str, str
     )
     origins = merged_origins(*(each.origins for each in phases))
     body = Body(tuple(parameters.values()), bodies, frozenset(parameters[name] for name in private))
-    return Kernel(_name(origins), body, tuple(parameters), origins)
+    refusals = (why for each in phases for other, why in each.refusals.items() if other not in phases)
+    return Kernel(_name(origins), body, tuple(parameters), origins, tuple(refusals))
 
 
 def _name(origins: Sequence[Origin]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fuseline.runtime.outline import Outline
 from fuseline.runtime.triton.program import Run
 
 
@@ -74,6 +75,7 @@ class Program:
     kernels: tuple[KernelReport, ...]
     fallbacks: tuple[Fallback, ...]
     preparations: tuple["Preparation", ...] = ()  # `run` takes their results after the graph's inputs
+    outline: Outline | None = None  # a preparation has none
 
     @property
     def portable(self) -> bool:

@@ -1,0 +1,67 @@
+"""Notes why each compilation happened and where its time went, for `explain` to tell later."""
+
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from fuseline.report.records import Compilation
+
+_current: ContextVar[tuple[Compilation, str] | None] = ContextVar("fuseline_compilation", default=None)
+
+
+class Versions:
+    """Those of one piece of code, in one model."""
+
+    def __init__(self) -> None:
+        self._made: list[Compilation] = []
+        self._latest_guards: weakref.ref[Any] | None = None
+
+    def next(self, code: str, variables: Mapping[str, Any]) -> Compilation:
+        """Its reason is the first of the latest version's guards that these variables fail."""
+        if self._latest_guards is None:
+            return Compilation(code, None, self._made)
+        guards = self._latest_guards()
+        failed = guards.check_verbose(variables).verbose_code_parts if guards else ()
+        reason = failed[0].partition("  # ")[0].strip() if failed else "the version before it was dropped"
+        return Compilation(code, reason, self._made)
+
+    def add(self, compilation: Compilation, guards: Any) -> None:
+        self._made.append(compilation)
+        self._latest_guards = weakref.ref(guards)
+
+
+def current() -> Compilation | None:
+    return found[0] if (found := _current.get()) else None
+
+
+@contextmanager
+def recorded(compilation: Compilation, first_step: str) -> Iterator[None]:
+    """Inside another compilation, it becomes part of that one."""
+    token = _current.set(_current.get() or (compilation, ""))
+    try:
+        with step(first_step):
+            yield
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def step(name: str) -> Iterator[None]:
+    """Its time is taken out of the step around it."""
+    if (found := _current.get()) is None:
+        yield
+        return
+    compilation, outer = found
+    compilation.seconds.setdefault(name, 0)
+    token, start = _current.set((compilation, name)), time.perf_counter()
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        seconds = time.perf_counter() - start
+        compilation.seconds[name] += seconds
+        if outer:
+            compilation.seconds[outer] -= seconds

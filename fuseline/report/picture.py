@@ -1,0 +1,118 @@
+"""Lays out the picture of a graph: a box for each step in launch order, with its ops inside.
+
+An edge to the next step goes straight down. Longer ones run in lanes on the left, one for each source.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fuseline.report.records import GraphRun
+from fuseline.report.summary import Row, Summary, printable
+
+WIDTH, FIGURES_WIDTH = 600, 150
+_LANE, _WIDEST_GUTTER, _BEND = 9, 110, 4
+_GAP, _PADDING, _TITLE_HEIGHT = 16, 10, 24
+_CHARACTER, _PILL_PADDING, _PILL_GAP, _LINE_HEIGHT = 6.7, 7, 5, 23
+_MOST_LINES, _LONGEST_CALL = 3, 34
+
+
+@dataclass(frozen=True)
+class Pill:
+    text: str
+    x: int
+    y: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Box:
+    row: Row
+    title: str
+    total: Row  # of this step alone, over the runs of its graph
+    pills: list[Pill]  # placed from the box's corner
+    y: int
+    height: int
+
+
+@dataclass(frozen=True)
+class Picture:
+    runs: Sequence[GraphRun]  # of one graph
+    boxes: list[Box]
+    edges: list[str]  # SVG paths
+    left: int
+    box_width: int
+    height: int
+
+
+def draw(runs: Sequence[GraphRun], summary: Summary) -> Picture:
+    steps = [step for step, _ in runs[0].steps]
+    readers: dict[int, list[int]] = defaultdict(list)  # other than the next step
+    for at, step in enumerate(steps):
+        for source in step.sources:
+            if source != at - 1:
+                readers[source].append(at)
+    lanes = _lanes(readers)
+    count = max(lanes.values(), default=0)
+    left = 2 + min(count * _LANE + _BEND * 2, _WIDEST_GUTTER) * bool(count)
+    width = WIDTH - FIGURES_WIDTH - left
+
+    boxes, y = [], 2
+    for at, step in enumerate(steps):
+        row, pills = summary.row_of(runs[0], step), _pills(step.calls, width)
+        measures = [run.measures[at] for run in runs]
+        amounts = (sum(getattr(each, name) for each in measures) for name in ("seconds", "bytes", "flops"))
+        title = _cut(row.name if row.code else f"in PyTorch: {row.name}", int(width / _CHARACTER) - 2)
+        height = pills[-1].y + _LINE_HEIGHT + 3
+        boxes.append(Box(row, title, Row(at, step, row.code, len(runs), *amounts), pills, y, height))
+        y += height + _GAP
+
+    edges = [
+        f"M{left + width // 2} {box.y - _GAP}v{_GAP - 1}"
+        for at, box in enumerate(boxes)
+        if at - 1 in steps[at].sources
+    ]
+    for source, lane in lanes.items():
+        x, start = round(left - _BEND * 2 - (left - 2 - _BEND * 2) * lane / count), boxes[source]
+        way_down = f"M{left} {start.y + start.height - 12}H{x + _BEND}q-{_BEND} 0 -{_BEND} {_BEND}"
+        edges += (
+            f"{way_down}V{boxes[at].y + 12 - _BEND}q0 {_BEND} {_BEND} {_BEND}H{left - 1}"
+            for at in readers[source]
+        )
+    return Picture(runs, boxes, edges, left, width, y - _GAP + 2)
+
+
+def _lanes(readers: Mapping[int, Sequence[int]]) -> dict[int, int]:
+    """Counted from 1. Short edges take the inner lanes, so that few edges cross."""
+    taken: dict[int, int] = defaultdict(int)  # a bit for each gap between steps that the lane passes
+    lanes = {}
+    for source in sorted(readers, key=lambda each: readers[each][-1] - each):
+        gaps, lane = (1 << readers[source][-1]) - (1 << source), 1
+        while taken[lane] & gaps:
+            lane += 1
+        taken[lane] |= gaps
+        lanes[source] = lane
+    return lanes
+
+
+def _pills(calls: Sequence[str], room: int) -> list[Pill]:
+    pills: list[Pill] = []
+    x, y, last_line = _PADDING, _TITLE_HEIGHT, _TITLE_HEIGHT + (_MOST_LINES - 1) * _LINE_HEIGHT
+    for at, call in enumerate(calls):
+        text, rest = _cut(call, _LONGEST_CALL), f"+{len(calls) - at} more"
+        if y < last_line and x + _pill_width(text) > room - _PADDING:
+            x, y = _PADDING, y + _LINE_HEIGHT
+        if y == last_line and x + _pill_width(text) + _pill_width(rest) > room - _PADDING - _PILL_GAP:
+            return [*pills, Pill(rest, x, y, _pill_width(rest))]
+        pills.append(Pill(text, x, y, _pill_width(text)))
+        x += _pill_width(text) + _PILL_GAP
+    return pills
+
+
+def _pill_width(text: str) -> int:
+    return round(len(text) * _CHARACTER) + 2 * _PILL_PADDING
+
+
+def _cut(text: str, length: int) -> str:
+    text = printable(text)
+    return text if len(text) <= length else f"{text[: length - 1]}…"
