@@ -29,17 +29,24 @@ def weights_of(captured: GraphModule, example_inputs: Sequence[Any]) -> tuple[in
     for at, (node, value) in enumerate(zip(captured.graph.nodes, example_inputs, strict=False)):
         if type(value) not in (nn.Parameter, torch.Tensor) or value.layout != torch.strided:
             continue
-        source, module = next(_modules_around(node._dynamo_source, scope), (None, None))
+        around = list(_modules_around(node._dynamo_source, scope))
+        source, module = next(iter(around), (None, None))
         if source is None or module is None or free_symbols(node.meta["example_value"]):
             continue
         if any(value is each for each in (*module._parameters.values(), *module._buffers.values())):
             install_guard(AttrSource(source, "training").make_guard(GuardBuilder.CONSTANT_MATCH))
-            positions += [] if module.training else [at]
+            is_training = module.training and not any(_is_exported(each) for _, each in around)
+            positions += [] if is_training else [at]
     if positions:
         _watch_optimizers()
     if any(example_inputs[at].is_inference() for at in positions):
         _watch_state_dicts()
     return tuple(positions)
+
+
+def _is_exported(module: nn.Module) -> bool:
+    """An exported program says that it is training, whatever it does, and its `eval` cannot change that."""
+    return isinstance(module, GraphModule) and "eval" in vars(module)
 
 
 def _modules_around(source: Source, scope: dict[str, Any]) -> Iterator[tuple[Source, nn.Module]]:
