@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
@@ -91,5 +91,8 @@ def _settle_weights(layer: Any) -> None:
         values = {name: getattr(layer, name) for name in layer.parametrizations}
         layer.__class__ = parametrize.type_before_parametrizations(layer)
         del layer.parametrizations
+        for key, hook in list(layer._load_state_dict_pre_hooks.items()):
+            if hook.__module__ == parametrizations.__name__:  # weight norm's, which cannot be pickled
+                del layer._load_state_dict_pre_hooks[key]
         for name, value in values.items():
             layer.register_parameter(name, nn.Parameter(value.detach()))
