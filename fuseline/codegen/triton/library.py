@@ -19,7 +19,7 @@ def library_calls(
 ) -> tuple[list[Product], list[Buffer], Nest] | None:
     """The products, the temporary buffers that they fill, and the epilogue, which may store nothing.
 
-    None unless every operand lies in memory as a strided matrix.
+    None unless every operand lies in memory as a strided matrix of floats.
     """
     *batch, row, column = nest.outer
     if len(batch) > 1 or not all(_is_matrix(side) for each in nest.contracts for side in operands(each)):
@@ -99,6 +99,7 @@ def _uncast(value: Value) -> Value:
 def _is_matrix(value: Value) -> bool:
     return (
         isinstance(value, Load)
+        and value.dtype.is_floating_point
         and not value.guard
         and value.address.is_affine
         and all(sizes.at_most(0, stride) for _, stride in value.address.terms)

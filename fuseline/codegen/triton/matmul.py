@@ -1,6 +1,6 @@
 """A nest with contractions as a loop around `tl.dot`. Operands and epilogue are ordinary expressions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,12 +11,12 @@ from fuseline.ir import sizes
 from fuseline.ir.index import Axis, unravel, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at
-from fuseline.ir.values import Contract, Load, Op, Value, const
+from fuseline.ir.values import Contract, Load, Op, Value, cast, const
 from fuseline.runtime.triton.program import Function, Tiling
 
 # Rows, columns, and bytes along the depth; from the best for large products to the best for small.
 SHAPES = ((128, 256, 128), (128, 128, 128), (64, 128, 128), (64, 64, 128), (32, 32, 256))
-SMALLEST_SIDE = 16  # that tl.dot takes
+SMALLEST_SIDE, SMALLEST_DEPTH_BYTES = 16, 32  # that tl.dot takes
 ACCUMULATOR_BYTES = 128 << 10  # half of a multiprocessor's registers
 STAGED_BYTES = 160 << 10  # of shared memory; a GPU with less makes do with the smaller tiles
 FEWEST_PROGRAMS, MOST_CANDIDATES = 64, 3
@@ -30,8 +30,8 @@ class _Tile:
 
 
 def operands(contract: Contract) -> tuple[Value, Value]:
-    """Both sides, in half precision if they were only widened from it: their products are exact anyway."""
-    sides = (contract.left, contract.right)
+    """Both sides, in int8 or half precision if they were only widened from it: their products are exact."""
+    sides = (cast(contract.left, contract.factor_type), cast(contract.right, contract.factor_type))
     left, right = (each.args[0] if isinstance(each, Op) and each.name == "cast" else each for each in sides)
     is_half = contract.dtype == torch.float32 and left.dtype == right.dtype and left.dtype in HALVES
     return (left, right) if is_half else sides
@@ -107,11 +107,12 @@ def _tiles(nest: Nest) -> list[_Tile]:
     *batch, row, column = nest.outer
     itemsize = _itemsize(nest)
     # Without tensor cores a thread holds its operands too, and long unrolled tiles build slowly.
-    room = ACCUMULATOR_BYTES // (1 if itemsize == 2 else 2)
+    room = ACCUMULATOR_BYTES // (1 if itemsize <= 2 else 2)
     tiles: dict[_Tile, None] = {}
     for rows, columns, depth_bytes in SHAPES:
         wanted = zip((rows, columns, depth_bytes // itemsize), (row, column, *nest.inner), strict=True)
         tile = _Tile(*(max(fitted(length, axis.extent), SMALLEST_SIDE) for length, axis in wanted))
+        tile = replace(tile, depth=max(tile.depth, SMALLEST_DEPTH_BYTES // itemsize))
         if _accumulator_bytes(nest, tile) <= room:
             tiles[tile] = None
     *larger, smallest = tiles
