@@ -13,6 +13,7 @@ from fuseline.ir.buffers import coordinates, nesting_order
 from fuseline.ir.convolution import roles_of
 from fuseline.ir.index import Axis, Index, always_equal, row_major, substitute, unravel, volume
 from fuseline.ir.kernels import Nest
+from fuseline.ir.quads import run_together
 from fuseline.ir.rewrite import Rewriter, can_fault
 from fuseline.ir.values import Contract, Load, Value
 from fuseline.ir.winograd import Winograd
@@ -207,7 +208,8 @@ def _can_tally(nest: Nest) -> bool:
 
 def _is_matrix_product(nest: Nest) -> bool:
     """Whether its contractions, if any, still have a row operand and a column operand of one type."""
-    return len({each.dtype for each in nest.contracts}) <= 1 and all(
+    is_alike = len({each.dtype for each in nest.contracts}) <= 1 and run_together(nest.contracts)
+    return is_alike and all(
         nest.outer[-1] not in each.left.axes and nest.outer[-2] not in each.right.axes
         for each in nest.contracts
     )
