@@ -9,7 +9,17 @@ import torch
 from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fallback
 from torch.fx import GraphModule
 
-from fuseline.compiler import aot, compilations, freezing, gaps, graph_cache, logs, origins, pipeline
+from fuseline.compiler import (
+    aot,
+    compilations,
+    freezing,
+    gaps,
+    graph_cache,
+    hook_guards,
+    logs,
+    origins,
+    pipeline,
+)
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.options import Options, is_disabled, parse_choices
 from fuseline.errors import Error
@@ -55,6 +65,7 @@ class Backend:
 
     def _compile(self, captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         origins.tag_calls(captured)
+        hook_guards.drop_idle(captured)
         weights = freezing.weights_of(captured, example_inputs) if self.options.freeze else ()
         key = graph_cache.key_of(captured, self.options, weights)
         if key and (bare := graph_cache.find(key)):
