@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from fuseline.compiler.decompositions import own_decompositions
 from fuseline.compiler.tracing import fake_mode_of, trace
 from fuseline.lowering.graph import DEVICE_TYPES, has_rule
 
@@ -33,6 +34,8 @@ def decompose(module: GraphModule) -> None:
     """Rewrites the graph in place. Its nodes must have origins."""
     traces: dict[Hashable, GraphModule | None] = {}
     for node in list(module.graph.nodes):
+        if node.target is aten.view.dtype and not _shows_its_memory(node):
+            node.target = aten.view_copy.dtype
         if node.meta.get("denied") or not _is_candidate(node):
             continue
         signature = (node.target, repr(map_arg((node.args, node.kwargs), _describe)))
@@ -42,9 +45,21 @@ def decompose(module: GraphModule) -> None:
             _splice(module, node, parts)
 
 
+def _shows_its_memory(view: Node) -> bool:
+    """Whether anything could tell this view from a copy."""
+    for user in view.users:
+        op = user.target
+        if not isinstance(op, OpOverload) or op._schema.is_mutable or "as_strided" in op.name():
+            return True
+        if (op.is_view or op is aten._unsafe_view.default) and _shows_its_memory(user):
+            return True
+    return not view.meta["val"].is_contiguous()
+
+
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    return {op: function for op, function in decomposition_table.items() if _may_decompose(op)}
+    table = decomposition_table | own_decompositions()
+    return {op: function for op, function in table.items() if _may_decompose(op)}
 
 
 def _may_decompose(op: Any) -> bool:
@@ -109,7 +124,8 @@ def _trace_parts(node: Node) -> GraphModule | None:
     results = tree_leaves(map_arg(parts.graph.output_node().args[0], lambda each: each.meta.get("val")))
     expected = tree_leaves(node.meta["val"])
     agrees = len(results) == len(expected) and all(map(_agree, results, expected))
-    return parts if agrees and all(map(_compiles, parts.graph.nodes)) else None
+    is_the_users_offset = op is aten.as_strided_copy.default  # which lowering places at run time
+    return parts if agrees and (is_the_users_offset or all(map(_compiles, parts.graph.nodes))) else None
 
 
 def _unshared(value: Any) -> Any:

@@ -28,6 +28,9 @@ activation(aten.sigmoid_backward)(lambda grad, y: grad * (1 - y) * y)
 activation(aten.tanh_backward)(lambda grad, y: grad * (1 - y * y))
 activation(aten.leaky_relu_backward)(lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope))
 activation(aten.hardtanh_backward)(lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
+activation(aten.hardshrink_backward, aten.softshrink_backward)(
+    lambda grad, x, width: where((x >= -width) & (x <= width), 0, grad)
+)
 
 
 @activation(aten.silu_backward)

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons, logic and conversions."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from fuseline.ir.scalar_ops import NUMBERS
 from fuseline.ir.values import Const, Value, cast, const, op, where
-from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, require_fitting
+from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, require_fitting, widen
 from fuseline.lowering.rules.promotion import elementwise, is_constant
 from fuseline.lowering.rules.registry import lowers
 
@@ -26,7 +27,6 @@ elementwise(aten.mul, scalars="wide")(lambda a, b: a * b)
 elementwise(aten.addcmul, scalars="wide")(lambda x, a, b, value=1: x + value * a * b)
 elementwise(aten.addcdiv, scalars="wide")(lambda x, a, b, value=1: x + value * a / b)
 elementwise("prims.fma", scalars="wide")(lambda a, b, c: add(c, a, b))  # Dynamo defines it when it needs it
-elementwise(aten.sign, aten.sgn)(lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
 elementwise(aten.clamp_min, scalars="checked")(partial(op, "maximum"))
 elementwise(aten.clamp_max, scalars="checked")(partial(op, "minimum"))
 elementwise(aten.bitwise_left_shift, aten.__lshift__)(partial(op, "shift_left"))
@@ -40,6 +40,11 @@ elementwise(aten.gt, compares=True)(lambda a, b: a > b)
 elementwise(aten.ge, compares=True)(lambda a, b: a >= b)
 
 
+@elementwise(aten.sign, aten.sgn)
+def sign(x: Value) -> Value:
+    return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
 @elementwise(aten.isnan, compares=True)
 def is_nan(x: Value) -> Value:
     return op("ne", x, x) if x.dtype.is_floating_point else const(False, torch.bool)
@@ -48,6 +53,11 @@ def is_nan(x: Value) -> Value:
 @elementwise(aten.isinf, compares=True)
 def is_infinite(x: Value) -> Value:
     return op("eq", op("abs", x), torch.inf) if x.dtype.is_floating_point else const(False, torch.bool)
+
+
+elementwise(aten.fmax)(lambda a, b: where(is_nan(a) | (a < b), b, a))
+elementwise(aten.fmin)(lambda a, b: where(is_nan(a) | (a > b), b, a))
+elementwise(aten.angle)(lambda x: where(is_nan(x), x, where(x < 0, const(math.pi, x.dtype), 0)))
 
 
 @elementwise(aten.add)
@@ -71,6 +81,14 @@ def _rounded(name: str, x: Value) -> Value:
 
 for _name in ("floor", "ceil", "trunc", "round"):
     elementwise(getattr(aten, _name).default)(partial(_rounded, _name))
+
+
+@lowers(aten.round.decimals)
+def round_to_decimals(builder: Builder, x: Tensor, *, decimals: int) -> Value:
+    if not x.dtype.is_floating_point or not isinstance(decimals, int) or abs(decimals) > 300:
+        raise CannotLower("it rounds integers, or to too many digits")
+    value, scale = widen(x.value), 10.0 ** abs(decimals)
+    return op("round", value / scale) * scale if decimals < 0 else op("round", value * scale) / scale
 
 
 @elementwise(aten.fmod)

@@ -19,9 +19,8 @@ def _filled(number: Operand, builder: Builder, *_: Any, pin_memory: bool = False
 
 
 _EMPTY = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
-lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten.empty_permuted, *_EMPTY)(
-    partial(_filled, 0)
-)
+_ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
+lowers(*_ZEROS, *_EMPTY, aten.empty_permuted)(partial(_filled, 0))
 lowers(aten.ones, aten.ones_like, aten.new_ones)(partial(_filled, 1))
 
 

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, make_axes, volume
+from fuseline.ir.index import Axis, volume
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, cast, checking, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Scattered, Tensor, widen
-from fuseline.lowering.rules.indexing import checked
+from fuseline.lowering.rules.indexing import checked, occurrences
 from fuseline.lowering.rules.normalization import affine, inverse_deviation
 from fuseline.lowering.rules.reductions import average
 from fuseline.lowering.rules.registry import lowers
@@ -168,10 +167,7 @@ def embedding(
     *token, feature = grad.axes
     row = checked(ids.at(token), rows)
     if by_frequency:
-        table = contiguous(builder.fresh_name() + "_counts", value.dtype, [rows], builder.device)
-        axes, one = make_axes("i", [rows]), const(1, value.dtype)
-        counted = Scattered(Tensor(axes, one - 1), tuple(token), (row,), one, "add")
-        value = value / Tensor(axes, builder.scatter(table, counted)).at([row])
+        value = value / cast(occurrences(builder, [rows], token, row).at([row]), value.dtype)
     if padding != -1:
         value = where(
             op("eq", cast(ids.at(token), torch.int64), builder.element(padding, torch.int64)), 0, value

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from fuseline.ir.index import Axis, Index, make_axes
+from fuseline.ir.buffers import contiguous
+from fuseline.ir.index import Axis, Index, as_index, make_axes, row_major, unravel, volume
+from fuseline.ir.scalar_ops import identity
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, cast, checking, indirect, where
+from fuseline.ir.values import Number, Value, cast, checking, const, index_value, indirect, op, where
 from fuseline.lowering.builder import (
     Builder,
     CannotLower,
@@ -19,6 +21,7 @@ from fuseline.lowering.builder import (
     require_same_type,
     widen,
 )
+from fuseline.lowering.rules.elementwise import floored_quotient
 from fuseline.lowering.rules.promotion import is_constant
 from fuseline.lowering.rules.registry import lowers
 
@@ -28,6 +31,7 @@ _COMBINERS = {
     None: None,
     "add": "add",
     "sum": "add",
+    "mean": "add",
     "multiply": "mul",
     "prod": "mul",
     "amax": "maximum",
@@ -49,6 +53,28 @@ def _at_least_1d(x: Tensor) -> Tensor:
 
 def looked_up(x: Tensor, position: Sequence[Index]) -> Value:
     return checking(position, x.at(position))
+
+
+def filled(shape: Sequence[Size], number: Number, dtype: torch.dtype) -> Tensor:
+    return Tensor(make_axes("i", shape), const(number, dtype))
+
+
+def flattened(x: Tensor) -> Tensor:
+    axis = Axis("i0", volume(x.axes))
+    return Tensor((axis,), x.value if x.is_empty else x.at(unravel(axis.index, x.shape)))
+
+
+def after_scatter(builder: Builder, update: Scattered) -> Tensor:
+    """A scatter that is not the rule's result, but a step towards it."""
+    base = update.base
+    buffer = contiguous(f"{builder.fresh_name()}_table", base.dtype, base.shape, builder.device)
+    return Tensor(make_axes("i", base.shape), builder.scatter(buffer, update))
+
+
+def occurrences(builder: Builder, shape: Sequence[Size], axes: Sequence[Axis], *position: Index) -> Tensor:
+    """For each element of a table, how many points of the axes lead to it."""
+    zeros = filled(shape, 0, torch.int64)
+    return after_scatter(builder, Scattered(zeros, tuple(axes), position, const(1, torch.int64), "add"))
 
 
 @lowers(aten.embedding)
@@ -101,16 +127,28 @@ def index_put(
     builder: Builder, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Value | Scattered:
     require_same_type(x, values)
-    *skipped, mask = indices
-    if mask is not None and mask.dtype == torch.bool and not any(skipped) and set(values.shape) <= {1}:
-        builder.require_shape(mask.shape, x.shape[len(skipped) :][: mask.rank])
-        value = builder.element(values, x.dtype, [Axis("i", 1)] * values.rank)
-        value = cast(widen(x.value) + widen(value), x.dtype) if accumulate else value
-        return where(mask.at(x.axes[: len(skipped) + mask.rank]), value, x.value)
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and given[0][1].dtype == torch.bool:
+        return _put_under_mask(builder, x, *given[0], values, accumulate)
     axes, position = _advanced(builder, x, indices)
     builder.require_shape(values.shape, [axis.extent for axis in axes], broadcasts=True)
     value = values.at([Axis("i", 1)] * values.rank + list(axes))
-    return _scattered(x, axes, position, value, "add" if accumulate else None)
+    return _scattered(builder, x, axes, position, value, "add" if accumulate else None)
+
+
+def _put_under_mask(
+    builder: Builder, x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: bool
+) -> Value:
+    """For values that are the same for each selected element, however many those are."""
+    end = dim + mask.rank
+    builder.require_shape(mask.shape, x.shape[dim:end])
+    axes = [*[Axis("selected", 1)] * values.rank, *x.axes[:dim], Axis("selected", 1), *x.axes[end:]]
+    if values.rank > x.rank - end and values.shape[end - x.rank - 1] != 1:
+        raise CannotLower("a mask selects a number of elements that depends on data")
+    builder.require_shape(values.shape, [axis.extent for axis in axes], broadcasts=True)
+    value = values.at(axes)
+    value = cast(widen(x.value) + widen(value), x.dtype) if accumulate else value
+    return where(mask.at(x.axes[:end]), value, x.value)
 
 
 @lowers(aten.scatter)
@@ -123,29 +161,34 @@ def scatter(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Value | Scattered:
-    if reduce not in _COMBINERS or not include_self:
-        raise CannotLower(f"it reduces with {reduce}" if include_self else "it leaves out the old elements")
     if index.is_empty:
         return x.value
     index = _at_least_1d(index)
     position = replace_at(index.axes, dim, checked(index.value, _at_least_1d(x).shape[dim]))
-    return _scattered(x, index.axes, position, builder.element(source, x.dtype, index.axes), reduce)
+    value = builder.element(source, x.dtype, index.axes)
+    return _scattered(builder, x, index.axes, position, value, reduce, include_self)
 
 
 lowers(aten.scatter_reduce)(scatter)
 lowers(aten.scatter_add)(lambda builder, *args: scatter(builder, *args, reduce="add"))
 
 
-@lowers(aten.index_copy)
+@lowers(aten.index_copy, aten.index_reduce)
 def index_copy(
-    builder: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str | None = None
+    builder: Builder,
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str | None = None,
+    include_self: bool = True,
 ) -> Value | Scattered:
     source, shape = _at_least_1d(source), list(_at_least_1d(x).shape)
     extent, shape[dim] = shape[dim], _at_least_1d(index).shape[0]
     builder.require_shape(source.shape, shape)
     builder.require_shape(_at_least_1d(index).shape, [shape[dim]])
-    row = checked(index.at([source.axes[dim]]), extent)
-    return _scattered(x, source.axes, replace_at(source.axes, dim, row), source.value, reduce)
+    position = replace_at(source.axes, dim, checked(index.at([source.axes[dim]]), extent))
+    return _scattered(builder, x, source.axes, position, source.value, reduce, include_self)
 
 
 @lowers(aten.index_fill)
@@ -156,7 +199,7 @@ def index_fill(builder: Builder, x: Tensor, dim: int, index: Tensor, value: Oper
     builder.require_shape(index.shape, [shape[dim]])
     axes = make_axes("i", shape)
     row = checked(index.at([axes[dim]]), extent, wraps=True)
-    return _scattered(x, axes, replace_at(axes, dim, row), builder.element(value, x.dtype, ()), None)
+    return _scattered(builder, x, axes, replace_at(axes, dim, row), builder.element(value, x.dtype, ()), None)
 
 
 @lowers(aten.index_add)
@@ -169,13 +212,94 @@ def index_add(
     return index_copy(builder, x, dim, index, scaled, "add")
 
 
+@lowers(aten.take)
+def take(builder: Builder, x: Tensor, index: Tensor) -> Value:
+    return looked_up(flattened(x), [checked(index.value, volume(x.axes), wraps=True)])
+
+
+@lowers(aten.put)
+def put(builder: Builder, x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Any:
+    require_same_type(x, source)
+    index, source = flattened(index), flattened(source)
+    builder.require_shape(source.shape, index.shape)
+    place = checked(index.value, volume(x.axes), wraps=True)
+    value, reduce = checking([place], source.at(index.axes)), "add" if accumulate else None
+    return _scattered(builder, x, index.axes, unravel(place, x.shape), value, reduce)
+
+
+def _selected_so_far(builder: Builder, mask: Tensor) -> Tensor:
+    """At each element in row-major order, the number of true ones up to and including it."""
+    flat = flattened(mask)
+    return Tensor(flat.axes, builder.scan("add", cast(cast(flat.value, torch.bool), torch.int64), *flat.axes))
+
+
+@lowers(aten.masked_scatter)
+def masked_scatter(builder: Builder, x: Tensor, mask: Tensor, source: Tensor) -> Value:
+    require_same_type(x, source)
+    axes, shape = builder.axes, builder.result.shape
+    is_selected = builder.element(mask, torch.bool)
+    count = _selected_so_far(builder, Tensor(axes, is_selected)).at([row_major(map(as_index, axes), shape)])
+    place = checked(where(is_selected, count - 1, 0), volume(source.axes))
+    return where(is_selected, looked_up(flattened(source), [place]), x.at(axes))
+
+
+def _packed(builder: Builder, x: Tensor, mask: Tensor, length: Size, filler: int) -> Tensor:
+    """The first `length` selected elements. All others go to one more place, which nothing reads."""
+    x, count = flattened(x), _selected_so_far(builder, mask).value
+    is_kept = cast(flattened(mask).value, torch.bool) & (count <= index_value(length))
+    place = checked(where(is_kept, count - 1, index_value(length)), length + 1)
+    return after_scatter(builder, Scattered(filled([length + 1], filler, x.dtype), x.axes, (place,), x.value))
+
+
+@lowers(aten.masked_scatter_backward)
+def masked_scatter_backward(builder: Builder, grad: Tensor, mask: Tensor, _: Sequence[Size]) -> Value:
+    if grad.is_empty:
+        return const(0, builder.dtype)
+    packed = _packed(builder, grad, Tensor(grad.axes, mask.at(grad.axes)), volume(builder.axes), 0)
+    return packed.at([row_major(map(as_index, builder.axes), builder.result.shape)])
+
+
+@lowers(aten.nonzero_static)
+def nonzero_static(builder: Builder, x: Tensor, *, size: Size, fill_value: Operand = -1) -> Value:
+    (row, column), coordinate = builder.axes, builder.element(fill_value, torch.int64)
+    if x.is_empty:
+        return coordinate
+    places = Tensor(x.axes, index_value(row_major(map(as_index, x.axes), x.shape)))
+    place, filler = _packed(builder, places, x, size, -1).at([row]), coordinate
+    for dim, digit in enumerate(unravel(checked(op("maximum", place, 0), volume(x.axes)), x.shape)):
+        coordinate = where(op("eq", index_value(column), dim), index_value(digit), coordinate)
+    return where(place < 0, filler, coordinate)
+
+
 def _scattered(
-    x: Tensor, axes: tuple[Axis, ...], position: Sequence[Index], value: Value, reduce: str | None
+    builder: Builder,
+    x: Tensor,
+    axes: tuple[Axis, ...],
+    position: Sequence[Index],
+    value: Value,
+    reduce: str | None,
+    include_self: bool = True,
 ) -> Value | Scattered:
     if any(axis.extent == 0 for axis in axes):
         return x.value
-    if x.dtype == torch.bool and reduce:
-        raise CannotLower("it accumulates truth values")
-    return Scattered(
-        x, axes, tuple(position) if x.rank else (), checking(position, value), _COMBINERS[reduce]
-    )
+    if reduce not in _COMBINERS or (reduce == "mean" and x.dtype == torch.bool):
+        raise CannotLower(f"it reduces with {reduce}")
+    combiner, value = _COMBINERS[reduce], checking(position, value)
+    position = tuple(position) if x.rank else ()
+    if combiner and x.dtype == torch.bool:  # as numbers, of which one that is not zero is true
+        numbers = Tensor(x.axes, widen(x.value))
+        update = _scattered(
+            builder, numbers, axes, position, widen(cast(value, x.dtype)), reduce, include_self
+        )
+        assert isinstance(update, Scattered)
+        return after_scatter(builder, update).value
+    if combiner is None or (include_self and reduce != "mean"):
+        return Scattered(x, axes, position, value, combiner)
+    count = occurrences(builder, x.shape, axes, *position).value
+    if not include_self:
+        x = Tensor(x.axes, where(count > 0, identity(combiner, x.dtype), x.value))
+    if reduce != "mean":
+        return Scattered(x, axes, position, value, combiner)
+    total = widen(after_scatter(builder, Scattered(x, axes, position, value, combiner)).value)
+    divisor = cast(op("maximum", count + int(include_self), 1), total.dtype)
+    return total / divisor if x.dtype.is_floating_point else floored_quotient(total, divisor)

@@ -3,11 +3,14 @@
 import operator
 from collections.abc import Sequence
 from functools import partial, reduce
+from typing import Any
 
 import torch
 
 from fuseline.ir import sizes
+from fuseline.ir.buffers import View, coordinates, nesting_order
 from fuseline.ir.index import ZERO, Axis, Index, as_index, row_major, unravel, volume
+from fuseline.ir.rewrite import loads
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, at_least_zero, cast, const, index_value, indirect, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Scattered, Tensor, replace_at, widen
@@ -167,6 +170,52 @@ def assign_element(builder: Builder, x: Tensor, source: Tensor, dim: int, index:
     if builder.is_written_back:
         return Scattered(x, tuple(others), tuple(replace_at(builder.axes, dim, chosen)), element)
     return where(inside(range_guard(axis.index - chosen, 1)), cast(element, x.dtype), x.value)
+
+
+@lowers(aten.diagonal_scatter)
+def assign_diagonal(
+    builder: Builder, x: Tensor, source: Tensor, offset: Size = 0, first: int = 0, second: int = 1
+) -> Value:
+    row, column = x.axes[first], x.axes[second]
+    others, shift = [axis for axis in x.axes if axis not in (row, column)], offset
+    if not builder.at_most(0, offset):
+        row, column, shift = column, row, -offset
+    length = sizes.normal(column.extent - shift) if builder.at_most(shift, column.extent) else 0
+    length = length if builder.at_most(length, row.extent) else row.extent
+    builder.require_shape(source.shape, [*(axis.extent for axis in others), length])
+    if source.is_empty:
+        return x.value
+    element = cast(source.at([*others, row], range_guard(row.index, length)), x.dtype)
+    return where(inside(range_guard(column.index - row.index - shift, 1)), element, x.value)
+
+
+@lowers(aten.diagonal_backward)
+def diagonal_gradient(builder: Builder, grad: Tensor, _: Sequence[Size], *diagonal: Any) -> Value:
+    return assign_diagonal(builder, Tensor(builder.axes, const(0, builder.dtype)), grad, *diagonal)
+
+
+@lowers(aten.as_strided_scatter)
+def assign_strided(
+    builder: Builder,
+    x: Tensor,
+    source: Tensor,
+    shape: Sequence[Size],
+    steps: Sequence[Size],
+    start: Size | None = None,
+) -> Value | Scattered:
+    example, window = builder.example_args[0], View(builder.result, tuple(shape), tuple(steps), start or 0)
+    # Where an input lies in its storage may change from call to call.
+    is_placed = start is None or {each.buffer for each in loads([x.value])} <= set(builder.defined.values())
+    is_whole = bool(example.untyped_storage().nbytes() == example.numel() * example.itemsize)
+    if not (is_placed and is_whole) or nesting_order(window.shape, window.strides) is None:
+        raise CannotLower("it depends on how the storage is laid out")
+    builder.require_shape(source.shape, shape)
+    if source.is_empty:
+        return x.value
+    address = window.address([axis.index for axis in source.axes])
+    if not address.within(volume(x.axes)):
+        raise CannotLower("its shapes do not fit")
+    return Scattered(x, source.axes, coordinates(address, x.shape, builder.result.strides), source.value)
 
 
 @lowers(aten.flip)

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, Index, as_index, row_major
+from fuseline.ir.index import ZERO, Axis, Index, as_index, make_axes, row_major, unravel
 from fuseline.ir.scalar_ops import identity
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, at_least_zero, cast, const, index_value, op, where
-from fuseline.lowering.builder import Builder, CannotLower, Tensor, require_same_type, widen
+from fuseline.ir.values import Value, at_least_zero, cast, checking, const, index_value, op, where
+from fuseline.lowering.builder import Builder, CannotLower, Scattered, Tensor, require_same_type, widen
 from fuseline.lowering.rules.elementwise import is_nan
+from fuseline.lowering.rules.indexing import checked, filled
 from fuseline.lowering.rules.movement import inside, range_guard
 from fuseline.lowering.rules.registry import lowers
 
@@ -44,7 +45,7 @@ class Sliding:
 
     def window(self, output: Index, name: str) -> Reach:
         tap = Axis(name, self.length)
-        index = self._start(output) + tap.index * self.dilation
+        index = self.start(output) + tap.index * self.dilation
         return Reach(tap, index, range_guard(index, self.inputs))
 
     def covering(self, position: Index, name: str) -> Reach:
@@ -52,18 +53,18 @@ class Sliding:
         last = (self.length - 1) * self.dilation
         tap = Axis(name, rounded_up(last + 1, self.stride))
         output = (position + self.padding) // self.stride + tap.index - (tap.extent - 1)
-        return Reach(tap, output, [*range_guard(output, self.outputs), self._start(output) + last - position])
+        return Reach(tap, output, [*range_guard(output, self.outputs), self.start(output) + last - position])
 
     def count(self, output: Index, dtype: torch.dtype) -> Value:
         margin = self.padding if self.counts_padding else 0
-        start = self._start(output)
+        start = self.start(output)
         count = index_value(self.length, dtype)
         for room in (start + margin, as_index(self.inputs + margin - self.length) - start):
             if not room.is_nonnegative:
                 count = count + where(at_least_zero(room), 0, index_value(room, dtype))
         return count
 
-    def _start(self, output: Index) -> Index:
+    def start(self, output: Index) -> Index:
         return output * self.stride - self.padding
 
 
@@ -107,7 +108,7 @@ def rounded_up(size: Size, divisor: Size) -> Size:
     return sizes.ceil_div(size, divisor)
 
 
-def _sliding(
+def sliding(
     dims: int,
     inputs: Sequence[Size],
     outputs: Sequence[Size],
@@ -116,7 +117,7 @@ def _sliding(
     padding: Setting = 0,
     dilation: Setting = 1,
     counts_padding: bool = True,
-) -> Windows:
+) -> list[Sliding]:
     lists = [
         each if isinstance(each, Sequence) else [each]
         for each in (length, stride or length, padding, dilation)
@@ -144,19 +145,21 @@ def _gathered(
     return [each.tap for each in reaches], position, [index for each in reaches for index in each.guard]
 
 
-def _place(position: Sequence[Index], windows: Windows) -> Index:
+def _place(position: Sequence[Index], plane: Sequence[Size]) -> Index:
     """What the indices of max pooling hold."""
-    return row_major(position[-len(windows) :], (each.inputs for each in windows))
+    return row_major(position[-len(plane) :], plane)
 
 
-def _maximum(builder: Builder, x: Tensor, windows: Windows) -> tuple[Value, Value]:
+def _maximum(
+    builder: Builder, x: Tensor, taps: Sequence[Axis], position: Sequence[Index], guard: Sequence[Index]
+) -> tuple[Value, Value]:
     if x.dtype == torch.bool or x.is_empty:
         raise CannotLower("it has no numbers to compare")
-    taps, position, guard = _gathered(builder, windows)
     element = widen(x.at(position, guard))
     best = builder.reduce("maximum", where(inside(guard), element, identity("maximum", x.dtype)), taps)
-    is_small = sizes.at_most(sizes.product(each.inputs for each in windows), 2**31 - 1)
-    place = index_value(_place(position, windows), torch.int32 if is_small else torch.int64)
+    plane = x.shape[-len(taps) :]
+    is_small = sizes.at_most(sizes.product(plane), 2**31 - 1)
+    place = index_value(_place(position, plane), torch.int32 if is_small else torch.int64)
     none = const(identity("minimum", place.dtype), place.dtype)
     # Eager takes the first of equal elements but the last NaN, so a NaN's place counts backwards.
     rank = where(is_nan(element), ~place, where(op("eq", element, best), place, none))
@@ -167,7 +170,7 @@ def _maximum(builder: Builder, x: Tensor, windows: Windows) -> tuple[Value, Valu
 def _maximum_gradient(builder: Builder, grad: Tensor, indices: Tensor, windows: Windows) -> Value:
     builder.require_shape(indices.shape, grad.shape)
     taps, position, guard = _gathered(builder, windows, backward=True)
-    place = index_value(_place([axis.index for axis in builder.axes], windows))
+    place = index_value(_place([axis.index for axis in builder.axes], [each.inputs for each in windows]))
     is_chosen = op("eq", cast(indices.at(position, guard), torch.int64), place)
     share = where(is_chosen, widen(grad.at(position, guard)), 0)
     return builder.reduce("add", where(inside(guard), share, 0), taps)
@@ -197,12 +200,13 @@ def _average_gradient(builder: Builder, grad: Tensor, windows: Windows, divisor:
 
 
 def _max_pool(dims: int, builder: Builder, x: Tensor, *settings: Any) -> tuple[Value, Value]:
-    return _maximum(builder, x, _sliding(dims, x.shape, builder.result.shape, *settings[:4]))
+    windows = sliding(dims, x.shape, builder.result.shape, *settings[:4])
+    return _maximum(builder, x, *_gathered(builder, windows))
 
 
 def _max_pool_backward(dims: int, builder: Builder, grad: Tensor, x: Tensor, *settings: Any) -> Value:
     require_same_type(grad, x)
-    return _maximum_gradient(builder, grad, settings[-1], _sliding(dims, x.shape, grad.shape, *settings[:4]))
+    return _maximum_gradient(builder, grad, settings[-1], sliding(dims, x.shape, grad.shape, *settings[:4]))
 
 
 def _avg_pool(
@@ -218,7 +222,7 @@ def _avg_pool(
     divisor: Size | None = None,
 ) -> Value:
     shapes = (builder.result.shape, operand.shape) if backward else (operand.shape, builder.result.shape)
-    windows = _sliding(dims, *shapes, length, stride, padding, 1, counts_padding)
+    windows = sliding(dims, *shapes, length, stride, padding, 1, counts_padding)
     return (_average_gradient if backward else _average)(builder, operand, windows, divisor)
 
 
@@ -227,7 +231,7 @@ def _avg_pool_backward(dims: int, builder: Builder, grad: Tensor, _: Tensor, *se
 
 
 def _adaptive_max_pool(dims: int, builder: Builder, x: Tensor, _: Setting) -> tuple[Value, Value]:
-    return _maximum(builder, x, _adaptive(dims, x.shape, builder.result.shape))
+    return _maximum(builder, x, *_gathered(builder, _adaptive(dims, x.shape, builder.result.shape)))
 
 
 def _adaptive_max_pool_backward(
@@ -244,6 +248,48 @@ def _adaptive_avg_pool_backward(dims: int, builder: Builder, grad: Tensor, x: Te
     return _average_gradient(builder, grad, _adaptive(dims, x.shape, grad.shape))
 
 
+def _fractional_max_pool(
+    dims: int, builder: Builder, x: Tensor, lengths: Sequence[Size], _: Setting, samples: Tensor
+) -> tuple[Value, Value]:
+    """The windows start at even steps from a random phase, rounded as in eager."""
+    require_same_type(x, samples)
+    if x.dtype.itemsize < 4:
+        raise CannotLower("PyTorch places its windows in half precision")
+    plane = builder.axes[:-dims]
+    builder.require_shape(samples.shape, [*[1] * (2 - len(plane)), *x.shape[:-dims], dims])
+    taps, position = make_axes("tap", lengths), [axis.index for axis in plane]
+    for dim, (tap, axis, extent) in enumerate(zip(taps, builder.axes[-dims:], x.shape[-dims:], strict=True)):
+        phase = samples.at([ZERO, *plane, as_index(dim if dims == 3 else 1 - dim)])
+        room, last, own = (
+            index_value(each, x.dtype) for each in (extent - tap.extent, axis.extent - 1, axis)
+        )
+        start = op("trunc", (own + phase) * (room / last)) - op("trunc", phase * (room / last))
+        start = builder.share(cast(where(own < last, start, room), torch.int32))
+        position.append(checked(start, sizes.normal(extent - tap.extent + 1)) + tap.index)
+    return _maximum(builder, x, taps, position, [])
+
+
+def _unpooled(dims: int, combiner: str | None, builder: Builder, x: Tensor, indices: Tensor) -> Any:
+    """Each element at the place in its plane that its index names."""
+    builder.require_shape(indices.shape, x.shape)
+    zeros, plane = filled(builder.result.shape, 0, builder.dtype), builder.result.shape[-dims:]
+    place = checked(indices.at(x.axes), sizes.product(plane))
+    position = (*(axis.index for axis in x.axes[:-dims]), *unravel(place, plane))
+    return (
+        zeros.value
+        if x.is_empty
+        else Scattered(zeros, x.axes, position, checking([place], x.value), combiner)
+    )
+
+
+def _max_unpool(dims: int, builder: Builder, x: Tensor, indices: Tensor, *_: Any) -> Any:
+    return _unpooled(dims, None, builder, x, indices)
+
+
+def _fractional_max_pool_backward(dims: int, builder: Builder, grad: Tensor, *args: Any) -> Any:
+    return _unpooled(dims, "add", builder, grad, args[-1])
+
+
 for _dims in (2, 3):  # PyTorch pools one dimension as two
     lowers(f"aten.max_pool{_dims}d_with_indices")(partial(_max_pool, _dims))
     lowers(f"aten.max_pool{_dims}d_with_indices_backward")(partial(_max_pool_backward, _dims))
@@ -253,3 +299,6 @@ for _dims in (2, 3):  # PyTorch pools one dimension as two
     lowers(f"aten.adaptive_max_pool{_dims}d_backward")(partial(_adaptive_max_pool_backward, _dims))
     lowers(f"aten._adaptive_avg_pool{_dims}d")(partial(_adaptive_avg_pool, _dims))
     lowers(f"aten._adaptive_avg_pool{_dims}d_backward")(partial(_adaptive_avg_pool_backward, _dims))
+    lowers(f"aten.fractional_max_pool{_dims}d")(partial(_fractional_max_pool, _dims))
+    lowers(f"aten.fractional_max_pool{_dims}d_backward")(partial(_fractional_max_pool_backward, _dims))
+    lowers(f"aten.max_unpool{_dims}d")(partial(_max_unpool, _dims))

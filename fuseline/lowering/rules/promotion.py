@@ -38,7 +38,7 @@ def is_constant(value: Value | float, number: float) -> bool:
 def _apply(
     formula: Formula, scalars: Scalars, compares: bool, builder: Builder, *args: Any, **kwargs: Any
 ) -> Value:
-    common = _common_type(builder.example_args) if compares else builder.dtype
+    common = common_type(builder.example_args) if compares else builder.dtype
     if scalars == "checked":
         require_fitting(common, *args, *kwargs.values())
 
@@ -52,7 +52,7 @@ def _apply(
     return formula(*map(converted, args), **{key: converted(each) for key, each in kwargs.items()})
 
 
-def _common_type(examples: tuple[Any, ...]) -> torch.dtype:
+def common_type(examples: tuple[Any, ...]) -> torch.dtype:
     stand_ins = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
     operands = [
         torch.empty([0] * each.dim(), dtype=each.dtype, device="meta")

@@ -111,6 +111,7 @@ def _accumulate(combiner: str, builder: Builder, x: Tensor, dim: int, **_: Any) 
 
 lowers(aten.cumsum)(partial(_accumulate, "add"))
 lowers(aten.cumprod)(partial(_accumulate, "mul"))
+lowers(aten.logcumsumexp)(partial(_accumulate, "logaddexp"))
 
 
 def _running_extreme(combiner: str, builder: Builder, x: Tensor, dim: int) -> tuple[Value, Value]:

@@ -29,11 +29,11 @@ MODES = {
     "upsample_bicubic2d": "cubic",
 }
 _NEIGHBOURS = {"nearest": 1, "nearest-exact": 1, "linear": 2, "cubic": 4}
-_SHARPNESS = -0.75  # of the cubic
+CUBIC_SHARPNESS = -0.75
 
 
 @dataclass(frozen=True)
-class _Resampling:
+class Resampling:
     """Along one dimension."""
 
     mode: str
@@ -78,7 +78,7 @@ class _Resampling:
         share = op("minimum", source - left, 1)
         if self.mode == "linear":
             return [(left, 1 - share), (op("minimum", left + 1, last), share)]
-        weights = (_far(share + 1), _near(share), _near(1 - share), _far(1 - share + 1))
+        weights = (far_cubic(share + 1), near_cubic(share), near_cubic(1 - share), far_cubic(1 - share + 1))
         return [
             (op("minimum", op("maximum", left + at, 0), last), each) for at, each in enumerate(weights, -1)
         ]
@@ -101,12 +101,12 @@ class _Resampling:
         return self.outputs if spans[1] == 0 else sizes.normal(rounded_up(*spans) + 2)
 
 
-def _near(distance: Value) -> Value:
-    return ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance * distance + 1
+def near_cubic(distance: Value, sharpness: float = CUBIC_SHARPNESS) -> Value:
+    return ((sharpness + 2) * distance - (sharpness + 3)) * distance * distance + 1
 
 
-def _far(distance: Value) -> Value:
-    return ((_SHARPNESS * distance - 5 * _SHARPNESS) * distance + 8 * _SHARPNESS) * distance - 4 * _SHARPNESS
+def far_cubic(distance: Value, sharpness: float = CUBIC_SHARPNESS) -> Value:
+    return ((sharpness * distance - 5 * sharpness) * distance + 8 * sharpness) * distance - 4 * sharpness
 
 
 def _resamplings(
@@ -116,7 +116,7 @@ def _resamplings(
     outputs: Sequence[Size],
     dtype: torch.dtype,
     settings: Sequence[Any],
-) -> list[tuple[int, _Resampling]]:
+) -> list[tuple[int, Resampling]]:
     """The last dimension comes first, as in eager's sums."""
     aligns_corners, *factors = settings if _NEIGHBOURS[mode] > 1 else (False, *settings)
     if _NEIGHBOURS[mode] > 1 and not dtype.is_floating_point:
@@ -132,11 +132,11 @@ def _resamplings(
             if mode == "nearest":
                 raise CannotLower("at this size, PyTorch's kernels differ on whether the scale factor counts")
             length = sizes.normal(int(factor) * inputs[dim])
-        found.append((dim, _Resampling(mode, inputs[dim], length, aligns_corners, factor, real)))
+        found.append((dim, Resampling(mode, inputs[dim], length, aligns_corners, factor, real)))
     return found[::-1]
 
 
-def _looked_up(builder: Builder, position: Value, extent: Size) -> Index:
+def rounded_index(builder: Builder, position: Value, extent: Size) -> Index:
     return indirect(builder.share(cast(position, torch.int32)), extent, wraps=False)
 
 
@@ -150,7 +150,7 @@ def _upsample(mode: str, builder: Builder, x: Tensor, _: Sequence[Size], *settin
             x = Tensor(x.axes, builder.share(x.value))
         terms = []
         for position, weight in along.neighbours(index_value(axes[dim], along.dtype)):
-            element = x.at(replace_at(axes, dim, _looked_up(builder, position, along.inputs)))
+            element = x.at(replace_at(axes, dim, rounded_index(builder, position, along.inputs)))
             terms.append(element if _NEIGHBOURS[mode] == 1 else widen(element) * builder.share(weight))
         x = Tensor(axes, reduce(operator.add, terms))
     return x.value
@@ -177,7 +177,7 @@ def _upsample_backward(
         shares = (where(op("eq", each, own), weight, 0) for each, weight in along.neighbours(output))
         weight = builder.share(where(output <= last, reduce(operator.add, shares), 0))
         element = grad.at(
-            replace_at(axes, dim, _looked_up(builder, op("minimum", output, last), along.outputs))
+            replace_at(axes, dim, rounded_index(builder, op("minimum", output, last), along.outputs))
         )
         grad = Tensor(axes, builder.reduce("add", where(op("ne", weight, 0), element * weight, 0), [reader]))
     return builder.reduce("add", grad.at(position), copies)

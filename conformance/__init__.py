@@ -1,0 +1,1 @@
+"""Runs the catalogues of torch.testing._internal through `fuseline.compile`: see docs/coverage.md."""

@@ -1,0 +1,77 @@
+"""Ops in terms of other ops, where PyTorch has no decomposition of its own."""
+
+import string
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+aten = torch.ops.aten
+
+# Those that do to each tensor of their lists what the op of the same name does to one.
+_FOR_EACH = (
+    *(
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "pow",
+        "addcmul",
+        "addcdiv",
+        "lerp",
+        "clamp_min",
+        "clamp_max",
+        "copy",
+        "zero",
+    ),
+    *("abs", "neg", "sign", "ceil", "floor", "round", "trunc", "frac", "reciprocal", "sqrt", "rsqrt", "max"),
+    *("exp", "expm1", "log", "log10", "log1p", "log2", "erf", "erfc", "lgamma", "sigmoid"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+)
+
+
+def own_decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    table: dict[OpOverload, Callable[..., Any]] = {
+        aten.addbmm.default: _summed_products,
+        aten._trilinear.default: _trilinear,
+    }
+    singles = {name: getattr(aten, name) for name in _FOR_EACH}
+    singles |= {"maximum": aten.clamp_min, "minimum": aten.clamp_max, "norm": aten.linalg_vector_norm}
+    for name, single in singles.items():
+        packet = getattr(aten, f"_foreach_{name}")
+        scaled = partial(_scaled, single) if name.startswith("addc") else single
+        table |= {getattr(packet, each): partial(_for_each, scaled) for each in packet.overloads()}
+    return table
+
+
+def _for_each(single: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
+    lists = [each for each in args if isinstance(each, Sequence)]
+    if not next(each[0] for each in lists if isinstance(each[0], Tensor)).is_cpu:
+        raise NotImplementedError("on a GPU, PyTorch takes many tensors in one launch")
+    columns = (each if isinstance(each, Sequence) else [each] * len(lists[0]) for each in args)
+    return [single(*row, **kwargs) for row in zip(*columns, strict=True)]
+
+
+def _scaled(single: Callable[..., Tensor], x: Tensor, a: Tensor, b: Tensor, value: Any = 1) -> Tensor:
+    return single(x, a, b, value=value)
+
+
+def _summed_products(x: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+    return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
+
+
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
+    """A product of three tensors, each of which lacks some dimensions, summed over some: `F.bilinear`."""
+    *lacking, summed = dims[:4]
+    letters = string.ascii_lowercase[: a.dim() + len(lacking[0])]
+
+    def named(absent: Sequence[int]) -> str:
+        return "".join(each for dim, each in enumerate(letters) if dim not in absent)
+
+    first, second, third, result = map(named, (*lacking, summed))
+    between = "".join(each for each in letters if each in first + second and each in third + result)
+    pairs = torch.einsum(f"{first},{second}->{between}", a, b)
+    return torch.einsum(f"{between},{third}->{result}", pairs, c)

@@ -1,0 +1,47 @@
+"""Chebyshev series that interpolate a smooth function, with as many terms as a type's precision needs."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+
+from fuseline.ir.values import Value, const, op
+
+Function = Callable[[torch.Tensor], torch.Tensor]
+
+_NODES = 96
+_NOISE = 4e-16  # in the coefficients, from rounding in the samples
+
+
+def on_interval(function: Function, x: Value, low: float, high: float) -> Value:
+    return _summed(_coefficients(function, low, high, None, x.dtype), (x * 2 - (low + high)) / (high - low))
+
+
+def on_half_line(function: Function, x: Value, middle: float) -> Value:
+    """From zero to infinity, where the function must have a limit. Half the nodes lie below `middle`."""
+    return _summed(_coefficients(function, -1, 1, middle, x.dtype), 1 - 2 * middle / (x + middle))
+
+
+@cache
+def _coefficients(
+    function: Function, low: float, high: float, middle: float | None, dtype: torch.dtype
+) -> list[float]:
+    odd = 2 * np.arange(_NODES) + 1
+    cosines = np.cos(np.outer(np.arange(_NODES), odd) % (4 * _NODES) * (np.pi / (2 * _NODES)))
+    nodes = (cosines[1] * (high - low) + low + high) / 2
+    samples = function(
+        torch.from_numpy(nodes if middle is None else middle * (1 + nodes) / (1 - nodes))
+    ).numpy()
+    series = (cosines * samples).sum(1) * np.where(np.arange(_NODES), 2, 1) / _NODES
+    negligible = np.abs(samples).max() * max(torch.finfo(dtype).eps / 8, _NOISE)
+    return series[: np.flatnonzero(np.abs(series) > negligible)[-1] + 1].tolist()
+
+
+def _summed(coefficients: list[float], t: Value) -> Value:
+    """By Clenshaw's recurrence."""
+    twice = t * 2
+    current = previous = const(0, t.dtype)
+    for coefficient in reversed(coefficients[1:]):
+        current, previous = op("muladd", twice, current, coefficient - previous), current
+    return op("muladd", t, current, coefficients[0] - previous)

@@ -1,0 +1,76 @@
+"""Sliding windows copied out side by side, and summed back. Both gather."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fuseline.ir.index import ZERO, Index, row_major, unravel
+from fuseline.ir.sizes import Size, normal, product
+from fuseline.ir.values import Value, const, where
+from fuseline.lowering.builder import Builder, CannotLower, Tensor, replace_at, widen
+from fuseline.lowering.rules.movement import inside, range_guard
+from fuseline.lowering.rules.pooling import Sliding, rounded_up, sliding
+from fuseline.lowering.rules.registry import lowers
+
+aten = torch.ops.aten
+
+Pair = Sequence[Size]
+
+
+def _windows(image: Pair, lengths: Pair, dilations: Pair, paddings: Pair, strides: Pair) -> list[Sliding]:
+    settings = zip(image[-2:], lengths, dilations, paddings, strides, strict=True)
+    counts = [
+        rounded_up(normal(extent + 2 * padding - dilation * (length - 1)), stride)
+        for extent, length, dilation, padding, stride in settings
+    ]
+    return sliding(2, image, counts, lengths, strides, paddings, dilations)
+
+
+@lowers(aten.im2col)
+def unfold(builder: Builder, x: Tensor, *settings: Pair) -> Value:
+    *batch, row, column = builder.axes
+    windows = _windows(x.shape, *settings)
+    channel, *taps = unravel(row.index, [x.shape[-3], *(each.length for each in windows)])
+    outputs = unravel(column.index, [each.outputs for each in windows])
+    position = [
+        each.start(output) + tap * each.dilation
+        for each, output, tap in zip(windows, outputs, taps, strict=True)
+    ]
+    guard = [
+        index for at, each in zip(position, windows, strict=True) for index in range_guard(at, each.inputs)
+    ]
+    return where(inside(guard), x.at([*batch, channel, *position], guard), 0)
+
+
+@lowers(aten.col2im)
+def fold(builder: Builder, x: Tensor, _: Pair, *settings: Pair) -> Value:
+    *batch, channel, _, _ = builder.axes
+    windows = _windows(builder.result.shape, *settings)
+    reaches, taps, guard = [], [], list[Index]()
+    for each, axis in zip(windows, builder.axes[-2:], strict=True):
+        reaches.append(reach := each.covering(axis.index, f"tap_{axis.name}"))
+        distance = axis.index - each.start(reach.index)
+        taps.append(distance // each.dilation)
+        guard += [*reach.guard, (distance % each.dilation) * -1]
+    row = row_major([channel.index, *taps], [channel.extent, *(each.length for each in windows)])
+    column = row_major((each.index for each in reaches), (each.outputs for each in windows))
+    builder.require_shape(x.shape[-2:-1], [product([channel.extent, *(each.length for each in windows)])])
+    element = where(inside(guard), widen(x.at([*batch, row, column], guard)), 0)
+    return builder.reduce("add", element, [each.tap for each in reaches])
+
+
+@lowers(aten.unfold_backward)
+def unfold_gradient(builder: Builder, grad: Tensor, _: Pair, dim: int, length: Size, step: Size) -> Value:
+    if grad.is_empty:
+        return const(0, builder.dtype)
+    if not builder.axes:
+        return grad.at([ZERO] * grad.rank)
+    if grad.rank != len(builder.axes) + 1:
+        raise CannotLower("its shapes do not fit")
+    dim %= len(builder.axes)
+    axis = builder.axes[dim]
+    window = Sliding(False, axis.extent, grad.shape[dim], length, step, 0, 1)
+    reach = window.covering(axis.index, "tap")
+    position = [*replace_at(builder.axes, dim, reach.index), axis.index - window.start(reach.index)]
+    element = where(inside(reach.guard), widen(grad.at(position, reach.guard)), 0)
+    return builder.reduce("add", element, [reach.tap])

@@ -1,0 +1,141 @@
+"""Sampling an image or a volume at the points of a grid, and its gradients."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fuseline.ir.index import Axis, Index, as_index, make_axes
+from fuseline.ir.sizes import Size
+from fuseline.ir.values import Value, const, index_value, op, where
+from fuseline.lowering.builder import Builder, CannotLower, Scattered, Tensor, require_same_type
+from fuseline.lowering.rules.indexing import filled
+from fuseline.lowering.rules.registry import lowers
+from fuseline.lowering.rules.upsampling import CUBIC_SHARPNESS, far_cubic, near_cubic, rounded_index
+
+aten = torch.ops.aten
+
+_LINEAR, _NEAREST, _CUBIC = range(3)
+_ZEROS, _BORDER, _REFLECTION = range(3)
+_NEIGHBOURS = {_LINEAR: 2, _NEAREST: 1, _CUBIC: 4}
+
+
+@dataclass(frozen=True)
+class _Neighbours:
+    """Of a point, along one dimension: at each `tap`."""
+
+    tap: Axis
+    index: Index
+    is_inside: Value
+    weight: Value
+    slope: Value  # of the weight, as the grid's coordinate moves
+
+
+def _brought_inside(x: Value, last: Value, padding: int, aligns_corners: bool) -> tuple[Value, Value]:
+    """A coordinate after padding, and its derivative."""
+    slope = const(1, x.dtype)
+    if padding == _ZEROS:
+        return x, slope
+    if padding == _REFLECTION:
+        low, span = (0, last) if aligns_corners else (-0.5, last + 1)
+        distance = op("abs", x - low)
+        rest = distance - op("trunc", distance / (span * 2)) * (span * 2)
+        turned = where(op("bit_xor", x < low, rest > span), -slope, slope)
+        x, slope = op("minimum", rest, span * 2 - rest) + low, turned
+    return where(x > 0, op("minimum", x, last), 0), where((x > 0) & (x < last), slope, 0)
+
+
+def _neighbours(
+    builder: Builder,
+    coordinate: Value,
+    extent: Size,
+    name: str,
+    mode: int,
+    padding: int,
+    aligns_corners: bool,
+) -> _Neighbours:
+    tap, last = Axis(name, _NEIGHBOURS[mode]), index_value(extent - 1, coordinate.dtype)
+    scale = (last if aligns_corners else last + 1) * 0.5
+    x = (coordinate + 1) * scale if aligns_corners else op("muladd", coordinate + 1, scale, -0.5)
+    x, slope = _brought_inside(x, last, _ZEROS if mode == _CUBIC else padding, aligns_corners)
+    step, left = index_value(tap, x.dtype), op("floor", x)
+    if mode == _NEAREST:
+        position, weight, tilt = op("round", x), const(1, x.dtype), const(0, x.dtype)
+    elif mode == _LINEAR:
+        position, weight, tilt = left + step, where(step > 0, x - left, 1 - (x - left)), step * 2 - 1
+    else:
+        position, _ = _brought_inside(left + step - 1, last, padding, aligns_corners)
+        weight, tilt = _cubic(x - left + (1 - step), (step > 0) & (step < 3), step > 1)
+    is_inside = (position >= 0) & (position <= last)
+    index = rounded_index(builder, where(is_inside, position, 0), extent)
+    return _Neighbours(tap, index, builder.share(is_inside), builder.share(weight), tilt * slope * scale)
+
+
+def _cubic(offset: Value, is_near: Value, is_ahead: Value) -> tuple[Value, Value]:
+    """The weight of a neighbour this far behind the point, and its derivative."""
+    distance, a = op("abs", offset), CUBIC_SHARPNESS
+    near, far = (
+        (3 * (a + 2) * distance - 2 * (a + 3)) * distance,
+        (3 * a * distance - 10 * a) * distance + 8 * a,
+    )
+    slope = where(is_near, near, far)
+    return where(is_near, near_cubic(distance), far_cubic(distance)), where(is_ahead, -slope, slope)
+
+
+def _around(
+    builder: Builder, x: Tensor, grid: Tensor, settings: Sequence[Any]
+) -> tuple[tuple[Axis, ...], list[_Neighbours], Value]:
+    """The axes of the samples, each point's neighbours, and whether the taps lead into `x`."""
+    require_same_type(x, grid)
+    dims = x.rank - 2
+    if x.dtype not in (torch.float32, torch.float64):
+        raise CannotLower(f"PyTorch computes its positions in {x.dtype}")
+    if x.is_empty or grid.is_empty or grid.rank != x.rank or (settings[0] == _CUBIC and dims == 3):
+        raise CannotLower("its arguments do not fit")
+    builder.require_shape((grid.shape[0], grid.shape[-1]), (x.shape[0], dims))
+    sample, _, *points = axes = make_axes("i", (*x.shape[:2], *grid.shape[1:-1]))
+    coordinates = (grid.at([sample, *points, as_index(dims - 1 - dim)]) for dim in range(dims))
+    found = [
+        _neighbours(builder, each, x.shape[2 + dim], f"tap{dim}", *settings[:3])
+        for dim, each in enumerate(coordinates)
+    ]
+    is_inside = found[0].is_inside
+    for each in found[1:]:
+        is_inside &= each.is_inside
+    return axes, found, is_inside
+
+
+def _weighted(element: Value, is_inside: Value, factors: Sequence[Value]) -> Value:
+    """Eager's kernel for images multiplies by the weights even outside, so a NaN in the grid gives NaN."""
+    weight = math.prod(factors[1:], start=factors[0])
+    return (
+        where(is_inside, element, 0) * weight if len(factors) == 2 else where(is_inside, element * weight, 0)
+    )
+
+
+@lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)
+def sample_grid(builder: Builder, x: Tensor, grid: Tensor, *settings: Any) -> Value:
+    axes, around, is_inside = _around(builder, x, grid, settings)
+    element = x.at([*axes[:2], *(each.index for each in around)])
+    term = _weighted(element, is_inside, [each.weight for each in around])
+    return builder.reduce("add", term, [each.tap for each in around])
+
+
+@lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
+def gradients(builder: Builder, grad: Tensor, x: Tensor, grid: Tensor, *settings: Any) -> tuple[Any, ...]:
+    axes, around, is_inside = _around(builder, x, grid, settings)
+    sample, channel, *points = axes
+    taps, weights = [each.tap for each in around], [each.weight for each in around]
+    position = (sample.index, channel.index, *(each.index for each in around))
+    share = where(is_inside, math.prod(weights, start=grad.at(axes)), 0)
+    of_input = Scattered(filled(x.shape, 0, x.dtype), (*axes, *taps), position, share, "add")
+
+    coordinate, of_grid = Axis("coordinate", len(around)), const(0, x.dtype)
+    for dim, each in enumerate(around if settings[0] != _NEAREST else ()):
+        factors = [*weights[:dim], builder.share(each.slope), *weights[dim + 1 :]]
+        term = _weighted(x.at(position) * grad.at(axes), is_inside, factors)
+        is_its = op("eq", index_value(coordinate), len(around) - 1 - dim)
+        of_grid = where(is_its, builder.reduce("add", term, [channel, *taps]), of_grid)
+    return of_input, Tensor((sample, *points, coordinate), of_grid)
