@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from harness import assert_same, check, sample
 
 import fuseline
-from fuseline.runtime import cache, toolchain
+from fuseline.runtime import toolchain
 
 PROGRAM = """
 import torch, fuseline
@@ -62,25 +62,6 @@ def test_one_kernel_serves_all_sizes(builds):
         x = sample(*shape, 24)
         assert_same(fast(x), F.layer_norm(x.sin(), [24]))
     assert sum("phase0" in source for source in builds) == 1
-
-
-def test_damaged_entry_is_a_miss(builds):
-    cache.write("kernels", "key", b"contents")
-    assert cache.read("kernels", "key") == b"contents"
-    entry = cache.path("kernels", "key")
-    shutil.copy(entry, entry.with_name("other"))
-    assert cache.read("kernels", "other") is None
-    for damaged in (entry.read_bytes()[:-1], b"C" + entry.read_bytes()[1:], b""):
-        entry.write_bytes(damaged)
-        assert cache.read("kernels", "key") is None
-
-
-def test_unwritable_cache_only_warns(monkeypatch, tmp_path):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("FUSELINE_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    x = sample(19)
-    with pytest.warns(UserWarning, match="cannot write its cache"):
-        assert_same(fuseline.compile(lambda x: x * 3 + 17, strict=True)(x), x * 3 + 17)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def timed(monkeypatch, tmp_path):
 
 
 def winners(folder):
-    return [tuning.cache.read("tuning", each.name).decode() for each in (folder / "tuning").iterdir()]
+    return [tuning.cache.read("tuning", each.stem).decode() for each in (folder / "tuning").iterdir()]
 
 
 def check(fn, *inputs, **options):

@@ -10,6 +10,7 @@ from fuseline.compiler import collector
 from fuseline.compiler.options import GraphPass, Options, is_disabled
 from fuseline.errors import Error
 from fuseline.report import Report
+from fuseline.runtime import forks  # noqa: F401  (a child may be the first to compile)
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fallback
 from torch.fx import GraphModule
 
@@ -24,7 +25,7 @@ from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.options import Options, is_disabled, parse_choices
 from fuseline.errors import Error
 from fuseline.report.records import Compilation
-from fuseline.runtime import launch, prepared
+from fuseline.runtime import cache, forks, launch, prepared
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.program import Program
 from fuseline.runtime.stepping import Around
@@ -35,12 +36,15 @@ _DYNAMO_SIGNALS = (TorchDynamoException, *exceptions_allowed_to_be_fallback)
 # torch.compile does not say which graphs belong to one model.
 _torch_compile_weights = prepared.Store()
 
+forks.wait_for(compile_lock)  # or the child would have a trace that never ends
+
 
 class Backend:
     """Compiles the graphs of one `compile()`, which share their arenas and their prepared weights."""
 
     def __init__(self, options: Options, weights: prepared.Store) -> None:
         logs.configure()
+        cache.limit()  # refuses a misspelt one now, not at some later write
         self.options = options.with_environment()
         self.weights = weights
         self._arenas = ArenaPool()
@@ -48,6 +52,7 @@ class Backend:
 
     def __call__(self, captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         try:
+            self._free_arenas_with_model(example_inputs)
             return self._compile(captured, example_inputs)
         except Error as error:
             return raising(error)
@@ -59,9 +64,19 @@ class Backend:
     def release(self) -> None:
         """Frees the memory. A graph that runs after this, such as a pending backward, loads again."""
         self.weights.clear()
+        self._free_arenas()
+
+    def _free_arenas(self) -> None:
         self._arenas = ArenaPool()
         for graph in list(self._graphs):
             graph.launch = None
+
+    def _free_arenas_with_model(self, inputs: Sequence[Any]) -> None:
+        """A compiled class or function outlives its models, as does a graph of torch.compile."""
+        weight = next((each for each in inputs if type(each) is torch.nn.Parameter), None)
+        if weight is not None and torch._C._has_storage(weight):
+            free = weakref.WeakMethod(self._free_arenas)
+            weakref.finalize(weight.untyped_storage(), lambda: (alive := free()) and alive()).atexit = False
 
     def _compile(self, captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         origins.tag_calls(captured)

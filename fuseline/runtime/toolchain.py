@@ -4,14 +4,21 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from fuseline.errors import Error
+from fuseline.runtime import forks
 
 # Never -ffast-math, and no contraction: it would fuse a multiply and an add that eager rounds apart.
 _FLAGS = (
@@ -30,6 +37,10 @@ INSTRUCTION_SETS = {
     "DEFAULT": (16, ()),  # NEON, or SSE2
 }
 
+# A child that is forked while a compiler starts would hold its pipes open, and the build would never end.
+_starting = threading.Lock()
+forks.wait_for(_starting)
+
 
 class BuildError(Exception):
     """The compiler rejected generated code."""
@@ -41,20 +52,42 @@ class Toolchain:
     vector_bytes: int
     fingerprint: str  # all that decides what it builds; knowing it starts no process
 
-    def build(self, source: str, headers: str) -> bytes:
-        """The shared object for a source."""
-        with tempfile.TemporaryDirectory(prefix="fuseline") as folder:
-            output = Path(folder) / "kernel.so"
+    def build(self, source: str, headers: str, stop: threading.Event | None = None) -> bytes:
+        """The shared object for a source. Setting `stop` ends the compiler and raises CancelledError."""
+        # Not a TemporaryDirectory: a forked child would delete that when it exits.
+        folder = Path(tempfile.mkdtemp(prefix="fuseline"))
+        try:
+            text, output = folder / "kernel.cpp", folder / "kernel.so"
+            text.write_text(source, "utf-8")
             command = [*self.command, "-I", headers, "-x", "c++", "-", "-o", str(output), *_LIBRARIES]
-            result = subprocess.run(
-                command, input=source, capture_output=True, text=True, errors="replace", check=False
-            )
-            if result.returncode and source == _TRIAL:
-                raise Error(f"{self.command[0]} cannot build C++. {_ADVICE}\n{result.stderr}")
-            if result.returncode:
-                self.build(_TRIAL, headers)  # tells a broken compiler from a bug of ours
-                raise BuildError(f"{self.command[0]} failed:\n{result.stderr[:4000]}\n{source}")
-            return output.read_bytes()
+            status, messages = _run(command, text, stop or threading.Event())
+            if status == 0 and output.exists():
+                return output.read_bytes()
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        if source == _TRIAL:
+            raise Error(f"{self.command[0]} cannot build C++. {_ADVICE}\n{messages}")
+        self.build(_TRIAL, headers, stop)  # tells a broken compiler from a bug of ours
+        error = BuildError(f"{self.command[0]} failed with status {status}:\n{messages[:2000]}")
+        error.add_note(source)
+        raise error
+
+
+def _run(command: Sequence[str], text: Path, stop: threading.Event) -> tuple[int, str]:
+    """The compiler gets a process group of its own, so that its subprocesses can be ended with it."""
+    if stop.is_set():
+        raise CancelledError
+    with text.open("rb") as source, _starting:
+        process = subprocess.Popen(
+            command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
+        )
+    with process:
+        while not stop.is_set():
+            with suppress(subprocess.TimeoutExpired):
+                messages, _ = process.communicate(timeout=0.1)
+                return process.returncode, messages.decode(errors="replace")
+        os.killpg(process.pid, signal.SIGTERM)
+    raise CancelledError
 
 
 def instruction_set() -> str:
@@ -64,7 +97,7 @@ def instruction_set() -> str:
 
 
 def host() -> Toolchain:
-    name, *options = shlex.split(os.environ.get("CXX", "")) or [""]
+    name, *options = _chosen_compiler()
     compiler = (
         shutil.which(name) if name else next(filter(None, map(shutil.which, ("g++", "clang++", "c++"))), None)
     )
@@ -76,5 +109,22 @@ def host() -> Toolchain:
     vector_bytes, isa_flags = INSTRUCTION_SETS[instruction_set()]
     command = (compiler, *options, *_FLAGS, *isa_flags)
     status = os.stat(compiler)
-    identity = (command, status.st_size, status.st_mtime_ns, platform.machine())
-    return Toolchain(command, vector_bytes, repr(identity))
+    identity = (command, status.st_size, status.st_mtime_ns, platform.machine(), platform.libc_ver())
+    # Other machines may share the cache, and there -march=native would mean other instructions.
+    is_for_this_cpu = any(each.endswith("=native") for each in options)
+    return Toolchain(command, vector_bytes, repr((identity, is_for_this_cpu and _cpu_features())))
+
+
+def _chosen_compiler() -> list[str]:
+    """CXX is a path, spaces and all, or a command with options."""
+    chosen = os.path.expanduser(os.environ.get("CXX", "").strip())
+    try:
+        return [chosen] if not chosen or os.path.isfile(chosen) else shlex.split(chosen)
+    except ValueError as error:
+        raise Error(f"CXX is neither a program nor a command: {chosen!r}. {error}.") from None
+
+
+@cache
+def _cpu_features() -> list[str]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return sorted({line for line in lines if line.startswith(("flags", "Features"))})

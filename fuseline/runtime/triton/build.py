@@ -1,24 +1,32 @@
-"""Generated source to Triton's functions, and those to GPU binaries. Triton keeps the binaries on disk."""
+"""Generated source to Triton's functions, and those to GPU binaries."""
 
+import functools
 import hashlib
 import linecache
 import logging
+import os
+import pickle
+import tempfile
 import threading
 import time
 from dataclasses import dataclass
-from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+
+from fuseline.runtime import cache, forks
 
 log = logging.getLogger("fuseline.timing")
 
 # The interpreter replaces parts of triton.language while it runs.
 LANGUAGE_LOCK = threading.RLock()
+forks.wait_for(LANGUAGE_LOCK)
 
 _OPTIONS = {
     "enable_fp_fusion": False,  # it would fuse a multiply and an add that eager rounds apart
@@ -66,19 +74,32 @@ class Variant:
 
 def build(variant: Variant, target: GPUTarget) -> CompiledKernel:
     """Needs no GPU."""
-    start = time.perf_counter()
     with LANGUAGE_LOCK:
         function, constants = variant.function, variant.constants
         types = variant.types + ["constexpr"] * len(constants)
         hints = {(at,): [["tt.divisibility", 16]] for at, each in enumerate(variant.multiples_of_16) if each}
         source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), constants, hints)
-        options = {**_OPTIONS, "num_warps": variant.warps, "num_stages": variant.stages}
+    setting = (triton.__version__, sorted(get_cache_invalidating_env_vars().items()), target, variant)
+    entry = cache.path("triton", cache.digest(repr(setting)))
+    identity, files = pickle.loads(cache.produce(entry, functools.partial(_compile, source, variant, target)))
+    with tempfile.TemporaryDirectory(prefix="fuseline") as folder:  # a CompiledKernel reads them at once
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        return CompiledKernel(source, {name: os.path.join(folder, name) for name in files}, identity)
+
+
+def _compile(source: ASTSource, variant: Variant, target: GPUTarget) -> bytes:
+    start = time.perf_counter()
+    options = {**_OPTIONS, "num_warps": variant.warps, "num_stages": variant.stages}
+    with LANGUAGE_LOCK, triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True  # Triton does not check what its own cache holds
         binary = triton.compile(source, target=target, options=options)
     log.info("built %s in %.2f s", variant.name, time.perf_counter() - start)
-    return binary
+    files = {name: Path(path).read_bytes() for name, path in binary.metadata_group.items()}
+    return pickle.dumps((binary.hash, files))
 
 
-@cache
+@functools.cache
 def _definitions(source: str) -> dict[str, Any]:
     name = f"fuseline_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     # Triton reads a function's text through `inspect`, which looks here before it looks for a file.

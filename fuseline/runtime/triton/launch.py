@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fuseline.runtime import progress
 from fuseline.runtime.triton import tuning
 from fuseline.runtime.triton.executor import Executor
 from fuseline.runtime.triton.gpu import Gpu
@@ -38,7 +39,8 @@ class Runner:
             if plan is None:
                 if len(self.plans) >= MOST_PLANS:
                     self.plans.clear()
-                self.plans[key] = self._first_launch(stream, slots, owners, precision)
+                with progress.step("building and tuning Triton kernels"):
+                    self.plans[key] = self._first_launch(stream, slots, owners, precision)
                 return
             for step, arguments_of, owners_of in plan:
                 step(stream, arguments_of(slots), owners_of(owners))

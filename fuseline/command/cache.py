@@ -1,0 +1,51 @@
+"""`fuseline cache info` and `fuseline cache clear`."""
+
+import os
+from collections.abc import Sequence
+
+from fuseline.errors import Error
+from fuseline.runtime import cache
+
+
+def info() -> str:
+    files = cache.files()
+    rows = {"folder": f"{cache.folder()}", "limit": _size(cache.limit())}
+    for kind in sorted({each.kind for each in files}):
+        rows[kind] = _amount([each for each in files if each.kind == kind])
+    rows["total"] = _amount(files)
+    if reason := problem():
+        rows["problem"] = reason
+    return "\n".join(f"{name:<9} {text}" for name, text in rows.items())
+
+
+def clear() -> str:
+    files = cache.files()
+    try:
+        cache.shrink(0)
+    except OSError as error:
+        raise Error(f"Cannot delete {error.filename}: {error.strerror}.") from error
+    return f"Deleted {_amount(files)}, from {cache.folder()}"
+
+
+def summary() -> str:
+    return f"{cache.folder()}: {_amount(cache.files())} of {_size(cache.limit())}"
+
+
+def problem() -> str | None:
+    """Why nothing new would be kept."""
+    folder = cache.folder()
+    places = (folder, *{folder / each.kind for each in cache.files()})
+    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    if reason := next(filter(None, map(cache.objection, places)), None):
+        return reason
+    return None if nearest.is_dir() and os.access(nearest, os.W_OK) else f"{nearest} is not a writable folder"
+
+
+def _amount(files: Sequence[cache.File]) -> str:
+    noun = "entry" if len(files) == 1 else "entries"
+    return f"{len(files)} {noun}, {_size(sum(each.size for each in files))}"
+
+
+def _size(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{round(count / 1000**power, 1):g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
