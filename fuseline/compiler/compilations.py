@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from fuseline.report.records import Compilation
+from fuseline.runtime import native, progress
 
 _current: ContextVar[tuple[Compilation, str] | None] = ContextVar("fuseline_compilation", default=None)
 
@@ -42,7 +43,7 @@ def recorded(compilation: Compilation, first_step: str) -> Iterator[None]:
     """Inside another compilation, it becomes part of that one."""
     token = _current.set(_current.get() or (compilation, ""))
     try:
-        with step(first_step):
+        with native.interruptible(), progress.step(f"compiling {compilation.code}"), step(first_step):
             yield
     finally:
         _current.reset(token)
@@ -58,7 +59,8 @@ def step(name: str) -> Iterator[None]:
     compilation.seconds.setdefault(name, 0)
     token, start = _current.set((compilation, name)), time.perf_counter()
     try:
-        yield
+        with progress.step(name):
+            yield
     finally:
         _current.reset(token)
         seconds = time.perf_counter() - start

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+from torch.autograd import profiler
+
 from fuseline.compiler import compilations
 from fuseline.compiler.measuring import Load, Source
 from fuseline.compiler.report import current_recorder, refusal
 from fuseline.errors import Error, Unsupported
+from fuseline.runtime import profiling
 from fuseline.runtime.program import Fallback, Program
 
 
@@ -23,6 +26,7 @@ class CompiledGraph:
     fault: Exception | None = None
     launch: Callable[..., Any] | None = None  # what `load` gave; may be dropped at any time
     source: Source | None = None  # unless all of it runs in PyTorch
+    profiled: Callable[..., Any] | None = None  # as `launch`, with each kernel under its name
 
     @staticmethod
     def of(program: Program, load: Load, fallbacks: Sequence[Fallback], strict: bool) -> "CompiledGraph":
@@ -36,9 +40,16 @@ class CompiledGraph:
                 return recorder.run(self.source, inputs)
         elif self.strict and self.fallbacks:
             raise Unsupported(refusal("strict", self.fallbacks)) from self.fault
-        if (launch := self.launch) is None:
+        if profiler._is_profiler_enabled and self.source and profiling.is_unnamed(self.source.program):
+            if (launch := self.profiled) is None:
+                program = self.source.program
+                launch = self.profiled = self.source.load(program, profiling.naming(program))
+        elif (launch := self.launch) is None:
             launch = self.launch = self.load()
         return launch(*inputs)
+
+    def unload(self) -> None:
+        self.launch = self.profiled = None
 
 
 def after_fault(run_in_pytorch: Callable[..., Any], fault: Exception, strict: bool) -> CompiledGraph:
