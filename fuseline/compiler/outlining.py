@@ -58,7 +58,6 @@ def _steps(schedule: Schedule, results: dict[str, list[Buffer]]) -> Iterator[Ste
             origin = step.origin
             yield Step(
                 "PyTorch",
-                (origin.call or origin.op,),
                 (origin.line,) if origin.line else (),
                 sources,
                 _call_bytes(step, results),
@@ -86,7 +85,6 @@ def _kernel_step(kernel: Kernel, at: int, sources: tuple[int, ...], moved: Amoun
     )
     return Step(
         next((kind for kind, holds in kinds.items() if holds), "pointwise"),
-        tuple({origin.site: origin.call or origin.op for origin in kernel.origins}.values()),
         tuple(dict.fromkeys(origin.line for origin in kernel.origins if origin.line)),
         sources,
         moved,

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fuseline.report.records import GraphRun
-from fuseline.report.summary import Row, Summary, printable
+from fuseline.report.summary import Row, Summary, printable, short
 
 WIDTH, FIGURES_WIDTH = 600, 150
 _LANE, _WIDEST_GUTTER, _BEND = 9, 110, 4
 _GAP, _PADDING, _TITLE_HEIGHT = 16, 10, 24
 _CHARACTER, _PILL_PADDING, _PILL_GAP, _LINE_HEIGHT = 6.7, 7, 5, 23
-_MOST_LINES, _LONGEST_CALL = 3, 34
+_MOST_LINES, _LONGEST_OP = 3, 44
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,11 @@ def draw(runs: Sequence[GraphRun], summary: Summary) -> Picture:
 
     boxes, y = [], 2
     for at, step in enumerate(steps):
-        row, pills = summary.row_of(runs[0], step), _pills(step.calls, width)
+        row = summary.row_of(runs[0], step)
+        pills = _pills([short(op) for op in (row.code.ops if row.code else [step.op])], width)
         measures = [run.measures[at] for run in runs]
         amounts = (sum(getattr(each, name) for each in measures) for name in ("seconds", "bytes", "flops"))
-        title = _cut(row.name if row.code else f"in PyTorch: {row.name}", int(width / _CHARACTER) - 2)
+        title = _cut(row.name if row.code else "in PyTorch", int(width / _CHARACTER) - 2)
         height = pills[-1].y + _LINE_HEIGHT + 3
         boxes.append(Box(row, title, Row(at, step, row.code, len(runs), *amounts), pills, y, height))
         y += height + _GAP
@@ -95,11 +96,11 @@ def _lanes(readers: Mapping[int, Sequence[int]]) -> dict[int, int]:
     return lanes
 
 
-def _pills(calls: Sequence[str], room: int) -> list[Pill]:
+def _pills(ops: Sequence[str], room: int) -> list[Pill]:
     pills: list[Pill] = []
     x, y, last_line = _PADDING, _TITLE_HEIGHT, _TITLE_HEIGHT + (_MOST_LINES - 1) * _LINE_HEIGHT
-    for at, call in enumerate(calls):
-        text, rest = _cut(call, _LONGEST_CALL), f"+{len(calls) - at} more"
+    for at, op in enumerate(ops):
+        text, rest = _cut(op, _LONGEST_OP), f"+{len(ops) - at} more"
         if y < last_line and x + _pill_width(text) > room - _PADDING:
             x, y = _PADDING, y + _LINE_HEIGHT
         if y == last_line and x + _pill_width(text) + _pill_width(rest) > room - _PADDING - _PILL_GAP:

@@ -6,7 +6,16 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from fuseline.report.report import Report
-from fuseline.report.summary import INTERPRETER_NOTE, Summary, counted, duration, printable, scaled, short
+from fuseline.report.summary import (
+    INTERPRETER_NOTE,
+    Summary,
+    counted,
+    duration,
+    printable,
+    scaled,
+    short,
+    tally,
+)
 
 _NUMERIC = frozenset({"runs", "times", "time", "share", "GB/s", "GFLOP/s"})
 _USUAL_SIZE = (110, 24)
@@ -35,9 +44,8 @@ def render(report: Report) -> str:
         ],
         ("graph breaks and other uncaptured code",): [(each.reason,) for each in report.graph_breaks],
         ("recompiled", "reason"): [(each.code, each.reason) for each in report.recompiles],
-        ("times", "not fused", "reason"): [
-            (str(times), f"{short(each.first)} -> {short(each.second)}", _at(each.reason, each.line))
-            for each, times in summary.refused.items()
+        ("times", "refused fusions, by reason"): [
+            (str(len(pairs)), [reason, f"  {tally(pairs)}"]) for reason, pairs in _by_reason(report).items()
         ],
     }
     parts = (_table(header, rows) for header, rows in tables.items() if rows)
@@ -71,8 +79,11 @@ def _places(lines: Sequence[str]) -> str:
     return " ".join(f"{file}:{','.join(each)}" for file, each in numbers.items())
 
 
-def _at(reason: str, line: str) -> str:
-    return f"{reason} ({line})" if line else reason
+def _by_reason(report: Report) -> dict[str, list[str]]:
+    pairs: dict[str, list[str]] = {}
+    for each in report.refused_fusions:
+        pairs.setdefault(each.reason, []).append(f"{short(each.first)}->{short(each.second)}")
+    return pairs
 
 
 def _width() -> int:
@@ -101,5 +112,7 @@ def _wrapped(paragraphs: Sequence[str], width: int) -> list[str]:
     return [
         line
         for each in map(printable, paragraphs)
-        for line in textwrap.wrap(each, width, subsequent_indent="  ", break_long_words=False)
+        for line in textwrap.wrap(
+            each, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
     ]

@@ -22,7 +22,6 @@ class Step:
     """A kernel, or an op that runs in PyTorch."""
 
     kind: str  # "attention", "matmul", "reduction", "pointwise" or "PyTorch"
-    calls: tuple[str, ...]  # the user's calls that it computes
     lines: tuple[str, ...]
     sources: tuple[int, ...]  # the earlier steps whose results it reads
     bytes: Amount
