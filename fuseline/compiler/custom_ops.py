@@ -1,0 +1,75 @@
+"""The lowerings that users give their own ops."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar, overload
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from fuseline.compiler.suggestions import unknown_name
+from fuseline.errors import Error
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+BUILT_IN = ("aten", "prims", "fuseline")
+
+# By the op itself: one that is defined again under the same name is another, and has no lowering yet.
+lowerings: dict[OpOverload, Callable[..., Any]] = {}
+
+
+@overload
+def register_lowering(op: Any, function: Function, /) -> Function: ...
+@overload
+def register_lowering(op: Any, /) -> Callable[[Function], Function]: ...
+def register_lowering(op: Any, function: Any = None, /) -> Any:
+    """Says how a `torch.library` op is computed from other ops, so that it fuses with its neighbours.
+
+    Without `function`, returns a decorator. A later lowering replaces an earlier one, also in code
+    that is compiled already.
+
+    Args:
+        op: what `torch.library.custom_op` returned, `torch.ops.mylib.my_op`, or "mylib::my_op".
+        function: takes the op's arguments, and gives its results by way of PyTorch's functions. It
+            may return `NotImplemented` to leave a call to the op itself.
+    """
+    resolved = _resolved(op)
+    if resolved.namespace in BUILT_IN:
+        raise Error(f"{resolved} is not a custom op. To replace one of PyTorch's ops, use passes=.")
+    schema = resolved._schema
+    if any(each.alias_info for each in (*schema.arguments, *schema.returns)):
+        raise Error(f"{resolved} changes or aliases an argument: only functional ops can have a lowering.")
+    if not schema.returns or not all("Tensor" in str(each.type) for each in schema.returns):
+        raise Error(f"{resolved} must return only tensors to have a lowering, but it is {schema}.")
+    return partial(_register, resolved) if function is None else _register(resolved, function)
+
+
+def _register(op: OpOverload, function: Function) -> Function:
+    if not callable(function):
+        raise Error(f"The lowering of {op} must be a function, not {function!r}.")
+    lowerings[op] = function
+    return function
+
+
+def _resolved(op: Any) -> OpOverload:
+    if isinstance(op, str):
+        op = _named(op)
+    op = getattr(op, "_opoverload", op)  # of a `custom_op`
+    if isinstance(op, OpOverloadPacket):
+        overloads = op.overloads()
+        if len(overloads) > 1:
+            raise Error(f"{op} has several overloads: pass one, such as torch.ops.{op}.{overloads[0]}.")
+        op = getattr(op, overloads[0])
+    if not isinstance(op, OpOverload):
+        raise Error(f"{op!r} is not an op: define one with torch.library.custom_op, and pass that.")
+    return op
+
+
+def _named(name: str) -> Any:
+    known = {each.replace("::", "."): each for each in torch._C._dispatch_get_all_op_names()}
+    wanted = name.strip().removeprefix("torch.ops.").replace("::", ".").removesuffix(".default")
+    matches = [wanted] if wanted in known else [each for each in known if each.lower() == wanted.lower()]
+    if len(matches) != 1:
+        raise unknown_name("op", wanted, known, "register_lowering")
+    namespace, packet, own = (*matches[0].split("."), "default")[:3]
+    return getattr(getattr(getattr(torch.ops, namespace), packet), own)
