@@ -149,6 +149,12 @@ def test_rounding_raises_no_alarm(verified, dtype):
     assert verified(treacherous, strict=True)(x, w)[1].isnan().tolist() == [True] * 2 + [False] * 38
 
 
+def test_explain_runs_a_verified_model(verified):
+    fast, inputs = verified(block), (sample(5, 19), sample(19, 23))
+    report = fuseline.explain(fast, *inputs)
+    assert len(report.kernels) == 2 and not report.fallbacks
+
+
 def test_checks_change_no_result_and_no_random_number(verified):
     def step(x, state):
         noise = torch.poisson(x.detach().abs())  # runs in PyTorch

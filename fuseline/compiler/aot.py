@@ -25,7 +25,16 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler import compilations, logs, origins, pipeline, quantized_shapes, upsampling
+from fuseline.compiler import (
+    aliasing,
+    compilations,
+    empty_operands,
+    logs,
+    origins,
+    pipeline,
+    quantized_shapes,
+    upsampling,
+)
 from fuseline.compiler.attention import whole_attention
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.decompose import decompose
@@ -54,13 +63,18 @@ class Bare:
 class Lowered:
     wrapped: Callable[..., Any]  # with AOTAutograd's handling of gradients, mutations and aliases
     bare: tuple[Bare, CompiledGraph] | None  # if the graph needs none of that
-    mutated: tuple[int, ...]  # the inputs that an inference graph is known to write
+    mutated: tuple[int, ...]  # the inputs that it is known to write
 
 
 def lower(
     captured: GraphModule, example_inputs: Sequence[Any], weights: Sequence[int], options: Options, load: Load
 ) -> Lowered:
     """An inference graph freezes those of the inputs at `weights` that it does not write."""
+    if reason := aliasing.hazard(captured):
+        return Lowered(aliasing.in_pytorch(captured, reason, options.strict), None, ())
+    if reason := empty_operands.refusal(captured):  # PyTorch's own error says more than `strict` would
+        return Lowered(aliasing.in_pytorch(captured, reason, strict=False), None, ())
+    aliasing.detach_stale_views(captured)
     bare, mutated, has_backward = None, None, False
     has_plain_tensors = _has_plain_tensors(captured)
 
@@ -72,15 +86,13 @@ def lower(
         written = {storages[at] for at in mutated}
         frozen = tuple(at for at in weights if storages[at] not in written)
         program, graph = _compile_aten(module, options, load, Role(frozen))
-        # AOTAutograd guards on how written inputs overlap, which the graph cache would not do again.
-        are_apart = sum(each in written for each in storages) == len(written)
-        if program and has_plain_tensors and are_apart and _needs_no_wrappers():
+        if program and has_plain_tensors and _needs_no_wrappers():
             bare = Bare(program, mutated), graph
         return _boxed(graph)
 
     def compile_forward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        nonlocal has_backward
-        has_backward = True
+        nonlocal has_backward, mutated
+        has_backward, mutated = True, _written_inputs(len(example_inputs))
         # Donating saved tensors would forbid retain_graph, and no kernel overwrites one.
         if (effects := TracingContext.get().fw_metadata) and effects.bw_donated_idxs:
             effects.bw_donated_idxs.clear()
@@ -99,6 +111,7 @@ def lower(
     with (
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
+        aliasing.inputs_taken_as_apart(),
         upsampling.kept_whole(),
         quantized_shapes.corrected(),
         whole_attention(options),
@@ -186,9 +199,13 @@ def _has_plain_tensors(captured: GraphModule) -> bool:
 
 def _mutated_inputs(module: GraphModule, count: int) -> tuple[int, ...] | None:
     """None unless the ATen graph takes just the `count` inputs of Dynamo's graph, in their order."""
-    effects = TracingContext.get().fw_metadata
     descriptions = [node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder")]
-    if effects is None or descriptions != [PlainAOTInput(at) for at in range(count)]:
+    return _written_inputs(count) if descriptions == [PlainAOTInput(at) for at in range(count)] else None
+
+
+def _written_inputs(count: int) -> tuple[int, ...] | None:
+    effects = TracingContext.get().fw_metadata
+    if effects is None or len(effects.input_info) != count:
         return None
     kinds = (each.mutation_type for each in effects.input_info)
     return tuple(at for at, kind in enumerate(kinds) if kind != MutationType.NOT_MUTATED)

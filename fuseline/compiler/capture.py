@@ -239,6 +239,11 @@ class _FrameCompiler:
                 result = self._convert(frame, cache_entry, frame_state)
         except exc.Unsupported as error:
             raise GraphBreakError(f"Cannot capture {code.co_name} as one graph: {error}") from None
+        except exc.TorchRuntimeError as error:
+            if self._options.strict or self._options.fullgraph:
+                raise
+            # Either eager raises too, with a better message, or only the op's fake implementation does.
+            return _RUN_FRAME_EAGERLY, [gaps.describe_skip(code, str(error))]
         if result.guarded_code is not None:
             breaks = utils.graph_break_reasons[break_count:]
             return result, list(dict.fromkeys(map(gaps.describe_break, breaks)))

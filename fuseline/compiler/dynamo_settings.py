@@ -1,5 +1,7 @@
 """How Dynamo is set up while it traces for us, and only then."""
 
+import functools
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,9 +10,10 @@ from unittest.mock import patch
 
 import torch
 from torch._dynamo import config, convert_frame, pgo, symbolic_convert
+from torch._dynamo.guards import GuardBuilder
 from torch._functorch._aot_autograd import graph_compile
 
-from fuseline.compiler import collector, quantized_shapes
+from fuseline.compiler import collector, quantized_shapes, scalar_indices
 
 _CONFIG = {
     # Dynamo counts the versions of a code object across all models; `capture` counts for each.
@@ -46,8 +49,10 @@ def applied(
         patch.object(symbolic_convert, "get_funcname", lambda filename, line: None),
         patch.object(convert_frame, "SpeculationLog", _breaking_at_requires_grad),
         _floats_at_run_time() if floats_vary else nullcontext(),
+        _zeros_told_apart(),
         _attention_fast_path_off(),
         quantized_shapes.corrected(),
+        scalar_indices.captured(),
         collector.paused(),
     ):
         yield
@@ -64,6 +69,23 @@ def _breaking_at_requires_grad() -> Any:
 def _floats_at_run_time() -> AbstractContextManager[Any]:
     """AOTAutograd bakes a Python float in unless plain arithmetic takes it. Any of our rules can."""
     return patch.object(graph_compile, "tensorify_python_scalars", lambda *_: None)
+
+
+def _zeros_told_apart() -> AbstractContextManager[Any]:
+    """A guard on a constant compares by `==`, so code for 0.0 would also serve -0.0."""
+    guard_equality = GuardBuilder.EQUALS_MATCH
+
+    @functools.wraps(guard_equality)
+    def guard_sign_too(builder: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
+        guard_equality(builder, guard, *args, **kwargs)
+        if guard.source.is_unspecialized_nn_module():  # each of its dropout rates would slow every call
+            return
+        if type(value := builder.get(guard.originating_source)) is float and value == 0:
+            sign = math.copysign(1, value)
+            manager = builder.get_guard_manager(guard)
+            manager.add_lambda_guard(lambda zero: math.copysign(1, zero) == sign, ["the sign of zero"], None)
+
+    return patch.object(GuardBuilder, "EQUALS_MATCH", guard_sign_too)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from fuseline.ir.buffers import Buffer, View, contiguous, coordinates, nesting_o
 from fuseline.ir.index import make_axes
 from fuseline.ir.origin import Origin, merged_origins
 from fuseline.ir.scalar_ops import DTYPES
-from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, Variable
+from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, Variable, references
 from fuseline.ir.values import Const, Load, Value, cast, const, load
 from fuseline.lowering.builder import Builder, CannotLower, Definition, Scattered, Tensor, is_free
 from fuseline.lowering.rules import find_rule
@@ -69,13 +69,16 @@ class _Lowering:
         self.stages: list[Stage] = []
         self.mutations: list[Scatter | Call] = []  # of inputs; they come after everything else
         self.defined: dict[Definition, Buffer] = {}
-        self.pytorch_made_views = False
+        self.overwritten: set[str] = set()  # inputs
+        self.viewed_by_pytorch: set[str] = set()
 
     def run(self, graph: fx.Graph, frozen: Iterable[int]) -> Graph:
         for node in graph.find_nodes(op="placeholder"):
             self.symbols.bind(_name(node), node.meta.get("val"))
         for node in graph.nodes:
             self.symbols.settle_ones(node.meta.get("val"))
+        for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+            self.overwritten.add(_name(node.all_input_nodes[0]))
         for node in graph.nodes:
             if node.op == "placeholder":
                 self.inputs.append(self._bind_result(node, node.meta.get("val")))
@@ -94,7 +97,7 @@ class _Lowering:
         if isinstance(mutation, Call):
             return mutation
         if (
-            not self.pytorch_made_views
+            mutation.base.name not in self.viewed_by_pytorch
             and nesting_order(mutation.base.shape, mutation.base.strides) is not None
         ):
             return mutation
@@ -193,19 +196,23 @@ class _Lowering:
         is_aten = getattr(node.target, "namespace", None) == "aten"
         if mutates and node.all_input_nodes[0].op != "placeholder":
             raise NotImplementedError(f"{node.target} changes an intermediate result in place")
-        self.pytorch_made_views |= _is_view(node.target)
         handled = [example, *(operand.meta.get("val") for operand in node.all_input_nodes)]
         is_transfer = node.target is aten._to_copy.default and bool(_on_other_devices(node))
         is_transfer |= getattr(node.target, "namespace", None) == "_c10d_functional"  # between processes
         is_float_argument = isinstance(example, torch.SymFloat) and example.node.hint is not None
         computes_nothing = (
             node.target in (operator.getitem, SEEDS)
+            or (node.target is aten.view.dtype and not node.meta.get("denied"))
             or is_transfer
             or is_float_argument
             or all(map(_is_scalar, handled))
         )
         sees_storage = not is_aten or mutates or _is_view(node.target) or "as_strided" in str(node.target)
         args, kwargs = self._for_pytorch((node.args, node.kwargs), only_read=not sees_storage)
+        if node.target is aten.view.dtype:
+            args = (self._apart_from_writes(node, args[0]), *args[1:])
+        if _is_view(node.target):
+            self.viewed_by_pytorch.update(references(args))
         call = Call(
             self._bind_result(node, example),
             node.target,  # type: ignore[arg-type]
@@ -218,6 +225,17 @@ class _Lowering:
             mutates=mutates,
         )
         (self.mutations if mutates else self.stages).append(call)
+
+    def _apart_from_writes(self, node: fx.Node, view: View | Variable) -> View | Variable:
+        """A copy, if it is of an input that will be overwritten: kernels cannot tell who reads an alias."""
+        if isinstance(view, Variable) or view.buffer.name not in self.overwritten:
+            return view
+        if nesting_order(view.shape, view.strides) is None:
+            return view
+        copy = Buffer(f"{_name(node)}_old", view.buffer.dtype, view.shape, view.strides, view.buffer.device)
+        elements = _elements(view, None)
+        self.stages.append(Define(copy, elements.axes, elements.value, (_origin(node),)))
+        return View.of(copy)
 
     def _bind_result(self, node: fx.Node, example: Any) -> Buffer | Variable:
         """Records something that PyTorch or the caller provides."""

@@ -24,7 +24,6 @@ from fuseline.ir.stages import Call, Graph, Variable
 from fuseline.lowering.graph import buffer_names
 
 _KNOWN = Variable("verified")  # during a call, the value of each ATen node that has been computed
-_BEFORE = Variable("overwritten")  # what a kernel's arguments held, if it changes them in place
 
 Known = dict[fx.Node, Any]
 
@@ -48,7 +47,7 @@ class Verifier:
         given = {name: nodes[name] for name in inputs if name in nodes}
         writes = {node.args[0]: node for node in self._originals.values() if _mutates(node)}
         start = partial(_start, self._constants, list(given.values()), frozenset(writes))
-        steps: list[Kernel | Call] = [_call(start, *map(Variable, given), result=_KNOWN)]
+        steps: list[Kernel | Call] = [_call(_KNOWN.name, start, *map(Variable, given))]
 
         results = nodes | {name: writes[node] for name, node in given.items() if node in writes}
         kernels = [step for step in schedule.steps if isinstance(step, Kernel)]
@@ -58,7 +57,8 @@ class Verifier:
             if isinstance(step, Call):
                 steps.append(step)
                 if step.name in nodes and not getattr(step.function, "is_view", False):
-                    steps.append(_call(partial(_adopt, nodes[step.name]), _KNOWN, Variable(step.name)))
+                    adopt = partial(_adopt, nodes[step.name])
+                    steps.append(_call(f"adopted_{step.name}", adopt, _KNOWN, Variable(step.name)))
                 continue
             done = [name for name in _written(step) if name in results and last_writer[name] is step]
             check = _Check(
@@ -89,10 +89,16 @@ class _Check:
         if not self.results:
             yield self.kernel
             return
-        yield _call(_copies, {name: Variable(name) for name in sorted(overwritten)}, result=_BEFORE)
+        first = next(iter(self.results))
+        yield (
+            before := _call(
+                f"before_{first}", _copies, {name: Variable(name) for name in sorted(overwritten)}
+            )
+        )
         yield self.kernel
         arguments = {name: Variable(name) for name in self.kernel.arguments}
-        yield _call(self, _KNOWN, arguments, _BEFORE, list(map(sizes.symbol, self.kernel.body.symbols)))
+        symbols = list(map(sizes.symbol, self.kernel.body.symbols))
+        yield _call(f"checked_{first}", self, _KNOWN, arguments, before.result, symbols)
 
     @torch.no_grad()
     def __call__(
@@ -145,8 +151,8 @@ def _adopt(node: fx.Node, known: Known, value: Any) -> None:
     known[node] = value
 
 
-def _call(function: Callable[..., Any], *args: Any, result: Variable | None = None) -> Call:
-    return Call(result or Variable("_"), function, args, {}, Origin("verify"))
+def _call(name: str, function: Callable[..., Any], *args: Any) -> Call:
+    return Call(Variable(name), function, args, {}, Origin("verify"), has_effects=True)
 
 
 def _written(kernel: Kernel) -> list[str]:

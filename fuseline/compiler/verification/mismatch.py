@@ -88,10 +88,11 @@ class _Case:
 def report(launch: Launch, finding: Finding, actual: Tensor, segment: Segment, is_frozen: bool) -> Error:
     kernel = launch.kernel
     origins = [*kernel.origins, *(node.meta["origin"] for node in segment.nodes if _computes(node))]
+    places = ", ".join(dict.fromkeys(each.line for each in origins if each.line))
     lines = [
         f"Kernel {kernel.name} disagrees with PyTorch: {finding.describe(actual)}.",
         f"  ops: {', '.join(dict.fromkeys(each.op for each in origins))}",
-        f"  source: {', '.join(dict.fromkeys(each.line for each in origins if each.line)) or 'inside PyTorch'}",
+        f"  source: {places or 'inside PyTorch'}",
     ]
     try:
         lines.append(f"  to reproduce: python {_save(launch, finding, segment)}")

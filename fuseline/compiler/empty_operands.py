@@ -1,0 +1,68 @@
+"""Tracing lets through calls that PyTorch refuses, such as the maximum of no elements. So PyTorch is asked."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+_SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+
+
+def refusal(captured: GraphModule) -> str | None:
+    """What PyTorch will say of a call in Dynamo's graph that makes something out of an empty tensor."""
+    for node in filter(_fills_from_nothing, captured.graph.nodes):
+        args, kwargs = torch.fx.node.map_arg(
+            (node.args, node.kwargs), lambda each: each.meta.get("example_value")
+        )
+        try:
+            with (
+                _disable_current_modes(),
+                torch.random.fork_rng([]),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                getattr(Interpreter(captured), node.op)(node.target, *tree_map(_stand_in, (args, kwargs)))
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            return str(error)
+    return None
+
+
+def _fills_from_nothing(node: Node) -> bool:
+    operands = _tensors(*node.all_input_nodes)
+    return (
+        any(map(_is_empty, operands))
+        and _is_pytorchs_own(node)
+        and not all(map(_is_empty, _tensors(node)))
+        and all(each.layout == torch.strided and not has_free_unbacked_symbols(each) for each in operands)
+    )
+
+
+def _is_pytorchs_own(node: Node) -> bool:
+    """Whatever else is called may have effects."""
+    if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return str(node.target).startswith("aten.")
+    module = getattr(node.target, "__module__", None) or ""
+    return node.op == "call_method" or module in (
+        "torch",
+        "torch.functional",
+        "torch.nn.functional",
+        "torch._C._nn",
+    )
+
+
+def _tensors(*nodes: Node) -> list[torch.Tensor]:
+    values = tree_leaves([node.meta.get("example_value") for node in nodes])
+    return [each for each in values if isinstance(each, torch.Tensor) and not each.is_nested]
+
+
+def _is_empty(tensor: torch.Tensor) -> bool:
+    return any(isinstance(extent, int) and extent == 0 for extent in tensor.shape)
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.zeros(list(map(_stand_in, value.shape)), dtype=value.dtype, device=value.device)
+    return value.node.hint if isinstance(value, _SYMBOLIC) else value

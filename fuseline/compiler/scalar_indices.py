@@ -1,0 +1,103 @@
+"""Captures `x[i]` where `i` is a tensor of no dimensions.
+
+PyTorch reads such an index into Python, which tracing cannot do. Here it stays a tensor, and the result is
+a copy where eager's is a view: `hazard` finds the graphs in which that would show.
+"""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo.output_graph import OutputGraph
+from torch._subclasses.fake_tensor import is_fake
+from torch.fx import GraphModule, Proxy
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)  # bytes are a mask
+
+
+@contextmanager
+def captured() -> Iterator[None]:
+    create = OutputGraph.create_proxy
+
+    def create_proxy(
+        graph: OutputGraph, kind: str, target: Any, args: Any, *rest: Any, **named: Any
+    ) -> Proxy:
+        is_indexing = target is operator.getitem or target is operator.setitem
+        if not is_indexing or not isinstance(x := _example(args[0]), torch.Tensor):
+            return create(graph, kind, target, args, *rest, **named)
+        if any(_is_scalar(each) and each.constant is None for each in map(_example, _parts(args[1]))):
+            target = select if target is operator.getitem else assign
+        proxy = create(graph, kind, target, args, *rest, **named)
+        if target is select:
+            proxy.node.meta["version_of_base"] = _version(x)
+        return proxy
+
+    with patch.object(OutputGraph, "create_proxy", create_proxy):
+        yield
+
+
+def select(x: torch.Tensor, key: Any) -> torch.Tensor:
+    if not is_fake(x) or (split := _first_scalar(x, key)) is None:
+        return x[key]
+    dim, lookup, rest = split
+    return select(x[lookup].squeeze(dim), rest)
+
+
+def assign(x: torch.Tensor, key: Any, value: Any) -> None:
+    if not is_fake(x) or (split := _first_scalar(x, key)) is None:
+        x[key] = value
+        return
+    dim, lookup, rest = split
+    part = x[lookup]
+    assign(part.squeeze(dim), rest, value)
+    x[lookup] = part
+
+
+def hazard(module: GraphModule) -> str | None:
+    graph = module.graph
+    outside = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
+    for node in graph.find_nodes(op="call_function", target=select):
+        result, base = node.meta["example_value"], node.all_input_nodes[0].meta["example_value"]
+        values = [each for each in map(_example, outside) if isinstance(each, torch.Tensor)]
+        are_both_seen = all(any(torch._C._is_alias_of(x, each) for each in values) for x in (result, base))
+        if are_both_seen or _version(result) or _version(base) != node.meta["version_of_base"]:
+            return "it needs a view at a position that a tensor gives"
+    return None
+
+
+def _first_scalar(x: torch.Tensor, key: Any) -> tuple[int, tuple[Any, ...], tuple[Any, ...]] | None:
+    """The dimension that it indexes, a key that looks it up alone, and the key without it."""
+    parts = _parts(key)
+    if (at := next((at for at, each in enumerate(parts) if _is_scalar(each)), None)) is None:
+        return None
+    is_from_the_end = any(each is Ellipsis for each in parts[:at])
+    dim = (
+        x.dim() - sum(map(_dims_taken, parts[at:])) if is_from_the_end else sum(map(_dims_taken, parts[:at]))
+    )
+    return dim, (*[slice(None)] * dim, parts[at].long().unsqueeze(0)), parts[:at] + parts[at + 1 :]
+
+
+def _dims_taken(part: Any) -> int:
+    if isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8):
+        return part.dim()
+    return 0 if part is None or part is Ellipsis or isinstance(part, bool) else 1
+
+
+def _parts(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _is_scalar(part: Any) -> bool:
+    return isinstance(part, torch.Tensor) and part.dim() == 0 and part.dtype in _INTEGERS
+
+
+def _example(value: Any) -> Any:
+    node = value.node if isinstance(value, Proxy) else value
+    return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else value
+
+
+def _version(x: torch.Tensor) -> int:
+    return 0 if x.is_inference() else x._version
