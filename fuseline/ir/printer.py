@@ -19,7 +19,7 @@ _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "bit_and": "&", "bit_or": "|", "bit_xor": "^"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<="},
 }
-_AGGREGATE = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}
+_AGGREGATE = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min", "logaddexp": "logsumexp"}
 _LONGEST_EXPRESSION = 72
 
 
