@@ -16,7 +16,7 @@ SCHEMES = ABS_MAX, CHANNEL_WISE, TOKEN_WISE, MOVING_AVERAGE = (
     "token_wise_abs_max",
     "moving_average_abs_max",
 )
-SMALLEST_SCALE = 1e-35  # 127 divided by it is still finite
+SMALLEST_SCALE = 1e-35  # stands in for zero as a divisor; 127 divided by it is still finite
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Quantizer:
 
     def steps(self, x: Tensor, scale: Tensor) -> Tensor:
         clipped = torch.minimum(torch.maximum(x, -scale), scale)
-        return torch.round(self.levels * clipped / torch.where(scale > 0, scale, 1))
+        return torch.round(self.levels * clipped / scale.clamp_min(SMALLEST_SCALE))
 
     def through_int8(self, owner: nn.Module, x: Tensor) -> Tensor:
         """Rounds by way of integers, which the compiler then computes with. Multiplying is quicker than
