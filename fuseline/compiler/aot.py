@@ -37,6 +37,7 @@ from fuseline.compiler import (
 )
 from fuseline.compiler.attention import whole_attention
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
+from fuseline.compiler.custom_lowering import apply_lowerings
 from fuseline.compiler.decompose import decompose
 from fuseline.compiler.options import Options
 from fuseline.compiler.partition import partition
@@ -170,6 +171,7 @@ def _to_program(module: GraphModule, options: Options, role: Role) -> Program:
     if options.verify:
         role = replace(role, watch=Verifier(module, options.target).watch)
     with logs.timed("decomposition"):
+        apply_lowerings(module)
         decompose(module)
     if logs.logger("graph").isEnabledFor(logging.INFO):
         logs.logger("graph").info("%s", module.print_readable(print_output=False, include_stride=True))

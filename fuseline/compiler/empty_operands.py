@@ -1,4 +1,4 @@
-"""Tracing lets through calls that PyTorch refuses, such as the maximum of no elements. So PyTorch is asked."""
+"""Tracing lets through calls that PyTorch refuses, such as the maximum of nothing. So PyTorch is asked."""
 
 import warnings
 from typing import Any
