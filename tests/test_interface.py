@@ -137,6 +137,6 @@ def test_import_is_light():
     script = """
 import sys, fuseline
 assert not {"torch._dynamo", "sympy", "fuseline.lowering"} & set(sys.modules)
-assert sorted(fuseline.__all__) == ["Error", "Report", "Unsupported", "compile", "explain", "refresh"]
+assert " ".join(fuseline.__all__) == "Error Report Unsupported compile explain refresh register_lowering"
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -32,6 +32,7 @@ def compile(
     deny_ops: str | Iterable[str] = (),
     disable_fusions: str | Iterable[str] = (),
     passes: Iterable[GraphPass] = (),
+    verify: bool = False,
     **unknown: Any,
 ) -> Any:
     """Compiles a module, a module class, a function, a method or an optimizer's step, on its first call.
@@ -52,6 +53,7 @@ def compile(
         deny_ops: run these ops in PyTorch. Denying wins over allowing.
         disable_fusions: kinds of fusion to leave out, such as "epilogue".
         passes: callables that edit each ATen `GraphModule`, or return a new one, before lowering.
+        verify: check each kernel against PyTorch as it runs, and raise `Error` on a mismatch. It is slow.
     """
     options = Options.parse(
         freeze=freeze,
@@ -64,6 +66,7 @@ def compile(
         deny_ops=deny_ops,
         disable_fusions=disable_fusions,
         passes=passes,
+        verify=verify,
         **unknown,
     )
     return partial(_compile, options=options) if model is None else _compile(model, options)

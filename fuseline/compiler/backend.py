@@ -11,6 +11,7 @@ from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fal
 from torch.fx import GraphModule
 
 from fuseline.compiler import (
+    aliasing,
     aot,
     compilations,
     freezing,
@@ -69,7 +70,7 @@ class Backend:
     def _free_arenas(self) -> None:
         self._arenas = ArenaPool()
         for graph in list(self._graphs):
-            graph.launch = None
+            graph.unload()
 
     def _free_arenas_with_model(self, inputs: Sequence[Any]) -> None:
         """A compiled class or function outlives its models, as does a graph of torch.compile."""
@@ -93,6 +94,7 @@ class Backend:
                 run = _unwrapped(graph, mutated, example_inputs)
                 if key:
                     graph_cache.store(key, bare)
+        run = aliasing.unless_overlapping(run, captured, example_inputs, mutated, self.options.strict)
         # Another graph may have frozen a weight that this one writes, and that has no version to show it.
         return _telling(prepared.forget, [at for at in mutated if at in weights], run)
 

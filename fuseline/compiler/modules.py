@@ -52,6 +52,8 @@ class _Forward:
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self.compiled
+        if "parametrizations" in module._modules and not is_dynamo_compiling():
+            _follow_parametrizations(module)
         if "forward" not in module.__dict__:
             return (
                 functools.partial(self.eager, module)
@@ -71,7 +73,31 @@ class _Forward:
             raise AttributeError("forward")
 
 
+def _follow_parametrizations(module: Any) -> None:
+    """`weight_norm(original)` and its like add a property to the original's class, which is not ours."""
+    for name in module._modules["parametrizations"]:
+        if not hasattr(type(module), name):
+            setattr(type(module), name, _parametrized(name))
+
+
+def _parametrized(name: str) -> property:
+    def value(module: Any) -> Any:
+        if name in module._modules.get("parametrizations", ()):
+            return module.parametrizations[name]()
+        return nn.Module.__getattr__(module, name)
+
+    return property(value, lambda module, new: module.parametrizations[name].right_inverse(new))
+
+
+def _run_wrapped_module(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo cannot enter DistributedDataParallel's forward, and would not start at a Sequential's."""
+    forward = inspect.getattr_static(type(wrapper), "forward")
+    return forward.call_compiled(wrapper.module, wrapper.module, *args, **kwargs)
+
+
+capture.never_capture(_run_wrapped_module)
 capture.never_capture(_Forward.__get__)
+capture.never_capture(_follow_parametrizations)
 
 
 def compile_module(module: nn.Module, options: Options) -> nn.Module:
@@ -127,6 +153,8 @@ def _compiled_subclass(cls: type[nn.Module], options: Options) -> type[nn.Module
         "_fuseline_options": options,
         "forward": _Forward(_eager_forward(cls), options),
     }
+    if issubclass(cls, nn.parallel.DistributedDataParallel):
+        members["_run_ddp_forward"] = _run_wrapped_module
     # A lazy module changes its class on its first call.
     if (final_class := getattr(cls, "cls_to_become", None)) is not None:
         members["cls_to_become"] = _compiled_subclass(final_class, options)
