@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import torch
+
 from fuseline.ir.buffers import nesting_order
 from fuseline.ir.index import Axis, volume
 from fuseline.ir.origin import merged_origins
-from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, walk
+from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, own_cost, walk
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
 from fuseline.ir.values import Aggregate, Attend, Contract, Load, Reduce, Value
@@ -18,6 +20,7 @@ LARGEST_INLINED = 64  # values; anything larger is stored, and may still join it
 CHEAP = 4  # additions that are worth repeating to save a trip through memory
 LARGEST_PROLOGUE = 24  # additions; each thread computes a matmul's operand for itself
 SHORTEST_HOISTED_LOOP = 8
+BYTES = (torch.int8, torch.uint8)
 
 Use = tuple[Define | Scatter, Load]
 
@@ -115,6 +118,10 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
     if any(isinstance(reader.value, Contract) for reader in readers):
         is_simple = cost([stage.value]) <= LARGEST_PROLOGUE and not can_fault([stage.value])
         return len(readers) == 1 and is_simple and not could_be_an_epilogue
+    if is_dequantized(stage):
+        return True
+    if stage.buffer.dtype in BYTES and cost([stage.value]) > CHEAP:
+        return False  # it quantizes: if anything must be stored, let it be these bytes
     if len(readers) > 1 and any(_is_product(stored.get(name)) for name in stage.reads):
         return False  # once, as an epilogue, is cheaper
     elements = estimate(volume(stage.axes))
@@ -128,6 +135,15 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
         return True
     bytes_read = sum(_bytes(load.axes, load.dtype.itemsize) for load in stage.loads)
     return cost([stage.value]) <= CHEAP and bytes_read <= elements * stage.buffer.dtype.itemsize
+
+
+def is_dequantized(stage: Define) -> bool:
+    """Whether it is a few steps from one tensor of bytes, which is better read than a wider copy."""
+    whole = [each for each in stage.loads if each.axes and each.axes == stage.value.axes]
+    if len(whole) != 1 or whole[0].dtype not in BYTES or stage.buffer.dtype in BYTES:
+        return False
+    steps = (each for each in walk([stage.value]) if each.axes == stage.value.axes)
+    return not isinstance(stage.value, Aggregate) and sum(map(own_cost, steps)) <= CHEAP
 
 
 def _is_product(stage: Stage | None) -> bool:
