@@ -1,4 +1,5 @@
 import copy
+import functools
 import warnings
 from functools import partial
 
@@ -129,6 +130,7 @@ def test_what_the_kernel_cannot_do_runs_in_pytorch():
     with pytest.raises(fuseline.Unsupported, match="strided"):
         fuseline.compile(optimizer.step, strict=True)()
     assert [each.op for each in fuseline.explain(optimizer.step).fallbacks] == ["SGD.step"]
+    fuseline.compile(optimizer.step)()
     assert_close(weight.detach(), -torch.ones(3, 2))
 
 
@@ -152,3 +154,16 @@ class Halving(optim.SGD):
 @pytest.mark.parametrize("make_optimizer", [Halving, optim.RMSprop, optim.Adagrad, optim.NAdam])
 def test_other_optimizers_are_traced(make_optimizer):
     assert_close(run(make_optimizer, fuseline.compile), run(make_optimizer, lambda step: step))
+
+
+def test_a_step_that_the_user_wrapped_keeps_its_own_code():
+    class Halving(torch.optim.SGD):
+        @functools.wraps(torch.optim.SGD.step)
+        def step(self, closure=None):
+            self.param_groups[0]["params"][0].grad.mul_(0.5)
+            return super().step(closure)
+
+    weight = torch.nn.Parameter(torch.zeros(5))
+    weight.grad = torch.ones(5)
+    fuseline.compile(Halving([weight], lr=1).step)()
+    assert weight.tolist() == [-0.5] * 5

@@ -43,7 +43,14 @@ def optimizer_of(step: Any) -> Optimizer | None:
         cells = inspect.getclosurevars(step).nonlocals if inspect.isfunction(step) else {}
         optimizer = cells["opt_ref"]() if "opt_ref" in cells else None
     known = (inspect.unwrap(SGD.step), inspect.unwrap(Adam.step))
-    return optimizer if isinstance(optimizer, SGD | Adam) and inspect.unwrap(step) in known else None
+    innermost = inspect.unwrap(step, stop=_is_users_wrapper)
+    return optimizer if isinstance(optimizer, SGD | Adam) and innermost in known else None
+
+
+def _is_users_wrapper(function: Any) -> bool:
+    """`functools.wraps` copies a function's module, but not the globals that its code runs in."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.partition(".")[0] not in ("torch", "fuseline")
 
 
 def is_compiled(step: Any) -> bool:
