@@ -117,6 +117,8 @@ class _Emitter:
         self.line(f"scratch = {_largest(scratch_bytes, PAGE)}")
         self._lay_out(torch.device("cpu"), ALIGNMENT, SKEW)
         self.line("arena = take_arena(end, threads * scratch)")
+        if self.schedule.signature.takes_over:  # the forward pass's part would lie idle beside the gradients
+            self.line("arena.shed(end)")
         self.line("base, scratch_base = arena.address, arena.sparse_address")
 
     def _lay_out(self, device: torch.device, alignment: int, gap: int) -> None:

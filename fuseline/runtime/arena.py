@@ -18,10 +18,16 @@ class Arena:
         total = self.size + sparse_size + HUGE_PAGE
         self._memory = mmap.mmap(-1, total, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self.address = start + -start % HUGE_PAGE
+        self._offset = -start % HUGE_PAGE
+        self.address = start + self._offset
         self.sparse_address = self.address + self.size
         with contextlib.suppress(OSError):  # the kernel may have no huge pages
-            self._memory.madvise(mmap.MADV_HUGEPAGE, self.address - start, self.size)
+            self._memory.madvise(mmap.MADV_HUGEPAGE, self._offset, self.size)
+
+    def shed(self, needed: int) -> None:
+        """Gives the system back the huge pages past what is needed."""
+        if (start := needed + -needed % HUGE_PAGE) < self.size:
+            self._memory.madvise(mmap.MADV_DONTNEED, self._offset + start, self.size - start)
 
 
 class ArenaPool:
