@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # The workers share their cores, so idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-sweeps test-builds gpu lint bench
+.PHONY: demo test test-sweeps test-builds conformance gpu lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ test-sweeps: $(INSTALLED)
 # Builds every Triton kernel of the op and fusion tests for a GPU, where `test` builds a sample.
 test-builds: $(INSTALLED)
 	$(PYTEST) -k triton --builds=all $(ARGS)
+
+# Every sample of PyTorch's catalogues, which takes hours, and resumes. For example: make conformance ARGS="--samples 2"
+conformance: $(INSTALLED)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m conformance --jobs 2 --write docs/coverage.md $(ARGS)
 
 # The tests and the benchmark that need a GPU. Without a network: make gpu BIN=<folder of python> INSTALLED=
 gpu: $(INSTALLED)
