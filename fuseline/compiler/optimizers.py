@@ -18,9 +18,10 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.optim import SGD, Adam, Optimizer
 
 from fuseline.compiler import compilations, pipeline
-from fuseline.compiler.compiled_graph import CompiledGraph
+from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.options import Options
 from fuseline.compiler.outlining import outline
+from fuseline.errors import Error
 from fuseline.ir.scalar_ops import widened
 from fuseline.lowering.graph import DEVICE_TYPES
 from fuseline.lowering.optimizers import PIECE_LENGTHS, Update, adam, schedule_updates, sgd
@@ -34,6 +35,7 @@ _STATE = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 Group = dict[str, Any]
 Row = tuple[list[Tensor], Sequence[float]]  # what a formula takes for one parameter
+Changes = list[Callable[[], Any]]  # to the optimizer's state, made only once the step has been taken
 
 
 def optimizer_of(step: Any) -> Optimizer | None:
@@ -91,10 +93,10 @@ class _Stepper:
             return
         formula, rows_of = (sgd, _sgd_rows) if isinstance(optimizer, SGD) else (adam, _adam_rows)
         batches: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
-        written = []
+        written, changes = [], Changes()
         with torch.no_grad():
             for group in optimizer.param_groups:
-                for (gradient, *tensors), numbers in rows_of(optimizer, group):
+                for (gradient, *tensors), numbers in rows_of(optimizer, group, changes):
                     written += tensors
                     parameter, *state = map(_local, tensors)
                     if parameter.numel():
@@ -102,12 +104,15 @@ class _Stepper:
                         batches[len(row), len(numbers), parameter.dtype, parameter.device].append(
                             (row, numbers)
                         )
-        if batches:
-            updates = {Update(formula, *kind): rows for kind, rows in batches.items()}
-            self._graph(tuple(updates)).run(
-                *(each for item in updates.items() for each in self._inputs(*item))
-            )
+        if updates := {Update(formula, *kind): rows for kind, rows in batches.items()}:
+            if (graph := self._graph(tuple(updates))).fault:
+                with torch.no_grad():
+                    graph.run(optimizer)
+                return
+            graph.run(*(each for item in updates.items() for each in self._inputs(*item)))
             torch.autograd.graph.increment_version(written)
+        for change in changes:
+            change()
 
     def _obstacles(self, optimizer: Optimizer) -> Iterator[str]:
         """Why PyTorch must take this step. The kernel trusts all that is checked here."""
@@ -130,16 +135,24 @@ class _Stepper:
 
     def _graph(self, updates: tuple[Update, ...]) -> CompiledGraph:
         if updates not in self.graphs:
-            schedule, arenas = schedule_updates(updates), ArenaPool()
-            with compilations.recorded(Compilation("the optimizer's step"), "building and loading"):
-                program = pipeline.to_program(schedule, self.options.target)
-                self.graphs[updates] = CompiledGraph.of(
-                    replace(program, outline=outline(schedule, None)),
-                    lambda program, around: launch.load(program, arenas, around=around),
-                    (),
-                    self.options.strict,
-                )
+            try:
+                self.graphs[updates] = self._compile(updates)
+            except Error:
+                raise
+            except Exception as fault:
+                self.graphs[updates] = after_fault(self.eager, fault, self.options.strict)
         return self.graphs[updates]
+
+    def _compile(self, updates: tuple[Update, ...]) -> CompiledGraph:
+        schedule, arenas = schedule_updates(updates), ArenaPool()
+        with compilations.recorded(Compilation("the optimizer's step"), "building and loading"):
+            program = pipeline.to_program(schedule, self.options.target)
+            return CompiledGraph.of(
+                replace(program, outline=outline(schedule, None)),
+                lambda program, around: launch.load(program, arenas, around=around),
+                (),
+                self.options.strict,
+            )
 
     def _inputs(self, update: Update, rows: Sequence[Row]) -> list[Tensor]:
         counts = [tensors[0].numel() for tensors, _ in rows]
@@ -167,31 +180,32 @@ def _pieces(counts: Sequence[int]) -> Iterator[np.ndarray]:
         done += fitting * length
 
 
-def _sgd_rows(optimizer: Any, group: Group) -> Iterator[Row]:
+def _sgd_rows(optimizer: Any, group: Group, changes: Changes) -> Iterator[Row]:
     sign, momentum = -1 if group["maximize"] else 1, group["momentum"]
     shared = (sign, float(group["weight_decay"]), float(group["lr"]), momentum, 1 - group["dampening"])
     for parameter in (each for each in group["params"] if each.grad is not None):
         tensors, is_first = [parameter.grad, parameter], False
         if momentum != 0:
             state = optimizer.state[parameter]
-            if is_first := state.get("momentum_buffer") is None:
-                state["momentum_buffer"] = torch.empty_like(parameter)
-            tensors.append(state["momentum_buffer"])
+            is_first = state.get("momentum_buffer") is None
+            tensors.append(torch.empty_like(parameter) if is_first else state["momentum_buffer"])
+            if is_first:
+                changes.append(functools.partial(state.update, momentum_buffer=tensors[-1]))
         yield tensors, (*shared, is_first, group["nesterov"])
 
 
-def _adam_rows(optimizer: Any, group: Group) -> Iterator[Row]:
+def _adam_rows(optimizer: Any, group: Group, changes: Changes) -> Iterator[Row]:
     lists: list[list[Tensor]] = [[] for _ in range(6)]
     optimizer._init_group(group, *lists)
     parameters, gradients, means, squares, peaks, steps = lists
     if not parameters:
         return
-    torch._foreach_add_(steps, 1)
+    changes.append(functools.partial(torch._foreach_add_, steps, 1))
     rate, decay, beta1, beta2 = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
     decays = (0, 1 - rate * decay) if group["decoupled_weight_decay"] else (decay, 1)
     shared = (-1 if group["maximize"] else 1, *decays, 1 - beta1, beta2, 1 - beta2)
     columns = (gradients, parameters, means, squares, *([peaks] if peaks else []))
-    for step, *tensors in zip(torch.stack(steps).tolist(), *columns, strict=True):
+    for step, *tensors in zip((torch.stack(steps) + 1).tolist(), *columns, strict=True):
         yield tensors, (*shared, (1 - beta2**step) ** -0.5, group["eps"], rate / (1 - beta1**step))
 
 

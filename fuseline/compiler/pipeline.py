@@ -197,7 +197,8 @@ def _started(kernel: Kernel) -> cpp.Source:
     """A kernel's source, with its build under way."""
     tools = toolchain.host()
     source = cpp.emit(kernel.body, tools.vector_bytes)
-    native.library(source.text, str(cpp.HEADERS), tools)
+    for each in filter(None, (*source.libraries, cpp.RUNNER, source.text)):  # the longest first
+        native.library(each, str(cpp.HEADERS), tools)
     return source
 
 

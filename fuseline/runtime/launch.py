@@ -3,7 +3,6 @@
 import ctypes
 import importlib.util
 import math
-import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -21,16 +20,6 @@ _INDEX_OUT_OF_RANGE = 1  # as in team.h
 _FRAME_HEADER = 4  # words before the slots, as in runner.cpp
 _CPU = torch.device("cpu")
 
-_is_forked = False
-
-
-def _note_fork() -> None:
-    global _is_forked
-    _is_forked = True
-
-
-os.register_at_fork(after_in_child=_note_fork)
-
 
 def load(
     program: Program, arenas: ArenaPool, cuda_graphs: bool = False, around: stepping.Around | None = None
@@ -43,7 +32,7 @@ def load(
         },
         **{"math": math, "torch": torch, "ceil_div": _ceil_div, "allocate": _allocate, "conform": _conform},
         "with_storage": _with_storage,
-        **{"thread_count": _thread_count, "take_arena": arenas.take, "give_back": arenas.give_back},
+        **{"thread_count": torch.get_num_threads, "take_arena": arenas.take, "give_back": arenas.give_back},
         **(_native_names(program, around) if program.runs else {}),
         **(_triton_names(program, around) if program.triton_runs else {}),
     }
@@ -100,11 +89,6 @@ def _phase_table(run: Sequence[Phase], libraries: Mapping[str, ctypes.CDLL]) -> 
         driver = address(phase.library, "fuseline_driver") if phase.library else 0
         words += [address(phase.source, phase.function), driver, len(phase.slots), *phase.slots]
     return (ctypes.c_int64 * (len(words) + 1))(*words)
-
-
-def _thread_count() -> int:
-    # A forked child has the parent's thread pool without its threads, and would wait on them for ever.
-    return 1 if _is_forked else torch.get_num_threads()
 
 
 def _allocate(

@@ -30,7 +30,11 @@ _OUTER, _INNER = ("window.outer.begin", "window.outer.end"), ("window.inner.begi
 
 
 def library(nest: Nest) -> str:
-    return f'#define FL_ELEMENT {ELEMENT_TYPES[nest.attends[0].dtype]}\n#include "attention.cpp"\n'
+    return attention_library(ELEMENT_TYPES[nest.attends[0].dtype])
+
+
+def attention_library(element: str) -> str:
+    return f'#define FL_ELEMENT {element}\n#include "attention.cpp"\n'
 
 
 def scratch_bytes(nest: Nest) -> Size:
