@@ -3,6 +3,7 @@
 import argparse
 import gc
 import multiprocessing
+import random
 import re
 import signal
 import sys
@@ -32,7 +33,7 @@ def main() -> int:
     if not chosen:
         parser.error(f"no case matches {arguments.pattern!r}")
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
-    _run(chosen, arguments)
+    _run(random.Random(0).sample(chosen, len(chosen)), arguments)  # so that a part of a run is a fair sample
     found = results.read(arguments.results)
     if arguments.write:
         arguments.write.write_text(report.page(chosen, found))

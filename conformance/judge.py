@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import fuseline
 from conformance import exclusions
 from conformance.catalogues import Case, Sample
-from fuseline.compiler.report import recording
+from fuseline.compiler.report import Recorder, recording
 
 # Both relative and absolute.
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -40,7 +41,7 @@ def judge(case: Case, make: Callable[[], Sample], **options: Any) -> Verdict:
         except Exception as error:
             return Verdict("invalid", _summary(error))
         try:
-            with recording() as report:
+            with recording() as report, patch.object(Recorder, "run", _run_plainly):
                 actual, _ = _observed(sample, fuseline.compile(**options))
         except Exception as error:
             return Verdict("wrong", _summary(error))
@@ -49,6 +50,11 @@ def judge(case: Case, make: Callable[[], Sample], **options: Any) -> Verdict:
         difference = _difference(sample, actual, expected, is_excluded)
     fallbacks = tuple(dict.fromkeys((each.op, each.reason) for each in report.fallbacks))
     return Verdict("wrong" if difference else "excluded" if is_excluded else "agrees", difference, fallbacks)
+
+
+def _run_plainly(recorder: Recorder, source: Any, inputs: Any) -> Any:
+    """As an ordinary call does: `explain` would rehearse the graph, and time one kernel after another."""
+    return source.load(source.program, None)(*inputs)
 
 
 def _observed(

@@ -13,6 +13,7 @@ from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuseline.lowering.rules.upsampling import MODES
 
@@ -46,7 +47,10 @@ def _install(kernels: dict[OpOverload, dict[DispatchKey, Callable[..., Any]]]) -
 def _with_output_size(op: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *settings: Any) -> Any:
     """As PyTorch's own overload does in C++, where it cannot take symbolic sizes."""
     *flags, scales = settings
-    return op(x, upsample_compute_output_size(x.size(), size, scales), *flags, *(scales or ()))
+    size = upsample_compute_output_size(x.size(), size, scales)
+    if statically_known_true(x.shape[0] == 0):  # PyTorch's shape function fails on an empty batch
+        return x.reshape(*x.shape[:2], *size).clone()
+    return op(x, size, *flags, *(scales or ()))
 
 
 def _gradient_shape(grad: torch.Tensor, _: Sequence[int], shape: Sequence[int], *__: Any) -> torch.Tensor:
