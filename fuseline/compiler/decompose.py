@@ -12,15 +12,12 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from fuseline.compiler import splicing
 from fuseline.compiler.decompositions import own_decompositions
-from fuseline.compiler.tracing import fake_mode_of, trace
 from fuseline.lowering.graph import DEVICE_TYPES, has_rule
 
 aten = torch.ops.aten
@@ -38,11 +35,11 @@ def decompose(module: GraphModule) -> None:
             node.target = aten.view_copy.dtype
         if node.meta.get("denied") or not _is_candidate(node):
             continue
-        signature = (node.target, repr(map_arg((node.args, node.kwargs), _describe)))
+        signature = splicing.signature_of(node)
         if signature not in traces:
             traces[signature] = _trace_parts(node)
         if (parts := traces[signature]) is not None:
-            _splice(module, node, parts)
+            splicing.splice(module, node, parts)
 
 
 def _shows_its_memory(view: Node) -> bool:
@@ -89,59 +86,18 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
     return tensor.device.type in DEVICE_TYPES and tensor.layout == torch.strided and not tensor.is_complex()
 
 
-def _describe(node: Node) -> Any:
-    value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor):
-        return value
-    return value.dtype, value.device, value.shape, value.stride(), value.storage_offset()
-
-
-def _operands(node: Node) -> list[Node]:
-    """Unlike `all_input_nodes`, with repeats: one trace then serves both op(x, x) and op(x, y)."""
-    operands: list[Node] = []
-    map_arg((node.args, node.kwargs), operands.append)
-    return operands
-
-
 def _trace_parts(node: Node) -> GraphModule | None:
     op = node.target
     assert isinstance(op, OpOverload)
 
-    def call(*values: Any) -> Any:
-        remaining = iter(values)
-        args, kwargs = map_arg((node.args, node.kwargs), lambda _: next(remaining))
-        return op(*args, **kwargs)
-
-    values = [operand.meta.get("val") for operand in _operands(node)]
-    mode = detect_fake_mode(values)
-    assert mode is not None and mode.shape_env is not None
     try:
-        with fake_mode_of(values), mode.shape_env.ignore_fresh_unbacked_symbols():
-            parts = trace(call, [_unshared(value) for value in values], _decompositions())
+        parts = splicing.trace_call(node, op, _decompositions())
     except Exception:  # decompositions refuse, in any way they like, the cases that they do not cover
         return None
-    parts.graph.eliminate_dead_code()
-    results = tree_leaves(map_arg(parts.graph.output_node().args[0], lambda each: each.meta.get("val")))
-    expected = tree_leaves(node.meta["val"])
-    agrees = len(results) == len(expected) and all(map(_agree, results, expected))
+    results, expected = splicing.results_of(parts), tree_leaves(node.meta["val"])
+    agrees = len(results) == len(expected) and all(map(splicing.agree, results, expected))
     is_the_users_offset = op is aten.as_strided_copy.default  # which lowering places at run time
     return parts if agrees and (is_the_users_offset or all(map(_compiles, parts.graph.nodes))) else None
-
-
-def _unshared(value: Any) -> Any:
-    """Keeps the offset: lowering places a view by how far its offset is from its operand's."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    memory = torch.empty(
-        value.untyped_storage().nbytes() // value.itemsize, dtype=value.dtype, device=value.device
-    )
-    return memory.as_strided(value.shape, value.stride(), value.storage_offset())
-
-
-def _agree(result: Any, expected: Any) -> bool:
-    if isinstance(result, torch.Tensor) and isinstance(expected, torch.Tensor):
-        return result.dtype == expected.dtype and statically_known_true(sym_eq(result.shape, expected.shape))
-    return result is None and expected is None
 
 
 def _compiles(node: Node) -> bool:
@@ -153,31 +109,3 @@ def _compiles(node: Node) -> bool:
     if op._schema.is_mutable or torch.Tag.data_dependent_output in op.tags or op is aten.as_strided.default:
         return False
     return has_rule(op) or isinstance(node.meta.get("val"), _SYMBOLIC)
-
-
-def _splice(module: GraphModule, node: Node, parts: GraphModule) -> None:
-    graph, origin = module.graph, node.meta["origin"]
-    copies = dict(zip(parts.graph.find_nodes(op="placeholder"), _operands(node), strict=True))
-    with graph.inserting_before(node):
-        for part in parts.graph.nodes:
-            if part.op in ("placeholder", "output"):
-                continue
-            copy = copies[part] = graph.node_copy(part, copies.__getitem__)
-            copy.meta = {"val": part.meta.get("val"), "origin": origin}
-            if part.op == "get_attr":
-                copy.target = f"{node.name}_{copy.name}"
-                setattr(module, copy.target, getattr(parts, part.target))
-        results: Any = map_arg(parts.graph.output_node().args[0], copies.__getitem__)
-        if isinstance(results, Node):
-            replacements = {node: results}
-        else:
-            replacements = {user: results[user.args[1]] for user in node.users}
-        for replaced, result in replacements.items():
-            if result is not None:
-                # The parts may lay the result out otherwise, or return an operand: this gives it
-                # eager's strides and a storage of its own.
-                result = graph.call_function(aten.clone.default, (result,))
-                result.meta = {"val": replaced.meta["val"], "origin": origin}
-            replaced.replace_all_uses_with(result)
-    for replaced in dict.fromkeys([*replacements, node]):
-        graph.erase_node(replaced)
