@@ -70,7 +70,8 @@ class _Emitter:
         for name, formula in signature.symbols.items():
             self.line(f"{name} = {formula}")
         for each in signature.inputs if signature.takes_over else ():
-            if isinstance(each, Buffer):  # no guard has seen it, and a hook may have laid it out anew
+            # No guard has seen it, and a hook may have laid it out anew. An effect's token is empty, or None.
+            if isinstance(each, Buffer) and 0 not in each.shape:
                 self._conform(each)
         has_arena = any(isinstance(step, Kernel) and step.device not in self.workspaces for step in steps)
         if has_arena:

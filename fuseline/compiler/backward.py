@@ -5,6 +5,7 @@ and a NaN there reaches nothing. So there is a backward graph for each set of ou
 """
 
 import copy
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -109,7 +110,7 @@ def _has_tensors(node: Node) -> bool:
 
 def _gradient_inputs(module: GraphModule) -> Iterator[tuple[int, Node]]:
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
-    return ((at, node) for at, node in inputs if node.name.startswith("tangents"))
+    return ((at, node) for at, node in inputs if re.fullmatch(r"tangents_\d+", node.name))
 
 
 def _nodes_behind(values: Sequence[Any]) -> Iterator[Any]:
