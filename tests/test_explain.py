@@ -13,8 +13,16 @@ from torch import nn
 import fuseline
 
 
-def sort_between_kernels(x):
-    return F.gelu(x).sort().values.tanh()
+@torch.library.custom_op("explained::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(0)
+
+
+opaque.register_fake(torch.empty_like)
+
+
+def with_a_fallback(x):
+    return opaque(F.gelu(x)).tanh()
 
 
 def ops_of(report):
@@ -22,16 +30,16 @@ def ops_of(report):
 
 
 def test_kernels_and_fallbacks_as_data():
-    report = fuseline.explain(sort_between_kernels, torch.randn(7))
+    report = fuseline.explain(with_a_fallback, torch.randn(7))
     assert isinstance(report, fuseline.Report)
     assert ops_of(report).index("gelu") < ops_of(report).index("tanh")
     assert all(kernel.name and kernel.ir and kernel.source for kernel in report.kernels)
     (fallback,) = report.fallbacks
-    assert "sort" in fallback.op and fallback.reason
+    assert "opaque" in fallback.op and fallback.reason
 
 
 def test_the_report_as_text():
-    report = fuseline.explain(sort_between_kernels, torch.randn(7))
+    report = fuseline.explain(with_a_fallback, torch.randn(7))
     text = str(report)
     assert text.splitlines()[0].endswith(", 1 fallback")
     assert all(kernel.name in text for kernel in report.kernels)
@@ -44,9 +52,9 @@ def test_a_plain_module_and_keyword_arguments():
 
 
 def test_a_strict_callable_reports_and_stays_strict():
-    fast, x = fuseline.compile(sort_between_kernels, strict=True), torch.randn(7)
+    fast, x = fuseline.compile(with_a_fallback, strict=True), torch.randn(7)
     assert len(fuseline.explain(fast, x).fallbacks) == 1
-    with pytest.raises(fuseline.Unsupported, match="sort"):
+    with pytest.raises(fuseline.Unsupported, match="opaque"):
         fast(x)
 
 
@@ -114,7 +122,7 @@ def test_a_matmul_counts_its_products_and_a_lookup_only_its_rows():
 
 
 def test_a_fallback_counts_in_the_traffic():
-    report = fuseline.explain(sort_between_kernels, torch.randn(7))
+    report = fuseline.explain(with_a_fallback, torch.randn(7))
     assert report.bytes_before == report.bytes_after == 3 * 2 * 7 * 4
 
 
@@ -238,9 +246,9 @@ class Page(HTMLParser):
 
 
 def test_the_page_stands_alone_and_names_stay_text(tmp_path):
-    name, scope = '<img src=x onerror="alert(1)">&amp;{{1}}\x1b[2J.py', {"torch": torch}
+    name, scope = '<img src=x onerror="alert(1)">&amp;{{1}}\x1b[2J.py', {"opaque": opaque}
     exec(
-        compile("def f(x):\n x = x.sin().sort()[0]\n if x.sum() > 0: x = -x\n return x.tanh()", name, "exec"),
+        compile("def f(x):\n x = opaque(x.sin())\n if x.sum() > 0: x = -x\n return x.tanh()", name, "exec"),
         scope,
     )
     scope["f"].__qualname__ = "</title></style><script>é"
@@ -262,3 +270,20 @@ def test_a_report_without_kernels_and_a_bad_path(tmp_path):
     assert str(report) == "0 kernels, 0 fallbacks" and "<svg" not in report._repr_html_()
     with pytest.raises(fuseline.Error, match="No such file"):
         report.save(tmp_path / "missing" / "report.html")
+
+
+def test_a_key_value_cache_and_frozen_weights_serve_on():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.steps[self.at] = x.sum()
+            self.at += 1
+            return super().forward(x)
+
+    model, x = Counting(4, 4).eval(), torch.randn(3, 4)
+    model.steps, model.at = nn.Buffer(torch.zeros(1000)), nn.Buffer(torch.zeros(1, dtype=torch.long))
+    fast = fuseline.compile(model, freeze=True)
+    with torch.inference_mode():
+        report = fuseline.explain(fast, x)
+        assert model.at == 0 and not model.steps.any()
+        assert report.bytes_after <= report.bytes_before < model.steps.nbytes
+        assert_same(fast(x), F.linear(x, model.weight, model.bias))
