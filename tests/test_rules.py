@@ -155,6 +155,28 @@ def test_a_view_of_another_type_that_is_returned_shares_its_memory():
     assert not x.any()
 
 
+@pytest.mark.parametrize("mode", ["floor", "trunc"])
+def test_a_rounded_quotient_in_half_precision(check, mode):
+    x = (torch.arange(1, 200) / 2).bfloat16()
+    check(
+        lambda a, b: (a.div(b, rounding_mode=mode), a.div(0.3, rounding_mode=mode)),
+        x,
+        x.flip(0) / 37,
+        exact=True,
+    )
+
+
+def test_a_margin_that_is_just_met_has_no_gradient():
+    x, target = torch.tensor([2.0, 1.0, 1.5], requires_grad=True), torch.tensor([0, -1, -1])
+
+    def losses(x):
+        return F.multilabel_margin_loss(x, target, reduction="none") + F.multi_margin_loss(x, target[0])
+
+    assert_same(
+        *((y := f(x), torch.autograd.grad(y, x)) for f in (fuseline.compile(losses, strict=True), losses))
+    )
+
+
 def test_a_row_under_a_mask(check):
     def assign(x, mask, row):
         y = x * 2

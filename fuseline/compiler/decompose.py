@@ -25,6 +25,8 @@ aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # PyTorch's own kernels for these are far faster than their parts.
 _KEPT_WHOLE = re.compile(r"attention|convolution|conv\d|conv_|rnn|lstm|gru")
+# In half precision, eager rounds these at steps where their parts do not.
+_WHOLE_IF_NARROW = (aten.logspace, aten.linalg_cross)
 
 
 def decompose(module: GraphModule) -> None:
@@ -73,6 +75,8 @@ def _is_candidate(node: Node) -> bool:
     if not isinstance(node.target, OpOverload) or has_rule(node.target):
         return False
     result = node.meta.get("val")
+    if node.target.overloadpacket in _WHOLE_IF_NARROW and node.meta["val"].itemsize == 2:
+        return False
     values = tree_leaves([result, *(each.meta.get("val") for each in node.all_input_nodes)])
     return (
         node.target in _decompositions()

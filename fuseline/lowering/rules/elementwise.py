@@ -9,7 +9,7 @@ import torch
 from fuseline.ir.scalar_ops import NUMBERS
 from fuseline.ir.values import Const, Value, cast, const, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, require_fitting, widen
-from fuseline.lowering.rules.promotion import elementwise, is_constant
+from fuseline.lowering.rules.promotion import Formula, apply_formula, elementwise, is_constant
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
@@ -106,26 +106,37 @@ def floored_remainder(a: Value, b: Value) -> Value:
     return where(_signs_differ(rest, b), rest + b, rest)
 
 
-@elementwise(aten.floor_divide, scalars="wide")
-def floored_quotient(a: Value, b: Value) -> Value:
+def floored_quotient(a: Value, b: Value, rounded: Formula = lambda x: x) -> Value:
     rest = truncated_remainder(a, b)
     borrow = cast(_signs_differ(rest, b), a.dtype)
     if not a.dtype.is_floating_point:
         return op("quotient", a, b) - borrow
     # floor(a / b) is wrong where the division rounds up to a whole number.
-    nearly_whole = (a - rest) / b - borrow
+    nearly_whole = rounded(rounded(rounded(a - rest) / b) - borrow)
     below = op("floor", nearly_whole)
     whole = where(nearly_whole - below > 0.5, below + 1, below)
     return where(op("eq", b, 0), a / b, where(op("eq", nearly_whole, 0), op("copysign", 0, a / b), whole))
 
 
-@elementwise(aten.div, scalars="wide")
-def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
-    if rounding_mode == "floor":
-        return floored_quotient(a, b)
-    if rounding_mode == "trunc":
-        return op("trunc", a / b) if a.dtype.is_floating_point else op("quotient", a, b)
-    return a / b
+@lowers(aten.div)
+def divide(builder: Builder, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+    """In half precision eager rounds each step, unless it divides by one number."""
+    is_narrow = isinstance(b, Tensor) and bool(b.value.axes)
+
+    def rounded(x: Value) -> Value:
+        return widen(cast(x, builder.dtype)) if is_narrow else x
+
+    def quotient(a: Value, b: Value) -> Value:
+        if rounding_mode == "floor":
+            return floored_quotient(a, b, rounded)
+        if rounding_mode == "trunc":
+            return op("trunc", rounded(a / b)) if a.dtype.is_floating_point else op("quotient", a, b)
+        return a / b
+
+    return apply_formula(quotient, "wide", False, builder, a, b)
+
+
+lowers(aten.floor_divide)(partial(divide, rounding_mode="floor"))
 
 
 @elementwise(aten.pow)

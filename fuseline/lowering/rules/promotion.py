@@ -25,7 +25,7 @@ def elementwise(
     """
 
     def register(formula: Formula) -> Formula:
-        lowers(*ops)(partial(_apply, formula, scalars, compares))
+        lowers(*ops)(partial(apply_formula, formula, scalars, compares))
         return formula
 
     return register
@@ -35,7 +35,7 @@ def is_constant(value: Value | float, number: float) -> bool:
     return (value.number if isinstance(value, Const) else value) == number
 
 
-def _apply(
+def apply_formula(
     formula: Formula, scalars: Scalars, compares: bool, builder: Builder, *args: Any, **kwargs: Any
 ) -> Value:
     common = common_type(builder.example_args) if compares else builder.dtype

@@ -1,0 +1,72 @@
+"""A seeded sample of PyTorch's own catalogues. `make conformance` runs them all."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import fuseline
+
+NUMBER_OF_CASES = 8  # from each catalogue
+# Each has shown a fault.
+KNOWN = (
+    "common_nn/interpolate_nearest_1d_zero_dim/float32",
+    "common_nn/MultiLabelMarginLoss_0d_no_reduce/float32",
+    "op_db/linalg.eigvals/float32",
+)
+
+
+@pytest.mark.parametrize("catalogue", ["common_nn", "module_db", "op_db"])
+def test_a_sample_agrees_with_eager(catalogue):
+    from conformance.catalogues import cases  # here, as the import takes seconds
+    from conformance.judge import judge
+
+    own = [case for case in cases() if case.catalogue == catalogue and "Transformer" not in case.name]
+    chosen = random.Random(0).sample(own, NUMBER_OF_CASES) + [case for case in own if str(case) in KNOWN]
+    verdicts = {str(case): judge(case, case.samples(seed=0)[0]) for case in chosen}
+    assert not {name: each.detail for name, each in verdicts.items() if each.is_failure}
+    compiled = [each for each in verdicts.values() if each.outcome != "invalid" and not each.fallbacks]
+    assert len(compiled) >= 0.7 * NUMBER_OF_CASES
+
+
+def test_the_judge_sees_a_wrong_gradient():
+    from conformance.catalogues import Case, Sample
+    from conformance.judge import judge
+
+    def two_faced(x):
+        return x * 2 - x.detach() if torch.compiler.is_compiling() else x * 1
+
+    sample = Sample(two_faced, (torch.randn(3, requires_grad=True),))
+    verdict = judge(Case("op_db", "two_faced", "float32", list), lambda: sample)
+    assert verdict.outcome == "wrong" and verdict.detail.startswith("gradient 0")
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (torch.complex(x, x + 1) * 1j).exp().real * 2,
+        lambda x: torch.fft.irfft(torch.fft.rfft(x.sin()) * 2) + 1,
+        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1,
+        lambda x: x[x > 0].exp().sum() + (x > 0.1).nonzero().sum(),
+    ],
+    ids=["complex", "fft", "cond", "data-dependent"],
+)
+def test_what_is_left_to_pytorch_stays_right(fn):
+    fast, given = fuseline.compile(fn), torch.randn(6)
+    for x in (given.clone().requires_grad_(), given.neg().requires_grad_()):
+        torch.testing.assert_close(*((y := f(x), torch.autograd.grad(y.sum(), x)) for f in (fast, fn)))
+    assert fuseline.explain(fast, x).fallbacks
+
+
+def test_a_numpy_function_compiles():
+    def nearest(points, centres):
+        distances = np.sqrt(((points[:, None] - centres[None]) ** 2).sum(axis=-1))
+        return np.argmin(distances, axis=1), np.exp(-distances).mean(axis=0) @ centres
+
+    points, centres = np.random.default_rng(0).normal(size=(2, 20, 3))
+    for got, wanted in zip(
+        fuseline.compile(nearest, strict=True)(points, centres), nearest(points, centres), strict=True
+    ):
+        assert isinstance(got, np.ndarray) and got.dtype == wanted.dtype
+        np.testing.assert_allclose(got, wanted, rtol=1e-12)
