@@ -112,6 +112,9 @@ def _compile(model: Any, options: Options) -> Any:
         return model
 
     with collector.paused():
+        from fuseline.compiler import drivers
+
+        drivers.start_for_call([model], options.target)  # they build while Dynamo is imported
         from fuseline.compiler import capture, modules, optimizers
 
     if is_module_class:

@@ -14,13 +14,13 @@ from fuseline.compiler import (
     aliasing,
     aot,
     compilations,
+    drivers,
     freezing,
     gaps,
     graph_cache,
     hook_guards,
     logs,
     origins,
-    pipeline,
 )
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.options import Options, is_disabled, parse_choices
@@ -87,6 +87,7 @@ class Backend:
         if key and (bare := graph_cache.find(key)):
             run, mutated = _unwrapped(self._load(bare.program), bare.mutated, example_inputs), bare.mutated
         else:
+            drivers.start_for_graph(captured, self.options.target)
             lowered = aot.lower(captured, example_inputs, weights, self.options, self._load)
             run, mutated = lowered.wrapped, lowered.mutated
             if lowered.bare:
@@ -133,7 +134,6 @@ def dynamo_backend(
             return captured
     except Error as error:
         return raising(error)
-    pipeline.warm_up(backend.options.target)
     with compilations.recorded(Compilation("a graph of torch.compile"), "AOTAutograd"):
         compiled = backend(captured, example_inputs)
     # Without a hand in the capture, only the break that ends this graph can be seen.
