@@ -33,7 +33,7 @@ from fuseline.compiler import (
     origins,
     pipeline,
     quantized_shapes,
-    upsampling,
+    whole_ops,
 )
 from fuseline.compiler.attention import whole_attention
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
@@ -113,7 +113,7 @@ def lower(
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
         aliasing.inputs_taken_as_apart(),
-        upsampling.kept_whole(),
+        whole_ops.kept_whole(),
         quantized_shapes.corrected(),
         whole_attention(options),
         logs.timed("AOTAutograd"),
