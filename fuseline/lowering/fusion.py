@@ -30,7 +30,11 @@ def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
     """
     if first.inner and second.inner and (first.attends or second.attends):
         fused = _with_shared_weights(first, second)
-        return (_hazard(fused, in_place) or fused) if fused else "attention has weights of its own"
+        return (
+            (_hazard(fused, in_place) or fused)
+            if fused
+            else "attention has loops of its own, over blocks of scores"
+        )
     if first.inner and second.inner and bool(first.contracts) != bool(second.contracts):
         return "a matmul computes tiles, not whole rows"
     if first.inner and second.inner and Winograd in map(type, first.contracts + second.contracts):

@@ -71,7 +71,12 @@ def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
             and all(_fusion_kind(stage, reader, kinds) not in disabled for reader, _ in uses[stage.name])
             and _is_worth_inlining(stage, uses[stage.name], stored)
         ):
-            inlined[stage.name] = stage
+            # A mere reading of what its op has stored is no part of that op's work.
+            owners = (stored.get(name) for name in stage.reads if is_free(stage.value))
+            is_done = any(
+                isinstance(each, Define) and each.origins[-1] is stage.origins[-1] for each in owners
+            )
+            inlined[stage.name] = replace(stage, origins=()) if is_done else stage
         else:
             stored[stage.name] = stage
     return replace(graph, stages=tuple(stored.values()))
