@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,8 @@ import torch.nn.functional as F
 from harness import assert_same, check, sample
 
 import fuseline
-from fuseline.runtime import toolchain
+from fuseline.compiler import aot
+from fuseline.runtime import native, toolchain
 
 PROGRAM = """
 import torch, fuseline
@@ -135,3 +137,25 @@ def test_gradient_without_storage():
     leaf = sample(19).requires_grad_()
     (zeros,) = torch.autograd.grad(leaf.sgn(), leaf, torch.ones(19))
     assert_same(fuseline.compile(lambda x: x[2:] - 1.5, strict=True)(zeros), zeros[2:] - 1.5)
+
+
+@pytest.fixture
+def drivers_started(monkeypatch):
+    """The names of the drivers that are asked for. None is built, and no graph is lowered."""
+    names = set()
+    monkeypatch.setattr(
+        native, "library", lambda source, *rest: names.update(re.findall(r"(\w+)\.cpp", source))
+    )
+    monkeypatch.setattr(aot, "lower", lambda captured, *rest: aot.Lowered(captured, None, ()))
+    return names
+
+
+def test_drivers_start_as_soon_as_they_can_be_foreseen(drivers_started):
+    fuseline.compile(torch.nn.LayerNorm(23))(sample(2, 23))
+    layer = torch.nn.Linear(23, 23)
+    fuseline.compile(layer, target="triton")(sample(2, 23))
+    assert not drivers_started
+    fuseline.compile(lambda x: layer(x))
+    assert drivers_started == {"gemm"}
+    fuseline.compile(lambda x: F.scaled_dot_product_attention(x, x, x))(sample(1, 1, 2, 23))
+    assert drivers_started == {"gemm", "attention"}

@@ -106,6 +106,17 @@ def test_fork_while_another_thread_compiles():
         other.result()
 
 
+def test_thread_count_changes_between_calls(restored_threads):
+    def block(x, w):
+        return (x @ w).softmax(-1).sum(0)
+
+    fast, x, w = fuseline.compile(block, strict=True), sample(300, 64), sample(64, 200) / 8
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for threads in (1, 4, 2, 7, 1):
+            torch.set_num_threads(threads)
+            assert_same(fast(x, w), block(x, w))
+
+
 def test_threads_outlive_the_main_thread(tmp_path):
     def serve():
         threading.main_thread().join()

@@ -25,7 +25,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from fuseline.compiler import compilations, dynamo_settings, gaps, logs, pipeline, varying_sizes
+from fuseline.compiler import compilations, drivers, dynamo_settings, gaps, logs, varying_sizes
 from fuseline.compiler.backend import Backend
 from fuseline.compiler.gaps import Gap
 from fuseline.compiler.options import Options
@@ -136,8 +136,8 @@ class _FrameCompiler:
             convert = convert_frame.convert_frame(backend, hooks)
         self._convert = convert_frame.catch_errors_wrapper(convert, hooks)
         self._torchdynamo_orig_backend = convert  # Dynamo follows this chain to tell whose a version is
-        self._shared_history = _History()
-        self._histories: weakref.WeakKeyDictionary[torch.nn.Module, _History] = weakref.WeakKeyDictionary()
+        # By model, then by number of threads.
+        self._histories: weakref.WeakKeyDictionary[Any, dict[int, _History]] = weakref.WeakKeyDictionary()
         self._versions: weakref.WeakSet[Any] = weakref.WeakSet()  # their guard managers
         self.new_gaps: list[tuple[Gap, _History, CodeType]] = []  # of the call in progress
 
@@ -172,9 +172,9 @@ class _FrameCompiler:
     def _history(self, arguments: Sequence[Any]) -> _History:
         """The model is the call's first argument: the instances of a class share its compiled method."""
         model = next(iter(arguments), None)
-        if not isinstance(model, torch.nn.Module):
-            return self._shared_history
-        return self._histories.get(model) or self._histories.setdefault(model, _History())
+        owner = model if isinstance(model, torch.nn.Module) else self
+        # Dynamo traces again for each number of threads, which must not use up the limit.
+        return self._histories.setdefault(owner, defaultdict(_History))[torch.get_num_threads()]
 
     def _has_version_for(self, frame: Any) -> bool:
         managers = (entry.guard_manager for entry in _debug_get_cache_entry_list(frame.f_code))
@@ -227,7 +227,7 @@ class _FrameCompiler:
         """Dynamo's result, and what it leaves uncaptured, which Dynamo tells only its statistics."""
         code, is_entry = frame.f_code, frame.f_code is self._entry
         if is_entry:
-            pipeline.warm_up(self._options.target)
+            drivers.start_for_call(frame.f_locals.values(), self._options.target)
         break_count, refusals = len(utils.graph_break_reasons), utils.counters["unimplemented"].copy()
         # The graph is traced again after the user's passes, which a run-time float does not survive.
         floats_vary = history.versions[code] > 0 and not self._options.passes
