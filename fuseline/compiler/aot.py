@@ -36,6 +36,7 @@ from fuseline.compiler import (
     whole_ops,
 )
 from fuseline.compiler.attention import whole_attention
+from fuseline.compiler.backward import Backward, run_forward
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.custom_lowering import apply_lowerings
 from fuseline.compiler.decompose import decompose
@@ -45,7 +46,7 @@ from fuseline.compiler.passes import run_passes
 from fuseline.compiler.pipeline import Role
 from fuseline.compiler.randomness import seed_random_ops
 from fuseline.compiler.verification.checks import Verifier
-from fuseline.errors import Error, SecondDerivativeError
+from fuseline.errors import Error
 from fuseline.report.records import Compilation
 from fuseline.runtime.program import Program
 
@@ -99,7 +100,7 @@ def lower(
             effects.bw_donated_idxs.clear()
         return _boxed(_compile_aten(module, options, load, Role(is_training=True))[1])
 
-    def compile_backward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def compile_backward(module: GraphModule) -> Callable[..., Any]:
         takes_over = not options.cuda_graphs  # a replay reads all its inputs at once
         with compilations.recorded(Compilation("a backward pass"), "AOTAutograd"):
             program, graph = _compile_aten(
@@ -122,31 +123,16 @@ def lower(
             captured,
             example_inputs,
             fw_compiler=compile_forward,  # type: ignore[arg-type]
-            bw_compiler=torch.compiler.disable(compile_backward),
+            bw_compiler=torch.compiler.disable(
+                lambda module, _: Backward(module, compile_backward, is_lazy=not is_symbolic)
+            ),
             inference_compiler=compile_inference,  # type: ignore[arg-type]
             partition_fn=partial(partition, options=options),
             keep_inference_input_mutations=True,
         )
-    return Lowered(partial(_differentiable_once, wrapped) if has_backward else wrapped, bare, mutated or ())
-
-
-def _differentiable_once(run: Callable[..., Any], *inputs: Any) -> Any:
-    """AOTAutograd's own refusal is skipped by `autograd.grad` for the inputs that were not saved."""
-    results = run(*inputs)
-    tensors = (each for each in results if isinstance(each, torch.Tensor))
-    for node in {(each if each._base is None else each._base).grad_fn for each in tensors}:
-        if node is not None and node.name() == "CompiledFunctionBackward":
-            node.register_prehook(_refuse_create_graph)
-    return results
-
-
-@torch.compiler.disable
-def _refuse_create_graph(gradients: Any) -> None:
-    if torch.is_grad_enabled():
-        raise SecondDerivativeError(
-            "Compiled code has no second derivative (double backward), which create_graph=True asks for. "
-            "Call the original module or function for this pass."
-        )
+    return Lowered(
+        partial(run_forward, wrapped, has_plain_tensors) if has_backward else wrapped, bare, mutated or ()
+    )
 
 
 def _compile_aten(
