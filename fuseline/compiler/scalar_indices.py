@@ -31,7 +31,7 @@ def captured() -> Iterator[None]:
         if any(_is_scalar(each) and each.constant is None for each in map(_example, _parts(args[1]))):
             target = select if target is operator.getitem else assign
         proxy = create(graph, kind, target, args, *rest, **named)
-        if target is select:
+        if target is select and all(map(_keeps_a_view, map(_example, _parts(args[1])))):
             proxy.node.meta["version_of_base"] = _version(x)
         return proxy
 
@@ -59,7 +59,7 @@ def assign(x: torch.Tensor, key: Any, value: Any) -> None:
 def hazard(module: GraphModule) -> str | None:
     graph = module.graph
     outside = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
-    for node in graph.find_nodes(op="call_function", target=select):
+    for node in (each for each in graph.nodes if "version_of_base" in each.meta):
         result, base = node.meta["example_value"], node.all_input_nodes[0].meta["example_value"]
         values = [each for each in map(_example, outside) if isinstance(each, torch.Tensor)]
         are_both_seen = all(any(torch._C._is_alias_of(x, each) for each in values) for x in (result, base))
@@ -92,6 +92,10 @@ def _parts(key: Any) -> tuple[Any, ...]:
 
 def _is_scalar(part: Any) -> bool:
     return isinstance(part, torch.Tensor) and part.dim() == 0 and part.dtype in _INTEGERS
+
+
+def _keeps_a_view(part: Any) -> bool:
+    return _is_scalar(part) or not isinstance(part, torch.Tensor | list | tuple)
 
 
 def _example(value: Any) -> Any:

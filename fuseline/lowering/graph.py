@@ -191,6 +191,8 @@ class _Lowering:
         return replace(destination, tensor=Tensor(axes, load(staged, position)))
 
     def _leave_to_pytorch(self, node: fx.Node, example: Any, reason: str) -> None:
+        if node.target is aten.view_copy.dtype and _origin(node).op == str(aten.view.dtype):
+            node.target = aten.view.dtype  # the copy was only worth it inside a kernel
         schema = getattr(node.target, "_schema", None)
         mutates = schema is not None and schema.is_mutable
         is_aten = getattr(node.target, "namespace", None) == "aten"
