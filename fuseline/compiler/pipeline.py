@@ -29,6 +29,7 @@ from fuseline.lowering.hoisting import Hoisted, hoist
 from fuseline.lowering.inlining import inline, prune
 from fuseline.lowering.integers import sum_as_integers
 from fuseline.lowering.layout import choose_layouts
+from fuseline.lowering.narrowing import narrow_early
 from fuseline.lowering.operands import store_as_read
 from fuseline.lowering.packing import pack_weights
 from fuseline.lowering.projections import join_projections
@@ -86,6 +87,7 @@ def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None
     is_native = target != "triton"  # those passes only touch stages on the CPU
     stages = find_attention(stages, disabled_fusions)
     stages = prune(sum_as_integers(stages))
+    stages = prune(narrow_early(stages))
     stages = join_projections(stages, disabled_fusions)
     stages = choose_layouts(stages)
     stages = prune(inline(stages, disabled_fusions))
