@@ -1,10 +1,12 @@
-"""The ways to run a workload. `ort` and `openvino` need the `peers` extra."""
+"""The ways to run a workload. `ort`, `ort_int8` and `openvino` need the `peers` extra."""
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,6 +21,19 @@ def _fuseline(freeze: bool, workload: str, model: nn.Module, inputs: Inputs) -> 
     import fuseline  # here, so that the first call pays for the import, as Inductor's does
 
     return fuseline.compile(model, strict=True, freeze=freeze)
+
+
+def _is_convnet(model: nn.Module) -> bool:
+    return sum(isinstance(each, nn.Conv2d) for each in model.modules()) > 1
+
+
+def _fuseline_int8(workload: str, model: nn.Module, inputs: Inputs) -> Forward:
+    from fuseline import quantization
+
+    scheme = "moving_average_abs_max" if _is_convnet(model) else "token_wise_abs_max"
+    prepared = quantization.prepare(model, activations=scheme)
+    quantization.calibrate(prepared, [inputs])
+    return _fuseline(True, workload, quantization.convert(prepared), inputs)
 
 
 def _inductor(freeze: bool, tune: bool, workload: str, model: nn.Module, inputs: Inputs) -> Forward:
@@ -38,16 +53,38 @@ def _exported(workload: str, model: nn.Module, inputs: Inputs) -> Path:
     return path
 
 
-def _ort(workload: str, model: nn.Module, inputs: Inputs) -> Forward:
+def _quantized(path: Path, inputs: Inputs, is_static: bool) -> Path:
+    """With weights of 7 bits, as ONNX Runtime's kernels saturate on 8 without VNNI."""
+    import onnx
+    from onnxruntime import quantization
+
+    model, result = onnx.load(path), path.with_suffix(".int8.onnx")
+    del model.graph.value_info[:]
+    settings = {"per_channel": True, "reduce_range": True}
+    if is_static:
+        batches = iter([_feed(model.graph.input, inputs)])
+        reader = SimpleNamespace(get_next=lambda: next(batches, None))
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(model, result, reader, activation_type=unsigned, **settings)
+    else:
+        quantization.quantize_dynamic(model, result, op_types_to_quantize=["MatMul"], **settings)
+    return result
+
+
+def _feed(names: Iterable[Any], inputs: Inputs) -> dict[str, Any]:
+    return {each.name: given.numpy() for each, given in zip(names, inputs, strict=True)}
+
+
+def _ort(is_int8: bool, workload: str, model: nn.Module, inputs: Inputs) -> Forward:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(
-        _exported(workload, model, inputs), options, ["CPUExecutionProvider"]
-    )
-    feed = {each.name: given.numpy() for each, given in zip(session.get_inputs(), inputs, strict=True)}
+    path = _exported(workload, model, inputs)
+    path = _quantized(path, inputs, is_static=_is_convnet(model)) if is_int8 else path
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    feed = _feed(session.get_inputs(), inputs)
     return lambda *_: torch.from_numpy(session.run(None, feed)[0])
 
 
@@ -65,10 +102,12 @@ RUNNERS: dict[str, Callable[[str, nn.Module, Inputs], Forward]] = {
     "eager": lambda workload, model, inputs: model,
     "fuseline": partial(_fuseline, False),
     "fuseline_frozen": partial(_fuseline, True),
+    "fuseline_int8": _fuseline_int8,
     "inductor": partial(_inductor, False, False),
     "inductor_frozen": partial(_inductor, True, False),
     "inductor_tuned": partial(_inductor, True, True),
-    "ort": _ort,
+    "ort": partial(_ort, False),
+    "ort_int8": partial(_ort, True),
     "openvino": _openvino,
 }
 

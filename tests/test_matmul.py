@@ -35,7 +35,8 @@ def test_integers(check):
 
 def test_scaled_addends(check):
     def products(c, a, b):
-        return torch.addmm(c, a[0], b[0], beta=0.5, alpha=2), torch.baddbmm(c / 0, a, b, beta=0)
+        ignored = torch.baddbmm(c / 0, a, b, beta=0), torch.addmm(c, a[0] / 0, b[0], alpha=0)
+        return torch.addmm(c, a[0], b[0], beta=0.5, alpha=2), *ignored
 
     check(products, sample(5, 21), scaled(3, 5, 19), sample(3, 19, 21))
 

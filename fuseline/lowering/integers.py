@@ -115,6 +115,7 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
         return None
     scale = _product(left.scale, right.scale, total.dtype)
     result = cast(result, total.dtype)
+    added.sort(key=lambda each: isinstance(each.value, Contract))  # an epilogue joins its latest producer
     return [*added, replace(stage, value=result if scale is None else result * scale)]
 
 

@@ -187,13 +187,18 @@ class Fill:
             yield _Copy((self.outer, depth.counted), address, value)
         for first in reversed(range(len(depth.within))):
             run, moves = as_one("joined", depth.within[first:])
+            outside = (self.outer, depth.counted, *depth.within[:first])
+            exact = _Copy((*outside, run), substitute(address, moves), Rewriter(moves).value(value))
+            if exact.bytes_copied is not None:
+                yield exact
+                continue
             # Whole vectors are stored, and the next run overwrites the excess.
             padded = Axis("along", sizes.rounded_up_quotient(run.extent, self._lanes) * self._lanes)
             inside = as_index(run.extent - 1) - padded.index
             yield _Copy(
-                (self.outer, depth.counted, *depth.within[:first], padded),
-                substitute(substitute(address, moves), {run: padded.index}),
-                at(Rewriter(moves).value(value), [run], [padded.index], [inside]),
+                (*outside, padded),
+                substitute(exact.address, {run: padded.index}),
+                at(exact.value, [run], [padded.index], [inside]),
                 run.extent / padded.extent,
             )
 
@@ -217,6 +222,8 @@ class Fill:
         return min(copies, key=self._cost)
 
     def _cost(self, copy: _Copy) -> float:
+        if copy.bytes_copied is not None:
+            return 1 / min(sizes.estimate(copy.loops[-1].extent), self.vector_bytes)
         return block_cost(copy.nest, self.vector_bytes) / copy.useful
 
     def _range(self, axis: Axis) -> Range:

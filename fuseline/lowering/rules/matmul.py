@@ -43,7 +43,10 @@ def product_plus(
 ) -> Value:
     result = product(builder, a, b)
     alpha_value, beta_value = (builder.element(each, result.dtype) for each in (alpha, beta))
-    result = result if is_constant(alpha_value, 1) else result * alpha_value
+    if is_constant(alpha_value, 0) and a.dtype.itemsize >= 4:  # BLAS then ignores the product, NaNs too
+        result = alpha_value
+    elif not is_constant(alpha_value, 1):
+        result = result * alpha_value
     if is_constant(beta_value, 0):  # eager then ignores the addend, NaNs too
         return result
     added = builder.element(addend, result.dtype)

@@ -121,6 +121,16 @@ template <class T, class V> FL_INLINE void pack(T* to, V x) {
     else if constexpr (same<T, b8>) bits = x & 1;
     else bits = x;
     if constexpr (L == 1) write(to, Raw<T>(bits));
+#if defined(__AVX512F__)
+    else if constexpr (sizeof(T) == 1 && L == 16) write(to, __builtin_convertvector(bits, Vec<u8, L>));
+#endif
+#if defined(__AVX2__)
+    else if constexpr (sizeof(T) == 1 && L == 8) {
+      using Bytes = Vec<char, 32>;
+      const auto quads = Vec<i32, L>(__builtin_ia32_pshufb256(Bytes(bits), Bytes(splat<L>(0x0c080400))));
+      write(to, Vec<i64, 4>(__builtin_ia32_permvarsi256(quads, Vec<i32, L>{0, 4}))[0]);
+    }
+#endif
     else {
       const auto halves = __builtin_convertvector(bits, Vec<u16, L>);  // GCC narrows well only by steps
       write(to, __builtin_convertvector(halves, Vec<Raw<T>, L>));

@@ -10,8 +10,9 @@ namespace fl::gemm {
 namespace {
 
 constexpr i64 SUMS_SIZE = 24 << 10;  // that a task aims at
-constexpr i64 DEEPEST = 256;         // quads in a step
-constexpr i64 FEW_COLUMNS = 256;     // fewer do not pay for staging the same rows on one more thread
+constexpr i64 HELD_ROWS = 96;        // in a task, if all panels stay in L2
+constexpr i64 FEW_ROWS = 48;         // fewer do not pay for streaming the panels once more
+constexpr i64 FEW_COLUMNS = 768;     // fewer do not pay for staging the same rows on one more thread
 
 static_assert(sizeof(Stage) + (MOST_STRANDS + 1) * (VECTORS + 1) * VECTOR_BYTES * GEMM_MAX_PRODUCTS <=
               GEMM_SCRATCH_BYTES);
@@ -27,17 +28,18 @@ struct Plan {
   const bool prefetches_result = gemm.batches * gemm.rows * all_columns > cached_bytes() / 8;
 
   const i64 stride = Stage::stride_for(gemm.depth);
-  const i64 tallest = lesser(quotient(STAGE_BYTES, stride) - 1, holds_panels ? 8 * TALLEST : MOST_STRANDS);
+  const i64 tallest = lesser(quotient(STAGE_BYTES, stride) - 1, holds_panels ? HELD_ROWS : MOST_STRANDS);
   Partition down = shared({gemm.rows, lesser(tallest, TALLEST), tallest}, row_blocks_wanted());
   const i64 widest = quotient(SUMS_SIZE, down.longest() * gemm.product_count);
   Partition across = shared({gemm.columns, panel_width, widest}, quotient_up(plenty(), down.parts));
-  const Partition depth{quads, 8, DEEPEST};
+  const i64 slices = ceil_div(gemm.depth, SLICE);
 
+  Range quads_of(i64 slice) const { return block_at(slice * SLICE / QUAD, SLICE / QUAD, quads); }
   i64 plenty() const { return threads > 1 ? quotient_up(8 * threads, gemm.batches) : 1; }
 
   i64 row_blocks_wanted() const {
-    const i64 wanted = holds_panels ? plenty() : quotient(threads * FEW_COLUMNS, all_columns * gemm.batches);
-    return lesser(wanted, quotient(gemm.rows, 2 * TALLEST));
+    if (holds_panels) return lesser(plenty(), quotient(gemm.rows, 2 * TALLEST));
+    return lesser(quotient(threads * FEW_COLUMNS, all_columns * gemm.batches), quotient(gemm.rows, FEW_ROWS));
   }
 
   static Partition shared(Partition partition, i64 wanted) {
@@ -62,10 +64,10 @@ struct Worker {
   TaskQueue queue{team, gemm.batches * plan.down.parts * plan.across.parts};
   Lookahead lookahead;
 
-  // One block of depth of one panel of one product.
+  // One slice of one panel of one product.
   struct Step {
     Block task;  // its batch is negative past the last
-    i64 column, product, part;
+    i64 column, product, slice;
   };
 
   Step next_task() {
@@ -77,14 +79,14 @@ struct Worker {
   }
 
   Step following(Step step, const Step& next) const {
-    if (++step.part == plan.depth.parts) step.part = 0, ++step.product;
+    if (++step.slice == plan.slices) step.slice = 0, ++step.product;
     if (step.product == gemm.product_count) step.product = 0, step.column += plan.panel_width;
     return step.column < step.task.inner.end ? step : next;
   }
 
   const i8* panel_of(const Step& step) const {
     auto* panels = (const i8*)gemm.products[step.product].right->place.locate(args, step.task.batch, {});
-    return panels + step.column * plan.quads * QUAD;
+    return panels + step.column * plan.quads * QUAD + step.slice * SLICE * plan.panel_width;
   }
 
   static bool has_same_rows(const Block& a, const Block& b) {
@@ -109,29 +111,26 @@ struct Worker {
                    rows.begin + quotient(size(rows) * (number + 1), count)};
     };
     lookahead.clear();
-    if (after.task.batch >= 0 && (!plan.holds_panels || is_cold)) {
-      const Range quads = plan.depth[after.part];
-      lookahead.add({(const char*)panel_of(after) + quads.begin * panel_stride, 1, size(quads) * panel_stride});
-    }
+    if (after.task.batch >= 0 && (!plan.holds_panels || is_cold))
+      lookahead.add({(const char*)panel_of(after), 1, size(plan.quads_of(after.slice)) * panel_stride});
     if (next.batch >= 0 && !has_same_rows(next, now.task))
       lookahead.add(region_of(left.place, args, {next.batch, share_of(next.outer), {0, gemm.depth}}));
     if (plan.prefetches_result)
       for (const Place& place : gemm.touched)
         lookahead.add(region_of(place, args, {now.task.batch, share_of(now.task.outer), now.task.inner}));
-    lookahead.start(PREFETCHES * ceil_div(stage.height(), TALLEST) * size(plan.depth[now.part]));
+    lookahead.start(PREFETCHES * ceil_div(stage.height(), TALLEST) * size(plan.quads_of(now.slice)));
   }
 
   void multiply_step(const Step& step) {
-    const Range quads = plan.depth[step.part];
+    const Range quads = plan.quads_of(step.slice);
     const i64 vectors = ceil_div(size(block_at(step.column, plan.panel_width, gemm.columns)), L);
-    const i8* panel = panel_of(step);
     Tile tile{stage.bytes + quads.begin * QUAD, plan.stride, size(quads), stage.run};
-    tile.panel = panel + quads.begin * panel_stride, tile.panel_stride = panel_stride;
+    tile.panel = panel_of(step), tile.panel_stride = panel_stride;
     tile.sums = sums + step.product * sums_per_product + (step.column - step.task.inner.begin);
-    tile.pitch = pitch, tile.starts = step.part ? nullptr : stage.starts;
-    (HAS_DOT ? multiply<true> : multiply<false>)(tile, stage.height(), vectors, lookahead);
-    tile.panel = panel;
-    if (quads.end == plan.quads) stage.complete(tile, vectors);
+    tile.pitch = pitch, tile.starts = step.slice ? nullptr : stage.starts;
+    tile.outliers = stage.outliers_of_slice[step.slice];
+    stage.multiply_block(tile, stage.height(), vectors, lookahead);
+    if (quads.end == plan.quads) stage.restore_centers(tile.sums, pitch, vectors);
   }
 
   bool is_cold = true;  // until this thread has been through the panels once
@@ -144,7 +143,8 @@ struct Worker {
       const Block task = now.task;
       const Step next = next_task();
       if (!has_same_rows(task, staged)) is_cold = staged.batch != task.batch, stage_rows(staged = task);
-      const i64 count = quotient_up(size(task.inner), plan.panel_width) * gemm.product_count * plan.depth.parts;
+      const i64 panels = quotient_up(size(task.inner), plan.panel_width) * gemm.product_count;
+      const i64 count = panels * plan.slices;
       for (i64 number = 0; number < count; ++number) {
         const Step after = following(now, next);
         look_ahead(now, after, next.task, number, count);

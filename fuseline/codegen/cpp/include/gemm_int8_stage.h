@@ -4,7 +4,8 @@
 // to 255, such a sum is exact if its positive factors add up to at most 128, and its negative ones too.
 // Activations are mostly far below their largest, so that holds for nearly all *runs* of several quads.
 // The quads that would break it are *outliers*: they are set to zero, and multiplied apart in 32 bits.
-// A strand that lies far from zero, as with a zero point, first has its mean taken out.
+// A strand that lies to one side of zero, after a ReLU or with a zero point, first has a *center* taken out.
+// A block with too many outliers is multiplied the slower way, widened.
 #pragma once
 #include "gemm_blocks.h"
 #include "gemm_int8_tile.h"
@@ -12,11 +13,8 @@
 namespace fl::gemm {
 
 constexpr i64 STAGE_BYTES = 416 << 10, MOST_STRANDS = 258;
-
-struct Outlier {
-  u16 strand, quad;
-  i16 even[2], odd[2];
-};
+constexpr i64 SLICE = 256;  // of the depth: that much of a panel stays in L1 while the strands pass
+constexpr i64 MOST_SLICES = (1 << 17) / SLICE;
 
 template <int DISTANCE> struct Partner { static constexpr int at(int i) { return i ^ DISTANCE; } };
 
@@ -28,14 +26,56 @@ template <int RUN, class Combine> FL_INLINE V over_runs(V x, Combine combine) {
 template <int RUN> FL_INLINE V sum_runs(V x) {
   return over_runs<RUN>(x, [](V a, V b) { return a + b; });
 }
+FL_INLINE V least_bytes(V a, V b) { return V(Bytes(a) < Bytes(b) ? Bytes(a) : Bytes(b)); }
+
+#if defined(__AVX2__)
+constexpr int BUDGET = 128;
+
+FL_INLINE Shorts pair_sums(V quads) { return multiply_bytes(V(Bytes{} + 1), quads); }
+FL_INLINE V quad_sums(V quads) { return multiply_shorts(pair_sums(quads), Shorts{} + 1); }
+
+FL_INLINE V saturated_difference(V quads, i8 center) {
+  asm("vpsubsb %2, %1, %0" : "=v"(quads) : "v"(quads), "v"(Bytes{} + center));
+  return quads;
+}
+
+// A bit for each lane that is not zero.
+FL_INLINE u32 lanes_of(V x) {
+#if defined(__AVX512F__)
+  return __builtin_ia32_cmpd512_mask(x, V{}, /* not equal */ 4, -1);
+#else
+  return __builtin_ia32_movmskps256(Vec<f32, L>(x != 0));
+#endif
+}
+
+// For each half of a lane, the sum of its positive bytes, and the magnitude of that of its negative ones.
+struct Burden {
+  V positive, negative;
+
+  FL_INLINE explicit Burden(V quads) {
+    const Shorts below = pair_sums(least_bytes(quads, V{}));
+    positive = V(pair_sums(quads) - below), negative = V(-below);
+  }
+  template <int RUN> FL_INLINE Shorts of_runs() const {
+    const Shorts a = Shorts(sum_runs<RUN>(positive)), b = Shorts(sum_runs<RUN>(negative));
+    return a > b ? a : b;
+  }
+  // Not zero in the lanes of each run that is too heavy.
+  template <int RUN> FL_INLINE V excess() const { return V(of_runs<RUN>() + (255 - BUDGET)) & ~0x00ff00ff; }
+};
+#else
+FL_INLINE V quad_sums(V) { return V{}; }  // only panels with an offset need them
+#endif
 
 // It lies in a thread's scratch.
 struct Stage {
   alignas(CACHE_LINE) i8 bytes[STAGE_BYTES];
-  i64 stride, count, depth, run, outlier_count;
+  i64 stride, count, depth, run;
+  Multiply multiply_block;
   bool is_centered;  // then one more strand holds ones, and so sums each column of the panel
   i32 starts[MOST_STRANDS + 1], centers[MOST_STRANDS];
-  Outlier outliers[STAGE_BYTES / QUAD];
+  const Outlier* outliers_of_slice[MOST_SLICES];
+  Outlier outliers[STAGE_BYTES / QUAD + MOST_SLICES];
 
   // With room for what a fill stores past the end. Odd lines spread over cache sets.
   static i64 stride_for(i64 depth) { return round_up(depth + L, CACHE_LINE) | CACHE_LINE; }
@@ -46,11 +86,14 @@ struct Stage {
   // Takes strands from `from`, which may be `bytes`. They are to meet so many vectors of columns.
   void take(const i8* from, i64 from_stride, i64 vectors) {
     const i64 whole = depth & -VECTOR_BYTES;
-    run = ceil_div(depth, QUAD), outlier_count = 0, is_centered = false;
+    multiply_block = HAS_DOT ? multiply<DOT> : multiply<WIDENED>, run = depth, is_centered = false;
+    V least{};
     for (i64 s = 0; s < count; ++s, from += from_stride) {
       i8* to = strand(s);
       V total{};
-      auto put = [&](i64 k, V quads) FL_LAMBDA { write(to + k, quads), total = add_bytes(total, quads); };
+      auto put = [&](i64 k, V quads) FL_LAMBDA {
+        write(to + k, quads), total += quad_sums(quads), least = least_bytes(least, quads);
+      };
       for (i64 k = 0; k < whole; k += VECTOR_BYTES) put(k, read<L>((const i32*)(from + k)));
       if (whole < depth) {
         if (from != to) __builtin_memcpy(to + whole, from + whole, depth - whole);
@@ -60,135 +103,114 @@ struct Stage {
       starts[s] = -OFFSET * sum_runs<L>(total)[0];
     }
 #if defined(__AVX2__)
-    if (!HAS_DOT) fit_halves(vectors);
+    const Bytes quad = Bytes(over_runs<L>(least, least_bytes));
+    if (!HAS_DOT) fit_halves(vectors, lesser(lesser(quad[0], quad[1]), lesser(quad[2], quad[3])));
 #endif
   }
 
-#if !defined(__AVX2__)
-  static V add_bytes(V total, V) { return total; }  // signed panels have no offset to make up for
-  void complete(const Tile&, i64) const {}
-#else
-  static constexpr int BUDGET = 128, LEAST_CENTER = 12;
-
-  static FL_INLINE Shorts pair_sums(V quads) { return multiply_bytes(V(Bytes{} + 1), quads); }
-  static FL_INLINE V add_bytes(V total, V quads) {
-    return total + multiply_shorts(pair_sums(quads), Shorts{} + 1);
+  // Adds to the finished sums of a panel what the centers took from them.
+  void restore_centers(i32* sums, i64 pitch, i64 vectors) const {
+    const i32* const columns = sums + count * pitch;
+    for (i64 s = 0; s < (is_centered ? count : 0); ++s, sums += pitch)
+      if (const i32 center = centers[s])
+        for (i64 p = 0; p < vectors * L; p += L)
+          write(sums + p, read<L>(sums + p) + center * read<L>(columns + p));
   }
 
-  // For each half of a lane, the sum of its positive bytes, and the magnitude of that of its negative ones.
-  struct Burden {
-    V positive, negative;
+#if defined(__AVX2__)
+  static constexpr int FAR_MEAN = 12, SAMPLED_VECTORS = 32, NO_FLOOR = -256;
+  // In instructions: an outlier once and for each vector, and a center for each vector.
+  static constexpr int TO_SPLIT = 100, TO_ADD = 7, TO_RESTORE = 6;
 
-    FL_INLINE explicit Burden(V quads) {
-      const Shorts above = pair_sums(V(Bytes(quads) > 0 ? Bytes(quads) : Bytes{}));
-      positive = V(above), negative = V(above - pair_sums(quads));
-    }
-    template <int RUN> FL_INLINE Shorts of_runs() const {
-      const Shorts a = Shorts(sum_runs<RUN>(positive)), b = Shorts(sum_runs<RUN>(negative));
-      return a > b ? a : b;
-    }
-    // Not zero in the lanes of each run that is too heavy.
-    template <int RUN> FL_INLINE V excess() const { return V(of_runs<RUN>() + (255 - BUDGET)) & ~0x00ff00ff; }
+  struct Choice {
+    f32 cost;  // the instructions for each quad and vector, beyond the two that any takes
+    i64 run;
+    i32 floor;  // of the centers
   };
 
-  // A bit for each lane that is not zero.
-  static FL_INLINE u32 lanes_of(V x) {
-#if defined(__AVX512F__)
-    return __builtin_ia32_ptestmd512(x, x, -1);
-#else
-    return __builtin_ia32_movmskps256(Vec<f32, L>(x != 0));
-#endif
+  // `centers` holds the means until a choice is made.
+  i32 center_of(i64 s, i32 floor) const {
+    const i32 mean = centers[s];
+    return floor > NO_FLOOR ? greater(mean, floor) : __builtin_abs(mean) < FAR_MEAN ? 0 : mean;
   }
 
-  static FL_INLINE V saturated_difference(V a, V b) {
-    asm("vpsubsb %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
-    return a;
-  }
-
-  void fit_halves(i64 vectors) {
+  // Longer runs are widened less often, but have more outliers. Centers cost a little and may spare many:
+  // at the least value plus its share of the budget, no run is too heavy on the negative side.
+  void fit_halves(i64 vectors, i32 least) {
     const f32 to_mean = -1.0f / (OFFSET * depth);
-    for (i64 s = 0; s < count; ++s) {
-      const i32 mean = starts[s] * to_mean;
-      centers[s] = __builtin_abs(mean) < LEAST_CENTER ? 0 : mean, is_centered |= centers[s];
-    }
+    i64 total = 0;
+    for (i64 s = 0; s < count; ++s) total += centers[s] = starts[s] * to_mean;
+    Choice best{3};  // to widen
+    consider<2>(best, NO_FLOOR, vectors);
+    if (total < (least + BUDGET / 2) * count) consider<2>(best, least, vectors);
+    if (!best.run) return;
+    for (i64 s = 0; s < count; ++s) is_centered |= centers[s] = center_of(s, best.floor);
     if (is_centered) __builtin_memset(strand(count), 1, stride), starts[count] = 0;
-    run = cheapest_run(vectors);
+    multiply_block = multiply<HALVES>, run = best.run;
     run == 1 ? split_off<1>() : run == 2 ? split_off<2>() : run == 4 ? split_off<4>() : split_off<8>();
   }
 
-  // Longer runs are widened less often, but have more outliers. A few strands tell how many.
-  i64 cheapest_run(i64 vectors) {
-    constexpr int SAMPLED = 11;
-    i64 quads = 0, heavy[4] = {};  // the lanes in runs of 1, 2, 4 and 8 that are too heavy
-    for (i64 s = 0; s < count; s += SAMPLED)
-      for (i64 k = 0; k < depth; k += VECTOR_BYTES, quads += L) {
-        const Burden burden(saturated_difference(read<L>((i32*)(strand(s) + k)), V(Bytes{} + i8(centers[s]))));
-        const V excess[] = {burden.excess<1>(), burden.excess<2>(), burden.excess<4>(), burden.excess<8>()};
-        FL_UNROLL for (int i = 0; i < 4; ++i) heavy[i] += __builtin_popcount(lanes_of(excess[i]));
-      }
-    constexpr i64 TO_SPLIT = 100, TO_ADD = 10;  // instructions for an outlier: once, and for each vector
-    auto cost = [&](int i) { return (quads * vectors + heavy[i] * (TO_SPLIT + TO_ADD * vectors)) >> i; };
-    int best = 0;
-    for (int i = 1; i < 4; ++i) best = cost(i) < cost(best) ? i : best;
-    return 1 << best;
+  // Tries a run on a sample of the vectors, and then a longer or a shorter one if that might do better.
+  template <int RUN> void consider(Choice& best, i32 least, i64 vectors) {
+    const i32 floor = least > NO_FLOOR ? least + BUDGET / 2 / RUN : NO_FLOOR;
+    const f32 for_centers = f32(TO_RESTORE * QUAD) / depth + 3.0f / count;
+    const i64 length = ceil_div(depth, VECTOR_BYTES);
+    const i64 samples = lesser(SAMPLED_VECTORS, count * length / 4 + 1);
+    i64 heavy = 0;  // lanes
+    i32 any_center = 0;
+    for (u32 i = 0, spot = 0; i < samples; ++i, spot += 0x9e3779b9) {
+      const i64 s = (spot >> 16) * count >> 16, k = (spot & 0xffff) * length >> 16;
+      const i32 center = center_of(s, floor);
+      const Burden burden(saturated_difference(read<L>((const i32*)strand(s) + k * L), center));
+      heavy += __builtin_popcount(lanes_of(burden.excess<RUN>())), any_center |= center;
+    }
+    const f32 for_outliers = heavy * (TO_ADD + f32(TO_SPLIT) / vectors) / (samples * L * RUN);
+    const f32 cost = 1.0f / RUN + for_outliers + (any_center ? for_centers : 0);
+    if (cost < best.cost) best = {cost, RUN, floor};
+    if constexpr (RUN == 2)
+      if (for_outliers > 0.5f) consider<1>(best, least, vectors);
+    if constexpr (RUN == 2 || RUN == 4)
+      if (for_outliers < 0.25f / RUN) consider<2 * RUN>(best, least, vectors);
   }
 
   template <int RUN> void split_off() {
     Outlier* next = outliers;
-    for (i64 s = 0, end = depth; s < count; ++s) {
-      const i32 center = centers[s];
-      const V center_bytes = V(Bytes{} + i8(center));
-      i8* const at = strand(s);
-      for (i64 k = 0; k < end; k += VECTOR_BYTES) {
-        const V given = read<L>((i32*)(at + k));
-        V quads = given;
-        u32 taken = 0;
-        if (center) {
-          quads = saturated_difference(given, center_bytes);
-          const V wrapped = quads ^ V(Bytes(given) - Bytes(center_bytes));
-          taken = lanes_of(wrapped), quads = wrapped ? V{} : quads;
+    for (i64 begin = 0; begin < depth; begin += SLICE, next++->strand = MOST_STRANDS + TALLEST) {
+      outliers_of_slice[begin / SLICE] = next;
+      const i64 end = lesser(begin + SLICE, depth);
+      for (i64 s = 0; s < count; ++s) {
+        const i32 center = centers[s];
+        i8* const at = strand(s);
+        for (i64 k = begin; k < end; k += VECTOR_BYTES) {
+          V quads = read<L>((const i32*)(at + k));
+          for (u32 taken = lighten<RUN>(quads, center); taken; taken &= taken - 1) {
+            const i64 first = k + QUAD * __builtin_ctz(taken);
+            const u16 quad = (first - begin) / QUAD;
+            auto byte = [&](int i) { return i16(at[first + i] - center); };
+            if (first < end) *next++ = {u16(s), quad, {byte(0), byte(2)}, {byte(1), byte(3)}};
+          }
+          write(at + k, quads);
         }
-        for (;;) {  // takes the heaviest quad out of each run that is too heavy
-          const Burden burden(quads);
-          const V excess = burden.excess<RUN>();
-          if (!lanes_of(excess)) break;
-          const V rank = multiply_shorts(burden.of_runs<1>(), Shorts{} + L) + iota<i32, L>();
-          const V heaviest = over_runs<RUN>(rank, [](V a, V b) { return a > b ? a : b; });
-          const V chosen = rank == heaviest ? excess : V{};
-          taken |= lanes_of(chosen), quads = chosen ? V{} : quads;
-        }
-        for (; taken; taken &= taken - 1) {
-          const i64 first = k + QUAD * __builtin_ctz(taken);
-          auto byte = [&](int i) { return i16(at[first + i] - center); };
-          if (first < end) *next++ = {u16(s), u16(first / QUAD), {byte(0), byte(2)}, {byte(1), byte(3)}};
-        }
-        write(at + k, quads);
       }
     }
-    outlier_count = next - outliers;
   }
 
-  // Adds what was taken out of the strands, to the sums of a whole panel.
-  void complete(const Tile& tile, i64 vectors) const {
-    i32* const sums = tile.sums;
-    const i8* const panel = tile.panel;
-    const i64 pitch = tile.pitch, stride = tile.panel_stride;
-    for (const Outlier *each = outliers, *end = each + outlier_count; each < end; ++each) {
-      const Shorts even = Shorts(splat<L>(read<1>((const i32*)each->even)));
-      const Shorts odd = Shorts(splat<L>(read<1>((const i32*)each->odd)));
-      const u16* from = (const u16*)(panel + each->quad * stride);
-      i32* to = sums + each->strand * pitch;
-      FL_UNROLL for (int p = 0; p < VECTORS; ++p) {
-        if (p == vectors) break;
-        const UnsignedShorts pairs = read<2 * L>(from + p * 2 * L);
-        const V products = multiply_shorts(Shorts(pairs & 0xff), even) + multiply_shorts(Shorts(pairs >> 8), odd);
-        write(to + p * L, read<L>(to + p * L) + products);
-      }
+  // Takes out the center, and then the heaviest quad of each run that is too heavy. Gives a bit for each.
+  template <int RUN> static FL_INLINE u32 lighten(V& quads, i8 center) {
+    u32 taken = 0;
+    if (center) {
+      const V centered = saturated_difference(quads, center), wrapped = centered ^ V(Bytes(quads) - center);
+      taken = lanes_of(wrapped), quads = wrapped ? V{} : centered;
     }
-    for (i64 s = 0; s < (is_centered ? count : 0); ++s)
-      if (const i32 center = centers[s])
-        for (i64 p = 0; p < vectors * L; p += L)
-          write(sums + s * pitch + p, read<L>(sums + s * pitch + p) + center * read<L>(sums + count * pitch + p));
+    for (;;) {
+      const Burden burden(quads);
+      const V excess = burden.excess<RUN>();
+      if (!lanes_of(excess)) return taken;
+      const V rank = multiply_shorts(burden.of_runs<1>(), Shorts{} + L) + iota<i32, L>();
+      const V heaviest = over_runs<RUN>(rank, [](V a, V b) { return a > b ? a : b; });
+      const V chosen = rank == heaviest ? excess : V{};
+      taken |= lanes_of(chosen), quads = chosen ? V{} : quads;
+    }
   }
 #endif
 };

@@ -10,7 +10,6 @@ constexpr int QUAD = 4, L = VECTOR_BYTES / QUAD;
 using V = Vec<i32, L>;
 using Bytes = Vec<i8, VECTOR_BYTES>;
 using Shorts = Vec<i16, 2 * L>;
-using UnsignedShorts = Vec<u16, 2 * L>;
 
 constexpr int VECTORS = VECTOR_BYTES == 32 ? 2 : 4, TALLEST = VECTOR_REGISTERS * 3 / 4 / VECTORS;
 
@@ -43,6 +42,12 @@ FL_INLINE V multiply_shorts(Shorts a, Shorts b) {
   return __builtin_ia32_pmaddwd128(a, b);
 #endif
 }
+
+// The products of a panel's quads with a quad whose even and odd bytes have been widened.
+FL_INLINE V multiply_widened(V panel, Shorts even, Shorts odd) {
+  const auto pairs = Vec<Either<OFFSET != 0, u16, i16>, 2 * L>(panel);
+  return multiply_shorts(Shorts(pairs << 8 >> 8), even) + multiply_shorts(Shorts(pairs >> 8), odd);
+}
 #endif
 
 #if defined(__AVX2__)
@@ -54,17 +59,28 @@ FL_INLINE Shorts multiply_bytes(V unsigned_bytes, V signed_bytes) {
 }
 #endif
 
-// Without a dot instruction, AVX2 and AVX-512 sum in halves of lanes. See gemm_int8_stage.h.
-template <bool DOT> constexpr bool SUMS_IN_HALVES = OFFSET && !DOT;
+enum Method {
+  DOT,      // where HAS_DOT
+  WIDENED,  // to 16 bits: for any processor and any values
+  HALVES,   // sums of 16 bits, two in each lane: for AVX2 and AVX-512, see gemm_int8_stage.h
+};
 
-template <bool DOT> FL_INLINE V add_quads(V sums, V panel, V factor) {
+template <Method METHOD> FL_INLINE V add_quads(V sums, V panel, V factor) {
+#if defined(__x86_64__)
+  if constexpr (METHOD == WIDENED) {
+    sums += multiply_widened(panel, Shorts(factor) << 8 >> 8, Shorts(factor) >> 8);
 #if defined(__AVX2__)
-  if constexpr (!DOT) sums = V(Shorts(sums) + multiply_bytes(panel, factor));
-  else if constexpr (VECTOR_BYTES == 64) asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(panel), "v"(factor));
-  else asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(panel), "x"(factor));
+  } else if constexpr (METHOD == HALVES) {
+    sums = V(Shorts(sums) + multiply_bytes(panel, factor));
+  } else if constexpr (VECTOR_BYTES == 64) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(panel), "v"(factor));
+  } else {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(panel), "x"(factor));
+#endif
+  }
   asm volatile("" : "+v"(sums));  // or GCC puts the additions off, and spills the products
 #elif defined(__aarch64__)
-  if constexpr (DOT) {
+  if constexpr (METHOD == DOT) {
     asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(panel), "w"(factor));
   } else {
     const int8x16_t a = int8x16_t(panel), b = int8x16_t(factor);
@@ -72,11 +88,16 @@ template <bool DOT> FL_INLINE V add_quads(V sums, V panel, V factor) {
     sums += V(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)));
   }
 #else
-  const Shorts a = Shorts(panel), b = Shorts(factor);
-  sums += multiply_shorts(a << 8 >> 8, b << 8 >> 8) + multiply_shorts(a >> 8, b >> 8);
+  for (int at = 0; at < VECTOR_BYTES; ++at) sums[at / QUAD] += Bytes(panel)[at] * Bytes(factor)[at];
 #endif
   return sums;
 }
+
+// A quad that was taken out of its strand, with its bytes widened.
+struct Outlier {
+  u16 strand, quad;
+  i16 even[2], odd[2];
+};
 
 // sums[s * pitch + p] grows by the products of `quads` quads of strand s and of the panel's column p.
 struct Tile {
@@ -88,11 +109,14 @@ struct Tile {
   i32* sums;
   i64 pitch;
   const i32* starts;  // if not null, what the sums of each strand start from
+  const Outlier* outliers;  // for HALVES: in the order of the strands, and then one past all strands
+  i64 first_strand;
 };
 
-constexpr int PREFETCHES = 2;  // for each quad of a tile
+constexpr int PREFETCHES = VECTORS / 2;  // for each quad of a tile
 
-template <bool DOT, int HEIGHT, int WIDTH> void multiply_tile(const Tile& tile, Lookahead& lookahead) {
+// Moves the tile on to the next strands.
+template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(Tile& tile, Lookahead& lookahead) {
   const i64 pitch = tile.pitch, stride = tile.panel_stride, run = tile.run * QUAD;
   i32* const sums = tile.sums;
   if (const i32* starts = tile.starts)
@@ -111,7 +135,7 @@ template <bool DOT, int HEIGHT, int WIDTH> void multiply_tile(const Tile& tile, 
       FL_UNROLL for (int p = 0; p < WIDTH; ++p) across[p] = read<L>((const i32*)panel + p * L);
       FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
         const V factor = splat<L>(read<1>((const i32*)(strand_ends[s] + k)));
-        FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = add_quads<DOT>(sum[s][p], across[p], factor);
+        FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = add_quads<METHOD>(sum[s][p], across[p], factor);
       }
       FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, pin(ahead += lookahead.pace))
         __builtin_prefetch(ahead, 0, 2);
@@ -126,29 +150,46 @@ template <bool DOT, int HEIGHT, int WIDTH> void multiply_tile(const Tile& tile, 
     FL_UNROLL for (int s = 0; s < HEIGHT; ++s, pin(to += pitch))
       FL_UNROLL for (int p = 0; p < WIDTH; ++p) {
 #if defined(__AVX2__)
-        if constexpr (SUMS_IN_HALVES<DOT>) sum[s][p] = multiply_shorts(Shorts(sum[s][p]), Shorts{} + 1);
+        if constexpr (METHOD == HALVES) sum[s][p] = multiply_shorts(Shorts(sum[s][p]), Shorts{} + 1);
 #endif
         write(to + p * L, sum[s][p] + read<L>(to + p * L));
       }
   }
   lookahead.at = ahead;
+#if defined(__AVX2__)
+  if constexpr (METHOD == HALVES) {
+    const Outlier* each = tile.outliers;
+    const i8* const origin = tile.panel;
+    for (const i64 first = tile.first_strand; each->strand - first < HEIGHT; ++each) {
+      const Shorts even = Shorts(splat<L>(read<1>((const i32*)each->even)));
+      const Shorts odd = Shorts(splat<L>(read<1>((const i32*)each->odd)));
+      const i32* from = (const i32*)(origin + each->quad * stride);
+      i32* to = sums + (each->strand - first) * pitch;
+      FL_UNROLL for (int p = 0; p < WIDTH * L; p += L)
+        write(to + p, read<L>(to + p) + multiply_widened(read<L>(from + p), even, odd));
+    }
+    tile.outliers = each;
+  }
+#endif
+  tile.first_strand += HEIGHT, tile.strands += HEIGHT * tile.strand_stride, tile.sums += HEIGHT * pitch;
+  if (tile.starts) tile.starts += HEIGHT;
 }
 
 // A block of any height and of up to WIDTH vectors, in the largest tiles that fit.
-template <bool DOT, int WIDTH = VECTORS> void multiply(Tile tile, i64 strands, i64 vectors, Lookahead& lookahead) {
+template <Method METHOD, int WIDTH = VECTORS>
+void multiply(Tile tile, i64 strands, i64 vectors, Lookahead& lookahead) {
+  constexpr int TALL = METHOD == WIDENED ? TALLEST * 2 / 3 : TALLEST;  // widened factors take more registers
   if (vectors >= WIDTH) {
     Tile part = tile;
-    for (i64 left = strands, height; left > 0; left -= height) {
-      if (left >= TALLEST) height = TALLEST, multiply_tile<DOT, TALLEST, WIDTH>(part, lookahead);
-      else if (left >= 2) height = 2, multiply_tile<DOT, 2, WIDTH>(part, lookahead);
-      else height = 1, multiply_tile<DOT, 1, WIDTH>(part, lookahead);
-      part.strands += height * part.strand_stride, part.sums += height * part.pitch;
-      if (part.starts) part.starts += height;
-    }
+    while (part.first_strand + TALL <= strands) multiply_tile<METHOD, TALL, WIDTH>(part, lookahead);
+    while (part.first_strand + 2 <= strands) multiply_tile<METHOD, 2, WIDTH>(part, lookahead);
+    if (part.first_strand < strands) multiply_tile<METHOD, 1, WIDTH>(part, lookahead);
     vectors -= WIDTH, tile.panel += WIDTH * VECTOR_BYTES, tile.sums += WIDTH * L;
   }
   if constexpr (WIDTH > 1)
-    if (vectors) multiply<DOT, WIDTH / 2>(tile, strands, vectors, lookahead);
+    if (vectors) multiply<METHOD, WIDTH / 2>(tile, strands, vectors, lookahead);
 }
+
+using Multiply = void (*)(Tile, i64 strands, i64 vectors, Lookahead&);
 
 }  // namespace fl::gemm
