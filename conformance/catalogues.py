@@ -103,7 +103,7 @@ def _module_samples(info: Any, training: bool) -> list[Callable[[], Sample]]:
     def make(given: Any) -> Sample:
         module = info.module_cls(*given.constructor_input.args, **given.constructor_input.kwargs)
         call = given.forward_input
-        return Sample(module.train(training), call.args, call.kwargs, has_gradients)
+        return Sample(module.float().train(training), call.args, call.kwargs, has_gradients)
 
     inputs = info.module_inputs_func(
         info, device="cpu", dtype=torch.float32, requires_grad=has_gradients, training=training

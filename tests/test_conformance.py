@@ -13,6 +13,8 @@ NUMBER_OF_CASES = 8  # from each catalogue
 KNOWN = (
     "common_nn/interpolate_nearest_1d_zero_dim/float32",
     "common_nn/MultiLabelMarginLoss_0d_no_reduce/float32",
+    "common_nn/multimarginloss_1d_input_0d_target_no_reduce/float64",
+    "module_db/nn.TransformerDecoderLayer/train",
     "op_db/linalg.eigvals/float32",
 )
 
@@ -22,7 +24,7 @@ def test_a_sample_agrees_with_eager(catalogue):
     from conformance.catalogues import cases  # here, as the import takes seconds
     from conformance.judge import judge
 
-    own = [case for case in cases() if case.catalogue == catalogue and "Transformer" not in case.name]
+    own = [case for case in cases() if case.catalogue == catalogue]
     chosen = random.Random(0).sample(own, NUMBER_OF_CASES) + [case for case in own if str(case) in KNOWN]
     verdicts = {str(case): judge(case, case.samples(seed=0)[0]) for case in chosen}
     assert not {name: each.detail for name, each in verdicts.items() if each.is_failure}

@@ -16,6 +16,7 @@ from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fuseline.lowering.rules.antialiasing import ANTIALIASED
 from fuseline.lowering.rules.upsampling import MODES
 
 aten = torch.ops.aten
@@ -29,13 +30,16 @@ _MEAN = 1
 def kept_whole() -> Iterator[None]:
     """Swaps the ops' Python kernels, which only tracing uses, and tracing holds Dynamo's lock."""
     wanted = {op.default: _late_kernels(op.default) for op in _KINKED}
+    wanted[aten.multi_margin_loss.default][DispatchKey.Autograd] = _multi_margin_loss
     wanted[aten.multilabel_margin_loss.default] = dict.fromkeys(_EARLY, _multilabel_margin_loss)
     for op in (aten.multi_margin_loss_backward.default, aten.multilabel_margin_loss_backward.default):
         wanted[op] = {DispatchKey.Meta: lambda grad, x, *_: x.new_empty(x.shape)} | op.py_kernels
     for name in MODES:
-        op, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
+        op = getattr(aten, name)
         wanted[op.default] = _late_kernels(op.default)
         wanted[op.vec] = op.vec.py_kernels | dict.fromkeys(_EARLY, partial(_with_output_size, op.default))
+    for name in (*MODES, *ANTIALIASED):
+        backward = getattr(aten, f"{name}_backward").default
         wanted[backward] = {DispatchKey.Meta: _gradient_shape} | backward.py_kernels
     originals = {op: dict(op.py_kernels) for op in wanted}
     _install(wanted)
@@ -72,3 +76,16 @@ def _gradient_shape(grad: torch.Tensor, _: Sequence[int], shape: Sequence[int], 
 def _multilabel_margin_loss(x: torch.Tensor, target: torch.Tensor, reduction: int = _MEAN) -> torch.Tensor:
     """The loss of a lone sample is a scalar, which tracing only knows if it is reduced."""
     return aten.multilabel_margin_loss_forward(x, target, reduction if x.dim() == 2 else _MEAN)[0]
+
+
+def _multi_margin_loss(
+    x: torch.Tensor,
+    target: torch.Tensor,
+    p: Any = 1,
+    margin: Any = 1,
+    weight: Any = None,
+    reduction: int = _MEAN,
+) -> torch.Tensor:
+    """Likewise. It goes on to autograd's own kernel."""
+    settings = (p, margin, weight, reduction if target.dim() else _MEAN)
+    return aten.multi_margin_loss.default._op_dk(DispatchKey.Autograd, x, target, *settings)

@@ -17,6 +17,7 @@ from fuseline.lowering.rules.pooling import rounded_up
 from fuseline.lowering.rules.registry import lowers
 from fuseline.lowering.rules.upsampling import Resampling, far_cubic, near_cubic, rounded_index
 
+ANTIALIASED = {"_upsample_bilinear2d_aa": 1, "_upsample_bicubic2d_aa": 2}  # with the radius of each filter
 _SHARPNESS = -0.5
 
 
@@ -97,6 +98,6 @@ def _filtered(builder: Builder, x: Tensor, dim: int, kernel: _Filter, backward: 
     return Tensor(axes, builder.reduce("add", term, [tap]))
 
 
-for _name, _radius in (("bilinear", 1), ("bicubic", 2)):
-    lowers(f"aten._upsample_{_name}2d_aa.default")(partial(_resize, _radius, False))
-    lowers(f"aten._upsample_{_name}2d_aa_backward.default")(partial(_resize, _radius, True))
+for _name, _radius in ANTIALIASED.items():
+    lowers(f"aten.{_name}.default")(partial(_resize, _radius, False))
+    lowers(f"aten.{_name}_backward.default")(partial(_resize, _radius, True))
