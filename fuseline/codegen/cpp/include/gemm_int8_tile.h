@@ -81,7 +81,7 @@ template <Method METHOD> FL_INLINE V add_quads(V sums, V panel, V factor) {
   asm volatile("" : "+v"(sums));  // or GCC puts the additions off, and spills the products
 #elif defined(__aarch64__)
   if constexpr (METHOD == DOT) {
-    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(panel), "w"(factor));
+    asm(".arch armv8.4-a\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(panel), "w"(factor));
   } else {
     const int8x16_t a = int8x16_t(panel), b = int8x16_t(factor);
     const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b)), high = vmull_high_s8(a, b);
