@@ -47,7 +47,8 @@ def test_the_report_as_text():
 
 
 def test_a_plain_module_and_keyword_arguments():
-    assert "addmm" in ops_of(fuseline.explain(nn.Linear(4, 4), input=torch.randn(3, 4)))
+    report = fuseline.explain(nn.Sequential(nn.Linear(4, 4)), input=torch.randn(3, 4))
+    assert "addmm" in ops_of(report) and report.kernels[0].lines[0].startswith("linear.py:")
     assert "tanh" in ops_of(fuseline.explain(lambda model: model.tanh(), model=torch.randn(3)))
 
 
@@ -183,7 +184,7 @@ def test_a_training_step_is_reported_and_undone(target, compiles_step):
     assert scheduler.last_epoch == 2 and model[0].num_batches_tracked == 2
     assert "backward" in ops_of(report) and not report.fallbacks
     assert (report.kernels[-1].name == "sgd") == compiles_step
-    assert "Backward pass" in report._repr_html_()
+    assert "Backward pass" in report._repr_html_() and "(backward)" in str(report)
 
 
 def test_arguments_end_as_they_were_even_after_an_error():
@@ -287,3 +288,27 @@ def test_a_key_value_cache_and_frozen_weights_serve_on():
         assert model.at == 0 and not model.steps.any()
         assert report.bytes_after <= report.bytes_before < model.steps.nbytes
         assert_same(fast(x), F.linear(x, model.weight, model.bias))
+
+
+def test_tensors_of_any_kind_may_be_within_reach():
+    plain = torch.arange(6.0).reshape(2, 3)
+    untouched = [plain.to("meta"), plain.to_mkldnn(), plain.expand(4, 2, 3), plain[:0]]
+    untouched += [torch.nested.nested_tensor([plain, plain], layout=torch.jagged), plain.cfloat().conj()]
+    written = [plain.to_sparse(), plain.cdouble(), plain.clone().t(), plain > 1, plain * torch.nan]
+    before, fast = copy.deepcopy(written), fuseline.compile(torch.tanh)
+
+    def function(untouched, written):
+        for each in written:
+            each.zero_()
+        return fast(plain)
+
+    assert fuseline.explain(function, untouched, written).kernels
+    assert_same(written, before, exact=True)
+
+
+def test_only_the_kernel_that_computes_attention_is_named_after_it():
+    def block(q, weight):
+        return F.scaled_dot_product_attention(q, q, q).flatten(0, 2) @ weight
+
+    report = fuseline.explain(block, torch.randn(1, 2, 8, 16), torch.randn(16, 16))
+    assert [kernel.name for kernel in report.kernels] == ["scaled_dot_product_attention", "matmul"]

@@ -63,7 +63,11 @@ def _apply_op_lists(node: Node, op: torch._ops.OpOverload, options: Options) -> 
 
 
 def _line(node: Node) -> str:
+    """The user's innermost line. A model of PyTorch's layers alone has only their `forward`."""
     for path, number in reversed(_STACK_LINE.findall(node.stack_trace or "")):
         if not path.startswith(_LIBRARIES):
             return f"{os.path.basename(path)}:{number}"
+    for _, layer in reversed((node.meta.get("nn_module_stack") or {}).values()):
+        if code := getattr(getattr(layer, "forward", None), "__code__", None):
+            return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
     return ""

@@ -61,11 +61,12 @@ def draw(runs: Sequence[GraphRun], summary: Summary) -> Picture:
     for at, step in enumerate(steps):
         row = summary.row_of(runs[0], step)
         pills = _pills([short(op) for op in (row.code.ops if row.code else [step.op])], width)
-        measures = [run.measures[at] for run in runs]
-        amounts = (sum(getattr(each, name) for each in measures) for name in ("seconds", "bytes", "flops"))
+        total = Row(at, step, row.code)
+        for run in runs:
+            total.add(run.measures[at])
         title = _cut(row.name if row.code else "in PyTorch", int(width / _CHARACTER) - 2)
         height = pills[-1].y + _LINE_HEIGHT + 3
-        boxes.append(Box(row, title, Row(at, step, row.code, len(runs), *amounts), pills, y, height))
+        boxes.append(Box(row, title, total, pills, y, height))
         y += height + _GAP
 
     edges = [

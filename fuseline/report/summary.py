@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
-from fuseline.report.records import GraphRun, billions_per_second
+from fuseline.report.records import GraphRun, Measure, billions_per_second
 from fuseline.report.report import UNCAPTURED, Report
 from fuseline.runtime.outline import RefusedFusion, Step
 from fuseline.runtime.program import Fallback, KernelReport
@@ -24,11 +24,22 @@ class Row:
     seconds: float = 0
     bytes: int = 0
     flops: int = 0
+    is_backward: bool = False
     refused: dict[RefusedFusion, None] = field(default_factory=dict)
+
+    def add(self, measure: Measure) -> None:
+        self.runs += 1
+        self.seconds += measure.seconds
+        self.bytes += measure.bytes
+        self.flops += measure.flops
 
     @property
     def name(self) -> str:
         return self.code.name if self.code else self.step.op
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} (backward)" if self.is_backward else self.name
 
     @property
     def ops(self) -> str:
@@ -59,10 +70,7 @@ class Summary:
         for run in report._runs:
             for step, measure in run.steps:
                 row = self.row_of(run, step)
-                row.runs += 1
-                row.seconds += measure.seconds
-                row.bytes += measure.bytes
-                row.flops += measure.flops
+                row.add(measure)
                 row.refused |= dict.fromkeys(step.refused)
         self.rows = list(self._rows.values())
         self.kernels = [row for row in self.rows if row.code]
@@ -75,9 +83,9 @@ class Summary:
 
     def row_of(self, run: GraphRun, step: Step) -> Row:
         code = None if step.kernel is None else run.program.kernels[step.kernel]
-        key = (code.name, code.source) if code else (step.op, step.reason, step.lines)
+        key = run.is_backward, (code.name, code.source) if code else (step.op, step.reason, step.lines)
         if key not in self._rows:
-            self._rows[key] = Row(len(self._rows), step, code)
+            self._rows[key] = Row(len(self._rows), step, code, is_backward=run.is_backward)
         return self._rows[key]
 
     def share(self, seconds: float) -> float:

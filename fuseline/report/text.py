@@ -26,12 +26,12 @@ Cell = str | Sequence[str]  # or several paragraphs
 
 def render(report: Report) -> str:
     summary = Summary(report)
-    tables = {
+    tables: dict[tuple[str, ...], Sequence[Sequence[Cell]]] = {
         ("runs", "time", "share", "GB/s", "GFLOP/s", "kernel, its ops and its source lines"): [
             (
                 *(str(row.runs), duration(row.seconds), f"{summary.share(row.seconds):.0%}"),
                 *(row.bandwidth, row.throughput),
-                [row.name, f"  {row.ops}", f"  {_places(row.step.lines)}"],
+                [row.title, f"  {row.ops}", f"  {_places(row.step.lines)}"],
             )
             for row in summary.kernels
         ],
