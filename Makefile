@@ -3,8 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The workers share their cores, so idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
+EXECUTE := $(BIN)/jupyter nbconvert --to notebook --execute --ExecutePreprocessor.record_timing=False
 
-.PHONY: demo test test-sweeps test-builds conformance gpu lint bench
+.PHONY: demo test test-sweeps test-builds fuzz conformance gpu lint bench tutorials tutorials-update
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -20,6 +21,12 @@ test-sweeps: $(INSTALLED)
 # Builds every Triton kernel of the op and fusion tests for a GPU, where `test` builds a sample.
 test-builds: $(INSTALLED)
 	$(PYTEST) -k triton --builds=all $(ARGS)
+
+# A long campaign of random programs. For other programs: make fuzz FUZZ_SEED=2
+FUZZ_SCALE ?= 100
+FUZZ_SEED ?= 1
+fuzz: $(INSTALLED)
+	FUZZ_SCALE=$(FUZZ_SCALE) FUZZ_SEED=$(FUZZ_SEED) $(PYTEST) tests/test_random_programs.py $(ARGS)
 
 # Every sample of PyTorch's catalogues, which takes hours, and resumes. For example: make conformance ARGS="--samples 2"
 conformance: $(INSTALLED)
@@ -41,7 +48,14 @@ bench: $(INSTALLED)
 	$(BIN)/python -m pip install --disable-pip-version-check --quiet --editable ".[peers]"
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# Runs the notebooks, and fails on an error in any cell.
+tutorials: $(INSTALLED)
+	$(EXECUTE) --output-dir build/tutorials tutorials/*.ipynb
+
+tutorials-update: $(INSTALLED)
+	$(EXECUTE) --inplace tutorials/*.ipynb
+
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --disable-pip-version-check --editable ".[models,dev]"
+	$(BIN)/python -m pip install --disable-pip-version-check --editable ".[tutorials,dev]"
 	touch $@

@@ -63,7 +63,8 @@ def test_models_copy_and_pickle():
         for twin in (copy.deepcopy(model), through_a_file(model, weights_only=False)):
             assert_close(twin.state_dict(), model.state_dict())
             assert [type(each) for each in twin] == [type(each) for each in model]
-    assert torch.equal(through_a_file(model := calibrated(), weights_only=False)(X), model(X))
+    prepared = calibrated()
+    assert torch.equal(through_a_file(prepared, weights_only=False)(X), prepared(X))
 
 
 def test_state_dicts_load_into_new_models():

@@ -70,11 +70,17 @@ def _attention(
     ):
         return None
     with torch.no_grad(), disable_proxy_modes_tracing():  # for eager's checks, and the layout of its result
-        like = _OP._op_dk(_COMPOSITE, *operands, attn_mask, dropout_p, is_causal, **options)
+        stand_ins = map(_stand_in, (*operands, attn_mask))
+        like = _OP._op_dk(_COMPOSITE, *stand_ins, dropout_p, is_causal, **options)
     seed = SEEDS(1, query.device)[0] if dropout_p else None
     result = ATTENTION(*operands, attn_mask, seed, dropout_p, is_causal, options.get("scale"), like.shape)[0]
     order = dimension_order(like)
     return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def _stand_in(x: torch.Tensor | None) -> torch.Tensor | None:
+    """An op on a view of something changed in place would first bring it up to date, and that untraced."""
+    return x if x is None else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
 
 def _is_ordinary(x: torch.Tensor) -> bool:

@@ -113,12 +113,12 @@ def convert(model: Model) -> Model:
     converted = _copied(model).eval()
     rounded: Rounded = {}
     for name in prepared:
-        module = converted.get_submodule(name)
+        own = converted.get_submodule(name)
         if name not in unseen:
-            convert_module(module, rounded)
-            _require_finite_scales(name, module)
-        elif not isinstance(module, FakeQuantize):
-            restore_float(module)
+            convert_module(own, rounded)
+            _require_finite_scales(name, own)
+        elif not isinstance(own, FakeQuantize):
+            restore_float(own)
     return converted.requires_grad_(False)
 
 

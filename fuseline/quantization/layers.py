@@ -141,5 +141,5 @@ def derived_class(kind: str, float_class: type) -> Any:
 def restore_layer(kind: str, create: Any, arguments: Any) -> nn.Module:
     """Pickled layers name this function: it must keep its import path."""
     layer = create(*arguments)
-    layer.__class__ = derived_class(kind, type(layer))
+    layer.__class__ = derived_class(kind, layer.__class__)
     return layer

@@ -126,5 +126,5 @@ class _StraightThrough(torch.autograd.Function):
         """Nothing is saved."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None

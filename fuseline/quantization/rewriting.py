@@ -24,7 +24,7 @@ def prepare_layer(layer: Any, quantizers: dict[str, Quantizer]) -> None:
         each.training = mode
     first = next(iter(weights.values()))
     zero = torch.zeros((), dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)
-    layer.__class__ = derived_class("Prepared", type(layer))
+    layer.__class__ = derived_class("Prepared", layer.__class__)
     layer.quantizers = quantizers
     for name, each in quantizers.items():
         if name in weights and each.scheme != MOVING_AVERAGE:
@@ -63,7 +63,7 @@ def convert_module(module: Any, rounded: Rounded) -> None:
             module.register_buffer("float_like", float_like, persistent=False)
         if scale is not None:
             module.register_buffer(each.prefix + "scale", scale)
-    module.__class__ = derived_class("Int8", type(module))
+    module.__class__ = derived_class("Int8", module.__class__)
 
 
 def _integers(quantizer: Quantizer, weight: Tensor, scale: Tensor) -> Tensor:

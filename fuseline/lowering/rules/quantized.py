@@ -150,7 +150,7 @@ def dequantize_per_channel(
     builder: Builder, x: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, *_: Any, **__: Any
 ) -> Value:
     of = partial(_of_channel, builder, x, axis)
-    return _dequantized(x.at(builder.axes), zero_points and of(zero_points), of(scales))
+    return _dequantized(x.at(builder.axes), of(zero_points) if zero_points else None, of(scales))
 
 
 def _shifted_then_rounded(
@@ -187,7 +187,7 @@ def dequantize_per_group(
     builder: Builder, x: Tensor, scales: Tensor, zero_points: Tensor | None, *rest: Any
 ) -> Value:
     of = partial(_of_group, builder, x, rest[3])
-    return _dequantized(x.at(builder.axes), zero_points and of(zero_points), of(scales))
+    return _dequantized(x.at(builder.axes), of(zero_points) if zero_points else None, of(scales))
 
 
 _decomposed("convert_element_type")(lambda builder, x, dtype: builder.element(x, dtype))

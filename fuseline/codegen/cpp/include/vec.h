@@ -26,7 +26,9 @@ using u32 = unsigned;
 using i64 = long long;
 using u64 = unsigned long long;
 
-#if defined(__AVX512F__)
+#if defined(FL_VECTOR_BYTES)  // to test a width that the machine lacks
+constexpr int VECTOR_BYTES = FL_VECTOR_BYTES, VECTOR_REGISTERS = FL_VECTOR_BYTES == 64 ? 32 : 16;
+#elif defined(__AVX512F__)
 constexpr int VECTOR_BYTES = 64, VECTOR_REGISTERS = 32;
 #elif defined(__AVX2__)
 constexpr int VECTOR_BYTES = 32, VECTOR_REGISTERS = 16;
