@@ -15,8 +15,12 @@ test: $(INSTALLED)
 	$(PYTEST) $(ARGS)
 
 # The long tests that `test` leaves out.
-test-sweeps: $(INSTALLED)
-	$(PYTEST) -m sweep $(ARGS)
+test-sweeps: $(INSTALLED) build/torchao
+	PYTHONPATH=build/torchao $(PYTEST) -m sweep $(ARGS)
+
+# Kept out of .venv, where transformers would import it into every test and benchmark.
+build/torchao: | $(INSTALLED)
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ torchao
 
 # Builds every Triton kernel of the op and fusion tests for a GPU, where `test` builds a sample.
 test-builds: $(INSTALLED)

@@ -25,7 +25,7 @@ these results are from torch {version}, with the C++ back end on {capability}.
 ## Method
 
 - A **case** is an entry of a catalogue, in one dtype or mode. Each of its samples comes in two layouts, as
-  given and with gaps between the elements. They are shuffled with a fixed seed, so that the layouts alternate.
+  given and with gaps between the elements. They are shuffled with a fixed seed, and the layouts alternate.
   `make conformance ARGS="--samples N"` runs the first N of each case, and without `--samples` all. The table
   says how many ran. `make test` runs a seeded choice of cases.
 - A sample runs in eager and through `fuseline.compile`, each on a copy of its inputs. It **agrees** if the
@@ -34,9 +34,9 @@ these results are from torch {version}, with the C++ back end on {capability}.
 - The tolerance, relative and absolute, is {tolerances}; other types must be
   equal. Past that, a result still agrees if it is no more than {ratio} times as far from eager's answer in
   float64 as eager's own is.
-- A sample is **compiled** if all of the call was captured, and no op that computes ran in PyTorch, forwards or
-  backwards.
-- A case agrees, or is compiled, if all of its samples that ran are. One that eager cannot run counts as neither.
+- A sample is **compiled** if all of the call was captured, and no op that computes ran in PyTorch,
+  forwards or backwards.
+- A case agrees, or is compiled, if all of its samples that ran are. One that eager cannot run is neither.
 
 Results are kept in `build/conformance.jsonl`, so a run resumes where it stopped. To try some cases again:
 `python -m conformance "op_db/scatter.*/float32" --again all`, with `--target triton` for the other back end.

@@ -45,7 +45,8 @@ def bound_variants():
     variants, bind = [], Interpreter.bind
 
     def recording(self, variant, programs):
-        variants.append(variant)
+        if variant not in variants:  # `explain` binds them again
+            variants.append(variant)
         return bind(self, variant, programs)
 
     with mock.patch.object(Interpreter, "bind", recording):

@@ -46,8 +46,9 @@ def stores(report, at_least):
     for kernel in report.kernels:
         for name, dtype, count in re.findall(r"(out\d+): (\w+)\[(\d+)\]", kernel.ir):
             if int(count) >= at_least:
-                before, address = re.search(rf"(.*)\n +{name}\[([^\]]*)\] =", kernel.ir, re.DOTALL).groups()
-                last = re.findall(r"(\w+) < \d+:", before)[-1]
+                store = re.search(rf"(.*)\n( +)  {name}\[([^\]]*)\] =", kernel.ir, re.DOTALL)
+                before, indent, address = store.groups()
+                last = re.findall(rf"\n{indent}\w.*?(\w+) < \d+:", before)[-1]
                 found.append((dtype, last in address.split(" + ")))
     return found
 

@@ -77,4 +77,5 @@ def test_optimizer_row(row, kind, settings):
         each.grad = torch.ones_like(each)
     step = fuseline.compile(kind(parameters, lr=1, **settings).step, strict=True)
     assert [len(fuseline.explain(step).kernels)] == documented(row)
+    step()
     torch.testing.assert_close(torch.cat(parameters), -torch.ones(119 * 60))

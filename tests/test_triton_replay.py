@@ -38,9 +38,12 @@ class FixedAddresses:
 @pytest.fixture
 def recorder(monkeypatch):
     recorder, load = FixedAddresses(), launch.load
-    monkeypatch.setattr(
-        launch, "load", lambda program, arenas, _: Replayer(load(program, arenas), program.replay, recorder)
-    )
+
+    def load_replaying(program, arenas, cuda_graphs=False, around=None):
+        run = load(program, arenas, around=around)
+        return run if around else Replayer(run, program.replay, recorder)
+
+    monkeypatch.setattr(launch, "load", load_replaying)
     return recorder
 
 

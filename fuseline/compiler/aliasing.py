@@ -169,7 +169,7 @@ def _cannot_be_undone(view: Node, base: Node) -> bool:
         return False
     if _name(view) == "unfold":
         settings = dict(zip(("dimension", "size", "step"), view.args[1:], strict=False)) | dict(view.kwargs)
-        return settings["size"] != settings["step"] or bool(made.numel() != source.numel())
+        return bool(settings["size"] != settings["step"] or made.numel() != source.numel())
     is_expanded = _name(view).startswith(("expand", "broadcast")) and bool(made.numel() != source.numel())
     return is_expanded or _name(view) == "as_strided"
 

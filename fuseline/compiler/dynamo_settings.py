@@ -9,11 +9,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._dynamo import config, convert_frame, pgo, symbolic_convert
+from torch._dynamo import config, convert_frame, guards, pgo, symbolic_convert
 from torch._dynamo.guards import GuardBuilder
 from torch._functorch._aot_autograd import graph_compile
 
-from fuseline.compiler import collector, quantized_shapes, scalar_indices
+from fuseline.compiler import collector, model_guards, quantized_shapes, scalar_indices
 
 _CONFIG = {
     # Dynamo counts the versions of a code object across all models; `capture` counts for each.
@@ -47,9 +47,12 @@ def applied(
         patch.object(pgo, "_CODE_STATE", shape_history),
         # It tokenizes each source file, only to word messages for Dynamo's debug log.
         patch.object(symbolic_convert, "get_funcname", lambda filename, line: None),
+        # It flushes the processor's caches, only to log how long the guards take.
+        patch.object(guards, "profile_guard_manager", lambda *_: 0.0),
         patch.object(convert_frame, "SpeculationLog", _breaking_at_requires_grad),
         _floats_at_run_time() if floats_vary else nullcontext(),
         _zeros_told_apart(),
+        model_guards.kept_apart(),
         _attention_fast_path_off(),
         quantized_shapes.corrected(),
         scalar_indices.captured(),

@@ -17,6 +17,8 @@ from torch.fx import GraphModule, Proxy
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)  # bytes are a mask
 
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 
 @contextmanager
 def captured() -> Iterator[None]:
@@ -62,7 +64,7 @@ def hazard(module: GraphModule) -> str | None:
     for node in (each for each in graph.nodes if "version_of_base" in each.meta):
         result, base = node.meta["example_value"], node.all_input_nodes[0].meta["example_value"]
         values = [each for each in map(_example, outside) if isinstance(each, torch.Tensor)]
-        are_both_seen = all(any(torch._C._is_alias_of(x, each) for each in values) for x in (result, base))
+        are_both_seen = all(any(_is_alias(x, each) for each in values) for x in (result, base))
         if are_both_seen or _version(result) or _version(base) != node.meta["version_of_base"]:
             return "it needs a view at a position that a tensor gives"
     return None

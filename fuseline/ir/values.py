@@ -15,7 +15,7 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import Axis, Index, Indirect, as_index
 from fuseline.ir.node import Node
-from fuseline.ir.scalar_ops import SCALAR_OPS
+from fuseline.ir.scalar_ops import SCALAR_OPS, identity
 from fuseline.ir.sizes import Size
 
 Number = bool | int | float
@@ -244,11 +244,18 @@ class Attend(Value):
 Aggregate = Reduce | Scan | Contract | Attend
 
 
-def const(number: Number, dtype: torch.dtype) -> Const:
+def const(number: Number, dtype: torch.dtype) -> Value:
     """The number as PyTorch would convert it to this type."""
     if isinstance(number, float) or (dtype.is_floating_point and number >= 2**63):
         return _converted(torch.float64, struct.pack("d", number), dtype)
     return _converted(torch.int64, (number % 2**64).to_bytes(8, "little"), dtype)
+
+
+def neutral(aggregate: Reduce | Scan) -> Const:
+    """What it starts from."""
+    start = const(identity(aggregate.combiner, aggregate.dtype), aggregate.dtype)
+    assert isinstance(start, Const)
+    return start
 
 
 @lru_cache(maxsize=1 << 12)

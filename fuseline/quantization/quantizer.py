@@ -38,7 +38,7 @@ class Quantizer:
         return (1 << self.bits - 1) - 1
 
     def buffer(self, owner: nn.Module, name: str) -> Any:
-        return getattr(owner, self.prefix + name, None)
+        return owner._buffers.get(self.prefix + name)  # `getattr` would cost each compiled call a guard
 
     def peak(self, x: Tensor) -> Tensor:
         """The largest magnitude: one number, a vector of channels, or one for each token."""

@@ -25,4 +25,4 @@ def store(buffer: Any, value: Tensor) -> None:
 
 
 def _is_distributed(x: Tensor) -> bool:
-    return hasattr(x, "placements")  # importing DTensor takes most of a second
+    return type(x) is not Tensor and hasattr(x, "placements")  # importing DTensor takes most of a second

@@ -92,7 +92,7 @@ def _settle_weights(layer: Any) -> None:
         layer.__class__ = parametrize.type_before_parametrizations(layer)
         del layer.parametrizations
         for key, hook in list(layer._load_state_dict_pre_hooks.items()):
-            if hook.__module__ == parametrizations.__name__:  # weight norm's, which cannot be pickled
+            if hook.hook.__module__ == parametrizations.__name__:  # weight norm's cannot be pickled
                 del layer._load_state_dict_pre_hooks[key]
         for name, value in values.items():
             layer.register_parameter(name, nn.Parameter(value.detach()))

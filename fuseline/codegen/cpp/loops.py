@@ -17,10 +17,10 @@ from fuseline.ir import sizes
 from fuseline.ir.index import Axis, row_major, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import can_fault, walk
-from fuseline.ir.scalar_ops import identity, widened
+from fuseline.ir.scalar_ops import widened
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.sweeps import Sweep, sweeps
-from fuseline.ir.values import Load, Reduce, Scan, Value, const
+from fuseline.ir.values import Load, Reduce, Scan, Value, neutral
 
 BLOCK, TILED_BLOCK, LONGEST_WHOLE_ROW, MANY_ROWS = 1024, 64, 16384, 64  # in elements
 LONGEST_PLAIN_SUM = 256  # terms in one float32 accumulator
@@ -214,14 +214,14 @@ class Loops:
         kind = (
             f"LongSum<{register}>" if is_long_sum else f"Reduction<{reduction.combiner.title()}, {register}>"
         )
-        self.code.line(f"{kind} {name}{{splat<{count}>({_identity(reduction)})}};")
+        self.code.line(f"{kind} {name}{{splat<{count}>({literal(neutral(reduction))})}};")
         return name
 
     def _scan_state(self, scan: Scan) -> str:
         assert self.lanes is not None
         name, count = self.code.fresh("scan"), self.lanes.count if self.lanes.axis in self.nest.outer else 1
         kind = f"Scan<{scan.combiner.title()}, {_register(scan.dtype, count)}>"
-        self.code.line(f"{kind} {name}{{splat<{count}>({_identity(scan)})}};")
+        self.code.line(f"{kind} {name}{{splat<{count}>({literal(neutral(scan))})}};")
         return name
 
     def _scratch_axes(self) -> list[Axis]:
@@ -297,7 +297,3 @@ def _stored(stores: Sequence[Store]) -> list[Value]:
 
 def _register(dtype: torch.dtype, count: int) -> str:
     return f"Vec<{ELEMENT_TYPES[widened(dtype)]}, {count}>"
-
-
-def _identity(aggregate: Reduce | Scan) -> str:
-    return literal(const(identity(aggregate.combiner, aggregate.dtype), aggregate.dtype))

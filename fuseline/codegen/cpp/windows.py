@@ -22,10 +22,9 @@ from fuseline.ir.buffers import Buffer, nesting_order
 from fuseline.ir.index import ZERO, Axis, Index, as_index, row_major, substitute, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter, can_fault, walk
-from fuseline.ir.scalar_ops import identity
 from fuseline.ir.sizes import estimate
 from fuseline.ir.sweeps import Sweep, sweeps
-from fuseline.ir.values import IndexValue, Load, Op, Reduce, Value, const
+from fuseline.ir.values import IndexValue, Load, Op, Reduce, Value, const, neutral
 
 LARGEST_WINDOW = 256  # points
 SHORTEST_COLUMN = 32
@@ -184,7 +183,7 @@ class WindowLoops(Loops):
         code, tap, reductions = self.code, self.window.tap, sweep.reductions
         totals = {each: code.fresh("total") for each in reductions}
         for reduction, name in totals.items():
-            nothing = const(identity(reduction.combiner, reduction.dtype), reduction.dtype)
+            nothing = neutral(reduction)
             code.line(f"auto {name} = {self.expressions.vector(nothing)};")
         rolled = [axis for axis in self.nest.inner if axis is not tap]
         tests = [
@@ -266,7 +265,7 @@ def _own_loads(term: Value) -> list[Load]:
 
 def _peeled(term: Value, reduction: Reduce) -> tuple[list[Value], Value]:
     """The tests that must all hold for a term to count, and its value where they do."""
-    nothing = const(identity(reduction.combiner, reduction.dtype), reduction.dtype)
+    nothing = neutral(reduction)
     waiting, tests = [], []
     while isinstance(term, Op) and term.name == "where" and term.args[2] is nothing:
         waiting.append(term.args[0])

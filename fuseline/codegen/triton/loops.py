@@ -8,9 +8,8 @@ from fuseline.codegen.triton.plans import Plan, Tile
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis
 from fuseline.ir.rewrite import walk
-from fuseline.ir.scalar_ops import identity
 from fuseline.ir.sweeps import Sweep, sweeps
-from fuseline.ir.values import Const, Reduce, Scan, const
+from fuseline.ir.values import Reduce, Scan, neutral
 from fuseline.runtime.triton.program import Function, Tiling
 
 
@@ -81,9 +80,9 @@ class _Loops:
         states: dict[Reduce | Scan, str] = {}
         if self.is_looped:
             for reduction in sweep.reductions:
-                states[reduction] = code.declare("partial", constant_text(_identity(reduction), self.shape))
+                states[reduction] = code.declare("partial", constant_text(neutral(reduction), self.shape))
             for scan in scans:
-                states[scan] = code.declare("carry", constant_text(_identity(scan), self._row_shape()))
+                states[scan] = code.declare("carry", constant_text(neutral(scan), self._row_shape()))
         with code.loop([self.column], "COLUMNS", roots) if self.is_looped else nullcontext():
             if self.is_looped:
                 self._bind(self.column, "step")
@@ -104,7 +103,7 @@ class _Loops:
     def _terms(self, reduction: Reduce) -> str:
         terms = self.code.filled(reduction.body, self.axes, self.shape)
         if live := self.code.live([self.column]):
-            return f"tl.where({live}, {terms}, {self.code.value(_identity(reduction))})"
+            return f"tl.where({live}, {terms}, {self.code.value(neutral(reduction))})"
         return terms
 
     def _reduced(self, terms: str, aggregate: Reduce | Scan) -> str:
@@ -122,7 +121,7 @@ class _Loops:
         running = code.declare("running", f"{combine}({carry}, {running})" if carry else running)
         if carry:
             is_last = f"{self.column.name} % COLUMNS == COLUMNS - 1"
-            last = f"tl.where({is_last}, {running}, {code.value(_identity(scan))})"
+            last = f"tl.where({is_last}, {running}, {code.value(neutral(scan))})"
             code.line(f"{carry} = {self._reduced(last, scan)}")
         return running
 
@@ -140,7 +139,3 @@ class _Loops:
         if not self.nest.inner or self.column not in self.axes:
             return self.shape
         return "[]" if self.is_flat else "[ROWS, 1]"
-
-
-def _identity(aggregate: Reduce | Scan) -> Const:
-    return const(identity(aggregate.combiner, aggregate.dtype), aggregate.dtype)

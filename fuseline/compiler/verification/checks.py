@@ -36,7 +36,7 @@ class Verifier:
         self._originals: dict[fx.Node, fx.Node] = {}
         fx.Graph().graph_copy(module.graph, self._originals)
         self._constants = {
-            copy: operator.attrgetter(node.target)(module)
+            copy: operator.attrgetter(str(node.target))(module)
             for node, copy in self._originals.items()
             if node.op == "get_attr"
         }
@@ -71,7 +71,7 @@ class Verifier:
     def _nodes(self) -> dict[str, fx.Node]:
         """By the names of their buffers. What replaces a decomposed node has taken over its example."""
         by_example = {id(node.meta["val"]): node for node in self._originals.values() if _has_example(node)}
-        nodes = {}
+        nodes: dict[str, fx.Node] = {}
         for node in self._module.graph.nodes:
             if original := self._originals.get(node) or by_example.get(id(node.meta.get("val"))):
                 nodes |= dict.fromkeys(buffer_names(node), original)

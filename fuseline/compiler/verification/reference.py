@@ -84,7 +84,7 @@ class Segment:
     def evaluate(self, run: Run = _plainly) -> list[Tensor]:
         values = dict(self.given)
         for node in self.nodes:
-            values[node] = run(node, *map_arg((node.args, node.kwargs), values.__getitem__))  # type: ignore[arg-type]
+            values[node] = run(node, *map_arg((node.args, node.kwargs), values.__getitem__))
         return [values[node] for node in self.results]
 
     def allowances(self, expected: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -95,8 +95,8 @@ class Segment:
                 each.masked_fill(e.isnan(), math.inf) for each, e in zip(allowed, expected, strict=True)
             ]
         yield allowed
-        noises = (_Noise(seed, sign) for seed in range(_TRIALS) for sign in (1, -1))
-        for run in (*noises, _more_precisely):
+        noises: list[Run] = [_Noise(seed, sign) for seed in range(_TRIALS) for sign in (1, -1)]
+        for run in [*noises, _more_precisely]:
             with contextlib.suppress(RuntimeError, IndexError):  # noise may push an index out of range
                 moved = map(_spread, self.evaluate(run), expected)
                 allowed = list(map(torch.maximum, allowed, moved))

@@ -78,7 +78,7 @@ def _pairs_before(row: Value, count: Value) -> Value:
 @lowers(aten._pdist_forward)
 def own_distances(builder: Builder, x: Tensor, order: Operand = 2) -> Value:
     _require_points(x)
-    pair, count, feature = index_value(*builder.axes), index_value(x.shape[0]), x.axes[1]
+    pair, count, feature = index_value(builder.axes[0]), index_value(x.shape[0]), x.axes[1]
     middle = cast(count, torch.float64) - 0.5
     row = cast(middle - op("sqrt", middle * middle - cast(pair, torch.float64) * 2 - 1), torch.int64)
     ends = (row, pair - _pairs_before(row, count) + row + 1)

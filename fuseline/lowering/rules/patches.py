@@ -43,7 +43,7 @@ def unfold(builder: Builder, x: Tensor, *settings: Pair) -> Value:
 
 
 @lowers(aten.col2im)
-def fold(builder: Builder, x: Tensor, _: Pair, *settings: Pair) -> Value:
+def fold(builder: Builder, x: Tensor, _size: Pair, *settings: Pair) -> Value:
     *batch, channel, _, _ = builder.axes
     windows = _windows(builder.result.shape, *settings)
     reaches, taps, guard = [], [], list[Index]()

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 
 from fuseline.ir import sizes
@@ -51,7 +52,7 @@ class Resampling:
             return 1 if ratio == 1 and self.mode == "linear" else None
         if not isinstance(ratio, int) or self.factor not in (None, ratio):
             return None
-        return ratio if const(1 / ratio, torch.float32).number * ratio >= 1 else None
+        return ratio if float(np.float32(1 / ratio)) * ratio >= 1 else None
 
     @property
     def step(self) -> Value:

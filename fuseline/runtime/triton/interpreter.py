@@ -83,6 +83,7 @@ def _interpreted_language() -> Iterator[None]:
         scope.set_attr(_builder, "options", replace(_builder.options, sanitize_overflow=False))
         scope.set_attr(_builder, "cast_impl", _cast)
         scope.set_attr(_builder, "create_select", _select)
+        scope.set_attr(_builder, "create_splat", _splat)
         scope.set_attr(_builder, "create_dot", _dot)
         scope.set_attr(_builder, "create_atomic_rmw", _atomic)
         for name, reference in _LIBDEVICE.items():
@@ -148,6 +149,12 @@ def _select(condition: TensorHandle, then: TensorHandle, otherwise: TensorHandle
     """Triton 3.6's atomic minimum selects between int64 and uint64, which NumPy would make floats."""
     chosen = np.where(condition.data, then.data.astype(otherwise.data.dtype), otherwise.data)
     return TensorHandle(chosen, otherwise.dtype.scalar)
+
+
+def _splat(block: tl.block_type, scalar: TensorHandle) -> TensorHandle:
+    """The interpreter takes a comparison's result to have the type of what it compared."""
+    typed = TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar
+    return InterpreterBuilder.create_splat(_builder, block, typed)
 
 
 def _dot(left: TensorHandle, right: TensorHandle, total: TensorHandle, *options: Any) -> TensorHandle:

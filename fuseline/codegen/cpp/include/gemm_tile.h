@@ -30,7 +30,8 @@ template <int FOLD> FL_INLINE V repeat(const T* from) {
   if constexpr (FOLD == L) return read<L>(from);
   else if constexpr (FOLD == 1) return splat<L>(*from);
   else if constexpr (BYTES == 8) return bit_cast<V>(splat<L / 2>(read<1>((const i64*)from)));
-  else {  // only x86 gets here; GCC does not find these instructions by itself
+#if defined(__AVX2__)
+  else {  // GCC does not find these instructions by itself
     V result;
     auto& source = *(const T(*)[FOLD])from;
     if constexpr (BYTES == 32) asm("vbroadcastf32x8 %1, %0" : "=v"(result) : "m"(source));
@@ -38,6 +39,13 @@ template <int FOLD> FL_INLINE V repeat(const T* from) {
     else asm("vbroadcastf128 %1, %0" : "=x"(result) : "m"(source));
     return result;
   }
+#else
+  else {
+    V result;
+    FL_UNROLL for (int at = 0; at < L; ++at) result[at] = from[at % FOLD];
+    return result;
+  }
+#endif
 }
 
 template <int FIRST> struct EveryOther {

@@ -24,8 +24,11 @@ template <class M> FL_INLINE u16 mask_register(M mask) {
 }
 #endif
 
-template <class T, int L>
-constexpr bool HAS_MASKED_MOVES = sizeof(T) >= 4 && VECTOR_BYTES >= 32 && L >= VECTOR_BYTES / 8;
+#if defined(__AVX2__)
+template <class T, int L> constexpr bool HAS_MASKED_MOVES = sizeof(T) >= 4 && L >= VECTOR_BYTES / 8;
+#else
+template <class T, int L> constexpr bool HAS_MASKED_MOVES = false;
+#endif
 
 // The vector whose live lanes are element(lane).
 template <class T, int L, class Live, class Element>

@@ -135,7 +135,11 @@ template <class M> FL_INLINE bool any(M mask) {
   else if constexpr (sizeof(M) == 32) return __builtin_ia32_movmskps256(bit_cast<Vec<f32, 8>>(mask));
 #endif
   else if constexpr (sizeof(M) == 8) return bit_cast<i64>(mask);
-  else return bit_cast<Vec<i64, 2>>(mask)[0] | bit_cast<Vec<i64, 2>>(mask)[1];
+  else {
+    i64 bits = 0;
+    FL_UNROLL for (int at = 0; at < sizeof(M) / 8; ++at) bits |= bit_cast<Vec<i64, sizeof(M) / 8>>(mask)[at];
+    return bits;
+  }
 }
 
 // Applies a scalar function to each lane: for rare functions and rare arguments.

@@ -1,0 +1,121 @@
+"""Skips Dynamo's guards on a model while nothing that they read has changed.
+
+There are thousands, and once a call has swept the caches, the walk over them waits for memory at each step.
+Any change at all sends the call back to those guards, which alone can refuse it.
+"""
+
+import gc
+import time
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from torch._dynamo import convert_frame
+from torch._guards import Guard, Source
+
+from fuseline.compiler.model_state import Reader, State
+
+_LEAST_GUARDS = 200  # fewer are checked sooner than Python is called
+_PATIENCE = 50  # if a model keeps changing, so many times as long passes as it takes to read its state
+
+_checks: weakref.WeakSet["_Check"] = weakref.WeakSet()
+
+
+@contextmanager
+def kept_apart() -> Iterator[None]:
+    build_all = convert_frame.CheckFunctionManager
+
+    def build(code: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+        def build_from(guards: Collection[Guard]) -> Any:
+            with patch.object(output.guards, "inner", guards):
+                return build_all(code, output, *args, **kwargs)
+
+        reader = Reader(output.local_scope)
+        covered: list[Guard] = []
+        rest: list[Guard] = []
+        for guard in output.guards:
+            (covered if reader.covers(*_question(guard)) else rest).append(guard)
+        if len(covered) < _LEAST_GUARDS:
+            return build_all(code, output, *args, **kwargs)
+        main, apart = build_from(_once_for_each_class(rest, covered, reader)), build_from(covered)
+        _Check(list(map(_question, covered)), apart.guard_manager, main.guard_manager)
+        apart.guard_manager = main.guard_manager  # what to discard when a type that is known by its id dies
+        return main
+
+    with patch.object(convert_frame, "CheckFunctionManager", build):
+        yield
+
+
+def _question(guard: Guard) -> tuple[str, Source]:
+    """A guard, without its hold on all that was traced."""
+    return guard.inner_create_fn().__name__, guard.originating_source
+
+
+def _once_for_each_class(guards: Sequence[Guard], covered: Sequence[Guard], reader: Reader) -> list[Guard]:
+    """Each layer that calls `super()` brings guards on its class, and the way to them through the model."""
+    typed = {source.name for kind, source in map(_question, covered) if kind == "TYPE_MATCH"}
+    distinct: dict[Any, Guard] = {}
+    for guard in guards:
+        key: Any = id(guard)
+        if (found := reader.class_behind(guard.originating_source)) and found[0].name in typed:
+            key = guard.create_fn, found[1], guard.name.replace(found[0].name, "x")
+        distinct.setdefault(key, guard)
+    return list(distinct.values())
+
+
+class _Check:
+    """Becomes the last of the guards of `main`."""
+
+    def __init__(self, questions: Sequence[tuple[str, Source]], guards: Any, main: Any) -> None:
+        self._questions, self._guards = questions, guards
+        self._known: tuple[State, frozenset[int]] | None = None  # with the ids of its buffers
+        self._next_reading = 0.0
+        # Dynamo checks that inputs and buffers are distinct tensors, which neither half can see alone.
+        self._inputs, self._buffers = _distinct_tensors(main), _distinct_tensors(guards)
+        main.root.add_epilogue_lambda_guard(self.passes, ["the model is as it was"], None)
+        check_main = main.root.check_verbose
+        main.check_verbose = lambda variables: (
+            verdict if not (verdict := guards.check_verbose(variables)).result else check_main(variables)
+        )
+        _checks.add(self)
+
+    def passes(self, variables: Mapping[str, Any]) -> bool:
+        if (known := self._known) is not None and known[0].holds(variables):
+            buffer_ids = known[1]
+        elif self._guards.check(variables):
+            buffer_ids = frozenset(map(id, self._buffers(variables)))
+            self._remember(variables, buffer_ids)
+        else:
+            return False
+        return buffer_ids.isdisjoint(map(id, self._inputs(variables)))
+
+    def forget(self, _: object = None) -> None:
+        self._known = None
+
+    def _remember(self, variables: Mapping[str, Any], buffer_ids: frozenset[int]) -> None:
+        self.forget()
+        if (start := time.perf_counter()) < self._next_reading:
+            return
+        reader = Reader(variables)
+        if all(reader.covers(*each) for each in self._questions):
+            state = State(reader, self.forget)
+            if self._guards.check(variables):  # another thread may have changed something meanwhile
+                self._known = state, buffer_ids
+        self._next_reading = start + _PATIENCE * (time.perf_counter() - start)
+
+
+def _distinct_tensors(guards: Any) -> Any:
+    names = ", ".join(guards.no_tensor_aliasing_sources)
+    return eval(f"lambda L: [{names}]", {**guards.global_scope, **guards.closure_vars})
+
+
+def _before_collection(phase: str, info: Mapping[str, int]) -> None:
+    """Dynamo keeps guards for ever, and a state may hold a model through a part that refers to it."""
+    if phase == "start" and info["generation"] == 2:
+        for check in list(_checks):
+            check.forget()
+
+
+gc.callbacks.append(_before_collection)

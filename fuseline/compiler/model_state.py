@@ -1,0 +1,148 @@
+"""The state of a model that some of Dynamo's guards read, in a form that is quick to compare.
+
+Only the plainest guards qualify: those that go from a module, through entries of dictionaries, to a constant,
+a type, a set of keys or the layout of a tensor. A dictionary's version changes with any of its entries.
+"""
+
+import dataclasses
+import operator
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C._dynamo.guards import TensorGuards, dict_version
+from torch._dynamo import source as sources
+from torch._guards import ChainedSource, Source
+
+_CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
+_ON_TYPE = ("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT")
+_ON_KEYS = ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "DICT_KEYS_MATCH", "EMPTY_NN_MODULE_HOOKS_DICT")
+_ON_VALUE = ("BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "NONE_MATCH", "SEQUENCE_LENGTH")
+_UNKNOWN: Any = object()
+
+
+class Reader:
+    """Follows guards to their values, and notes all that lies on the way from a model."""
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        self.models: dict[str, nn.Module] = {}  # by the Python that finds them
+        self.objects: dict[int, Any] = {}
+        self.dictionaries: dict[int, dict[Any, Any]] = {}
+        self.tensors: dict[int, torch.Tensor] = {}
+        self._variables = variables
+        self._reached: dict[str, tuple[Any, bool]] = {}
+
+    def covers(self, kind: str, source: Source) -> bool:
+        """Whether the answer of such a guard follows from what is noted."""
+        value, is_in_model = self._reach(source)
+        if not is_in_model or value is _UNKNOWN:
+            return False
+        if kind == "TENSOR_MATCH":
+            if is_dense := type(value) in (torch.Tensor, nn.Parameter) and _is_dense(value):
+                self.tensors[id(value)] = value
+            return is_dense
+        if _is_constant(value):
+            return kind in (*_ON_TYPE, *_ON_VALUE)
+        if isinstance(value, dict):
+            return kind in (*_ON_TYPE, *_ON_KEYS, "SEQUENCE_LENGTH") and self._note(value)
+        return kind in _ON_TYPE and self._note(value)
+
+    def class_behind(self, source: Source) -> tuple[Source, type] | None:
+        """If the source goes through `type(x)` for an `x` in a model: the source of `x`, and its class."""
+        while isinstance(source, ChainedSource):
+            value, is_in_model = self._reach(source.base)
+            if type(source) is sources.TypeSource and is_in_model and value is not _UNKNOWN:
+                return source.base, type(value)
+            source = source.base
+        return None
+
+    def _reach(self, source: Source) -> tuple[Any, bool]:
+        """The value, and whether it is a model or inside one."""
+        if (name := source.name) not in self._reached:
+            if isinstance(source, ChainedSource):
+                parent, is_in_model = self._reach(source.base)
+                value = parent if name == source.base.name else self._step(parent, source)
+            else:
+                is_local = isinstance(source, sources.LocalSource)
+                value = self._variables.get(source.local_name, _UNKNOWN) if is_local else _UNKNOWN  # type: ignore[attr-defined]
+                is_in_model = False
+            if not is_in_model and issubclass(type(value), nn.Module):
+                self.models[name], is_in_model = value, True
+            self._reached[name] = value, is_in_model
+        return self._reached[name]
+
+    def _step(self, parent: Any, source: Any) -> Any:
+        is_in_model = self._reach(source.base)[1]
+        if type(parent) is tuple and type(source) is sources.GetItemSource and type(source.index) is int:
+            return parent[source.index] if 0 <= source.index < len(parent) else _UNKNOWN
+        if not (self._note(parent) if is_in_model else type(parent) is dict):
+            return _UNKNOWN
+        if not isinstance(parent, dict):
+            if not isinstance(source, sources.AttrSource):
+                return _UNKNOWN
+            if source.member == "__dict__":
+                return vars(parent)
+            is_computed = hasattr(type(getattr(type(parent), source.member, None)), "__set__")
+            return _UNKNOWN if is_computed else vars(parent).get(source.member, _UNKNOWN)
+        if type(source) is sources.ConstDictKeySource:
+            return list(parent)[source.index] if source.index < len(parent) else _UNKNOWN
+        if type(source) is sources.DictGetItemSource:
+            key = self._reach(source.index)[0] if isinstance(source.index, Source) else source.index
+            return parent.get(key, _UNKNOWN) if _is_constant(key) else _UNKNOWN
+        return _UNKNOWN
+
+    def _note(self, value: Any) -> bool:
+        if isinstance(value, dict):  # reordering an OrderedDict leaves its version as it is
+            if is_plain := type(value) is dict or (type(value) is OrderedDict and not value):
+                self.dictionaries[id(value)] = value
+            return is_plain
+        is_record = issubclass(type(value), nn.Module) or dataclasses.is_dataclass(type(value))
+        if not is_record or type(value).__getattribute__ is not object.__getattribute__:
+            return False
+        self.objects[id(value)] = value
+        return hasattr(value, "__dict__") and self._note(vars(value))
+
+
+class State:
+    """What a reader has noted, as it is now. It keeps all of that alive but the models themselves."""
+
+    def __init__(self, reader: Reader, on_death: Callable[[Any], None]) -> None:
+        self._find_models = eval(f"lambda L: [{', '.join(reader.models)}]", {})
+        self._models = [weakref.ref(each, on_death) for each in reader.models.values()]
+        models = list(reader.models.values())
+        self._parts = [each for each in reader.objects.values() if not any(each is one for one in models)]
+        self._types = list(map(type, models + self._parts))
+        self._attributes = list(map(vars, models + self._parts))
+        self._dictionaries = list(reader.dictionaries.values())
+        self._versions = list(map(dict_version, self._dictionaries))
+        self._tensors = list(reader.tensors.values())
+        self._layouts = TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def holds(self, variables: Mapping[str, Any]) -> bool:
+        try:
+            models = self._find_models(variables)
+        except (LookupError, TypeError):
+            return False
+        objects = models + self._parts
+        return (
+            _are_same(models, [each() for each in self._models])
+            and list(map(dict_version, self._dictionaries)) == self._versions
+            and list(map(type, objects)) == self._types
+            and _are_same(list(map(vars, objects)), self._attributes)
+            and self._layouts.check(*self._tensors)
+        )
+
+
+def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return all(map(operator.is_, these, those))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS
