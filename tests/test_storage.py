@@ -2,9 +2,11 @@
 
 import itertools
 import random
+import re
 
 import pytest
 import torch
+from harness import check, sample
 
 from fuseline.ir import sizes
 from fuseline.lowering import storage
@@ -43,3 +45,21 @@ def test_buffers_stay_apart_at_sizes_far_from_the_guess(values):
 def test_small_buffers_share_the_place_of_a_large_one():
     temporaries = [temporary("large", 900, 0, 1), *(temporary(at, 300, 2, 3) for at in range(3))]
     assert max(span.stop for span in planned(temporaries, {}).values()) == 900
+
+
+def residual_sums(x, w, reread):
+    first = x @ w
+    second = first + first.relu().cumsum(0) @ w
+    third = second + second.tanh().cumsum(0) @ w
+    shifted = third.roll(1, 0) + third.sin().cumsum(0) @ w  # reads other elements than it writes
+    return (shifted @ w).sum(0) + (first @ w if reread else 0)
+
+
+@pytest.mark.parametrize(("reread", "in_place"), [(False, 2), (True, 1)])
+def test_a_result_replaces_a_residual_that_is_not_read_again(reread, in_place):
+    def function(x, w):
+        return residual_sums(x, w, reread) / 1000
+
+    more = [(sample(rows, 259), sample(259, 259) / 3000) for rows in (263, 5)]
+    report = check(function, sample(301, 259), sample(259, 259) / 3000, more=more)
+    assert sum(bool(re.search(r"= .*out0\[", each.ir)) for each in report.kernels) == in_place

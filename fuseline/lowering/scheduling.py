@@ -14,6 +14,7 @@ from fuseline.lowering.chaining import chained
 from fuseline.lowering.grouping import Group, group
 from fuseline.lowering.inlining import seen_outside_kernels
 from fuseline.lowering.loops import tidy
+from fuseline.lowering.overwriting import overwritten
 from fuseline.lowering.storage import plan_storage
 
 PREPARATION_SHARE = 4  # a preparation is at most this fraction of the kernel that it prepares for
@@ -35,9 +36,14 @@ def schedule(graph: Graph, disabled: frozenset[str]) -> Schedule:
             each.work = _without_spare_stores(each.work, needed, seen | in_place.keys(), memory)
 
     kept = needed if "prologue" in disabled else {*seen, *memory, *memory.values()}
+    kernels = chained(_as_phases(groups, seen, disabled), kept)
+    if graph.signature.may_overwrite:
+        nests = ([each.work for each in phases if isinstance(each.work, Nest)] for phases, _ in kernels)
+        apart = seen.union(memory, memory.values(), *(private for _, private in kernels))
+        memory |= overwritten(list(filter(None, nests)), apart)
     steps = [
         phases[0].work if isinstance(phases[0].work, Call) else _kernel(phases, private, memory)
-        for phases, private in chained(_as_phases(groups, seen, disabled), kept)
+        for phases, private in kernels
     ]
     return Schedule(graph.signature, tuple(steps), plan_storage(graph, steps))
 

@@ -1,0 +1,53 @@
+"""Lets a product's epilogue store its result over a residual that nothing reads later.
+
+That saves the memory, and the fetch of each cache line that is about to be written.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from fuseline.ir.kernels import Nest
+from fuseline.ir.rewrite import loads
+from fuseline.ir.sizes import estimate
+
+SMALLEST = 1 << 18  # bytes; less stays in the cache anyway
+
+
+def overwritten(kernels: Sequence[Sequence[Nest]], kept: set[str]) -> dict[str, str]:
+    """For each result that takes over a buffer, the first buffer in that memory. Those in `kept` stay apart."""
+    nests = [nest for phases in kernels for nest in phases]
+    free = {store.buffer.name for nest in nests for store in nest.stores} - kept
+    last_reader = {each.buffer.name: nest for nest in nests for each in nest.loads}
+    memory: dict[str, str] = {}
+    for phases in kernels:
+        for result, residual in _candidates(phases):
+            if result in free and residual in free and last_reader[residual] is phases[-1]:
+                memory[result] = memory.get(residual, residual)
+                break
+    return memory
+
+
+def _candidates(phases: Sequence[Nest]) -> Iterator[tuple[str, str]]:
+    """Results, each with a buffer of which the whole kernel reads only the element that it would replace."""
+    last = phases[-1]
+    if (
+        not last.contracts
+        or last.attends
+        or last.element_stores
+        or last.stores[0].buffer.device.type != "cpu"
+    ):
+        return
+    elsewhere = {each.buffer for each in loads(last.contracts)}
+    elsewhere |= {each.buffer for nest in phases[:-1] for each in nest.loads}
+    for store in last.stores:
+        result = store.buffer
+        if store.combiner or estimate(result.span) * result.dtype.itemsize < SMALLEST:
+            continue
+        for each in loads([store.value]):
+            is_alike = (each.dtype, each.buffer.span, each.address) == (
+                result.dtype,
+                result.span,
+                store.address,
+            )
+            is_only = all(other is each for other in last.loads if other.buffer is each.buffer)
+            if is_alike and is_only and not each.guard and each.buffer not in elsewhere:
+                yield result.name, each.buffer.name
