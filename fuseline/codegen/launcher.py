@@ -105,7 +105,7 @@ class _Emitter:
             run.append(kernel)
             changing = [tensors.get(name) for name in kernel.reads if last_use.get(name) is kernel]
             changing += map(self.unallocated.get, kernel.reads)
-            turnover += sum(sizes.estimate(each.span) * each.dtype.itemsize for each in changing if each)
+            turnover += sum(each.estimated_bytes for each in changing if each)
             if signature.takes_over and turnover >= LEAST_TURNOVER:
                 yield run
                 run, turnover = [], 0
@@ -244,7 +244,7 @@ def _largest(candidates: Sequence[Size], alignment: int) -> int | str:
     """The largest of some sizes, rounded up."""
     largest = _greatest(each if isinstance(each, int) else sizes.text(each) for each in candidates)
     if isinstance(largest, int):
-        return -(-largest // alignment) * alignment
+        return sizes.rounded_up(largest, alignment)
     return f"ceil_div({largest}, {alignment}) * {alignment}"
 
 

@@ -23,9 +23,7 @@ def plan_replay(schedule: Schedule) -> Replay | None:
     if not (schedule.steps and is_static and len(devices) == 1 and all(map(_only_launches, calls))):
         return None
     written = {name for call in calls if call.mutates for name in references(call.args[:1])}
-    for kernel in (step for step in schedule.steps if isinstance(step, Kernel)):
-        pairs = zip(kernel.arguments, kernel.body.parameters, strict=True)
-        written |= {name for name, parameter in pairs if parameter in kernel.body.written}
+    written |= {name for step in schedule.steps if isinstance(step, Kernel) for name in step.written}
     return Replay(
         devices.pop(), tuple(at for at, each in enumerate(signature.inputs) if each.name in written)
     )

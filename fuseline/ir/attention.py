@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fuseline.ir.index import Index
+from fuseline.ir.index import Index, is_linear
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, walk
 from fuseline.ir.values import Attend, Const, Dot, IndexValue, Op, Value, cast, const, op, where
@@ -64,8 +64,7 @@ def visibility(nest: Nest) -> Visibility:
     for test, holds in _unless_masked(bound):
         visible = test.index if holds else test.index * -1 - 1
         step = visible.coefficient(key)
-        is_affine = all(visible.atoms.count(axis) == (visible.coefficient(axis) != 0) for axis in (row, key))
-        if step in (1, -1) and is_affine and not visible.indirects:
+        if step in (1, -1) and is_linear(visible, row, key):
             (firsts if step == 1 else lasts).append(key.index - visible * step)
             settled[test] = const(holds, torch.bool)
     bound = Rewriter(done=settled).value(bound)

@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
-from fuseline.ir.index import ZERO, Axis, Index, volume
+from fuseline.ir.index import ZERO, Axis, Index, memory_order, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import can_fault
 from fuseline.ir.sizes import Size, estimate
@@ -70,7 +70,7 @@ class Bands:
     @property
     def gain(self) -> float:
         """In multiplications: the traffic that is saved, less what is computed twice."""
-        images = (estimate(each.result.span) * each.result.dtype.itemsize for each in self.phases[:-1])
+        images = (each.result.estimated_bytes for each in self.phases[:-1])
         gain: float = BYTE_COST * sum(size for size in images if size >= UNCACHED_BYTES)
         for each, height in zip(self.phases, self.heights, strict=True):
             per_result = RESULT_COST + estimate(volume(each.nest.inner))
@@ -92,7 +92,7 @@ def find_bands(phases: Sequence[Nest], private: Container[Buffer]) -> Bands | No
 
 def _ending(phases: Sequence[Nest], private: Container[Buffer]) -> Iterator[Bands]:
     """The chains that end with the last phase."""
-    for samples in (None, *(axis.extent for axis in _in_memory_order(phases[-1])[:1])):
+    for samples in (None, *(axis.extent for axis in _result_axes(phases[-1])[:1])):
         chain: list[Rows] = []
         links: list[Link] = []
         for nest in reversed(phases):
@@ -114,7 +114,7 @@ def _as_rows(nest: Nest, samples: Size | None) -> Rows | None:
         return None
     if samples is not None and not nest.contracts:
         nest = _with_samples_apart(nest, samples)
-    axes = _in_memory_order(nest)
+    axes = _result_axes(nest)
     sample = axes.pop(0) if samples is not None and axes else None
     if len(axes) < 2 or (sample and sample.extent != samples) or can_fault(nest.values):
         return None
@@ -128,15 +128,15 @@ def _as_rows(nest: Nest, samples: Size | None) -> Rows | None:
     return Rows(nest, sample, row, pitch) if (address - corner).within(pitch) else None
 
 
-def _in_memory_order(nest: Nest) -> list[Axis]:
-    """The axes of its result."""
+def _result_axes(nest: Nest) -> list[Axis]:
+    """In the order of memory."""
     address = nest.stores[0].address if nest.stores and nest.stores[0].address.is_affine else ZERO
-    return sorted(address.axes, key=lambda axis: (-estimate(address.coefficient(axis)), axis.name))
+    return memory_order(sorted(address.axes, key=lambda axis: axis.name), address)
 
 
 def _with_samples_apart(nest: Nest, samples: Size) -> Nest:
     """A nest without a window has one loop for its samples and its positions."""
-    for whole in _in_memory_order(nest)[:1]:
+    for whole in _result_axes(nest)[:1]:
         if (length := sizes.exact_quotient(whole.extent, samples)) not in (None, 1):
             sample, row = Axis(f"{whole.name}h", samples), Axis(f"{whole.name}l", length)
             outer = (sample, row, *(axis for axis in nest.outer if axis is not whole))
@@ -195,7 +195,7 @@ def _are_independent(chain: Sequence[Rows]) -> bool:
 def _tallest(chain: tuple[Rows, ...], links: tuple[Link, ...]) -> Bands | None:
     last = chain[-1]
     weights = {load.buffer for each in chain for load in each.nest.loads if each.row not in load.axes}
-    room = CACHED_BYTES - sum(estimate(each.span) * each.dtype.itemsize for each in weights)
+    room = CACHED_BYTES - sum(each.estimated_bytes for each in weights)
     samples = 1 if last.sample is None or not isinstance(last.sample.extent, int) else last.sample.extent
     tallest = min(last.row.extent * samples // FEWEST_BANDS, last.row.extent, room // chain[-2].row_bytes)
     for height in range(tallest, 0, -1):

@@ -26,6 +26,10 @@ class Buffer(Node):
         """The elements from the first to the last, gaps included."""
         return _span(self.shape, self.strides)
 
+    @property
+    def estimated_bytes(self) -> int:
+        return sizes.estimate(self.span) * self.dtype.itemsize
+
     @cached_property
     def flat(self) -> "Buffer":
         """The same memory, indexed by address."""

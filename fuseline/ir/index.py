@@ -5,7 +5,7 @@ Division and remainder round down, as in Python. Divisors are positive.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
@@ -174,6 +174,34 @@ def unravel(position: Index, extents: Iterable[Size]) -> tuple[Index, ...]:
         digits.append(position % extent)
         position //= extent
     return (position, *reversed(digits)) if extents else ()
+
+
+def flat_index(axes: Sequence[Axis]) -> Index:
+    """The number of a point among all points of these axes, with the last moving fastest."""
+    return row_major((axis.index for axis in axes), (axis.extent for axis in axes))
+
+
+def as_one(name: str, axes: Sequence[Axis]) -> tuple[Axis, dict[Axis, Index]]:
+    """An axis that runs through all points of these, and each of them in terms of it."""
+    whole = Axis(name, volume(axes))
+    return whole, dict(zip(axes, unravel(whole.index, (axis.extent for axis in axes)), strict=True))
+
+
+def is_linear(index: Index, *axes: Axis) -> bool:
+    """Whether each of the axes moves the index by a fixed step."""
+    return not index.indirects and all(
+        index.atoms.count(axis) == (index.coefficient(axis) != 0) for axis in axes
+    )
+
+
+def range_guard(index: Index, extent: Size) -> list[Index]:
+    """A guard that holds where `0 <= index < extent`."""
+    return [index, as_index(extent - 1) - index]
+
+
+def memory_order(axes: Iterable[Axis], address: Index) -> list[Axis]:
+    """The axes by how far they move the address, the furthest first. Ties keep their order."""
+    return sorted(axes, key=lambda axis: -sizes.estimate(address.coefficient(axis)))
 
 
 def substitute(

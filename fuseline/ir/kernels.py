@@ -146,6 +146,12 @@ class Kernel:
         return self.body.parameters[0].device
 
     @property
+    def written(self) -> dict[str, Buffer]:
+        """The parameter for each of the graph's buffers that it writes."""
+        pairs = zip(self.arguments, self.body.parameters, strict=True)
+        return {name: parameter for name, parameter in pairs if parameter in self.body.written}
+
+    @property
     def reads(self) -> list[str]:
         return list(self.arguments)
 

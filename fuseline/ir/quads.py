@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from fuseline.ir.sizes import Size
+from fuseline.ir.sizes import Size, rounded_up_quotient
 from fuseline.ir.values import Contract, Load, Value
 
 QUAD = 4  # values of the depth in one 32-bit lane
@@ -27,7 +27,7 @@ class Quads(Contract):
 
 def panel_width(columns: Size, vector_bytes: int) -> int:
     lanes, widest = vector_bytes // QUAD, 2 if vector_bytes == 32 else 4
-    return lanes * (min(-(-columns // lanes), widest) if isinstance(columns, int) else widest)
+    return lanes * (min(rounded_up_quotient(columns, lanes), widest) if isinstance(columns, int) else widest)
 
 
 def run_together(products: Iterable[Contract]) -> bool:

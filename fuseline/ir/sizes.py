@@ -44,10 +44,16 @@ def product(sizes: Iterable[Size]) -> Size:
     return normal(math.prod(sizes))
 
 
-def rounded_up_quotient(size: Size, divisor: int) -> Size:
-    if isinstance(size, int):
+def rounded_up_quotient(size: Size, divisor: Size) -> Size:
+    if not isinstance(divisor, int):
+        return ceil_div(size, divisor)
+    if isinstance(size := normal(size), int):
         return -(-size // divisor)
     return exact_quotient(size, divisor) or ceil_div(size, divisor)
+
+
+def rounded_up(size: Size, unit: int) -> Size:
+    return rounded_up_quotient(size, unit) * unit
 
 
 def at_most(lesser: Size, greater: Size) -> bool:

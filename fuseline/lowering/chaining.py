@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from fuseline.ir.bands import UNCACHED_BYTES, find_bands
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.kernels import Nest
-from fuseline.ir.sizes import estimate
 from fuseline.lowering.grouping import Group
 from fuseline.lowering.loops import tidy
 
@@ -18,9 +17,7 @@ def chained(kernels: Sequence[list[Group]], kept: set[str]) -> list[tuple[list[G
     while waiting:
         chain = _chain(waiting[-LONGEST_CHAIN:], kept)
         private = {each.name: each for each in map(_result, chain[:-1]) if each}
-        is_large = any(
-            estimate(each.span) * each.dtype.itemsize >= UNCACHED_BYTES for each in private.values()
-        )
+        is_large = any(each.estimated_bytes >= UNCACHED_BYTES for each in private.values())
         nests = [tidy(each.work) for each in chain if is_large and isinstance(each.work, Nest)]
         bands = find_bands(nests, set(private.values()))
         chain = chain[-len(bands.phases) :] if bands else []

@@ -11,7 +11,7 @@ from fuseline.ir import sizes
 from fuseline.ir.attention import can_share_a_nest
 from fuseline.ir.buffers import coordinates, nesting_order
 from fuseline.ir.convolution import roles_of
-from fuseline.ir.index import Axis, Index, always_equal, row_major, substitute, unravel, volume
+from fuseline.ir.index import Axis, Index, always_equal, flat_index, row_major, substitute, unravel, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.quads import run_together
 from fuseline.ir.rewrite import Rewriter, can_fault
@@ -165,23 +165,15 @@ def _completed(
     open_theirs = [axis for axis in theirs if axis not in link.axes]
     if volume(ours) != volume(theirs) or volume(open_ours) != volume(open_theirs):
         return None
-    position = unravel(
-        _position([axis.index for axis in open_theirs], open_theirs), (axis.extent for axis in open_ours)
-    )
+    position = unravel(flat_index(open_theirs), (axis.extent for axis in open_ours))
     return {axis: moves[axis] for axis in ours if axis in moves} | dict(zip(open_ours, position, strict=True))
-
-
-def _position(indices: Sequence[Index], axes: Sequence[Axis]) -> Index:
-    return row_major(indices, (axis.extent for axis in axes))
 
 
 def _keeps_rows(guest: Nest, host: Nest, moves: Mapping[Axis, Index]) -> bool:
     if not all(moves[axis].axes.issubset(host.outer) for axis in guest.outer):
         return False
-    order = _position([moves[axis] for axis in guest.inner], guest.inner)
-    return not guest.is_sequential or always_equal(
-        order, _position([axis.index for axis in host.inner], host.inner)
-    )
+    order = row_major((moves[axis] for axis in guest.inner), (axis.extent for axis in guest.inner))
+    return not guest.is_sequential or always_equal(order, flat_index(host.inner))
 
 
 def _joined(first: Nest, second: Nest) -> Nest | None:

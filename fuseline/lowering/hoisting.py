@@ -1,16 +1,14 @@
 """Moves whatever follows from frozen weights alone out of a graph, into graphs that run once."""
 
 import hashlib
-import math
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from fuseline.ir.buffers import Buffer, View, contiguous
-from fuseline.ir.index import ZERO, Axis, make_axes, volume
+from fuseline.ir.index import ZERO, Axis, make_axes, memory_order, volume
 from fuseline.ir.origin import Origin
 from fuseline.ir.printer import graph_text
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
-from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, fixed_values
 from fuseline.ir.values import Load, Op, Value, load
 from fuseline.lowering.inlining import prune, seen_outside_kernels
@@ -53,7 +51,7 @@ def _with_fixed_parts_apart(graph: Graph) -> Graph:
             parts: dict[Value, Value] = {}
             for part in _fixed_parts(stage.value, graph.fixed):
                 stages.append(table := _table(f"{stage.name}_fixed{len(parts)}", part, stage.origins))
-                parts[part] = load(table.buffer, [axis.index for axis in _in_memory_order(part)])
+                parts[part] = load(table.buffer, [axis.index for axis in _table_axes(part)])
             stage = replace(stage, value=Rewriter(done=parts).value(stage.value)) if parts else stage
         stages.append(stage)
     return replace(graph, stages=tuple(stages))
@@ -81,13 +79,15 @@ def _is_worth_storing(value: Value) -> bool:
     return is_computed and volume(value.axes) * value.dtype.itemsize <= max(read, SMALL_TABLE)
 
 
-def _in_memory_order(value: Value) -> list[Axis]:
+def _table_axes(value: Value) -> list[Axis]:
+    """In the order of its largest load, after those that do not step through that load."""
     guide = max((each.address for each in loads([value])), key=lambda each: volume(each.axes), default=ZERO)
-    return sorted(value.axes, key=lambda axis: (-(estimate(guide.coefficient(axis)) or math.inf), axis.name))
+    axes = memory_order(sorted(value.axes, key=lambda axis: axis.name), guide)
+    return sorted(axes, key=lambda axis: guide.coefficient(axis) != 0)
 
 
 def _table(name: str, value: Value, origins: tuple[Origin, ...]) -> Define:
-    used = _in_memory_order(value)
+    used = _table_axes(value)
     axes = make_axes("i", (axis.extent for axis in used))
     buffer = contiguous(name, value.dtype, [axis.extent for axis in axes], loads([value])[0].buffer.device)
     return Define(buffer, axes, at(value, used, [axis.index for axis in axes]), origins)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from fuseline.ir import sizes
-from fuseline.ir.index import ZERO, Axis, Index, Quotient, Remainder, make_axes
+from fuseline.ir.index import ZERO, Axis, Index, Quotient, Remainder, make_axes, memory_order
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.stages import Define, Scatter
@@ -74,7 +74,7 @@ def _in_memory_order(axes: Sequence[Axis], nest: Nest) -> list[Axis]:
     addresses = [store.address for store in nest.stores] + [each.address for each in nest.loads]
     telling = [address for address in addresses if all(address.coefficient(axis) != 0 for axis in axes)]
     guide = max(telling, key=lambda address: len(address.axes), default=ZERO)
-    return sorted(axes, key=lambda axis: -sizes.estimate(guide.coefficient(axis)))
+    return memory_order(axes, guide)
 
 
 def _merged(axes: Sequence[Axis], prefix: str, nest: Nest, moves: dict[Axis, Index]) -> tuple[Axis, ...]:

@@ -10,7 +10,7 @@ import torch
 
 from fuseline.ir import quads
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, as_index, make_axes, row_major, unravel, volume
+from fuseline.ir.index import Axis, as_index, flat_index, make_axes, unravel, volume
 from fuseline.ir.quads import QUAD
 from fuseline.ir.rewrite import at, loads
 from fuseline.ir.sizes import rounded_up_quotient
@@ -59,7 +59,7 @@ def _with_panels(
     dtype = _stored_type(weight)
     width = _panel_width(outer.extent, weight.dtype, dtype, vector_bytes)
     batch = [axis for axis in stage.axes[:-2] if axis in weight.axes]
-    shape = [*(axis.extent for axis in batch), -(-outer.extent // width)]
+    shape = [*(axis.extent for axis in batch), rounded_up_quotient(outer.extent, width)]
     shape += [*(axis.extent for axis in product.over), width]
     own = make_axes("i", shape)
     panel, lane = own[len(batch)], own[-1]
@@ -105,7 +105,7 @@ def _in_quads(
 
     buffer = contiguous(f"{stage.name}_panels", element.dtype, shape, stage.buffer.device)
     panels = packed.setdefault((element, own), Define(buffer, own, element, stage.origins))
-    k = row_major((axis.index for axis in product.over), extents)
+    k = flat_index(product.over)
     position = [
         *(axis.index for axis in batch),
         column.index // width,
@@ -135,7 +135,7 @@ def _stored_type(weight: Value) -> torch.dtype:
 def _panel_width(columns: int, dtype: torch.dtype, stored: torch.dtype, vector_bytes: int) -> int:
     """With AVX-512, tiles of three vectors are as fast as those of four, and make finer tasks."""
     lanes = vector_bytes // dtype.itemsize
-    vectors, widest = -(-columns // lanes), 2 if vector_bytes == 32 else 4
+    vectors, widest = rounded_up_quotient(columns, lanes), 2 if vector_bytes == 32 else 4
     if vector_bytes == 64 and vectors % 3 == 0:
         return 3 * lanes
     return (vectors if vectors <= 2 and stored == dtype else widest) * lanes

@@ -5,7 +5,7 @@ The chunks are fixed by the shape, so the result does not depend on the number o
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, as_index, row_major, volume
+from fuseline.ir.index import Axis, as_index, flat_index, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import at, can_fault
 from fuseline.ir.scalar_ops import identity
@@ -71,7 +71,7 @@ def _split(nest: Nest, points_in_chunk: int) -> list[Nest]:
     partials = contiguous(
         f"{store.buffer.name}_partial", reduction.dtype, [volume(outer)], store.buffer.device
     )
-    address = row_major((each.index for each in outer), (each.extent for each in outer))
+    address = flat_index(outer)
     partial = Reduce(reduction.dtype, reduction.combiner, inner, body)
     total = Reduce(reduction.dtype, reduction.combiner, (chunk,), load(partials, [address]))
     return [

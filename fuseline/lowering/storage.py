@@ -33,8 +33,8 @@ def plan_storage(graph: Graph, steps: Sequence[Kernel | Call]) -> Storage:
     last_use = {name: at for at, kernel in enumerate(kernels) for name in kernel.arguments}
     temporaries: dict[str, _Temporary] = {}
     for at, kernel in enumerate(kernels):
-        for name, parameter in zip(kernel.arguments, kernel.body.parameters, strict=True):
-            if parameter in kernel.body.written and name not in placed and name not in temporaries:
+        for name, parameter in kernel.written.items():
+            if name not in placed and name not in temporaries:
                 size = sizes.normal(parameter.span * parameter.dtype.itemsize)
                 temporaries[name] = _Temporary(name, kernel.device, size, range(at, last_use[name] + 1))
     return Storage(tensors, *_as_blocks(_stack(temporaries.values())))
@@ -80,7 +80,6 @@ def _as_blocks(stacks: Sequence[list[_Temporary]]) -> tuple[dict[str, int], tupl
 
 def _large_results(steps: Sequence[Kernel | Call]) -> Iterator[tuple[str, Buffer]]:
     for kernel in (step for step in steps if isinstance(step, Kernel)):
-        for name, parameter in zip(kernel.arguments, kernel.body.parameters, strict=True):
-            is_large = sizes.estimate(parameter.span) * parameter.dtype.itemsize >= LARGE_RESULT
-            if is_large and parameter in kernel.body.written:
+        for name, parameter in kernel.written.items():
+            if parameter.estimated_bytes >= LARGE_RESULT:
                 yield name, parameter.renamed(name)

@@ -8,7 +8,7 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, row_major, volume
+from fuseline.ir.index import Axis, flat_index, volume
 from fuseline.ir.kernels import TALLY, THREADS, Nest, Store
 from fuseline.ir.values import Reduce, cast, load
 from fuseline.lowering.splitting import runs_down_columns
@@ -35,7 +35,7 @@ def as_tally(nest: Nest) -> tuple[Nest, Nest] | None:
     width, thread = (sizes.rounded_up_quotient(columns, LINE) + 1) * LINE, Axis("thread", THREADS)
     name, device = f"{store.buffer.name}_tallies", store.buffer.device
     sums = contiguous(name, torch.float64, [sizes.normal(THREADS * width)], device)
-    column = row_major((axis.index for axis in nest.outer), (axis.extent for axis in nest.outer))
+    column = flat_index(nest.outer)
     merged = Reduce(torch.float64, "add", (thread,), load(sums, [thread.index * width + column]))
     return (
         Nest(nest.inner + nest.outer, (), (), (Store(sums, column, total.body, TALLY),)),

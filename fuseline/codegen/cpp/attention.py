@@ -14,7 +14,7 @@ from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
 from fuseline.ir.attention import Visibility, is_per_row, sums_of, visibility
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import ZERO, Axis, Index, Quotient, substitute, volume
+from fuseline.ir.index import ZERO, Axis, Index, Quotient, is_linear, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.sizes import Size
@@ -158,9 +158,8 @@ class _Visitors:
             each
             for each in accesses
             if each.buffer is not self.tile
-            and not each.address.indirects
-            and each.address.coefficient(inner) == each.address.atoms.count(inner) == 1
-            and each.address.atoms.count(outer) == (each.address.coefficient(outer) != 0)
+            and is_linear(each.address, outer, inner)
+            and each.address.coefficient(inner) == 1
         )
         largest = max(in_order, key=lambda each: sizes.estimate(each.buffer.span), default=None)
         if largest is None:

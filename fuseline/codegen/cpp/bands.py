@@ -4,6 +4,8 @@ Those phases are emitted as usual, but for a few rows from a first one that is a
 them lie in the thread's scratch, behind pointers that are shifted so that their addresses stay as they are.
 """
 
+from itertools import accumulate
+
 from fuseline.ir import sizes
 from fuseline.ir.bands import Bands, Rows
 from fuseline.ir.index import Axis, as_index
@@ -20,7 +22,7 @@ def one_band(body: Body, bands: Bands) -> Body:
 def emit_bands(body: Body, bands: Bands, functions: tuple[str, ...], scratch: int) -> tuple[str, int]:
     """A function that calls those of the phases in `one_band`, which need `scratch`; and what it needs."""
     last, firsts, own = bands.phases[-1], _firsts(bands), one_band(body, bands)
-    slots = [scratch := _aligned(scratch), scratch + _aligned(bands.slots[0])]
+    *slots, end = accumulate(sizes.rounded_up(size, ALIGNMENT) for size in (scratch, *bands.slots))
     tasks = sizes.text(sizes.normal(bands.count * (last.sample.extent if last.sample else 1)))
     inside = [
         f"const i64 sample = task / {bands.count};",
@@ -44,7 +46,7 @@ def emit_bands(body: Body, bands: Bands, functions: tuple[str, ...], scratch: in
         "}",
     ]
     head = '#include "bands.h"\n\nFL_EXPORT void bands(const i64* args, const Team& team) {'
-    return "\n".join([head, *(f"  {line}" for line in lines), "}", ""]), slots[1] + _aligned(bands.slots[1])
+    return "\n".join([head, *(f"  {line}" for line in lines), "}", ""]), end
 
 
 def _cut(rows: Rows, height: int, first: str) -> Nest:
@@ -61,7 +63,3 @@ def _cut(rows: Rows, height: int, first: str) -> Nest:
 
 def _firsts(bands: Bands) -> list[str]:
     return [f"first{at}" for at in range(len(bands.phases))]
-
-
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -13,11 +13,22 @@ import torch
 from fuseline.codegen.cpp.expressions import Expressions
 from fuseline.codegen.cpp.lanes import choose_block_lanes
 from fuseline.codegen.cpp.loops import Loops, declare_batch
-from fuseline.codegen.cpp.matrices import PITCH, as_one, block_buffer, block_cost
-from fuseline.codegen.cpp.operands import is_linear, largest_load
+from fuseline.codegen.cpp.matrices import PITCH, block_buffer, block_cost
+from fuseline.codegen.cpp.operands import largest_load
 from fuseline.codegen.cpp.writer import Writer
 from fuseline.ir import sizes
-from fuseline.ir.index import ZERO, Axis, Index, as_index, row_major, substitute, volume
+from fuseline.ir.index import (
+    ZERO,
+    Axis,
+    Index,
+    as_index,
+    as_one,
+    flat_index,
+    is_linear,
+    memory_order,
+    substitute,
+    volume,
+)
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, at, walk
 from fuseline.ir.scalar_ops import widened
@@ -49,7 +60,7 @@ class Depth:
 
     @property
     def position(self) -> Index:
-        return row_major((axis.index for axis in self.axes), (axis.extent for axis in self.axes))
+        return flat_index(self.axes)
 
 
 def with_depth(nest: Nest, is_flat: bool, may_reorder: bool) -> tuple[Nest, Depth]:
@@ -193,7 +204,7 @@ class Fill:
                 yield exact
                 continue
             # Whole vectors are stored, and the next run overwrites the excess.
-            padded = Axis("along", sizes.rounded_up_quotient(run.extent, self._lanes) * self._lanes)
+            padded = Axis("along", sizes.rounded_up(run.extent, self._lanes))
             inside = as_index(run.extent - 1) - padded.index
             yield _Copy(
                 (*outside, padded),
@@ -261,4 +272,4 @@ class Fill:
 
 def in_memory_order(value: Value, axes: Sequence[Axis]) -> list[Axis]:
     source = largest_load(value)
-    return sorted(axes, key=lambda axis: -sizes.estimate(source.address.coefficient(axis)) if source else 0)
+    return memory_order(axes, source.address if source else ZERO)

@@ -14,7 +14,7 @@ from fuseline.codegen.cpp.expressions import Expressions, literal
 from fuseline.codegen.cpp.lanes import MOST_STRANDS, Lanes
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, row_major, substitute, volume
+from fuseline.ir.index import Axis, flat_index, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import can_fault, walk
 from fuseline.ir.scalar_ops import widened
@@ -232,9 +232,7 @@ class Loops:
 
     def _slot(self) -> str:
         axes = self._scratch_axes()
-        return self.expressions.index(
-            row_major((axis.index for axis in axes), (axis.extent for axis in axes))
-        )
+        return self.expressions.index(flat_index(axes))
 
     def _row_of_scratch(self, value: Value) -> str:
         count, name = self.expressions.count, self.code.fresh("kept")
@@ -243,9 +241,7 @@ class Loops:
             f"auto* __restrict {name} = ({register}*)(team.scratch + {sizes.text(self.scratch_bytes)});", 0
         )
         row_bytes = volume(self._scratch_axes()) * count * widened(value.dtype).itemsize
-        self.scratch_bytes = sizes.normal(
-            self.scratch_bytes + sizes.rounded_up_quotient(sizes.normal(row_bytes), 64) * 64
-        )
+        self.scratch_bytes = sizes.normal(self.scratch_bytes + sizes.rounded_up(row_bytes, 64))
         self._kept[value] = name
         return name
 
@@ -264,9 +260,8 @@ class Loops:
         accesses: list[Load | Store] = [*nest.loads, *nest.element_stores]
         for access in accesses:
             address, buffer = access.address, access.buffer
-            is_streamed = estimate(buffer.span) * buffer.dtype.itemsize >= STREAMED_BYTES
             if (
-                is_streamed
+                buffer.estimated_bytes >= STREAMED_BYTES
                 and address.is_affine
                 and lanes.step(address) == 1
                 and nest.outer[-1] in address.axes

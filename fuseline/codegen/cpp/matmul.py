@@ -12,12 +12,12 @@ from fuseline.codegen.cpp.expressions import Expressions
 from fuseline.codegen.cpp.fills import INNER, OUTER, Depth, Fill, in_memory_order, with_depth
 from fuseline.codegen.cpp.lanes import choose_block_lanes
 from fuseline.codegen.cpp.loops import Loops, declare_batch
-from fuseline.codegen.cpp.matrices import as_matrices, as_one, epilogue, packed_axis, sides
-from fuseline.codegen.cpp.operands import is_linear, largest_load, panels, pieces, strides
+from fuseline.codegen.cpp.matrices import as_matrices, epilogue, packed_axis, sides
+from fuseline.codegen.cpp.operands import largest_load, panels, pieces, strides
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
-from fuseline.ir.index import ZERO, Axis, Index, substitute, volume
+from fuseline.ir.index import ZERO, Axis, Index, as_one, is_linear, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.quads import Quads, panel_width
 from fuseline.ir.rewrite import Rewriter

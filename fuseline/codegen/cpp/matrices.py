@@ -9,7 +9,7 @@ from fuseline.codegen.cpp.lanes import choose_block_lanes, cost
 from fuseline.codegen.cpp.operands import panels
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, contiguous
-from fuseline.ir.index import Axis, Index, unravel, volume
+from fuseline.ir.index import Axis, as_one
 from fuseline.ir.kernels import Nest
 from fuseline.ir.quads import Quads
 from fuseline.ir.rewrite import Rewriter
@@ -58,12 +58,6 @@ def packed_axis(nest: Nest, vector_bytes: int) -> Axis | None:
         kinds = {each and (each[0].dtype, each[1]) for each in layouts}
         found += [outer] if len(kinds) == 1 and None not in kinds else []
     return max(found, key=lambda axis: axis.extent, default=None)
-
-
-def as_one(name: str, axes: Sequence[Axis]) -> tuple[Axis, dict[Axis, Index]]:
-    """An axis that runs through all points of these, and each of them in terms of it."""
-    whole = Axis(name, volume(axes))
-    return whole, dict(zip(axes, unravel(whole.index, (axis.extent for axis in axes)), strict=True))
 
 
 def epilogue(nest: Nest) -> Nest:

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import ZERO, Axis, Index, always_equal, row_major, substitute, volume
+from fuseline.ir.index import (
+    ZERO,
+    Axis,
+    Index,
+    always_equal,
+    flat_index,
+    is_linear,
+    substitute,
+    volume,
+)
 from fuseline.ir.rewrite import loads
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.values import IndexValue, Load, Op, Value
@@ -13,13 +22,6 @@ from fuseline.ir.values import IndexValue, Load, Op, Value
 # By the bytes in a vector, the vectors in a panel that the driver reads: of its own type, and of halves.
 _PANEL_VECTORS = {64: ((1, 2, 3, 4), (3, 4)), 32: ((1, 2), (2,)), 16: ((1, 2, 4), (4,))}
 _HALVES = (torch.bfloat16, torch.float16)
-
-
-def is_linear(index: Index, *axes: Axis) -> bool:
-    """Whether each of the axes moves the index by a fixed step."""
-    return not index.indirects and all(
-        index.atoms.count(axis) == (index.coefficient(axis) != 0) for axis in axes
-    )
 
 
 def strides(index: Index, *axes: Axis) -> tuple[Size, ...]:
@@ -68,8 +70,8 @@ def panels(value: Value, outer: Axis, over: Sequence[Axis], vector_bytes: int) -
     if not isinstance(outer.extent, int) or (outer.extent <= width - lanes and not is_half):
         return None
     corner = substitute(value.address, dict.fromkeys((outer, *over), ZERO))
-    k = row_major((axis.index for axis in over), (axis.extent for axis in over))
+    k = flat_index(over)
     address = corner + ((outer.index // width) * depth + k) * width + outer.index % width
-    padded_size = sizes.rounded_up_quotient(outer.extent, width) * width * depth
+    padded_size = sizes.rounded_up(outer.extent, width) * depth
     is_padded = (corner + (padded_size - 1)).within(value.buffer.span)
     return (value, width) if is_padded and always_equal(value.address, address) else None

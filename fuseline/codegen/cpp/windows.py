@@ -19,7 +19,7 @@ from fuseline.codegen.cpp.loops import STREAMED_BYTES, Loops, Range
 from fuseline.codegen.cpp.writer import Local, Writer
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, nesting_order
-from fuseline.ir.index import ZERO, Axis, Index, as_index, row_major, substitute, volume
+from fuseline.ir.index import ZERO, Axis, Index, as_index, flat_index, substitute, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter, can_fault, walk
 from fuseline.ir.sizes import estimate
@@ -76,13 +76,13 @@ def _in_wide_columns(code: Writer, nest: Nest, lanes: Lanes) -> Loops | None:
     outer = (*(axis for axis in nest.outer if axis is not lanes.axis), vector, lane)
     split = nest.rewritten(outer, nest.inner, {lanes.axis: vector.index * lanes.count + lane.index})
     # Each task asks for its share of the next table in the order of memory, which the hardware can follow.
-    row = row_major((axis.index for axis in nest.inner), (axis.extent for axis in nest.inner))
+    row = flat_index(nest.inner)
     share = (vector.index * volume(nest.inner) + row * run) * lanes.count
     ahead = []
     for each in nest.loads:
         corner = substitute(each.address, dict.fromkeys((lanes.axis, *nest.inner), ZERO))
         is_dense = each.address - corner is row * lanes.axis.extent + lanes.axis.index
-        if is_dense and run < vectors and estimate(each.buffer.span) * each.dtype.itemsize >= STREAMED_BYTES:
+        if is_dense and run < vectors and each.buffer.estimated_bytes >= STREAMED_BYTES:
             first = corner + share + volume((lanes.axis, *nest.inner))
             ahead += [
                 (each.buffer, first + at) for at in range(0, run * lanes.count, LINE // each.dtype.itemsize)

@@ -13,7 +13,7 @@ from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.convolution import Roles, roles_of
-from fuseline.ir.index import Axis, Index, unravel, volume
+from fuseline.ir.index import Axis, Index, as_one
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Value, load
@@ -81,10 +81,8 @@ def _filter_rows(roles: Roles, by_tap: bool) -> tuple[tuple[Axis, ...], dict[Axi
     """The axes of a gradient's epilogue, and the nest's own in terms of them."""
     if by_tap:
         return (roles.group, *roles.taps, roles.source, roles.target), {}
-    joined = (roles.source, *roles.taps)
-    whole = Axis("filter", volume(joined))
-    digits = unravel(whole.index, (axis.extent for axis in joined))
-    return (roles.group, whole, roles.target), dict(zip(joined, digits, strict=True))
+    whole, moves = as_one("filter", (roles.source, *roles.taps))
+    return (roles.group, whole, roles.target), moves
 
 
 def _address(axes: Sequence[Axis]) -> Index:

@@ -7,7 +7,7 @@ import torch
 from fuseline.codegen.triton.matmul import operands
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, contiguous, nesting_order
-from fuseline.ir.index import Axis, Index, row_major, volume
+from fuseline.ir.index import Axis, Index, flat_index, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Contract, Load, Op, Value, cast, load
@@ -45,7 +45,7 @@ def library_calls(
         return products, [], Nest(nest.outer, (), (), ())
     if _may_overflow(nest):
         return None
-    address = row_major((axis.index for axis in nest.outer), (axis.extent for axis in nest.outer))
+    address = flat_index(nest.outer)
     temporaries = {
         each: contiguous(f"product{at}", operands(each)[0].dtype, [volume(nest.outer)], parameters[0].device)
         for at, each in enumerate(nest.contracts)

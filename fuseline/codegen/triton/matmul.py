@@ -8,7 +8,7 @@ from fuseline.codegen.triton.expressions import HALVES, Expressions, type_text
 from fuseline.codegen.triton.loops import blocks_text, overhangs
 from fuseline.codegen.triton.plans import fitted
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, unravel, volume
+from fuseline.ir.index import Axis, as_one, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at
 from fuseline.ir.values import Contract, Load, Op, Value, cast, const
@@ -45,8 +45,7 @@ def emit_matmul(name: str, nest: Nest) -> tuple[Function, list[str]]:
     code = Expressions()
     counts = f"ceil_div({sizes.text(row.extent)}, ROWS), ceil_div({sizes.text(column.extent)}, COLUMNS)"
     code.line(f"batch, row, column = fl.tile_of(tl.program_id(0).to(INDEX), {counts})")
-    digits = unravel(Axis("batch", volume(batch)).index, (axis.extent for axis in batch))
-    for axis, digit in zip(batch, digits, strict=True):
+    for axis, digit in as_one("batch", batch)[1].items():
         if axis.extent != 1:
             code.line(f"{axis.name} = {code.index(digit)}")
     code.bind(row, "row", "ROWS", "[:, None]", overhangs=overhangs(row, [each.rows for each in tiles]))
@@ -87,9 +86,8 @@ def _with_one_depth(nest: Nest) -> Nest:
     """A convolution's taps and channels become one axis."""
     if len(nest.inner) == 1:
         return nest
-    depth = Axis("depth", volume(nest.inner))
-    digits = unravel(depth.index, (axis.extent for axis in nest.inner))
-    return nest.rewritten(nest.outer, (depth,), dict(zip(nest.inner, digits, strict=True)))
+    depth, moves = as_one("depth", nest.inner)
+    return nest.rewritten(nest.outer, (depth,), moves)
 
 
 def _operand(code: Expressions, value: Value, side: Axis, depth: Axis, shape: str) -> str:

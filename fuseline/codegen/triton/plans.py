@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from fuseline.codegen.triton.expressions import HALVES
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, Index, unravel, volume
+from fuseline.ir.index import Axis, Index, as_one, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.scalar_ops import NUMBERS
 from fuseline.ir.sizes import Size, estimate
@@ -126,11 +126,8 @@ def _row_tiles(row: Axis, column: Axis, is_across: bool, is_reread: bool) -> tup
 
 
 def _flattened(rows: Sequence[Axis], columns: Sequence[Axis]) -> tuple[Axis, Axis, dict[Axis, Index]]:
-    row, column = Axis("i", volume(rows)), Axis("j", volume(columns))
-    moves: dict[Axis, Index] = {}
-    for axes, flat in ((rows, row), (columns, column)):
-        moves |= zip(axes, unravel(flat.index, (axis.extent for axis in axes)), strict=True)
-    return row, column, moves
+    (row, row_moves), (column, column_moves) = as_one("i", rows), as_one("j", columns)
+    return row, column, row_moves | column_moves
 
 
 def _streamed(nest: Nest) -> list[Index]:

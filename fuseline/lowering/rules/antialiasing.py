@@ -13,7 +13,6 @@ from fuseline.ir.index import Axis
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, replace_at
-from fuseline.lowering.rules.pooling import rounded_up
 from fuseline.lowering.rules.registry import lowers
 from fuseline.lowering.rules.upsampling import Resampling, far_cubic, near_cubic, rounded_index
 
@@ -57,7 +56,11 @@ class _Filter:
             return math.ceil(width * max(1, 1 / along.factor if of_inputs else along.factor)) + 2
         if 0 in spans:
             return along.inputs if of_inputs else along.outputs
-        return width + 2 if builder.at_most(many, few) else sizes.normal(rounded_up(width * many, few) + 2)
+        return (
+            width + 2
+            if builder.at_most(many, few)
+            else sizes.normal(sizes.rounded_up_quotient(width * many, few) + 2)
+        )
 
 
 def _resize(radius: int, backward: bool, builder: Builder, x: Tensor, *settings: Any) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, Index, as_index, make_axes, row_major, unravel, volume
+from fuseline.ir.index import Axis, Index, flat_index, make_axes, unravel, volume
 from fuseline.ir.scalar_ops import identity
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Number, Value, cast, checking, const, index_value, indirect, op, where
@@ -236,9 +236,8 @@ def _selected_so_far(builder: Builder, mask: Tensor) -> Tensor:
 @lowers(aten.masked_scatter)
 def masked_scatter(builder: Builder, x: Tensor, mask: Tensor, source: Tensor) -> Value:
     require_same_type(x, source)
-    axes, shape = builder.axes, builder.result.shape
-    is_selected = builder.element(mask, torch.bool)
-    count = _selected_so_far(builder, Tensor(axes, is_selected)).at([row_major(map(as_index, axes), shape)])
+    axes, is_selected = builder.axes, builder.element(mask, torch.bool)
+    count = _selected_so_far(builder, Tensor(axes, is_selected)).at([flat_index(axes)])
     place = checked(where(is_selected, count - 1, 0), volume(source.axes))
     return where(is_selected, looked_up(flattened(source), [place]), x.at(axes))
 
@@ -256,7 +255,7 @@ def masked_scatter_backward(builder: Builder, grad: Tensor, mask: Tensor, _: Seq
     if grad.is_empty:
         return const(0, builder.dtype)
     packed = _packed(builder, grad, Tensor(grad.axes, mask.at(grad.axes)), volume(builder.axes), 0)
-    return packed.at([row_major(map(as_index, builder.axes), builder.result.shape)])
+    return packed.at([flat_index(builder.axes)])
 
 
 @lowers(aten.nonzero_static)
@@ -264,7 +263,7 @@ def nonzero_static(builder: Builder, x: Tensor, *, size: Size, fill_value: Opera
     (row, column), coordinate = builder.axes, builder.element(fill_value, torch.int64)
     if x.is_empty:
         return coordinate
-    places = Tensor(x.axes, index_value(row_major(map(as_index, x.axes), x.shape)))
+    places = Tensor(x.axes, index_value(flat_index(x.axes)))
     place, filler = _packed(builder, places, x, size, -1).at([row]), coordinate
     for dim, digit in enumerate(unravel(checked(op("maximum", place, 0), volume(x.axes)), x.shape)):
         coordinate = where(op("eq", index_value(column), dim), index_value(digit), coordinate)

@@ -9,7 +9,7 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import View, coordinates, nesting_order
-from fuseline.ir.index import ZERO, Axis, Index, as_index, row_major, unravel, volume
+from fuseline.ir.index import ZERO, Axis, Index, as_index, range_guard, row_major, unravel, volume
 from fuseline.ir.rewrite import loads
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, at_least_zero, cast, const, index_value, indirect, where
@@ -23,10 +23,6 @@ _MOST_PIECES = 8  # each piece costs a test for every element
 
 def inside(guard: Sequence[Index]) -> Value:
     return reduce(operator.and_, map(at_least_zero, guard), const(True, torch.bool))
-
-
-def range_guard(index: Index, extent: Size) -> list[Index]:
-    return [index, as_index(extent - 1) - index]
 
 
 @lowers(aten.cat)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from fuseline.ir.index import ZERO, Index, row_major, unravel
-from fuseline.ir.sizes import Size, normal, product
+from fuseline.ir.index import ZERO, Index, range_guard, row_major, unravel
+from fuseline.ir.sizes import Size, normal, product, rounded_up_quotient
 from fuseline.ir.values import Value, const, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, replace_at, widen
-from fuseline.lowering.rules.movement import inside, range_guard
-from fuseline.lowering.rules.pooling import Sliding, rounded_up, sliding
+from fuseline.lowering.rules.movement import inside
+from fuseline.lowering.rules.pooling import Sliding, sliding
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
@@ -20,7 +20,7 @@ Pair = Sequence[Size]
 def _windows(image: Pair, lengths: Pair, dilations: Pair, paddings: Pair, strides: Pair) -> list[Sliding]:
     settings = zip(image[-2:], lengths, dilations, paddings, strides, strict=True)
     counts = [
-        rounded_up(normal(extent + 2 * padding - dilation * (length - 1)), stride)
+        rounded_up_quotient(normal(extent + 2 * padding - dilation * (length - 1)), stride)
         for extent, length, dilation, padding, stride in settings
     ]
     return sliding(2, image, counts, lengths, strides, paddings, dilations)

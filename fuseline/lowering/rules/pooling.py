@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import ZERO, Axis, Index, as_index, make_axes, row_major, unravel
+from fuseline.ir.index import ZERO, Axis, Index, as_index, make_axes, range_guard, row_major, unravel
 from fuseline.ir.scalar_ops import identity
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, at_least_zero, cast, checking, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Scattered, Tensor, require_same_type, widen
 from fuseline.lowering.rules.elementwise import is_nan
 from fuseline.lowering.rules.indexing import checked, filled
-from fuseline.lowering.rules.movement import inside, range_guard
+from fuseline.lowering.rules.movement import inside
 from fuseline.lowering.rules.registry import lowers
 
 Setting = Size | Sequence[Size]
@@ -51,7 +51,7 @@ class Sliding:
     def covering(self, position: Index, name: str) -> Reach:
         """The outputs whose windows lie over an input."""
         last = (self.length - 1) * self.dilation
-        tap = Axis(name, rounded_up(last + 1, self.stride))
+        tap = Axis(name, sizes.rounded_up_quotient(last + 1, self.stride))
         output = (position + self.padding) // self.stride + tap.index - (tap.extent - 1)
         return Reach(tap, output, [*range_guard(output, self.outputs), self.start(output) + last - position])
 
@@ -82,7 +82,7 @@ class Adaptive:
             ) // self.outputs
         else:
             longest = sizes.exact_quotient(self.inputs, self.outputs) or (
-                rounded_up(self.inputs, self.outputs) + 1
+                sizes.rounded_up_quotient(self.inputs, self.outputs) + 1
             )
         tap = Axis(name, longest)
         start, last = self._ends(output)
@@ -100,12 +100,6 @@ class Adaptive:
 
 
 Windows = Sequence[Sliding | Adaptive]  # for each of the last dimensions
-
-
-def rounded_up(size: Size, divisor: Size) -> Size:
-    if isinstance(divisor, int):
-        return sizes.rounded_up_quotient(sizes.normal(size), divisor)
-    return sizes.ceil_div(size, divisor)
 
 
 def sliding(

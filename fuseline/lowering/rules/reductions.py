@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, row_major, volume
+from fuseline.ir.index import Axis, flat_index, volume
 from fuseline.ir.values import Value, cast, index_value, op, where
 from fuseline.lowering.builder import Builder, Operand, Tensor, widen
 from fuseline.lowering.rules.elementwise import is_nan
@@ -69,7 +69,7 @@ def _extreme(
     over, body = x.along(dim), widen(x.value)
     best = builder.reduce(combiner, body, over)
     dtype = torch.int32 if sizes.at_most(volume(over), 2**31 - 1) else torch.int64
-    position = index_value(row_major((axis.index for axis in over), (axis.extent for axis in over)), dtype)
+    position = index_value(flat_index(over), dtype)
     candidate = where(op("eq", body, best) | is_nan(body), position, torch.iinfo(dtype).max)
     return without(x, over, best), without(x, over, builder.reduce("minimum", candidate, over))
 

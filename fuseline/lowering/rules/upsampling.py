@@ -20,7 +20,6 @@ from fuseline.ir.scalar_ops import widened
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, cast, const, index_value, indirect, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, replace_at, widen
-from fuseline.lowering.rules.pooling import rounded_up
 from fuseline.lowering.rules.registry import lowers
 
 MODES = {
@@ -99,7 +98,7 @@ class Resampling:
         spans = [
             sizes.normal(each - int(self.aligns_corners)) for each in (width * self.outputs, self.inputs)
         ]
-        return self.outputs if spans[1] == 0 else sizes.normal(rounded_up(*spans) + 2)
+        return self.outputs if spans[1] == 0 else sizes.normal(sizes.rounded_up_quotient(*spans) + 2)
 
 
 def near_cubic(distance: Value, sharpness: float = CUBIC_SHARPNESS) -> Value:
