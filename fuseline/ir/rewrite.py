@@ -30,6 +30,11 @@ def loads(roots: Iterable[Value]) -> list[Load]:
     return [value for value in walk(roots) if isinstance(value, Load)]
 
 
+def is_choice(value: Value) -> bool:
+    """Whether positions alone choose between two values."""
+    return isinstance(value, Op) and value.name == "where" and not loads(value.args[:1])
+
+
 def own_cost(value: Value) -> int:
     """The arithmetic in this node alone, in additions."""
     if isinstance(value, Op):

@@ -9,6 +9,8 @@ FLOATS = frozenset({torch.float32, torch.float64})
 INTEGERS = frozenset({torch.int32, torch.int64})
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {torch.bool}
+HALVES = frozenset({torch.float16, torch.bfloat16})
+BYTES = frozenset({torch.int8, torch.uint8})
 
 # Narrow types are only loaded, selected, cast and stored; arithmetic happens in the wide one.
 WIDENED = {

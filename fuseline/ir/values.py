@@ -5,9 +5,10 @@ No simplification changes a result: floating-point arithmetic is never reordered
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 
 import torch
 
@@ -15,7 +16,7 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import Axis, Index, Indirect, as_index
 from fuseline.ir.node import Node
-from fuseline.ir.scalar_ops import SCALAR_OPS, identity
+from fuseline.ir.scalar_ops import FLOATS, HALVES, INTEGERS, SCALAR_OPS, identity
 from fuseline.ir.sizes import Size
 
 Number = bool | int | float
@@ -128,6 +129,10 @@ class Load(Value):
     def address(self) -> Index:
         return self.buffer.address(self.position)
 
+    def from_buffer(self, buffer: Buffer) -> Load:
+        """The same element of another buffer."""
+        return Load(self.dtype, buffer, self.position, self.guard)
+
 
 class Op(Value):
     """One of SCALAR_OPS, `where`, `cast`, or `after`: its last operand, once the others are computed."""
@@ -140,9 +145,7 @@ class Op(Value):
         return self.args
 
 
-class Reduce(Value):
-    """`body` combined over all points of `over`, in any order."""
-
+class _Combining(Value):
     combiner: str
     over: tuple[Axis, ...]
     body: Value
@@ -150,22 +153,18 @@ class Reduce(Value):
     @cached_property
     def operands(self) -> tuple[Value, ...]:
         return (self.body,)
+
+
+class Reduce(_Combining):
+    """`body` combined over all points of `over`, in any order."""
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
         return self.body.axes.difference(self.over)
 
 
-class Scan(Value):
+class Scan(_Combining):
     """`body` combined over the points of `over` in row-major order, up to and including this one."""
-
-    combiner: str
-    over: tuple[Axis, ...]
-    body: Value
-
-    @cached_property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.body,)
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
@@ -270,7 +269,7 @@ def index_value(index: Index | Axis | Size, dtype: torch.dtype = torch.int64) ->
     index = as_index(index)
     if not index.terms and isinstance(index.offset, int):
         return const(index.offset, dtype)
-    if dtype in (torch.int32, torch.int64):
+    if dtype in INTEGERS:
         return IndexValue(dtype, index)
     # Twice as many 32-bit lanes fit in a vector.
     carrier = torch.int32 if (index + 2**31).within(2**32) else torch.int64
@@ -281,6 +280,11 @@ def at_least_zero(index: Index) -> Value:
     if index.is_nonnegative or (index * -1 - 1).is_nonnegative:
         return const(index.is_nonnegative, torch.bool)
     return IndexValue(torch.bool, index)
+
+
+def inside(guard: Sequence[Index]) -> Value:
+    """Whether a guard holds."""
+    return reduce(operator.and_, map(at_least_zero, guard), const(True, torch.bool))
 
 
 def indirect(value: Value, bound: Size, *, wraps: bool) -> Index:
@@ -319,14 +323,15 @@ def cast(value: Value, dtype: torch.dtype) -> Value:
     return Op(dtype, "cast", (value,))
 
 
+def uncast(value: Value) -> Value:
+    """The operand of a cast, and any other value as it is."""
+    return value.args[0] if isinstance(value, Op) and value.name == "cast" else value
+
+
 _SMALL = (torch.bool, torch.uint8, torch.int8, torch.int16)
 _LOSSLESS = {
-    *((narrow, wide) for narrow in _SMALL for wide in (torch.int32, torch.int64)),
-    *(
-        (narrow, wide)
-        for narrow in (torch.float16, torch.bfloat16)
-        for wide in (torch.float32, torch.float64)
-    ),
+    *((narrow, wide) for narrow in _SMALL for wide in INTEGERS),
+    *((narrow, wide) for narrow in HALVES for wide in FLOATS),
     (torch.int32, torch.int64),
     (torch.float32, torch.float64),
 }
@@ -337,6 +342,13 @@ def where(condition: Value, then: Value | Number, otherwise: Value | Number) -> 
     if isinstance(condition, Const):
         return then if condition.number else otherwise
     return Op(then.dtype, "where", (condition, then, otherwise))
+
+
+def unpadded(value: Value) -> tuple[Value, Value]:
+    """A condition and an element such that the value is `where(condition, element, 0)`."""
+    if isinstance(value, Op) and value.name == "where" and value.args[2] is const(0, value.dtype):
+        return value.args[0], value.args[1]
+    return const(True, torch.bool), value
 
 
 def op(name: str, *operands: Value | Number) -> Value:

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from fuseline.ir import sizes
 from fuseline.ir.convolution import Roles
 from fuseline.ir.index import ZERO, Axis, substitute
 from fuseline.ir.rewrite import at, can_fault
+from fuseline.ir.scalar_ops import HALVES
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Contract, Load, Op, Value
+from fuseline.ir.values import Contract, Load, Value, uncast
 
 TAPS, TILE = 3, 4  # along each side of a filter, and of a tile of results
 BLOCK = 16  # output channels whose filters are read together
@@ -62,7 +61,4 @@ def filters_of(product: Contract, roles: Roles) -> Filters | None:
 
 def unwidened(value: Value) -> Value:
     """A half-precision value as it was before it became float32."""
-    is_cast = isinstance(value, Op) and value.name == "cast"
-    return (
-        value.operands[0] if is_cast and value.operands[0].dtype in (torch.float16, torch.bfloat16) else value
-    )
+    return uncast(value) if uncast(value).dtype in HALVES else value

@@ -11,6 +11,7 @@ from fuseline.ir.buffers import Buffer, View, contiguous
 from fuseline.ir.index import ZERO, Axis, Index, as_index, make_axes, volume
 from fuseline.ir.origin import Origin
 from fuseline.ir.rewrite import Rewriter, at
+from fuseline.ir.scalar_ops import HALVES
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Define, Scatter, Stage, Variable
 from fuseline.ir.values import (
@@ -223,7 +224,7 @@ class Builder:
     def scatter(self, buffer: Buffer, update: Scattered) -> Value:
         """Adds the stages of a scatter. Half precision accumulates in float32, and rounds once."""
         axes = make_axes("i", buffer.shape)
-        is_widened = update.combiner is not None and buffer.dtype in (torch.float16, torch.bfloat16)
+        is_widened = update.combiner is not None and buffer.dtype in HALVES
         dtype = torch.float32 if is_widened else buffer.dtype
         base = Buffer(self.fresh_name(), dtype, buffer.shape, buffer.strides, buffer.device)
         self.stages.append(Define(base, axes, cast(update.base.at(axes), dtype), self.origins))

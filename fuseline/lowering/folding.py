@@ -10,7 +10,7 @@ from fuseline.ir import sizes
 from fuseline.ir.index import Axis, always_equal, row_major
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.stages import Define, Graph, Stage, fixed_values, is_fixed
-from fuseline.ir.values import Contract, Load, Op, Reduce, Value, const, op
+from fuseline.ir.values import Contract, Load, Op, Reduce, Value, op, unpadded
 from fuseline.lowering.inlining import seen_outside_kernels, uses_of
 
 
@@ -56,7 +56,7 @@ def _folded(
     )
     scaled = Rewriter(done={product: scaled}).value(total.value)
     buffer = total.buffer.renamed(f"{total.name}_scaled")  # it no longer holds its op's result
-    element = Load(element.dtype, buffer, element.position, element.guard)
+    element = element.from_buffer(buffer)
     rest = Rewriter(done={top: element if shift is None else element + shift}).value(reader.value)
     return replace(total, buffer=buffer, value=scaled), replace(reader, value=rest)
 
@@ -78,9 +78,9 @@ def _product(total: Value) -> Value | None:
     """If it is a sum of products, the value whose operands are their factors."""
     if type(total) is Contract:
         return total
-    term = total.body if isinstance(total, Reduce) and total.combiner == "add" else None
-    if isinstance(term, Op) and term.name == "where" and term.args[2] is const(0, term.dtype):
-        term = term.args[1]
+    if not isinstance(total, Reduce) or total.combiner != "add":
+        return None
+    _, term = unpadded(total.body)
     return term if isinstance(term, Op) and term.name == "mul" else None
 
 

@@ -10,7 +10,7 @@ from fuseline.ir.origin import Origin
 from fuseline.ir.printer import graph_text
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, fixed_values
-from fuseline.ir.values import Load, Op, Value, load
+from fuseline.ir.values import Op, Value, load
 from fuseline.lowering.inlining import prune, seen_outside_kernels
 
 SMALL_TABLE = 1 << 16  # bytes; a larger value is only stored if it is no larger than what it is made from
@@ -101,9 +101,7 @@ def _hoisted(result: Define, defines: Mapping[str, Define], signature: Signature
     def renamed(buffer: Buffer) -> Buffer:
         return buffer.renamed(names[buffer.name])
 
-    rewriter = Rewriter(
-        replace_load=lambda old: Load(old.dtype, renamed(old.buffer), old.position, old.guard)
-    )
+    rewriter = Rewriter(replace_load=lambda old: old.from_buffer(renamed(old.buffer)))
     stages = tuple(
         Define(renamed(stage.buffer), stage.axes, rewriter.value(stage.value), _ORIGINS)
         for stage in (defines[name] for name in names if name in defines)

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import torch
-
 from fuseline.ir.buffers import nesting_order
 from fuseline.ir.index import Axis, volume
 from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, own_cost, walk
+from fuseline.ir.scalar_ops import BYTES
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
 from fuseline.ir.values import Aggregate, Attend, Contract, Load, Reduce, Value
@@ -20,7 +19,6 @@ LARGEST_INLINED = 64  # values; anything larger is stored, and may still join it
 CHEAP = 4  # additions that are worth repeating to save a trip through memory
 LARGEST_PROLOGUE = 24  # additions; each thread computes a matmul's operand for itself
 SHORTEST_HOISTED_LOOP = 8
-BYTES = (torch.int8, torch.uint8)
 
 Use = tuple[Define | Scatter, Load]
 

@@ -11,12 +11,12 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, volume
-from fuseline.ir.rewrite import at, can_fault, loads
+from fuseline.ir.rewrite import at, can_fault, is_choice, loads
+from fuseline.ir.scalar_ops import BYTES
 from fuseline.ir.stages import Define, Graph, Stage
 from fuseline.ir.values import Aggregate, Const, Contract, Load, Op, Reduce, Value, cast, const, load, where
 from fuseline.lowering.copies import stored
 
-BYTES = (torch.int8, torch.uint8)
 _ALWAYS, _NO_ZERO = const(True, torch.bool), const(0, torch.int32)
 
 
@@ -131,13 +131,8 @@ def _factors(total: Contract | Reduce) -> tuple[Value, ...] | None:
     return where(inside, term.args[0], 0), term.args[1]
 
 
-def _is_choice(value: Value) -> bool:
-    """Whether positions alone choose between two values."""
-    return isinstance(value, Op) and value.name == "where" and not loads(value.args[:1])
-
-
 def _is_padded(value: Value) -> bool:
-    return _is_choice(value) and value.operands[2] is const(0, value.dtype)
+    return is_choice(value) and value.operands[2] is const(0, value.dtype)
 
 
 def _dequantized(value: Value, over: Sequence[Axis], defines: Mapping[str, Define]) -> _Dequantized | None:
@@ -148,7 +143,7 @@ def _dequantized(value: Value, over: Sequence[Axis], defines: Mapping[str, Defin
     while isinstance(value := _opened(value, defines), Op):
         if _is_padded(value):
             inside, value = inside & value.args[0], value.args[1]
-        elif _is_choice(value) and value.dtype.is_floating_point:  # as between the pieces of a mirrored image
+        elif is_choice(value) and value.dtype.is_floating_point:  # as between the pieces of a mirrored image
             joined = _either(value.args[0], *(_dequantized(each, over, defines) for each in value.args[1:]))
             return joined and replace(
                 joined, scale=_product(scale, joined.scale, dtype), inside=inside & joined.inside

@@ -31,11 +31,7 @@ def choose_layouts(graph: Graph) -> Graph:
     read = {name for stage in graph.stages if not isinstance(stage, Call) for name in stage.reads}
     movable = (channels.keys() & read) - scattered
     moved: dict[str, Buffer] = {}
-    rewriter = Rewriter(
-        replace_load=lambda each: Load(
-            each.dtype, moved.get(each.buffer.name, each.buffer), each.position, each.guard
-        )
-    )
+    rewriter = Rewriter(replace_load=lambda each: each.from_buffer(moved.get(each.buffer.name, each.buffer)))
     stages: list[Stage] = []
     for stage in graph.stages:
         if not isinstance(stage, Call) and not moved.keys().isdisjoint(stage.reads):

@@ -10,12 +10,13 @@ import torch
 
 from fuseline.ir.index import make_axes, volume
 from fuseline.ir.origin import merged_origins
-from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
+from fuseline.ir.rewrite import Rewriter, at, can_fault, is_choice, loads, walk
+from fuseline.ir.scalar_ops import BYTES
 from fuseline.ir.stages import Define, Graph, Stage
 from fuseline.ir.values import Aggregate, Const, Load, Op, Reduce, Value, cast, load
 from fuseline.lowering.builder import widen
 from fuseline.lowering.copies import stored
-from fuseline.lowering.inlining import BYTES, is_dequantized, seen_outside_kernels, uses_of
+from fuseline.lowering.inlining import is_dequantized, seen_outside_kernels, uses_of
 
 
 def narrow_early(graph: Graph) -> Graph:
@@ -71,7 +72,7 @@ class _Mover:
             else:
                 opened = at(source.value, source.axes, coding.element.position)
                 origins = merged_origins(source.origins, origins)
-                if not _is_choice(opened):
+                if not is_choice(opened):
                     formula = coding.of(opened)
                     continue
                 value = self._chosen(coding, opened, reader, added)
@@ -80,7 +81,7 @@ class _Mover:
 
     def _chosen(self, coding: _Coding, choice: Value, reader: Define, added: list[Define]) -> Value:
         """The code of a choice among loads, as a choice among codes. Their stages go to `added`."""
-        if _is_choice(choice):
+        if is_choice(choice):
             condition, *options = choice.operands
             codes = (self._chosen(coding, each, reader, added) for each in options)
             return Op(coding.formula.dtype, "where", (condition, *codes))
@@ -134,11 +135,6 @@ def _coding(formula: Value) -> _Coding | None:
     (element,) = varying
     uses_position = any(each.axes and each.indices for each in walk([formula], {element}))
     return None if uses_position or element.dtype in BYTES else _Coding(formula, element)
-
-
-def _is_choice(value: Value) -> bool:
-    """By position alone."""
-    return isinstance(value, Op) and value.name == "where" and not loads(value.args[:1])
 
 
 def _is_max_pooling(value: Value) -> bool:

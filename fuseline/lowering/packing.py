@@ -15,8 +15,7 @@ from fuseline.ir.quads import QUAD
 from fuseline.ir.rewrite import at, loads
 from fuseline.ir.sizes import rounded_up_quotient
 from fuseline.ir.stages import Define, Graph, Stage, is_fixed
-from fuseline.ir.values import Contract, Op, Value, at_least_zero, cast, load, where
-from fuseline.lowering.rules.movement import inside
+from fuseline.ir.values import Contract, Op, Value, at_least_zero, cast, inside, load, uncast, where
 
 
 def pack_weights(graph: Graph, vector_bytes: int) -> Graph:
@@ -126,8 +125,7 @@ def _stored_type(weight: Value) -> torch.dtype:
         if isinstance(value, Op) and value.name == "where":
             pending += value.args[1:]
         else:
-            is_cast = isinstance(value, Op) and value.name == "cast"
-            sources.add(value.operands[0].dtype if is_cast else value.dtype)
+            sources.add(uncast(value).dtype)
     is_half = weight.dtype == torch.float32 and sources in ({torch.bfloat16}, {torch.float16})
     return sources.pop() if is_half else weight.dtype
 

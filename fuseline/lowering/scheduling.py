@@ -9,7 +9,7 @@ from fuseline.ir.origin import Origin, merged_origins
 from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Graph, Scatter
-from fuseline.ir.values import Load, Value
+from fuseline.ir.values import Value
 from fuseline.lowering.chaining import chained
 from fuseline.lowering.grouping import Group, group
 from fuseline.lowering.inlining import seen_outside_kernels
@@ -128,9 +128,7 @@ def _kernel(phases: Sequence[Group], private: set[str], memory: Mapping[str, str
             parameters[name] = buffer.renamed(f"{'out' if name in written else 'in'}{alike}")
         return parameters[name]
 
-    rewriter = Rewriter(
-        replace_load=lambda load: Load(load.dtype, parameter(load.buffer), load.position, load.guard)
-    )
+    rewriter = Rewriter(replace_load=lambda load: load.from_buffer(parameter(load.buffer)))
 
     def renamed(stores: tuple[Store, ...]) -> tuple[Store, ...]:
         moved = [store.rewritten(rewriter) for store in stores]

@@ -6,12 +6,10 @@ and read the image as it lies, where the matmul driver would pass both through m
 
 from dataclasses import replace
 
-import torch
-
 from fuseline.ir.convolution import Roles, roles_of
 from fuseline.ir.index import volume
 from fuseline.ir.stages import Define, Graph, Stage
-from fuseline.ir.values import Contract, Load, Op, Reduce, Value, const, load, where
+from fuseline.ir.values import Contract, Load, Reduce, load, unpadded, where
 from fuseline.lowering.copies import stored
 
 MOST_TERMS = 32
@@ -32,10 +30,7 @@ def _as_reduction(stage: Define) -> list[Define]:
     product = stage.value
     if not isinstance(product, Contract) or not (roles := roles_of(product, stage.axes)) or roles.is_gradient:
         return [stage]
-    inside: Value = const(True, torch.bool)
-    element = product.left
-    if isinstance(element, Op) and element.name == "where" and element.args[2] is const(0, element.dtype):
-        inside, element = element.args[:2]
+    inside, element = unpadded(product.left)
     is_plain = isinstance(element, Load) and element.address.is_affine
     if not is_plain or not _is_shallow(roles):
         return [stage]

@@ -16,12 +16,12 @@ from fuseline.ir.index import (
     volume,
 )
 from fuseline.ir.rewrite import loads
+from fuseline.ir.scalar_ops import HALVES
 from fuseline.ir.sizes import Size, estimate
-from fuseline.ir.values import IndexValue, Load, Op, Value
+from fuseline.ir.values import IndexValue, Load, Op, Value, uncast
 
 # By the bytes in a vector, the vectors in a panel that the driver reads: of its own type, and of halves.
 _PANEL_VECTORS = {64: ((1, 2, 3, 4), (3, 4)), 32: ((1, 2), (2,)), 16: ((1, 2, 4), (4,))}
-_HALVES = (torch.bfloat16, torch.float16)
 
 
 def strides(index: Index, *axes: Axis) -> tuple[Size, ...]:
@@ -58,9 +58,8 @@ def pieces(value: Value, outer: Axis, depth: Axis) -> list[Load]:
 def panels(value: Value, outer: Axis, over: Sequence[Axis], vector_bytes: int) -> tuple[Load, int] | None:
     """The load and the width of its panels, if the value lies in panels as include/gemm.h defines them."""
     lanes = vector_bytes // value.dtype.itemsize
-    is_half = isinstance(value, Op) and value.name == "cast" and value.dtype == torch.float32
-    if is_half := is_half and value.operands[0].dtype in _HALVES:
-        value = value.operands[0]
+    if is_half := value.dtype == torch.float32 and uncast(value).dtype in HALVES:
+        value = uncast(value)
     over = [axis for axis in over if axis.extent != 1]
     if not isinstance(value, Load) or value.guard or value.operands or not over:
         return None

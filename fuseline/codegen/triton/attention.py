@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from fuseline.codegen.triton.expressions import HALVES, Expressions, type_text
+from fuseline.codegen.triton.expressions import Expressions, type_text
 from fuseline.codegen.triton.loops import blocks_text, overhangs
 from fuseline.codegen.triton.plans import fitted
 from fuseline.ir import sizes
@@ -13,6 +13,7 @@ from fuseline.ir.attention import NEGLIGIBLE, Visibility, is_per_row, sums_of, v
 from fuseline.ir.index import Axis, Index, unravel, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at, walk
+from fuseline.ir.scalar_ops import HALVES
 from fuseline.ir.values import Const, Contract, Load, Op, Value, const
 from fuseline.runtime.triton.program import Function, Tiling
 

@@ -17,10 +17,8 @@ from fuseline.ir.index import Atom, Axis, Index, Indirect, Quotient
 from fuseline.ir.kernels import Store
 from fuseline.ir.printer import sum_text
 from fuseline.ir.rewrite import walk
-from fuseline.ir.scalar_ops import FLOATS, INTEGERS, SCALAR_OPS
+from fuseline.ir.scalar_ops import FLOATS, HALVES, INTEGERS, SCALAR_OPS
 from fuseline.ir.values import Const, IndexValue, Load, Op, Value
-
-HALVES = (torch.float16, torch.bfloat16)
 
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "bit_and": "&", "bit_or": "|", "bit_xor": "^"},

@@ -10,7 +10,7 @@ from fuseline.ir.buffers import Buffer, contiguous, nesting_order
 from fuseline.ir.index import Axis, Index, flat_index, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter
-from fuseline.ir.values import Contract, Load, Op, Value, cast, load
+from fuseline.ir.values import Contract, Load, Op, Value, cast, load, uncast
 from fuseline.runtime.triton.program import Matrix, Product
 
 
@@ -66,9 +66,9 @@ def _whole_stores(nest: Nest) -> list[tuple[Contract, Load | None]]:
     found: list[tuple[Contract, Load | None]] = []
     read = {each.buffer for each in nest.loads}
     for store in nest.stores:
-        value, addend = _uncast(store.value), None
+        value, addend = uncast(store.value), None
         if isinstance(value, Op) and value.name == "add":
-            value, addend = value.operands[0], _uncast(value.operands[1])
+            value, addend = value.operands[0], uncast(value.operands[1])
         dtype, address = store.buffer.dtype, store.address
         layout = tuple(axis.extent for axis in nest.outer), tuple(map(address.coefficient, nest.outer))
         if not (
@@ -90,10 +90,6 @@ def _may_overflow(nest: Nest) -> bool:
         each for value in nest.values if isinstance(value, Op) and value.name == "mul" for each in value.args
     )
     return any(isinstance(each, Contract) and operands(each)[0].dtype == torch.float16 for each in scaled)
-
-
-def _uncast(value: Value) -> Value:
-    return value.args[0] if isinstance(value, Op) and value.name == "cast" else value
 
 
 def _is_matrix(value: Value) -> bool:

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fuseline.codegen.triton.expressions import HALVES, Expressions, type_text
+from fuseline.codegen.triton.expressions import Expressions, type_text
 from fuseline.codegen.triton.loops import blocks_text, overhangs
 from fuseline.codegen.triton.plans import fitted
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, as_one, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at
+from fuseline.ir.scalar_ops import HALVES
 from fuseline.ir.values import Contract, Load, Op, Value, cast, const
 from fuseline.runtime.triton.program import Function, Tiling
 

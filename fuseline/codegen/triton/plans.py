@@ -8,11 +8,10 @@ Without them every point is independent, and rows only serve a transposition or 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fuseline.codegen.triton.expressions import HALVES
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index, as_one, volume
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.scalar_ops import NUMBERS
+from fuseline.ir.scalar_ops import HALVES, NUMBERS
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.sweeps import sweeps
 from fuseline.ir.values import Aggregate, Load

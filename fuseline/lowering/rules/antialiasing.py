@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis
+from fuseline.ir.scalar_ops import FLOATS
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, replace_at
@@ -65,7 +64,7 @@ class _Filter:
 
 def _resize(radius: int, backward: bool, builder: Builder, x: Tensor, *settings: Any) -> Value:
     aligns_corners, *factors = settings[1 + backward :]
-    if x.dtype not in (torch.float32, torch.float64):
+    if x.dtype not in FLOATS:
         raise CannotLower(f"it filters {x.dtype}")
     if not all(isinstance(each, float | int | None) for each in factors):
         raise CannotLower("its scale is only known at run time")

@@ -16,9 +16,8 @@ import torch
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index, as_index, make_axes, volume
 from fuseline.ir.rewrite import at
-from fuseline.ir.values import Value, const, where
+from fuseline.ir.values import Value, const, inside, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, require_same_type, widen
-from fuseline.lowering.rules.movement import inside
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fuseline.ir.index import Axis
+from fuseline.ir.scalar_ops import FLOATS
 from fuseline.ir.values import Value, cast, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, require_same_type, widen
 from fuseline.lowering.rules.elementwise import is_nan, power, sign
@@ -47,7 +48,7 @@ def _slope(difference: Value, distance: Value, order: Operand) -> Value:
 
 def _require_points(*tensors: Tensor) -> None:
     require_same_type(*tensors)
-    if tensors[0].dtype not in (torch.float32, torch.float64):
+    if tensors[0].dtype not in FLOATS:
         raise CannotLower(f"its points are {tensors[0].dtype}")
 
 

@@ -7,7 +7,7 @@ import torch
 
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import Axis, Index, flat_index, make_axes, unravel, volume
-from fuseline.ir.scalar_ops import identity
+from fuseline.ir.scalar_ops import INTEGERS, identity
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Number, Value, cast, checking, const, index_value, indirect, op, where
 from fuseline.lowering.builder import (
@@ -40,7 +40,7 @@ _COMBINERS = {
 
 
 def checked(index: Value, extent: Size, *, wraps: bool = False) -> Index:
-    if index.dtype not in (torch.int64, torch.int32):
+    if index.dtype not in INTEGERS:
         raise CannotLower(f"its indices are {index.dtype}")
     if extent == 0:
         raise CannotLower("it indexes an empty dimension")

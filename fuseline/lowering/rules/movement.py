@@ -1,8 +1,7 @@
 """Ops that copy elements to other places: concatenation, padding, flips and slice assignment."""
 
-import operator
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,17 +11,13 @@ from fuseline.ir.buffers import View, coordinates, nesting_order
 from fuseline.ir.index import ZERO, Axis, Index, as_index, range_guard, row_major, unravel, volume
 from fuseline.ir.rewrite import loads
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, at_least_zero, cast, const, index_value, indirect, where
+from fuseline.ir.values import Value, at_least_zero, cast, const, index_value, indirect, inside, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Scattered, Tensor, replace_at, widen
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
 
 _MOST_PIECES = 8  # each piece costs a test for every element
-
-
-def inside(guard: Sequence[Index]) -> Value:
-    return reduce(operator.and_, map(at_least_zero, guard), const(True, torch.bool))
 
 
 @lowers(aten.cat)

@@ -6,9 +6,8 @@ import torch
 
 from fuseline.ir.index import ZERO, Index, range_guard, row_major, unravel
 from fuseline.ir.sizes import Size, normal, product, rounded_up_quotient
-from fuseline.ir.values import Value, const, where
+from fuseline.ir.values import Value, const, inside, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, replace_at, widen
-from fuseline.lowering.rules.movement import inside
 from fuseline.lowering.rules.pooling import Sliding, sliding
 from fuseline.lowering.rules.registry import lowers
 

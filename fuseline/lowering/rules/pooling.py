@@ -12,11 +12,10 @@ from fuseline.ir import sizes
 from fuseline.ir.index import ZERO, Axis, Index, as_index, make_axes, range_guard, row_major, unravel
 from fuseline.ir.scalar_ops import identity
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, at_least_zero, cast, checking, const, index_value, op, where
+from fuseline.ir.values import Value, at_least_zero, cast, checking, const, index_value, inside, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Scattered, Tensor, require_same_type, widen
 from fuseline.lowering.rules.elementwise import is_nan
 from fuseline.lowering.rules.indexing import checked, filled
-from fuseline.lowering.rules.movement import inside
 from fuseline.lowering.rules.registry import lowers
 
 Setting = Size | Sequence[Size]

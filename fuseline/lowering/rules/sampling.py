@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fuseline.ir.index import Axis, Index, as_index, make_axes
+from fuseline.ir.scalar_ops import FLOATS
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Scattered, Tensor, require_same_type
@@ -90,7 +91,7 @@ def _around(
     """The axes of the samples, each point's neighbours, and whether the taps lead into `x`."""
     require_same_type(x, grid)
     dims = x.rank - 2
-    if x.dtype not in (torch.float32, torch.float64):
+    if x.dtype not in FLOATS:
         raise CannotLower(f"PyTorch computes its positions in {x.dtype}")
     if x.is_empty or grid.is_empty or grid.rank != x.rank or (settings[0] == _CUBIC and dims == 3):
         raise CannotLower("its arguments do not fit")
