@@ -1,15 +1,16 @@
 """A graph as lowering leaves it: a sequence of stages, each the only writer of its result."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from fuseline.ir.buffers import Buffer, View
 from fuseline.ir.index import Axis, Index
 from fuseline.ir.origin import Origin
-from fuseline.ir.rewrite import loads, walk
-from fuseline.ir.values import Load, Value
+from fuseline.ir.rewrite import Rewriter, loads, walk
+from fuseline.ir.values import Load, Value, load
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,20 @@ class Define:
     def position(self) -> tuple[Index, ...]:
         return tuple(axis.index for axis in self.axes)
 
+    def element(self, axes: Iterable[Axis]) -> Value:
+        """A load of its result, where these axes are the position."""
+        return load(self.buffer, [axis.index for axis in axes])
+
+    def rewritten(self, rewriter: Rewriter) -> "Define":
+        return replace(self, value=rewriter.value(self.value))
+
     @cached_property
     def loads(self) -> list[Load]:
         return loads([self.value])
 
     @cached_property
     def reads(self) -> list[str]:
-        return list(dict.fromkeys(load.buffer.name for load in self.loads))
+        return list(dict.fromkeys(each.buffer.name for each in self.loads))
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,13 +79,18 @@ class Scatter:
         is_direct = self.position == tuple(axis.index for axis in self.axes) and self.combiner is None
         return is_direct and self.buffer.shape == tuple(axis.extent for axis in self.axes)
 
+    def rewritten(self, rewriter: Rewriter) -> "Scatter":
+        return replace(
+            self, value=rewriter.value(self.value), position=tuple(map(rewriter.index, self.position))
+        )
+
     @cached_property
     def loads(self) -> list[Load]:
         return loads([self.value, *(atom.value for index in self.position for atom in index.indirects)])
 
     @cached_property
     def reads(self) -> list[str]:
-        return list(dict.fromkeys([self.base.name, *(load.buffer.name for load in self.loads)]))
+        return list(dict.fromkeys([self.base.name, *(each.buffer.name for each in self.loads)]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +138,10 @@ class Graph:
     stages: tuple[Stage, ...]
 
     @cached_property
+    def defines(self) -> Mapping[str, Define]:
+        return {stage.name: stage for stage in self.stages if isinstance(stage, Define)}
+
+    @cached_property
     def fixed(self) -> frozenset[str]:
         """The frozen inputs, and the stages that follow from them alone."""
         fixed = set(self.signature.frozen)
@@ -136,6 +153,11 @@ class Graph:
             ):
                 fixed.add(stage.name)
         return frozenset(fixed)
+
+    def expanded(self, expand: Callable[[Define], Iterable[Stage]]) -> "Graph":
+        """With each `Define`, in order, replaced by the stages that `expand` gives for it."""
+        parts = (expand(stage) if isinstance(stage, Define) else [stage] for stage in self.stages)
+        return replace(self, stages=tuple(chain.from_iterable(parts)))
 
 
 def is_fixed(value: Value, fixed: Container[str], axes: Iterable[Axis] = ()) -> bool:

@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fuseline.ir.attention import MOST_DOTS
-from fuseline.ir.buffers import Buffer, contiguous
-from fuseline.ir.index import Axis, Index, make_axes, volume
+from fuseline.ir.buffers import Buffer
+from fuseline.ir.index import Axis, Index, volume
 from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, loads, walk
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
 from fuseline.ir.values import Aggregate, Attend, Const, Contract, Dot, Load, Op, Reduce, Value, const, load
+from fuseline.lowering.tables import stored
 
 LARGEST_OPERAND = 48  # additions; attention computes its keys again for each group of rows
 
@@ -20,7 +21,7 @@ def find_attention(graph: Graph, disabled: frozenset[str]) -> Graph:
     """The graph must be pruned. The stages that attention replaces are dropped."""
     if "attention" in disabled:
         return graph
-    defines = {stage.name: stage for stage in graph.stages if isinstance(stage, Define)}
+    defines = dict(graph.defines)
     readers: dict[str, set[str]] = defaultdict(set)
     for name in references(graph.signature.outputs):
         readers[name].add("")
@@ -37,8 +38,8 @@ def find_attention(graph: Graph, disabled: frozenset[str]) -> Graph:
                 replaced |= {name: [] for name in match.taken} | {stage.name: found}
                 del defines[stage.name]  # it is no longer a product that later scores could be made of
                 break
-    stages = (each for stage in graph.stages for each in replaced.get(stage.name, [stage]))
-    return replace(graph, stages=tuple(_with_heads_merged(stages)))
+    graph = graph.expanded(lambda stage: replaced.get(stage.name, [stage]))
+    return replace(graph, stages=tuple(_with_heads_merged(graph.stages)))
 
 
 def suits_attention(
@@ -70,13 +71,10 @@ def _with_heads_merged(stages: Iterable[Stage]) -> Iterator[Stage]:
                 if not source or each in copies or each.address.is_affine or each.guard or each.operands:
                     continue
                 if volume(axes) == volume(source.axes):
-                    own = make_axes("i", (axis.extent for axis in axes))
-                    name, shape = f"{source.name}_merged{len(copies)}", [axis.extent for axis in own]
-                    buffer = contiguous(name, each.dtype, shape, each.buffer.device)
-                    yield Define(buffer, own, at(each, axes, [axis.index for axis in own]), source.origins)
-                    copies[each] = load(buffer, [axis.index for axis in axes])
+                    yield (copy := stored(source, f"merged{len(copies)}", axes, each))
+                    copies[each] = copy.element(axes)
             if not copies.keys().isdisjoint(stage.loads):
-                stage = replace(stage, value=Rewriter(done=dict(copies)).value(stage.value))
+                stage = stage.rewritten(Rewriter(done=dict(copies)))
         elif isinstance(stage.value, Attend) or (
             not isinstance(stage.value, Aggregate) and stage.reads and results.keys() >= set(stage.reads)
         ):

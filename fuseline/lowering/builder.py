@@ -188,7 +188,7 @@ class Builder:
 
     def share(self, value: Value) -> Value:
         """A value that is used more than once. Whether it is stored is decided later."""
-        return value if is_free(value) else self._stage(_sorted(value.axes), (), value)
+        return value if is_free(value) else self.stage(_sorted(value.axes), (), value)
 
     def reduce(self, combiner: str, body: Value, over: Sequence[Axis]) -> Value:
         over = tuple(axis for axis in over if axis.extent != 1)
@@ -196,17 +196,15 @@ class Builder:
             return const(scalar_ops.identity(combiner, body.dtype), body.dtype)
         if not over:
             return body
-        return self._stage(
-            _sorted(body.axes.difference(over)), over, Reduce(body.dtype, combiner, over, body)
-        )
+        return self.stage(_sorted(body.axes.difference(over)), over, Reduce(body.dtype, combiner, over, body))
 
     def scan(self, combiner: str, body: Value, axis: Axis) -> Value:
         scan = Scan(body.dtype, combiner, (axis,), body)
-        return body if axis.extent == 1 else self._stage(_sorted(scan.axes), (), scan)
+        return body if axis.extent == 1 else self.stage(_sorted(scan.axes), (), scan)
 
     def contract(self, left: Value, right: Value, axes: Sequence[Axis], *over: Axis) -> Value:
         """The matrix product over the batch, row and column `axes`."""
-        return self._stage(tuple(axes), over, Contract(left.dtype, over, left, right))
+        return self.stage(tuple(axes), over, Contract(left.dtype, over, left, right))
 
     def define(self, buffer: Buffer, axes: tuple[Axis, ...], value: Value) -> Value:
         """Adds a stage. Returns the cheapest way to its element at `axes`."""
@@ -237,7 +235,8 @@ class Builder:
     def fresh_name(self) -> str:
         return f"{self.name}_part{len(self.stages)}"
 
-    def _stage(self, axes: tuple[Axis, ...], over: tuple[Axis, ...], value: Value) -> Value:
+    def stage(self, axes: tuple[Axis, ...], over: tuple[Axis, ...], value: Value) -> Value:
+        """Adds a stage for a value that varies with `axes` and aggregates `over`. Returns its element."""
         shape = tuple(axis.extent for axis in axes)
         own, reduced = make_axes("i", shape), make_axes("r", (axis.extent for axis in over))
         renamed = dict(zip(axes + over, own + reduced, strict=True))

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fuseline.ir import sizes
-from fuseline.ir.buffers import contiguous
 from fuseline.ir.convolution import roles_of
-from fuseline.ir.index import ZERO, Axis, Index, make_axes, unravel, volume
+from fuseline.ir.index import ZERO, Axis, Index, unravel, volume
 from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
-from fuseline.ir.stages import Define, Graph, Stage
+from fuseline.ir.stages import Define, Graph
 from fuseline.ir.values import Aggregate, Contract, Load, Op, Reduce, Value, cast, load
+from fuseline.lowering.tables import stored
 
 FEWEST_REUSES = 16
 FEWEST_ROWS = 32
@@ -21,17 +21,15 @@ LINE = 16  # elements in a cache line
 
 
 def copy_across_grain(graph: Graph) -> Graph:
-    stages: list[Stage] = []
-    for stage in graph.stages:
-        if not isinstance(stage, Define):
-            stages.append(stage)
-        elif isinstance(stage.value, Contract):
-            stages += _with_image(stage)
-        elif isinstance(stage.value, Reduce) or not isinstance(stage.value, Aggregate):
-            stages += (part for each in _by_columns(stage) for part in _with_tables(each))
-        else:
-            stages.append(stage)
-    return replace(graph, stages=tuple(stages))
+    return graph.expanded(_with_copies)
+
+
+def _with_copies(stage: Define) -> list[Define]:
+    if isinstance(stage.value, Contract):
+        return _with_image(stage)
+    if isinstance(stage.value, Reduce) or not isinstance(stage.value, Aggregate):
+        return [part for each in _by_columns(stage) for part in _with_tables(each)]
+    return [stage]
 
 
 def _with_image(stage: Define) -> list[Define]:
@@ -128,8 +126,8 @@ def _with_tables(stage: Define) -> list[Define]:
         if (is_divided or is_strided) and not can_fault([operand]):
             axes = [axis for axis in loops if axis in operand.axes]
             copies.append(stored(stage, f"table{len(copies)}", axes, operand))
-            tables[operand] = load(copies[-1].buffer, [axis.index for axis in axes])
-    return [*copies, replace(stage, value=Rewriter(done=tables).value(stage.value)) if copies else stage]
+            tables[operand] = copies[-1].element(axes)
+    return [*copies, stage.rewritten(Rewriter(done=tables)) if copies else stage]
 
 
 def _streamed(stage: Define) -> list[Index]:
@@ -153,10 +151,3 @@ def _reused(stage: Define) -> Iterator[Value]:
 
     parts = (part for value in walk([stage.value]) if not is_reused(value) for part in value.operands)
     return filter(is_reused, dict.fromkeys(parts))
-
-
-def stored(reader: Define, role: str, axes: Sequence[Axis], value: Value) -> Define:
-    shape = [axis.extent for axis in axes]
-    own = make_axes("i", shape)
-    buffer = contiguous(f"{reader.name}_{role}", value.dtype, shape, reader.buffer.device)
-    return Define(buffer, own, at(value, axes, [axis.index for axis in own]), reader.origins)

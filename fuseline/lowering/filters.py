@@ -10,17 +10,14 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, contiguous
 from fuseline.ir.convolution import roles_of
 from fuseline.ir.index import make_axes
-from fuseline.ir.stages import Define, Graph, Stage
+from fuseline.ir.stages import Define, Graph
 from fuseline.ir.values import Contract, Load, Value, cast, load
 from fuseline.ir.winograd import unwidened
 
 
 def transpose_filters(graph: Graph) -> Graph:
-    stages: list[Stage] = []
     copies: dict[Value, Buffer] = {}  # all phases share one
-    for stage in graph.stages:
-        stages += _with_copy(stage, graph.fixed, copies) if isinstance(stage, Define) else [stage]
-    return replace(graph, stages=tuple(stages))
+    return graph.expanded(lambda stage: _with_copy(stage, graph.fixed, copies))
 
 
 def _with_copy(stage: Define, fixed: Container[str], copies: dict[Value, Buffer]) -> list[Define]:

@@ -4,14 +4,15 @@ import hashlib
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from fuseline.ir.buffers import Buffer, View, contiguous
-from fuseline.ir.index import ZERO, Axis, make_axes, memory_order, volume
+from fuseline.ir.buffers import Buffer, View
+from fuseline.ir.index import ZERO, Axis, memory_order, volume
 from fuseline.ir.origin import Origin
 from fuseline.ir.printer import graph_text
-from fuseline.ir.rewrite import Rewriter, at, loads, walk
+from fuseline.ir.rewrite import Rewriter, loads, walk
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, fixed_values
-from fuseline.ir.values import Op, Value, load
+from fuseline.ir.values import Op, Value
 from fuseline.lowering.inlining import prune, seen_outside_kernels
+from fuseline.lowering.tables import tabulated
 
 SMALL_TABLE = 1 << 16  # bytes; a larger value is only stored if it is no larger than what it is made from
 
@@ -34,12 +35,11 @@ def hoist(graph: Graph) -> tuple[Graph, list[Hoisted]]:
     movable = graph.fixed - seen_outside_kernels(graph) - bases
     left = prune(replace(graph, stages=tuple(each for each in graph.stages if each.name not in movable)))
     needed = movable & {name for stage in left.stages for name in stage.reads}
-    defines = {stage.name: stage for stage in graph.stages if isinstance(stage, Define)}
-    results = [stage for name, stage in defines.items() if name in needed]
+    results = [stage for name, stage in graph.defines.items() if name in needed]
     inputs = (*graph.signature.inputs, *(stage.buffer for stage in results))
     return (
         replace(left, signature=replace(graph.signature, inputs=inputs)),
-        [_hoisted(stage, defines, graph.signature) for stage in results],
+        [_hoisted(stage, graph.defines, graph.signature) for stage in results],
     )
 
 
@@ -50,8 +50,11 @@ def _with_fixed_parts_apart(graph: Graph) -> Graph:
         if not isinstance(stage, Call) and stage.name not in graph.fixed:
             parts: dict[Value, Value] = {}
             for part in _fixed_parts(stage.value, graph.fixed):
-                stages.append(table := _table(f"{stage.name}_fixed{len(parts)}", part, stage.origins))
-                parts[part] = load(table.buffer, [axis.index for axis in _table_axes(part)])
+                name, axes = f"{stage.name}_fixed{len(parts)}", _table_axes(part)
+                stages.append(
+                    table := tabulated(name, axes, part, loads([part])[0].buffer.device, stage.origins)
+                )
+                parts[part] = table.element(axes)
             stage = replace(stage, value=Rewriter(done=parts).value(stage.value)) if parts else stage
         stages.append(stage)
     return replace(graph, stages=tuple(stages))
@@ -84,13 +87,6 @@ def _table_axes(value: Value) -> list[Axis]:
     guide = max((each.address for each in loads([value])), key=lambda each: volume(each.axes), default=ZERO)
     axes = memory_order(sorted(value.axes, key=lambda axis: axis.name), guide)
     return sorted(axes, key=lambda axis: guide.coefficient(axis) != 0)
-
-
-def _table(name: str, value: Value, origins: tuple[Origin, ...]) -> Define:
-    used = _table_axes(value)
-    axes = make_axes("i", (axis.extent for axis in used))
-    buffer = contiguous(name, value.dtype, [axis.extent for axis in axes], loads([value])[0].buffer.device)
-    return Define(buffer, axes, at(value, used, [axis.index for axis in axes]), origins)
 
 
 def _hoisted(result: Define, defines: Mapping[str, Define], signature: Signature) -> Hoisted:

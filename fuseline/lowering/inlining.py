@@ -93,14 +93,8 @@ def _with_producers(stage: Define | Scatter, inlined: dict[str, Define]) -> Defi
         producer = inlined.get(load.buffer.name)
         return load if producer is None else at(producer.value, producer.axes, load.position, load.guard)
 
-    rewriter = Rewriter(replace_load=computed)
     origins = merged_origins(*(each.origins for each in producers), stage.origins)
-    stage = replace(stage, value=rewriter.value(stage.value), origins=origins)
-    return (
-        replace(stage, position=tuple(map(rewriter.index, stage.position)))
-        if isinstance(stage, Scatter)
-        else stage
-    )
+    return replace(stage.rewritten(Rewriter(replace_load=computed)), origins=origins)
 
 
 def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Stage]) -> bool:

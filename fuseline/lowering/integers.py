@@ -13,9 +13,9 @@ from fuseline.ir import sizes
 from fuseline.ir.index import Axis, volume
 from fuseline.ir.rewrite import at, can_fault, is_choice, loads
 from fuseline.ir.scalar_ops import BYTES
-from fuseline.ir.stages import Define, Graph, Stage
-from fuseline.ir.values import Aggregate, Const, Contract, Load, Op, Reduce, Value, cast, const, load, where
-from fuseline.lowering.copies import stored
+from fuseline.ir.stages import Define, Graph
+from fuseline.ir.values import Aggregate, Const, Contract, Load, Op, Reduce, Value, cast, const, where
+from fuseline.lowering.tables import stored
 
 _ALWAYS, _NO_ZERO = const(True, torch.bool), const(0, torch.int32)
 
@@ -55,20 +55,15 @@ class _Dequantized:
 
 
 def sum_as_integers(graph: Graph) -> Graph:
-    defines = {stage.name: stage for stage in graph.stages if isinstance(stage, Define)}
-    if not any(each.dtype in BYTES for stage in defines.values() for each in stage.loads):
+    if not any(each.dtype in BYTES for stage in graph.defines.values() for each in stage.loads):
         return graph
-    stages: list[Stage] = []
-    for stage in graph.stages:
-        is_open = isinstance(stage, Define) and stage.name not in graph.fixed
-        stages += (is_open and _exact(defines[stage.name], defines, graph.fixed)) or [stage]
-    return replace(graph, stages=tuple(stages))
+    return graph.expanded(lambda stage: _exact(stage, graph.defines, graph.fixed) or [stage])
 
 
 def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) -> list[Define] | None:
     """The stages of the integer sums, and the stage itself as their epilogue."""
     total = stage.value
-    if not isinstance(total, Contract | Reduce) or not (factors := _factors(total)):
+    if stage.name in fixed or not isinstance(total, Contract | Reduce) or not (factors := _factors(total)):
         return None
     left, right = (_dequantized(each, total.over, defines) for each in factors)
     if left is None or right is None:
@@ -80,7 +75,7 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
 
     def stored_as(role: str, axes: Sequence[Axis], value: Value) -> Value:
         added.append(stored(stage, role, axes, value))
-        return load(added[-1].buffer, [axis.index for axis in axes])
+        return added[-1].element(axes)
 
     def sum_of(role: str, body: Value) -> Value:
         over = tuple(axis for axis in total.over if axis.extent != 1)

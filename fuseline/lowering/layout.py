@@ -23,7 +23,7 @@ Dims = frozenset[int]
 
 def choose_layouts(graph: Graph) -> Graph:
     """Runs before inlining, which weighs each value by the loops that it will be computed in."""
-    channels = _channel_dims([stage for stage in graph.stages if isinstance(stage, Define)])
+    channels = _channel_dims(list(graph.defines.values()))
     if not channels:
         return graph
     seen = seen_outside_kernels(graph)
@@ -35,9 +35,7 @@ def choose_layouts(graph: Graph) -> Graph:
     stages: list[Stage] = []
     for stage in graph.stages:
         if not isinstance(stage, Call) and not moved.keys().isdisjoint(stage.reads):
-            stage = replace(stage, value=rewriter.value(stage.value))
-            if isinstance(stage, Scatter):
-                stage = replace(stage, position=tuple(map(rewriter.index, stage.position)))
+            stage = stage.rewritten(rewriter)
         if not isinstance(stage, Define) or stage.name not in movable:
             stages.append(stage)
             continue

@@ -4,6 +4,7 @@ Those ops only choose among elements. Choosing among their 8-bit codes gives the
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,27 +13,22 @@ from fuseline.ir.index import make_axes, volume
 from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, is_choice, loads, walk
 from fuseline.ir.scalar_ops import BYTES
-from fuseline.ir.stages import Define, Graph, Stage
+from fuseline.ir.stages import Define, Graph
 from fuseline.ir.values import Aggregate, Const, Load, Op, Reduce, Value, cast, load
 from fuseline.lowering.builder import widen
-from fuseline.lowering.copies import stored
 from fuseline.lowering.inlining import is_dequantized, seen_outside_kernels, uses_of
+from fuseline.lowering.tables import stored
 
 
 def narrow_early(graph: Graph) -> Graph:
-    if not any(isinstance(stage, Define) and stage.buffer.dtype in BYTES for stage in graph.stages):
+    narrow = {name for name, stage in graph.defines.items() if stage.buffer.dtype in BYTES}
+    if not narrow:
         return graph
-    defines = {stage.name: stage for stage in graph.stages if isinstance(stage, Define)}
+    narrow -= graph.fixed
     seen = seen_outside_kernels(graph) | graph.fixed
     private = {name for name, uses in uses_of(graph).items() if len({reader for reader, _ in uses}) == 1}
-    mover = _Mover(defines, private - seen)
-    stages: list[Stage] = []
-    for stage in graph.stages:
-        is_narrow = (
-            isinstance(stage, Define) and stage.buffer.dtype in BYTES and stage.name not in graph.fixed
-        )
-        stages += mover.moved(defines[stage.name]) if is_narrow else [stage]
-    return replace(graph, stages=tuple(stages))
+    mover = _Mover(graph.defines, private - seen)
+    return graph.expanded(lambda stage: mover.moved(stage) if stage.name in narrow else [stage])
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ class _Coding:
 
 @dataclass(frozen=True)
 class _Mover:
-    defines: dict[str, Define]
+    defines: Mapping[str, Define]
     private: set[str]  # the buffers that one stage alone reads
 
     def moved(self, stage: Define) -> list[Define]:
@@ -90,7 +86,7 @@ class _Mover:
             return coding.of(choice)
         assert isinstance(choice, Load)
         axes = make_axes("i", source.buffer.shape)
-        whole = coding.of(load(source.buffer, [axis.index for axis in axes]))
+        whole = coding.of(source.element(axes))
         added += self.moved(stored(reader, f"codes{len(added)}", axes, whole))
         return load(added[-1].buffer, choice.position, choice.guard)
 

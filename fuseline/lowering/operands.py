@@ -1,13 +1,13 @@
 """Has a product store its result as the next matmul reads it, so that a head transpose costs nothing."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 
-from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import make_axes, volume
-from fuseline.ir.rewrite import Rewriter, at
-from fuseline.ir.stages import Define, Graph, Stage
-from fuseline.ir.values import Attend, Contract, Load, Value, load
+from fuseline.ir.index import volume
+from fuseline.ir.rewrite import Rewriter
+from fuseline.ir.stages import Define, Graph
+from fuseline.ir.values import Attend, Contract, Load, Value
 from fuseline.lowering.inlining import seen_outside_kernels, uses_of
+from fuseline.lowering.tables import tabulated
 
 
 def store_as_read(graph: Graph, disabled: frozenset[str]) -> Graph:
@@ -16,27 +16,27 @@ def store_as_read(graph: Graph, disabled: frozenset[str]) -> Graph:
         return graph
     uses, seen = uses_of(graph), seen_outside_kernels(graph)
     products = {
-        stage.name: stage
-        for stage in graph.stages
-        if isinstance(stage, Define) and isinstance(stage.value, Attend | Contract)
-        if len(uses[stage.name]) == 1 and stage.name not in seen
+        name: stage
+        for name, stage in graph.defines.items()
+        if isinstance(stage.value, Attend | Contract) and len(uses[name]) == 1 and name not in seen
     }
-    stages: list[Stage] = []
-    for stage in graph.stages:
-        if isinstance(stage, Define) and type(stage.value) is Contract and len(stage.value.over) == 1:
-            copies: dict[Value, Value] = {}
-            for operand in stage.value.operands:
-                if isinstance(operand, Load) and _is_shuffled(operand, products.get(operand.buffer.name)):
-                    used = [axis for axis in stage.axes + stage.value.over if axis in operand.axes]
-                    axes = make_axes("i", (axis.extent for axis in used))
-                    name, shape = f"{operand.buffer.name}_as_read", [axis.extent for axis in axes]
-                    buffer = contiguous(name, operand.dtype, shape, operand.buffer.device)
-                    element = at(operand, used, [axis.index for axis in axes])
-                    stages.append(Define(buffer, axes, element, products[operand.buffer.name].origins))
-                    copies[operand] = load(buffer, [axis.index for axis in used])
-            stage = replace(stage, value=Rewriter(done=copies).value(stage.value)) if copies else stage
-        stages.append(stage)
-    return replace(graph, stages=tuple(stages))
+    return graph.expanded(lambda stage: _with_copies(stage, products))
+
+
+def _with_copies(stage: Define, products: Mapping[str, Define]) -> list[Define]:
+    if type(stage.value) is not Contract or len(stage.value.over) != 1:
+        return [stage]
+    copies: list[Define] = []
+    elements: dict[Value, Value] = {}
+    for operand in stage.value.operands:
+        if isinstance(operand, Load) and _is_shuffled(operand, products.get(operand.buffer.name)):
+            source = products[operand.buffer.name]
+            axes = [axis for axis in stage.axes + stage.value.over if axis in operand.axes]
+            copies.append(
+                tabulated(f"{source.name}_as_read", axes, operand, source.buffer.device, source.origins)
+            )
+            elements[operand] = copies[-1].element(axes)
+    return [*copies, stage.rewritten(Rewriter(done=elements)) if copies else stage]
 
 
 def _is_shuffled(operand: Load, source: Define | None) -> bool:

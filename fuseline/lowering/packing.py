@@ -14,22 +14,22 @@ from fuseline.ir.index import Axis, as_index, flat_index, make_axes, unravel, vo
 from fuseline.ir.quads import QUAD
 from fuseline.ir.rewrite import at, loads
 from fuseline.ir.sizes import rounded_up_quotient
-from fuseline.ir.stages import Define, Graph, Stage, is_fixed
+from fuseline.ir.stages import Define, Graph, is_fixed
 from fuseline.ir.values import Contract, Op, Value, at_least_zero, cast, inside, load, uncast, where
+
+Packed = dict[tuple[Value, tuple[Axis, ...]], Define]  # by value and axes: a weight may serve several layers
 
 
 def pack_weights(graph: Graph, vector_bytes: int) -> Graph:
-    stages: list[Stage] = []
-    packed: dict[tuple[Value, tuple[Axis, ...]], Define] = {}  # a weight may serve several layers
-    for stage in graph.stages:
-        if isinstance(stage, Define) and _is_integer_product(stage):
-            stage, panels = _in_quads(stage, vector_bytes, packed)
-            stages += panels
-        elif isinstance(stage, Define) and (weight := _weight_of(stage, graph, vector_bytes)) is not None:
-            stage, panels = _with_panels(stage, *weight, vector_bytes, packed)
-            stages += panels
-        stages.append(stage)
-    return replace(graph, stages=tuple(stages))
+    packed: Packed = {}
+
+    def expand(stage: Define) -> list[Define]:
+        if _is_integer_product(stage):
+            return _in_quads(stage, vector_bytes, packed)
+        weight = _weight_of(stage, graph, vector_bytes)
+        return _with_panels(stage, *weight, vector_bytes, packed) if weight else [stage]
+
+    return graph.expanded(expand)
 
 
 def _weight_of(stage: Define, graph: Graph, vector_bytes: int) -> tuple[Value, Axis] | None:
@@ -46,13 +46,9 @@ def _weight_of(stage: Define, graph: Graph, vector_bytes: int) -> tuple[Value, A
 
 
 def _with_panels(
-    stage: Define,
-    weight: Value,
-    outer: Axis,
-    vector_bytes: int,
-    packed: dict[tuple[Value, tuple[Axis, ...]], Define],
-) -> tuple[Define, list[Define]]:
-    """The stage reading from panels, and the stage that makes them unless there is one already."""
+    stage: Define, weight: Value, outer: Axis, vector_bytes: int, packed: Packed
+) -> list[Define]:
+    """The stage that makes the panels, unless there is one already, and the stage reading from them."""
     product = stage.value
     assert isinstance(product, Contract)
     dtype = _stored_type(weight)
@@ -75,7 +71,7 @@ def _with_panels(
     operand = cast(load(panels.buffer, position), weight.dtype)
     sides = (product.left, operand) if outer is stage.axes[-1] else (operand, product.right)
     reader = replace(stage, value=Contract(product.dtype, product.over, *sides))
-    return reader, [panels] if panels.buffer is buffer else []
+    return [panels, reader] if panels.buffer is buffer else [reader]
 
 
 def _is_integer_product(stage: Define) -> bool:
@@ -83,9 +79,7 @@ def _is_integer_product(stage: Define) -> bool:
     return is_product and stage.buffer.device.type == "cpu"
 
 
-def _in_quads(
-    stage: Define, vector_bytes: int, packed: dict[tuple[Value, tuple[Axis, ...]], Define]
-) -> tuple[Define, list[Define]]:
+def _in_quads(stage: Define, vector_bytes: int, packed: Packed) -> list[Define]:
     """As `_with_panels`, for an integer product."""
     product, column = stage.value, stage.axes[-1]
     assert isinstance(product, Contract)
@@ -114,7 +108,7 @@ def _in_quads(
     ]
     right = cast(load(panels.buffer, position), product.dtype)
     reader = replace(stage, value=quads.Quads(product.dtype, product.over, product.left, right))
-    return reader, [panels] if panels.buffer is buffer else []
+    return [panels, reader] if panels.buffer is buffer else [reader]
 
 
 def _stored_type(weight: Value) -> torch.dtype:

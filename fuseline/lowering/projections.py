@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
-from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import Axis, Index, always_equal, row_major, unravel, volume
 from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, loads
@@ -19,6 +18,7 @@ from fuseline.ir.values import Aggregate, Attend, Contract, Value, load
 from fuseline.lowering.builder import Tensor
 from fuseline.lowering.inlining import Use, seen_outside_kernels, uses_of
 from fuseline.lowering.rules.movement import joined
+from fuseline.lowering.tables import tabulated
 
 
 def join_projections(graph: Graph, disabled: frozenset[str]) -> Graph:
@@ -27,8 +27,8 @@ def join_projections(graph: Graph, disabled: frozenset[str]) -> Graph:
     uses, seen = uses_of(graph), seen_outside_kernels(graph)
     given = {each.name for each in graph.signature.inputs}
     siblings: dict[tuple[object, ...], list[Define]] = defaultdict(list)
-    for stage in graph.stages:
-        if isinstance(stage, Define) and type(stage.value) is Contract and len(stage.value.over) == 1:
+    for stage in graph.defines.values():
+        if type(stage.value) is Contract and len(stage.value.over) == 1:
             weights = {each.buffer.name for each in loads([stage.value.right])}
             if weights <= given and not can_fault([stage.value]) and _feeds_attention(stage, uses):
                 siblings[stage.value.left, stage.value.over, stage.axes[:-1]].append(stage)
@@ -40,8 +40,7 @@ def join_projections(graph: Graph, disabled: frozenset[str]) -> Graph:
         is_alike = len({each.buffer.dtype for each in results}) == 1
         if is_private and is_alike and len({each.axes[-1] for each in products}) > 1:
             changed |= _as_one(products, results)
-    stages = [each for stage in graph.stages for each in changed.get(stage.name, [stage])]
-    return replace(graph, stages=tuple(stages))
+    return graph.expanded(lambda stage: changed.get(stage.name, [stage]))
 
 
 def _feeds_attention(stage: Define, uses: Mapping[str, Sequence[Use]]) -> bool:
@@ -107,6 +106,5 @@ def _reshaped(stage: Define, other: Define) -> tuple[Index, ...]:
 
 
 def _stage(role: str, axes: tuple[Axis, ...], value: Value, parts: Sequence[Define]) -> Define:
-    first = parts[0].buffer
-    buffer = contiguous(f"{first.name}_{role}", value.dtype, [axis.extent for axis in axes], first.device)
-    return Define(buffer, axes, value, merged_origins(*(each.origins for each in parts)))
+    first, origins = parts[0].buffer, merged_origins(*(each.origins for each in parts))
+    return tabulated(f"{first.name}_{role}", axes, value, first.device, origins)

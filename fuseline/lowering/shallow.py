@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from fuseline.ir.convolution import Roles, roles_of
 from fuseline.ir.index import volume
-from fuseline.ir.stages import Define, Graph, Stage
-from fuseline.ir.values import Contract, Load, Reduce, load, unpadded, where
-from fuseline.lowering.copies import stored
+from fuseline.ir.stages import Define, Graph
+from fuseline.ir.values import Contract, Load, Reduce, unpadded, where
+from fuseline.lowering.tables import stored
 
 MOST_TERMS = 32
 FEW_SOURCES = 4  # as in a network's first layer
@@ -20,10 +20,7 @@ NARROW_GROUP = range(4, 17)  # channels; the driver would make a tiny matrix pro
 
 
 def reduce_shallow_convolutions(graph: Graph) -> Graph:
-    stages: list[Stage] = []
-    for stage in graph.stages:
-        stages += _as_reduction(stage) if isinstance(stage, Define) else [stage]
-    return replace(graph, stages=tuple(stages))
+    return graph.expanded(_as_reduction)
 
 
 def _as_reduction(stage: Define) -> list[Define]:
@@ -37,7 +34,7 @@ def _as_reduction(stage: Define) -> list[Define]:
     over = tuple(axis for axis in product.over if axis.extent != 1)
     axes = [axis for axis in (*stage.axes[:-1], *over, roles.target) if axis in product.right.axes]
     filters = stored(stage, "filters", axes, product.right)
-    term = element * load(filters.buffer, [axis.index for axis in axes])
+    term = element * filters.element(axes)
     return [filters, replace(stage, value=Reduce(product.dtype, "add", over, where(inside, term, 0)))]
 
 

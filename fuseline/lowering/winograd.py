@@ -10,7 +10,7 @@ from fuseline.ir.buffers import contiguous
 from fuseline.ir.convolution import Roles, roles_of
 from fuseline.ir.index import as_index, make_axes
 from fuseline.ir.rewrite import at, can_fault
-from fuseline.ir.stages import Define, Graph, Stage, is_fixed
+from fuseline.ir.stages import Define, Graph, is_fixed
 from fuseline.ir.values import Contract, Value, at_least_zero, cast, load, where
 from fuseline.ir.winograd import BLOCK, TAPS, TILE, Winograd, filters_of, image_of, unwidened
 
@@ -20,11 +20,7 @@ _FEWEST_TILES, _TILES_IN_CACHE = 4, 28
 
 
 def use_winograd(graph: Graph) -> Graph:
-    stages: list[Stage] = []
-    for stage in graph.stages:
-        chosen = _as_winograd(stage, graph.fixed) if isinstance(stage, Define) else None
-        stages += chosen or [stage]
-    return replace(graph, stages=tuple(stages))
+    return graph.expanded(lambda stage: _as_winograd(stage, graph.fixed) or [stage])
 
 
 def _as_winograd(stage: Define, fixed: Container[str]) -> list[Define] | None:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, Index, make_axes
-from fuseline.ir.rewrite import Rewriter, at, walk
+from fuseline.ir.index import Axis, Index
+from fuseline.ir.rewrite import Rewriter, walk
 from fuseline.ir.values import Attend, Dot, Value, at_least_zero, cast, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, require_same_type, widen
 from fuseline.lowering.rules.attention_ops import ATTENTION, ATTENTION_BACKWARD, survival_scale
@@ -95,13 +94,7 @@ class _Attention:
             }
             attend = Rewriter(done=swapped).value(attend)
         axes = (*self.batch, row, column)
-        own, bound = make_axes("i", (axis.extent for axis in axes)), make_axes("r", [over.extent])
-        moves = {old: new.index for old, new in zip((*axes, over), own + bound, strict=True)}
-        buffer = contiguous(
-            self.builder.fresh_name(), self.dtype, [x.extent for x in own], self.builder.device
-        )
-        element = self.builder.define(buffer, own, Rewriter(moves, over=bound).value(attend))
-        return Tensor(axes, at(element, own, [axis.index for axis in axes]))
+        return Tensor(axes, self.builder.stage(axes, (over,), attend))
 
     @property
     def _shape(self) -> list[sizes.Size]:
