@@ -1,20 +1,18 @@
-"""Finds attention that is written out, softmax(f(q @ k.T)) @ v, and says what is inlined into attention."""
+"""Finds attention that is written out, softmax(f(q @ k.T)) @ v."""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fuseline.ir.attention import MOST_DOTS
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import Axis, Index, volume
 from fuseline.ir.origin import merged_origins
-from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, loads, walk
-from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
+from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
+from fuseline.ir.stages import Define, Graph, Stage, references
 from fuseline.ir.values import Aggregate, Attend, Const, Contract, Dot, Load, Op, Reduce, Value, const, load
 from fuseline.lowering.tables import stored
-
-LARGEST_OPERAND = 48  # additions; attention computes its keys again for each group of rows
 
 
 def find_attention(graph: Graph, disabled: frozenset[str]) -> Graph:
@@ -42,21 +40,6 @@ def find_attention(graph: Graph, disabled: frozenset[str]) -> Graph:
     return replace(graph, stages=tuple(_with_heads_merged(graph.stages)))
 
 
-def suits_attention(
-    stage: Define, readers: Collection[Define | Scatter], stored: Mapping[str, Stage]
-) -> bool:
-    """Whether to inline an elementwise stage that attention reads: a mask, or a rotary embedding."""
-    whole = [each for each in stage.loads if volume(each.axes) == volume(stage.axes)]
-    could_be_an_epilogue = len(whole) == 1 and not whole[0].guard and _is_computed(whole[0], stored)
-    return (
-        (not whole or all(isinstance(each.value, Attend) for each in readers))
-        and not any(isinstance(each.value, Contract) for each in readers)
-        and not could_be_an_epilogue
-        and cost([stage.value]) <= LARGEST_OPERAND
-        and not can_fault([stage.value])
-    )
-
-
 def _with_heads_merged(stages: Iterable[Stage]) -> Iterator[Stage]:
     """Has attention store its result as a matrix if a product would gather it from the heads."""
     results: dict[str, Define] = {}  # of attention, and of what may become its epilogue
@@ -80,11 +63,6 @@ def _with_heads_merged(stages: Iterable[Stage]) -> Iterator[Stage]:
         ):
             results[stage.name] = stage
         yield stage
-
-
-def _is_computed(element: Load, stored: Mapping[str, Stage]) -> bool:
-    stage = stored.get(element.buffer.name)
-    return stage is not None and not isinstance(stage, Call | Scatter)
 
 
 class _Match:

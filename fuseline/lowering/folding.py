@@ -11,7 +11,7 @@ from fuseline.ir.index import Axis, always_equal, row_major
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.stages import Define, Graph, Stage, fixed_values, is_fixed
 from fuseline.ir.values import Contract, Load, Op, Reduce, Value, op, unpadded
-from fuseline.lowering.inlining import seen_outside_kernels, uses_of
+from fuseline.lowering.uses import seen_outside_kernels, uses_of
 
 
 def fold_scales(graph: Graph) -> Graph:

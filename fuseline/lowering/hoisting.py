@@ -11,8 +11,9 @@ from fuseline.ir.printer import graph_text
 from fuseline.ir.rewrite import Rewriter, loads, walk
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, fixed_values
 from fuseline.ir.values import Op, Value
-from fuseline.lowering.inlining import prune, seen_outside_kernels
+from fuseline.lowering.inlining import prune
 from fuseline.lowering.tables import tabulated
+from fuseline.lowering.uses import seen_outside_kernels
 
 SMALL_TABLE = 1 << 16  # bytes; a larger value is only stored if it is no larger than what it is made from
 

@@ -1,7 +1,6 @@
 """Decides which elementwise stages are recomputed where they are read, and prunes what nothing needs."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fuseline.ir.buffers import nesting_order
@@ -12,15 +11,14 @@ from fuseline.ir.scalar_ops import BYTES
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
 from fuseline.ir.values import Aggregate, Attend, Contract, Load, Reduce, Value
-from fuseline.lowering.attention import suits_attention
 from fuseline.lowering.builder import is_free
+from fuseline.lowering.uses import Use, overwrites_input, seen_outside_kernels, uses_of
 
 LARGEST_INLINED = 64  # values; anything larger is stored, and may still join its reader's kernel
 CHEAP = 4  # additions that are worth repeating to save a trip through memory
 LARGEST_PROLOGUE = 24  # additions; each thread computes a matmul's operand for itself
+LARGEST_OPERAND = 48  # additions; attention computes its keys again for each group of rows
 SHORTEST_HOISTED_LOOP = 8
-
-Use = tuple[Define | Scatter, Load]
 
 
 def prune(graph: Graph) -> Graph:
@@ -33,21 +31,6 @@ def prune(graph: Graph) -> Graph:
             needed.update(stage.reads)
             kept.append(stage)
     return replace(graph, stages=tuple(reversed(kept)))
-
-
-def seen_outside_kernels(graph: Graph) -> set[str]:
-    """The buffers that PyTorch or the caller gets."""
-    calls = (stage for stage in graph.stages if isinstance(stage, Call))
-    return {*references(graph.signature.outputs), *(name for call in calls for name in call.reads)}
-
-
-def uses_of(graph: Graph) -> dict[str, list[Use]]:
-    """The loads of each buffer, with the stage that each is in."""
-    uses: dict[str, list[Use]] = defaultdict(list)
-    for stage in graph.stages:
-        for load in () if isinstance(stage, Call) else stage.loads:
-            uses[load.buffer.name].append((stage, load))  # type: ignore[arg-type]
-    return uses
 
 
 def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
@@ -80,10 +63,6 @@ def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
     return replace(graph, stages=tuple(stored.values()))
 
 
-def overwrites_input(stage: Stage, graph: Graph) -> bool:
-    return isinstance(stage, Scatter) and stage.base in graph.signature.inputs
-
-
 def _with_producers(stage: Define | Scatter, inlined: dict[str, Define]) -> Define | Scatter:
     producers = [inlined[name] for name in stage.reads if name in inlined]
     if not producers:
@@ -107,7 +86,7 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
         return False
     readers = {reader for reader, _ in uses}
     if any(isinstance(reader.value, Attend) for reader in readers):
-        return suits_attention(stage, readers, stored)
+        return _suits_attention(stage, readers, stored)
     is_padding = len(stage.loads) == 1 and bool(stage.loads[0].guard)
     could_be_an_epilogue = not is_padding and any(
         isinstance(stored.get(name), Define) for name in stage.reads
@@ -132,6 +111,23 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
         return True
     bytes_read = sum(_bytes(load.axes, load.dtype.itemsize) for load in stage.loads)
     return cost([stage.value]) <= CHEAP and bytes_read <= elements * stage.buffer.dtype.itemsize
+
+
+def _suits_attention(
+    stage: Define, readers: Collection[Define | Scatter], stored: Mapping[str, Stage]
+) -> bool:
+    """Whether to inline an elementwise stage that attention reads: a mask, or a rotary embedding."""
+    whole = [each for each in stage.loads if volume(each.axes) == volume(stage.axes)]
+    could_be_an_epilogue = (
+        len(whole) == 1 and not whole[0].guard and isinstance(stored.get(whole[0].buffer.name), Define)
+    )
+    return (
+        (not whole or all(isinstance(each.value, Attend) for each in readers))
+        and not any(isinstance(each.value, Contract) for each in readers)
+        and not could_be_an_epilogue
+        and cost([stage.value]) <= LARGEST_OPERAND
+        and not can_fault([stage.value])
+    )
 
 
 def is_dequantized(stage: Define) -> bool:

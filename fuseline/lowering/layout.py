@@ -14,7 +14,7 @@ from fuseline.ir.index import Axis, volume
 from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage
 from fuseline.ir.values import Contract, Load, load
-from fuseline.lowering.inlining import seen_outside_kernels
+from fuseline.lowering.uses import seen_outside_kernels
 
 FEWEST_CHANNELS = 8  # fewer would leave most of a vector idle
 

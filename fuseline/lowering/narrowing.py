@@ -16,8 +16,9 @@ from fuseline.ir.scalar_ops import BYTES
 from fuseline.ir.stages import Define, Graph
 from fuseline.ir.values import Aggregate, Const, Load, Op, Reduce, Value, cast, load
 from fuseline.lowering.builder import widen
-from fuseline.lowering.inlining import is_dequantized, seen_outside_kernels, uses_of
+from fuseline.lowering.inlining import is_dequantized
 from fuseline.lowering.tables import stored
+from fuseline.lowering.uses import seen_outside_kernels, uses_of
 
 
 def narrow_early(graph: Graph) -> Graph:

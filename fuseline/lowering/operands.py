@@ -6,8 +6,8 @@ from fuseline.ir.index import volume
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.stages import Define, Graph
 from fuseline.ir.values import Attend, Contract, Load, Value
-from fuseline.lowering.inlining import seen_outside_kernels, uses_of
 from fuseline.lowering.tables import tabulated
+from fuseline.lowering.uses import seen_outside_kernels, uses_of
 
 
 def store_as_read(graph: Graph, disabled: frozenset[str]) -> Graph:

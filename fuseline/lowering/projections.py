@@ -16,9 +16,9 @@ from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Define, Graph, Stage
 from fuseline.ir.values import Aggregate, Attend, Contract, Value, load
 from fuseline.lowering.builder import Tensor
-from fuseline.lowering.inlining import Use, seen_outside_kernels, uses_of
 from fuseline.lowering.rules.movement import joined
 from fuseline.lowering.tables import tabulated
+from fuseline.lowering.uses import Use, seen_outside_kernels, uses_of
 
 
 def join_projections(graph: Graph, disabled: frozenset[str]) -> Graph:

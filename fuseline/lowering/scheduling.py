@@ -12,9 +12,9 @@ from fuseline.ir.stages import Call, Graph, Scatter
 from fuseline.ir.values import Value
 from fuseline.lowering.chaining import chained
 from fuseline.lowering.grouping import Group, group
-from fuseline.lowering.inlining import seen_outside_kernels
 from fuseline.lowering.loops import tidy
 from fuseline.lowering.storage import plan_storage
+from fuseline.lowering.uses import seen_outside_kernels
 
 PREPARATION_SHARE = 4  # a preparation is at most this fraction of the kernel that it prepares for
 LONGEST_NAME = 5  # ops

@@ -14,7 +14,7 @@ from fuseline.ir.buffers import Buffer
 from fuseline.ir.kernels import Block, Kernel, Storage
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Graph
-from fuseline.lowering.inlining import seen_outside_kernels
+from fuseline.lowering.uses import seen_outside_kernels
 
 LARGE_RESULT = 1 << 18  # bytes
 

@@ -10,7 +10,7 @@ from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import always_equal
 from fuseline.ir.stages import Define, Graph, Scatter, Stage
 from fuseline.ir.values import Load
-from fuseline.lowering.inlining import overwrites_input, seen_outside_kernels
+from fuseline.lowering.uses import overwrites_input, seen_outside_kernels
 
 
 def update_in_place(graph: Graph) -> Graph:

@@ -1,28 +1,19 @@
-"""The gradients of softmax, the norms, the likelihood loss and embedding, as plain sweeps."""
+"""The gradients of softmax and the norms, as plain sweeps."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fuseline.ir import sizes
 from fuseline.ir.index import Axis, volume
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, cast, checking, const, index_value, op, where
-from fuseline.lowering.builder import Builder, CannotLower, Operand, Scattered, Tensor, widen
-from fuseline.lowering.rules.indexing import checked, occurrences
-from fuseline.lowering.rules.normalization import affine, inverse_deviation
+from fuseline.ir.values import Value, cast, index_value, op
+from fuseline.lowering.builder import Builder, Operand, Tensor, widen
+from fuseline.lowering.rules.normalization import affine, group_axes, inverse_deviation
 from fuseline.lowering.rules.reductions import average
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
-
-
-@lowers(aten.native_dropout_backward)
-def masked_and_scaled(builder: Builder, x: Tensor, mask: Tensor, scale: Operand) -> Value:
-    """Also dropout itself. It multiplies, so that a dropped NaN stays one, as in eager."""
-    value = widen(x.at(builder.axes))
-    return value * where(builder.element(mask, torch.bool), builder.element(scale, value.dtype), 0)
 
 
 @lowers(aten._softmax_backward_data)
@@ -71,18 +62,17 @@ def group_norm(
     """One pass sums each channel of each sample. The groups' sums and the weights' follow from those."""
     *_, groups, _ = args
     sample, channel, *space = x.axes
-    members = sizes.exact_quotient(channel.extent, groups)
-    if members is None:
-        raise CannotLower("the number of channels is not fixed")
-    slope, own_group = widen(grad.at(x.axes)), [sample.index, channel.index // members]
+    group, member = group_axes(channel, groups)
+    slope, own_group = widen(grad.at(x.axes)), [sample.index, channel.index // member.extent]
     inverse = cast(scale.at(own_group), slope.dtype)
     normal = (widen(x.value) - cast(mean.at(own_group), slope.dtype)) * inverse
     tilt, level = (builder.reduce("add", body, space) for body in (slope * normal, slope))
-    group, member = Axis("i1", groups), Axis("member", members)
 
     def group_mean(total: Value) -> Value:
         weighted = Tensor((sample, channel), affine(total, weight, None, [channel]))
-        summed = builder.reduce("add", weighted.at([sample, group.index * members + member.index]), [member])
+        summed = builder.reduce(
+            "add", weighted.at([sample, group.index * member.extent + member.index]), [member]
+        )
         return Tensor((sample, group), summed / index_value(volume([member, *space]), slope.dtype)).at(
             own_group
         )
@@ -131,47 +121,3 @@ def weight_norm(
         builder.reduce("add", slope * element, [axis for axis in direction.axes if axis is not kept]) / size
     )
     return gain / size * (slope - element * (along / size)), Tensor((kept,), along)
-
-
-@lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
-def negative_log_likelihood(
-    builder: Builder,
-    grad: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    reduction: int,
-    ignore_index: Size,
-    total_weight: Tensor,
-) -> Value:
-    """A comparison instead of a scatter, so that log softmax's gradient takes it in."""
-    category = x.axes[min(1, x.rank - 1)]
-    position = [Axis("i", 1), *(axis for axis in x.axes if axis is not category)]
-    label, slope = cast(target.at(position), torch.int64), widen(grad.at(position))
-    counts = op("ne", label, builder.element(ignore_index, torch.int64))
-    slope = -(slope / widen(total_weight.value) if reduction == 1 else slope)
-    slope = slope if weight is None else slope * widen(weight.at([category]))
-    # Twice as many 32-bit lanes fit in a vector.
-    narrow = torch.int32 if builder.at_most(category.extent, 2**31 - 1) else torch.int64
-    chosen = cast(where(counts, label, -1), narrow)
-    return where(op("eq", chosen, index_value(category, narrow)), slope, 0)
-
-
-@lowers(aten.embedding_dense_backward)
-def embedding(
-    builder: Builder, grad: Tensor, ids: Tensor, rows: Size, padding: Size, by_frequency: bool
-) -> Value | Scattered:
-    zero, value = const(0, builder.dtype), widen(grad.value)
-    if grad.is_empty:
-        return zero
-    *token, feature = grad.axes
-    row = checked(ids.at(token), rows)
-    if by_frequency:
-        value = value / cast(occurrences(builder, [rows], token, row).at([row]), value.dtype)
-    if padding != -1:
-        value = where(
-            op("eq", cast(ids.at(token), torch.int64), builder.element(padding, torch.int64)), 0, value
-        )
-    return Scattered(
-        Tensor(builder.axes, zero), grad.axes, (row, feature.index), checking([row], value), "add"
-    )

@@ -83,6 +83,26 @@ def embedding(builder: Builder, table: Tensor, ids: Tensor, *_: Any) -> Value:
     return looked_up(table, [checked(ids.at(token), table.shape[0]), feature.index])
 
 
+@lowers(aten.embedding_dense_backward)
+def embedding_gradient(
+    builder: Builder, grad: Tensor, ids: Tensor, rows: Size, padding: Size, by_frequency: bool
+) -> Value | Scattered:
+    zero, value = const(0, builder.dtype), widen(grad.value)
+    if grad.is_empty:
+        return zero
+    *token, feature = grad.axes
+    row = checked(ids.at(token), rows)
+    if by_frequency:
+        value = value / cast(occurrences(builder, [rows], token, row).at([row]), value.dtype)
+    if padding != -1:
+        value = where(
+            op("eq", cast(ids.at(token), torch.int64), builder.element(padding, torch.int64)), 0, value
+        )
+    return Scattered(
+        Tensor(builder.axes, zero), grad.axes, (row, feature.index), checking([row], value), "add"
+    )
+
+
 @lowers(aten.index_select)
 def index_select(builder: Builder, x: Tensor, dim: int, index: Tensor) -> Value:
     x, axes = _at_least_1d(x), builder.axes or make_axes("i", [1])

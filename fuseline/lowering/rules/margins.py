@@ -9,11 +9,10 @@ from fuseline.ir.values import Value, cast, checking, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, require_same_type, widen
 from fuseline.lowering.rules.indexing import checked, looked_up
 from fuseline.lowering.rules.ordering import partner_of
+from fuseline.lowering.rules.reductions import AVERAGED, UNREDUCED
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
-
-_NONE, _MEAN = 0, 1
 
 
 def _as_matrix(x: Tensor) -> Tensor:
@@ -25,12 +24,12 @@ def _as_matrix(x: Tensor) -> Tensor:
 
 
 def _divisor(x: Tensor, reduction: int, dtype: torch.dtype) -> Value:
-    return index_value(volume(x.axes if reduction == _MEAN else x.axes[1:]), dtype)
+    return index_value(volume(x.axes if reduction == AVERAGED else x.axes[1:]), dtype)
 
 
 def _loss(builder: Builder, x: Tensor, terms: Value, reduction: int) -> Tensor:
-    total = builder.reduce("add", terms, x.axes[1:] if reduction == _NONE else x.axes)
-    return Tensor(x.axes[:1] if reduction == _NONE else (), total / _divisor(x, reduction, total.dtype))
+    total = builder.reduce("add", terms, x.axes[1:] if reduction == UNREDUCED else x.axes)
+    return Tensor(x.axes[:1] if reduction == UNREDUCED else (), total / _divisor(x, reduction, total.dtype))
 
 
 def _gradient(x: Tensor, grad: Tensor, slope: Value, reduction: int) -> Tensor:
@@ -63,7 +62,7 @@ def one_label(
     p: Operand = 1,
     margin: Operand = 1,
     weight: Tensor | None = None,
-    reduction: int = _MEAN,
+    reduction: int = AVERAGED,
 ) -> Tensor:
     x = _as_matrix(x)
     _, gap, share = _shortfalls(builder, x, target, p, margin, weight)
@@ -79,7 +78,7 @@ def one_label_gradient(
     p: Operand,
     margin: Operand,
     weight: Tensor | None = None,
-    reduction: int = _MEAN,
+    reduction: int = AVERAGED,
 ) -> Tensor:
     x = _as_matrix(x)
     is_target, gap, share = _shortfalls(builder, x, target, p, margin, weight)

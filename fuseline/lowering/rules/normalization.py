@@ -1,4 +1,4 @@
-"""Softmax, the norms and the likelihood loss. Each is plain sweeps: fusion knows none of them."""
+"""Softmax and the norms. Each is plain sweeps: fusion knows none of them."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,9 +9,8 @@ import torch
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index, volume
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, cast, const, index_value, op, where
+from fuseline.ir.values import Value, cast, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, widen
-from fuseline.lowering.rules.indexing import checked, looked_up
 from fuseline.lowering.rules.reductions import squared_deviations, without
 from fuseline.lowering.rules.registry import lowers
 
@@ -79,21 +78,26 @@ def layer_norm(
     return affine((body - mean) * scale, weight, bias, over), without(x, over, mean), without(x, over, scale)
 
 
+def group_axes(channel: Axis, groups: Size) -> tuple[Axis, Axis]:
+    """One over the groups, and one over the channels in each."""
+    members = sizes.exact_quotient(channel.extent, groups)
+    if members is None:
+        raise CannotLower("the number of channels is not fixed")
+    return Axis("i1", groups), Axis("member", members)
+
+
 @lowers(aten.native_group_norm)
 def group_norm(
     builder: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, *args: Any
 ) -> tuple[Value, Tensor, Tensor]:
     *_, groups, eps = args
     sample, channel, *space = x.axes
-    members = sizes.exact_quotient(channel.extent, groups)
-    if members is None:
-        raise CannotLower("the number of channels is not fixed")
-    group, member = Axis("i1", groups), Axis("member", members)
-    body = widen(x.at([sample, group.index * members + member.index, *space]))
+    group, member = group_axes(channel, groups)
+    body = widen(x.at([sample, group.index * member.extent + member.index, *space]))
     mean, scale = (
         Tensor((sample, group), each) for each in _statistics(builder, body, [member, *space], eps)
     )
-    own_group = [sample.index, channel.index // members]
+    own_group = [sample.index, channel.index // member.extent]
     return (
         affine((widen(x.value) - mean.at(own_group)) * scale.at(own_group), weight, bias, [channel]),
         mean,
@@ -144,26 +148,3 @@ def batch_norm_in_eval(builder: Builder, *args: Any) -> tuple[Value | Tensor, ..
 @lowers(aten._native_batch_norm_legit.no_stats)
 def batch_norm_without_history(builder: Builder, *args: Any) -> tuple[Value | Tensor, ...]:
     return _batch_norm(builder, *args[:3], None, None, *args[3:])  # type: ignore[call-arg]
-
-
-@lowers(aten.nll_loss_forward, aten.nll_loss2d_forward)
-def negative_log_likelihood(
-    builder: Builder, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: Size
-) -> tuple[Value, Value]:
-    label = cast(target.value, torch.int64)
-    counts = op("ne", label, builder.element(ignore_index, torch.int64))
-    dim = min(1, x.rank - 1)
-    builder.require_shape(target.shape, x.shape[:dim] + x.shape[dim + 1 :], broadcasts=x.rank == 1)
-    if weight is not None:
-        builder.require_shape(weight.shape, [x.shape[dim]])
-    chosen = checked(where(counts, label, 0), x.shape[dim])
-    position = [axis.index for axis in target.axes[: x.rank - 1]]
-    picked = widen(looked_up(x, [*position[:dim], chosen, *position[dim:]]))
-    share = const(1, picked.dtype) if weight is None else widen(weight.at([chosen]))
-    loss = where(counts, -picked if weight is None else -picked * share, 0)
-    if reduction == 0 and x.rank > 1:
-        return loss, const(0, loss.dtype)
-    total, total_weight = (
-        builder.reduce("add", each, target.axes) for each in (loss, where(counts, share, 0))
-    )
-    return total / total_weight if reduction == 1 else total, total_weight

@@ -11,8 +11,8 @@ import torch
 from fuseline.ir.index import Axis, Index, as_index, row_major
 from fuseline.ir.scalar_ops import SCALAR_OPS
 from fuseline.ir.sizes import Size, product
-from fuseline.ir.values import Value, index_value, op
-from fuseline.lowering.builder import Builder, Tensor
+from fuseline.ir.values import Value, index_value, op, where
+from fuseline.lowering.builder import Builder, Operand, Tensor, widen
 from fuseline.lowering.rules.registry import lowers
 
 SEED_WORDS = 4
@@ -69,3 +69,10 @@ def happens(bits: Value, probability: float) -> Value:
 @lowers(RANDOM_BITS)
 def random_bits(builder: Builder, seed: Tensor, _: Sequence[Size]) -> Value:
     return bits_at(builder, seed, builder.axes, builder.result.shape)
+
+
+@lowers(torch.ops.aten.native_dropout_backward)
+def masked_and_scaled(builder: Builder, x: Tensor, mask: Tensor, scale: Operand) -> Value:
+    """Also dropout itself. It multiplies, so that a dropped NaN stays one, as in eager."""
+    value = widen(x.at(builder.axes))
+    return value * where(builder.element(mask, torch.bool), builder.element(scale, value.dtype), 0)

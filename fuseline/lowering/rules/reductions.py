@@ -17,6 +17,8 @@ aten = torch.ops.aten
 
 Dims = int | Sequence[int] | None
 
+UNREDUCED, AVERAGED = 0, 1  # a loss's `reduction`; any other sums
+
 
 def without(x: Tensor, over: Sequence[Axis], value: Value) -> Tensor:
     """A reduction's result. Lowering puts back any dimensions of length 1."""

@@ -1,8 +1,10 @@
 """Sampling an image or a volume at the points of a grid, and its gradients."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -102,10 +104,7 @@ def _around(
         _neighbours(builder, each, x.shape[2 + dim], f"tap{dim}", *settings[:3])
         for dim, each in enumerate(coordinates)
     ]
-    is_inside = found[0].is_inside
-    for each in found[1:]:
-        is_inside &= each.is_inside
-    return axes, found, is_inside
+    return axes, found, reduce(operator.and_, (each.is_inside for each in found))
 
 
 def _weighted(element: Value, is_inside: Value, factors: Sequence[Value]) -> Value:

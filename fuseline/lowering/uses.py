@@ -1,0 +1,27 @@
+"""Who reads each buffer of a graph, and which buffers are visible outside its kernels."""
+
+from collections import defaultdict
+
+from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
+from fuseline.ir.values import Load
+
+Use = tuple[Define | Scatter, Load]
+
+
+def uses_of(graph: Graph) -> dict[str, list[Use]]:
+    """The loads of each buffer, with the stage that each is in."""
+    uses: dict[str, list[Use]] = defaultdict(list)
+    for stage in graph.stages:
+        for load in () if isinstance(stage, Call) else stage.loads:
+            uses[load.buffer.name].append((stage, load))  # type: ignore[arg-type]
+    return uses
+
+
+def seen_outside_kernels(graph: Graph) -> set[str]:
+    """The buffers that PyTorch or the caller gets."""
+    calls = (stage for stage in graph.stages if isinstance(stage, Call))
+    return {*references(graph.signature.outputs), *(name for call in calls for name in call.reads)}
+
+
+def overwrites_input(stage: Stage, graph: Graph) -> bool:
+    return isinstance(stage, Scatter) and stage.base in graph.signature.inputs
