@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from fuseline.codegen.cpp.drivers import PITCH, block_address, block_buffer, driver_source
 from fuseline.codegen.cpp.expressions import Expressions
 from fuseline.codegen.cpp.lanes import choose_block_lanes
-from fuseline.codegen.cpp.loops import Loops, declare_batch
+from fuseline.codegen.cpp.loops import Loops, Range, declare_batch
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
 from fuseline.ir.attention import Visibility, is_per_row, sums_of, visibility
-from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import ZERO, Axis, Index, Quotient, is_linear, substitute, volume
+from fuseline.ir.index import ZERO, Axis, Quotient, is_linear, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.sizes import Size
@@ -25,7 +25,6 @@ ROWS_IN_SCRATCH = 288 + 128  # of each operand: a group's, and a block of keys
 LOOKAHEAD_BYTES = 32 << 10
 MOST_PADDING = 96  # elements in a row of scratch
 
-_PITCH = sizes.symbol("pitch", positive=True)
 _OUTER, _INNER = ("window.outer.begin", "window.outer.end"), ("window.inner.begin", "window.inner.end")
 
 
@@ -34,7 +33,7 @@ def library(nest: Nest) -> str:
 
 
 def attention_library(element: str) -> str:
-    return f'#define FL_ELEMENT {element}\n#include "attention.cpp"\n'
+    return driver_source("attention.cpp", element)
 
 
 def scratch_bytes(nest: Nest) -> Size:
@@ -80,12 +79,12 @@ def emit_attention(
 
     once = Axis("once", 1)
     per_row = (row, once) if by_single_rows else (once, row)
-    offsets = {"peak": 0, "total": _PITCH}
+    offsets = {"peak": 0, "total": PITCH}
     finished = Rewriter(
         done={
             each: visitors.element(*per_row, offsets[each.kind])
             if each.is_statistic
-            else visitors.element(row, column, sums.index(each) * RESULT_SPACING * _PITCH)
+            else visitors.element(row, column, sums.index(each) * RESULT_SPACING * PITCH)
             for each in nest.attends
         }
     )
@@ -117,7 +116,7 @@ def emit_attention(
         for field, text in fields.items():
             main.line(f".{field} = {text or 'nullptr'},")
     main.line(f"((attention::Driver<{visitors.type}>){driver})(problem, args, team);")
-    return visitors.lines + main.function(f"FL_EXPORT void {name}(const i64* args, const Team& team)")
+    return visitors.lines + main.phase(name)
 
 
 class _Visitors:
@@ -132,14 +131,14 @@ class _Visitors:
         vector_bytes: int,
     ) -> None:
         self.name, self.batch, self.arguments, self.vector_bytes = name, batch, arguments, vector_bytes
-        self.type, self.tile = ELEMENT_TYPES[dtype], contiguous("tile", dtype, [_PITCH], torch.device("cpu"))
+        self.type, self.tile = ELEMENT_TYPES[dtype], block_buffer("tile", dtype)
         self.lines = ['#include "attention.h"', ""]
 
     def element(self, outer: Axis, inner: Axis, offset: Size = 0) -> Value:
-        return load(self.tile, [self._address(outer, inner) + offset])
+        return load(self.tile, [block_address(outer, inner) + offset])
 
     def store(self, value: Value, outer: Axis, inner: Axis, offset: Size = 0) -> Store:
-        return Store(self.tile, self._address(outer, inner) + offset, value, None)
+        return Store(self.tile, block_address(outer, inner) + offset, value, None)
 
     def writing(self, role: str, value: Value, outer: Axis, inner: Axis) -> str | None:
         return self.storing(role, [self.store(value, outer, inner)], outer, inner)
@@ -174,7 +173,7 @@ class _Visitors:
         return f"{{{visit}, {visit}_locate, {', '.join(in_bytes)}, {is_plain}}}"
 
     def storing(
-        self, role: str, stores: Sequence[Store], outer: Axis, inner: Axis, across: tuple[str, str] = _INNER
+        self, role: str, stores: Sequence[Store], outer: Axis, inner: Axis, across: Range = _INNER
     ) -> str | None:
         if not stores:
             return None
@@ -204,9 +203,6 @@ class _Visitors:
         code.line("return keys;")
         self.lines += code.function(f"static Range {self.name}_reach(const i64* args, i64 batch, Range rows)")
         return f"{self.name}_reach"
-
-    def _address(self, outer: Axis, inner: Axis) -> Index:
-        return outer.index * _PITCH + inner.index
 
 
 def _sharing(batch: Sequence[Axis], operands: Sequence[Value]) -> Size:

@@ -10,10 +10,10 @@ from functools import cached_property
 
 import torch
 
+from fuseline.codegen.cpp.drivers import PITCH, block_buffer, block_cost
 from fuseline.codegen.cpp.expressions import Expressions
 from fuseline.codegen.cpp.lanes import choose_block_lanes
-from fuseline.codegen.cpp.loops import Loops, declare_batch
-from fuseline.codegen.cpp.matrices import PITCH, block_buffer, block_cost
+from fuseline.codegen.cpp.loops import Loops, Range, declare_batch
 from fuseline.codegen.cpp.operands import largest_load
 from fuseline.codegen.cpp.writer import Writer
 from fuseline.ir import sizes
@@ -38,7 +38,6 @@ FLAT_UNIT = 16  # whole vectors of any type
 LONGEST_RUN, LONGEST_UNIT, LONGEST_INTERLEAVED = 64, 1024, 288  # the second is GEMM_MAX_DEPTH_UNIT
 LONGEST_UNROLLED = 7
 
-Range = tuple[str, str]
 OUTER: Range = ("block.outer.begin", "block.outer.end")
 INNER: Range = ("block.inner.begin", "block.inner.end")
 
@@ -108,7 +107,7 @@ class _Copy:
 
     @cached_property
     def nest(self) -> Nest:
-        store = Store(block_buffer("to", self.value), self.address, self.value, None)
+        store = Store(block_buffer("to", self.value.dtype), self.address, self.value, None)
         return Nest(self.loops[-2:], (), (), (store,))
 
     @property

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fuseline.codegen.cpp.drivers import driver_source
 from fuseline.codegen.cpp.expressions import Expressions
 from fuseline.codegen.cpp.fills import INNER, OUTER, Depth, Fill, in_memory_order, with_depth
 from fuseline.codegen.cpp.lanes import choose_block_lanes
@@ -28,6 +29,14 @@ SCRATCH_BYTES = 2 << 20  # GEMM_SCRATCH_BYTES
 MOST_TOUCHED = 3  # GEMM_MAX_TOUCHED
 
 _PANEL_ACCESS = {torch.bfloat16: "BF16_PANELS", torch.float16: "F16_PANELS"}
+
+
+def library(nest: Nest) -> str:
+    return gemm_library(ELEMENT_TYPES[nest.contracts[0].dtype])
+
+
+def gemm_library(element: str) -> str:
+    return driver_source("gemm_int8.cpp") if element == "i32" else driver_source("gemm.cpp", element)
 
 
 def emit_matmul(
@@ -78,7 +87,7 @@ class _Description:
         fields += [self._epilogue(), f"{{{', '.join(self._touched())}}}"]
         main.line(f"const Gemm<{self.element}, {self.factor}> gemm{{{', '.join(fields)}}};")
         main.line(f"((GemmDriver<{self.element}, {self.factor}>){driver})(gemm, args, team);")
-        return self.helpers + main.function(f"FL_EXPORT void {self.name}(const i64* args, const Team& team)")
+        return self.helpers + main.phase(self.name)
 
     def _operand(self, name: str, value: Value, outer: Axis) -> str:
         is_integer = isinstance(self.nest.contracts[0], Quads)

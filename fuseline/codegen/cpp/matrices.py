@@ -3,19 +3,14 @@
 from collections.abc import Sequence
 from itertools import product
 
-import torch
-
-from fuseline.codegen.cpp.lanes import choose_block_lanes, cost
+from fuseline.codegen.cpp.drivers import block_address, block_buffer, block_cost
 from fuseline.codegen.cpp.operands import panels
-from fuseline.ir import sizes
-from fuseline.ir.buffers import Buffer, contiguous
 from fuseline.ir.index import Axis, as_one
 from fuseline.ir.kernels import Nest
 from fuseline.ir.quads import Quads
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Contract, Value, cast, load
 
-PITCH = sizes.symbol("pitch", positive=True)
 TOLERATED_COST = 1.5  # of an epilogue, against the cheapest, for the sake of larger matrices
 
 
@@ -62,20 +57,13 @@ def packed_axis(nest: Nest, vector_bytes: int) -> Axis | None:
 
 def epilogue(nest: Nest) -> Nest:
     """The nest with each contraction replaced by a load from the driver's block of sums."""
-    address = nest.outer[-2].index * PITCH + nest.outer[-1].index
+    address = block_address(*nest.outer[-2:])
     tiles: dict[Value, Value] = {
-        each: load(block_buffer(f"product{at}", each), [address]) for at, each in enumerate(nest.contracts)
+        each: load(block_buffer(f"product{at}", each.dtype), [address])
+        for at, each in enumerate(nest.contracts)
     }
     rewriter = Rewriter(done=tiles)
     return Nest(nest.outer, (), (), tuple(each.rewritten(rewriter) for each in nest.stores))
-
-
-def block_buffer(name: str, value: Value) -> Buffer:
-    return contiguous(name, value.dtype, [PITCH], torch.device("cpu"))
-
-
-def block_cost(nest: Nest, vector_bytes: int) -> float:
-    return cost(nest, choose_block_lanes(nest, vector_bytes))
 
 
 def _epilogue_cost(nest: Nest, vector_bytes: int) -> float:

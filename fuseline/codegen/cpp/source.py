@@ -30,12 +30,6 @@ class Source:
     scratch_bytes: tuple[Size, ...]  # for each phase, what each thread needs
 
 
-def gemm_library(element: str) -> str:
-    if element == "i32":
-        return '#include "gemm_int8.cpp"\n'
-    return f'#define FL_ELEMENT {element}\n#include "gemm.cpp"\n'
-
-
 @lru_cache(maxsize=1 << 10)
 def emit(body: Body, vector_bytes: int) -> Source:
     if body.private and (bands := find_bands(body.phases, body.private)):
@@ -65,12 +59,12 @@ def emit(body: Body, vector_bytes: int) -> Source:
             scratch_bytes.append(winograd.scratch_bytes(nest))
         elif nest.contracts:
             lines += matmul.emit_matmul(name, nest, arguments, library, vector_bytes)
-            libraries.append(gemm_library(ELEMENT_TYPES[nest.contracts[0].dtype]))
+            libraries.append(matmul.library(nest))
             scratch_bytes.append(matmul.SCRATCH_BYTES)
         else:
             loops = loops_for(Writer(arguments), nest, vector_bytes)
             loops.as_tasks()
-            lines += loops.code.function(f"FL_EXPORT void {name}(const i64* args, const Team& team)")
+            lines += loops.code.phase(name)
             libraries.append(None)
             scratch_bytes.append(loops.scratch_bytes)
         if nest.tallies:
@@ -78,7 +72,7 @@ def emit(body: Body, vector_bytes: int) -> Source:
             for store in nest.tallies:
                 code.line(f"clear_tallies({store.buffer.name}, {tally_width(store)}, {THREADS}, team);")
             code.line(f"{name}(args, team);")
-            lines += code.function(f"FL_EXPORT void {function}(const i64* args, const Team& team)")
+            lines += code.phase(function)
     return Source("\n".join(lines), functions, tuple(libraries), tuple(scratch_bytes))
 
 

@@ -3,15 +3,15 @@
 The image and the epilogue are ordinary elementwise nests, over the rows that the driver asks for.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 
-from fuseline.codegen.cpp.lanes import choose_block_lanes, cost
+from fuseline.codegen.cpp.drivers import block_address, block_buffer, block_cost, driver_source
+from fuseline.codegen.cpp.lanes import choose_block_lanes
 from fuseline.codegen.cpp.loops import Loops
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
-from fuseline.ir.buffers import contiguous
 from fuseline.ir.convolution import Roles, roles_of
 from fuseline.ir.index import Axis, Index, as_one
 from fuseline.ir.kernels import Nest, Store
@@ -19,23 +19,21 @@ from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Value, load
 from fuseline.ir.winograd import filters_of, image_of, unwidened
 
-_SCRATCH_BYTES, _STEP_BYTES, _DEPTH = 1 << 20, 132 << 10, 32  # as in winograd.h
+SCRATCH_BYTES, STEP_BYTES, DEPTH = 1 << 20, 132 << 10, 32  # as in winograd.h
 
-_PITCH = sizes.symbol("pitch", positive=True)
-_BLOCK = contiguous("block", torch.float32, [_PITCH], torch.device("cpu"))
+_BLOCK = block_buffer("block", torch.float32)
 
 
 def library(nest: Nest) -> str:
     if _roles(nest).is_gradient:
-        return '#include "winograd_gradient.cpp"\n'
-    element = ELEMENT_TYPES[unwidened(nest.contracts[0].right).dtype]
-    return f'#define FL_ELEMENT {element}\n#include "winograd.cpp"\n'
+        return driver_source("winograd_gradient.cpp")
+    return driver_source("winograd.cpp", ELEMENT_TYPES[unwidened(nest.contracts[0].right).dtype])
 
 
 def scratch_bytes(nest: Nest) -> sizes.Size:
     roles = _roles(nest)
-    steps = 0 if roles.is_gradient else sizes.rounded_up_quotient(roles.source.extent, _DEPTH)
-    return _SCRATCH_BYTES + _STEP_BYTES * steps
+    steps = 0 if roles.is_gradient else sizes.rounded_up_quotient(roles.source.extent, DEPTH)
+    return SCRATCH_BYTES + STEP_BYTES * steps
 
 
 def emit_winograd(
@@ -48,7 +46,7 @@ def emit_winograd(
     result = (roles.sample, roles.group, *roles.positions)
     if roles.is_gradient:
         epilogues = [_epilogue(nest, *_filter_rows(roles, by_tap)) for by_tap in (False, True)]
-        epilogue = min(epilogues, key=lambda each: cost(each, choose_block_lanes(each, vector_bytes)))
+        epilogue = min(epilogues, key=lambda each: block_cost(each, vector_bytes))
         gradient = _filling((*result, roles.target), product.right)
         callbacks = {"image": _filling(*image), "epilogue": epilogue, "gradient": gradient}
         kind, last = "Gradient", str(epilogue is epilogues[1]).lower()
@@ -68,7 +66,7 @@ def emit_winograd(
     main = Writer(arguments)
     main.line(f"const winograd::{kind} problem{{{{{shape}}}, {functions}, {last}}};")
     main.line(f"((winograd::Driver<winograd::{kind}>){driver})(problem, args, team);")
-    return lines + main.function(f"FL_EXPORT void {name}(const i64* args, const Team& team)")
+    return lines + main.phase(name)
 
 
 def _roles(nest: Nest) -> Roles:
@@ -85,16 +83,12 @@ def _filter_rows(roles: Roles, by_tap: bool) -> tuple[tuple[Axis, ...], dict[Axi
     return (roles.group, whole, roles.target), moves
 
 
-def _address(axes: Sequence[Axis]) -> Index:
-    return axes[-2].index * _PITCH + axes[-1].index
-
-
 def _filling(axes: tuple[Axis, ...], value: Value) -> Nest:
-    return Nest(axes, (), (), (Store(_BLOCK, _address(axes), value, None),))
+    return Nest(axes, (), (), (Store(_BLOCK, block_address(*axes[-2:]), value, None),))
 
 
 def _epilogue(nest: Nest, axes: tuple[Axis, ...], moves: Mapping[Axis, Index]) -> Nest:
-    rewriter = Rewriter(moves, done={nest.contracts[0]: load(_BLOCK, [_address(axes)])})
+    rewriter = Rewriter(moves, done={nest.contracts[0]: load(_BLOCK, [block_address(*axes[-2:])])})
     return Nest(axes, (), (), tuple(each.rewritten(rewriter) for each in nest.stores))
 
 

@@ -83,3 +83,7 @@ class Writer:
         words = set(re.findall(r"\w+", "\n".join(self.blocks[0].lines)))
         declarations = [line for name, line in self.arguments.items() if name in words]
         return [f"{head} {{", *(f"  {line}" for line in declarations + self.blocks[0].lines), "}", ""]
+
+    def phase(self, name: str) -> list[str]:
+        """The finished function, as the runner calls it."""
+        return self.function(f"FL_EXPORT void {name}(const i64* args, const Team& team)")

@@ -1,20 +1,18 @@
 """A nest with attention as an online softmax between `tl.dot`s. A program takes a block of rows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import torch
 
-from fuseline.codegen.triton.expressions import Expressions, type_text
-from fuseline.codegen.triton.loops import blocks_text, overhangs
-from fuseline.codegen.triton.plans import fitted
+from fuseline.codegen.triton.dots import SMALLEST_SIDE, dot_line, dot_side, narrowed
+from fuseline.codegen.triton.expressions import ACROSS, DOWN, Expressions, type_text
+from fuseline.codegen.triton.plans import blocks_text, overhangs
 from fuseline.ir import sizes
 from fuseline.ir.attention import NEGLIGIBLE, Visibility, is_per_row, sums_of, visibility
 from fuseline.ir.index import Axis, Index, unravel, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at, walk
-from fuseline.ir.scalar_ops import HALVES
-from fuseline.ir.values import Const, Contract, Load, Op, Value, const
+from fuseline.ir.values import Const, Contract, Load, Value, const
 from fuseline.runtime.triton.program import Function, Tiling
 
 # Rows and keys, by the bytes in an operand's element: the candidates for tuning, the likeliest first.
@@ -23,10 +21,8 @@ SHAPES = {
     4: ((64, 32), (32, 32), (16, 16)),
     8: ((32, 16), (16, 16)),
 }
-SMALLEST_SIDE = 16  # that tl.dot takes
 WIDEST, PIECE = 256, 64  # a wider head, or one of unknown width, is taken piece by piece
 ACCUMULATOR_BYTES = 64 << 10
-DOWN, ACROSS = "[:, None]", "[None, :]"
 _LOWEST = 'float("-inf")'
 
 
@@ -45,10 +41,10 @@ class _Attention(Expressions):
         self.type = type_text(self.dtype)
         self.sums = {each: f"sums{at}" for at, each in enumerate(sums_of(nest))}
         products = [*(dot.operands for dot in nest.contracts), *((each.value,) for each in self.sums)]
-        self.itemsize = max(side.dtype.itemsize for each in products for side in _narrowed(*each))
+        self.itemsize = max(side.dtype.itemsize for each in products for side in narrowed(*each))
         self.columns = _width(self.column)
         shapes = dict.fromkeys(
-            (_side(rows, self.row), _side(keys, self.key)) for rows, keys in SHAPES[self.itemsize]
+            (dot_side(rows, self.row), dot_side(keys, self.key)) for rows, keys in SHAPES[self.itemsize]
         )
         self.row_bytes = len(self.sums) * self.columns * self.dtype.itemsize  # of the accumulators
         self.shapes = [(rows, keys) for rows, keys in shapes if rows * self.row_bytes <= ACCUMULATOR_BYTES]
@@ -81,9 +77,9 @@ class _Attention(Expressions):
                 varying.add(value)
             elif not isinstance(value, Const):
                 self.value(value)
-        with self._block(f"for step in range({steps})"):
+        with self.block(f"for step in range({steps})"):
             self._bind_keys(self.key, ACROSS)
-            with self._block(f"if {self._is_visible(bound)}") if bound else nullcontext():
+            with self.block(f"if {self._is_visible(bound)}") if bound else nullcontext():
                 for dot in self.nest.contracts:
                     self.known[dot] = self._product(dot, queries.get(dot))
                 self._weigh()
@@ -139,15 +135,15 @@ class _Attention(Expressions):
     def _queries(self, dot: Contract, piece: str) -> str:
         (depth,) = dot.over
         self._bind_width(depth, piece, ACROSS)
-        return self._operand(_narrowed(dot.left, dot.right)[0], self.row, depth, f"[ROWS, {_width(depth)}]")
+        return self._operand(narrowed(dot.left, dot.right)[0], self.row, depth, f"[ROWS, {_width(depth)}]")
 
     def _product(self, dot: Contract, queries: str | None) -> str:
         (depth,) = dot.over
         down = Axis(f"{depth.name}_down", depth.extent)
-        keys = at(_narrowed(dot.left, dot.right)[1], [depth], [down.index])
+        keys = at(narrowed(dot.left, dot.right)[1], [depth], [down.index])
         product = self.declare("product", f"tl.zeros([ROWS, KEYS], {self.type})")
         piece = "0" if queries else "piece"
-        with nullcontext() if queries else self._block(f"for piece in range({blocks_text(depth, PIECE)})"):
+        with nullcontext() if queries else self.block(f"for piece in range({blocks_text(depth, PIECE)})"):
             left = queries or self._queries(dot, piece)
             self._bind_width(down, piece, DOWN)
             self._dot(product, left, self._operand(keys, self.key, down, f"[{_width(depth)}, KEYS]"), keys)
@@ -174,7 +170,7 @@ class _Attention(Expressions):
             if attend.factor is not const(1, self.dtype):
                 weights, live = f"weights * {self.value(attend.factor)}", self.live([self.key])
                 weights = self.declare("weighted", f"tl.where({live}, {weights}, 0)" if live else weights)
-            value = at(_narrowed(attend.value)[0], [self.key], [down.index])
+            value = at(narrowed(attend.value)[0], [self.key], [down.index])
             values = self._operand(value, self.column, down, f"[KEYS, {self.columns}]")
             self._dot(name, f"{weights}.to({type_text(value.dtype)})", values, value)
 
@@ -183,8 +179,7 @@ class _Attention(Expressions):
         # but it does not look past a reduction.
         if operand.dtype == torch.float64:
             left, right = (f"tl.sum({side}[:, :, None], 2)" for side in (left, right))
-        precision = "input_precision=PRECISION, " if operand.dtype == torch.float32 else ""
-        self.line(f"{total} = tl.dot({left}, {right}, {total}, {precision}out_dtype={self.type})")
+        self.line(dot_line(total, left, right, operand.dtype, self.dtype))
 
     def _operand(self, value: Value, side: Axis, summed: Axis, shape: str) -> str:
         """A tile that is zero past the end of the summed axis."""
@@ -203,31 +198,10 @@ class _Attention(Expressions):
     def _bind_width(self, axis: Axis, piece: str, orientation: str) -> None:
         self.bind(axis, piece, str(_width(axis)), orientation, overhangs=overhangs(axis, [_width(axis)]))
 
-    @contextmanager
-    def _block(self, head: str) -> Iterator[None]:
-        outside = dict(self.known)
-        self.line(f"{head}:")
-        self._indent += "    "
-        yield
-        self._indent, self.known = self._indent[:-4], outside
-
-
-def _narrowed(*sides: Value) -> tuple[Value, ...]:
-    """The operands of a product, in half precision if they were all only widened from it."""
-    narrow = tuple(each.args[0] if isinstance(each, Op) and each.name == "cast" else each for each in sides)
-    is_half = sides[0].dtype == torch.float32 and {each.dtype for each in narrow} in [
-        {each} for each in HALVES
-    ]
-    return narrow if is_half else sides
-
 
 def _is_whole(width: Axis) -> bool:
     return isinstance(width.extent, int) and width.extent <= WIDEST
 
 
 def _width(axis: Axis) -> int:
-    return _side(WIDEST, axis) if _is_whole(axis) else PIECE
-
-
-def _side(length: int, axis: Axis) -> int:
-    return max(fitted(length, axis.extent), SMALLEST_SIDE)
+    return dot_side(WIDEST, axis) if _is_whole(axis) else PIECE

@@ -20,6 +20,8 @@ from fuseline.ir.rewrite import walk
 from fuseline.ir.scalar_ops import FLOATS, HALVES, INTEGERS, SCALAR_OPS
 from fuseline.ir.values import Const, IndexValue, Load, Op, Value
 
+DOWN, ACROSS = "[:, None]", "[None, :]"  # the two ways in which an axis can run through a tile
+
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "bit_and": "&", "bit_or": "|", "bit_xor": "^"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<="},
@@ -67,8 +69,14 @@ class Expressions:
         for value in walk(roots, self.known):
             if value.axes.isdisjoint(axes) and not isinstance(value, Const):
                 self.value(value)
+        with self.block(f"for step in range(ceil_div({sizes.text(axes[0].extent)}, {length}))"):
+            yield
+
+    @contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        """What is computed inside is forgotten after it."""
         outside = dict(self.known)
-        self.line(f"for step in range(ceil_div({sizes.text(axes[0].extent)}, {length})):")
+        self.line(f"{head}:")
         self._indent += "    "
         yield
         self._indent, self.known = self._indent[:-4], outside

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from fuseline.codegen.triton.expressions import Expressions, constant_text
-from fuseline.codegen.triton.plans import Plan, Tile
+from fuseline.codegen.triton.expressions import ACROSS, DOWN, Expressions, constant_text
+from fuseline.codegen.triton.plans import Plan, Tile, blocks_text, overhangs
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis
 from fuseline.ir.rewrite import walk
@@ -21,15 +21,6 @@ def emit_loops(name: str, plan: Plan) -> list[tuple[Function, list[str]]]:
         function = Function(f"{name}_looped" if is_looped else name, loops.tilings())
         functions.append((function, loops.emit()))
     return functions
-
-
-def overhangs(axis: Axis, lengths: Sequence[int]) -> bool:
-    return any(sizes.exact_quotient(axis.extent, length) is None for length in lengths)
-
-
-def blocks_text(axis: Axis, length: int) -> str:
-    """Python for the number of blocks along an axis."""
-    return sizes.text(sizes.rounded_up_quotient(axis.extent, length))
 
 
 class _Loops:
@@ -127,7 +118,7 @@ class _Loops:
 
     def _bind(self, axis: Axis, block: str) -> None:
         if axis in self.axes:
-            orientation = "" if self.is_flat else "[:, None]" if axis is self.row else "[None, :]"
+            orientation = "" if self.is_flat else DOWN if axis is self.row else ACROSS
             lengths = [self._length(tile, axis) for tile in self.tiles]
             self.code.bind(axis, block, self.lengths[axis], orientation, overhangs=overhangs(axis, lengths))
 

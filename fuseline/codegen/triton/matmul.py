@@ -4,20 +4,19 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fuseline.codegen.triton.expressions import Expressions, type_text
-from fuseline.codegen.triton.loops import blocks_text, overhangs
-from fuseline.codegen.triton.plans import fitted
+from fuseline.codegen.triton.dots import dot_line, dot_side, narrowed
+from fuseline.codegen.triton.expressions import ACROSS, DOWN, Expressions, type_text
+from fuseline.codegen.triton.plans import blocks_text, overhangs
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, as_one, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at
-from fuseline.ir.scalar_ops import HALVES
-from fuseline.ir.values import Contract, Load, Op, Value, cast, const
+from fuseline.ir.values import Contract, Load, Value, cast, const
 from fuseline.runtime.triton.program import Function, Tiling
 
 # Rows, columns, and bytes along the depth; from the best for large products to the best for small.
 SHAPES = ((128, 256, 128), (128, 128, 128), (64, 128, 128), (64, 64, 128), (32, 32, 256))
-SMALLEST_SIDE, SMALLEST_DEPTH_BYTES = 16, 32  # that tl.dot takes
+SMALLEST_DEPTH_BYTES = 32  # that tl.dot takes
 ACCUMULATOR_BYTES = 128 << 10  # half of a multiprocessor's registers
 STAGED_BYTES = 160 << 10  # of shared memory; a GPU with less makes do with the smaller tiles
 FEWEST_PROGRAMS, MOST_CANDIDATES = 64, 3
@@ -32,10 +31,8 @@ class _Tile:
 
 def operands(contract: Contract) -> tuple[Value, Value]:
     """Both sides, in int8 or half precision if they were only widened from it: their products are exact."""
-    sides = (cast(contract.left, contract.factor_type), cast(contract.right, contract.factor_type))
-    left, right = (each.args[0] if isinstance(each, Op) and each.name == "cast" else each for each in sides)
-    is_half = contract.dtype == torch.float32 and left.dtype == right.dtype and left.dtype in HALVES
-    return (left, right) if is_half else sides
+    left, right = narrowed(*(cast(each, contract.factor_type) for each in contract.operands))
+    return left, right
 
 
 def emit_matmul(name: str, nest: Nest) -> tuple[Function, list[str]]:
@@ -49,34 +46,27 @@ def emit_matmul(name: str, nest: Nest) -> tuple[Function, list[str]]:
     for axis, digit in as_one("batch", batch)[1].items():
         if axis.extent != 1:
             code.line(f"{axis.name} = {code.index(digit)}")
-    code.bind(row, "row", "ROWS", "[:, None]", overhangs=overhangs(row, [each.rows for each in tiles]))
+    code.bind(row, "row", "ROWS", DOWN, overhangs=overhangs(row, [each.rows for each in tiles]))
     code.bind(
-        column,
-        "column",
-        "COLUMNS",
-        "[None, :]",
-        overhangs=overhangs(column, [each.columns for each in tiles]),
+        column, "column", "COLUMNS", ACROSS, overhangs=overhangs(column, [each.columns for each in tiles])
     )
 
     # The depth runs across the left operand's tile, but down the right one's.
     down = Axis(f"{depth.name}_down", depth.extent)
     pairs = [(left, at(right, [depth], [down.index])) for left, right in map(operands, nest.contracts)]
-    dtype = type_text(nest.contracts[0].dtype)
-    products = [code.declare("product", f"tl.zeros([ROWS, COLUMNS], {dtype})") for _ in pairs]
+    dtype = nest.contracts[0].dtype
+    products = [code.declare("product", f"tl.zeros([ROWS, COLUMNS], {type_text(dtype)})") for _ in pairs]
     with code.loop([depth, down], "DEPTH", [side for pair in pairs for side in pair]):
         is_ragged = overhangs(depth, [each.depth for each in tiles])
-        code.bind(depth, "step", "DEPTH", "[None, :]", overhangs=is_ragged)
-        code.bind(down, "step", "DEPTH", "[:, None]", overhangs=is_ragged)
+        code.bind(depth, "step", "DEPTH", ACROSS, overhangs=is_ragged)
+        code.bind(down, "step", "DEPTH", DOWN, overhangs=is_ragged)
         lefts = {left: _operand(code, left, row, depth, "[ROWS, DEPTH]") for left in dict(pairs)}
         rights = {
             right: _operand(code, right, column, down, "[DEPTH, COLUMNS]")
             for right in dict.fromkeys(right for _, right in pairs)
         }
         for product, (left, right) in zip(products, pairs, strict=True):
-            precision = "input_precision=PRECISION, " if left.dtype == torch.float32 else ""
-            code.line(
-                f"{product} = tl.dot({lefts[left]}, {rights[right]}, {product}, {precision}out_dtype={dtype})"
-            )
+            code.line(dot_line(product, lefts[left], rights[right], left.dtype, dtype))
     code.known.update(zip(nest.contracts, products, strict=True))
     code.store(nest.stores, [row, column], "[ROWS, COLUMNS]", atomic=False)
     has_precision = any(left.dtype == torch.float32 for left, _ in pairs)
@@ -110,7 +100,7 @@ def _tiles(nest: Nest) -> list[_Tile]:
     tiles: dict[_Tile, None] = {}
     for rows, columns, depth_bytes in SHAPES:
         wanted = zip((rows, columns, depth_bytes // itemsize), (row, column, *nest.inner), strict=True)
-        tile = _Tile(*(max(fitted(length, axis.extent), SMALLEST_SIDE) for length, axis in wanted))
+        tile = _Tile(*(dot_side(length, axis) for length, axis in wanted))
         tile = replace(tile, depth=max(tile.depth, SMALLEST_DEPTH_BYTES // itemsize))
         if _accumulator_bytes(nest, tile) <= room:
             tiles[tile] = None

@@ -68,6 +68,15 @@ def fitted(length: int, extent: Size) -> int:
     return min(length, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else length
 
 
+def overhangs(axis: Axis, lengths: Sequence[int]) -> bool:
+    return any(sizes.exact_quotient(axis.extent, length) is None for length in lengths)
+
+
+def blocks_text(axis: Axis, length: int) -> str:
+    """Python for the number of blocks along an axis."""
+    return sizes.text(sizes.rounded_up_quotient(axis.extent, length))
+
+
 def _pointwise(nest: Nest, is_ordered: bool) -> Plan:
     nearest = [axis for axis in map(_nearest_axis, _streamed(nest)) if axis]
     # A scatter's inner axes keep their order, before or after the others.
