@@ -15,8 +15,6 @@ struct Logaddexp {
   }
 };
 
-template <int DISTANCE> struct Partner { static constexpr int at(int i) { return i ^ DISTANCE; } };
-
 template <class Combiner, int DISTANCE = 1, class V> FL_INLINE Element<V> combine_lanes(V x) {
   if constexpr (DISTANCE >= LANES<V>) return lane(x, 0);
   else return combine_lanes<Combiner, 2 * DISTANCE>(Combiner::of(x, shuffle<Partner<DISTANCE>>(x, x)));

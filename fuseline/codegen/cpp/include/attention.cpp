@@ -13,12 +13,11 @@ namespace {
 
 // The scratch that these take is reckoned in codegen/cpp/attention.py.
 constexpr i64 KEYS = 128, SINGLE_ROW_KEYS = 64, GROUP_ROWS = 288, MOST_PANELS = 16, MOST_LINES = 4096;
-constexpr i64 LINE = 64 / sizeof(T);
+constexpr i64 LINE = CACHE_LINE / sizeof(T);
 static_assert(KEYS * PANEL + L <= TILE_SPACING);
 static_assert(PANEL <= RESULT_SPACING && MOST_SUMS * RESULT_SPACING <= KEYS);
 
-FL_INLINE i64 size(Range range) { return range.end - range.begin; }
-FL_INLINE i64 round_up(i64 count, i64 power_of_two) { return (count + power_of_two - 1) & -power_of_two; }
+FL_INLINE i64 align_up(i64 count, i64 power_of_two) { return (count + power_of_two - 1) & -power_of_two; }
 
 FL_INLINE void clear(T* from, T* to) {
   for (; from < to; from += L) write(from, V{});
@@ -88,10 +87,10 @@ class Worker {
   Lookahead lookahead;
 
   Room room(i64 width, i64 unit) {
-    const i64 padded = round_up(width, unit);
-    const i64 pitch = round_up(padded, LINE) | LINE;  // odd lines spread over the cache's sets
+    const i64 padded = align_up(width, unit);
+    const i64 pitch = align_up(padded, LINE) | LINE;  // odd lines spread over the cache's sets
     const Room result{width, padded, pitch, is_single ? pitch : padded * PANEL, free, free + KEYS * pitch};
-    free = result.panels + round_up(capacity * result.panel_size, LINE);
+    free = result.panels + align_up(capacity * result.panel_size, LINE);
     return result;
   }
 
@@ -99,7 +98,7 @@ class Worker {
   void fill(const Operand<T>& operand, const Room& room, i64 batch, Range outer, i64 unit, T* to) const {
     for (i64 column = room.width & -L; column < room.padded_width; column += L)
       for (i64 at = 0; at < size(outer); ++at) write(to + at * room.pitch + column, V{});
-    clear(to + size(outer) * room.pitch, to + round_up(size(outer), unit) * room.pitch);
+    clear(to + size(outer) * room.pitch, to + align_up(size(outer), unit) * room.pitch);
     operand.visit(args, team, {batch, outer, {0, room.width}}, to, room.pitch);
   }
 
@@ -145,7 +144,7 @@ class Worker {
   void start(i64 member) {
     Panel& panel = group[member];
     panel.has_sums = false, panel.reach = p.reach(args, panel.batch, panel.rows);
-    if (is_single) panel.reach.end = round_up(panel.reach.end, L);
+    if (is_single) panel.reach.end = align_up(panel.reach.end, L);
     for (int at = 0; at < PANEL; at += L)
       write(panel.peaks + at, splat<L>(p.weights == EXP ? T(0) : -INFINITE)), write(panel.totals + at, V{});
     for (int d = 0; d < p.dot_count; ++d) {

@@ -108,8 +108,6 @@ template <int WIDTH> void weigh_panel(T* tile, i64 keys, bool normalizes, T* pea
   }
 }
 
-template <int FIRST> struct EveryOther { static constexpr int at(int i) { return 2 * i + FIRST; } };
-
 // Lane s is the sum of the lanes of vectors[s].
 template <int COUNT> FL_INLINE V lane_sums(const V* vectors) {
   if constexpr (COUNT == 1) return *vectors;

@@ -10,7 +10,6 @@ namespace fl::gemm {
 // Older x86 divides 64 bits three times slower than 32, which tiny products would notice.
 FL_INLINE i64 quotient(u64 a, u64 b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
 FL_INLINE i64 quotient_up(i64 a, i64 b) { return quotient(a + b - 1, b); }
-FL_INLINE i64 round_up(i64 a, i64 unit) { return ceil_div(a, unit) * unit; }
 
 // Half of L2: what is used again may take so much, while everything else passes through the rest.
 inline i64 cached_bytes() {
@@ -39,9 +38,6 @@ struct Partition {
     return {begin * unit, lesser(end * unit, extent)};
   }
 };
-
-FL_INLINE i64 size(Range range) { return range.end - range.begin; }
-FL_INLINE Range block_at(i64 begin, i64 block, i64 end) { return {begin, lesser(begin + block, end)}; }
 
 inline Region region_of(const Place& place, const i64* args, const Block& block) {
   if (!place.locate || size(block.outer) <= 0) return {};

@@ -16,8 +16,6 @@ constexpr i64 STAGE_BYTES = 416 << 10, MOST_STRANDS = 258;
 constexpr i64 SLICE = 256;  // of the depth: that much of a panel stays in L1 while the strands pass
 constexpr i64 MOST_SLICES = (1 << 17) / SLICE;
 
-template <int DISTANCE> struct Partner { static constexpr int at(int i) { return i ^ DISTANCE; } };
-
 // Gives each lane the combination of all RUN lanes of its run.
 template <int RUN, class Combine> FL_INLINE V over_runs(V x, Combine combine) {
   if constexpr (RUN == 1) return x;

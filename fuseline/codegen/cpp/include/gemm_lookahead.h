@@ -5,8 +5,6 @@
 
 namespace fl::gemm {
 
-constexpr int CACHE_LINE = 64;
-
 // Hides a loop counter's value, or the compiler trades it for more counters than there are registers.
 template <class Counter> FL_INLINE void pin(Counter& counter) { asm("" : "+r"(counter)); }
 

@@ -48,10 +48,6 @@ template <int FOLD> FL_INLINE V repeat(const T* from) {
 #endif
 }
 
-template <int FIRST> struct EveryOther {
-  static constexpr int at(int i) { return 2 * i + FIRST; }
-};
-
 // Adds each FOLD neighbouring lanes, and leaves the totals in order at the front of the array.
 template <int FOLD, int COUNT> FL_INLINE void unfold(V* vectors) {
   if constexpr (FOLD > 1) {

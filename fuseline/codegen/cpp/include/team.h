@@ -17,10 +17,12 @@ enum Fault : i32 { INDEX_OUT_OF_RANGE = 1, DIVISION_BY_ZERO = 2 };
 
 struct Range { i64 begin, end; };
 
+FL_INLINE i64 size(Range range) { return range.end - range.begin; }
+FL_INLINE Range block_at(i64 begin, i64 block, i64 end) { return {begin, lesser(begin + block, end)}; }
+FL_INLINE Range part(i64 count, i64 at, i64 parts) { return {count * at / parts, count * (at + 1) / parts}; }
+
 // This thread's part of `tasks` equal tasks.
-FL_INLINE Range share(const Team& team, i64 tasks) {
-  return {tasks * team.index / team.count, tasks * (team.index + 1) / team.count};
-}
+FL_INLINE Range share(const Team& team, i64 tasks) { return part(tasks, team.index, team.count); }
 
 // Hands out a phase's tasks: this thread's part in order, then what its neighbours have left of theirs.
 // Cores that others share run at different speeds. A phase can have only one queue.
@@ -38,7 +40,7 @@ struct TaskQueue {
       if (task < owned.end) return task;
       if (++helped > lesser(team.count - 1, MOST_HELPED)) return -1;
       owner = owner + 1 < team.count ? owner + 1 : 0;
-      owned = share({owner, team.count}, tasks);
+      owned = part(tasks, owner, team.count);
     }
   }
 };

@@ -37,6 +37,7 @@ constexpr int VECTOR_BYTES = 16, VECTOR_REGISTERS = 32;
 #else
 constexpr int VECTOR_BYTES = 16, VECTOR_REGISTERS = 16;
 #endif
+constexpr int CACHE_LINE = 64;
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
@@ -152,6 +153,8 @@ template <class F, class V, class... More> FL_INLINE V each_lane(F function, V x
   }
 }
 
+template <int DISTANCE> struct Partner { static constexpr int at(int i) { return i ^ DISTANCE; } };
+template <int FIRST> struct EveryOther { static constexpr int at(int i) { return 2 * i + FIRST; } };
 template <int L, int HALF> struct Interleave {
   static constexpr int at(int i) { return HALF * L / 2 + i / 2 + i % 2 * L; }
 };
@@ -179,5 +182,6 @@ template <class T, class V> FL_INLINE void write(T* to, V v) { __builtin_memcpy(
 FL_INLINE constexpr i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
 FL_INLINE constexpr i64 greater(i64 a, i64 b) { return a > b ? a : b; }
 FL_INLINE constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+FL_INLINE constexpr i64 round_up(i64 a, i64 unit) { return ceil_div(a, unit) * unit; }
 
 }  // namespace fl

@@ -5,7 +5,6 @@
 
 namespace fl::winograd {
 
-constexpr int CACHE_LINE = 64;
 // The sums that a micro-kernel keeps in registers: HEIGHT rows of a panel of targets.
 constexpr int VECTORS = L == 4 && VECTOR_REGISTERS == 32 ? 4 : 2, PANEL = VECTORS * L;
 constexpr int HEIGHT = VECTOR_REGISTERS * 3 / 4 / VECTORS;
@@ -19,10 +18,6 @@ template <int ROWS> struct Panel { V at[ROWS][VECTORS]; char odd[CACHE_LINE]; };
 using Patch = f32[SIDE][STRIP * TILE + TAPS - 1][DEPTH];
 struct Strip { i64 sample, y, x, tiles; };
 
-FL_INLINE i64 size(Range range) { return range.end - range.begin; }
-FL_INLINE i64 round_up(i64 count, i64 unit) { return ceil_div(count, unit) * unit; }
-FL_INLINE Range block_at(i64 begin, i64 block, i64 end) { return {begin, lesser(begin + block, end)}; }
-FL_INLINE Range part(i64 count, i64 at, i64 parts) { return {count * at / parts, count * (at + 1) / parts}; }
 FL_INLINE auto is_not_finite(V x) { return x - x != 0; }
 
 FL_INLINE i64 count_tiles(const Shape& shape) {
