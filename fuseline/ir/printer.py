@@ -150,9 +150,10 @@ def _stage_lines(stage: Stage) -> list[str]:
         arguments += (f"{key}={_argument_text(each)}" for key, each in stage.kwargs.items())
         return [f"{stage.name} = call {stage.origin.op}({', '.join(arguments)})"]
     printer = _Lines([stage.value])
-    is_define = isinstance(stage, Define)
-    printer.assign(stage.buffer, stage.position, stage.value, None if is_define else stage.combiner)  # type: ignore[union-attr]
-    source = "" if isinstance(stage, Define) else f" from {stage.base.name}"
+    combiner, source = (
+        (None, "") if isinstance(stage, Define) else (stage.combiner, f" from {stage.base.name}")
+    )
+    printer.assign(stage.buffer, stage.position, stage.value, combiner)
     return [f"{_buffer_text(stage.buffer)}{source} for {_axes_text(stage.axes)}:", *printer.take("  ")]
 
 

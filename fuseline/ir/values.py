@@ -250,6 +250,10 @@ def const(number: Number, dtype: torch.dtype) -> Value:
     return _converted(torch.int64, (number % 2**64).to_bytes(8, "little"), dtype)
 
 
+def reduced_axes(value: Value) -> tuple[Axis, ...]:
+    return value.over if isinstance(value, Reduce) else ()
+
+
 def neutral(aggregate: Reduce | Scan) -> Const:
     """What it starts from."""
     start = const(identity(aggregate.combiner, aggregate.dtype), aggregate.dtype)

@@ -12,7 +12,7 @@ from fuseline.ir.convolution import roles_of
 from fuseline.ir.index import ZERO, Axis, Index, unravel, volume
 from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
 from fuseline.ir.stages import Define, Graph
-from fuseline.ir.values import Aggregate, Contract, Load, Op, Reduce, Value, cast, load
+from fuseline.ir.values import Aggregate, Contract, Load, Op, Reduce, Value, cast, load, reduced_axes
 from fuseline.lowering.tables import stored
 
 FEWEST_REUSES = 16
@@ -113,7 +113,7 @@ def _by_columns(stage: Define) -> list[Define]:
 
 def _with_tables(stage: Define) -> list[Define]:
     """Small operands, such as a depthwise filter or a statistic of each group, with the large ones' grain."""
-    over = stage.value.over if isinstance(stage.value, Reduce) else ()
+    over = reduced_axes(stage.value)
     if (grain := _axis_with_step(_streamed(stage), stage.axes, 1)) is None:
         return [stage]
     loops = sorted((*over, *stage.axes), key=lambda axis: axis is grain)
@@ -132,7 +132,7 @@ def _with_tables(stage: Define) -> list[Define]:
 
 def _streamed(stage: Define) -> list[Index]:
     """The addresses that move with every axis, reduced or not."""
-    over = stage.value.over if isinstance(stage.value, Reduce) else ()
+    over = reduced_axes(stage.value)
     axes = [axis for axis in (*stage.axes, *over) if axis.extent != 1]
     return [each.address for each in stage.loads if each.axes.issuperset(axes)]
 
@@ -143,7 +143,7 @@ def _axis_with_step(addresses: Sequence[Index], axes: Sequence[Axis], step: size
 
 def _reused(stage: Define) -> Iterator[Value]:
     """The largest parts of the value that many of the stage's points have in common."""
-    over = stage.value.over if isinstance(stage.value, Reduce) else ()
+    over = reduced_axes(stage.value)
 
     def is_reused(value: Value) -> bool:
         others = (axis for axis in (*stage.axes, *over) if axis not in value.axes)

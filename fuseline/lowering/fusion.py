@@ -20,7 +20,7 @@ from fuseline.ir.winograd import Winograd
 
 MOST_VALUES = 400
 MOST_BUFFERS = 48
-MOST_PRODUCTS = 4
+MOST_PRODUCTS = 4  # GEMM_MAX_PRODUCTS
 
 
 def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:

@@ -12,7 +12,7 @@ from fuseline.ir.rewrite import Rewriter, loads, walk
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, fixed_values
 from fuseline.ir.values import Op, Value
 from fuseline.lowering.inlining import prune
-from fuseline.lowering.tables import tabulated
+from fuseline.lowering.tables import stored
 from fuseline.lowering.uses import seen_outside_kernels
 
 SMALL_TABLE = 1 << 16  # bytes; a larger value is only stored if it is no larger than what it is made from
@@ -51,10 +51,8 @@ def _with_fixed_parts_apart(graph: Graph) -> Graph:
         if not isinstance(stage, Call) and stage.name not in graph.fixed:
             parts: dict[Value, Value] = {}
             for part in _fixed_parts(stage.value, graph.fixed):
-                name, axes = f"{stage.name}_fixed{len(parts)}", _table_axes(part)
-                stages.append(
-                    table := tabulated(name, axes, part, loads([part])[0].buffer.device, stage.origins)
-                )
+                axes = _table_axes(part)
+                stages.append(table := stored(stage, f"fixed{len(parts)}", axes, part))
                 parts[part] = table.element(axes)
             stage = replace(stage, value=Rewriter(done=parts).value(stage.value)) if parts else stage
         stages.append(stage)

@@ -10,7 +10,7 @@ from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, own_cost, walk
 from fuseline.ir.scalar_ops import BYTES
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
-from fuseline.ir.values import Aggregate, Attend, Contract, Load, Reduce, Value
+from fuseline.ir.values import Aggregate, Attend, Contract, Load, Value, reduced_axes
 from fuseline.lowering.builder import is_free
 from fuseline.lowering.uses import Use, overwrites_input, seen_outside_kernels, uses_of
 
@@ -118,9 +118,8 @@ def _suits_attention(
 ) -> bool:
     """Whether to inline an elementwise stage that attention reads: a mask, or a rotary embedding."""
     whole = [each for each in stage.loads if volume(each.axes) == volume(stage.axes)]
-    could_be_an_epilogue = (
-        len(whole) == 1 and not whole[0].guard and isinstance(stored.get(whole[0].buffer.name), Define)
-    )
+    source = stored.get(whole[0].buffer.name) if len(whole) == 1 and not whole[0].guard else None
+    could_be_an_epilogue = isinstance(source, Define)
     return (
         (not whole or all(isinstance(each.value, Attend) for each in readers))
         and not any(isinstance(each.value, Contract) for each in readers)
@@ -145,7 +144,7 @@ def _is_product(stage: Stage | None) -> bool:
 
 def _slides(reader: Define | Scatter, load: Load) -> bool:
     """Whether the reader reduces a window that moves over the elements."""
-    over = reader.value.over if isinstance(reader.value, Reduce) else ()
+    over = reduced_axes(reader.value)
     return any(not index.axes.isdisjoint(over) and not index.axes.issubset(over) for index in load.position)
 
 
@@ -153,7 +152,7 @@ def _evaluations(reader: Define | Scatter, load: Load) -> int:
     """How often the reader would compute the value: hardly at all if it is constant in the innermost loop."""
     order = nesting_order(reader.buffer.shape, reader.buffer.strides) if isinstance(reader, Define) else None
     loops = list(reader.axes) if order is None else [reader.axes[dim] for dim in order]
-    loops += reader.value.over if isinstance(reader.value, Reduce) else ()
+    loops += reduced_axes(reader.value)
     constant_run = 1
     for axis in reversed(loops):
         if axis in load.axes:

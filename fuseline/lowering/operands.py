@@ -6,7 +6,7 @@ from fuseline.ir.index import volume
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.stages import Define, Graph
 from fuseline.ir.values import Attend, Contract, Load, Value
-from fuseline.lowering.tables import tabulated
+from fuseline.lowering.tables import stored
 from fuseline.lowering.uses import seen_outside_kernels, uses_of
 
 
@@ -30,11 +30,8 @@ def _with_copies(stage: Define, products: Mapping[str, Define]) -> list[Define]:
     elements: dict[Value, Value] = {}
     for operand in stage.value.operands:
         if isinstance(operand, Load) and _is_shuffled(operand, products.get(operand.buffer.name)):
-            source = products[operand.buffer.name]
             axes = [axis for axis in stage.axes + stage.value.over if axis in operand.axes]
-            copies.append(
-                tabulated(f"{source.name}_as_read", axes, operand, source.buffer.device, source.origins)
-            )
+            copies.append(stored(products[operand.buffer.name], "as_read", axes, operand))
             elements[operand] = copies[-1].element(axes)
     return [*copies, stage.rewritten(Rewriter(done=elements)) if copies else stage]
 

@@ -99,13 +99,8 @@ def _in_quads(stage: Define, vector_bytes: int, packed: Packed) -> list[Define]:
     buffer = contiguous(f"{stage.name}_panels", element.dtype, shape, stage.buffer.device)
     panels = packed.setdefault((element, own), Define(buffer, own, element, stage.origins))
     k = flat_index(product.over)
-    position = [
-        *(axis.index for axis in batch),
-        column.index // width,
-        k // QUAD,
-        column.index % width,
-        k % QUAD,
-    ]
+    position = [*(axis.index for axis in batch), column.index // width]
+    position += [k // QUAD, column.index % width, k % QUAD]
     right = cast(load(panels.buffer, position), product.dtype)
     reader = replace(stage, value=quads.Quads(product.dtype, product.over, product.left, right))
     return [panels, reader] if panels.buffer is buffer else [reader]

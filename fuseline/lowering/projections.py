@@ -17,7 +17,7 @@ from fuseline.ir.stages import Define, Graph, Stage
 from fuseline.ir.values import Aggregate, Attend, Contract, Value, load
 from fuseline.lowering.builder import Tensor
 from fuseline.lowering.rules.movement import joined
-from fuseline.lowering.tables import tabulated
+from fuseline.lowering.tables import stored
 from fuseline.lowering.uses import Use, seen_outside_kernels, uses_of
 
 
@@ -106,5 +106,5 @@ def _reshaped(stage: Define, other: Define) -> tuple[Index, ...]:
 
 
 def _stage(role: str, axes: tuple[Axis, ...], value: Value, parts: Sequence[Define]) -> Define:
-    first, origins = parts[0].buffer, merged_origins(*(each.origins for each in parts))
-    return tabulated(f"{first.name}_{role}", axes, value, first.device, origins)
+    origins = merged_origins(*(each.origins for each in parts))
+    return replace(stored(parts[0], role, axes, value), origins=origins)

@@ -35,7 +35,8 @@ from fuseline.ir.scalar_ops import widened
 from fuseline.ir.values import IndexValue, Load, Value, const, load
 
 FLAT_UNIT = 16  # whole vectors of any type
-LONGEST_RUN, LONGEST_UNIT, LONGEST_INTERLEAVED = 64, 1024, 288  # the second is GEMM_MAX_DEPTH_UNIT
+LONGEST_RUN, LONGEST_INTERLEAVED = 64, 288
+LONGEST_UNIT = 1024  # GEMM_MAX_DEPTH_UNIT
 LONGEST_UNROLLED = 7
 
 OUTER: Range = ("block.outer.begin", "block.outer.end")

@@ -5,16 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import (
-    ZERO,
-    Axis,
-    Index,
-    always_equal,
-    flat_index,
-    is_linear,
-    substitute,
-    volume,
-)
+from fuseline.ir.index import ZERO, Axis, Index, always_equal, flat_index, is_linear, substitute, volume
 from fuseline.ir.rewrite import loads
 from fuseline.ir.scalar_ops import HALVES
 from fuseline.ir.sizes import Size, estimate

@@ -19,7 +19,7 @@ from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Value, load
 from fuseline.ir.winograd import filters_of, image_of, unwidened
 
-SCRATCH_BYTES, STEP_BYTES, DEPTH = 1 << 20, 132 << 10, 32  # as in winograd.h
+SCRATCH_BYTES, STEP_BYTES, DEPTH = 1 << 20, 132 << 10, 32  # as in winograd.h and winograd.cpp
 
 _BLOCK = block_buffer("block", torch.float32)
 

@@ -55,11 +55,9 @@ class _Filter:
             return math.ceil(width * max(1, 1 / along.factor if of_inputs else along.factor)) + 2
         if 0 in spans:
             return along.inputs if of_inputs else along.outputs
-        return (
-            width + 2
-            if builder.at_most(many, few)
-            else sizes.normal(sizes.rounded_up_quotient(width * many, few) + 2)
-        )
+        if builder.at_most(many, few):
+            return width + 2
+        return sizes.normal(sizes.rounded_up_quotient(width * many, few) + 2)
 
 
 def _resize(radius: int, backward: bool, builder: Builder, x: Tensor, *settings: Any) -> Value:

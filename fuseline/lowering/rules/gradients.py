@@ -70,12 +70,9 @@ def group_norm(
 
     def group_mean(total: Value) -> Value:
         weighted = Tensor((sample, channel), affine(total, weight, None, [channel]))
-        summed = builder.reduce(
-            "add", weighted.at([sample, group.index * member.extent + member.index]), [member]
-        )
-        return Tensor((sample, group), summed / index_value(volume([member, *space]), slope.dtype)).at(
-            own_group
-        )
+        each = weighted.at([sample, group.index * member.extent + member.index])
+        quotient = builder.reduce("add", each, [member]) / index_value(volume([member, *space]), slope.dtype)
+        return Tensor((sample, group), quotient).at(own_group)
 
     centred = affine(slope, weight, None, [channel]) - group_mean(level) - normal * group_mean(tilt)
     sums = (_summed(builder, at, body, [sample], [channel]) for at, body in ((1, tilt), (2, level)))

@@ -1,4 +1,4 @@
-// The GEMM driver, built once for each element type, FL_ELEMENT. See gemm.h for its contract.
+// The GEMM driver, built once for each floating-point type, FL_ELEMENT. See gemm.h for its contract.
 //
 // One operand is cut into *panels*, a few vectors wide. The other is read as *strands*, runs along k that
 // are broadcast from where they lie. A task goes through the depth in steps; each prefetches for the next.

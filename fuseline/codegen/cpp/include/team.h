@@ -1,4 +1,5 @@
-// What a kernel knows about the thread that runs it. Every thread of the team calls every kernel.
+// What a kernel knows about the thread that runs it, and how threads share out ranges of work.
+// Every thread of the team calls every kernel.
 #pragma once
 #include "vec.h"
 
