@@ -1,26 +1,25 @@
-"""Finds attention that is written out, softmax(f(q @ k.T)) @ v, and says what is inlined into attention."""
+"""Finds attention that is written out, softmax(f(q @ k.T)) @ v."""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fuseline.ir.attention import MOST_DOTS
-from fuseline.ir.buffers import Buffer, contiguous
-from fuseline.ir.index import Axis, Index, make_axes, volume
+from fuseline.ir.buffers import Buffer
+from fuseline.ir.index import Axis, Index, volume
 from fuseline.ir.origin import merged_origins
-from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, loads, walk
-from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
+from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
+from fuseline.ir.stages import Define, Graph, Stage, references
 from fuseline.ir.values import Aggregate, Attend, Const, Contract, Dot, Load, Op, Reduce, Value, const, load
-
-LARGEST_OPERAND = 48  # additions; attention computes its keys again for each group of rows
+from fuseline.lowering.tables import stored
 
 
 def find_attention(graph: Graph, disabled: frozenset[str]) -> Graph:
     """The graph must be pruned. The stages that attention replaces are dropped."""
     if "attention" in disabled:
         return graph
-    defines = {stage.name: stage for stage in graph.stages if isinstance(stage, Define)}
+    defines = dict(graph.defines)
     readers: dict[str, set[str]] = defaultdict(set)
     for name in references(graph.signature.outputs):
         readers[name].add("")
@@ -37,23 +36,8 @@ def find_attention(graph: Graph, disabled: frozenset[str]) -> Graph:
                 replaced |= {name: [] for name in match.taken} | {stage.name: found}
                 del defines[stage.name]  # it is no longer a product that later scores could be made of
                 break
-    stages = (each for stage in graph.stages for each in replaced.get(stage.name, [stage]))
-    return replace(graph, stages=tuple(_with_heads_merged(stages)))
-
-
-def suits_attention(
-    stage: Define, readers: Collection[Define | Scatter], stored: Mapping[str, Stage]
-) -> bool:
-    """Whether to inline an elementwise stage that attention reads: a mask, or a rotary embedding."""
-    whole = [each for each in stage.loads if volume(each.axes) == volume(stage.axes)]
-    could_be_an_epilogue = len(whole) == 1 and not whole[0].guard and _is_computed(whole[0], stored)
-    return (
-        (not whole or all(isinstance(each.value, Attend) for each in readers))
-        and not any(isinstance(each.value, Contract) for each in readers)
-        and not could_be_an_epilogue
-        and cost([stage.value]) <= LARGEST_OPERAND
-        and not can_fault([stage.value])
-    )
+    graph = graph.expanded(lambda stage: replaced.get(stage.name, [stage]))
+    return replace(graph, stages=tuple(_with_heads_merged(graph.stages)))
 
 
 def _with_heads_merged(stages: Iterable[Stage]) -> Iterator[Stage]:
@@ -70,23 +54,15 @@ def _with_heads_merged(stages: Iterable[Stage]) -> Iterator[Stage]:
                 if not source or each in copies or each.address.is_affine or each.guard or each.operands:
                     continue
                 if volume(axes) == volume(source.axes):
-                    own = make_axes("i", (axis.extent for axis in axes))
-                    name, shape = f"{source.name}_merged{len(copies)}", [axis.extent for axis in own]
-                    buffer = contiguous(name, each.dtype, shape, each.buffer.device)
-                    yield Define(buffer, own, at(each, axes, [axis.index for axis in own]), source.origins)
-                    copies[each] = load(buffer, [axis.index for axis in axes])
+                    yield (copy := stored(source, f"merged{len(copies)}", axes, each))
+                    copies[each] = copy.element(axes)
             if not copies.keys().isdisjoint(stage.loads):
-                stage = replace(stage, value=Rewriter(done=dict(copies)).value(stage.value))
+                stage = stage.rewritten(Rewriter(done=dict(copies)))
         elif isinstance(stage.value, Attend) or (
             not isinstance(stage.value, Aggregate) and stage.reads and results.keys() >= set(stage.reads)
         ):
             results[stage.name] = stage
         yield stage
-
-
-def _is_computed(element: Load, stored: Mapping[str, Stage]) -> bool:
-    stage = stored.get(element.buffer.name)
-    return stage is not None and not isinstance(stage, Call | Scatter)
 
 
 class _Match:

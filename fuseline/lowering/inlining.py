@@ -1,28 +1,24 @@
 """Decides which elementwise stages are recomputed where they are read, and prunes what nothing needs."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-
-import torch
 
 from fuseline.ir.buffers import nesting_order
 from fuseline.ir.index import Axis, volume
 from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, own_cost, walk
+from fuseline.ir.scalar_ops import BYTES
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
-from fuseline.ir.values import Aggregate, Attend, Contract, Load, Reduce, Value
-from fuseline.lowering.attention import suits_attention
+from fuseline.ir.values import Aggregate, Attend, Contract, Load, Value, reduced_axes
 from fuseline.lowering.builder import is_free
+from fuseline.lowering.uses import Use, overwrites_input, seen_outside_kernels, uses_of
 
 LARGEST_INLINED = 64  # values; anything larger is stored, and may still join its reader's kernel
 CHEAP = 4  # additions that are worth repeating to save a trip through memory
 LARGEST_PROLOGUE = 24  # additions; each thread computes a matmul's operand for itself
+LARGEST_OPERAND = 48  # additions; attention computes its keys again for each group of rows
 SHORTEST_HOISTED_LOOP = 8
-BYTES = (torch.int8, torch.uint8)
-
-Use = tuple[Define | Scatter, Load]
 
 
 def prune(graph: Graph) -> Graph:
@@ -35,21 +31,6 @@ def prune(graph: Graph) -> Graph:
             needed.update(stage.reads)
             kept.append(stage)
     return replace(graph, stages=tuple(reversed(kept)))
-
-
-def seen_outside_kernels(graph: Graph) -> set[str]:
-    """The buffers that PyTorch or the caller gets."""
-    calls = (stage for stage in graph.stages if isinstance(stage, Call))
-    return {*references(graph.signature.outputs), *(name for call in calls for name in call.reads)}
-
-
-def uses_of(graph: Graph) -> dict[str, list[Use]]:
-    """The loads of each buffer, with the stage that each is in."""
-    uses: dict[str, list[Use]] = defaultdict(list)
-    for stage in graph.stages:
-        for load in () if isinstance(stage, Call) else stage.loads:
-            uses[load.buffer.name].append((stage, load))  # type: ignore[arg-type]
-    return uses
 
 
 def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
@@ -82,10 +63,6 @@ def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
     return replace(graph, stages=tuple(stored.values()))
 
 
-def overwrites_input(stage: Stage, graph: Graph) -> bool:
-    return isinstance(stage, Scatter) and stage.base in graph.signature.inputs
-
-
 def _with_producers(stage: Define | Scatter, inlined: dict[str, Define]) -> Define | Scatter:
     producers = [inlined[name] for name in stage.reads if name in inlined]
     if not producers:
@@ -95,14 +72,8 @@ def _with_producers(stage: Define | Scatter, inlined: dict[str, Define]) -> Defi
         producer = inlined.get(load.buffer.name)
         return load if producer is None else at(producer.value, producer.axes, load.position, load.guard)
 
-    rewriter = Rewriter(replace_load=computed)
     origins = merged_origins(*(each.origins for each in producers), stage.origins)
-    stage = replace(stage, value=rewriter.value(stage.value), origins=origins)
-    return (
-        replace(stage, position=tuple(map(rewriter.index, stage.position)))
-        if isinstance(stage, Scatter)
-        else stage
-    )
+    return replace(stage.rewritten(Rewriter(replace_load=computed)), origins=origins)
 
 
 def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Stage]) -> bool:
@@ -115,7 +86,7 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
         return False
     readers = {reader for reader, _ in uses}
     if any(isinstance(reader.value, Attend) for reader in readers):
-        return suits_attention(stage, readers, stored)
+        return _suits_attention(stage, readers, stored)
     is_padding = len(stage.loads) == 1 and bool(stage.loads[0].guard)
     could_be_an_epilogue = not is_padding and any(
         isinstance(stored.get(name), Define) for name in stage.reads
@@ -142,6 +113,22 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
     return cost([stage.value]) <= CHEAP and bytes_read <= elements * stage.buffer.dtype.itemsize
 
 
+def _suits_attention(
+    stage: Define, readers: Collection[Define | Scatter], stored: Mapping[str, Stage]
+) -> bool:
+    """Whether to inline an elementwise stage that attention reads: a mask, or a rotary embedding."""
+    whole = [each for each in stage.loads if volume(each.axes) == volume(stage.axes)]
+    source = stored.get(whole[0].buffer.name) if len(whole) == 1 and not whole[0].guard else None
+    could_be_an_epilogue = isinstance(source, Define)
+    return (
+        (not whole or all(isinstance(each.value, Attend) for each in readers))
+        and not any(isinstance(each.value, Contract) for each in readers)
+        and not could_be_an_epilogue
+        and cost([stage.value]) <= LARGEST_OPERAND
+        and not can_fault([stage.value])
+    )
+
+
 def is_dequantized(stage: Define) -> bool:
     """Whether it is a few steps from one tensor of bytes, which is better read than a wider copy."""
     whole = [each for each in stage.loads if each.axes and each.axes == stage.value.axes]
@@ -157,7 +144,7 @@ def _is_product(stage: Stage | None) -> bool:
 
 def _slides(reader: Define | Scatter, load: Load) -> bool:
     """Whether the reader reduces a window that moves over the elements."""
-    over = reader.value.over if isinstance(reader.value, Reduce) else ()
+    over = reduced_axes(reader.value)
     return any(not index.axes.isdisjoint(over) and not index.axes.issubset(over) for index in load.position)
 
 
@@ -165,7 +152,7 @@ def _evaluations(reader: Define | Scatter, load: Load) -> int:
     """How often the reader would compute the value: hardly at all if it is constant in the innermost loop."""
     order = nesting_order(reader.buffer.shape, reader.buffer.strides) if isinstance(reader, Define) else None
     loops = list(reader.axes) if order is None else [reader.axes[dim] for dim in order]
-    loops += reader.value.over if isinstance(reader.value, Reduce) else ()
+    loops += reduced_axes(reader.value)
     constant_run = 1
     for axis in reversed(loops):
         if axis in load.axes:

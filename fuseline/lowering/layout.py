@@ -14,7 +14,7 @@ from fuseline.ir.index import Axis, volume
 from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage
 from fuseline.ir.values import Contract, Load, load
-from fuseline.lowering.inlining import seen_outside_kernels
+from fuseline.lowering.uses import seen_outside_kernels
 
 FEWEST_CHANNELS = 8  # fewer would leave most of a vector idle
 
@@ -23,7 +23,7 @@ Dims = frozenset[int]
 
 def choose_layouts(graph: Graph) -> Graph:
     """Runs before inlining, which weighs each value by the loops that it will be computed in."""
-    channels = _channel_dims([stage for stage in graph.stages if isinstance(stage, Define)])
+    channels = _channel_dims(list(graph.defines.values()))
     if not channels:
         return graph
     seen = seen_outside_kernels(graph)
@@ -31,17 +31,11 @@ def choose_layouts(graph: Graph) -> Graph:
     read = {name for stage in graph.stages if not isinstance(stage, Call) for name in stage.reads}
     movable = (channels.keys() & read) - scattered
     moved: dict[str, Buffer] = {}
-    rewriter = Rewriter(
-        replace_load=lambda each: Load(
-            each.dtype, moved.get(each.buffer.name, each.buffer), each.position, each.guard
-        )
-    )
+    rewriter = Rewriter(replace_load=lambda each: each.from_buffer(moved.get(each.buffer.name, each.buffer)))
     stages: list[Stage] = []
     for stage in graph.stages:
         if not isinstance(stage, Call) and not moved.keys().isdisjoint(stage.reads):
-            stage = replace(stage, value=rewriter.value(stage.value))
-            if isinstance(stage, Scatter):
-                stage = replace(stage, position=tuple(map(rewriter.index, stage.position)))
+            stage = stage.rewritten(rewriter)
         if not isinstance(stage, Define) or stage.name not in movable:
             stages.append(stage)
             continue

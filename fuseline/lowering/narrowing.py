@@ -4,34 +4,32 @@ Those ops only choose among elements. Choosing among their 8-bit codes gives the
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
 from fuseline.ir.index import make_axes, volume
 from fuseline.ir.origin import merged_origins
-from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
-from fuseline.ir.stages import Define, Graph, Stage
+from fuseline.ir.rewrite import Rewriter, at, can_fault, is_choice, loads, walk
+from fuseline.ir.scalar_ops import BYTES
+from fuseline.ir.stages import Define, Graph
 from fuseline.ir.values import Aggregate, Const, Load, Op, Reduce, Value, cast, load
 from fuseline.lowering.builder import widen
-from fuseline.lowering.copies import stored
-from fuseline.lowering.inlining import BYTES, is_dequantized, seen_outside_kernels, uses_of
+from fuseline.lowering.inlining import is_dequantized
+from fuseline.lowering.tables import stored
+from fuseline.lowering.uses import seen_outside_kernels, uses_of
 
 
 def narrow_early(graph: Graph) -> Graph:
-    if not any(isinstance(stage, Define) and stage.buffer.dtype in BYTES for stage in graph.stages):
+    narrow = {name for name, stage in graph.defines.items() if stage.buffer.dtype in BYTES}
+    if not narrow:
         return graph
-    defines = {stage.name: stage for stage in graph.stages if isinstance(stage, Define)}
+    narrow -= graph.fixed
     seen = seen_outside_kernels(graph) | graph.fixed
     private = {name for name, uses in uses_of(graph).items() if len({reader for reader, _ in uses}) == 1}
-    mover = _Mover(defines, private - seen)
-    stages: list[Stage] = []
-    for stage in graph.stages:
-        is_narrow = (
-            isinstance(stage, Define) and stage.buffer.dtype in BYTES and stage.name not in graph.fixed
-        )
-        stages += mover.moved(defines[stage.name]) if is_narrow else [stage]
-    return replace(graph, stages=tuple(stages))
+    mover = _Mover(graph.defines, private - seen)
+    return graph.expanded(lambda stage: mover.moved(stage) if stage.name in narrow else [stage])
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class _Coding:
 
 @dataclass(frozen=True)
 class _Mover:
-    defines: dict[str, Define]
+    defines: Mapping[str, Define]
     private: set[str]  # the buffers that one stage alone reads
 
     def moved(self, stage: Define) -> list[Define]:
@@ -71,7 +69,7 @@ class _Mover:
             else:
                 opened = at(source.value, source.axes, coding.element.position)
                 origins = merged_origins(source.origins, origins)
-                if not _is_choice(opened):
+                if not is_choice(opened):
                     formula = coding.of(opened)
                     continue
                 value = self._chosen(coding, opened, reader, added)
@@ -80,7 +78,7 @@ class _Mover:
 
     def _chosen(self, coding: _Coding, choice: Value, reader: Define, added: list[Define]) -> Value:
         """The code of a choice among loads, as a choice among codes. Their stages go to `added`."""
-        if _is_choice(choice):
+        if is_choice(choice):
             condition, *options = choice.operands
             codes = (self._chosen(coding, each, reader, added) for each in options)
             return Op(coding.formula.dtype, "where", (condition, *codes))
@@ -89,7 +87,7 @@ class _Mover:
             return coding.of(choice)
         assert isinstance(choice, Load)
         axes = make_axes("i", source.buffer.shape)
-        whole = coding.of(load(source.buffer, [axis.index for axis in axes]))
+        whole = coding.of(source.element(axes))
         added += self.moved(stored(reader, f"codes{len(added)}", axes, whole))
         return load(added[-1].buffer, choice.position, choice.guard)
 
@@ -134,11 +132,6 @@ def _coding(formula: Value) -> _Coding | None:
     (element,) = varying
     uses_position = any(each.axes and each.indices for each in walk([formula], {element}))
     return None if uses_position or element.dtype in BYTES else _Coding(formula, element)
-
-
-def _is_choice(value: Value) -> bool:
-    """By position alone."""
-    return isinstance(value, Op) and value.name == "where" and not loads(value.args[:1])
 
 
 def _is_max_pooling(value: Value) -> bool:

@@ -10,27 +10,26 @@ import torch
 
 from fuseline.ir import quads
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, as_index, make_axes, row_major, unravel, volume
+from fuseline.ir.index import Axis, as_index, flat_index, make_axes, unravel, volume
 from fuseline.ir.quads import QUAD
 from fuseline.ir.rewrite import at, loads
 from fuseline.ir.sizes import rounded_up_quotient
-from fuseline.ir.stages import Define, Graph, Stage, is_fixed
-from fuseline.ir.values import Contract, Op, Value, at_least_zero, cast, load, where
-from fuseline.lowering.rules.movement import inside
+from fuseline.ir.stages import Define, Graph, is_fixed
+from fuseline.ir.values import Contract, Op, Value, at_least_zero, cast, inside, load, uncast, where
+
+Packed = dict[tuple[Value, tuple[Axis, ...]], Define]  # by value and axes: a weight may serve several layers
 
 
 def pack_weights(graph: Graph, vector_bytes: int) -> Graph:
-    stages: list[Stage] = []
-    packed: dict[tuple[Value, tuple[Axis, ...]], Define] = {}  # a weight may serve several layers
-    for stage in graph.stages:
-        if isinstance(stage, Define) and _is_integer_product(stage):
-            stage, panels = _in_quads(stage, vector_bytes, packed)
-            stages += panels
-        elif isinstance(stage, Define) and (weight := _weight_of(stage, graph, vector_bytes)) is not None:
-            stage, panels = _with_panels(stage, *weight, vector_bytes, packed)
-            stages += panels
-        stages.append(stage)
-    return replace(graph, stages=tuple(stages))
+    packed: Packed = {}
+
+    def expand(stage: Define) -> list[Define]:
+        if _is_integer_product(stage):
+            return _in_quads(stage, vector_bytes, packed)
+        weight = _weight_of(stage, graph, vector_bytes)
+        return _with_panels(stage, *weight, vector_bytes, packed) if weight else [stage]
+
+    return graph.expanded(expand)
 
 
 def _weight_of(stage: Define, graph: Graph, vector_bytes: int) -> tuple[Value, Axis] | None:
@@ -47,19 +46,15 @@ def _weight_of(stage: Define, graph: Graph, vector_bytes: int) -> tuple[Value, A
 
 
 def _with_panels(
-    stage: Define,
-    weight: Value,
-    outer: Axis,
-    vector_bytes: int,
-    packed: dict[tuple[Value, tuple[Axis, ...]], Define],
-) -> tuple[Define, list[Define]]:
-    """The stage reading from panels, and the stage that makes them unless there is one already."""
+    stage: Define, weight: Value, outer: Axis, vector_bytes: int, packed: Packed
+) -> list[Define]:
+    """The stage that makes the panels, unless there is one already, and the stage reading from them."""
     product = stage.value
     assert isinstance(product, Contract)
     dtype = _stored_type(weight)
     width = _panel_width(outer.extent, weight.dtype, dtype, vector_bytes)
     batch = [axis for axis in stage.axes[:-2] if axis in weight.axes]
-    shape = [*(axis.extent for axis in batch), -(-outer.extent // width)]
+    shape = [*(axis.extent for axis in batch), rounded_up_quotient(outer.extent, width)]
     shape += [*(axis.extent for axis in product.over), width]
     own = make_axes("i", shape)
     panel, lane = own[len(batch)], own[-1]
@@ -76,7 +71,7 @@ def _with_panels(
     operand = cast(load(panels.buffer, position), weight.dtype)
     sides = (product.left, operand) if outer is stage.axes[-1] else (operand, product.right)
     reader = replace(stage, value=Contract(product.dtype, product.over, *sides))
-    return reader, [panels] if panels.buffer is buffer else []
+    return [panels, reader] if panels.buffer is buffer else [reader]
 
 
 def _is_integer_product(stage: Define) -> bool:
@@ -84,9 +79,7 @@ def _is_integer_product(stage: Define) -> bool:
     return is_product and stage.buffer.device.type == "cpu"
 
 
-def _in_quads(
-    stage: Define, vector_bytes: int, packed: dict[tuple[Value, tuple[Axis, ...]], Define]
-) -> tuple[Define, list[Define]]:
+def _in_quads(stage: Define, vector_bytes: int, packed: Packed) -> list[Define]:
     """As `_with_panels`, for an integer product."""
     product, column = stage.value, stage.axes[-1]
     assert isinstance(product, Contract)
@@ -105,17 +98,12 @@ def _in_quads(
 
     buffer = contiguous(f"{stage.name}_panels", element.dtype, shape, stage.buffer.device)
     panels = packed.setdefault((element, own), Define(buffer, own, element, stage.origins))
-    k = row_major((axis.index for axis in product.over), extents)
-    position = [
-        *(axis.index for axis in batch),
-        column.index // width,
-        k // QUAD,
-        column.index % width,
-        k % QUAD,
-    ]
+    k = flat_index(product.over)
+    position = [*(axis.index for axis in batch), column.index // width]
+    position += [k // QUAD, column.index % width, k % QUAD]
     right = cast(load(panels.buffer, position), product.dtype)
     reader = replace(stage, value=quads.Quads(product.dtype, product.over, product.left, right))
-    return reader, [panels] if panels.buffer is buffer else []
+    return [panels, reader] if panels.buffer is buffer else [reader]
 
 
 def _stored_type(weight: Value) -> torch.dtype:
@@ -126,8 +114,7 @@ def _stored_type(weight: Value) -> torch.dtype:
         if isinstance(value, Op) and value.name == "where":
             pending += value.args[1:]
         else:
-            is_cast = isinstance(value, Op) and value.name == "cast"
-            sources.add(value.operands[0].dtype if is_cast else value.dtype)
+            sources.add(uncast(value).dtype)
     is_half = weight.dtype == torch.float32 and sources in ({torch.bfloat16}, {torch.float16})
     return sources.pop() if is_half else weight.dtype
 
@@ -135,7 +122,7 @@ def _stored_type(weight: Value) -> torch.dtype:
 def _panel_width(columns: int, dtype: torch.dtype, stored: torch.dtype, vector_bytes: int) -> int:
     """With AVX-512, tiles of three vectors are as fast as those of four, and make finer tasks."""
     lanes = vector_bytes // dtype.itemsize
-    vectors, widest = -(-columns // lanes), 2 if vector_bytes == 32 else 4
+    vectors, widest = rounded_up_quotient(columns, lanes), 2 if vector_bytes == 32 else 4
     if vector_bytes == 64 and vectors % 3 == 0:
         return 3 * lanes
     return (vectors if vectors <= 2 and stored == dtype else widest) * lanes

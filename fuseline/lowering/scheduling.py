@@ -9,13 +9,13 @@ from fuseline.ir.origin import Origin, merged_origins
 from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Graph, Scatter
-from fuseline.ir.values import Load, Value
+from fuseline.ir.values import Value
 from fuseline.lowering.chaining import chained
 from fuseline.lowering.grouping import Group, group
-from fuseline.lowering.inlining import seen_outside_kernels
 from fuseline.lowering.loops import tidy
 from fuseline.lowering.overwriting import overwritten
 from fuseline.lowering.storage import plan_storage
+from fuseline.lowering.uses import seen_outside_kernels
 
 PREPARATION_SHARE = 4  # a preparation is at most this fraction of the kernel that it prepares for
 LONGEST_NAME = 5  # ops
@@ -134,9 +134,7 @@ def _kernel(phases: Sequence[Group], private: set[str], memory: Mapping[str, str
             parameters[name] = buffer.renamed(f"{'out' if name in written else 'in'}{alike}")
         return parameters[name]
 
-    rewriter = Rewriter(
-        replace_load=lambda load: Load(load.dtype, parameter(load.buffer), load.position, load.guard)
-    )
+    rewriter = Rewriter(replace_load=lambda load: load.from_buffer(parameter(load.buffer)))
 
     def renamed(stores: tuple[Store, ...]) -> tuple[Store, ...]:
         moved = [store.rewritten(rewriter) for store in stores]

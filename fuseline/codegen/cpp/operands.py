@@ -5,21 +5,14 @@ from collections.abc import Sequence
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import ZERO, Axis, Index, always_equal, row_major, substitute, volume
+from fuseline.ir.index import ZERO, Axis, Index, always_equal, flat_index, is_linear, substitute, volume
 from fuseline.ir.rewrite import loads
+from fuseline.ir.scalar_ops import HALVES
 from fuseline.ir.sizes import Size, estimate
-from fuseline.ir.values import IndexValue, Load, Op, Value
+from fuseline.ir.values import IndexValue, Load, Op, Value, uncast
 
 # By the bytes in a vector, the vectors in a panel that the driver reads: of its own type, and of halves.
 _PANEL_VECTORS = {64: ((1, 2, 3, 4), (3, 4)), 32: ((1, 2), (2,)), 16: ((1, 2, 4), (4,))}
-_HALVES = (torch.bfloat16, torch.float16)
-
-
-def is_linear(index: Index, *axes: Axis) -> bool:
-    """Whether each of the axes moves the index by a fixed step."""
-    return not index.indirects and all(
-        index.atoms.count(axis) == (index.coefficient(axis) != 0) for axis in axes
-    )
 
 
 def strides(index: Index, *axes: Axis) -> tuple[Size, ...]:
@@ -56,9 +49,8 @@ def pieces(value: Value, outer: Axis, depth: Axis) -> list[Load]:
 def panels(value: Value, outer: Axis, over: Sequence[Axis], vector_bytes: int) -> tuple[Load, int] | None:
     """The load and the width of its panels, if the value lies in panels as include/gemm.h defines them."""
     lanes = vector_bytes // value.dtype.itemsize
-    is_half = isinstance(value, Op) and value.name == "cast" and value.dtype == torch.float32
-    if is_half := is_half and value.operands[0].dtype in _HALVES:
-        value = value.operands[0]
+    if is_half := value.dtype == torch.float32 and uncast(value).dtype in HALVES:
+        value = uncast(value)
     over = [axis for axis in over if axis.extent != 1]
     if not isinstance(value, Load) or value.guard or value.operands or not over:
         return None
@@ -68,8 +60,8 @@ def panels(value: Value, outer: Axis, over: Sequence[Axis], vector_bytes: int) -
     if not isinstance(outer.extent, int) or (outer.extent <= width - lanes and not is_half):
         return None
     corner = substitute(value.address, dict.fromkeys((outer, *over), ZERO))
-    k = row_major((axis.index for axis in over), (axis.extent for axis in over))
+    k = flat_index(over)
     address = corner + ((outer.index // width) * depth + k) * width + outer.index % width
-    padded_size = sizes.rounded_up_quotient(outer.extent, width) * width * depth
+    padded_size = sizes.rounded_up(outer.extent, width) * depth
     is_padded = (corner + (padded_size - 1)).within(value.buffer.span)
     return (value, width) if is_padded and always_equal(value.address, address) else None

@@ -8,11 +8,10 @@ Without them every point is independent, and rows only serve a transposition or 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fuseline.codegen.triton.expressions import HALVES
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, Index, unravel, volume
+from fuseline.ir.index import Axis, Index, as_one, volume
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.scalar_ops import NUMBERS
+from fuseline.ir.scalar_ops import HALVES, NUMBERS
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.sweeps import sweeps
 from fuseline.ir.values import Aggregate, Load
@@ -67,6 +66,15 @@ def plan(nest: Nest, deterministic: bool) -> Plan:
 def fitted(length: int, extent: Size) -> int:
     """A block's length, cut down to the least power of two that covers the extent."""
     return min(length, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else length
+
+
+def overhangs(axis: Axis, lengths: Sequence[int]) -> bool:
+    return any(sizes.exact_quotient(axis.extent, length) is None for length in lengths)
+
+
+def blocks_text(axis: Axis, length: int) -> str:
+    """Python for the number of blocks along an axis."""
+    return sizes.text(sizes.rounded_up_quotient(axis.extent, length))
 
 
 def _pointwise(nest: Nest, is_ordered: bool) -> Plan:
@@ -126,11 +134,8 @@ def _row_tiles(row: Axis, column: Axis, is_across: bool, is_reread: bool) -> tup
 
 
 def _flattened(rows: Sequence[Axis], columns: Sequence[Axis]) -> tuple[Axis, Axis, dict[Axis, Index]]:
-    row, column = Axis("i", volume(rows)), Axis("j", volume(columns))
-    moves: dict[Axis, Index] = {}
-    for axes, flat in ((rows, row), (columns, column)):
-        moves |= zip(axes, unravel(flat.index, (axis.extent for axis in axes)), strict=True)
-    return row, column, moves
+    (row, row_moves), (column, column_moves) = as_one("i", rows), as_one("j", columns)
+    return row, column, row_moves | column_moves
 
 
 def _streamed(nest: Nest) -> list[Index]:

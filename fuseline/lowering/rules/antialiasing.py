@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis
+from fuseline.ir.scalar_ops import FLOATS
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, replace_at
-from fuseline.lowering.rules.pooling import rounded_up
 from fuseline.lowering.rules.registry import lowers
 from fuseline.lowering.rules.upsampling import Resampling, far_cubic, near_cubic, rounded_index
 
@@ -57,12 +55,14 @@ class _Filter:
             return math.ceil(width * max(1, 1 / along.factor if of_inputs else along.factor)) + 2
         if 0 in spans:
             return along.inputs if of_inputs else along.outputs
-        return width + 2 if builder.at_most(many, few) else sizes.normal(rounded_up(width * many, few) + 2)
+        if builder.at_most(many, few):
+            return width + 2
+        return sizes.normal(sizes.rounded_up_quotient(width * many, few) + 2)
 
 
 def _resize(radius: int, backward: bool, builder: Builder, x: Tensor, *settings: Any) -> Value:
     aligns_corners, *factors = settings[1 + backward :]
-    if x.dtype not in (torch.float32, torch.float64):
+    if x.dtype not in FLOATS:
         raise CannotLower(f"it filters {x.dtype}")
     if not all(isinstance(each, float | int | None) for each in factors):
         raise CannotLower("its scale is only known at run time")

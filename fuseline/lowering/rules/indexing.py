@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, Index, as_index, make_axes, row_major, unravel, volume
-from fuseline.ir.scalar_ops import identity
+from fuseline.ir.index import Axis, Index, flat_index, make_axes, unravel, volume
+from fuseline.ir.scalar_ops import INTEGERS, identity
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Number, Value, cast, checking, const, index_value, indirect, op, where
 from fuseline.lowering.builder import (
@@ -40,7 +40,7 @@ _COMBINERS = {
 
 
 def checked(index: Value, extent: Size, *, wraps: bool = False) -> Index:
-    if index.dtype not in (torch.int64, torch.int32):
+    if index.dtype not in INTEGERS:
         raise CannotLower(f"its indices are {index.dtype}")
     if extent == 0:
         raise CannotLower("it indexes an empty dimension")
@@ -81,6 +81,26 @@ def occurrences(builder: Builder, shape: Sequence[Size], axes: Sequence[Axis], *
 def embedding(builder: Builder, table: Tensor, ids: Tensor, *_: Any) -> Value:
     *token, feature = builder.axes
     return looked_up(table, [checked(ids.at(token), table.shape[0]), feature.index])
+
+
+@lowers(aten.embedding_dense_backward)
+def embedding_gradient(
+    builder: Builder, grad: Tensor, ids: Tensor, rows: Size, padding: Size, by_frequency: bool
+) -> Value | Scattered:
+    zero, value = const(0, builder.dtype), widen(grad.value)
+    if grad.is_empty:
+        return zero
+    *token, feature = grad.axes
+    row = checked(ids.at(token), rows)
+    if by_frequency:
+        value = value / cast(occurrences(builder, [rows], token, row).at([row]), value.dtype)
+    if padding != -1:
+        value = where(
+            op("eq", cast(ids.at(token), torch.int64), builder.element(padding, torch.int64)), 0, value
+        )
+    return Scattered(
+        Tensor(builder.axes, zero), grad.axes, (row, feature.index), checking([row], value), "add"
+    )
 
 
 @lowers(aten.index_select)
@@ -236,9 +256,8 @@ def _selected_so_far(builder: Builder, mask: Tensor) -> Tensor:
 @lowers(aten.masked_scatter)
 def masked_scatter(builder: Builder, x: Tensor, mask: Tensor, source: Tensor) -> Value:
     require_same_type(x, source)
-    axes, shape = builder.axes, builder.result.shape
-    is_selected = builder.element(mask, torch.bool)
-    count = _selected_so_far(builder, Tensor(axes, is_selected)).at([row_major(map(as_index, axes), shape)])
+    axes, is_selected = builder.axes, builder.element(mask, torch.bool)
+    count = _selected_so_far(builder, Tensor(axes, is_selected)).at([flat_index(axes)])
     place = checked(where(is_selected, count - 1, 0), volume(source.axes))
     return where(is_selected, looked_up(flattened(source), [place]), x.at(axes))
 
@@ -256,7 +275,7 @@ def masked_scatter_backward(builder: Builder, grad: Tensor, mask: Tensor, _: Seq
     if grad.is_empty:
         return const(0, builder.dtype)
     packed = _packed(builder, grad, Tensor(grad.axes, mask.at(grad.axes)), volume(builder.axes), 0)
-    return packed.at([row_major(map(as_index, builder.axes), builder.result.shape)])
+    return packed.at([flat_index(builder.axes)])
 
 
 @lowers(aten.nonzero_static)
@@ -264,7 +283,7 @@ def nonzero_static(builder: Builder, x: Tensor, *, size: Size, fill_value: Opera
     (row, column), coordinate = builder.axes, builder.element(fill_value, torch.int64)
     if x.is_empty:
         return coordinate
-    places = Tensor(x.axes, index_value(row_major(map(as_index, x.axes), x.shape)))
+    places = Tensor(x.axes, index_value(flat_index(x.axes)))
     place, filler = _packed(builder, places, x, size, -1).at([row]), coordinate
     for dim, digit in enumerate(unravel(checked(op("maximum", place, 0), volume(x.axes)), x.shape)):
         coordinate = where(op("eq", index_value(column), dim), index_value(digit), coordinate)

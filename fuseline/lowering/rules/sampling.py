@@ -1,13 +1,16 @@
 """Sampling an image or a volume at the points of a grid, and its gradients."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
 
 from fuseline.ir.index import Axis, Index, as_index, make_axes
+from fuseline.ir.scalar_ops import FLOATS
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Scattered, Tensor, require_same_type
@@ -90,7 +93,7 @@ def _around(
     """The axes of the samples, each point's neighbours, and whether the taps lead into `x`."""
     require_same_type(x, grid)
     dims = x.rank - 2
-    if x.dtype not in (torch.float32, torch.float64):
+    if x.dtype not in FLOATS:
         raise CannotLower(f"PyTorch computes its positions in {x.dtype}")
     if x.is_empty or grid.is_empty or grid.rank != x.rank or (settings[0] == _CUBIC and dims == 3):
         raise CannotLower("its arguments do not fit")
@@ -101,10 +104,7 @@ def _around(
         _neighbours(builder, each, x.shape[2 + dim], f"tap{dim}", *settings[:3])
         for dim, each in enumerate(coordinates)
     ]
-    is_inside = found[0].is_inside
-    for each in found[1:]:
-        is_inside &= each.is_inside
-    return axes, found, is_inside
+    return axes, found, reduce(operator.and_, (each.is_inside for each in found))
 
 
 def _weighted(element: Value, is_inside: Value, factors: Sequence[Value]) -> Value:
