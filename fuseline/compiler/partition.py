@@ -5,7 +5,7 @@ back from what stays, so the saved set only ever shrinks. PyTorch then cuts the 
 """
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -45,8 +45,10 @@ def partition(joint: GraphModule, inputs: Any, *, options: Options, **layout: An
             if node.target in _BATCH_NORMS and not node.meta.get("denied"):
                 _separate_statistics(node)
         outputs: Any = joint.graph.output_node().args[0]
+        results, gradients = outputs[: layout["num_fwd_outputs"]], outputs[layout["num_fwd_outputs"] :]
         static = layout.get("static_lifetime_input_indices") or ()
-        for node in _Planner(joint, outputs[: layout["num_fwd_outputs"]], static).recomputed():
+        trained = [at for at in static if at < len(gradients) and gradients[at] is not None]
+        for node in _Planner(joint, results, trained).recomputed():
             node.meta.update(recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=0)
     for node in joint.graph.nodes:
         node.meta.pop("denied", None)  # a saved value shares its metadata with a placeholder
@@ -91,7 +93,7 @@ def _separate_statistics(norm: Node) -> None:
 
 
 class _Planner:
-    def __init__(self, joint: GraphModule, results: Iterable[Any], static: Collection[int]) -> None:
+    def __init__(self, joint: GraphModule, results: Iterable[Any], trained: Iterable[int]) -> None:
         self.forward = {node: None for node in _forward(joint) if not must_recompute(node)}
         inputs = joint.graph.find_nodes(op="placeholder")
         overwrites = joint.graph.find_nodes(op="call_function", target=aten.copy_.default)
@@ -104,8 +106,7 @@ class _Planner:
         self.saved = {_base(node) for node in needed}
         # The caller may change these in place before the backward pass, unless eager saves them too.
         self.exposed = {_base(each) for each in (*inputs, *results) if isinstance(each, Node)}
-        weights = {inputs[at] for at in static if at < len(inputs)}
-        self.free = {each for each in weights if getattr(each.meta.get("val"), "requires_grad", False)}
+        self.trained = {inputs[at] for at in trained}  # only an optimizer's step changes them
         self.chosen: dict[Node, None] = {}
         self.views = [node for node in needed if _base(node) is not node]
 
@@ -135,7 +136,9 @@ class _Planner:
                 sources.add(node)
             else:
                 return None
-        added = {each for each in sources if _base(each) not in self.saved} - self.free
+        # Of the parameters only scales and biases: to round a whole weight again would take a kernel.
+        free = {each for each in sources & self.trained if _elements(each) < _elements(value)}
+        added = {each for each in sources if _base(each) not in self.saved} - free
         pays = (
             sum(step is _base(step) for step in steps) <= MOST_OPS
             and sum(_elements(each) for each in sources if not _is_seed(each)) <= MOST_READ * _elements(value)
