@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fuseline
-from fuseline.compiler import decompose, pipeline
+from fuseline.compiler import pipeline
+from fuseline.compiler.rewrites import decompose
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fuseline
-from fuseline.compiler.report import recording
+from fuseline.compiler.explaining.recorder import recording
 
 pytestmark = pytest.mark.sweep
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import fuseline
 from fuseline.compiler import pipeline
+from fuseline.compiler.explaining.recorder import recording
 
 aten = torch.ops.aten
 WEIGHT, BIAS = torch.randn(6, 6), torch.randn(6)
@@ -62,7 +63,7 @@ def test_another_overload_is_not_denied():
 def test_the_gradient_of_a_denied_call_is_denied():
     x = torch.randn(5, requires_grad=True)
     loss = fuseline.compile(lambda x: F.gelu(x * 2).sum(), deny_ops=["gelu"])(x)
-    with fuseline.compiler.report.recording() as report:
+    with recording() as report:
         loss.backward()
     assert [fallback.op for fallback in report.fallbacks] == ["gelu"]
     assert_close(x.grad, torch.autograd.grad(F.gelu(x * 2).sum(), x)[0])

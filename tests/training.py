@@ -5,7 +5,7 @@ from harness import twin
 from torch.utils._pytree import tree_leaves
 
 import fuseline
-from fuseline.compiler.report import recording
+from fuseline.compiler.explaining.recorder import recording
 
 
 def _results(function, inputs, widen):

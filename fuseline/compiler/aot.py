@@ -25,27 +25,20 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler import (
-    aliasing,
-    compilations,
-    empty_operands,
-    logs,
-    origins,
-    pipeline,
-    quantized_shapes,
-    whole_ops,
-)
-from fuseline.compiler.attention import whole_attention
+from fuseline.compiler import logs, origins, pipeline
 from fuseline.compiler.backward import Backward, run_forward
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
-from fuseline.compiler.custom_lowering import apply_lowerings
-from fuseline.compiler.decompose import decompose
+from fuseline.compiler.explaining import compilations
 from fuseline.compiler.options import Options
-from fuseline.compiler.partition import partition
-from fuseline.compiler.passes import run_passes
 from fuseline.compiler.pipeline import Role
-from fuseline.compiler.randomness import seed_random_ops
+from fuseline.compiler.rewrites.custom_lowering import apply_lowerings
+from fuseline.compiler.rewrites.decompose import decompose
+from fuseline.compiler.rewrites.partition import partition
+from fuseline.compiler.rewrites.randomness import seed_random_ops
+from fuseline.compiler.rewrites.user_passes import run_passes
 from fuseline.compiler.verification.checks import Verifier
+from fuseline.compiler.workarounds import aliasing, empty_operands, quantized_shapes, whole_ops
+from fuseline.compiler.workarounds.whole_attention import whole_attention
 from fuseline.errors import Error
 from fuseline.report.records import Compilation
 from fuseline.runtime.program import Program

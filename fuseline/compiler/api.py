@@ -80,7 +80,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     fallbacks instead of raising.
     """
     with collector.paused():
-        from fuseline.compiler.explaining import explain_call
+        from fuseline.compiler.explaining.trial_call import explain_call
 
     return explain_call(model, args, kwargs, partial(_compile, options=Options()))
 

@@ -10,20 +10,11 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fallback
 from torch.fx import GraphModule
 
-from fuseline.compiler import (
-    aliasing,
-    aot,
-    compilations,
-    drivers,
-    freezing,
-    gaps,
-    graph_cache,
-    hook_guards,
-    logs,
-    origins,
-)
+from fuseline.compiler import aot, drivers, freezing, gaps, graph_cache, hook_guards, logs, origins
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
+from fuseline.compiler.explaining import compilations
 from fuseline.compiler.options import Options, is_disabled, parse_choices
+from fuseline.compiler.workarounds import aliasing
 from fuseline.errors import Error
 from fuseline.report.records import Compilation
 from fuseline.runtime import cache, forks, launch, prepared

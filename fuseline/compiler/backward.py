@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler.editing import Editor
+from fuseline.compiler.rewrites.editing import Editor
 from fuseline.errors import SecondDerivativeError
 
 Boxed = Callable[[list[Any]], Any]

@@ -25,11 +25,12 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from fuseline.compiler import compilations, drivers, dynamo_settings, gaps, logs, varying_sizes
+from fuseline.compiler import drivers, dynamo_settings, gaps, logs, varying_sizes
 from fuseline.compiler.backend import Backend
+from fuseline.compiler.explaining import compilations
+from fuseline.compiler.explaining.recorder import refusal
 from fuseline.compiler.gaps import Gap
 from fuseline.compiler.options import Options
-from fuseline.compiler.report import refusal
 from fuseline.errors import Unsupported
 from fuseline.runtime.prepared import Store
 from fuseline.runtime.program import Fallback

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from torch.autograd import profiler
 
-from fuseline.compiler import compilations
-from fuseline.compiler.measuring import Load, Source
-from fuseline.compiler.report import current_recorder, refusal
+from fuseline.compiler.explaining import compilations
+from fuseline.compiler.explaining.measuring import Load, Source
+from fuseline.compiler.explaining.recorder import current_recorder, refusal
 from fuseline.errors import Error, Unsupported
 from fuseline.runtime import profiling
 from fuseline.runtime.program import Fallback, Program

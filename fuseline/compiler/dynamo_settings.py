@@ -13,7 +13,8 @@ from torch._dynamo import config, convert_frame, guards, pgo, symbolic_convert
 from torch._dynamo.guards import GuardBuilder
 from torch._functorch._aot_autograd import graph_compile
 
-from fuseline.compiler import collector, model_guards, quantized_shapes, scalar_indices
+from fuseline.compiler import collector, model_guards
+from fuseline.compiler.workarounds import quantized_shapes, scalar_indices
 
 _CONFIG = {
     # Dynamo counts the versions of a code object across all models; `capture` counts for each.

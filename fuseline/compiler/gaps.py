@@ -7,7 +7,7 @@ from types import CodeType
 
 from torch._dynamo.output_graph import GraphCompileReason
 
-from fuseline.compiler.report import current_recorder
+from fuseline.compiler.explaining.recorder import current_recorder
 from fuseline.report.report import UNCAPTURED
 from fuseline.runtime.program import Fallback
 

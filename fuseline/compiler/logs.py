@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fuseline.compiler import compilations
+from fuseline.compiler.explaining import compilations
 from fuseline.compiler.options import parse_choices
 
 TOPICS = ("graph", "ir", "fusion", "code", "cache", "timing")

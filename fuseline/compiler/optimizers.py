@@ -17,10 +17,11 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.optim import SGD, Adam, Optimizer
 
-from fuseline.compiler import compilations, pipeline
+from fuseline.compiler import pipeline
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
+from fuseline.compiler.explaining import compilations
+from fuseline.compiler.explaining.outlining import outline
 from fuseline.compiler.options import Options
-from fuseline.compiler.outlining import outline
 from fuseline.errors import Error
 from fuseline.ir.scalar_ops import widened
 from fuseline.lowering.graph import DEVICE_TYPES

@@ -14,7 +14,7 @@ from fuseline.codegen import cpp, triton
 from fuseline.codegen.launcher import emit_launcher
 from fuseline.codegen.replay import plan_replay
 from fuseline.compiler import logs
-from fuseline.compiler.outlining import outline
+from fuseline.compiler.explaining.outlining import outline
 from fuseline.errors import Error
 from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.printer import body_text, graph_text

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from fuseline.compiler import capture, modules, optimizers
+from fuseline.compiler.explaining.recorder import recording
+from fuseline.compiler.explaining.snapshot import Snapshot
 from fuseline.compiler.options import is_disabled
 from fuseline.compiler.reachable import reachable
-from fuseline.compiler.report import recording
-from fuseline.compiler.snapshot import Snapshot
 from fuseline.report import Report
 from fuseline.runtime.program import Fallback
 

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler.tracing import fake_mode_of, trace
+from fuseline.compiler.rewrites.tracing import fake_mode_of, trace
 
 aten = torch.ops.aten
 

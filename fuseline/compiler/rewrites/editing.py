@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler.tracing import fake_mode_of
+from fuseline.compiler.rewrites.tracing import fake_mode_of
 
 _OF_THE_VALUE = ("val", "tensor_meta", "unbacked_bindings")
 

@@ -17,8 +17,8 @@ from torch._functorch._aot_autograd import runtime_wrappers
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from fuseline.compiler import scalar_indices
 from fuseline.compiler.compiled_graph import CompiledGraph
+from fuseline.compiler.workarounds import scalar_indices
 from fuseline.runtime.program import Fallback
 
 _MOST_REMEMBERED = 256  # sets of addresses

@@ -8,7 +8,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.traceback import preserve_node_meta
 
 from fuseline.compiler.options import GraphPass
-from fuseline.compiler.tracing import fake_mode_of, trace
+from fuseline.compiler.rewrites.tracing import fake_mode_of, trace
 from fuseline.errors import Error
 
 

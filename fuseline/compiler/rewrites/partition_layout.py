@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fuseline.compiler.editing import Editor
+from fuseline.compiler.rewrites.editing import Editor
 
 aten = torch.ops.aten
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fuseline.compiler.measuring import REHEARSAL_SECONDS, Source, Stopwatch
-from fuseline.compiler.snapshot import Snapshot
+from fuseline.compiler.explaining.measuring import REHEARSAL_SECONDS, Source, Stopwatch
+from fuseline.compiler.explaining.snapshot import Snapshot
 from fuseline.report import Report
 from fuseline.report.records import GraphRun
 from fuseline.runtime.program import Fallback

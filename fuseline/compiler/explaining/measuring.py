@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fuseline.compiler.snapshot import Snapshot
+from fuseline.compiler.explaining.snapshot import Snapshot
 from fuseline.report.records import Compilation, Measure
 from fuseline.runtime import stepping
 from fuseline.runtime.outline import Amount, Outline

@@ -16,8 +16,8 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler import splicing
-from fuseline.compiler.decompositions import own_decompositions
+from fuseline.compiler.rewrites import splicing
+from fuseline.compiler.rewrites.formulas import own_decompositions
 from fuseline.lowering.graph import DEVICE_TYPES, has_rule
 
 aten = torch.ops.aten

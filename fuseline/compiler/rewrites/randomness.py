@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from fuseline.compiler.editing import Editor, named_arguments, replace
+from fuseline.compiler.rewrites.editing import Editor, named_arguments, replace
 from fuseline.ir.scalar_ops import DTYPES
 from fuseline.lowering.graph import DEVICE_TYPES
 from fuseline.lowering.rules.random import RANDOM_BITS, SEEDS, threshold

@@ -14,10 +14,10 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fuseline.compiler import origins
-from fuseline.compiler.editing import Editor, named_arguments, replace
 from fuseline.compiler.options import Options
-from fuseline.compiler.partition_layout import save_channels_last
-from fuseline.compiler.randomness import seed_random_ops
+from fuseline.compiler.rewrites.editing import Editor, named_arguments, replace
+from fuseline.compiler.rewrites.partition_layout import save_channels_last
+from fuseline.compiler.rewrites.randomness import seed_random_ops
 from fuseline.lowering.graph import has_rule
 from fuseline.lowering.rules.random import RANDOM_BITS, SEEDS
 

@@ -1,0 +1,1 @@
+"""What `explain` needs of the compiler: a trial call, and the record of what it ran."""
