@@ -23,7 +23,7 @@ from fuseline.codegen import cpp
 from fuseline.compiler import graph_cache, pipeline
 from fuseline.ir import sizes
 from fuseline.ir.kernels import Kernel
-from fuseline.runtime import launch, native, toolchain
+from fuseline.runtime import launch, native, stepping, toolchain
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def _run(machine, tools, kernels, around, frame):
     for at, phases in groupby(run, lambda phase: phase.kernel):
         arguments = tuple(slots[slot] for slot in next(phases).slots)
         start = partial(_launch, machine, tools, kernels[at].body, threads, arguments)
-        around(launch.stepping.Step(at, start, arguments)) if around else start()
+        around(stepping.Step(at, start)) if around else start()
 
 
 def _launch(machine, tools, body, threads, arguments):

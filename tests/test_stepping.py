@@ -10,20 +10,18 @@ from fuseline.runtime.arena import ArenaPool
 
 
 @pytest.mark.parametrize("target", ["cpp", "triton"])
-def test_each_kernel_is_seen_with_its_memory(target):
+def test_each_kernel_is_launched_in_its_turn(target):
     def fn(x):
         return (x.sum(0) * x).sum(1)
 
     x = torch.randn(9, 5)
     _, schedule = lowered(fn, x)
-    written = []
+    seen = []
 
     def around(step):
         step.launch()
-        body = schedule.steps[step.kernel].body
-        at = body.parameters.index(*body.written)
-        written.append(step.memory(at, torch.float32, body.parameters[at].span).clone())
+        seen.append(step.kernel)
 
     run = launch.load(pipeline.to_program(schedule, target), ArenaPool(), around=around)
     assert_same(run(x), [fn(x)])
-    assert_same(written, [x.sum(0), fn(x)])
+    assert seen == [0, 1]

@@ -1,6 +1,5 @@
 """The compiler proper: an ATen graph to stages, kernels, source and a program."""
 
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -41,7 +40,7 @@ from fuseline.runtime import native, toolchain
 from fuseline.runtime.program import Fallback, KernelReport, OpName, Phase, Preparation, Program
 from fuseline.runtime.triton.program import Run
 
-ir_log, code_log, timing_log = (logging.getLogger(f"fuseline.{topic}") for topic in ("ir", "code", "timing"))
+ir_log, code_log, timing_log = map(logs.logger, ("ir", "code", "timing"))
 
 
 @dataclass(frozen=True)
@@ -166,15 +165,6 @@ def to_program(kernels: Schedule, target: str | None) -> Program:
         reports,
         _fallbacks(calls),
     )
-
-
-def warm_up(target: str | None) -> None:
-    """Starts building the native code that most graphs need, while tracing keeps one core busy."""
-    if target == "triton":
-        return
-    with contextlib.suppress(Error):  # the first kernel reports a missing compiler
-        for source in (cpp.RUNNER, cpp.gemm_library("f32")):
-            native.library(source, str(cpp.HEADERS), toolchain.host())
 
 
 def _preparations(hoisted: Iterable[Hoisted], target: str | None) -> tuple[Preparation, ...]:
