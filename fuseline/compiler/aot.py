@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler import logs, origins, pipeline
 from fuseline.compiler.backward import Backward, run_forward
-from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
+from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, in_pytorch
 from fuseline.compiler.explaining import compilations
 from fuseline.compiler.options import Options
 from fuseline.compiler.pipeline import Role
@@ -37,11 +37,18 @@ from fuseline.compiler.rewrites.partition import partition
 from fuseline.compiler.rewrites.randomness import seed_random_ops
 from fuseline.compiler.rewrites.user_passes import run_passes
 from fuseline.compiler.verification.checks import Verifier
-from fuseline.compiler.workarounds import aliasing, empty_operands, quantized_shapes, whole_ops
+from fuseline.compiler.workarounds import (
+    aliasing,
+    empty_operands,
+    overlapping_inputs,
+    quantized_shapes,
+    whole_ops,
+)
 from fuseline.compiler.workarounds.whole_attention import whole_attention
 from fuseline.errors import Error
 from fuseline.report.records import Compilation
 from fuseline.runtime.program import Program
+from fuseline.runtime.tensor_memory import storage_id
 
 Load = Callable[[Program], CompiledGraph]
 
@@ -66,9 +73,9 @@ def lower(
 ) -> Lowered:
     """An inference graph freezes those of the inputs at `weights` that it does not write."""
     if reason := aliasing.hazard(captured):
-        return Lowered(aliasing.in_pytorch(captured, reason, options.strict), None, ())
+        return Lowered(in_pytorch(captured, reason, options.strict), None, ())
     if reason := empty_operands.refusal(captured):  # PyTorch's own error says more than `strict` would
-        return Lowered(aliasing.in_pytorch(captured, reason, strict=False), None, ())
+        return Lowered(in_pytorch(captured, reason, strict=False), None, ())
     aliasing.detach_stale_views(captured)
     bare, mutated, has_backward = None, None, False
     has_plain_tensors = _has_plain_tensors(captured)
@@ -77,7 +84,7 @@ def lower(
         nonlocal bare, mutated
         if (mutated := _mutated_inputs(module, len(example_inputs))) is None:
             return _boxed(_compile_aten(module, options, load, Role())[1])
-        storages = [_storage_of(each) for each in example_inputs]
+        storages = list(map(storage_id, example_inputs))
         written = {storages[at] for at in mutated}
         frozen = tuple(at for at in weights if storages[at] not in written)
         program, graph = _compile_aten(module, options, load, Role(frozen))
@@ -106,7 +113,7 @@ def lower(
     with (
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
-        aliasing.inputs_taken_as_apart(),
+        overlapping_inputs.taken_as_apart(),
         whole_ops.kept_whole(),
         quantized_shapes.corrected(),
         whole_attention(options),
@@ -190,11 +197,6 @@ def _written_inputs(count: int) -> tuple[int, ...] | None:
         return None
     kinds = (each.mutation_type for each in effects.input_info)
     return tuple(at for at, kind in enumerate(kinds) if kind != MutationType.NOT_MUTATED)
-
-
-def _storage_of(value: Any) -> int | None:
-    has_storage = isinstance(value, torch.Tensor) and torch._C._has_storage(value)
-    return value.untyped_storage()._cdata if has_storage else None
 
 
 def _needs_no_wrappers() -> bool:

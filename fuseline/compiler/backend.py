@@ -14,7 +14,7 @@ from fuseline.compiler import aot, drivers, freezing, gaps, graph_cache, hook_gu
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.explaining import compilations
 from fuseline.compiler.options import Options, is_disabled, parse_choices
-from fuseline.compiler.workarounds import aliasing
+from fuseline.compiler.workarounds.overlapping_inputs import unless_overlapping
 from fuseline.errors import Error
 from fuseline.report.records import Compilation
 from fuseline.runtime import cache, forks, launch, prepared
@@ -86,7 +86,7 @@ class Backend:
                 run = _unwrapped(graph, mutated, example_inputs)
                 if key:
                     graph_cache.store(key, bare)
-        run = aliasing.unless_overlapping(run, captured, example_inputs, mutated, self.options.strict)
+        run = unless_overlapping(run, captured, example_inputs, mutated, self.options.strict)
         # Another graph may have frozen a weight that this one writes, and that has no version to show it.
         return _telling(prepared.forget, [at for at in mutated if at in weights], run)
 

@@ -27,8 +27,8 @@ from torch.compiler import is_dynamo_compiling
 
 from fuseline.compiler import drivers, dynamo_settings, gaps, logs, varying_sizes
 from fuseline.compiler.backend import Backend
+from fuseline.compiler.compiled_graph import refusal
 from fuseline.compiler.explaining import compilations
-from fuseline.compiler.explaining.recorder import refusal
 from fuseline.compiler.gaps import Gap
 from fuseline.compiler.options import Options
 from fuseline.errors import Unsupported

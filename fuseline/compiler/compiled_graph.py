@@ -1,16 +1,18 @@
 """A graph that is ready to run, and the ways in which compiling one can fail."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 from torch.autograd import profiler
+from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from fuseline.compiler.explaining import compilations
 from fuseline.compiler.explaining.measuring import Load, Source
-from fuseline.compiler.explaining.recorder import current_recorder, refusal
+from fuseline.compiler.explaining.recorder import current_recorder
 from fuseline.errors import Error, Unsupported
 from fuseline.runtime import profiling
 from fuseline.runtime.program import Fallback, Program
@@ -52,6 +54,11 @@ class CompiledGraph:
         self.launch = self.profiled = None
 
 
+def in_pytorch(captured: GraphModule, reason: str, strict: bool) -> Callable[..., Any]:
+    _LazyGraphModule.force_recompile(captured)  # called as a module, it would print each error it raises
+    return CompiledGraph(lambda: captured.forward, (Fallback("whole graph", reason),), strict).run
+
+
 def after_fault(run_in_pytorch: Callable[..., Any], fault: Exception, strict: bool) -> CompiledGraph:
     reason = f"Fuseline failed to compile a graph: {type(fault).__name__}: {fault}"
     if not strict:
@@ -68,3 +75,9 @@ def raising(error: Error) -> Callable[..., NoReturn]:
         raise error.with_traceback(traceback)
 
     return fail
+
+
+def refusal(option: str, fallbacks: Iterable[Fallback]) -> str:
+    """The message of the `Unsupported` error that `option` raises."""
+    lines = "".join(f"\n  {each.op}: {each.reason}" for each in dict.fromkeys(fallbacks))
+    return f"{option}=True, but this would run in PyTorch:{lines}\nDrop {option}=True to allow that."

@@ -24,6 +24,7 @@ from fuseline.compiler.options import Options
 from fuseline.compiler.origins import call_of
 from fuseline.errors import Error
 from fuseline.runtime import cache, toolchain
+from fuseline.runtime.tensor_memory import storage_id
 
 _KIND = "graph"
 _MOST_IN_MEMORY = 64
@@ -131,13 +132,13 @@ def _settings() -> tuple[object, ...]:
 
 
 def _describe_inputs(inputs: list[Any], sizes: tuple[torch.SymInt, ...]) -> list[str]:
-    storages: dict[int, int] = {}
+    storages: dict[int | None, int] = {}
     descriptions = []
     for value in inputs:
         if isinstance(value, torch.SymInt):
             descriptions.append(str(value))
         elif type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested:
-            storage = storages.setdefault(value.untyped_storage()._cdata, len(storages))
+            storage = storages.setdefault(storage_id(value), len(storages))
             layout = (value.shape, value.stride(), value.storage_offset(), storage)
             flags = (value.requires_grad, value.is_conj(), value.is_neg(), value.is_inference())
             descriptions.append(repr((value.dtype, value.device, layout, flags)))

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import jinja2
 
-from fuseline.report import picture, summary
+from fuseline.report import picture, summary, wording
 from fuseline.report.records import GraphRun
 from fuseline.report.report import Report
 
@@ -39,8 +39,8 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = (summary.counted, summary.figure, summary.printable, summary.scaled, summary.short)
+    filters = (wording.counted, wording.figure, wording.printable, wording.scaled, wording.short)
     environment.filters |= {each.__name__: each for each in filters}
-    environment.filters["duration"] = lambda seconds: summary.duration(seconds).replace("us", "µs")
+    environment.filters["duration"] = lambda seconds: wording.duration(seconds).replace("us", "µs")
     environment.filters["percent"] = "{:.1%}".format
     return environment.get_template("page.html")

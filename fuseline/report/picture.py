@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fuseline.report.records import GraphRun
-from fuseline.report.summary import Row, Summary, printable, short
+from fuseline.report.summary import Row, Summary
+from fuseline.report.wording import printable, short
 
 WIDTH, FIGURES_WIDTH = 600, 150
 _LANE, _WIDEST_GUTTER, _BEND = 9, 110, 4

@@ -1,12 +1,12 @@
-"""What the table and the page both show: equal steps as one row, and figures as people read them."""
+"""What the table and the page both show: equal steps as one row, with their totals."""
 
 from collections import Counter
-from collections.abc import Iterable, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
 from fuseline.report.records import GraphRun, Measure, billions_per_second
 from fuseline.report.report import UNCAPTURED, Report
+from fuseline.report.wording import figure, short, tally
 from fuseline.runtime.outline import RefusedFusion, Step
 from fuseline.runtime.program import Fallback, KernelReport
 
@@ -95,39 +95,3 @@ class Summary:
         rows = [row for row in self.rows if (row.step.op, row.step.reason) == (fallback.op, fallback.reason)]
         lines = list(dict.fromkeys(line for row in rows for line in row.step.lines))
         return Left(fallback, times, sum(row.seconds for row in rows) if rows else None, lines)
-
-
-def figure(number: float) -> str:
-    """About three digits, and never an exponent."""
-    return f"{number:.{0 if number >= 99.95 else 1 if number >= 9.995 else 2}f}"
-
-
-def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{figure(seconds * scale)} {unit}"
-
-
-def scaled(amount: float, unit: str) -> str:
-    for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if amount >= scale:
-            return f"{figure(amount / scale)} {prefix}{unit}"
-    return f"{amount:.0f} {unit}"
-
-
-def counted(items: Sized | int, noun: str) -> str:
-    count = items if isinstance(items, int) else len(items)
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def tally(names: Iterable[str]) -> str:
-    return ", ".join(name if times == 1 else f"{name} x{times}" for name, times in Counter(names).items())
-
-
-def short(op: str) -> str:
-    """An op without its overload, and without "aten."."""
-    return (op.rpartition(".")[0] if op.count(".") == 2 else op).removeprefix("aten.")
-
-
-def printable(text: str) -> str:
-    """On one line, and without what would steer a terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -6,16 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from fuseline.report.report import Report
-from fuseline.report.summary import (
-    INTERPRETER_NOTE,
-    Summary,
-    counted,
-    duration,
-    printable,
-    scaled,
-    short,
-    tally,
-)
+from fuseline.report.summary import INTERPRETER_NOTE, Summary
+from fuseline.report.wording import counted, duration, printable, scaled, short, tally
 
 _NUMERIC = frozenset({"runs", "times", "time", "share", "GB/s", "GFLOP/s"})
 _USUAL_SIZE = (110, 24)

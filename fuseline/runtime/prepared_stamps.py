@@ -9,6 +9,7 @@ import torch
 
 from fuseline.runtime import memory_watch
 from fuseline.runtime.memory_watch import Span
+from fuseline.runtime.tensor_memory import elements_spanned
 
 _SAMPLES, _SAMPLE_BYTES = 8, 16
 # Batch norm updates its statistics without counting a version, so a small buffer is compared whole.
@@ -53,8 +54,7 @@ class Watch:
 def _spans(weight: torch.Tensor) -> tuple[Span, ...]:
     if not weight.is_cpu or not weight.numel():  # reading a GPU's memory would wait for its work
         return ()
-    last = sum((extent - 1) * step for extent, step in zip(weight.shape, weight.stride(), strict=True))
-    start, size = weight.data_ptr(), (last + 1) * weight.itemsize
+    start, size = weight.data_ptr(), elements_spanned(weight) * weight.itemsize
     if size <= (_SAMPLES * _SAMPLE_BYTES if isinstance(weight, torch.nn.Parameter) else _SMALL_BUFFER_BYTES):
         return ((start, size),)
     offsets = ((size - _SAMPLE_BYTES) * at // (_SAMPLES - 1) for at in range(_SAMPLES))

@@ -1,6 +1,6 @@
-"""What a call runs: recorded for `explain`, and refused under `strict`."""
+"""Records what a call runs, for `explain`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -11,7 +11,6 @@ from fuseline.compiler.explaining.measuring import REHEARSAL_SECONDS, Source, St
 from fuseline.compiler.explaining.snapshot import Snapshot
 from fuseline.report import Report
 from fuseline.report.records import GraphRun
-from fuseline.runtime.program import Fallback
 
 
 class Recorder:
@@ -67,9 +66,3 @@ def recording(subject: str = "a call", snapshot: Snapshot | None = None) -> Iter
     finally:
         current_recorder.reset(token)
         recorder.close()
-
-
-def refusal(option: str, fallbacks: Iterable[Fallback]) -> str:
-    """The message of the `Unsupported` error that `option` raises."""
-    lines = "".join(f"\n  {each.op}: {each.reason}" for each in dict.fromkeys(fallbacks))
-    return f"{option}=True, but this would run in PyTorch:{lines}\nDrop {option}=True to allow that."

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from fuseline.compiler.reachable import Hold, reachable
 from fuseline.runtime import prepared
+from fuseline.runtime.tensor_memory import elements_spanned
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -98,7 +99,7 @@ def _memory(tensor: Tensor) -> Tensor | None:
     if tensor.is_meta or not tensor.numel() or not torch._C._has_storage(tensor) or not tensor.data_ptr():
         return None
     size = min(tensor.itemsize, 8)
-    span = 1 + sum((extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride(), strict=True))
+    span = elements_spanned(tensor)
     start, count = (int(each) * tensor.itemsize // size for each in (tensor.storage_offset(), span))
     flat = torch.empty(0, dtype=_INTEGERS[size], device=tensor.device)
     return flat.set_(tensor.untyped_storage(), start, (count,))  # type: ignore[call-overload]

@@ -28,12 +28,12 @@ def captured() -> Iterator[None]:
         graph: OutputGraph, kind: str, target: Any, args: Any, *rest: Any, **named: Any
     ) -> Proxy:
         is_indexing = target is operator.getitem or target is operator.setitem
-        if not is_indexing or not isinstance(x := _example(args[0]), torch.Tensor):
+        if not is_indexing or not isinstance(x := _value_of(args[0]), torch.Tensor):
             return create(graph, kind, target, args, *rest, **named)
-        if any(_is_scalar(each) and each.constant is None for each in map(_example, _parts(args[1]))):
+        if any(_is_scalar(each) and each.constant is None for each in map(_value_of, _parts(args[1]))):
             target = select if target is operator.getitem else assign
         proxy = create(graph, kind, target, args, *rest, **named)
-        if target is select and all(map(_keeps_a_view, map(_example, _parts(args[1])))):
+        if target is select and all(map(_keeps_a_view, map(_value_of, _parts(args[1])))):
             proxy.node.meta["version_of_base"] = _version(x)
         return proxy
 
@@ -63,7 +63,7 @@ def hazard(module: GraphModule) -> str | None:
     outside = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
     for node in (each for each in graph.nodes if "version_of_base" in each.meta):
         result, base = node.meta["example_value"], node.all_input_nodes[0].meta["example_value"]
-        values = [each for each in map(_example, outside) if isinstance(each, torch.Tensor)]
+        values = [each for each in map(_value_of, outside) if isinstance(each, torch.Tensor)]
         are_both_seen = all(any(_is_alias(x, each) for each in values) for x in (result, base))
         if are_both_seen or _version(result) or _version(base) != node.meta["version_of_base"]:
             return "it needs a view at a position that a tensor gives"
@@ -100,7 +100,7 @@ def _keeps_a_view(part: Any) -> bool:
     return _is_scalar(part) or not isinstance(part, torch.Tensor | list | tuple)
 
 
-def _example(value: Any) -> Any:
+def _value_of(value: Any) -> Any:
     node = value.node if isinstance(value, Proxy) else value
     return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else value
 

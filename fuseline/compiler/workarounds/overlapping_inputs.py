@@ -1,0 +1,85 @@
+"""Functional graphs take their inputs to be apart. A call in which they are not runs in PyTorch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch._functorch._aot_autograd import runtime_wrappers
+from torch.fx import GraphModule
+
+from fuseline.compiler.compiled_graph import in_pytorch
+from fuseline.runtime.tensor_memory import elements_spanned
+
+_MOST_REMEMBERED = 256  # sets of addresses
+_MOST_WORK = 10_000  # for NumPy to decide whether two strided tensors share an element
+
+
+def taken_as_apart() -> AbstractContextManager[Any]:
+    """AOTAutograd would build on how the first call's inputs overlap, and never check it again."""
+    return patch.object(runtime_wrappers, "compute_overlapping_inputs", lambda *_: set())
+
+
+def unless_overlapping(
+    run: Callable[..., Any],
+    captured: GraphModule,
+    examples: Sequence[Any],
+    written: Sequence[int],
+    strict: bool,
+) -> Callable[..., Any]:
+    """`run`, but for the calls in which an input that is written shares elements with another."""
+    tensors = [at for at, each in enumerate(examples) if _is_in_memory(each)]
+    if len(tensors) < 2 or not (changing := [tensors.index(at) for at in written if at in tensors]):
+        return run
+    sizes = [at for at, each in enumerate(examples) if isinstance(each, torch.SymInt)]
+    reason = "an input that it writes shares elements with another input"
+    exactly = cache(partial(in_pytorch, captured, reason, strict))
+    chosen: dict[tuple[int, ...], Callable[..., Any]] = {}
+    address = torch._C.TensorBase.data_ptr
+
+    def choose_and_run(*inputs: Any) -> Any:
+        key = (*[address(inputs[at]) for at in tensors], *[inputs[at] for at in sizes])
+        if (found := chosen.get(key)) is None:
+            if len(chosen) >= _MOST_REMEMBERED:
+                chosen.clear()
+            found = chosen[key] = exactly() if _overlap([inputs[at] for at in tensors], changing) else run
+        return found(*inputs)
+
+    return choose_and_run
+
+
+def _is_in_memory(value: Any) -> bool:
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and torch._C._has_storage(value)
+        and not value.is_nested
+    )
+
+
+def _overlap(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> bool:
+    changing, reaching = set(written), list[tuple[int, int]]()
+    for start, at in sorted((x.data_ptr(), at) for at, x in enumerate(tensors) if x.numel() and x.data_ptr()):
+        reaching = [(end, other) for end, other in reaching if end > start]
+        rivals = (tensors[other] for _, other in reaching if at in changing or other in changing)
+        if any(_share_elements(tensors[at], each) for each in rivals):
+            return True
+        reaching.append((start + elements_spanned(tensors[at]) * tensors[at].itemsize, at))
+    return False
+
+
+def _share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
+    try:
+        return a.device == b.device and np.shares_memory(_layout(a), _layout(b), _MOST_WORK)  # type: ignore[arg-type]
+    except Exception:  # TooHardError, which NumPy has moved between versions
+        return True
+
+
+def _layout(x: torch.Tensor) -> np.ndarray:
+    """An array at the same addresses. It is never read."""
+    layout = {"shape": tuple(x.shape), "strides": tuple(step * x.itemsize for step in x.stride())}
+    interface = {"data": (x.data_ptr(), True), "typestr": f"|V{x.itemsize}", "version": 3, **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
