@@ -42,9 +42,9 @@ from fuseline.compiler.workarounds import (
     empty_operands,
     overlapping_inputs,
     quantized_shapes,
+    whole_attention,
     whole_ops,
 )
-from fuseline.compiler.workarounds.whole_attention import whole_attention
 from fuseline.errors import Error
 from fuseline.report.records import Compilation
 from fuseline.runtime.program import Program
@@ -116,7 +116,7 @@ def lower(
         overlapping_inputs.taken_as_apart(),
         whole_ops.kept_whole(),
         quantized_shapes.corrected(),
-        whole_attention(options),
+        whole_attention.kept_whole(options),
         logs.timed("AOTAutograd"),
     ):
         wrapped = aot_module_simplified(

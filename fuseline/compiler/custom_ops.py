@@ -9,10 +9,10 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from fuseline.compiler.suggestions import unknown_name
 from fuseline.errors import Error
+from fuseline.runtime.program import BUILT_IN, OpName, resolved
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-BUILT_IN = ("aten", "prims", "fuseline")
 
 # By the op itself: one that is defined again under the same name is another, and has no lowering yet.
 lowerings: dict[OpOverload, Callable[..., Any]] = {}
@@ -33,15 +33,15 @@ def register_lowering(op: Any, function: Any = None, /) -> Any:
         function: takes the op's arguments, and gives its results by way of PyTorch's functions. It
             may return `NotImplemented` to leave a call to the op itself.
     """
-    resolved = _resolved(op)
-    if resolved.namespace in BUILT_IN:
-        raise Error(f"{resolved} is not a custom op. To replace one of PyTorch's ops, use passes=.")
-    schema = resolved._schema
+    found = _overload_of(op)
+    if found.namespace in BUILT_IN:
+        raise Error(f"{found} is not a custom op. To replace one of PyTorch's ops, use passes=.")
+    schema = found._schema
     if any(each.alias_info for each in (*schema.arguments, *schema.returns)):
-        raise Error(f"{resolved} changes or aliases an argument: only functional ops can have a lowering.")
+        raise Error(f"{found} changes or aliases an argument: only functional ops can have a lowering.")
     if not schema.returns or not all("Tensor" in str(each.type) for each in schema.returns):
-        raise Error(f"{resolved} must return only tensors to have a lowering, but it is {schema}.")
-    return partial(_register, resolved) if function is None else _register(resolved, function)
+        raise Error(f"{found} must return only tensors to have a lowering, but it is {schema}.")
+    return partial(_register, found) if function is None else _register(found, function)
 
 
 def _register(op: OpOverload, function: Function) -> Function:
@@ -51,7 +51,7 @@ def _register(op: OpOverload, function: Function) -> Function:
     return function
 
 
-def _resolved(op: Any) -> OpOverload:
+def _overload_of(op: Any) -> OpOverload:
     if isinstance(op, str):
         op = _named(op)
     op = getattr(op, "_opoverload", op)  # of a `custom_op`
@@ -71,5 +71,4 @@ def _named(name: str) -> Any:
     matches = [wanted] if wanted in known else [each for each in known if each.lower() == wanted.lower()]
     if len(matches) != 1:
         raise unknown_name("op", wanted, known, "register_lowering")
-    namespace, packet, own = (*matches[0].split("."), "default")[:3]
-    return getattr(getattr(getattr(torch.ops, namespace), packet), own)
+    return resolved(OpName(*(*matches[0].split("."), "default")[:3]))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.types import py_sym_types
 
 from fuseline.compiler import op_names
 from fuseline.compiler.options import Options
@@ -52,7 +53,7 @@ def assign_origins(graph: Graph, options: Options) -> None:
 
 def _apply_op_lists(node: Node, op: torch._ops.OpOverload, options: Options) -> None:
     origin = node.meta["origin"]
-    if isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
+    if isinstance(node.meta.get("val"), py_sym_types):
         return
     if name := op_names.match(options.deny_ops, origin.call, op):
         node.meta["origin"] = replace(origin, call=name)

@@ -20,7 +20,7 @@ from fuseline.quantization.arguments import (
 )
 from fuseline.quantization.attention import leave_fast_paths
 from fuseline.quantization.layers import is_weight, quantizers_for
-from fuseline.quantization.modules import Converted, FakeQuantize, Prepared, Scaled, read_format
+from fuseline.quantization.modules import Converted, FakeQuantize, Prepared, Scaled, evaluating, read_format
 from fuseline.quantization.quantizer import ABS_MAX, CHANNEL_WISE, MOVING_AVERAGE, TOKEN_WISE, Quantizer
 from fuseline.quantization.rewriting import Rounded, convert_module, prepare_layer, restore_float
 
@@ -70,12 +70,11 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
     prepared = _prepared_modules("calibrate", model).values()
     if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
         raise Error(f"`calibrate` takes a list of batches, not a {type(batches).__name__}: try `[batch]`.")
-    modes, count = {each: each.training for each in model.modules()}, 0
+    count = 0
     try:
-        model.eval()
         for each in prepared:
             each.is_calibrating = True
-        with torch.no_grad():
+        with evaluating(model), torch.no_grad():
             for batch in batches:
                 count += 1
                 if isinstance(batch, Mapping):
@@ -85,8 +84,6 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
     finally:
         for each in prepared:
             each.is_calibrating = False
-        for module, mode in modes.items():
-            module.training = mode
     if not count:
         raise Error("`calibrate` got no batches.")
 

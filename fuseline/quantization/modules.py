@@ -1,6 +1,7 @@
 """What every module with scales shares, and the one that quantizes a value on its own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from fuseline.errors import Error
 from fuseline.quantization import ranks
 from fuseline.quantization.arguments import checked_bits, checked_rate, checked_scheme
-from fuseline.quantization.quantizer import ABS_MAX, MOVING_AVERAGE, SCHEMES, Quantizer
+from fuseline.quantization.quantizer import ABS_MAX, MOVING_AVERAGE, SCHEMES, STATISTICS, Quantizer
 
 FORMAT_VERSION = 1
 
@@ -22,8 +23,7 @@ class Scaled(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Scales stay in float32 when the model goes to half precision."""
-        names = ("scale", "accum", "state")
-        kept = [each.buffer(self, name) for each in self.quantizers.values() for name in names]
+        kept = [each.buffer(self, name) for each in self.quantizers.values() for name in STATISTICS]
 
         def converted(tensor: Tensor) -> Tensor:
             result = fn(tensor)
@@ -43,7 +43,7 @@ class Prepared(Scaled):
     is_calibrating = False
 
     def add_scale(self, quantizer: Quantizer, initial: Tensor) -> None:
-        for name in ("scale", "accum", "state") if quantizer.scheme == MOVING_AVERAGE else ("scale",):
+        for name in STATISTICS if quantizer.scheme == MOVING_AVERAGE else ("scale",):
             self.register_buffer(quantizer.prefix + name, initial.clone())
 
     def quantized(self, name: str, x: Tensor) -> Tensor:
@@ -65,6 +65,18 @@ class Converted(Scaled):
                     f"{each.scheme} with {each.bits}. `quantization.load` takes the saved settings."
                 )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode again."""
+    modes = {each: each.training for each in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for each, mode in modes.items():
+            each.training = mode
 
 
 def format_of(quantizer: Quantizer, device: torch.device | None) -> Tensor:

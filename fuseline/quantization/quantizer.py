@@ -16,6 +16,7 @@ SCHEMES = ABS_MAX, CHANNEL_WISE, TOKEN_WISE, MOVING_AVERAGE = (
     "token_wise_abs_max",
     "moving_average_abs_max",
 )
+STATISTICS = ("scale", "accum", "state")  # the buffers of a moving average
 SMALLEST_SCALE = 1e-35  # stands in for zero as a divisor; 127 divided by it is still finite
 
 

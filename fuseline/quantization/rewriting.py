@@ -10,18 +10,15 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from fuseline.quantization import ranks
 from fuseline.quantization.layers import derived_class, is_weight
-from fuseline.quantization.modules import format_of
-from fuseline.quantization.quantizer import MOVING_AVERAGE, TOKEN_WISE, Quantizer, widened
+from fuseline.quantization.modules import evaluating, format_of
+from fuseline.quantization.quantizer import MOVING_AVERAGE, STATISTICS, TOKEN_WISE, Quantizer, widened
 
 Rounded = dict[tuple[int, Quantizer], tuple[Tensor, Tensor]]  # by a weight's id: it, and its integers
 
 
 def prepare_layer(layer: Any, quantizers: dict[str, Quantizer]) -> None:
-    modes = {each: each.training for each in layer.modules()}
-    layer.eval()  # in training, reading a spectrally normalized weight changes it
-    weights = {name: getattr(layer, name).detach() for name in quantizers if is_weight(name)}
-    for each, mode in modes.items():
-        each.training = mode
+    with evaluating(layer):  # in training, reading a spectrally normalized weight changes it
+        weights = {name: getattr(layer, name).detach() for name in quantizers if is_weight(name)}
     first = next(iter(weights.values()))
     zero = torch.zeros((), dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)
     layer.__class__ = derived_class("Prepared", layer.__class__)
@@ -71,9 +68,7 @@ def _integers(quantizer: Quantizer, weight: Tensor, scale: Tensor) -> Tensor:
 
 
 def _take_scales(module: Any) -> dict[str, Tensor]:
-    names = [
-        each.prefix + name for each in module.quantizers.values() for name in ("scale", "accum", "state")
-    ]
+    names = [each.prefix + name for each in module.quantizers.values() for name in STATISTICS]
     return {name: module._buffers.pop(name) for name in names if name in module._buffers}
 
 

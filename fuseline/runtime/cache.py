@@ -225,5 +225,5 @@ def _checksum(entry: Path, data: bytes) -> bytes:
 
 @cache
 def _own_code() -> str:
-    files = (each for each in Path(__file__).parents[1].rglob("*") if each.suffix in (".py", ".h", ".cpp"))
-    return hashlib.sha256(b"".join(each.read_bytes() for each in sorted(files))).hexdigest()
+    paths = (each for each in Path(__file__).parents[1].rglob("*") if each.suffix in (".py", ".h", ".cpp"))
+    return hashlib.sha256(b"".join(each.read_bytes() for each in sorted(paths))).hexdigest()

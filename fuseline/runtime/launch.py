@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib.util
-import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -11,10 +10,10 @@ from typing import Any, NoReturn
 import torch
 
 from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError
-from fuseline.runtime import native, stepping, toolchain
+from fuseline.runtime import formulas, native, stepping, toolchain
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
-from fuseline.runtime.program import OpName, Phase, Program
+from fuseline.runtime.program import Phase, Program, resolved
 
 _INDEX_OUT_OF_RANGE = 1  # as in team.h
 _FRAME_HEADER = 4  # words before the slots, as in runner.cpp
@@ -26,12 +25,9 @@ def load(
 ) -> Callable[..., tuple[Any, ...]]:
     """With `around`, kernels are launched one at a time, each by a call of it."""
     namespace = {
-        **{
-            name: each.resolved() if isinstance(each, OpName) else each
-            for name, each in program.constants.items()
-        },
-        **{"math": math, "torch": torch, "ceil_div": _ceil_div, "allocate": _allocate, "conform": _conform},
-        "with_storage": _with_storage,
+        **{name: resolved(each) for name, each in program.constants.items()},
+        **formulas.NAMES,
+        **{"allocate": _allocate, "conform": _conform, "with_storage": _with_storage},
         **{"thread_count": torch.get_num_threads, "take_arena": arenas.take, "give_back": arenas.give_back},
         **(_native_names(program, around) if program.runs else {}),
         **(_triton_names(program, around) if program.triton_runs else {}),
@@ -114,10 +110,6 @@ def _with_storage(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor._is_zerotensor():
         return tensor
     return _allocate(tensor.shape, tensor.stride(), tensor.dtype, tensor.device).zero_()
-
-
-def _ceil_div(size: int, divisor: int) -> int:
-    return -(-size // divisor)
 
 
 def _raise_fault(faults: int) -> NoReturn:

@@ -10,6 +10,8 @@ import torch
 from fuseline.runtime.outline import Outline
 from fuseline.runtime.triton.program import Run
 
+BUILT_IN = ("aten", "prims", "fuseline")  # the namespaces whose ops are the same in every process
+
 
 @dataclass(frozen=True)
 class KernelReport:
@@ -35,7 +37,7 @@ class Phase:
 
     source: str
     function: str
-    library: str | None  # the source of the matmul driver that it calls
+    library: str | None  # the source of the driver that it calls
     slots: tuple[int, ...]  # where its arguments are in the run's frame
     kernel: int  # a position among the program's kernels
 
@@ -56,8 +58,12 @@ class OpName:
     name: str
     overload: str
 
-    def resolved(self) -> Any:
-        return getattr(getattr(getattr(torch.ops, self.namespace), self.name), self.overload)
+
+def resolved(constant: Any) -> Any:
+    """One of a program's constants, as its launcher needs it."""
+    if not isinstance(constant, OpName):
+        return constant
+    return getattr(getattr(getattr(torch.ops, constant.namespace), constant.name), constant.overload)
 
 
 _PORTABLE = (float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -84,7 +90,7 @@ class Program:
             isinstance(each, _PORTABLE)
             or type(each) is torch.Tensor
             or each is operator.getitem
-            or (isinstance(each, OpName) and each.namespace in ("aten", "prims", "fuseline"))
+            or (isinstance(each, OpName) and each.namespace in BUILT_IN)
             for each in self.constants.values()
         )
 

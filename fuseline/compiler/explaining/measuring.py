@@ -11,9 +11,9 @@ import torch
 
 from fuseline.compiler.explaining.snapshot import Snapshot
 from fuseline.report.records import Compilation, Measure
-from fuseline.runtime import stepping
+from fuseline.runtime import formulas, stepping
 from fuseline.runtime.outline import Amount, Outline
-from fuseline.runtime.program import OpName, Program
+from fuseline.runtime.program import Program, resolved
 
 MOST_REHEARSALS = 4
 REHEARSAL_SECONDS = 0.5  # for all the graphs of one call
@@ -44,7 +44,7 @@ class Stopwatch:
         steps = list(enumerate(self.outline.steps))
         self._step_of_kernel = {step.kernel: at for at, step in steps}
         timed = {
-            step.constant: functools.partial(self._timed, at, _resolved(program.constants[step.constant]))
+            step.constant: functools.partial(self._timed, at, resolved(program.constants[step.constant]))
             for at, step in steps
             if step.constant
         }
@@ -97,17 +97,16 @@ class Stopwatch:
         return least
 
 
-def _resolved(function: Any) -> Any:
-    return function.resolved() if isinstance(function, OpName) else function
-
-
 def _symbols(outline: Outline, inputs: Sequence[Any]) -> dict[str, Any]:
     """Prepared weights follow the inputs, and no size depends on them."""
-    known = {"math": math, "torch": torch, "ceil_div": lambda a, b: -(-a // b)}
-    scope = {**known, **dict(zip(outline.inputs, inputs, strict=False))}
+    scope = {**formulas.NAMES, **dict(zip(outline.inputs, inputs, strict=False))}
     for name, formula in outline.symbols.items():
         scope[name] = _evaluate(formula, scope)
-    return {**known, "threads": torch.get_num_threads(), **{name: scope[name] for name in outline.symbols}}
+    return {
+        **formulas.NAMES,
+        "threads": torch.get_num_threads(),
+        **{name: scope[name] for name in outline.symbols},
+    }
 
 
 def _evaluate(amount: Amount, values: Mapping[str, Any]) -> int:

@@ -17,11 +17,12 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler.custom_ops import BUILT_IN, lowerings
+from fuseline.compiler.custom_ops import lowerings
 from fuseline.compiler.rewrites import splicing
 from fuseline.compiler.rewrites.decompose import decompose
 from fuseline.errors import Error
 from fuseline.lowering.graph import has_rule
+from fuseline.runtime.program import BUILT_IN
 
 _READS_VALUES = "reads a tensor's value as a Python number or as a size"
 

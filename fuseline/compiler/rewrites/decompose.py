@@ -14,6 +14,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+from torch.types import py_sym_types
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.rewrites import splicing
@@ -22,7 +23,6 @@ from fuseline.lowering.graph import DEVICE_TYPES, has_rule
 
 aten = torch.ops.aten
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # PyTorch's own kernels for these are far faster than their parts.
 _KEPT_WHOLE = re.compile(r"attention|convolution|conv\d|conv_|rnn|lstm|gru")
 # In half precision, eager rounds these at steps where their parts do not.
@@ -107,9 +107,9 @@ def _trace_parts(node: Node) -> GraphModule | None:
 def _compiles(node: Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload):
-        is_arithmetic = isinstance(node.meta.get("val"), _SYMBOLIC)
+        is_arithmetic = isinstance(node.meta.get("val"), py_sym_types)
         return node.op != "call_function" or op is operator.getitem or is_arithmetic
     # as_strided would depend on storage offsets, which may differ at run time.
     if op._schema.is_mutable or torch.Tag.data_dependent_output in op.tags or op is aten.as_strided.default:
         return False
-    return has_rule(op) or isinstance(node.meta.get("val"), _SYMBOLIC)
+    return has_rule(op) or isinstance(node.meta.get("val"), py_sym_types)

@@ -13,20 +13,8 @@ aten = torch.ops.aten
 
 # Those that do to each tensor of their lists what the op of the same name does to one.
 _FOR_EACH = (
-    *(
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "pow",
-        "addcmul",
-        "addcdiv",
-        "lerp",
-        "clamp_min",
-        "clamp_max",
-        "copy",
-        "zero",
-    ),
+    *("add", "sub", "mul", "div", "pow", "addcmul", "addcdiv", "lerp"),
+    *("clamp_min", "clamp_max", "copy", "zero"),
     *("abs", "neg", "sign", "ceil", "floor", "round", "trunc", "frac", "reciprocal", "sqrt", "rsqrt", "max"),
     *("exp", "expm1", "log", "log10", "log1p", "log2", "erf", "erfc", "lgamma", "sigmoid"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.types import py_sym_types
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-_SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+_OWN_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
 
 
 def refusal(captured: GraphModule) -> str | None:
@@ -45,12 +46,7 @@ def _is_pytorchs_own(node: Node) -> bool:
     if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(node.target).startswith("aten.")
     module = getattr(node.target, "__module__", None) or ""
-    return node.op == "call_method" or module in (
-        "torch",
-        "torch.functional",
-        "torch.nn.functional",
-        "torch._C._nn",
-    )
+    return node.op == "call_method" or module in _OWN_MODULES
 
 
 def _tensors(*nodes: Node) -> list[torch.Tensor]:
@@ -65,4 +61,4 @@ def _is_empty(tensor: torch.Tensor) -> bool:
 def _stand_in(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return torch.zeros(list(map(_stand_in, value.shape)), dtype=value.dtype, device=value.device)
-    return value.node.hint if isinstance(value, _SYMBOLIC) else value
+    return value.node.hint if isinstance(value, py_sym_types) else value

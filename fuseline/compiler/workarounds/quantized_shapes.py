@@ -1,20 +1,19 @@
 """The shapes and types of quantization ops' results, where PyTorch's tracing lacks them or has them wrong."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
+from fuseline.compiler.workarounds import python_kernels
+
 aten = torch.ops.aten
 
 
-@contextmanager
-def corrected() -> Iterator[None]:
-    """Swaps the ops' Python kernels, which only tracing uses, and tracing holds Dynamo's lock."""
+def corrected() -> AbstractContextManager[None]:
     kernels: dict[OpOverload, Callable[..., Any]] = {
         aten.fake_quantize_per_tensor_affine_cachemask.default: _value_and_mask,
         aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _value_and_mask,
@@ -22,12 +21,9 @@ def corrected() -> Iterator[None]:
     }
     if hasattr(torch.ops.quantized_decomposed, "choose_qparams_per_token"):  # once its library is imported
         kernels[torch.ops.quantized_decomposed.choose_qparams_per_token.default] = _two_for_each_token
-    with ExitStack() as stack:
-        for op, kernel in kernels.items():
-            stack.callback(op._dispatch_cache.clear)
-            stack.enter_context(patch.dict(op.py_kernels, {DispatchKey.Meta: kernel}))
-            op._dispatch_cache.clear()
-        yield
+    return python_kernels.swapped(
+        {op: op.py_kernels | {DispatchKey.Meta: each} for op, each in kernels.items()}
+    )
 
 
 def _value_and_mask(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:

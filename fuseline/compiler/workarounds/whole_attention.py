@@ -5,10 +5,8 @@ that no kernel of ours could draw again. It is caught in the dispatcher: below a
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -17,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fuseline.compiler.options import Options
+from fuseline.compiler.workarounds import python_kernels
 from fuseline.lowering.graph import DEVICE_TYPES
 from fuseline.lowering.rules.attention_ops import ATTENTION, dimension_order
 from fuseline.lowering.rules.random import SEEDS
@@ -26,25 +25,18 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-@contextmanager
-def whole_attention(options: Options) -> Iterator[None]:
+def kept_whole(options: Options) -> AbstractContextManager[None]:
     """Except where it may have to run in PyTorch, which is then as eager would."""
     is_allowed = not options.allow_ops or any("attention" in name for name in options.allow_ops)
     if not is_allowed or any("attention" in name for name in options.deny_ops):
-        yield
-        return
+        return nullcontext()
     tracer = threading.get_ident()
 
     def kernel(*args: Any, **kwargs: Any) -> torch.Tensor:
         result = _attention(*args, **kwargs) if threading.get_ident() == tracer else None
         return _OP._op_dk(_COMPOSITE, *args, **kwargs) if result is None else result
 
-    try:
-        with patch.dict(_OP.py_kernels, {_COMPOSITE: kernel}):
-            _OP._dispatch_cache.clear()
-            yield
-    finally:
-        _OP._dispatch_cache.clear()
+    return python_kernels.swapped({_OP: _OP.py_kernels | {_COMPOSITE: kernel}})
 
 
 def _attention(

@@ -4,8 +4,8 @@ PyTorch otherwise takes these ops apart before autograd sees them: into lookups 
 and into formulas whose gradients differ from eager's at their kinks.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fuseline.compiler.workarounds import python_kernels
 from fuseline.lowering.rules.antialiasing import ANTIALIASED
 from fuseline.lowering.rules.upsampling import MODES
 
@@ -26,9 +27,7 @@ _KINKED = (aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.har
 _MEAN = 1
 
 
-@contextmanager
-def kept_whole() -> Iterator[None]:
-    """Swaps the ops' Python kernels, which only tracing uses, and tracing holds Dynamo's lock."""
+def kept_whole() -> AbstractContextManager[None]:
     wanted = {op.default: _late_kernels(op.default) for op in _KINKED}
     wanted[aten.multi_margin_loss.default][DispatchKey.Autograd] = _multi_margin_loss
     wanted[aten.multilabel_margin_loss.default] = dict.fromkeys(_EARLY, _multilabel_margin_loss)
@@ -41,23 +40,11 @@ def kept_whole() -> Iterator[None]:
     for name in (*MODES, *ANTIALIASED):
         backward = getattr(aten, f"{name}_backward").default
         wanted[backward] = {DispatchKey.Meta: _gradient_shape} | backward.py_kernels
-    originals = {op: dict(op.py_kernels) for op in wanted}
-    _install(wanted)
-    try:
-        yield
-    finally:
-        _install(originals)
+    return python_kernels.swapped(wanted)
 
 
 def _late_kernels(op: OpOverload) -> dict[DispatchKey, Callable[..., Any]]:
     return {key: each for key, each in op.py_kernels.items() if key not in _EARLY}
-
-
-def _install(kernels: dict[OpOverload, dict[DispatchKey, Callable[..., Any]]]) -> None:
-    for op, own in kernels.items():
-        op.py_kernels.clear()
-        op.py_kernels.update(own)
-        op._dispatch_cache.clear()
 
 
 def _with_output_size(op: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *settings: Any) -> Any:

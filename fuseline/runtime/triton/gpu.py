@@ -38,9 +38,8 @@ class Gpu:
             run = binary.run  # loads it, which gives it its `function`
         except OutOfResources:
             raise
-        except (
-            Exception
-        ) as error:  # earlier kernels have run, so it is too late to leave the graph to PyTorch
+        except Exception as error:
+            # Earlier kernels have run, so it is too late to leave the graph to PyTorch.
             raise Error(
                 f"Triton cannot build or load {variant.name}: {error}\n"
                 "deny_ops runs chosen ops in PyTorch, and FUSELINE_DISABLE=1 everything."

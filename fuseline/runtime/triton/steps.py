@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fuseline.runtime import formulas
 from fuseline.runtime.triton.build import Variant
 from fuseline.runtime.triton.executor import Executor
 from fuseline.runtime.triton.program import Function, Library, Matrix, Module, Phase, Tiling
@@ -30,7 +31,7 @@ class Site:
 
     def evaluate(self, formula: str) -> Any:
         symbols = dict(zip(self.module.symbols, self.sizes, strict=True))
-        return eval(formula, {"ceil_div": lambda a, b: -(-a // b), **symbols})
+        return eval(formula, {**formulas.NAMES, **symbols})
 
     def candidates(self) -> dict[str, Callable[[], Step]]:
         """What builds each step that suits the sizes, by name, the likeliest to be fastest first."""

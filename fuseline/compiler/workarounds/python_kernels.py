@@ -1,0 +1,22 @@
+"""Swaps the kernels that ops have in Python. Only tracing uses them, and tracing holds Dynamo's lock."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+Kernels = Mapping[DispatchKey, Callable[..., Any]]
+
+
+@contextmanager
+def swapped(wanted: Mapping[OpOverload, Kernels]) -> Iterator[None]:
+    """Meanwhile each op has just these kernels."""
+    with ExitStack() as stack:
+        for op, kernels in wanted.items():
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(patch.dict(op.py_kernels, kernels, clear=True))
+            op._dispatch_cache.clear()
+        yield
