@@ -1,5 +1,8 @@
 """Compares a function in eager with the same function compiled, or lowered and interpreted."""
 
+from contextlib import contextmanager
+from functools import partial
+
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
@@ -27,6 +30,10 @@ def sample(*shape, dtype=torch.float32):
     return torch.randint(0 if dtype == torch.uint8 else -100, 100, shape).to(dtype)
 
 
+def channels_last(*shape, dtype=torch.float32):
+    return sample(*shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
+
+
 def layouts(x):
     """The same elements laid out in other ways: transposed, and with gaps and an offset."""
     yield x.permute(*reversed(range(x.dim()))).contiguous().permute(*reversed(range(x.dim())))
@@ -42,6 +49,41 @@ def twin(x):
         x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride()
     )
     return copy.requires_grad_(x.requires_grad)
+
+
+@contextmanager
+def _setting(read, write, value):
+    before = read()
+    write(value)
+    try:
+        yield
+    finally:
+        write(before)
+
+
+# Each is a context that takes a value for one of PyTorch's global settings.
+threads = partial(_setting, torch.get_num_threads, torch.set_num_threads)
+default_dtype = partial(_setting, torch.get_default_dtype, torch.set_default_dtype)
+deterministic = partial(
+    _setting, torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
+)
+matmul_precision = partial(_setting, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
+
+
+def on_threads(work, counts=(1, 2, 5)):
+    """What `work()` gives on each number of threads."""
+    results = []
+    for count in counts:
+        with threads(count):
+            results.append(work())
+    return results
+
+
+def spy(monkeypatch, owner, name, at=0):
+    """A list that gains the argument at a position whenever the owner's function is called."""
+    seen, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: seen.append(args[at]) or function(*args))
+    return seen
 
 
 def assert_same(actual, expected, exact=False):

@@ -1,10 +1,11 @@
 """Small programs, each modelled on a public bug report against a fusion compiler. Eager is right in each."""
 
-import contextlib
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from fault_cases import EXACT, INF, NAN, RELATIVE, Cases, ints, normal, tiled
+from harness import default_dtype, threads
 
 case = CASES = Cases()
 
@@ -39,9 +40,7 @@ def halves_before_overwrite(words):
 
 
 # Identity arithmetic folded, output is the input: https://github.com/pytorch/pytorch/issues/197893
-@case(
-    lambda: (normal(4, 21), 1.0),
-)
+@case(lambda: (normal(4, 21), 1.0))
 def unit_gain(signal, gain):
     return signal * gain
 
@@ -204,9 +203,7 @@ def dropout_channels_differ(ones):
 
 
 # Requested output strides ignored: https://github.com/pytorch/pytorch/issues/130394
-@case(
-    lambda: (normal(6, 5),),
-)
+@case(lambda: (normal(6, 5),))
 def pitched_output(block):
     return block.new_empty_strided((6, 5), (12, 1)).copy_(block.exp())
 
@@ -260,9 +257,7 @@ def fully_masked_row(q, k, v, allowed):
 
 
 # Overhanging pool window divided by the full kernel size: https://github.com/pytorch/pytorch/issues/198119
-@case(
-    lambda: (normal(1, 2, 8, 10).requires_grad_(),),
-)
+@case(lambda: (normal(1, 2, 8, 10).requires_grad_(),))
 def ragged_average_pool(image):
     return F.avg_pool2d(image, kernel_size=3, stride=3, ceil_mode=True)
 
@@ -303,33 +298,14 @@ def head_after_reload(images):
     return _HEAD(images)
 
 
-@contextlib.contextmanager
-def _setting(read, write, value):
-    before = read()
-    write(value)
-    try:
-        yield
-    finally:
-        write(before)
-
-
 # Key omits the default dtype: https://github.com/pytorch/pytorch/pull/184500
-@case(
-    lambda: (),
-    settings=[
-        lambda d=d: _setting(torch.get_default_dtype, torch.set_default_dtype, d)
-        for d in (torch.float32, torch.float64)
-    ],
-)
+@case(lambda: (), settings=[partial(default_dtype, each) for each in (torch.float32, torch.float64)])
 def ambient_dtype_ramp():
     return torch.ones(11).cumsum(0) / 3
 
 
 # Count baked into the cached kernel (reported as a slowdown):
 # https://github.com/pytorch/pytorch/issues/167463
-@case(
-    lambda: (ints(0, 99, 200_003),),
-    settings=[lambda n=n: _setting(torch.get_num_threads, torch.set_num_threads, n) for n in (1, 2, 1)],
-)
+@case(lambda: (ints(0, 99, 200_003),), settings=[partial(threads, count) for count in (1, 2, 1)])
 def total_under_thread_change(counts):
     return (counts * 3).sum(), counts.argmax()

@@ -187,13 +187,7 @@ def test_a_transformer_encoder_layer():
 
 def test_results_do_not_depend_on_the_thread_count():
     inputs = qkv((3,), 300, 300, 16)
-    fast, before, results = fuseline.compile(soft_capped, strict=True), torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            results.append(fast(*inputs))
-    finally:
-        torch.set_num_threads(before)
+    results = harness.on_threads(partial(fuseline.compile(soft_capped, strict=True), *inputs))
     harness.assert_same(results, [results[0]] * 3, exact=True)
     harness.assert_same(results[0], soft_capped(*inputs))
 

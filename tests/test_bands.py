@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, sample
+from harness import channels_last, check, on_threads, sample
 
 import fuseline
 
@@ -16,7 +16,7 @@ def bottleneck(x, widen, filters, narrow, stride=1):
 
 
 def inputs(samples, height, width, first_taps=1, taps=3):
-    x = sample(samples, 8, height, width).contiguous(memory_format=torch.channels_last)
+    x = channels_last(samples, 8, height, width)
     shapes = ((96, 8, first_taps, first_taps), (96, 1, taps, taps), (8, 96, 1, 1))
     return x, *(sample(*shape) / 8 for shape in shapes)
 
@@ -46,16 +46,5 @@ def test_an_image_that_is_wanted_whole_is_stored_whole():
 
 
 def test_bands_do_not_depend_on_the_thread_count():
-    fast, args, threads = (
-        fuseline.compile(bottleneck, strict=True),
-        inputs(1, 64, 45),
-        torch.get_num_threads(),
-    )
-    results = []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            results.append(fast(*args))
-    finally:
-        torch.set_num_threads(threads)
-    assert torch.equal(*results)
+    fast, args = fuseline.compile(bottleneck, strict=True), inputs(1, 64, 45)
+    assert torch.equal(*on_threads(lambda: fast(*args), (1, 3)))

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import spy
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -338,8 +339,7 @@ def test_ops_without_a_rule_compile_through_their_decomposition(function, dynami
 def test_an_op_stays_whole_unless_all_its_parts_compile(monkeypatch):
     refused = (aten.tanh_backward.default, aten.mul.Tensor)
     monkeypatch.setattr(decompose, "has_rule", lambda op: op not in refused)
-    seen, compile_graph = [], pipeline.compile_graph
-    monkeypatch.setattr(pipeline, "compile_graph", lambda *args: seen.append(args[0]) or compile_graph(*args))
+    seen = spy(monkeypatch, pipeline, "compile_graph")
     fuseline.compile(lambda x: aten.tanh_backward(x, x))(torch.randn(43))
     assert [node.target for node in seen[0].nodes if node.op == "call_function"] == [refused[0]]
 

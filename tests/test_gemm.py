@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, sample
+from harness import assert_same, channels_last, on_threads, sample
 from torch import nn
 
 import fuseline
@@ -22,10 +22,6 @@ class Weighted(nn.Module):
 
 def scaled(*shape, dtype=torch.float32):
     return (sample(*shape) / sample(*shape)[0].numel() ** 0.5).to(dtype)
-
-
-def channels_last(*shape):
-    return sample(*shape).contiguous(memory_format=torch.channels_last)
 
 
 def check_frozen(fn, weights, *calls, **options):
@@ -99,13 +95,8 @@ def test_windows_are_filled(check, name):
 
 def test_results_do_not_depend_on_who_takes_a_task():
     fast = fuseline.compile(lambda x, w: (x @ w.t(), w @ x[:5].t()), strict=True)
-    inputs, before, results = (sample(300, 700), sample(200, 700)), torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 7):
-            torch.set_num_threads(threads)
-            results.append(fast(*inputs))
-    finally:
-        torch.set_num_threads(before)
+    inputs = sample(300, 700), sample(200, 700)
+    results = on_threads(lambda: fast(*inputs), (1, 2, 7))
     assert_same(results[1:], results[:1] * 2, exact=True)
 
 

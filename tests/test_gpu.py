@@ -35,9 +35,7 @@ def relative_error(actual, expected):
 
 @pytest.fixture
 def replays(monkeypatch):
-    counted, replay = [], cuda_graphs._Recording.replay
-    monkeypatch.setattr(cuda_graphs._Recording, "replay", lambda *args: counted.append(1) or replay(*args))
-    return counted
+    return harness.spy(monkeypatch, cuda_graphs._Recording, "replay")
 
 
 @pytest.mark.parametrize("name", [*workloads.FUSIONS, *workloads.BLOCKS])

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import default_dtype, spy
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
@@ -17,13 +18,9 @@ from fuseline.compiler import graph_cache, pipeline
 @pytest.fixture
 def lowered(monkeypatch, tmp_path):
     """The graphs that get as far as lowering, starting with no graph in the cache."""
-    graphs, compile_graph = [], pipeline.compile_graph
-    monkeypatch.setattr(
-        pipeline, "compile_graph", lambda *args: graphs.append(args[0]) or compile_graph(*args)
-    )
     monkeypatch.setattr(graph_cache, "_in_memory", {})
     monkeypatch.setattr(graph_cache, "_KIND", tmp_path.name)
-    return graphs
+    return spy(monkeypatch, pipeline, "compile_graph")
 
 
 def check(function, *inputs, **options):
@@ -54,15 +51,6 @@ def test_inputs_literals_and_options_are_in_the_key(lowered):
     check(scale, x, deny_ops=["mul"])
     check(scale, x, disable_fusions=["pointwise"])
     assert len(lowered) == len(cases) + 2
-
-
-@contextlib.contextmanager
-def default_dtype(dtype):
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 def test_global_state_is_in_the_key(lowered):

@@ -5,6 +5,7 @@ import logging
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import spy
 from torch import nn
 from torch.testing import assert_close
 
@@ -86,8 +87,7 @@ def test_variables_are_split_and_add_to_arguments(monkeypatch):
 
 
 def test_disabled_fusions_reach_the_pipeline(monkeypatch):
-    seen, compile_graph = [], pipeline.compile_graph
-    monkeypatch.setattr(pipeline, "compile_graph", lambda *args: seen.append(args[2]) or compile_graph(*args))
+    seen = spy(monkeypatch, pipeline, "compile_graph", at=2)
     monkeypatch.setenv("FUSELINE_DISABLE_FUSIONS", "Epilogue")
     assert fallback_ops(strict=True, disable_fusions=["horizontal"]) == []
     assert seen == [{"epilogue", "horizontal"}]

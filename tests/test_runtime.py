@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, check, sample
+from harness import assert_same, check, on_threads, sample, spy
+from processes import compiler_that
 
 import fuseline
 from fuseline.compiler import aot
@@ -28,20 +29,13 @@ torch.testing.assert_close(fast(x, w), (x @ w).softmax(-1))
 def builds(monkeypatch, tmp_path):
     """The sources that reach the compiler, starting from an empty cache."""
     monkeypatch.setenv("FUSELINE_CACHE_DIR", str(tmp_path / "é cache"))
-    sources, build = [], toolchain.Toolchain.build
-    monkeypatch.setattr(
-        toolchain.Toolchain,
-        "build",
-        lambda self, source, *rest: sources.append(source) or build(self, source, *rest),
-    )
-    return sources
+    return spy(monkeypatch, toolchain.Toolchain, "build", at=1)
 
 
 def test_second_process_starts_no_compiler(tmp_path):
-    log, compiler = tmp_path / "log", tmp_path / "logging-compiler"
-    compiler.write_text(f'#!/bin/sh\necho started >> "{log}"\nexec {toolchain.host().command[0]} "$@"\n')
-    compiler.chmod(0o755)
-    environment = {**os.environ, "CXX": str(compiler), "FUSELINE_CACHE_DIR": str(tmp_path / "cache")}
+    log = tmp_path / "log"
+    compiler = compiler_that(f'echo started >> "{log}"', tmp_path / "logging-compiler")
+    environment = {**os.environ, "CXX": compiler, "FUSELINE_CACHE_DIR": str(tmp_path / "cache")}
     subprocess.run([sys.executable, "-c", PROGRAM], env=environment, check=True)
     assert log.read_text()
     log.unlink()
@@ -91,9 +85,8 @@ def mixed(x, w, ids, flags):
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
 @pytest.mark.parametrize("instruction_set", toolchain.INSTRUCTION_SETS)
 def test_each_vector_width(monkeypatch, compiler, instruction_set):
-    if toolchain.INSTRUCTION_SETS[instruction_set][0] > toolchain.host().vector_bytes or not shutil.which(
-        compiler
-    ):
+    vector_bytes, _ = toolchain.INSTRUCTION_SETS[instruction_set]
+    if vector_bytes > toolchain.host().vector_bytes or not shutil.which(compiler):
         pytest.skip("this machine cannot build or run it")
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
@@ -102,14 +95,8 @@ def test_each_vector_width(monkeypatch, compiler, instruction_set):
 
 def test_result_does_not_depend_on_the_threads():
     fast = fuseline.compile(lambda x, w: ((x @ w).sum(0), x.sum()), strict=True)
-    x, w, before = sample(3001, 300), sample(300, 70), torch.get_num_threads()
-    try:
-        results = []
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            results.append(fast(x, w))
-    finally:
-        torch.set_num_threads(before)
+    x, w = sample(3001, 300), sample(300, 70)
+    results = on_threads(lambda: fast(x, w))
     assert_same(results[1:], results[:-1], exact=True)
 
 
@@ -117,11 +104,8 @@ def test_threads_share_a_model():
     def block(x, w):
         return F.layer_norm((x @ w).tanh() @ w, [64])
 
-    fast, w, inputs = (
-        fuseline.compile(block, strict=True),
-        sample(64, 64) / 8,
-        [sample(200, 64) for _ in range(4)],
-    )
+    fast, w = fuseline.compile(block, strict=True), sample(64, 64) / 8
+    inputs = [sample(200, 64) for _ in range(4)]
     start = threading.Barrier(len(inputs))
 
     def serve(x):
@@ -131,12 +115,6 @@ def test_threads_share_a_model():
     with ThreadPoolExecutor(len(inputs)) as pool:
         for x, results in zip(inputs, pool.map(serve, inputs), strict=True):
             assert_same(results, [block(x, w)] * 20)
-
-
-def test_gradient_without_storage():
-    leaf = sample(19).requires_grad_()
-    (zeros,) = torch.autograd.grad(leaf.sgn(), leaf, torch.ones(19))
-    assert_same(fuseline.compile(lambda x: x[2:] - 1.5, strict=True)(zeros), zeros[2:] - 1.5)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from harness import assert_same
+from harness import assert_same, spy
 from torch import nn
 
 import fuseline
@@ -46,9 +46,7 @@ MODELS = {
 @pytest.fixture
 def graphs(monkeypatch):
     """What Dynamo has captured."""
-    captured, compile_graph = [], backend.Backend._compile
-    monkeypatch.setattr(backend.Backend, "_compile", lambda *args: captured.append(1) or compile_graph(*args))
-    return captured
+    return spy(monkeypatch, backend.Backend, "_compile", at=1)
 
 
 def assert_generates_alike(fast, model, batch, length, new_tokens=10, **options):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_same, sample
+from harness import assert_same, on_threads, sample, spy, threads
 from processes import Child, compiler_that, wait_until
 from torch import nn
 from torch.utils.data import DataLoader
@@ -38,9 +38,8 @@ def call_on_all_threads(fast=None, width=500):
 
 @pytest.fixture
 def restored_threads():
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)
+    with threads(torch.get_num_threads()):
+        yield
 
 
 @pytest.fixture
@@ -106,15 +105,13 @@ def test_fork_while_another_thread_compiles():
         other.result()
 
 
-def test_thread_count_changes_between_calls(restored_threads):
+def test_thread_count_changes_between_calls():
     def block(x, w):
         return (x @ w).softmax(-1).sum(0)
 
     fast, x, w = fuseline.compile(block, strict=True), sample(300, 64), sample(64, 200) / 8
     with torch._dynamo.config.patch(recompile_limit=2):
-        for threads in (1, 4, 2, 7, 1):
-            torch.set_num_threads(threads)
-            assert_same(fast(x, w), block(x, w))
+        on_threads(lambda: assert_same(fast(x, w), block(x, w)), (1, 4, 2, 7, 1))
 
 
 def test_threads_outlive_the_main_thread(tmp_path):
@@ -163,8 +160,7 @@ ODD = "a\"b'c */ /* é ??/ \n#error 1 / 0\r\\"
 @pytest.mark.parametrize("target", ["cpp", "triton"])
 def test_odd_names_stay_text(target, monkeypatch):
     monkeypatch.setattr(graph_cache, "find", lambda key: None)
-    launchers, load = [], launch.load
-    monkeypatch.setattr(launch, "load", lambda *args: launchers.append(args[0].launcher) or load(*args))
+    programs = spy(monkeypatch, launch, "load")
 
     @torch.compiler.allow_in_graph
     def twice(x):
@@ -181,7 +177,7 @@ def test_odd_names_stay_text(target, monkeypatch):
 
     report = fuseline.explain(fast, x)
     assert report.kernels
-    for source in (*launchers, *(each.source for each in report.kernels)):
+    for source in (*(each.launcher for each in programs), *(each.source for each in report.kernels)):
         lines = [line.strip() for line in source.splitlines() if "error" in line and "def " not in line]
         assert all(line.startswith(("# ", "// ")) and not line.endswith("\\") for line in lines)
 

@@ -1,8 +1,8 @@
 """Sums down columns that another kernel keeps as it goes."""
 
-import pytest
 import torch
 import torch.nn.functional as F
+from harness import deterministic, on_threads
 from training import check_gradients, kernels_of
 
 
@@ -22,15 +22,10 @@ def tallies(fast, inputs):
 
 
 def test_a_norm_gives_all_its_gradients_in_one_pass_on_any_number_of_threads():
-    inputs, before = leaves(*NORMED), torch.get_num_threads()
-    fast, results = check_gradients(normed, *inputs), []
+    inputs = leaves(*NORMED)
+    fast = check_gradients(normed, *inputs)
     assert tallies(fast, inputs) == [0, 3]
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            results.append(torch.autograd.grad(fast(*inputs).square().sum(), inputs))
-    finally:
-        torch.set_num_threads(before)
+    results = on_threads(lambda: torch.autograd.grad(fast(*inputs).square().sum(), inputs))
     torch.testing.assert_close(results, [results[0]] * 3, rtol=1e-6, atol=1e-6)
 
 
@@ -47,13 +42,7 @@ def test_a_grouped_convolution_gives_batch_norm_its_statistics():
     assert tallies(check_gradients(unit, *inputs), inputs)[0] == 2
 
 
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
-def test_deterministic_algorithms_keep_a_fixed_order(deterministic):
+@deterministic(True)
+def test_deterministic_algorithms_keep_a_fixed_order():
     inputs = leaves(*NORMED)
     assert tallies(check_gradients(normed, *inputs), inputs) == [0, 0]

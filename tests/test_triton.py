@@ -133,11 +133,8 @@ def test_half_precision_matmuls_use_tensor_cores(dtype):
 def test_float32_matmuls_follow_the_precision_setting():
     inputs = sample(64, 32), sample(32, 64)
     assert "mma" not in ptx_of(torch.mm, *inputs)
-    torch.set_float32_matmul_precision("high")
-    try:
+    with harness.matmul_precision("high"):
         assert re.search(r"mma\S+tf32", ptx_of(torch.mm, *inputs))
-    finally:
-        torch.set_float32_matmul_precision("highest")
 
 
 def test_arithmetic_is_not_approximated():
@@ -203,11 +200,8 @@ def test_deterministic_scatters_use_no_atomics():
         return "".join(map(targets.assembly, variants))
 
     assert re.search(r"\b(atom|red)\.", assemblies())
-    torch.use_deterministic_algorithms(True)
-    try:
+    with harness.deterministic(True):
         assert not re.search(r"\b(atom|red)\.", assemblies())
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("name", BAD_INDEX)

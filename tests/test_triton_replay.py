@@ -143,10 +143,7 @@ def test_only_static_graphs_are_replayed(monkeypatch, fn, symbolic, is_replayed)
 
 @pytest.mark.parametrize(("mode", "expected"), [("reduce-overhead", True), ("max-autotune", False)])
 def test_reduce_overhead_asks_for_cuda_graphs(monkeypatch, mode, expected):
-    asked, call = [], Backend.__call__
-    monkeypatch.setattr(
-        Backend, "__call__", lambda self, *args: asked.append(self.options) or call(self, *args)
-    )
+    backends = harness.spy(monkeypatch, Backend, "__call__")
     x = sample(3)
     harness.assert_same(torch.compile(lambda x: x.cos(), backend="fuseline", mode=mode)(x), x.cos())
-    assert [each.cuda_graphs for each in asked] == [expected]
+    assert [each.options.cuda_graphs for each in backends] == [expected]
