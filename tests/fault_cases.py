@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import assert_same_strides
 from torch.utils._pytree import tree_leaves
 
@@ -13,6 +14,16 @@ import fuseline
 
 NAN, INF = float("nan"), float("inf")
 EXACT, RELATIVE = {"rtol": 0, "atol": 0}, {"rtol": 1e-5, "atol": 1e-37}
+
+# Functions of a matrix of four rows and three indices, with what eager raises for an index out of range.
+BAD_INDEX = {
+    "embedding": (lambda x, index: F.embedding(index, x), IndexError),
+    "index": (lambda x, index: x.relu()[index], IndexError),
+    "index_of_a_constant": (lambda x, index: torch.ones_like(x)[index], IndexError),
+    "gather": (lambda x, index: x.gather(1, index.expand(4, -1) * 10_000), RuntimeError),
+    "index_put": (lambda x, index: x.index_put_((index,), x[:1] * 2), IndexError),
+    "cross_entropy": (lambda x, index: F.cross_entropy(x[:3], index * 10_000), IndexError),
+}
 
 
 def normal(*shape, seed=0, dtype=torch.float32):

@@ -1,9 +1,14 @@
-"""Forked children, which cost no import of PyTorch, and stand-ins for the C++ compiler."""
+"""Forked children, which cost no import of PyTorch, groups of ranks, and stand-ins for the C++ compiler."""
 
+import datetime
 import multiprocessing
+import os
 import shlex
 import time
 import traceback
+
+import torch
+import torch.distributed as dist
 
 from fuseline.runtime import toolchain
 
@@ -37,6 +42,15 @@ def _answer(pipe, function, arguments):
         pipe.send((function(*arguments), None))
     except BaseException:
         pipe.send((None, traceback.format_exc()))
+
+
+def join_group(folder, rank, ranks):
+    """Makes a spawned process one of a gloo group on loopback."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=PATIENCE), ranks, rank
+    )
 
 
 def compiler_that(commands, path):

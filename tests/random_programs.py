@@ -32,58 +32,26 @@ LARGEST_EXACT, LARGEST_ROUNDED, MOST_ELEMENTS = 256, 64, 200_000
 # In a step, x and y are tensors, d and e are dimensions of x, k is a small integer and t is a type.
 ROWS = "(torch.arange({x}.shape[{d}]) * 5 + {k}) % {x}.shape[{d}]"
 VIEWS = (
-    *(
-        "{x}.transpose({d}, {e})",
-        "{x}.movedim({d}, {e})",
-        "{x}.unsqueeze({d})",
-        "{x}.squeeze({d})",
-        "{x}.flatten({d})",
-    ),
-    *(
-        "{x}.flatten(0, {d})",
-        "{x}.unflatten({d}, (2, -1))",
-        "{x}.unflatten({d}, (-1, 3))",
-        "{x}.reshape({y}.shape)",
-    ),
-    *(
-        "{x}.select({d}, {k})",
-        "{x}[{k}:]",
-        "{x}[..., :{k}]",
-        "{x}[:, ::2]",
-        "{x}[..., 1::3]",
-        "{x}.chunk(2, {d})[-1]",
-    ),
-    *(
-        "{x}.diagonal({k}, {d}, {e})",
-        "{x}.unfold({d}, 3, 2)",
-        "{x}.expand_as({y})",
-        "{x}[None].expand(3, *{x}.shape)",
-    ),
+    *("{x}.transpose({d}, {e})", "{x}.movedim({d}, {e})", "{x}.unsqueeze({d})"),
+    *("{x}.squeeze({d})", "{x}.flatten({d})"),
+    *("{x}.flatten(0, {d})", "{x}.unflatten({d}, (2, -1))"),
+    *("{x}.unflatten({d}, (-1, 3))", "{x}.reshape({y}.shape)"),
+    *("{x}.select({d}, {k})", "{x}[{k}:]", "{x}[..., :{k}]"),
+    *("{x}[:, ::2]", "{x}[..., 1::3]", "{x}.chunk(2, {d})[-1]"),
+    *("{x}.diagonal({k}, {d}, {e})", "{x}.unfold({d}, 3, 2)"),
+    *("{x}.expand_as({y})", "{x}[None].expand(3, *{x}.shape)"),
 )
 MOVES = (
-    *(
-        "{x}.contiguous()",
-        "{x}.clone()",
-        "{x}.flip({d})",
-        "{x}.roll({k}, {d})",
-        "{x}.roll({k})",
-        "{x}.tril({k})",
-    ),
+    *("{x}.contiguous()", "{x}.clone()", "{x}.flip({d})"),
+    *("{x}.roll({k}, {d})", "{x}.roll({k})", "{x}.tril({k})"),
     *("torch.cat([{x}, {y}], {d})", "torch.cat([-{x}, {x}, {x}], {d})", "torch.stack([{x}, {y}], {d})"),
     *("F.pad({x}, ({k}, 2), value=1)", "F.pad({x}, (1, {k}, 2, 0))", "F.pad({x}, (2, 1), 'reflect')"),
     *("{x}.repeat_interleave(2, {d})", "{x}.tile(2)", f"{{x}}.index_select({{d}}, {ROWS})"),
     *("{x}[torch.arange({x}.shape[0]) // 2 - 1]", "{x} + torch.arange({x}.shape[-1]) % 3"),
 )
 ARITHMETIC = (
-    *(
-        "{x} + {y}",
-        "{x} - {y}",
-        "{x} + {y}.reshape({x}.shape)",
-        "{x} * {k}",
-        "{k} - {x}",
-        "{x}.abs()",
-        "{x}.relu()",
-    ),
+    *("{x} + {y}", "{x} - {y}", "{x} + {y}.reshape({x}.shape)", "{x} * {k}"),
+    *("{k} - {x}", "{x}.abs()", "{x}.relu()"),
     *("torch.maximum({x}, {y})", "{x}.clamp(-2, 3)", "{x} + {x}.shape[{d}] % 4", "{x}.nan_to_num(1, 2, 3)"),
 )
 REDUCTIONS = (
@@ -96,56 +64,25 @@ PRODUCTS = (
     *("F.linear({x}, {y}, {y}[:, 0])", "F.conv1d({x}, {y}[..., :3], padding=1)"),
 )
 DECISIONS = (
-    *(
-        "{x} > {y}",
-        "{x} == {k}",
-        "{x}.isnan()",
-        "torch.where({x} < {k}, {x}, {y})",
-        "{x}.masked_fill({y} > 0, {k})",
-    ),
-    *(
-        "{x}.argmax({d})",
-        "{x}.argmin()",
-        "{x}.max({d})[1]",
-        "{x}.cummax({d})[1]",
-        "{x}.any({d})",
-        "{x}.sort({d})[0]",
-    ),
-    *(
-        "{x}.gather({d}, {y}.argmin({d}, keepdim=True))",
-        "{x} // 3",
-        "{x} % ({y}.abs() + 1)",
-        "{x} ^ {y}",
-        "~{x}",
-    ),
+    *("{x} > {y}", "{x} == {k}", "{x}.isnan()"),
+    *("torch.where({x} < {k}, {x}, {y})", "{x}.masked_fill({y} > 0, {k})"),
+    *("{x}.argmax({d})", "{x}.argmin()", "{x}.max({d})[1]"),
+    *("{x}.cummax({d})[1]", "{x}.any({d})", "{x}.sort({d})[0]"),
+    *("{x}.gather({d}, {y}.argmin({d}, keepdim=True))", "{x} // 3", "{x} % ({y}.abs() + 1)"),
+    *("{x} ^ {y}", "~{x}"),
     *("{x}.scatter_add({d}, ({x} > 0).long(), {y})", "{x}.nan_to_num(0, 0, 0).abs().to({t})", "{x}.to({t})"),
 )
 ROUNDED = (
-    *(
-        "{x}.tanh()",
-        "{x}.sin()",
-        "{x}.sigmoid()",
-        "{x} / ({y}.abs() + 1)",
-        "{x}.softmax({d})",
-        "{x}.mean({d})",
-    ),
+    *("{x}.tanh()", "{x}.sin()", "{x}.sigmoid()"),
+    *("{x} / ({y}.abs() + 1)", "{x}.softmax({d})", "{x}.mean({d})"),
     *("{x} - {x}.mean(({d}, {e}), keepdim=True)", "F.layer_norm({x}, {x}.shape[-1:], eps=0.5)"),
     *("F.avg_pool1d({x}, 3, 2, 1)", "({x} @ {y}.mT / 8).softmax(-1) @ {y}"),
 )
 WRITES = (
-    *(
-        "{x}.neg_()",
-        "{x}.add_({y}.clone())",
-        "{x}.copy_({y}.clone())",
-        "{x}.fill_({k})",
-        "{x}.sub_({x}.flip({d}))",
-    ),
-    *(
-        "{x}.select({d}, {k}).add_(1)",
-        "{x}[1:].copy_({x}[:-1].clone())",
-        "{x}[..., ::2].mul_(2)",
-        "{x}.relu_()",
-    ),
+    *("{x}.neg_()", "{x}.add_({y}.clone())", "{x}.copy_({y}.clone())"),
+    *("{x}.fill_({k})", "{x}.sub_({x}.flip({d}))"),
+    *("{x}.select({d}, {k}).add_(1)", "{x}[1:].copy_({x}[:-1].clone())"),
+    *("{x}[..., ::2].mul_(2)", "{x}.relu_()"),
     f"{{x}}.index_add_({{d}}, {ROWS}, {{y}}.clone())",
     "{x}.index_fill_({d}, torch.arange(1), {k})",
 )

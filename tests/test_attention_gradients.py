@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from harness import assert_same, sample
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from training import check_gradients, kernels_of, saved_elements
+from training import check_gradients, kernels_of, leaves, saved_elements
 
 import fuseline
 from fuseline.lowering.rules.attention_ops import ATTENTION
@@ -20,10 +20,6 @@ sdpa = F.scaled_dot_product_attention
 @pytest.fixture
 def target(check):
     return check.keywords["target"]
-
-
-def leaves(*shapes, dtype=torch.float32):
-    return [sample(*shape, dtype=dtype).requires_grad_() for shape in shapes]
 
 
 def test_causal_with_grouped_queries(target):

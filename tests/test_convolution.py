@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, check, interpret, lowered, sample
+from harness import assert_same, check, lowered, sample
 
 import fuseline
 from fuseline.compiler import pipeline
 from fuseline.ir.index import volume
+from fuseline.ir.interpreter import interpret
 from fuseline.ir.stages import Call
 from fuseline.ir.values import Contract
 

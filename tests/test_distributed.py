@@ -1,12 +1,10 @@
 """Two gloo processes on loopback, which share one cache, against one process in eager."""
 
-import datetime
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from processes import join_group
 from torch import nn
 from torch.testing import assert_close
 
@@ -67,10 +65,7 @@ def tensor_parallel(mesh):
 
 
 def run_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(minutes=3)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, RANKS, rank)
+    join_group(folder, rank, RANKS)
     mesh, expected = dist.init_device_mesh("cpu", (RANKS,)), train(Model())
     for parallelize in (data_parallel, compiled_data_parallel, sharded, compiled_sharded, tensor_parallel):
         rows = slice(None) if parallelize is tensor_parallel else slice(rank, None, RANKS)

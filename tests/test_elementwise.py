@@ -1,3 +1,5 @@
+"""Elementwise ops and factories: types, rounding, special values and broadcasting."""
+
 import pytest
 import torch
 import torch.nn.functional as F

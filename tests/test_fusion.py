@@ -1,3 +1,5 @@
+"""Which ops share a kernel, and which must stay apart."""
+
 import pytest
 import torch
 import torch.nn.functional as F

@@ -1,16 +1,19 @@
+"""Gradients of common layers, and what is saved for them."""
+
 from itertools import accumulate
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from training import check_gradients, saved_elements
+from training import check_gradients, leaves, saved_elements
 
 import fuseline
 
 
-def leaves(*shapes):
-    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+@pytest.fixture(params=["cpp", "triton"])
+def target(request):
+    return request.param
 
 
 def batch_norm(x, weight, bias, mean, variance):
@@ -91,11 +94,6 @@ def test_an_input_that_the_graph_changes():
         return y * x
 
     check_gradients(function, *leaves(40), torch.randn(40))
-
-
-@pytest.fixture(params=["cpp", "triton"])
-def target(request):
-    return request.param
 
 
 def test_saved_tensors_are_freed_as_the_backward_pass_goes():

@@ -1,6 +1,9 @@
+"""Lookups, gathers and scatters, also with indices out of range."""
+
 import pytest
 import torch
 import torch.nn.functional as F
+from fault_cases import BAD_INDEX
 from harness import layouts, sample
 
 import fuseline
@@ -78,16 +81,6 @@ def test_index_add_and_copy_update_an_input(check):
         return cache.sum(1)
 
     check(update, sample(2, 9, 20), ids(9, 3), torch.tensor([7, 2, 3]), sample(2, 3, 20))
-
-
-BAD_INDEX = {
-    "embedding": (lambda x, index: F.embedding(index, x), IndexError),
-    "index": (lambda x, index: x.relu()[index], IndexError),
-    "index_of_a_constant": (lambda x, index: torch.ones_like(x)[index], IndexError),
-    "gather": (lambda x, index: x.gather(1, index.expand(4, -1) * 10_000), RuntimeError),
-    "index_put": (lambda x, index: x.index_put_((index,), x[:1] * 2), IndexError),
-    "cross_entropy": (lambda x, index: F.cross_entropy(x[:3], index * 10_000), IndexError),
-}
 
 
 @pytest.mark.parametrize("name", BAD_INDEX)

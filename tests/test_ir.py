@@ -1,3 +1,5 @@
+"""The IR: index arithmetic, sizes, the verifier, the printer and the interpreter."""
+
 import itertools
 import math
 

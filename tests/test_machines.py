@@ -1,6 +1,7 @@
 """The same C++ at each vector width, with each compiler, for NEON, and under AddressSanitizer."""
 
 import shutil
+from dataclasses import replace
 
 import elsewhere
 import pytest
@@ -74,7 +75,7 @@ def test_sanitizer_sees_an_overrun(monkeypatch, overrun, complaint):
         source = emit(*args)
         head, brace, tail = source.text.rpartition("}")
         text = f"{head}((volatile char*){overrun})[4 * 19] = 1;\n{brace}{tail}"
-        return type(source)(**{**vars(source), "text": text})
+        return replace(source, text=text)
 
     monkeypatch.setattr(cpp, "emit", emit)
     with elsewhere.running_on(elsewhere.SANITIZED), pytest.raises(AssertionError, match=complaint):

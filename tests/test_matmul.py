@@ -1,3 +1,5 @@
+"""Matrix products, with their prologues and epilogues."""
+
 import pytest
 import torch
 import torch.nn.functional as F

@@ -37,7 +37,7 @@ def x():
 
 
 @pytest.fixture(autouse=True)
-def _inference():
+def without_gradients():
     with torch.no_grad():
         yield
 

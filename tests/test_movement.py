@@ -1,3 +1,5 @@
+"""Views, concatenation, padding, and writes to inputs."""
+
 import pytest
 import torch
 import torch.nn.functional as F

@@ -1,7 +1,8 @@
+"""Compiled steps of optimizers follow eager's, state and all."""
+
 import copy
-import functools
 import warnings
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -157,13 +158,13 @@ def test_other_optimizers_are_traced(make_optimizer):
 
 
 def test_a_step_that_the_user_wrapped_keeps_its_own_code():
-    class Halving(torch.optim.SGD):
-        @functools.wraps(torch.optim.SGD.step)
+    class Wrapped(optim.SGD):
+        @wraps(optim.SGD.step)
         def step(self, closure=None):
             self.param_groups[0]["params"][0].grad.mul_(0.5)
             return super().step(closure)
 
     weight = torch.nn.Parameter(torch.zeros(5))
     weight.grad = torch.ones(5)
-    fuseline.compile(Halving([weight], lr=1).step)()
+    fuseline.compile(Wrapped([weight], lr=1).step)()
     assert weight.tolist() == [-0.5] * 5

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import check_interpreted, sample
+from training import with_gradient
 
 POOLS = {
     "max": partial(F.max_pool2d, kernel_size=3, stride=2, padding=1, return_indices=True),
@@ -32,18 +33,6 @@ POOLS = {
     "replicate": partial(F.pad, pad=(12, 1, 2, 3), mode="replicate"),
     "replicate and crop": lambda x: F.pad(x[0], (-2, 3), mode="replicate"),
 }
-
-
-def with_gradient(fn):
-    def both(x):
-        def first(x):
-            result = fn(x)
-            return result[0] if isinstance(result, tuple) else result
-
-        result, pull = torch.func.vjp(first, x)
-        return fn(x), pull(result.sin())
-
-    return both
 
 
 def awkward(*shape):

@@ -1,12 +1,10 @@
 """Two gloo processes on loopback learn the scales that one process does."""
 
-import datetime
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from processes import join_group
 from torch import nn
 from torch.testing import assert_close
 
@@ -44,9 +42,7 @@ def run_rank(rank, folder):
 
     schemes = ("moving_average_abs_max", "token_wise_abs_max")
     expected = {each: trained(prepare(network(), activations=each)) for each in schemes}
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(minutes=5), RANKS, rank)
+    join_group(folder, rank, RANKS)
     mesh, own_rows, x = dist.init_device_mesh("cpu", (RANKS,)), slice(rank, None, RANKS), BATCHES[0, 0]
 
     def split(model):

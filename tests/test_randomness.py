@@ -1,3 +1,5 @@
+"""Random ops: their distributions, their seeds, and their masks in the backward pass."""
+
 import math
 
 import pytest

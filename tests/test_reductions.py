@@ -1,3 +1,5 @@
+"""Reductions, scans, norms and losses."""
+
 import pytest
 import torch
 import torch.nn.functional as F

@@ -222,12 +222,8 @@ def test_a_bad_index_raises(fn, good, bad):
     "name",
     [
         *("erfcx", "log_ndtr", "erfinv", "ndtri", "i0", "i0e", "i1", "i1e", "digamma", "spherical_bessel_j0"),
-        *(
-            "modified_bessel_k0",
-            "modified_bessel_k1",
-            "scaled_modified_bessel_k0",
-            "scaled_modified_bessel_k1",
-        ),
+        *("modified_bessel_k0", "modified_bessel_k1"),
+        *("scaled_modified_bessel_k0", "scaled_modified_bessel_k1"),
     ],
 )
 def test_special_functions_over_their_whole_range(name, dtype):

@@ -1,3 +1,5 @@
+"""Building and launching C++: compilers, reuse of kernels, and threads."""
+
 import os
 import re
 import shutil

@@ -67,10 +67,11 @@ def test_work_grows_as_the_graph_does(shape, steps):
 
 @pytest.mark.sweep
 def test_five_thousand_ops_need_no_deep_recursion():
+    def call(target, *args):
+        return target(*args)
+
     def deep(x, w):
-        return layers(lambda target, *args: target(*args), x, w, 2500)[0] / 500, chain(
-            lambda target, *args: target(*args), x, w, 2500
-        )
+        return layers(call, x, w, 2500)[0] / 500, chain(call, x, w, 2500)
 
     check(deep, sample(8, 16), sample(16, 16) / 4000)
 

@@ -3,11 +3,7 @@
 import torch
 import torch.nn.functional as F
 from harness import deterministic, on_threads
-from training import check_gradients, kernels_of
-
-
-def leaves(*shapes):
-    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+from training import check_gradients, kernels_of, leaves
 
 
 def normed(x, weight, bias, scale, shift):

@@ -11,8 +11,8 @@ import pytest
 import targets
 import torch
 import torch.nn.functional as F
+from fault_cases import BAD_INDEX
 from harness import sample
-from test_indexing import BAD_INDEX
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_same, sample
-from test_pooling import with_gradient
+from training import with_gradient
 
 import fuseline
 

@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -89,7 +90,7 @@ def test_script_runs_in_a_process_of_its_own(miscompile):
 def test_wrong_emitter_is_found_in_an_update_in_place(monkeypatch):
     def emit(*args, emit=cpp.emit):
         source = emit(*args)
-        return type(source)(**{**vars(source), "text": source.text.replace("123.5", "123.75")})
+        return replace(source, text=source.text.replace("123.5", "123.75"))
 
     monkeypatch.setattr(cpp, "emit", emit)
     with pytest.raises(fuseline.Error, match=r"21 of 84 elements differ") as error:

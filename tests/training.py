@@ -8,6 +8,10 @@ import fuseline
 from fuseline.compiler.explaining.recorder import recording
 
 
+def leaves(*shapes, dtype=torch.float32):
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
 def _results(function, inputs, widen):
     """The outputs, the gradients, and the inputs afterwards."""
     inputs = [twin(each) for each in inputs]
@@ -52,3 +56,17 @@ def kernels_of(compiled, *inputs):
     with recording() as backward:
         result.backward(torch.ones_like(result))
     return forward.kernels, backward.kernels
+
+
+def with_gradient(fn):
+    """A function of one tensor, and the gradient of its first result, as one forward graph."""
+
+    def both(x):
+        def first(x):
+            result = fn(x)
+            return result[0] if isinstance(result, tuple) else result
+
+        result, pull = torch.func.vjp(first, x)
+        return fn(x), pull(result.sin())
+
+    return both
