@@ -5,11 +5,13 @@ import logging
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import spy
 from torch import nn
 from torch.testing import assert_close
 
 import fuseline
 from fuseline.compiler import pipeline
+from fuseline.compiler.explaining.recorder import recording
 
 aten = torch.ops.aten
 WEIGHT, BIAS = torch.randn(6, 6), torch.randn(6)
@@ -62,7 +64,7 @@ def test_another_overload_is_not_denied():
 def test_the_gradient_of_a_denied_call_is_denied():
     x = torch.randn(5, requires_grad=True)
     loss = fuseline.compile(lambda x: F.gelu(x * 2).sum(), deny_ops=["gelu"])(x)
-    with fuseline.compiler.report.recording() as report:
+    with recording() as report:
         loss.backward()
     assert [fallback.op for fallback in report.fallbacks] == ["gelu"]
     assert_close(x.grad, torch.autograd.grad(F.gelu(x * 2).sum(), x)[0])
@@ -85,8 +87,7 @@ def test_variables_are_split_and_add_to_arguments(monkeypatch):
 
 
 def test_disabled_fusions_reach_the_pipeline(monkeypatch):
-    seen, compile_graph = [], pipeline.compile_graph
-    monkeypatch.setattr(pipeline, "compile_graph", lambda *args: seen.append(args[2]) or compile_graph(*args))
+    seen = spy(monkeypatch, pipeline, "compile_graph", at=2)
     monkeypatch.setenv("FUSELINE_DISABLE_FUSIONS", "Epilogue")
     assert fallback_ops(strict=True, disable_fusions=["horizontal"]) == []
     assert seen == [{"epilogue", "horizontal"}]

@@ -25,30 +25,30 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler import (
+from fuseline.compiler import logs, origins, pipeline
+from fuseline.compiler.backward import Backward, run_forward
+from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, in_pytorch
+from fuseline.compiler.explaining import compilations
+from fuseline.compiler.options import Options
+from fuseline.compiler.pipeline import Role
+from fuseline.compiler.rewrites.custom_lowering import apply_lowerings
+from fuseline.compiler.rewrites.decompose import decompose
+from fuseline.compiler.rewrites.partition import partition
+from fuseline.compiler.rewrites.randomness import seed_random_ops
+from fuseline.compiler.rewrites.user_passes import run_passes
+from fuseline.compiler.verification.checks import Verifier
+from fuseline.compiler.workarounds import (
     aliasing,
-    compilations,
     empty_operands,
-    logs,
-    origins,
-    pipeline,
+    overlapping_inputs,
     quantized_shapes,
+    whole_attention,
     whole_ops,
 )
-from fuseline.compiler.attention import whole_attention
-from fuseline.compiler.backward import Backward, run_forward
-from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
-from fuseline.compiler.custom_lowering import apply_lowerings
-from fuseline.compiler.decompose import decompose
-from fuseline.compiler.options import Options
-from fuseline.compiler.partition import partition
-from fuseline.compiler.passes import run_passes
-from fuseline.compiler.pipeline import Role
-from fuseline.compiler.randomness import seed_random_ops
-from fuseline.compiler.verification.checks import Verifier
 from fuseline.errors import Error
 from fuseline.report.records import Compilation
 from fuseline.runtime.program import Program
+from fuseline.runtime.tensor_memory import storage_id
 
 Load = Callable[[Program], CompiledGraph]
 
@@ -73,9 +73,9 @@ def lower(
 ) -> Lowered:
     """An inference graph freezes those of the inputs at `weights` that it does not write."""
     if reason := aliasing.hazard(captured):
-        return Lowered(aliasing.in_pytorch(captured, reason, options.strict), None, ())
+        return Lowered(in_pytorch(captured, reason, options.strict), None, ())
     if reason := empty_operands.refusal(captured):  # PyTorch's own error says more than `strict` would
-        return Lowered(aliasing.in_pytorch(captured, reason, strict=False), None, ())
+        return Lowered(in_pytorch(captured, reason, strict=False), None, ())
     aliasing.detach_stale_views(captured)
     bare, mutated, has_backward = None, None, False
     has_plain_tensors = _has_plain_tensors(captured)
@@ -84,7 +84,7 @@ def lower(
         nonlocal bare, mutated
         if (mutated := _mutated_inputs(module, len(example_inputs))) is None:
             return _boxed(_compile_aten(module, options, load, Role())[1])
-        storages = [_storage_of(each) for each in example_inputs]
+        storages = list(map(storage_id, example_inputs))
         written = {storages[at] for at in mutated}
         frozen = tuple(at for at in weights if storages[at] not in written)
         program, graph = _compile_aten(module, options, load, Role(frozen))
@@ -113,10 +113,10 @@ def lower(
     with (
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
-        aliasing.inputs_taken_as_apart(),
+        overlapping_inputs.taken_as_apart(),
         whole_ops.kept_whole(),
         quantized_shapes.corrected(),
-        whole_attention(options),
+        whole_attention.kept_whole(options),
         logs.timed("AOTAutograd"),
     ):
         wrapped = aot_module_simplified(
@@ -197,11 +197,6 @@ def _written_inputs(count: int) -> tuple[int, ...] | None:
         return None
     kinds = (each.mutation_type for each in effects.input_info)
     return tuple(at for at, kind in enumerate(kinds) if kind != MutationType.NOT_MUTATED)
-
-
-def _storage_of(value: Any) -> int | None:
-    has_storage = isinstance(value, torch.Tensor) and torch._C._has_storage(value)
-    return value.untyped_storage()._cdata if has_storage else None
 
 
 def _needs_no_wrappers() -> bool:

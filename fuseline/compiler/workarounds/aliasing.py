@@ -1,0 +1,96 @@
+"""The writes through views that AOTAutograd gets wrong when it makes a graph functional.
+
+Such a graph runs in PyTorch as Dynamo captured it.
+"""
+
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fuseline.compiler.workarounds import scalar_indices
+from fuseline.runtime.tensor_memory import storage_id
+
+_IN_PLACE_OPERATORS = frozenset(
+    getattr(operator, name)
+    for name in (
+        *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
+        *("iand", "ior", "ixor", "ilshift", "irshift"),
+    )
+)
+
+
+def hazard(captured: GraphModule) -> str | None:
+    """Why the graph would not mean the same without its writes in place."""
+    seen = set()
+    for node in captured.graph.nodes:
+        for written in _written_by(node):
+            for view, base in _views_behind(written):
+                if view in seen:
+                    break
+                seen.add(view)
+                if _cannot_be_undone(view, base):
+                    return f"it writes through {_name(view)}, a view with gaps or repeats"
+    return scalar_indices.hazard(captured)
+
+
+def detach_stale_views(captured: GraphModule) -> None:
+    """Autograd refuses to look at a view made under `no_grad` of a parameter that has since changed."""
+    output = captured.graph.output_node()
+    for node in output.all_input_nodes:
+        try:
+            getattr(node.meta.get("example_value"), "grad_fn", None)
+        except RuntimeError:
+            with captured.graph.inserting_before(output):
+                detached = captured.graph.call_method("detach", (node,))
+            detached.meta = node.meta
+            output.replace_input_with(node, detached)
+            captured.recompile()
+
+
+def _written_by(node: Node) -> list[Node]:
+    name = _name(node)
+    is_in_place = (
+        node.target in _IN_PLACE_OPERATORS
+        or node.target is scalar_indices.assign
+        or (name.endswith("_") and not name.endswith("__"))
+        or name.startswith("__i")
+        or node.kwargs.get("inplace")
+    )
+    found: list[Node] = []
+    if node.op in ("call_function", "call_method"):
+        torch.fx.node.map_arg((node.args[:1] if is_in_place else (), node.kwargs.get("out")), found.append)
+    return found
+
+
+def _views_behind(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each step from a view back to the tensor that owns its memory."""
+    while (storage := _storage(node)) is not None:
+        base = next((each for each in node.all_input_nodes if _storage(each) == storage), None)
+        if base is None:
+            return
+        yield node, base
+        node = base
+
+
+def _cannot_be_undone(view: Node, base: Node) -> bool:
+    made, source = view.meta.get("example_value"), base.meta.get("example_value")
+    if not isinstance(made, torch.Tensor) or not isinstance(source, torch.Tensor):
+        return False
+    if _name(view) == "unfold":
+        settings = dict(zip(("dimension", "size", "step"), view.args[1:], strict=False)) | dict(view.kwargs)
+        return bool(settings["size"] != settings["step"] or made.numel() != source.numel())
+    is_expanded = _name(view).startswith(("expand", "broadcast")) and bool(made.numel() != source.numel())
+    return is_expanded or _name(view) == "as_strided"
+
+
+def _name(node: Node) -> str:
+    target = getattr(node.target, "overloadpacket", node.target)
+    return target if isinstance(target, str) else getattr(target, "__name__", "")
+
+
+def _storage(node: Node) -> int | None:
+    """Of a tensor, or of the pieces of one."""
+    value = node.meta.get("example_value")
+    return storage_id(value[0] if isinstance(value, list | tuple) and value else value)
