@@ -71,6 +71,11 @@ def _is_nonnegative(size: sympy.Expr) -> bool:
     return all(factor >= 0 and term.is_nonnegative for term, factor in terms.items())
 
 
+def constant_factor(size: Size) -> int:
+    """The largest integer that divides all its terms."""
+    return size if isinstance(size, int) else int(size.primitive()[0].p)
+
+
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
     """`size / divisor` if that always leaves no remainder."""
     if isinstance(size, int) and isinstance(divisor, int):

@@ -53,8 +53,8 @@ def _split(nest: Nest, points_in_chunk: int) -> list[Nest]:
     axis = _axis_to_split(nest.inner)
     others = tuple(each for each in nest.inner if each is not axis)
     wanted = max(1, points_in_chunk // sizes.estimate(volume(nest.inner[nest.inner.index(axis) + 1 :])))
-    exact = (each for each in range(wanted, wanted // 4, -1) if sizes.exact_quotient(axis.extent, each))
-    length = next(exact, wanted)
+    factor = sizes.constant_factor(axis.extent)
+    length = next((each for each in range(wanted, wanted // 4, -1) if factor % each == 0), wanted)
     chunk, step = Axis("chunk", sizes.rounded_up_quotient(axis.extent, length)), Axis("step", length)
     position = chunk.index * length + step.index
     room = as_index(axis.extent - 1) - position
