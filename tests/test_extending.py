@@ -3,6 +3,7 @@
 import itertools
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from harness import assert_same, sample
@@ -116,6 +117,10 @@ def test_what_is_left_to_pytorch_is_named():
         (lambda x, *_, **__: None, "gives None"),
         (lambda x, *_, **__: x.add_(1), "in place"),
         (lambda x, *_, **__: x * x.sum().item(), "value"),
+        (lambda x, *_, **__: torch.from_numpy(x.detach().numpy() + 1), "value"),
+        (lambda x, *_, **__: x + np.sin(x), "value"),
+        (lambda x, *_, **__: torch.tensor(np.from_dlpack(x)), "value"),
+        (lambda x, *_, **__: torch.tensor(x.tolist()), "value"),
         (lambda x: x, "failed: TypeError"),
     ],
 )
@@ -124,6 +129,27 @@ def test_a_wrong_lowering_is_an_error(lowering, message):
     fuseline.register_lowering(op, lowering)
     with pytest.raises(fuseline.Error, match=f"The lowering of extending.*{message}"):
         fuseline.compile(lambda x: op(x))(sample(5))
+
+
+@pytest.mark.parametrize("function", [lambda x: torch.from_numpy(np.sin(x.numpy())), np.sin])
+def test_a_pass_cannot_insert_numpy_either(function):
+    def insert(module):
+        (node,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+        node.target = function
+
+    with pytest.raises(fuseline.Error, match="The pass insert failed"):
+        fuseline.compile(lambda x: x.sin(), passes=[insert])(sample(5))
+
+
+def test_a_lowering_that_declines_is_told_from_none():
+    op, inner, x = define(cube), define(cube), sample(5)
+    fuseline.register_lowering(op, inner)
+    fast = fuseline.compile(lambda x: inner(op(x)))
+    assert [each.reason for each in fuseline.explain(fast, x).fallbacks] == ["it has no lowering"] * 2
+    fuseline.register_lowering(inner, lambda *args, **kwargs: NotImplemented)
+    assert [each.reason for each in fuseline.explain(fast, x).fallbacks] == [
+        "its lowering declined this call"
+    ] * 2
 
 
 def test_verify_compares_a_lowering_with_its_op():
@@ -141,6 +167,8 @@ def test_what_cannot_be_registered():
         (cube, cube, "is not an op"),
         ("extending::opp0", cube, "Unknown op"),
         (torch.ops.aten.relu.default, cube, "passes="),
+        (torch.ops.aten.add, cube, "aten.add is not a custom op"),
+        ("aten::add", cube, "aten.add is not a custom op"),
         (define(bump, mutates_args=["x"]), bump, "only functional ops"),
         (define(cube), 3, "must be a function"),
     ]:

@@ -34,8 +34,6 @@ def register_lowering(op: Any, function: Any = None, /) -> Any:
             may return `NotImplemented` to leave a call to the op itself.
     """
     found = _overload_of(op)
-    if found.namespace in BUILT_IN:
-        raise Error(f"{found} is not a custom op. To replace one of PyTorch's ops, use passes=.")
     schema = found._schema
     if any(each.alias_info for each in (*schema.arguments, *schema.returns)):
         raise Error(f"{found} changes or aliases an argument: only functional ops can have a lowering.")
@@ -52,9 +50,12 @@ def _register(op: OpOverload, function: Function) -> Function:
 
 
 def _overload_of(op: Any) -> OpOverload:
-    if isinstance(op, str):
-        op = _named(op)
     op = getattr(op, "_opoverload", op)  # of a `custom_op`
+    name = str(op).strip().removeprefix("torch.ops.").replace("::", ".").removesuffix(".default")
+    if name.partition(".")[0].lower() in BUILT_IN:
+        raise Error(f"{name} is not a custom op. To replace one of PyTorch's ops, use passes=.")
+    if isinstance(op, str):
+        op = _named(name)
     if isinstance(op, OpOverloadPacket):
         overloads = op.overloads()
         if len(overloads) > 1:
@@ -65,9 +66,8 @@ def _overload_of(op: Any) -> OpOverload:
     return op
 
 
-def _named(name: str) -> Any:
+def _named(wanted: str) -> Any:
     known = {each.replace("::", "."): each for each in torch._C._dispatch_get_all_op_names()}
-    wanted = name.strip().removeprefix("torch.ops.").replace("::", ".").removesuffix(".default")
     matches = [wanted] if wanted in known else [each for each in known if each.lower() == wanted.lower()]
     if len(matches) != 1:
         raise unknown_name("op", wanted, known, "register_lowering")

@@ -126,6 +126,8 @@ class _Lowering:
     def _compile(self, node: fx.Node, example: Any) -> None:
         if node.meta.get("denied"):
             raise CannotLower(node.meta["denied"])
+        if node.meta.get("declined"):
+            raise CannotLower("its lowering declined this call")
         if not has_rule(node.target) and node.target is not aten.copy_.default:
             raise CannotLower("it has no lowering")
         is_many = isinstance(example, list | tuple)

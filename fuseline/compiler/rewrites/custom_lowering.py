@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.custom_ops import lowerings
@@ -24,11 +25,21 @@ from fuseline.errors import Error
 from fuseline.lowering.graph import has_rule
 from fuseline.runtime.program import BUILT_IN
 
-_READS_VALUES = "reads a tensor's value as a Python number or as a size"
+_READS_VALUES = "reads a tensor's value as a Python number, a NumPy array or a size"
+_WAYS_TO_MEMORY = ("numpy", "__array__", "__dlpack__", "tolist", "data_ptr", "storage", "untyped_storage")
 
 
 class _DeclinedError(Exception):
     """The lowering returned NotImplemented."""
+
+
+class _WithoutMemory(TorchFunctionMode):
+    """A fake tensor refuses to show its memory, but the wrapper that makes it functional shows garbage."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", None) in _WAYS_TO_MEMORY:
+            raise DataDependentOutputException(function)
+        return function(*args, **(kwargs or {}))
 
 
 def apply_lowerings(module: GraphModule, within: frozenset[OpOverload] = frozenset()) -> None:
@@ -45,6 +56,9 @@ def apply_lowerings(module: GraphModule, within: frozenset[OpOverload] = frozens
         if (parts := traces[signature]) is not None:
             _name_parts(parts, node)
             splicing.splice(module, node, parts)
+    for node in module.graph.nodes if nodes else ():  # with those that came from other lowerings
+        if _is_custom(node.target) and node.target in lowerings:
+            node.meta["declined"] = True
 
 
 def _is_custom(op: Any) -> bool:
@@ -90,7 +104,9 @@ def _with_defaults(op: OpOverload, function: Callable[..., Any]) -> Callable[...
         rest = op._schema.arguments[len(args) :]
         given = {each.name: kwargs.get(each.name, each.default_value) for each in rest}
         positional = [given.pop(each.name) for each in rest if not each.kwarg_only]
-        if (result := function(*args, *positional, **given)) is NotImplemented:
+        with _WithoutMemory():
+            result = function(*args, *positional, **given)
+        if result is NotImplemented:
             raise _DeclinedError
         return result
 
