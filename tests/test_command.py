@@ -20,11 +20,13 @@ def rows(capsys):
     return {name: text.strip() for name, _, text in (line.partition("  ") for line in lines)}
 
 
-def test_doctor(capsys):
+def test_doctor(capsys, monkeypatch):
+    monkeypatch.setenv("FUSELINE_ALLOW_OPS", "gelu")
+    monkeypatch.setenv("FUSELINE_DENY_OPS", "softmax")
     assert main(["doctor"]) == 0
     found = rows(capsys)
     assert {"compiler", "vector width", "threads", "Triton", "GPU", "cache"} <= found.keys()
-    assert found["trial kernel"].startswith("ok")
+    assert found["trial kernel"].startswith("ok") and found["variables"] == "FUSELINE_ALLOW_OPS=gelu"
 
 
 @pytest.mark.parametrize(
@@ -33,6 +35,7 @@ def test_doctor(capsys):
         ("CXX", "no-such-compiler", "compiler", "not a program"),
         ("CXX", "false", "trial kernel", "cannot build C++"),
         ("FUSELINE_DISABLE", "1", "trial kernel", "FUSELINE_DISABLE is set"),
+        ("FUSELINE_DENY_OPS", "softmux", "variables", "Unknown op"),
         ("FUSELINE_CACHE_LIMIT", "lots", "cache", "must be a size"),
     ],
 )

@@ -15,7 +15,7 @@ import torch
 
 from fuseline.command import cache
 from fuseline.compiler import api
-from fuseline.compiler.options import is_disabled
+from fuseline.compiler.options import Options, is_disabled
 from fuseline.errors import Error
 from fuseline.runtime import toolchain
 
@@ -33,6 +33,7 @@ def examine() -> bool:
         "Triton": _triton,
         "GPU": lambda: ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))) or "none",
         "cache": _cache,
+        "variables": _variables,
         "trial kernel": partial(_trial, "cpu"),
     }
     if torch.cuda.is_available():
@@ -77,6 +78,12 @@ def _cache() -> str:
     return cache.summary()
 
 
+def _variables() -> str:
+    Options().with_environment()  # refuses a misspelt name
+    found = (f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("FUSELINE_"))
+    return "\n".join(found) or "none"
+
+
 def _trial(device: str) -> str:
     if is_disabled():
         raise Error("FUSELINE_DISABLE is set, so everything runs in PyTorch.")
@@ -85,7 +92,10 @@ def _trial(device: str) -> str:
         return (x * 2 + 1).softmax(-1)
 
     x, start = torch.randn(512, 500, device=device), time.perf_counter()  # enough for all the threads
-    # An empty cache makes the compiler run.
-    with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, FUSELINE_CACHE_DIR=empty):
+    # An empty cache makes the compiler run. The user's choice of ops is for their models, not for this.
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        patch.dict(os.environ, FUSELINE_CACHE_DIR=empty, FUSELINE_ALLOW_OPS="", FUSELINE_DENY_OPS=""),
+    ):
         torch.testing.assert_close(api.compile(trial, strict=True)(x), trial(x))
     return f"ok: compiled in {time.perf_counter() - start:.1f} s, and agrees with PyTorch"
