@@ -1,7 +1,9 @@
 """Puts back what a call changed: tensors, their gradients, the objects that hold them, and random state."""
 
 import random
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,12 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from fuseline.compiler.reachable import Hold, reachable
+from fuseline.compiler.reachable import Hold, Slots, reachable
 from fuseline.runtime import prepared
 from fuseline.runtime.tensor_memory import elements_spanned
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Snapshot:
@@ -23,17 +26,18 @@ class Snapshot:
         self._tensors: dict[int, _KeptTensor] = {}
         self._containers: list[tuple[Any, Any, Hold]] = []  # each with a shallow copy
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        self._generators = [(each, each.get_state()) for each in (torch.default_generator, *on_gpus)]
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._rewinds = [_rewind(each) for each in (torch.default_generator, *on_gpus, random, np.random)]
 
     def keep(self, found: Iterable[tuple[Any, Hold]]) -> None:
         for each, hold in found:
             if isinstance(each, Tensor):
                 self.keep_tensors([each])
-            elif isinstance(each, torch.Generator):
-                self._generators.append((each, each.get_state()))
-            elif isinstance(each, dict | list) and hold is not Hold.NAMED:
-                self._containers.append((each, dict(each) if isinstance(each, dict) else list(each), hold))
+            elif isinstance(each, _GENERATORS) and not isinstance(each, random.SystemRandom):
+                self._rewinds.append(_rewind(each))
+            elif isinstance(each, dict | Slots) and hold is not Hold.NAMED:
+                self._containers.append((each, dict(each), hold))
+            elif isinstance(each, list | deque | set) and hold is not Hold.NAMED:
+                self._containers.append((each, list(each), hold))
 
     def keep_tensors(self, tensors: Iterable[Tensor | None]) -> None:
         for each in tensors:
@@ -50,10 +54,8 @@ class Snapshot:
                 _refill(container, before)
         # The first copy of shared memory is the oldest. Frozen weights may have been prepared meanwhile.
         prepared.forget([kept.tensor for kept in reversed(self._tensors.values()) if kept.restore()])
-        for generator, state in self._generators:
-            generator.set_state(state)
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        for rewind in self._rewinds:
+            rewind()
 
 
 class _KeptTensor:
@@ -91,6 +93,17 @@ class _KeptTensor:
         return has_changed
 
 
+def _rewind(generator: Any) -> Callable[[], Any]:
+    """What puts a random generator back to where it is now."""
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return partial(generator.setstate, generator.getstate())
+    if isinstance(generator, torch.Generator):
+        return partial(generator.set_state, generator.get_state())
+    return partial(generator.set_state, generator.get_state(legacy=False))
+
+
 def _memory(tensor: Tensor) -> Tensor | None:
     """From its first element to its last, as integers, which compare bit by bit. None unless it is plain."""
     is_wrapper = isinstance(tensor, FakeTensor) or hasattr(tensor, "__tensor_flatten__")
@@ -119,9 +132,11 @@ def _has_tensors(*containers: Any) -> bool:
 
 
 def _refill(container: Any, before: Any) -> None:
-    if isinstance(container, list):
-        container[:] = before
-        return
     container.clear()
-    for key, each in before.items():
-        container[key] = each
+    if isinstance(before, dict):
+        for key, each in before.items():
+            container[key] = each
+    elif isinstance(container, set):
+        container.update(before)
+    else:
+        container.extend(before)
