@@ -45,7 +45,7 @@ def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
         if fused is None:
             reason = "one reads elements that the other computes at other points"
         elif fused.tallies and not _can_tally(fused):
-            reason = "a tally is kept for each element or each product"
+            reason = "a sum down columns cannot join the attention or the reduction that computes its terms"
         elif fused.attends or _is_matrix_product(fused):
             return _hazard(fused, in_place) or fused
     return reason

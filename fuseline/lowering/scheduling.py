@@ -1,5 +1,6 @@
 """Turns fused groups into kernels that store only what is read later."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from fuseline.ir.buffers import Buffer
@@ -19,6 +20,7 @@ from fuseline.lowering.uses import seen_outside_kernels
 
 PREPARATION_SHARE = 4  # a preparation is at most this fraction of the kernel that it prepares for
 LONGEST_NAME = 5  # ops
+_HEAVY = re.compile(r"mm\.|mv\.|convolution|attention")
 
 
 def schedule(graph: Graph, disabled: frozenset[str]) -> Schedule:
@@ -151,5 +153,7 @@ def _kernel(phases: Sequence[Group], private: set[str], memory: Mapping[str, str
 
 
 def _name(origins: Sequence[Origin]) -> str:
-    names = [(origin.call or origin.op.split(".")[1]).strip("_") for origin in origins]
+    """Its matmul, convolution or attention, then the first of its ops, then the last."""
+    heavy = (origin for origin in origins if _HEAVY.search(origin.op))
+    names = [(origin.call or origin.op.split(".")[1]).strip("_") for origin in (*heavy, *origins)]
     return "_".join(dict.fromkeys([*list(dict.fromkeys(names))[: LONGEST_NAME - 1], names[-1]]))
