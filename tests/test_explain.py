@@ -1,9 +1,14 @@
 """`fuseline.explain` and its report."""
 
 import copy
+import dataclasses
 import random
+import sys
+from collections import deque
 from html.parser import HTMLParser
+from types import ModuleType, SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +16,7 @@ from harness import assert_same
 from torch import nn
 
 import fuseline
+from fuseline.compiler.explaining import recorder
 
 
 @torch.library.custom_op("explained::opaque", mutates_args=())
@@ -122,6 +128,28 @@ def test_a_matmul_counts_its_products_and_a_lookup_only_its_rows():
     assert fuseline.explain(F.embedding, ids, table).bytes_after == 2 * 8 + 2 * (2 * 4 * 4)
 
 
+def test_the_padding_of_a_split_reduction_is_no_work():
+    fast = fuseline.compile(lambda x: x.exp().sum(), dynamic=True)
+    assert fuseline.explain(fast, torch.ones(5, 8)).kernels[0].flops == 2 * 40 + 1  # one chunk
+    assert fuseline.explain(fast, torch.ones(3, 3000)).kernels[0].flops == 2 * 9000 + 2
+
+
+def test_time_outside_graphs_leaves_out_compiling_and_rehearsals(monkeypatch):
+    waits = []
+    monkeypatch.setattr(recorder, "time", SimpleNamespace(perf_counter=lambda: sum(waits)))
+
+    @torch.library.custom_op("explained::slow", mutates_args=())
+    def slow(x: torch.Tensor) -> torch.Tensor:
+        waits.append(10)
+        return x.clone()
+
+    slow.register_fake(torch.empty_like)
+    fast = fuseline.compile(lambda x: slow(x).tanh(), passes=[lambda graph: waits.append(100)])
+    report = fuseline.explain(lambda x: (waits.append(1), fast(x), waits.append(2)), torch.randn(7))
+    assert {10, 100} < set(waits)
+    assert "up to 3.00 s outside" in str(report) and "up to 3.00 s more outside" in report._repr_html_()
+
+
 def test_a_fallback_counts_in_the_traffic():
     report = fuseline.explain(with_a_fallback, torch.randn(7))
     assert report.bytes_before == report.bytes_after == 3 * 2 * 7 * 4
@@ -156,6 +184,15 @@ def test_recompiles_and_compile_time_from_before_the_report():
     assert report.compile_seconds == fuseline.explain(fast, torch.randn(7)).compile_seconds
 
 
+@torch._dynamo.config.patch(recompile_limit=2)
+def test_recompiles_are_told_at_the_limit():
+    fast, x = fuseline.compile(lambda x, key: x.tanh() if key else x), torch.randn(7)
+    fast(x, "a"), fast(x, "b")
+    with pytest.warns(RuntimeWarning, match="recompile limit"):
+        reports = [fuseline.explain(fast, x, key) for key in "bcd"]
+    assert [[each.reason for each in report.recompiles] for report in reports] == [["L['key'] == 'a'"]] * 3
+
+
 def state_of(model, optimizer):
     gradients = [each.grad for each in model.parameters()]
     state = (model.state_dict(), gradients, optimizer.state_dict(), torch.get_rng_state(), random.getstate())
@@ -185,6 +222,71 @@ def test_a_training_step_is_reported_and_undone(target, compiles_step):
     assert "backward" in ops_of(report) and not report.fallbacks
     assert (report.kernels[-1].name == "sgd") == compiles_step
     assert "Backward pass" in report._repr_html_() and "(backward)" in str(report)
+
+
+@pytest.mark.parametrize("route", ["class", "instance", "class method", "module", "import", "argument"])
+def test_state_in_a_class_or_a_python_module_is_put_back(route, monkeypatch):
+    fast, x = fuseline.compile(torch.tanh), torch.randn(6, 4)
+
+    class Base:
+        head = nn.BatchNorm1d(4)
+        optimizer = torch.optim.SGD(head.parameters(), lr=1.0, momentum=0.9)
+
+    class App(Base):
+        @classmethod
+        def step(cls, x):
+            cls.head(fast(x)).exp().sum().backward()
+            cls.optimizer.step()
+
+        def __call__(self, x):
+            self.step(x)
+
+    def importing(x):
+        from my_training import parts
+
+        parts.app.step(x)
+
+    package = ModuleType("my_training")
+    package.parts = ModuleType("my_training.parts")
+    package.parts.app = App
+    monkeypatch.setitem(sys.modules, package.__name__, package)
+    call = {
+        "class": [lambda x: App.step(x)],
+        "instance": [App()],
+        "class method": [App.step],
+        "module": [lambda x: package.parts.app.step(x)],
+        "import": [importing],
+        "argument": [lambda given, x: given.parts.app.step(x), package],
+    }[route]
+    before = state_of(App.head, App.optimizer)
+    assert ops_of(fuseline.explain(*call, x)) == "aten.tanh.default"
+    assert_same(state_of(App.head, App.optimizer), before, exact=True)
+
+
+def test_own_generators_deques_sets_and_slots_are_put_back():
+    @dataclasses.dataclass(slots=True)
+    class Cache:
+        keys: torch.Tensor
+        last: torch.Tensor = dataclasses.field(init=False)
+
+    def generators():
+        bits = np.random.PCG64(0)
+        return [np.random.default_rng(0), np.random.RandomState(bits), random.Random(0)]
+
+    def step(model, cache):
+        cache.keys.add_(1)
+        cache.keys = cache.last = fast(cache.keys)
+        model.window.append(cache.keys)
+        model.seen.add(model.secret.random())
+        return [each.random() for each in model.generators]
+
+    model, cache, fast = nn.Module(), Cache(x := torch.zeros(7)), fuseline.compile(torch.tanh)
+    model.window, model.seen = deque([1, 2], maxlen=2), {3}
+    model.generators, model.secret = generators(), random.SystemRandom()
+    fuseline.explain(step, model, cache)
+    assert (model.window, model.seen) == (deque([1, 2]), {3})
+    assert cache.keys is x and not x.any() and not hasattr(cache, "last")
+    assert step(model, cache) == [each.random() for each in generators()]
 
 
 def test_arguments_end_as_they_were_even_after_an_error():
@@ -312,3 +414,13 @@ def test_only_the_kernel_that_computes_attention_is_named_after_it():
 
     report = fuseline.explain(block, torch.randn(1, 2, 8, 16), torch.randn(16, 16))
     assert [kernel.name for kernel in report.kernels] == ["scaled_dot_product_attention", "matmul"]
+
+
+def test_a_kernel_is_named_after_its_heavy_op_first():
+    def masked(q):
+        at = torch.arange(8)
+        return F.scaled_dot_product_attention(q, q, q, at[:, None] + 1 >= at)
+
+    assert fuseline.explain(masked, torch.randn(1, 2, 8, 16)).kernels[-1].name.startswith("scaled_dot")
+    report = fuseline.explain(lambda x, w: (-x @ w).relu(), torch.randn(3, 4), torch.randn(4, 5))
+    assert [kernel.name for kernel in report.kernels] == ["matmul_neg_relu"]

@@ -186,7 +186,7 @@ class _FrameCompiler:
         fallback = gaps.describe_skip(code, cause)
         if self._options.fullgraph:
             raise GraphBreakError(refusal("fullgraph", [fallback]))
-        gap = Gap([fallback], self._options.strict)
+        gap = Gap([fallback], self._options.strict, history.versions_made[code].made)
         self._admit(gap)
         history.skipped[code] = gap, _RUN_CALLEES_EAGERLY_TOO
         warnings.warn(
@@ -205,7 +205,7 @@ class _FrameCompiler:
             result, fallbacks = self._trace(frame, cache_entry, frame_state, history)
         if result.guarded_code is None and not fallbacks:
             return result  # library code, or a frame without tensors
-        gap = Gap(fallbacks, self._options.strict)
+        gap = Gap(fallbacks, self._options.strict, compilation.versions)
         if fallbacks:
             self._admit(gap)
             self.new_gaps.append((gap, history, code))

@@ -8,6 +8,7 @@ from types import CodeType
 from torch._dynamo.output_graph import GraphCompileReason
 
 from fuseline.compiler.explaining.recorder import current_recorder
+from fuseline.report.records import Compilation
 from fuseline.report.report import UNCAPTURED
 from fuseline.runtime.program import Fallback
 
@@ -18,6 +19,7 @@ class Gap:
 
     fallbacks: Sequence[Fallback]
     strict: bool
+    versions: Sequence[Compilation]  # all of the frame's, which no graph may be there to tell of
     withdrawn: bool = False
 
     def admit(self, frame_locals: object = None) -> bool:
@@ -29,6 +31,7 @@ class Gap:
         # Each frame up the stack breaks for the same reason.
         reported = recorder.report.fallbacks
         reported.extend(each for each in self.fallbacks if each not in reported)
+        recorder.report._versions.update(dict.fromkeys(self.versions))
         return True
 
 

@@ -26,6 +26,8 @@ class Report:
     fallbacks: list[Fallback] = field(default_factory=list)
     _subject: str = field(default="", compare=False)
     _runs: list[GraphRun] = field(default_factory=list, compare=False)
+    _versions: dict[Compilation, None] = field(default_factory=dict, compare=False)  # of uncaptured code
+    _seconds_outside: float = field(default=0, compare=False)  # of graphs, and of compiling them
 
     @property
     def graph_breaks(self) -> list[Fallback]:
@@ -36,7 +38,7 @@ class Report:
     def recompiles(self) -> list[Recompile]:
         """Each time so far that the code which ran was compiled again."""
         versions = dict.fromkeys(each for ran in self._compilations for each in ran.versions)
-        return [Recompile(each.code, each.reason) for each in versions if each.reason]
+        return [Recompile(each.code, each.reason) for each in versions | self._versions if each.reason]
 
     @property
     def refused_fusions(self) -> list[RefusedFusion]:

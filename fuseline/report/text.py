@@ -50,7 +50,8 @@ def _headline(report: Report, summary: Summary) -> Iterator[str]:
         return
     rest = summary.seconds - summary.kernel_seconds
     in_pytorch = f", {duration(rest)} in PyTorch's ops" if len(summary.rows) > len(summary.kernels) else ""
-    yield f"Time            {duration(summary.kernel_seconds)} in kernels{in_pytorch}"
+    outside = f", up to {duration(report._seconds_outside)} outside compiled graphs"
+    yield f"Time            {duration(summary.kernel_seconds)} in kernels{in_pytorch}{outside}"
     before, after = scaled(report.bytes_before, "B"), scaled(report.bytes_after, "B")
     yield f"Memory traffic  {before} before fusion, {after} after"
     if steps := report.compile_seconds:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from fuseline.compiler.explaining.recorder import off_the_clock
 from fuseline.report.records import Compilation
 from fuseline.runtime import native, progress
 
@@ -17,20 +18,20 @@ class Versions:
     """Those of one piece of code, in one model."""
 
     def __init__(self) -> None:
-        self._made: list[Compilation] = []
+        self.made: list[Compilation] = []
         self._latest_guards: weakref.ref[Any] | None = None
 
     def next(self, code: str, variables: Mapping[str, Any]) -> Compilation:
         """Its reason is the first of the latest version's guards that these variables fail."""
         if self._latest_guards is None:
-            return Compilation(code, None, self._made)
+            return Compilation(code, None, self.made)
         guards = self._latest_guards()
         failed = guards.check_verbose(variables).verbose_code_parts if guards else ()
         reason = failed[0].partition("  # ")[0].strip() if failed else "the version before it was dropped"
-        return Compilation(code, reason, self._made)
+        return Compilation(code, reason, self.made)
 
     def add(self, compilation: Compilation, guards: Any) -> None:
-        self._made.append(compilation)
+        self.made.append(compilation)
         self._latest_guards = weakref.ref(guards)
 
 
@@ -43,7 +44,12 @@ def recorded(compilation: Compilation, first_step: str) -> Iterator[None]:
     """Inside another compilation, it becomes part of that one."""
     token = _current.set(_current.get() or (compilation, ""))
     try:
-        with native.interruptible(), progress.step(f"compiling {compilation.code}"), step(first_step):
+        with (
+            off_the_clock(),
+            native.interruptible(),
+            progress.step(f"compiling {compilation.code}"),
+            step(first_step),
+        ):
             yield
     finally:
         _current.reset(token)

@@ -3,6 +3,7 @@
 Traffic counts each byte that a step reads or writes once, as if no cache outlived the step.
 """
 
+import itertools
 import math
 import operator
 from collections import Counter, defaultdict
@@ -15,7 +16,7 @@ from fuseline.codegen.launcher import function_name
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View
 from fuseline.ir.index import Axis
-from fuseline.ir.kernels import Body, Kernel, Schedule
+from fuseline.ir.kernels import Body, Kernel, Nest, Schedule
 from fuseline.ir.scalar_ops import SCALAR_OPS
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
@@ -116,20 +117,33 @@ def _kernel_bytes(body: Body) -> Amount:
 
 
 def _kernel_flops(body: Body) -> Amount:
-    return _total(_flops(value) for nest in body.phases for value in nest.values)
+    return _total(amount for nest in body.phases for amount in _nest_flops(nest))
 
 
-def _flops(value: Value) -> Amount:
-    """A multiply-add is two, and any other arithmetic one, be it `exp`."""
+def _nest_flops(nest: Nest) -> Iterator[Amount]:
+    chunked, whole = _chunks(nest)
+    for axes, each in map(_flops, nest.values):
+        yield _points({*axes - chunked, *whole} if chunked <= axes else axes, each)
+
+
+def _chunks(nest: Nest) -> tuple[set[Axis], list[Axis]]:
+    """The two axes of a split reduction whose last chunk is padded, and the one that they stand for."""
+    for room in (room for load in nest.loads for room in load.guard if len(room.terms) == 2):
+        for chunk, step in itertools.product(nest.outer, nest.inner):
+            if (room.coefficient(chunk), room.coefficient(step)) == (-step.extent, -1):
+                return {chunk, step}, [Axis("whole", room.offset + 1)]
+    return set(), []
+
+
+def _flops(value: Value) -> tuple[set[Axis], int]:
+    """So many at each point of the axes. A multiply-add is two, and any other arithmetic one, be it `exp`."""
     if isinstance(value, Contract) or (isinstance(value, Attend) and not value.is_statistic):
-        return _points({*value.axes, *value.over}, 2)
-    if not value.dtype.is_floating_point:
-        return 0
-    if isinstance(value, Reduce | Scan):
-        return _points({*value.axes, *value.over}, 1)
-    if isinstance(value, Op) and value.name in SCALAR_OPS:
-        return _points(value.axes, 2 if value.name == "muladd" else 1)
-    return 0
+        return {*value.axes, *value.over}, 2
+    if value.dtype.is_floating_point and isinstance(value, Reduce | Scan):
+        return {*value.axes, *value.over}, 1
+    if value.dtype.is_floating_point and isinstance(value, Op) and value.name in SCALAR_OPS:
+        return {*value.axes}, 2 if value.name == "muladd" else 1
+    return set(), 0
 
 
 def _unfused_bytes(graph: Graph) -> Iterator[Amount]:

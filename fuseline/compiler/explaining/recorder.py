@@ -1,5 +1,6 @@
 """Records what a call runs, for `explain`."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,8 +21,13 @@ class Recorder:
         self.report, self._snapshot = report, snapshot
         self._stopwatches: dict[Source, Stopwatch] = {}
         self._spare_seconds = REHEARSAL_SECONDS
+        self.seconds_off_the_clock = 0.0
 
     def run(self, source: Source, inputs: Sequence[Any]) -> Any:
+        with off_the_clock():
+            return self._run(source, inputs)
+
+    def _run(self, source: Source, inputs: Sequence[Any]) -> Any:
         if source not in self._stopwatches:
             self._stopwatches[source] = Stopwatch(source)
         stopwatch = self._stopwatches[source]
@@ -66,3 +72,19 @@ def recording(subject: str = "a call", snapshot: Snapshot | None = None) -> Iter
     finally:
         current_recorder.reset(token)
         recorder.close()
+
+
+def clock() -> float:
+    """Seconds that pass only outside compiled graphs and compilations."""
+    recorder = current_recorder.get()
+    return time.perf_counter() - (recorder.seconds_off_the_clock if recorder else 0)
+
+
+@contextmanager
+def off_the_clock() -> Iterator[None]:
+    start = clock()
+    try:
+        yield
+    finally:
+        if recorder := current_recorder.get():
+            recorder.seconds_off_the_clock += clock() - start

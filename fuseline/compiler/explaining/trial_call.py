@@ -1,13 +1,14 @@
 """The trial call of `explain`, which leaves no trace in the model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
 from fuseline.compiler import capture, modules, optimizers
-from fuseline.compiler.explaining.recorder import recording
+from fuseline.compiler.explaining.recorder import clock, recording
 from fuseline.compiler.explaining.snapshot import Snapshot
 from fuseline.compiler.options import is_disabled
 from fuseline.compiler.reachable import reachable
@@ -28,10 +29,12 @@ def explain_call(
         snapshot.keep(found)
         if is_disabled():
             report.fallbacks.append(Fallback("everything", "FUSELINE_DISABLE is set"))
+        start = clock()
         function(
             *map(_without_history, args), **{key: _without_history(each) for key, each in kwargs.items()}
         )
-    return report
+        seconds_outside = clock() - start
+    return replace(report, _seconds_outside=seconds_outside)
 
 
 def _is_compiled(thing: Any) -> bool:
