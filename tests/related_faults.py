@@ -294,3 +294,25 @@ def sign_of_a_constant_zero(x, gain):
 @case(*[lambda n=n: (normal(5, 18) * 4, n) for n in (2, 3, -2)])
 def integer_argument_changes(x, n):
     return x.roll(n, 0), x.tril(n), x[n] * 1, x.long() // n
+
+
+@case(*[lambda level=level: (torch.full((2, 768), level),) for level in (3.3, 254.9, 3e5)])
+def norms_of_equal_elements(x):
+    return F.layer_norm(x, (768,), eps=1e-12), F.group_norm(x[:, None], 1, eps=1e-12).abs() < 0.1
+
+
+@case(*[lambda n=n: (ints(0, 4, 3, n),) for n in (16, 40)], strict=False)
+def ties_in_a_sort(x):
+    return x.argsort(), x.argsort(descending=True), x.argsort(stable=True)
+
+
+@case(lambda: (normal(8), normal(8).abs(), normal(4, 2)), strict=False)
+def writes_through_gapped_windows_by_other_spellings(x, statistics, batch):
+    mean, variance = statistics.unfold(0, 2, 3)[:2]
+    return F.relu(x.unfold(0, 3, 3), True) + 0, F.batch_norm(batch, mean, variance, training=True)
+
+
+@case(lambda: (torch.tensor([1e-30, 0, 3e38, 0.5]), torch.tensor([130, 200, -160, 16])), tolerance=EXACT)
+def powers_of_two_that_are_out_of_range(x, exponent):
+    wide = torch.ldexp(x.double(), exponent * 7)
+    return torch.ldexp(x, exponent), torch.ldexp(*x.frexp()), torch.ldexp(x.half(), exponent), wide

@@ -72,3 +72,12 @@ def test_a_numpy_function_compiles():
     ):
         assert isinstance(got, np.ndarray) and got.dtype == wanted.dtype
         np.testing.assert_allclose(got, wanted, rtol=1e-12)
+
+
+def test_numpy_makes_float64_of_integers():
+    def ratios(counts):
+        return counts / 3, np.divide(counts, counts.sum()), np.where(counts > 2, 0.1, 0.7), counts // 2
+
+    counts = np.arange(1, 6)
+    for got, wanted in zip(fuseline.compile(ratios, strict=True)(counts), ratios(counts), strict=True):
+        np.testing.assert_array_equal(got, wanted, strict=True)

@@ -120,9 +120,14 @@ def test_each_fusion_can_be_turned_off(check, disabled, kernels):
 
 
 def test_ops_without_a_rule_run_between_kernels(check):
-    report = check(lambda x: (x * 2).t().sort(0).values.exp() + 1, sample(9, 70), strict=False, kernels=2)
+    report = check(
+        lambda x: (x * 2).t().sort(dim=0, stable=True).values.exp() + 1,
+        sample(9, 70),
+        strict=False,
+        kernels=2,
+    )
     assert [(each.op, each.reason) for each in report.fallbacks] == [
-        ("aten.sort.default", "its rows are empty, or longer than 64")
+        ("aten.sort.stable", "its rows are empty, or longer than 64")
     ]
 
 

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -150,3 +151,17 @@ def test_the_model_is_freed(checks, refers_to_itself):
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_threads_modes_and_sizes(checks):
+    fast = fuseline.compile(model := nn.Sequential(Block(), Block()))
+
+    def call(number):
+        x = torch.rand(2 + number % 5, 4)
+        with (torch.no_grad, torch.enable_grad, torch.inference_mode)[number % 3]():
+            got, wanted = fast(x), model(x)
+        assert_close(got, wanted)
+        assert got.requires_grad == wanted.requires_grad
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(call, range(90)))

@@ -178,3 +178,14 @@ def test_training_raises_no_alarm(dtype):
     for model, x in ((encoder, sample(3, 11, 16)), (convolutions(), sample(3, 16, 12, 12))):
         fuseline.compile(model.to(dtype), verify=True)(x.to(dtype)).square().mean().backward()
         assert all(each.grad.isfinite().all() for each in model.parameters())
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_what_eager_leaves_unfilled_is_not_compared(mode):
+    bag, ids, offsets = (
+        torch.nn.EmbeddingBag(9, 5, mode=mode),
+        torch.randint(9, (12,)),
+        torch.tensor([0, 3, 7]),
+    )
+    results = fuseline.compile(bag, verify=True, strict=True)(ids, offsets), bag(ids, offsets)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), bag.weight) for each in results))

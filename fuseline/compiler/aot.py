@@ -40,6 +40,7 @@ from fuseline.compiler.verification.checks import Verifier
 from fuseline.compiler.workarounds import (
     aliasing,
     empty_operands,
+    numpy_types,
     overlapping_inputs,
     quantized_shapes,
     whole_attention,
@@ -115,6 +116,7 @@ def lower(
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
         overlapping_inputs.taken_as_apart(),
         whole_ops.kept_whole(),
+        numpy_types.corrected(),
         quantized_shapes.corrected(),
         whole_attention.kept_whole(options),
         logs.timed("AOTAutograd"),

@@ -14,7 +14,7 @@ from torch._dynamo.guards import GuardBuilder
 from torch._functorch._aot_autograd import graph_compile
 
 from fuseline.compiler import collector, model_guards
-from fuseline.compiler.workarounds import quantized_shapes, scalar_indices
+from fuseline.compiler.workarounds import numpy_types, quantized_shapes, scalar_indices
 
 _CONFIG = {
     # Dynamo counts the versions of a code object across all models; `capture` counts for each.
@@ -55,6 +55,7 @@ def applied(
         _zeros_told_apart(),
         model_guards.kept_apart(),
         _attention_fast_path_off(),
+        numpy_types.corrected(),
         quantized_shapes.corrected(),
         scalar_indices.captured(),
         collector.paused(),

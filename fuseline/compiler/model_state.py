@@ -118,6 +118,7 @@ class State:
         self._attributes = list(map(vars, models + self._parts))
         self._dictionaries = list(reader.dictionaries.values())
         self._versions = list(map(dict_version, self._dictionaries))
+        self._empty = [each for each in self._dictionaries if not each and type(each) is dict]
         self._tensors = list(reader.tensors.values())
         self._layouts = TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
@@ -130,6 +131,7 @@ class State:
         return (
             _are_same(models, [each() for each in self._models])
             and list(map(dict_version, self._dictionaries)) == self._versions
+            and not any(self._empty)  # from Python 3.12, filling one by `update` may leave its version
             and list(map(type, objects)) == self._types
             and _are_same(list(map(vars, objects)), self._attributes)
             and self._layouts.check(*self._tensors)

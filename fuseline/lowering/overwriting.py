@@ -13,7 +13,7 @@ SMALLEST = 1 << 18  # bytes; less stays in the cache anyway
 
 
 def overwritten(kernels: Sequence[Sequence[Nest]], kept: set[str]) -> dict[str, str]:
-    """For each result that takes over a buffer, the first buffer in that memory. Those in `kept` stay apart."""
+    """For each result that takes over a buffer, the first one in that memory. Those in `kept` stay apart."""
     nests = [nest for phases in kernels for nest in phases]
     free = {store.buffer.name for nest in nests for store in nest.stores} - kept
     last_reader = {each.buffer.name: nest for nest in nests for each in nest.loads}

@@ -75,7 +75,7 @@ class Verifier:
         for node in self._module.graph.nodes:
             if original := self._originals.get(node) or by_example.get(id(node.meta.get("val"))):
                 nodes |= dict.fromkeys(buffer_names(node), original)
-        return nodes
+        return {name: node for name, node in nodes.items() if not _is_unspecified(node)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,6 +175,12 @@ def _as_tensors(stages: Graph, schedule: Schedule) -> Storage:
 
 def _mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _is_unspecified(node: fx.Node) -> bool:
+    """The notes that `embedding_bag` keeps for its gradient, which eager fills only in some modes."""
+    is_later_result = node.target is operator.getitem and node.args[1] != 0
+    return is_later_result and "embedding_bag" in str(node.all_input_nodes[0].target)
 
 
 def _has_example(node: fx.Node) -> bool:

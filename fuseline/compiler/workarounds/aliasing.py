@@ -5,6 +5,7 @@ Such a graph runs in PyTorch as Dynamo captured it.
 
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -50,18 +51,30 @@ def detach_stale_views(captured: GraphModule) -> None:
 
 
 def _written_by(node: Node) -> list[Node]:
-    name = _name(node)
+    if node.op not in ("call_function", "call_method"):
+        return []
+    name, named = _name(node), _named_arguments(node)
     is_in_place = (
         node.target in _IN_PLACE_OPERATORS
         or node.target is scalar_indices.assign
         or (name.endswith("_") and not name.endswith("__"))
         or name.startswith("__i")
-        or node.kwargs.get("inplace")
+        or named.get("inplace")
     )
+    written = [node.args[:1] if is_in_place else (), *map(named.get, ("out", "running_mean", "running_var"))]
+    if named.get("max_norm") is not None:
+        written.append(named.get("weight"))
     found: list[Node] = []
-    if node.op in ("call_function", "call_method"):
-        torch.fx.node.map_arg((node.args[:1] if is_in_place else (), node.kwargs.get("out")), found.append)
+    torch.fx.node.map_arg(written, found.append)
     return found
+
+
+def _named_arguments(node: Node) -> dict[str, Any]:
+    """Those given by position too, for the Python functions of `torch.nn.functional`."""
+    code = getattr(node.target, "__code__", None)
+    return (
+        dict(zip(code.co_varnames[: code.co_argcount] if code else (), node.args, strict=False)) | node.kwargs
+    )
 
 
 def _views_behind(node: Node) -> Iterator[tuple[Node, Node]]:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from fuseline.ir.scalar_ops import NUMBERS
-from fuseline.ir.values import Value, cast, op, where
+from fuseline.ir.values import Value, cast, const, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, widen
 from fuseline.lowering.rules.elementwise import is_nan
 from fuseline.lowering.rules.promotion import elementwise
@@ -49,3 +49,15 @@ def fraction_and_exponent(builder: Builder, operand: Tensor) -> tuple[Value, Val
     exponent = op("shift_right", bits, digits) - of_half - cast(is_subnormal, bits.dtype) * digits
     is_ordinary = op("ne", x, 0) & (op("abs", x) < math.inf)
     return where(is_ordinary, fraction, x), where(is_ordinary, exponent, 0)
+
+
+@lowers(aten.ldexp.Tensor)
+def times_power_of_two(builder: Builder, x: Tensor, exponent: Tensor) -> Value:
+    """An integer's power is applied in two halves, as it may be out of range where the result is not."""
+    if exponent.dtype.is_floating_point or not x.dtype.is_floating_point:
+        base, power = (widen(builder.element(each, builder.dtype)) for each in (x, exponent))
+        return base * widen(cast(op("pow", const(2, power.dtype), power), builder.dtype))
+    whole = op("minimum", op("maximum", builder.element(exponent, torch.int64), -2044), 2046)
+    half = op("shift_right", whole, 1)
+    first, second = (op("bitcast", (each + 1023) * 2**52) for each in (half, whole - half))
+    return builder.element(x, torch.float64) * first * second

@@ -11,7 +11,7 @@ from fuseline.ir.index import Axis, Index, volume
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, cast, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, widen
-from fuseline.lowering.rules.reductions import squared_deviations, without
+from fuseline.lowering.rules.reductions import average, squared_deviations, without
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
@@ -37,9 +37,13 @@ def log_softmax(builder: Builder, x: Tensor, dim: int, half_to_float: bool) -> V
 
 
 def _statistics(builder: Builder, body: Value, over: Sequence[Axis], eps: Operand) -> tuple[Value, Value]:
-    """The mean and the inverse standard deviation."""
-    mean, squares = squared_deviations(builder, body, over)
-    return mean, inverse_deviation(builder, squares / index_value(volume(over), body.dtype), eps)
+    """The mean and the inverse standard deviation.
+
+    The second pass also corrects the mean, whose rounding error would be all that is left of equal elements.
+    """
+    rough = average(builder, body, over)
+    error, square = (average(builder, each, over) for each in (body - rough, (body - rough) * (body - rough)))
+    return rough + error, inverse_deviation(builder, op("maximum", square - error * error, 0), eps)
 
 
 def _moments(builder: Builder, body: Value, over: Sequence[Axis]) -> tuple[Value, Value]:

@@ -21,6 +21,7 @@ from fuseline.lowering.rules.registry import lowers
 aten = torch.ops.aten
 
 LONGEST_PAIRED = 64
+ALWAYS_STABLE = 16  # eager sorts rows of up to this length by insertion
 
 
 def partner_of(builder: Builder, axis: Axis) -> Axis:
@@ -41,9 +42,13 @@ def _rank(builder: Builder, x: Tensor, dim: int, descending: bool = False) -> Va
 
 
 @lowers(aten.sort.default, aten.sort.stable)
-def sort(builder: Builder, x: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> tuple[Any, ...]:
+def sort(
+    builder: Builder, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[Any, ...]:
     if x.rank == 0 or x.shape[dim] == 1:
         return x.value, const(0, torch.int64)
+    if not stable and not builder.at_most(x.shape[dim], ALWAYS_STABLE):
+        raise CannotLower(f"without stable=True, eager orders ties by no rule in rows past {ALWAYS_STABLE}")
     position = tuple(replace_at(x.axes, dim, checked(_rank(builder, x, dim, descending), x.shape[dim])))
     return tuple(
         Scattered(filled(x.shape, 0, each.dtype), x.axes, position, each)

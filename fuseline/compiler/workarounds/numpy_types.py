@@ -1,0 +1,48 @@
+"""Where NumPy makes floats of integers they are float64, but Dynamo's stand-in leaves them to PyTorch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo import utils
+from torch.overrides import TorchFunctionMode
+
+_CALLS = (utils.numpy_to_tensor_wrapper, utils.numpy_method_wrapper, utils.numpy_operator_wrapper)
+_DIVISIONS = (torch.true_divide, torch.divide, torch.div, torch.Tensor.div, torch.Tensor.__truediv__)
+
+
+class _InFloat64(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, pair = kwargs or {}, args[-2:]
+        is_division = function in _DIVISIONS and not kwargs.get("rounding_mode")
+        is_choice = function is torch.where and any(isinstance(each, float) for each in pair)
+        if (is_division or is_choice) and not any(map(_has_fractions, pair)):
+            args = (*args[:-2], *map(_in_float64, pair))
+        return function(*args, **kwargs)
+
+
+def _has_fractions(operand: Any) -> bool:
+    return isinstance(operand, torch.Tensor) and (operand.is_floating_point() or operand.is_complex())
+
+
+def _in_float64(operand: Any) -> torch.Tensor:
+    is_tensor = isinstance(operand, torch.Tensor)
+    return operand.double() if is_tensor else torch.scalar_tensor(operand, dtype=torch.float64)
+
+
+@contextmanager
+def corrected() -> Iterator[None]:
+    with ExitStack() as stack:
+        for each in _CALLS:
+            stack.enter_context(patch.object(each, "__call__", _correcting(each.__call__)))
+        yield
+
+
+def _correcting(call: Callable[..., Any]) -> Callable[..., Any]:
+    def corrected_call(*args: Any, **kwargs: Any) -> Any:
+        with _InFloat64():
+            return call(*args, **kwargs)
+
+    return corrected_call
