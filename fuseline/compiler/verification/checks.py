@@ -179,7 +179,7 @@ def _mutates(node: fx.Node) -> bool:
 
 def _is_unspecified(node: fx.Node) -> bool:
     """The notes that `embedding_bag` keeps for its gradient, which eager fills only in some modes."""
-    is_later_result = node.target is operator.getitem and node.args[1] != 0
+    is_later_result = node.target is operator.getitem and bool(node.args[1])
     return is_later_result and "embedding_bag" in str(node.all_input_nodes[0].target)
 
 
