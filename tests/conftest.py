@@ -9,10 +9,7 @@ SLOW_CASES = (
     "test_max_pooling_is_one_kernel[triton",
     "test_windows_are_filled[triton",
     "test_workloads_fuse_as_in_cpp[feed_forward]",
-    "test_transformer_serves_every_batch_and_length[gpt2]",
-    "test_transformer_serves_every_batch_and_length[bert]",
     "test_two_graphs_generate_any_text[None]",
-    "test_gradients_need_no_fallback[True]",
     "test_gradients_of_a_weight_with_symbolic_sizes",
     "test_the_twentieth_model_is_as_compiled_as_the_first[nested",
     "test_the_twentieth_model_is_as_compiled_as_the_first[decorated",
@@ -21,6 +18,22 @@ SLOW_CASES = (
     "test_long_sums_stay_accurate[triton]",
     "test_causal_with_grouped_queries[triton]",
     "test_training_with_varying_sizes",
+    "test_a_warm_process_skips_aot_autograd",
+    "test_launch_reaches_the_driver",
+    "test_spawned_child_takes_a_compiled_module",
+    "test_a_sample_agrees_with_eager[module_db]",
+    "test_training_raises_no_alarm",
+    "test_small_bert_fuses_as_in_cpp",
+    "test_cpu_works_without_triton",
+    "test_a_fractional_factor_that_eager_ignores_for_small_inputs",
+    "test_deleting_it_frees_weights_and_arenas[<lambda>]",
+    "test_gradients_need_no_fallback",
+    "test_memory_stays_flat[False-100000]",
+    "test_rule_and_gradient[triton-bilinear",
+    "test_decoding_from_a_mostly_masked_cache[triton",
+    "test_symbolic_sizes[transposed dilated]",
+    "test_work_grows_as_the_graph_does[fan",
+    "test_transformer_serves_every_batch_and_length",
 )
 
 
@@ -55,6 +68,11 @@ def private_cache(tmp_path_factory, worker_id):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpp", "triton"])
+def target(request):
+    return request.param
 
 
 ON_A_GPU = pytest.param("gpu", marks=pytest.mark.gpu)

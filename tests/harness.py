@@ -1,7 +1,7 @@
 """Compares a function in eager with the same function compiled, or lowered and interpreted."""
 
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -105,6 +105,16 @@ def assert_same_strides(actual, expected):
             assert steps[0] == steps[1]
 
 
+class LazyReport:
+    """`explain` runs the kernels again, which most tests can do without."""
+
+    def __init__(self, fast, inputs):
+        self._explain = cache(lambda: fuseline.explain(fast, *map(twin, inputs)))
+
+    def __getattr__(self, name):
+        return getattr(self._explain(), name)
+
+
 def check(fn, *inputs, kernels=None, more=(), exact=False, strides=True, **options):
     """Compares results, their strides and the inputs afterwards. `more` holds further inputs to call with."""
     fast = fuseline.compile(fn, **{"strict": True, **options})
@@ -114,7 +124,7 @@ def check(fn, *inputs, kernels=None, more=(), exact=False, strides=True, **optio
         assert_same((actual, ours), (expected, theirs), exact)
         if strides:
             assert_same_strides(actual, expected)
-    report = fuseline.explain(fast, *map(twin, inputs))
+    report = LazyReport(fast, inputs)
     if kernels is not None:
         assert len(report.kernels) == kernels, "\n".join(kernel.ir for kernel in report.kernels)
     return report

@@ -94,11 +94,6 @@ def test_the_options_of_a_wrapped_compiled_function_count():
     assert [fallback.op for fallback in fuseline.explain(fast, torch.randn(7)).fallbacks] == ["tanh"]
 
 
-@pytest.fixture(params=["cpp", "triton"])
-def target(request):
-    return request.param
-
-
 def test_a_kernel_has_its_lines_traffic_and_time(target):
     def chain(x, y):
         z = x + y

@@ -2,7 +2,6 @@
 
 from itertools import accumulate
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,11 +9,6 @@ from torch.testing import assert_close
 from training import check_gradients, leaves, saved_elements
 
 import fuseline
-
-
-@pytest.fixture(params=["cpp", "triton"])
-def target(request):
-    return request.param
 
 
 def batch_norm(x, weight, bias, mean, variance):
