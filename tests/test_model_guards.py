@@ -1,10 +1,14 @@
 """The quick check that stands in for Dynamo's guards on a model misses no change to it."""
 
 import gc
+import signal
+import time
 import weakref
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain, repeat
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -165,3 +169,18 @@ def test_threads_modes_and_sizes(checks):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(call, range(90)))
+
+
+def test_ctrl_c_during_the_check_is_not_lost(checks, monkeypatch):
+    fast, x = fuseline.compile(Block()), torch.rand(4)
+    settle(fast, x, checks)
+    answers = chain([KeyboardInterrupt], repeat(True))
+    monkeypatch.setattr(model_guards.State, "holds", Mock(side_effect=answers))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fast(x)
+            for _ in range(3000):
+                time.sleep(0.01)
+    finally:
+        signal.signal(signal.SIGINT, before)

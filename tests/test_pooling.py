@@ -75,5 +75,7 @@ def test_sizes_may_vary(check):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("name", POOLS)
 def test_every_pool_compiles(check, name, layout, dynamic):
+    if (name, layout) == ("max 3d", torch.channels_last):
+        pytest.skip("eager refuses one volume in this layout")
     x = sample(2, 19, 9, 37).contiguous(memory_format=layout)
     check(with_gradient(POOLS[name]), x, dynamic=dynamic)

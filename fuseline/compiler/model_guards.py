@@ -4,7 +4,9 @@ There are thousands, and once a call has swept the caches, the walk over them wa
 Any change at all sends the call back to those guards, which alone can refuse it.
 """
 
+import _thread
 import gc
+import threading
 import time
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -82,6 +84,13 @@ class _Check:
         _checks.add(self)
 
     def passes(self, variables: Mapping[str, Any]) -> bool:
+        try:
+            return self._passes(variables)
+        except KeyboardInterrupt:  # Dynamo would swallow it, so it comes again once the guards are done
+            threading.Timer(0.01, _thread.interrupt_main).start()
+            return False
+
+    def _passes(self, variables: Mapping[str, Any]) -> bool:
         if (known := self._known) is not None and known[0].holds(variables):
             buffer_ids = known[1]
         elif self._guards.check(variables):

@@ -84,6 +84,7 @@ def _interpreted_language() -> Iterator[None]:
         scope.set_attr(_builder, "cast_impl", _cast)
         scope.set_attr(_builder, "create_select", _select)
         scope.set_attr(_builder, "create_splat", _splat)
+        scope.set_attr(_builder, "create_minimumf", _minimum)
         scope.set_attr(_builder, "create_dot", _dot)
         scope.set_attr(_builder, "create_atomic_rmw", _atomic)
         for name, reference in _LIBDEVICE.items():
@@ -155,6 +156,12 @@ def _splat(block: tl.block_type, scalar: TensorHandle) -> TensorHandle:
     """The interpreter takes a comparison's result to have the type of what it compared."""
     typed = TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar
     return InterpreterBuilder.create_splat(_builder, block, typed)
+
+
+def _minimum(a: TensorHandle, b: TensorHandle) -> TensorHandle:
+    """On a GPU -0.0 is the lesser zero, where NumPy may give either."""
+    least = np.where((a.data == b.data) & np.signbit(a.data), a.data, np.minimum(a.data, b.data))
+    return TensorHandle(least, a.dtype.scalar)
 
 
 def _dot(left: TensorHandle, right: TensorHandle, total: TensorHandle, *options: Any) -> TensorHandle:
