@@ -1,5 +1,6 @@
 """Products and convolutions of dequantized operands, which are summed exactly as integers."""
 
+import shlex
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from harness import assert_same, check_interpreted
 from torch import nn
 
 import fuseline
+from fuseline.runtime import toolchain
 
 I8, U8 = torch.int8, torch.uint8
 
@@ -56,12 +58,34 @@ def activations(rows, depth):
 
 
 def test_sums_are_exact_for_any_values_and_rows():
+    check_sums(13, 2, 7, 300)
+
+
+@pytest.mark.parametrize(
+    ("instruction_set", "heights"),
+    [
+        (None, [13]),
+        pytest.param("AVX2", [13, 2, 7, 300], marks=pytest.mark.sweep),
+        pytest.param("AVX512", [13, 2, 7, 300], marks=pytest.mark.sweep),
+    ],
+)
+def test_sums_are_exact_without_a_dot_instruction(monkeypatch, instruction_set, heights):
+    host = toolchain.host()
+    if instruction_set:
+        if toolchain.INSTRUCTION_SETS[instruction_set][0] > host.vector_bytes:
+            pytest.skip("this machine cannot run it")
+        monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
+    monkeypatch.setenv("CXX", shlex.join([host.command[0], "-DFL_NO_DOT"]))
+    check_sums(*heights)
+
+
+def check_sums(*heights):
     def linear(dtype, x, w):
         return F.linear(x.to(dtype) * 0.5, w.to(dtype) * 0.25)
 
     weight = codes(117, 1203)
     weight[0], weight[1], weight[2, ::2] = 127, -128, -128
-    calls = [(x,) for rows in (13, 2, 7, 300) for x in activations(rows, 1203)]
+    calls = [(x,) for rows in heights for x in activations(rows, 1203)]
     assert is_integer(check_exact(linear, [weight], *calls, dynamic=True))
 
 
@@ -76,6 +100,24 @@ def test_zero_points_of_each_token_and_each_channel(types):
     ends = [(torch.full_like(x, torch.iinfo(x.dtype).max), *inputs[1:])]
     assert is_integer(check_exact(linear, [w, w_zero], inputs, *ends))
     check_interpreted(partial(linear, torch.float32), *inputs, w, w_zero)
+
+
+@pytest.mark.parametrize("dtype", [I8, pytest.param(U8, marks=pytest.mark.sweep)])
+def test_zero_points_far_outside_the_codes(dtype):
+    def linear(dtype, x, x_zero, w, w_zero):
+        return F.linear(x.to(dtype) - x_zero, w.to(dtype) - w_zero)
+
+    x, w = (torch.full((3, 512), 127, dtype=dtype) for _ in range(2))
+    x_zero, w_zero = torch.tensor([[-255000], [2**32 + 127], [3]]), torch.tensor([[0], [-70000], [9]]).int()
+    assert is_integer(check_exact(linear, [w, w_zero], (x, x_zero)))
+
+
+def test_a_depthwise_zero_point_far_outside_the_codes():
+    def layer(dtype, x, zero, w):
+        return F.conv1d(x.to(dtype) - zero, w.to(dtype), groups=4)
+
+    x, w = torch.zeros(1, 4, 610, dtype=I8), torch.full((4, 1, 600), 64, dtype=I8)
+    check_exact(layer, [w], (x, torch.full((4, 1), -(2**20))))
 
 
 CONVOLUTIONS = {
@@ -140,8 +182,9 @@ def test_a_scale_that_varies_along_the_depth_stays_in_the_sum():
     )
 
 
-def test_mirrored_padding_keeps_the_sum_exact():
+@pytest.mark.parametrize("mode", ["reflect", "circular"])
+def test_padding_with_elements_keeps_the_sum_exact(mode):
     def layer(dtype, x, w):
-        return F.conv2d(F.pad((x.to(dtype) - 5) * 0.5, (1, 2, 2, 1), "reflect"), w.to(dtype))
+        return F.conv2d(F.pad((x.to(dtype) - 5) * 0.5, (1, 2, 2, 1), mode), w.to(dtype))
 
     assert is_integer(check_exact(layer, [codes(9, 6, 3, 3)], (codes(2, 6, 7, 8),)))

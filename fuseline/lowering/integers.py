@@ -6,6 +6,7 @@ stay the same throughout one sum. Scales and zero points then leave the sum, for
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -25,13 +26,18 @@ class _Dequantized:
     """`(code - zero) * scale` where `inside` holds, and 0 in the padding."""
 
     code: Value
-    zero: Value  # int32
+    zero: Value  # a constant is int32
     scale: Value | None
     inside: Value
 
     @property
+    def is_bounded(self) -> bool:
+        """A zero point of a wider type may lie anywhere: it does for a token that is far from zero."""
+        return isinstance(self.zero, Const) or self.zero.dtype == self.code.dtype
+
+    @property
     def largest(self) -> int:
-        """Of the magnitudes of `code - zero`."""
+        """Of the magnitudes of `code - zero` if it is bounded, and otherwise at least of the codes."""
         limits = torch.iinfo(self.code.dtype)
         zeros = [self.zero.bits] if isinstance(self.zero, Const) else [limits.min, limits.max]
         return max(limits.max - min(zeros), max(zeros) - limits.min)
@@ -43,8 +49,9 @@ class _Dequantized:
     def signed(self) -> tuple[Value, Value] | None:
         """Codes that fit int8, and their zero point, which the padding then holds too."""
         code, zero = cast(self.code, torch.int32), self.zero
-        if self.inside is not _ALWAYS and cast(cast(zero, self.code.dtype), torch.int32) is not zero:
+        if self.inside is not _ALWAYS and cast(cast(zero, self.code.dtype), zero.dtype) is not zero:
             return None
+        zero = cast(zero, torch.int32 if self.is_bounded else torch.float64)
         if self.code.dtype == torch.uint8:
             code, zero = (
                 code - 128,
@@ -71,6 +78,7 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
     largest = volume(total.over) * left.largest * right.largest
     if not sizes.at_most(largest, 2**31 - 1):
         return None
+    is_bounded = left.is_bounded and right.is_bounded
     added: list[Define] = []
 
     def stored_as(role: str, axes: Sequence[Axis], value: Value) -> Value:
@@ -93,6 +101,7 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
 
     if isinstance(total, Reduce):  # float32 multiplies faster, and is as exact while the sums are small
         dtype = torch.float32 if sizes.at_most(largest, 2**24) else torch.int32
+        dtype = dtype if is_bounded else torch.promote_types(total.dtype, torch.float32)
         term = replace(left, inside=_ALWAYS).centered(dtype) * right.centered(dtype)
         result = sum_of("sums", where(left.inside, term, 0))
     elif (lefts := left.signed()) and (rights := right.signed()):
@@ -101,11 +110,13 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
         if weights_come_first:  # back ends stream the right operand
             (a, a_zero), (b, b_zero), axes = rights, lefts, (*axes[:-2], axes[-1], axes[-2])
         a, b = looked_up("left", a), looked_up("right", b)
-        result = stored_as("sums", axes, Contract(torch.int32, total.over, a, b))
+        wide = partial(cast, dtype=torch.int32 if is_bounded else torch.float64)
+        result = wide(stored_as("sums", axes, Contract(torch.int32, total.over, a, b)))
         if b_zero is not _NO_ZERO:
-            result -= b_zero * sum_of("left_sums", a)
+            result -= wide(b_zero) * wide(sum_of("left_sums", a))
         if a_zero is not _NO_ZERO:
-            result -= a_zero * sum_of("right_sums", b if b_zero is _NO_ZERO else b - b_zero)
+            centered = b if b_zero is _NO_ZERO else cast(b, b_zero.dtype) - b_zero
+            result -= wide(a_zero) * wide(sum_of("right_sums", centered))
     else:
         return None
     scale = _product(left.scale, right.scale, total.dtype)
@@ -169,10 +180,10 @@ def _either(test: Value, then: _Dequantized | None, otherwise: _Dequantized | No
 
 def _as_integer(value: Value, defines: Mapping[str, Define]) -> Value | None:
     value = _uncast(value, defines)
-    is_whole = (
-        float(value.number).is_integer() if isinstance(value, Const) else not value.dtype.is_floating_point
-    )
-    return cast(value, torch.int32) if is_whole else None
+    if not isinstance(value, Const):
+        return None if value.dtype.is_floating_point else value
+    fits = float(value.number).is_integer() and abs(value.number) < 2**31
+    return cast(value, torch.int32) if fits else None
 
 
 def _uncast(value: Value, defines: Mapping[str, Define]) -> Value:

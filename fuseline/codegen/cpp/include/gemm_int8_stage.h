@@ -62,7 +62,7 @@ struct Burden {
   template <int RUN> FL_INLINE V excess() const { return V(of_runs<RUN>() + (255 - BUDGET)) & ~0x00ff00ff; }
 };
 #else
-FL_INLINE V quad_sums(V) { return V{}; }  // only panels with an offset need them
+FL_INLINE V quad_sums(V) { return V{}; }  // no offset reaches the sums here
 #endif
 
 // It lies in a thread's scratch.

@@ -18,7 +18,9 @@ constexpr int OFFSET = VECTOR_BYTES >= 32 ? 128 : 0;
 
 // Whether one instruction adds the products of a quad to its lane: VNNI, or NEON's sdot.
 inline bool detect_dot() {
-#if defined(__AVX2__)
+#if defined(FL_NO_DOT)  // to test the other ways on a machine that has it
+  return false;
+#elif defined(__AVX2__)
   u32 eax = 7, ebx, ecx = VECTOR_BYTES == 32, edx;
   asm("cpuid" : "+a"(eax), "=b"(ebx), "+c"(ecx), "=d"(edx));
   return VECTOR_BYTES == 64 ? ecx >> 11 & 1 : eax >> 4 & 1;
@@ -31,7 +33,7 @@ inline bool detect_dot() {
 }
 static const bool HAS_DOT = detect_dot();
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(FL_VECTOR_BYTES)
 // In each lane, the sum of two products of 16 bits.
 FL_INLINE V multiply_shorts(Shorts a, Shorts b) {
 #if defined(__AVX2__)
@@ -66,7 +68,7 @@ enum Method {
 };
 
 template <Method METHOD> FL_INLINE V add_quads(V sums, V panel, V factor) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(FL_VECTOR_BYTES)
   if constexpr (METHOD == WIDENED) {
     sums += multiply_widened(panel, Shorts(factor) << 8 >> 8, Shorts(factor) >> 8);
 #if defined(__AVX2__)
@@ -79,7 +81,7 @@ template <Method METHOD> FL_INLINE V add_quads(V sums, V panel, V factor) {
 #endif
   }
   asm volatile("" : "+v"(sums));  // or GCC puts the additions off, and spills the products
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && !defined(FL_VECTOR_BYTES)
   if constexpr (METHOD == DOT) {
     asm(".arch armv8.4-a\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(panel), "w"(factor));
   } else {
@@ -88,7 +90,8 @@ template <Method METHOD> FL_INLINE V add_quads(V sums, V panel, V factor) {
     sums += V(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)));
   }
 #else
-  for (int at = 0; at < VECTOR_BYTES; ++at) sums[at / QUAD] += Bytes(panel)[at] * Bytes(factor)[at];
+  for (int at = 0; at < VECTOR_BYTES; ++at)
+    sums[at / QUAD] += i8(Bytes(panel)[at] - OFFSET) * Bytes(factor)[at];
 #endif
   return sums;
 }
