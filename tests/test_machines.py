@@ -40,8 +40,20 @@ def check_products():
     check(products, sample(37, 45), sample(48, 45) / 7, sample(1, 32, 21, 23), sample(32, 32, 3, 3) / 40)
 
 
+def check_integers():
+    def product(x, w):
+        return F.linear(x.float() - 3, w.float())
+
+    x, w = (torch.randint(-128, 128, (rows, 301), dtype=torch.int8) for rows in (19, 70))
+    check(product, x, w, more=[(x // 16, w)], exact=True)
+
+
 EACH_KIND = pytest.mark.parametrize(
-    "kind", [check_loops, pytest.param(check_products, marks=pytest.mark.sweep)]
+    "kind",
+    [
+        check_loops,
+        *(pytest.param(each, marks=pytest.mark.sweep) for each in (check_products, check_integers)),
+    ],
 )
 
 
@@ -56,6 +68,23 @@ def test_widths_that_the_machine_need_not_have(monkeypatch, lanes, compiler, kin
     monkeypatch.setitem(toolchain.INSTRUCTION_SETS, "WIDE", (4 * lanes, (f"-DFL_VECTOR_BYTES={4 * lanes}",)))
     monkeypatch.setattr(toolchain, "instruction_set", lambda: "WIDE")
     kind()
+
+
+@pytest.mark.parametrize(
+    ("instruction_set", "compiler"),
+    [
+        ("DEFAULT", "g++"),
+        pytest.param("AVX2", "g++", marks=pytest.mark.sweep),
+        pytest.param("DEFAULT", "clang++", marks=pytest.mark.sweep),
+    ],
+)
+def test_options_in_cxx_do_not_widen_the_vectors(monkeypatch, instruction_set, compiler):
+    vector_bytes, _ = toolchain.INSTRUCTION_SETS[instruction_set]
+    if vector_bytes >= toolchain.host().vector_bytes or not shutil.which(compiler):
+        pytest.skip("needs that compiler, and wider vectors")
+    monkeypatch.setenv("CXX", f"{compiler} -march=native")
+    monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
+    check_integers()
 
 
 @pytest.mark.sweep

@@ -31,10 +31,11 @@ _ADVICE = "Install g++ or clang++, or point CXX at one; FUSELINE_DISABLE=1 runs 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 
 # By the name that PyTorch gives the host's instruction set: the bytes in a vector, and the flags.
+# The headers take the width from the compiler's macros, so the flags also undo what CXX may add to them.
 INSTRUCTION_SETS = {
     "AVX512": (64, (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")),
-    "AVX2": (32, _AVX2),
-    "DEFAULT": (16, ()),  # NEON, or SSE2
+    "AVX2": (32, (*_AVX2, "-mno-avx512f")),
+    "DEFAULT": (16, ("-U__AVX512F__", "-U__AVX2__", "-U__FMA__", "-U__F16C__")),  # NEON, or SSE2
 }
 
 # A child that is forked while a compiler starts would hold its pipes open, and the build would never end.
