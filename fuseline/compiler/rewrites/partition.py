@@ -38,7 +38,7 @@ def partition(joint: GraphModule, inputs: Any, *, options: Options, **layout: An
     """AOTAutograd's `partition_fn`."""
     origins.assign_origins(joint.graph, options)
     seed_random_ops(_forward(joint))
-    _save_draws(joint)
+    _save_unrepeatable(joint)
     # PyTorch refuses to recompute anything in a graph with effects.
     if not any(node.op == "call_function" and node.is_impure(False) for node in _forward(joint)):
         for node in _forward(joint):
@@ -65,12 +65,24 @@ def _forward(joint: GraphModule) -> list[Node]:
     return nodes[: last + 1]
 
 
-def _save_draws(joint: GraphModule) -> None:
-    """What PyTorch's generator gave is never drawn again, not even in a checkpoint."""
+def _save_unrepeatable(joint: GraphModule) -> None:
+    """Not even a checkpoint draws from PyTorch's generator again, or rereads what the graph overwrites."""
+    written = _written(joint)
     for node in _forward(joint):
-        if must_recompute(node) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        is_stale = not written.isdisjoint(node.all_input_nodes)
+        if node.target in _BATCH_NORMS and named_arguments(node)["training"]:
+            is_stale = node.args[0] in written  # it only updates its running statistics
+        is_drawn = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_stale and (getattr(node.target, "is_view", False) or node.target is operator.getitem):
+            written.add(node)
+        elif must_recompute(node) and (is_stale or is_drawn):
             for each in (node, *(user for user in node.users if user.target is operator.getitem)):
                 each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _written(joint: GraphModule) -> set[Node]:
+    overwrites = joint.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return {_base(node.args[0]) for node in overwrites}
 
 
 def _separate_statistics(norm: Node) -> None:
@@ -96,8 +108,7 @@ class _Planner:
     def __init__(self, joint: GraphModule, results: Iterable[Any], trained: Iterable[int]) -> None:
         self.forward = {node: None for node in _forward(joint) if not must_recompute(node)}
         inputs = joint.graph.find_nodes(op="placeholder")
-        overwrites = joint.graph.find_nodes(op="call_function", target=aten.copy_.default)
-        self.written = {_base(node.args[0]) for node in overwrites}
+        self.written = _written(joint)
         needed = [
             node
             for node in self.forward
