@@ -131,6 +131,19 @@ def test_sizes_may_vary():
     harness.check(all_forms, *first, more=[second], exact=True, dynamic=True)
 
 
+def test_a_gradient_per_channel_for_any_batch():
+    def rounded(x, scales, zero_points):
+        return torch.fake_quantize_per_channel_affine(x, scales, zero_points, 1, -8, 7)
+
+    fast, settings = (
+        fuseline.compile(rounded, strict=True, dynamic=True),
+        (torch.rand(6) / 5, torch.ones(6).int()),
+    )
+    for rows in (4, 7):
+        x, gradient = torch.randn(rows, 6, requires_grad=True), torch.randn(rows, 6)
+        harness.assert_same(*(torch.autograd.grad(fn(x, *settings), x, gradient) for fn in (fast, rounded)))
+
+
 def test_what_eager_refuses_is_refused():
     x = torch.randn(4, 4)
     with pytest.raises(AssertionError, match="quant_max"):

@@ -21,9 +21,10 @@ def corrected() -> AbstractContextManager[None]:
     }
     if hasattr(torch.ops.quantized_decomposed, "choose_qparams_per_token"):  # once its library is imported
         kernels[torch.ops.quantized_decomposed.choose_qparams_per_token.default] = _two_for_each_token
-    return python_kernels.swapped(
-        {op: op.py_kernels | {DispatchKey.Meta: each} for op, each in kernels.items()}
-    )
+    wanted = {op: op.py_kernels | {DispatchKey.Meta: each} for op, each in kernels.items()}
+    backward = aten.fake_quantize_per_channel_affine_cachemask_backward.default  # it wants constant sizes
+    wanted[backward] = backward.py_kernels | {DispatchKey.CompositeImplicitAutograd: torch.mul}
+    return python_kernels.swapped(wanted)
 
 
 def _value_and_mask(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
