@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fuseline
 from fuseline.quantization import FakeQuantize, calibrate, convert, prepare
@@ -81,6 +82,12 @@ def test_a_subclass_keeps_its_arguments_and_attributes():
     assert prepare(nn.ConvTranspose1d(2, 2, 3, 2))(torch.randn(1, 2, 4), output_size=[10]).shape == (1, 2, 10)
 
 
+def test_the_input_may_come_by_its_own_name():
+    prepared, x = prepare(Doubling(4, 3), activations="abs_max"), torch.randn(2, 4)
+    for layer in (prepared, convert(prepared)):
+        assert torch.equal(layer(shift=1, x=x), layer(x, 1))
+
+
 def test_schemes_and_bits():
     layer, x = nn.Linear(8, 4), torch.randn(5, 8)
     prepared = prepare(
@@ -118,6 +125,32 @@ def test_a_moving_average_learns_in_training_only():
     assert {name: float(each) for name, each in quantize.state_dict().items()} == pytest.approx(
         {"scale": accum / state, "accum": accum, "state": state}
     )
+
+
+@pytest.mark.parametrize("way", ["eager", "reentrant", "compiled"])
+def test_a_checkpoint_learns_once_and_keeps_the_gradients(way):
+    plain = prepare(mlp())
+    prepared = copy.deepcopy(plain)
+
+    def checkpointed(x):
+        return checkpoint(prepared, x, use_reentrant=way == "reentrant")
+
+    run = fuseline.compile(checkpointed, strict=True) if way == "compiled" else checkpointed
+    for size in (1, 4):
+        x = (torch.randn(5, 16) * size).requires_grad_()
+        (run(x).square().sum() + plain(x).square().sum()).backward()
+    assert_close(prepared.state_dict(), plain.state_dict())
+    assert_close(
+        *([each.grad for each in model.parameters()] for model in (prepared, plain)), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_an_empty_batch_takes_the_peak_of_the_other_ranks(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda peak, _: peak.clamp_(min=3))
+    prepared = prepare(nn.Sequential(FakeQuantize(record_only=True), nn.Linear(4, 2)))
+    prepared(torch.empty(0, 4))
+    assert prepared[0].scale == prepared[1].input_scale == 3
 
 
 def test_recording_changes_nothing():
@@ -162,7 +195,7 @@ def test_calibration_disturbs_nothing_else():
     assert [each.training for each in prepared.modules()] == modes and not prepared[2].is_calibrating
 
 
-@pytest.mark.parametrize("skip", [["1"], "1", " 1.0, 1/2;", ("1[0]", "1.2")])
+@pytest.mark.parametrize("skip", [["1"], "1", " 1.0, 1/2;", "1.0 1.2", ("1[0]", "1.2")])
 def test_skipped_modules_stay_as_they_are(skip):
     prepared = prepare(nn.Sequential(nn.Linear(4, 16), mlp()), skip=skip, weights=" Abs-Max ")
     assert [name for name in prepared.state_dict() if "scale" in name] == ["0.input_scale", "0.weight_scale"]
@@ -252,6 +285,12 @@ def test_an_encoder_leaves_its_fast_path():
         (lambda: prepare(mlp(), moving_rate=1.5), "moving_rate"),
         (lambda: prepare(nn.ModuleDict({"head": mlp()}), skip=["haed"]), "'haed'.* Did you mean 'head'"),
         (lambda: prepare(mlp(), skip=[nn.Linear]), "names of modules"),
+        (lambda: prepare(mlp(), skip=0), "names of modules"),
+        (lambda: prepare(mlp(), skip=[""]), "whole model"),
+        (lambda: prepare(mlp(), skip=["."]), "whole model"),
+        (lambda: FakeQuantize(axis="1"), "`axis` must be"),
+        (lambda: FakeQuantize("channel_wise_abs_max", axis=2)(torch.ones(2, 2)), "has 2 dimensions"),
+        (lambda: prepare(Doubling(2, 2))([1.0, 2.0]), "Doubling takes a tensor first, not a list"),
         (lambda: prepare(torch.relu), "takes a torch.nn.Module"),
         (lambda: prepare(nn.LazyLinear(3)), "call the model once"),
         (lambda: prepare(prepare(mlp())), "quantized already"),
@@ -260,6 +299,10 @@ def test_an_encoder_leaves_its_fast_path():
         (lambda: calibrate(prepare(mlp()), torch.ones(2, 16)), "list of batches"),
         (lambda: convert(mlp()), "result of `prepare`"),
         (lambda: convert(prepare(mlp())), "not calibrated: '0', '2'"),
+        (
+            lambda: convert(prepare(mlp(), weights="moving_average_abs_max", activations="abs_max")),
+            'With weights="channel_wise_abs_max", its',
+        ),
         (lambda: convert(prepare(mlp(), activations="abs_max", weight_bits=9)), "'0' has 9 bits"),
     ],
 )
@@ -272,6 +315,13 @@ def test_a_scale_that_is_not_finite_is_refused():
     prepared = prepare(mlp())
     calibrate(prepared, [torch.full((1, 16), torch.inf)])
     with pytest.raises(fuseline.Error, match=r"input of '0'.* infinite"):
+        convert(prepared)
+
+
+def test_a_value_that_was_seen_does_not_calibrate_the_layers():
+    prepared = prepare(nn.Sequential(FakeQuantize(), mlp()))
+    prepared[0](torch.randn(3))
+    with pytest.raises(fuseline.Error, match="not calibrated"):
         convert(prepared)
 
 

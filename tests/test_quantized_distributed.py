@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fuseline
-from fuseline.quantization import calibrate, convert, prepare
+from fuseline.quantization import FakeQuantize, calibrate, convert, prepare
 
 RANKS = 2
 BATCHES = torch.randn(2, 2, 8, 16, generator=torch.Generator().manual_seed(1))
@@ -65,6 +65,10 @@ def run_rank(rank, folder):
             prepare(split(network()), activations=scheme),
         ):
             assert_close(convert(compare(model, scheme))(x), convert(expected[scheme])(x))
+
+    uneven = prepare(nn.Sequential(FakeQuantize(record_only=True), network()))
+    calibrate(uneven, [x[:0] if rank else x])
+    assert uneven[0].scale == uneven[1][0].input_scale == x.abs().max()
 
     if rank == 0:  # and nobody waits for the other
         alone = prepare(network(), across_ranks=False)

@@ -97,10 +97,11 @@ def convert(model: Model) -> Model:
             raise Error(f"{_named([name])} has {bits} bits, but `convert` makes int8, which holds 8 at most.")
     learning = {name: states for name, each in prepared.items() if (states := _states(each))}
     unseen = [name for name, states in learning.items() if not all(states)]
-    if unseen and len(unseen) == len(learning):
+    layers = [name for name in learning if not isinstance(prepared[name], FakeQuantize)]
+    if unseen and set(layers or learning) <= set(unseen):
         raise Error(
             f"The model is not calibrated: {_named(unseen)} saw no input. Call `calibrate` or train it "
-            f'before `convert`, or prepare it with activations="{TOKEN_WISE}", which needs neither.'
+            f"before `convert`.{_without_calibration(prepared[name] for name in layers)}"
         )
     if unseen:
         warnings.warn(
@@ -171,6 +172,17 @@ def _states(module: Prepared) -> list[float]:
     """Of its moving averages: zero for one that has seen nothing."""
     states = (each.buffer(module, "state") for each in module.quantizers.values())
     return [float(ranks.whole(each)) for each in states if each is not None]
+
+
+def _without_calibration(layers: Iterable[Prepared]) -> str:
+    """Advice on the settings that would free these layers of their moving averages."""
+    settings = {
+        f'weights="{CHANNEL_WISE}"' if is_weight(tensor) else f'activations="{TOKEN_WISE}"'
+        for layer in layers
+        for tensor, each in layer.quantizers.items()
+        if each.scheme == MOVING_AVERAGE
+    }
+    return f" With {' and '.join(sorted(settings))}, its layers need neither." if settings else ""
 
 
 def _require_finite_scales(name: str, module: Any) -> None:

@@ -24,6 +24,12 @@ def checked_bits(argument: str, given: object) -> int:
     return int(given)
 
 
+def checked_axis(given: object) -> int:
+    if not isinstance(given, numbers.Integral):
+        raise Error(f"`axis` must be a whole number, not {given!r}.")
+    return int(given)
+
+
 def checked_rate(given: object) -> float:
     if not isinstance(given, numbers.Real) or not 0 <= float(given) <= 1:
         raise Error(f"`moving_rate` must be a number from 0 to 1, not {given!r}.")
@@ -39,14 +45,19 @@ def skipped_modules(model: nn.Module, skip: str | Iterable[str] | None) -> set[n
     """The modules with these names, and all inside them."""
     modules = dict(model.named_modules(remove_duplicate=False))
     names: list[str] = []
-    for item in skip if isinstance(skip, Iterable) and not isinstance(skip, str) else filter(None, [skip]):
+    if skip is None or (isinstance(skip, str) and not skip):
+        return set()
+    for item in skip if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]:
         if not isinstance(item, str):
             raise Error(f"`skip` takes the names of modules, not a {type(item).__name__}.")
-        names += [item] if item in modules else filter(None, map(str.strip, re.split("[,;]", item)))
+        parts = [item] if item in modules else filter(None, map(str.strip, re.split("[,;]", item)))
+        names += (name for part in parts for name in ([part] if part in modules else part.split()))
     return {inner for name in names for inner in modules[_resolved(name, modules)].modules()}
 
 
 def _resolved(name: str, known: Collection[str]) -> str:
+    if not _words(name):
+        raise Error(f"`skip` names {name!r}, which is the whole model: nothing would be quantized.")
     if name in known:
         return name
     alike = [each for each in known if _words(each) == _words(name)]

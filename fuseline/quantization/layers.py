@@ -4,11 +4,13 @@ A layer keeps its class, as the base of a new one. So its own `forward` still ru
 """
 
 import functools
+import inspect
 from dataclasses import replace
 from typing import Any, ClassVar, SupportsIndex
 
 from torch import Tensor, nn
 
+from fuseline.errors import Error
 from fuseline.quantization.attention import ProjectedAttention
 from fuseline.quantization.modules import Converted, Prepared, Scaled
 from fuseline.quantization.quantizer import Quantizer
@@ -48,6 +50,7 @@ class _Derived(Scaled):
     """The first base of each new class."""
 
     float_class: ClassVar[Any]
+    input_names: ClassVar[tuple[str, ...]]
     kind: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
@@ -79,15 +82,35 @@ class _Int8(_Derived, Converted):
         return (integers.to(step.dtype) * step).to(self.float_like.dtype)
 
 
+def _with_rounded_input(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The input is the first argument, which may come by the name that the layer's own class gives it."""
+    name = "" if args else next((each for each in layer.input_names if each in kwargs), "")
+    x = args[0] if args else kwargs.get(name)
+    if not isinstance(x, Tensor):
+        raise Error(
+            f"A quantized {layer.float_class.__name__} takes a tensor first, not a {type(x).__name__}. "
+            "If this layer takes something else, name it in `skip`."
+        )
+    x = layer.quantized("input", x)
+    return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, name: x})
+
+
+def _input_names(float_class: type) -> tuple[str, ...]:
+    """Those of its bases too, as a subclass may hand its keywords on."""
+    forwards = (vars(each)["forward"] for each in float_class.__mro__ if "forward" in vars(each))
+    return tuple(name for each in forwards for name in list(inspect.signature(each).parameters)[1:2])
+
+
 class _PreparedLayer(_Prepared):
     stand_in_class: ClassVar[Any]
 
-    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         """A stand-in runs it, so that `weight` stays the parameter for everyone else, other threads too."""
         stand_in = object.__new__(self.stand_in_class)
         stand_in.__dict__.update(self.__dict__)
         stand_in.__dict__["weight"], stand_in.__dict__["stands_for"] = self.rounded_weight("weight"), self
-        return stand_in.forward(self.quantized("input", input), *args, **kwargs)
+        args, kwargs = _with_rounded_input(self, args, kwargs)
+        return stand_in.forward(*args, **kwargs)
 
 
 class _StandIn:
@@ -110,8 +133,9 @@ def _in_floating_point(name: str) -> Any:
 class _Int8Layer(_Int8):
     weight = _in_floating_point("weight")
 
-    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return super().forward(self.quantized("input", input), *args, **kwargs)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _with_rounded_input(self, args, kwargs)
+        return super().forward(*args, **kwargs)
 
 
 class _Int8Attention(_Int8):
@@ -125,6 +149,7 @@ class _Int8Attention(_Int8):
 def derived_class(kind: str, float_class: type) -> Any:
     """`kind` is "Prepared" or "Int8"."""
     members: dict[str, Any] = {"float_class": float_class, "__module__": __name__}
+    members["input_names"] = _input_names(float_class)
     if issubclass(float_class, nn.MultiheadAttention):
         own = () if float_class is nn.MultiheadAttention else (float_class,)
         bases = (_Prepared if kind == "Prepared" else _Int8Attention, *own, ProjectedAttention)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fuseline.errors import Error
 from fuseline.quantization import ranks
-from fuseline.quantization.arguments import checked_bits, checked_rate, checked_scheme
+from fuseline.quantization.arguments import checked_axis, checked_bits, checked_rate, checked_scheme
 from fuseline.quantization.quantizer import ABS_MAX, MOVING_AVERAGE, SCHEMES, STATISTICS, Quantizer
 
 FORMAT_VERSION = 1
@@ -116,7 +116,7 @@ class FakeQuantize(Prepared):
         with_one_scale = (ABS_MAX, MOVING_AVERAGE)
         argument, allowed = ("record_only", with_one_scale) if record_only else ("scheme", SCHEMES)
         scheme, bits = checked_scheme(argument, scheme, allowed), checked_bits("bits", bits)
-        quantizer = Quantizer("", scheme, bits, checked_rate(moving_rate), across_ranks, axis)
+        quantizer = Quantizer("", scheme, bits, checked_rate(moving_rate), across_ranks, checked_axis(axis))
         self.quantizers, self.record_only = {"value": quantizer}, record_only
         if scheme in with_one_scale:
             self.add_scale(quantizer, torch.zeros((), dtype=torch.float32))
@@ -124,6 +124,6 @@ class FakeQuantize(Prepared):
     def forward(self, x: Tensor) -> Tensor:
         if not self.record_only:
             return self.quantized("value", x)
-        if (self.training or self.is_calibrating) and x.numel():
-            self.quantizers["value"].learned_scale(self, x)
+        if self.training or self.is_calibrating:
+            self.quantizers["value"].observe(self, x)
         return x

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fuseline.errors import Error
 from fuseline.quantization import ranks
 
 # Saved models hold a scheme's position here.
@@ -38,6 +39,12 @@ class Quantizer:
         """On each side of zero."""
         return (1 << self.bits - 1) - 1
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes agree with this one on the scale."""
+        has_peers = self.across_ranks and dist.is_available() and dist.is_initialized()
+        return has_peers and self.scheme in (ABS_MAX, MOVING_AVERAGE)
+
     def buffer(self, owner: nn.Module, name: str) -> Any:
         return owner._buffers.get(self.prefix + name)  # `getattr` would cost each compiled call a guard
 
@@ -51,6 +58,8 @@ class Quantizer:
         if self.groups > 1:
             magnitudes = magnitudes.unflatten(0, (self.groups, -1))
             return magnitudes.amax([1, *range(3, magnitudes.dim())]).flatten()
+        if not -x.dim() <= self.axis < x.dim():
+            raise Error(f"`axis` is {self.axis}, but the value has {x.dim()} dimensions.")
         others = [dim for dim in range(x.dim()) if dim not in (self.axis, self.axis + x.dim())]
         return ranks.reduced(magnitudes.amax(others)) if others else magnitudes
 
@@ -71,8 +80,11 @@ class Quantizer:
 
     def learned_scale(self, owner: nn.Module, x: Tensor) -> Tensor:
         """The scale in a training call, which the owner's buffers record."""
-        scale, recorded = self.peak(x), self.buffer(owner, "scale")
-        if self.across_ranks and scale.dim() == 0 and dist.is_available() and dist.is_initialized():
+        recorded, is_repeated = self.buffer(owner, "scale"), _is_recomputing()
+        if is_repeated and self.scheme == MOVING_AVERAGE:
+            return ranks.whole(recorded)
+        scale = self.peak(x)
+        if self.is_shared:
             dist.all_reduce(scale, dist.ReduceOp.MAX)
         if self.scheme == MOVING_AVERAGE:
             state, accum = self.buffer(owner, "state"), self.buffer(owner, "accum")
@@ -81,13 +93,20 @@ class Quantizer:
             ranks.store(state, new_state)
             ranks.store(accum, new_accum)
             scale = new_accum / new_state
-        if recorded is not None:
+        if recorded is not None and not is_repeated:
             ranks.store(recorded, scale)
         return scale
+
+    def observe(self, owner: nn.Module, x: Tensor) -> None:
+        """Learns without rounding. An empty tensor teaches nothing, but other ranks wait for its peak."""
+        if x.numel() or self.is_shared:
+            self.learned_scale(owner, x if x.numel() else x.new_zeros(()))
 
     def fake(self, owner: nn.Module, x: Tensor, learns: bool) -> Tensor:
         """Rounds in floating point. A moving average that has seen nothing yet leaves `x` as it is."""
         if x.numel() == 0:
+            if learns:
+                self.observe(owner, x)
             return x
         scale = self.spread(self.learned_scale(owner, x) if learns else self.fixed_scale(owner, x), x)
         wide = widened(x.detach())
@@ -113,6 +132,11 @@ class Quantizer:
 
 def widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
+
+
+def _is_recomputing() -> bool:
+    """A checkpoint runs its forward pass again inside the backward pass."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
 class _StraightThrough(torch.autograd.Function):
