@@ -39,10 +39,10 @@ from fuseline.compiler.rewrites.user_passes import run_passes
 from fuseline.compiler.verification.checks import Verifier
 from fuseline.compiler.workarounds import (
     aliasing,
-    circular_padding,
     empty_operands,
     numpy_types,
     overlapping_inputs,
+    padding,
     quantized_shapes,
     whole_attention,
     whole_ops,
@@ -117,7 +117,7 @@ def lower(
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
         overlapping_inputs.taken_as_apart(),
         whole_ops.kept_whole(),
-        circular_padding.concatenated(),
+        padding.corrected(),
         numpy_types.corrected(),
         quantized_shapes.corrected(),
         whole_attention.kept_whole(options),
