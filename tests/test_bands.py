@@ -48,3 +48,13 @@ def test_an_image_that_is_wanted_whole_is_stored_whole():
 def test_bands_do_not_depend_on_the_thread_count():
     fast, args = fuseline.compile(bottleneck, strict=True), inputs(1, 64, 45)
     assert torch.equal(*on_threads(lambda: fast(*args), (1, 3)))
+
+
+def test_a_band_may_overwrite_its_residual():
+    def fn(x, widen, filters, narrow, square):
+        shortcut = F.conv2d(x, square, padding=1).relu()
+        mixed = F.conv2d(F.conv2d(x, widen).relu(), filters, padding=1, groups=96)
+        return F.conv2d((F.conv2d(mixed, narrow) + shortcut).relu(), square, dilation=20)
+
+    report = check(fn, *inputs(1, 128, 70), sample(8, 8, 3, 3) / 8)
+    assert "run_alone" in report.kernels[1].source

@@ -186,10 +186,17 @@ def _are_independent(chain: Sequence[Rows]) -> bool:
     """Whether no band reads what another writes, and one driver serves all of the phases."""
     written = {store.buffer for each in chain for store in each.nest.stores}
     allowed = [set(), *({each.result} for each in chain)]
+    reads = [each.nest.loads for each in chain[:-1]] + [_without_residual(chain[-1].nest)]
     return len({product.dtype for each in chain for product in each.nest.contracts}) <= 1 and all(
-        written.intersection(load.buffer for load in each.nest.loads) == own
-        for each, own in zip(chain, allowed, strict=False)
+        written.intersection(load.buffer for load in loads) == own
+        for loads, own in zip(reads, allowed, strict=False)
     )
+
+
+def _without_residual(last: Nest) -> list[Load]:
+    """Its loads, but for one of the element that it replaces. No two bands share a row of the last phase."""
+    replaced = {(store.buffer, store.address) for store in last.stores}
+    return [load for load in last.loads if (load.buffer, load.address) not in replaced]
 
 
 def _tallest(chain: tuple[Rows, ...], links: tuple[Link, ...]) -> Bands | None:
