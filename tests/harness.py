@@ -109,7 +109,8 @@ class LazyReport:
     """`explain` runs the kernels again, which most tests can do without."""
 
     def __init__(self, fast, inputs):
-        self._explain = cache(lambda: fuseline.explain(fast, *map(twin, inputs)))
+        in_this_mode = torch.set_grad_enabled(torch.is_grad_enabled())
+        self._explain = cache(in_this_mode(lambda: fuseline.explain(fast, *map(twin, inputs))))
 
     def __getattr__(self, name):
         return getattr(self._explain(), name)

@@ -47,7 +47,6 @@ def test_a_convnet_trained_on_digits():
 
     in_int8 = accuracy(fuseline.compile(convert(trained(prepare(model))), freeze=True, strict=True))
     in_float32 = accuracy(trained(model))
-    print("DIGITS", in_int8, in_float32)
     assert in_float32 > 0.96 and in_int8 > in_float32 - 0.01
 
 
@@ -67,7 +66,6 @@ def test_minilm_embeddings():
     fast = fuseline.compile(convert(prepared), freeze=True, strict=True)
     with torch.no_grad():
         cosines = F.cosine_similarity(embeddings(fast), embeddings(model))
-    print("COS", cosines.min(), cosines.mean())
     assert cosines.min() >= 0.98
 
 

@@ -128,7 +128,7 @@ def test_ties_and_nans_are_ordered_as_in_eager(check):
 
 
 def test_a_long_row_is_sorted_by_pytorch():
-    (fallback,) = fuseline.explain(torch.sort, sample(1000)).fallbacks
+    (fallback,) = fuseline.explain(lambda x: x.sort(stable=True), sample(1000)).fallbacks
     assert "longer than" in fallback.reason
 
 
