@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import channels_last, check, on_threads, sample
+from harness import channels_last, check, on_threads, sample, spy
 
 import fuseline
+from fuseline.runtime.arena import ArenaPool
 
 
 def bottleneck(x, widen, filters, narrow, stride=1):
@@ -58,3 +59,9 @@ def test_a_band_may_overwrite_its_residual():
 
     report = check(fn, *inputs(1, 128, 70), sample(8, 8, 3, 3) / 8)
     assert "run_alone" in report.kernels[1].source
+
+
+def test_banded_images_take_no_room_in_the_arena(monkeypatch):
+    asked = spy(monkeypatch, ArenaPool, "take", at=1)
+    check(bottleneck, *inputs(1, 64, 45))
+    assert 0 < max(asked) < 64 * 45 * 96

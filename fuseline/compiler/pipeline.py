@@ -66,9 +66,9 @@ def compile_graph(
     stages = prune(unfused)
     may_tally = role.is_training and target != "triton" and not torch.are_deterministic_algorithms_enabled()
     # Triton's kernels run several times while they are tuned, and a check needs each result apart.
-    may_overwrite = target != "triton" and not role.watch
+    saves_memory = target != "triton" and not role.watch
     signature = replace(
-        stages.signature, takes_over=role.takes_over, may_tally=may_tally, may_overwrite=may_overwrite
+        stages.signature, takes_over=role.takes_over, may_tally=may_tally, saves_memory=saves_memory
     )
     stages = replace(stages, signature=signature)
     stages, hoisted = hoist(optimize(stages, disabled_fusions, target))

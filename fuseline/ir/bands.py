@@ -12,7 +12,7 @@ from functools import lru_cache
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import ZERO, Axis, Index, memory_order, volume
-from fuseline.ir.kernels import Nest
+from fuseline.ir.kernels import Body, Nest
 from fuseline.ir.rewrite import can_fault
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.values import Contract, Load
@@ -76,6 +76,10 @@ class Bands:
             per_result = RESULT_COST + estimate(volume(each.nest.inner))
             gain -= (height * self.count / each.row.extent - 1) * estimate(each.result.span) * per_result
         return gain
+
+
+def bands_of(body: Body) -> Bands | None:
+    return find_bands(body.phases, body.private) if body.private else None
 
 
 def find_bands(phases: Sequence[Nest], private: Container[Buffer]) -> Bands | None:

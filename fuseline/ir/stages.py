@@ -130,7 +130,7 @@ class Signature:
     frozen: frozenset[str] = frozenset()  # the inputs that are the same in every call
     takes_over: bool = False  # its inputs come in a list that it empties, to free each after its last use
     may_tally: bool = False  # its sums may be taken in an order that the shape alone does not fix
-    may_overwrite: bool = False  # a result may take the memory of a residual, on the CPU
+    saves_memory: bool = False  # on the CPU, a result may replace a residual, and banded images get none
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def schedule(graph: Graph, disabled: frozenset[str]) -> Schedule:
 
     kept = needed if "prologue" in disabled else {*seen, *memory, *memory.values()}
     kernels = chained(_as_phases(groups, seen, disabled), kept)
-    if graph.signature.may_overwrite:
+    if graph.signature.saves_memory:
         nests = ([each.work for each in phases if isinstance(each.work, Nest)] for phases, _ in kernels)
         apart = seen.union(memory, memory.values(), *(private for _, private in kernels))
         memory |= overwritten(list(filter(None, nests)), apart)

@@ -10,6 +10,7 @@ from operator import attrgetter
 import torch
 
 from fuseline.ir import sizes
+from fuseline.ir.bands import bands_of
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.kernels import Block, Kernel, Storage
 from fuseline.ir.sizes import Size
@@ -26,16 +27,18 @@ def plan_storage(graph: Graph, steps: Sequence[Kernel | Call]) -> Storage:
     written = (stage.buffer for stage in graph.stages if not isinstance(stage, Call))
     tensors = {buffer.name: buffer for buffer in written if buffer.name in seen}
     placed = seen | {each.name for each in graph.signature.inputs}
-    if graph.signature.takes_over:  # an arena would be at its largest while the gradients are too
-        tensors |= {name: each for name, each in _large_results(steps) if name not in placed}
-        placed |= tensors.keys()
     kernels = [step for step in steps if isinstance(step, Kernel)]
+    in_scratch = set(_banded_images(kernels)) if graph.signature.saves_memory else set()
+    if graph.signature.takes_over:  # an arena would be at its largest while the gradients are too
+        taken = placed | in_scratch
+        tensors |= {name: each for name, each in _large_results(kernels) if name not in taken}
+        placed |= tensors.keys()
     last_use = {name: at for at, kernel in enumerate(kernels) for name in kernel.arguments}
     temporaries: dict[str, _Temporary] = {}
     for at, kernel in enumerate(kernels):
         for name, parameter in kernel.written.items():
             if name not in placed and name not in temporaries:
-                size = sizes.normal(parameter.span * parameter.dtype.itemsize)
+                size = 0 if name in in_scratch else sizes.normal(parameter.span * parameter.dtype.itemsize)
                 temporaries[name] = _Temporary(name, kernel.device, size, range(at, last_use[name] + 1))
     return Storage(tensors, *_as_blocks(_stack(temporaries.values())))
 
@@ -78,8 +81,16 @@ def _as_blocks(stacks: Sequence[list[_Temporary]]) -> tuple[dict[str, int], tupl
     return block_of, tuple(blocks)
 
 
-def _large_results(steps: Sequence[Kernel | Call]) -> Iterator[tuple[str, Buffer]]:
-    for kernel in (step for step in steps if isinstance(step, Kernel)):
+def _banded_images(kernels: Sequence[Kernel]) -> Iterator[str]:
+    """Those of which a few rows at a time lie in a thread's scratch."""
+    for kernel in kernels:
+        if kernel.device.type == "cpu" and (bands := bands_of(kernel.body)):
+            images = {each.result for each in bands.phases[:-1]}
+            yield from (name for name, parameter in kernel.written.items() if parameter in images)
+
+
+def _large_results(kernels: Sequence[Kernel]) -> Iterator[tuple[str, Buffer]]:
+    for kernel in kernels:
         for name, parameter in kernel.written.items():
             if parameter.estimated_bytes >= LARGE_RESULT:
                 yield name, parameter.renamed(name)

@@ -13,7 +13,7 @@ from fuseline.codegen.cpp.bands import emit_bands, one_band
 from fuseline.codegen.cpp.expressions import tally_width
 from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
-from fuseline.ir.bands import Bands, find_bands
+from fuseline.ir.bands import Bands, bands_of
 from fuseline.ir.kernels import THREADS, Body
 from fuseline.ir.sizes import Size
 from fuseline.ir.winograd import Winograd
@@ -32,7 +32,7 @@ class Source:
 
 @lru_cache(maxsize=1 << 10)
 def emit(body: Body, vector_bytes: int) -> Source:
-    if body.private and (bands := find_bands(body.phases, body.private)):
+    if bands := bands_of(body):
         return _in_bands(body, bands, vector_bytes)
     arguments = {}
     for at, parameter in enumerate(body.parameters):
