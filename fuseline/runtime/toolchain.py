@@ -108,7 +108,8 @@ def host() -> Toolchain:
         )
         raise Error(f"Fuseline needs a C++ compiler, but {problem}. {_ADVICE}")
     vector_bytes, isa_flags = INSTRUCTION_SETS[instruction_set()]
-    command = (compiler, *options, *_FLAGS, *isa_flags)
+    is_amd = any("sse4a" in each.split() for each in _cpu_features())  # only prefetching depends on it
+    command = (compiler, *options, *_FLAGS, *isa_flags, *(["-DFL_AMD"] if is_amd else []))
     status = os.stat(compiler)
     identity = (command, status.st_size, status.st_mtime_ns, platform.machine(), platform.libc_ver())
     # Other machines may share the cache, and there -march=native would mean other instructions.

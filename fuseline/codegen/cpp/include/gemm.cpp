@@ -182,7 +182,8 @@ struct Worker {
     auto prefetches = [&](const MicroKernel& tall) {
       return (tall_tiles * tall.prefetches_per_k + for_rest) * panel_count * size(now.depth);
     };
-    const i64 longest_pace = plan.panels.packed ? 100 : 56;  // the hardware fills the gaps only in long rows
+    // The hardware fills the gaps only in long rows.
+    const i64 longest_pace = plan.panels.packed ? LONGEST_PACKED_PACE : 56;
     const bool is_hungry = lookahead.bytes > longest_pace * prefetches(family.tall);
     lookahead.start(prefetches(is_hungry ? family.hungry : family.tall));
     return is_hungry;

@@ -15,6 +15,13 @@ template <class Tested> FL_INLINE void align_branch_on(Tested& tested) {
 #endif
 }
 
+// AMD's cores stream packed panels from memory faster if they prefetch every line, and all the way into L1.
+#if defined(FL_AMD)
+constexpr int STREAMING_LOCALITY = 3, LONGEST_PACKED_PACE = 32;
+#else
+constexpr int STREAMING_LOCALITY = 2, LONGEST_PACKED_PACE = 100;
+#endif
+
 // Rows of memory, in bytes.
 struct Region {
   const char* row;

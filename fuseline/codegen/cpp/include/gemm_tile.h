@@ -78,7 +78,7 @@ constexpr int unroll(int fold) { return fold > 2 ? 1 : fold == 1 ? 8 / VECTORS :
 template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Kept>
 void multiply_tiles(Tile& tile, Lookahead& lookahead) {
   constexpr int UNROLL = unroll(FOLD), RESULTS = (WIDTH + FOLD - 1) / FOLD;
-  constexpr bool KEEPS = !same<Kept, void>;
+  constexpr bool KEEPS = !same<Kept, void>, STREAMS = FOLD == 1 && PREFETCHES > 2 && !KEEPS;
   do {
     V sum[HEIGHT][WIDTH];
     const T* strand_ends[HEIGHT];
@@ -106,7 +106,7 @@ void multiply_tiles(Tile& tile, Lookahead& lookahead) {
     const char* ahead = lookahead.at;
     for (; k; align_branch_on(k), k += UNROLL * FOLD) {
       FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, pin(ahead += lookahead.pace))
-        __builtin_prefetch(ahead, 0, 2);
+        __builtin_prefetch(ahead, 0, STREAMS ? STREAMING_LOCALITY : 2);
       align_branch_on(ahead);
       if (__builtin_expect(ahead >= lookahead.row_end, 0)) ahead = lookahead.next_row();
       FL_UNROLL for (int i = 0; i < UNROLL; ++i) advance(k + i * FOLD);
