@@ -23,6 +23,7 @@ from fuseline.ir.sweeps import Sweep, sweeps
 from fuseline.ir.values import Load, Reduce, Scan, Value, neutral
 
 BLOCK, TILED_BLOCK, LONGEST_WHOLE_ROW, MANY_ROWS = 1024, 64, 16384, 64  # in elements
+QUEUED_ROW = 4096  # a task this long repays the atomic add that lets a fast thread help a slow one
 LONGEST_PLAIN_SUM = 256  # terms in one float32 accumulator
 STREAMED_BYTES = 1 << 20  # a buffer this large is not in cache, so its next row is worth asking for
 
@@ -43,8 +44,14 @@ class Loops:
         counts = {axis: axis.extent for axis in plain}
         for axis, length in lengths.items():
             counts[axis] = sizes.rounded_up_quotient(axis.extent, length) if length else 1
-        self.code.line(f"const Range tasks = share(team, {sizes.text(sizes.product(counts.values()))});")
-        with self.code.block("for (i64 task = tasks.begin; task < tasks.end; ++task)", plain):
+        count = sizes.text(sizes.product(counts.values()))
+        if any(not length and estimate(axis.extent) >= QUEUED_ROW for axis, length in lengths.items()):
+            self.code.line(f"TaskQueue queue{{team, {count}}};")
+            head = "for (i64 task = queue.take(); task >= 0; task = queue.take())"
+        else:
+            self.code.line(f"const Range tasks = share(team, {count});")
+            head = "for (i64 task = tasks.begin; task < tasks.end; ++task)"
+        with self.code.block(head, plain):
             ranges = {}
             for axis, digit in zip(counts, _digits("task", list(counts.values())), strict=True):
                 extent = sizes.text(axis.extent)
