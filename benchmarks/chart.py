@@ -20,7 +20,12 @@ BARS = {
 
 
 def speed_up(rounds: dict[str, list[float]], runner: str) -> float:
-    return statistics.median(a / b for a, b in zip(rounds["eager"], rounds[runner], strict=True))
+    """Over eager, by way of each one's ratio to Fuseline, so that the bars compare as the tables do."""
+    eager, own = (
+        statistics.median(a / b for a, b in zip(rounds[each], rounds["fuseline_frozen"], strict=True))
+        for each in ("eager", runner)
+    )
+    return eager / own
 
 
 def main() -> None:
@@ -37,7 +42,7 @@ def main() -> None:
         heights = [max(speed_up(rounds, each) for each in runners) for rounds in models.values()]
         places = [model + (at - len(BARS) // 2) * width for model in range(len(models))]
         axes.bar(places, heights, width, label=label, color=colour)
-    axes.set_xticks(range(len(models)), models)
+    axes.set_xticks(range(len(models)), models, fontsize=9)
     axes.set_ylabel("times as fast as eager")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(BARS), frameon=False)
