@@ -109,6 +109,9 @@ class Program:
         inputs = [[(x.dtype, tuple(x.shape), x.stride()) for x in inputs] for inputs in self.calls]
         return f"{self.source}\n# gradients: {self.has_gradients}, inputs: {inputs}"
 
+    def _repr_pretty_(self, printer, cycle):  # or Hypothesis prints every field
+        printer.text(repr(self))
+
     @property
     def source(self):
         lines = [f"v{at} = {step}" for at, step in enumerate(self.steps, 3)]

@@ -23,6 +23,7 @@ from fuseline.ir.index import (
     substitute,
     unravel,
 )
+from fuseline.ir.interpreter import interpret
 from fuseline.ir.kernels import Body, Nest, Store
 from fuseline.ir.printer import body_text, graph_text
 from fuseline.ir.values import Op, Reduce, const, load
@@ -176,6 +177,11 @@ PROGRAMS = {
     "indexing": lambda x, y, ids: (x[ids] + 1, x.index_add(0, ids, y), F.cross_entropy(x, ids)),
     "fallback": lambda x, y, ids: (x * 2).t().sort(0).values + 1,
 }
+
+
+def test_interpreter_takes_an_empty_view_that_starts_past_its_storage():
+    (stages, _), x = lowered(lambda x: x.sum(0), sample(0, 4)), sample(0, 6)[:, 1:5]
+    assert interpret(stages, x)[0].tolist() == [0] * 4
 
 
 @pytest.mark.parametrize("symbolic", [False, True])

@@ -192,6 +192,16 @@ def test_scatters_of_each_type(check_triton, dtype):
     check_triton(scatters, x, torch.randint(2, (9, 6)), source, exact=True)
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+def test_a_scatter_of_one_element_needs_no_mask(check_triton, shape):
+    def scatters(x, index, source):
+        return [x.scatter_reduce(0, index, source, kind) for kind in ("sum", "amax", "amin")]
+
+    inputs = sample(3, *shape[1:]), torch.ones(shape, dtype=torch.int64), sample(*shape)
+    check_triton(scatters, *inputs)
+    assert all(map(targets.assembly, variants_of(scatters, *inputs)))
+
+
 def test_deterministic_scatters_use_no_atomics():
     inputs = sample(5, 19), torch.randint(5, (40,)), sample(40, 19)
 

@@ -203,7 +203,7 @@ class _Grid:
     def _flat(self, buffer: Buffer) -> torch.Tensor:
         tensor = self.memory[buffer.name].detach()
         elements = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
-        return tensor.as_strided([elements], [1])
+        return tensor.as_strided([max(elements, 0)], [1])  # an empty view may start past the end
 
     def _spread(self, tensor: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
         return tensor.expand(torch.broadcast_shapes(tensor.shape, self._shape(axes)))

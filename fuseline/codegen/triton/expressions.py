@@ -21,6 +21,7 @@ from fuseline.ir.scalar_ops import FLOATS, HALVES, INTEGERS, SCALAR_OPS
 from fuseline.ir.values import Const, IndexValue, Load, Op, Value
 
 DOWN, ACROSS = "[:, None]", "[None, :]"  # the two ways in which an axis can run through a tile
+_ALL = "tl.full([], 1, tl.int1)"  # Triton takes no Python bool for a mask
 
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "bit_and": "&", "bit_or": "|", "bit_xor": "^"},
@@ -122,7 +123,7 @@ class Expressions:
             if not store.address.axes.issuperset(axes):
                 pointer = f"tl.broadcast_to({pointer}, {shape})"
             if store.combiner and atomic:
-                self.line(f"fl.atomic_{store.combiner}({pointer}, {value}, {live or True})")
+                self.line(f"fl.atomic_{store.combiner}({pointer}, {value}, {live or _ALL})")
                 continue
             if store.combiner:
                 old, dtype = self.declare("old", f"tl.load({pointer}{mask})"), store.buffer.dtype
@@ -177,7 +178,7 @@ class Expressions:
                 return f"tl.{name}_rn({', '.join(args)})"
             return " / ".join(args) if name == "div" else f"libdevice.sqrt({args[0]})"
         if name != "where" and SCALAR_OPS[name].can_fault:
-            return f"fl.{name}({', '.join(args)}, {self.live(last.axes) or True})"
+            return f"fl.{name}({', '.join(args)}, {self.live(last.axes) or _ALL})"
         return f"{_FUNCTIONS.get(name, f'libdevice.{name}')}({', '.join(args)})"
 
     def _weakly_typed(self, args: Sequence[Value]) -> list[str]:
@@ -197,7 +198,7 @@ class Expressions:
             return self.known[atom]
         if isinstance(atom, Indirect):
             arguments = f"{self.value(atom.value)}, {sizes.text(atom.bound)}"
-            text = f"fl.checked({arguments}, {self.live(atom.value.axes) or True}, {atom.wraps}, INDEX)"
+            text = f"fl.checked({arguments}, {self.live(atom.value.axes) or _ALL}, {atom.wraps}, INDEX)"
         else:
             dividend, divisor = self.index(atom.dividend), sizes.text(atom.divisor)
             if atom.dividend.is_nonnegative:

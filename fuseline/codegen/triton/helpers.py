@@ -44,7 +44,7 @@ def checked(index, bound, live, WRAPS: tl.constexpr, INDEX: tl.constexpr):
     if WRAPS:
         index = tl.where(index < 0, index + bound, index)
     is_valid = (index >= 0) & (index < bound)
-    tl.device_assert(is_valid | ~tl.cast(live, tl.int1), "index out of range")
+    tl.device_assert(is_valid | ~live, "index out of range")
     return tl.where(is_valid, index, 0).to(INDEX)
 
 
@@ -65,7 +65,7 @@ def magnitude(x):
 
 @triton.jit
 def quotient(a, b, live):
-    require_divisor((b != 0) | ~tl.cast(live, tl.int1))
+    require_divisor((b != 0) | ~live)
     whole = (magnitude(a) // magnitude(tl.where(b == 0, 1, b))).to(a.dtype)
     return tl.where((a < 0) != (b < 0), -whole, whole)
 
