@@ -17,7 +17,7 @@ class Weighted(nn.Module):
         self.fn, self.weights = fn, nn.ParameterList(weights)
 
     def forward(self, *inputs):
-        return self.fn(*inputs, *self.weights)
+        return self.fn(*inputs, *self.parameters())
 
 
 def scaled(*shape, dtype=torch.float32):

@@ -82,6 +82,21 @@ def test_a_subclass_keeps_its_arguments_and_attributes():
     assert prepare(nn.ConvTranspose1d(2, 2, 3, 2))(torch.randn(1, 2, 4), output_size=[10]).shape == (1, 2, 10)
 
 
+def test_a_layer_may_override_its_class_and_wrap_its_forward():
+    class Scaled(nn.Linear):
+        gain = 1
+
+        def forward(self, x):
+            self.register_buffer("last", x)
+            return super().forward(x) * self.gain
+
+    prepared, x = prepare(Scaled(4, 3), activations="abs_max"), torch.randn(2, 4)
+    plain, forward = prepared(x), prepared.forward
+    prepared.gain, prepared.forward = 3, lambda x: forward(x) + 1
+    assert_close(prepared(x), plain * 3 + 1)
+    assert_close(prepared.last, rounded(x))
+
+
 def test_the_input_may_come_by_its_own_name():
     prepared, x = prepare(Doubling(4, 3), activations="abs_max"), torch.randn(2, 4)
     for layer in (prepared, convert(prepared)):

@@ -107,7 +107,9 @@ class _PreparedLayer(_Prepared):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """A stand-in runs it, so that `weight` stays the parameter for everyone else, other threads too."""
         stand_in = object.__new__(self.stand_in_class)
-        stand_in.__dict__.update(self.__dict__)
+        for name in stand_in.copied:  # torch 2.11 cannot trace a copy of the whole dictionary
+            if name in self.__dict__:
+                stand_in.__dict__[name] = self.__dict__[name]
         stand_in.__dict__["weight"], stand_in.__dict__["stands_for"] = self.rounded_weight("weight"), self
         args, kwargs = _with_rounded_input(self, args, kwargs)
         return stand_in.forward(*args, **kwargs)
@@ -115,14 +117,21 @@ class _PreparedLayer(_Prepared):
 
 class _StandIn:
     stands_for: nn.Module
+    copied: ClassVar[tuple[str, ...]]  # the attributes for which `__getattr__` would not be asked
     weight = None  # hides a parametrization's property
 
     def __init_subclass__(cls) -> None:
-        """As for `_Derived`."""
+        """Does not call the layer's own hook, as for `_Derived`."""
+        own = [each for each in cls.__mro__ if each not in (_StandIn, *nn.Module.__mro__)]
+        names = {name for each in own for name in vars(each) if not name.startswith("__")}
+        cls.copied = ("_parameters", "_buffers", "_modules", *sorted(names - {"forward"}))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stands_for, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.stands_for, name, value)
-        super().__setattr__(name, value)
+        self.__dict__[name] = value
 
 
 def _in_floating_point(name: str) -> Any:
