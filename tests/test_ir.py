@@ -179,6 +179,11 @@ PROGRAMS = {
 }
 
 
+def test_no_symbolic_size_is_guessed_to_be_zero():
+    """Costs divide by the guess."""
+    assert sizes.estimate(sizes.rounded_up_quotient(N - M, 8192)) == 1
+
+
 def test_interpreter_takes_an_empty_view_that_starts_past_its_storage():
     (stages, _), x = lowered(lambda x: x.sum(0), sample(0, 4)), sample(0, 6)[:, 1:5]
     assert interpret(stages, x)[0].tolist() == [0] * 4

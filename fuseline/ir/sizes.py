@@ -144,7 +144,7 @@ def estimate(size: Size) -> int:
     terms = [
         evaluate(term, dict.fromkeys(symbols([size]), TYPICAL_SIZE)) for term in sympy.Add.make_args(size)
     ]
-    return max(abs(sum(terms)), sum(map(abs, terms)) // 2)  # in `s0 - s1` the guesses must not cancel
+    return max(abs(sum(terms)), sum(map(abs, terms)) // 2, 1)  # in `s0 - s1` the guesses must not cancel
 
 
 class _Printer(sympy.printing.StrPrinter):
