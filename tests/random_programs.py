@@ -188,6 +188,10 @@ def _may_take(family, template, operands, is_rounded):
         return False
     if family is DECISIONS and template == "{x}.to({t})":  # out of range, a float converts to anything
         return not x.is_floating_point()
+    if "conv1d" in template and not operands[1].isfinite().all():  # eager multiplies padding only at times
+        return False
+    if family is PRODUCTS and "*" not in template and x.dtype != operands[1].dtype:  # it may, if one is empty
+        return False
     if not is_rounded:
         is_half = any(each.dtype in (torch.float16, torch.bfloat16) for each in operands)
         return not (is_half and ("index_add" in template or "scatter_add" in template))

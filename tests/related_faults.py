@@ -80,6 +80,23 @@ def write_through_an_expansion(x):
     return y
 
 
+@case(lambda: (tiled([1e10, INF, 1.0], 4),), strict=False)
+def write_through_a_broadcast_of_several(x):
+    y = x * 2
+    torch.broadcast_tensors(y, torch.ones(3, 1))[0].fill_(1)
+    return y
+
+
+@case(lambda: (tiled([1e10, INF, 1.0], 4),), tolerance=EXACT)
+def write_through_an_expansion_that_repeats_nothing(x):
+    same, wider, several, flags = x * 2, x * 3, x * 4, x > 1
+    same.expand_as(x).copy_(x.flip(0))
+    wider.expand(1, 1, -1).fill_(1)
+    torch.broadcast_tensors(several, x[None])[0].fill_(2)
+    flags.broadcast_to(x.shape)[0] = False
+    return same, wider, several, flags
+
+
 @case(lambda: (normal(20)[2:14],), lambda: (normal(20)[1:13],), strict=False)
 def write_at_an_offset_in_the_storage(x):
     x.as_strided((2,), (2,), 3).mul_(5)

@@ -116,6 +116,7 @@ def lower(
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
         overlapping_inputs.taken_as_apart(),
+        aliasing.without_idle_expansions(),
         whole_ops.kept_whole(),
         padding.corrected(),
         numpy_types.corrected(),

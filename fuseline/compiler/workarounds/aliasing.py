@@ -1,18 +1,22 @@
 """The writes through views that AOTAutograd gets wrong when it makes a graph functional.
 
-Such a graph runs in PyTorch as Dynamo captured it.
+Such a graph runs in PyTorch as Dynamo captured it, unless the view can be traced as another.
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from fuseline.compiler.workarounds import scalar_indices
+from fuseline.compiler.workarounds import python_kernels, scalar_indices
 from fuseline.runtime.tensor_memory import storage_id
 
+_EXPAND = torch.ops.aten.expand.default
 _IN_PLACE_OPERATORS = frozenset(
     getattr(operator, name)
     for name in (
@@ -34,6 +38,21 @@ def hazard(captured: GraphModule) -> str | None:
                 if _cannot_be_undone(view, base):
                     return f"it writes through {_name(view)}, a view with gaps or repeats"
     return scalar_indices.hazard(captured)
+
+
+def without_idle_expansions() -> AbstractContextManager[None]:
+    """A write through `expand` becomes `base + (new - base)`, which rounds, even if nothing is repeated."""
+    return python_kernels.swapped({_EXPAND: _EXPAND.py_kernels | {DispatchKey.Autograd: _expanded}})
+
+
+def _expanded(x: torch.Tensor, shape: Sequence[Any], **options: Any) -> torch.Tensor:
+    added = len(shape) - x.dim()
+    pairs = zip(shape, [1] * added + list(x.shape), strict=False)
+    if added < 0 or not all(guard_or_false(new == -1) or guard_or_false(new == old) for new, old in pairs):
+        return _EXPAND._op_dk(DispatchKey.Autograd, x, shape, **options)
+    for _ in range(added):
+        x = x.unsqueeze(0)
+    return x if added else torch.ops.aten.alias(x)
 
 
 def detach_stale_views(captured: GraphModule) -> None:
@@ -89,13 +108,13 @@ def _views_behind(node: Node) -> Iterator[tuple[Node, Node]]:
 
 def _cannot_be_undone(view: Node, base: Node) -> bool:
     made, source = view.meta.get("example_value"), base.meta.get("example_value")
-    if not isinstance(made, torch.Tensor) or not isinstance(source, torch.Tensor):
+    if not isinstance(made, torch.Tensor):
         return False
-    if _name(view) == "unfold":
+    if _name(view) == "unfold" and isinstance(source, torch.Tensor):
         settings = dict(zip(("dimension", "size", "step"), view.args[1:], strict=False)) | dict(view.kwargs)
         return bool(settings["size"] != settings["step"] or made.numel() != source.numel())
-    is_expanded = _name(view).startswith(("expand", "broadcast")) and bool(made.numel() != source.numel())
-    return is_expanded or _name(view) == "as_strided"
+    repeats = any(guard_or_false(made.stride(at) == 0) and n != 1 for at, n in enumerate(made.shape))
+    return repeats or _name(view) == "as_strided"
 
 
 def _name(node: Node) -> str:
