@@ -202,6 +202,14 @@ def test_a_scatter_of_one_element_needs_no_mask(check_triton, shape):
     assert all(map(targets.assembly, variants_of(scatters, *inputs)))
 
 
+def test_a_negative_literal_is_divided_by_a_size(check_triton):
+    def rolled(x):
+        return x.roll(3, 0)[0] + 1, x.roll(2)[0, 0] + 1
+
+    check_triton(rolled, sample(5, 4), more=[(sample(7, 9),)], dynamic=True)
+    assert all(map(targets.assembly, variants_of(rolled, sample(5, 4), dynamic=True)))
+
+
 def test_deterministic_scatters_use_no_atomics():
     inputs = sample(5, 19), torch.randint(5, (40,)), sample(40, 19)
 

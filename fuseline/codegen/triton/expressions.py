@@ -205,6 +205,8 @@ class Expressions:
                 dividend = dividend if dividend.isidentifier() else f"({dividend})"
                 text = f"{dividend} {'//' if isinstance(atom, Quotient) else '%'} {divisor}"
             else:
+                if not atom.dividend.terms:  # a literal has no type
+                    dividend = f"tl.cast({dividend}, INDEX)"
                 text = f"fl.floor_{'div' if isinstance(atom, Quotient) else 'mod'}({dividend}, {divisor})"
         self.known[atom] = self.declare("index", text)
         return self.known[atom]
