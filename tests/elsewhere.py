@@ -9,6 +9,7 @@ import os
 import shutil
 import struct
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from fuseline.codegen import cpp
 from fuseline.compiler import graph_cache, pipeline
 from fuseline.ir import sizes
 from fuseline.ir.kernels import Kernel
-from fuseline.runtime import launch, native, stepping, toolchain
+from fuseline.runtime import launch, memory_watch, native, stepping, toolchain
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ def running_on(machine):
         mock.patch.object(toolchain, "instruction_set", lambda: instruction_set),
         mock.patch.object(graph_cache, "key_of", lambda *_: None),
         mock.patch.object(native, "library", lambda *_: None),
+        mock.patch.object(memory_watch, "watch", lambda at, saved: lambda: memory_watch.read(at) == saved),
         mock.patch.object(pipeline, "to_program", recording),
         mock.patch.object(launch, "_native_names", names),
     ):
@@ -73,16 +75,17 @@ def running_on(machine):
 
 def _run(machine, tools, kernels, around, frame):
     run, threads, _, _, *slots = frame
+    known = sys._getframe(1).f_locals  # the launcher's: a buffer's size may have symbols that no kernel takes
     for at, phases in groupby(run, lambda phase: phase.kernel):
         arguments = tuple(slots[slot] for slot in next(phases).slots)
-        start = partial(_launch, machine, tools, kernels[at].body, threads, arguments)
+        start = partial(_launch, machine, tools, kernels[at].body, threads, arguments, known)
         around(stepping.Step(at, start)) if around else start()
 
 
-def _launch(machine, tools, body, threads, arguments):
+def _launch(machine, tools, body, threads, arguments, known):
     source, count = cpp.emit(body, tools.vector_bytes), len(body.parameters)
     symbols = dict(zip(body.symbols, arguments[count:], strict=True))
-    lengths = [sizes.evaluate(each.span, symbols) * each.dtype.itemsize for each in body.parameters]
+    lengths = [sizes.evaluate(each.span, known) * each.dtype.itemsize for each in body.parameters]
     scratch = max(sizes.evaluate(each, symbols) for each in source.scratch_bytes)
     given = [_words(threads, scratch, count, len(symbols))]
     given += [_words(n) + ctypes.string_at(at, n) for at, n in zip(arguments, lengths, strict=False)]
