@@ -97,6 +97,19 @@ def write_through_an_expansion_that_repeats_nothing(x):
     return same, wider, several, flags
 
 
+def _oddly_laid(rows):
+    return lambda: (normal(2 * rows + 1, 7)[1::2, 2:], normal(6, rows).t(), normal(rows + 3, 4)[3:])
+
+
+@case(_oddly_laid(5), _oddly_laid(9), dynamic=True, strict=False)
+def views_of_written_inputs_are_returned(gapped, transposed, shifted):
+    half = gapped.shape[0] // 2
+    gapped.add_(1)
+    transposed.cumsum_(0)
+    shifted[:half] = 7
+    return gapped[half:], gapped.chunk(2)[-1].t(), transposed[half], shifted[1 : half + 1]
+
+
 @case(lambda: (normal(20)[2:14],), lambda: (normal(20)[1:13],), strict=False)
 def write_at_an_offset_in_the_storage(x):
     x.as_strided((2,), (2,), 3).mul_(5)

@@ -44,6 +44,7 @@ from fuseline.compiler.workarounds import (
     overlapping_inputs,
     padding,
     quantized_shapes,
+    returned_views,
     whole_attention,
     whole_ops,
 )
@@ -135,9 +136,10 @@ def lower(
             partition_fn=partial(partition, options=options),
             keep_inference_input_mutations=True,
         )
-    return Lowered(
-        partial(run_forward, wrapped, has_plain_tensors) if has_backward else wrapped, bare, mutated or ()
-    )
+    run = partial(run_forward, wrapped, has_plain_tensors) if has_backward else wrapped
+    if mutated and has_plain_tensors:
+        run = returned_views.corrected(run, captured, mutated)
+    return Lowered(run, bare, mutated or ())
 
 
 def _compile_aten(

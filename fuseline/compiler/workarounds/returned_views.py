@@ -1,0 +1,65 @@
+"""Mends the views that a graph returns of an input that it writes.
+
+With symbolic sizes AOTAutograd makes them anew with the strides of the input's new value, which need not be
+the input's. Dynamo traced the write in place, so its strides are right.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from fuseline.ir import sizes
+from fuseline.ir.sizes import Size
+from fuseline.runtime.tensor_memory import storage_id
+
+
+@dataclass(frozen=True)
+class _View:
+    output: int
+    input: int
+    strides: tuple[Size, ...]
+    offset: Size  # from the input's own, which no guard fixes
+
+
+def corrected(run: Callable[..., Any], captured: GraphModule, written: Sequence[int]) -> Callable[..., Any]:
+    inputs = _values(captured.graph.find_nodes(op="placeholder"))
+    outputs = _values(captured.graph.output_node().args[0])
+    symbols = {str(_size(each)): at for at, each in enumerate(inputs) if isinstance(each, torch.SymInt)}
+    bases = {storage_id(inputs[at]): at for at in written}
+    views = []
+    for place, view in enumerate(outputs if symbols else ()):
+        if (
+            (at := bases.get(storage_id(view))) is None
+            or view is inputs[at]
+            or view.dtype != inputs[at].dtype
+        ):
+            continue
+        offset = view.storage_offset() - inputs[at].storage_offset()
+        if all(each.name in symbols for each in free_symbols([*view.stride(), offset])):
+            views.append(_View(place, at, tuple(map(_size, view.stride())), _size(offset)))
+    return partial(_run, run, views, symbols) if views else run
+
+
+def _run(run: Callable[..., Any], views: Sequence[_View], symbols: Mapping[str, int], *inputs: Any) -> Any:
+    outputs, values = list(run(*inputs)), {name: inputs[at] for name, at in symbols.items()}
+    for view in views:
+        made, base = outputs[view.output], inputs[view.input]
+        strides = tuple(sizes.evaluate(each, values) for each in view.strides)
+        offset = base.storage_offset() + sizes.evaluate(view.offset, values)
+        if (made.stride(), made.storage_offset()) != (strides, offset):
+            base = base if made.requires_grad else base.detach()
+            outputs[view.output] = base.as_strided(made.shape, strides, offset)
+    return outputs
+
+
+def _values(nodes: Any) -> Any:
+    return torch.fx.node.map_arg(nodes, lambda node: node.meta.get("example_value"))
+
+
+def _size(size: int | torch.SymInt) -> Size:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
