@@ -1,7 +1,8 @@
 """Runs each C++ kernel in a process of its own: under AddressSanitizer, or for NEON under qemu.
 
 There every buffer and each thread's scratch is an allocation of just its size, so the sanitizer also sees
-the overruns that would stay inside an arena. As a plugin, `pytest -p elsewhere` sanitizes any test.
+the overruns that would stay inside an arena. As a plugin, `PYTHONPATH=tests pytest -p elsewhere`
+sanitizes any test but those whose kernels reach beyond their buffers by design: optimizers and `as_strided`.
 """
 
 import ctypes

@@ -189,3 +189,10 @@ def test_a_derived_size_that_comes_out_as_one(check):
         return x[:, ::4].softmax(-1), (x[:, ::4] + x[:, :1]).sum(-1)
 
     check(fn, sample(2, 3, 8), more=[(sample(2, 9, 8),)], dynamic=True)
+
+
+def test_an_extent_that_tracing_spells_otherwise_than_the_operands(check):
+    def rolled(x):
+        return (x @ x.mT).roll(2).mean(0)
+
+    check(rolled, sample(4, 6, 3), more=[(sample(5, 9, 7),)], dynamic=True)

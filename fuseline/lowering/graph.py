@@ -337,6 +337,9 @@ def _finish(builder: Builder, buffer: Buffer, result: Value | Tensor | Scattered
         if isinstance(result, Tensor):
             squeezed = Tensor(tuple(axis for axis in result.axes if axis.extent != 1), result.value)
             result = squeezed.at([axis for axis in axes if axis.extent != 1])
+        elif others := tuple(result.axes.difference(axes)):  # tracing may respell an operand's s as s**2 // s
+            named = {axis.name: axis for axis in axes}
+            result = Tensor(others, result).at([named[axis.name] for axis in others])
         value = builder.define(buffer, axes, cast(result, buffer.dtype))
     is_forwarded = all(isinstance(each, Define) and is_free(each.value) for each in builder.stages)
     tensor = Tensor(axes, value)
