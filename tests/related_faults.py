@@ -110,6 +110,11 @@ def views_of_written_inputs_are_returned(gapped, transposed, shifted):
     return gapped[half:], gapped.chunk(2)[-1].t(), transposed[half], shifted[1 : half + 1]
 
 
+@case(_slices(0, 10), _apart, _slices(10, 0), dynamic=True, strict=False)
+def views_of_written_inputs_that_once_shared_a_storage(a, b):
+    return a.add_(1)[a.shape[0] // 2 :], b.mul_(2)[b.shape[0] // 2 :]
+
+
 @case(lambda: (normal(20)[2:14],), lambda: (normal(20)[1:13],), strict=False)
 def write_at_an_offset_in_the_storage(x):
     x.as_strided((2,), (2,), 3).mul_(5)

@@ -31,7 +31,7 @@ def hazard(captured: GraphModule) -> str | None:
     seen = set()
     for node in captured.graph.nodes:
         for written in _written_by(node):
-            for view, base in _views_behind(written):
+            for view, base in views_behind(written):
                 if view in seen:
                     break
                 seen.add(view)
@@ -96,7 +96,7 @@ def _named_arguments(node: Node) -> dict[str, Any]:
     )
 
 
-def _views_behind(node: Node) -> Iterator[tuple[Node, Node]]:
+def views_behind(node: Node) -> Iterator[tuple[Node, Node]]:
     """Each step from a view back to the tensor that owns its memory."""
     while (storage := _storage(node)) is not None:
         base = next((each for each in node.all_input_nodes if _storage(each) == storage), None)

@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from fuseline.compiler.workarounds import aliasing
 from fuseline.ir import sizes
 from fuseline.ir.sizes import Size
-from fuseline.runtime.tensor_memory import storage_id
 
 
 @dataclass(frozen=True)
@@ -27,21 +27,20 @@ class _View:
 
 
 def corrected(run: Callable[..., Any], captured: GraphModule, written: Sequence[int]) -> Callable[..., Any]:
-    inputs = _values(captured.graph.find_nodes(op="placeholder"))
-    outputs = _values(captured.graph.output_node().args[0])
-    symbols = {str(_size(each)): at for at, each in enumerate(inputs) if isinstance(each, torch.SymInt)}
-    bases = {storage_id(inputs[at]): at for at in written}
+    inputs = captured.graph.find_nodes(op="placeholder")
+    numbers = {at: each for at, each in enumerate(map(_value, inputs)) if isinstance(each, torch.SymInt)}
+    symbols = {str(_size(each)): at for at, each in numbers.items()}
+    positions = {inputs[at]: at for at in written}
+    outputs: Any = captured.graph.output_node().args[0] if symbols else ()
     views = []
-    for place, view in enumerate(outputs if symbols else ()):
-        if (
-            (at := bases.get(storage_id(view))) is None
-            or view is inputs[at]
-            or view.dtype != inputs[at].dtype
-        ):
+    for place, node in enumerate(outputs):
+        # Not by the storage: inputs that share one now may lie apart in the next call.
+        owner = next((base for _, base in aliasing.views_behind(node) if base in positions), None)
+        if owner is None or (view := _value(node)) is (base := _value(owner)) or view.dtype != base.dtype:
             continue
-        offset = view.storage_offset() - inputs[at].storage_offset()
+        offset = view.storage_offset() - base.storage_offset()
         if all(each.name in symbols for each in free_symbols([*view.stride(), offset])):
-            views.append(_View(place, at, tuple(map(_size, view.stride())), _size(offset)))
+            views.append(_View(place, positions[owner], tuple(map(_size, view.stride())), _size(offset)))
     return partial(_run, run, views, symbols) if views else run
 
 
@@ -57,8 +56,8 @@ def _run(run: Callable[..., Any], views: Sequence[_View], symbols: Mapping[str, 
     return outputs
 
 
-def _values(nodes: Any) -> Any:
-    return torch.fx.node.map_arg(nodes, lambda node: node.meta.get("example_value"))
+def _value(node: Node) -> Any:
+    return node.meta.get("example_value")
 
 
 def _size(size: int | torch.SymInt) -> Size:
