@@ -15,23 +15,12 @@ struct Matrix {
   Matrix transposed() const { return {at, column_stride, row_stride}; }
 };
 
-// Alternates units of FOLD lanes from one half of two vectors.
-template <int FOLD, int HALF> struct InterleaveUnits {
-  static constexpr int at(int i) { return Interleave<L / FOLD, HALF>::at(i / FOLD) * FOLD + i % FOLD; }
-};
-
 // Transposes a square of units of FOLD elements. Its rows past `count` are not read, and count as zero.
 template <int FOLD> FL_INLINE void transpose_square(const T* from, i64 stride, i64 count, T* to, i64 pitch) {
   constexpr int SIDE = L / FOLD;
-  V rows[SIDE], mixed[SIDE];
+  V rows[SIDE];
   FL_UNROLL for (int i = 0; i < SIDE; ++i, from += stride) rows[i] = i < count ? read<L>(from) : V{};
-  FL_UNROLL for (int round = 1; round < SIDE; round *= 2) {
-    FL_UNROLL for (int i = 0; i < SIDE / 2; ++i) {
-      mixed[2 * i] = shuffle<InterleaveUnits<FOLD, 0>>(rows[i], rows[i + SIDE / 2]);
-      mixed[2 * i + 1] = shuffle<InterleaveUnits<FOLD, 1>>(rows[i], rows[i + SIDE / 2]);
-    }
-    FL_UNROLL for (int i = 0; i < SIDE; ++i) rows[i] = mixed[i];
-  }
+  transpose(rows);
   FL_UNROLL for (int i = 0; i < SIDE; ++i, to += pitch) write(to, rows[i]);
 }
 

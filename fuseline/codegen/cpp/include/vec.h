@@ -155,19 +155,32 @@ template <class F, class V, class... More> FL_INLINE V each_lane(F function, V x
 
 template <int DISTANCE> struct Partner { static constexpr int at(int i) { return i ^ DISTANCE; } };
 template <int FIRST> struct EveryOther { static constexpr int at(int i) { return 2 * i + FIRST; } };
-template <int L, int HALF> struct Interleave {
-  static constexpr int at(int i) { return HALF * L / 2 + i / 2 + i % 2 * L; }
+// Alternates units of UNIT lanes from one half of two vectors, in each SPAN lanes by themselves.
+template <int L, int HALF, int UNIT = 1, int SPAN = L> struct Interleave {
+  static constexpr int at(int i) {
+    const int unit = i % SPAN / UNIT;
+    return i - i % SPAN + HALF * SPAN / 2 + unit / 2 * UNIT + i % UNIT + unit % 2 * L;
+  }
 };
 
-// Transposes an L by L block: log2(L) perfect shuffles.
-template <class V, int L> FL_INLINE void transpose(V (&rows)[L]) {
-  FL_UNROLL for (int round = 1; round < L; round *= 2) {
-    V mixed[L];
-    FL_UNROLL for (int i = 0; i < L / 2; ++i) {
-      mixed[2 * i] = shuffle<Interleave<L, 0>>(rows[i], rows[i + L / 2]);
-      mixed[2 * i + 1] = shuffle<Interleave<L, 1>>(rows[i], rows[i + L / 2]);
-    }
-    FL_UNROLL for (int i = 0; i < L; ++i) rows[i] = mixed[i];
+// Interleaves the first half of the rows with the second half.
+template <int SIDE, int UNIT, int SPAN, class V> FL_INLINE void perfect_shuffle(V* rows) {
+  V mixed[SIDE];
+  FL_UNROLL for (int i = 0; i < SIDE / 2; ++i) {
+    mixed[2 * i] = shuffle<Interleave<LANES<V>, 0, UNIT, SPAN>>(rows[i], rows[i + SIDE / 2]);
+    mixed[2 * i + 1] = shuffle<Interleave<LANES<V>, 1, UNIT, SPAN>>(rows[i], rows[i + SIDE / 2]);
+  }
+  FL_UNROLL for (int i = 0; i < SIDE; ++i) rows[i] = mixed[i];
+}
+
+// Transposes a square whose elements are units of lanes, in log2(SIDE) perfect shuffles.
+// Only one of them crosses the middle of an AVX2 register: there, doing so takes a second instruction.
+template <class V, int SIDE> FL_INLINE void transpose(V (&rows)[SIDE]) {
+  constexpr int L = LANES<V>, UNIT = L / SIDE, SPAN = sizeof(V) == 32 ? L / 2 : L;
+  if constexpr (SIDE > 1) {
+    if constexpr (SPAN < L) perfect_shuffle<SIDE, SPAN, L>(rows);
+    if constexpr (UNIT < SPAN)
+      FL_UNROLL for (int round = UNIT; round < SPAN; round *= 2) perfect_shuffle<SIDE, UNIT, SPAN>(rows);
   }
 }
 
