@@ -53,12 +53,28 @@ FL_INLINE void clear_tallies(f64* sums, i64 width, i64 parts, const Team& team) 
     __builtin_memset(sums + part * width, 0, width * sizeof(f64));
 }
 
-// The sums have room for whole vectors. Widened, a vector of float32 is taken in halves.
+// Half of the lanes of float32, as float64. GCC would convert them by quarters, or through the stack.
+template <int HALF, class V> FL_INLINE Vec<f64, LANES<V> / 2> widened_half(V x) {
+#if defined(__AVX2__)
+  Vec<f64, LANES<V> / 2> wide;
+  if constexpr (HALF) x = shuffle<Partner<LANES<V> / 2>>(x, x);
+  if constexpr (sizeof(V) == 64) asm("vcvtps2pd %t1, %0" : "=v"(wide) : "v"(x));
+  else asm("vcvtps2pd %x1, %0" : "=v"(wide) : "v"(x));
+  return wide;
+#else
+  return convert<f64>(read<LANES<V> / 2>((const f32*)&x + HALF * LANES<V> / 2));
+#endif
+}
+
+// The sums have room for whole vectors.
 template <class V, class Live = All> FL_INLINE void tally(f64* sums, V x, Live live = {}) {
-  constexpr int HALF = sizeof(Like<f64, V>) > VECTOR_BYTES ? LANES<V> / 2 : LANES<V>;
-  const Like<f64, V> terms = convert<f64>(where(live, x, V{}));
-  FL_UNROLL for (int at = 0; at < LANES<V>; at += HALF)
-    write(sums + at, read<HALF>(sums + at) + read<HALF>((const f64*)&terms + at));
+  constexpr int L = LANES<V>;
+  x = where(live, x, V{});
+  if constexpr (L * sizeof(f64) <= VECTOR_BYTES) write(sums, read<L>(sums) + convert<f64>(x));
+  else {
+    write(sums, read<L / 2>(sums) + widened_half<0>(x));
+    write(sums + L / 2, read<L / 2>(sums + L / 2) + widened_half<1>(x));
+  }
 }
 
 // S is a vector if each lane is a scan of its own, and a scalar if one scan runs through the lanes.
