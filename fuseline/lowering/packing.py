@@ -120,9 +120,9 @@ def _stored_type(weight: Value) -> torch.dtype:
 
 
 def _panel_width(columns: int, dtype: torch.dtype, stored: torch.dtype, vector_bytes: int) -> int:
-    """With AVX-512, tiles of three vectors are as fast as those of four, and make finer tasks."""
+    """Tiles of three vectors are the fastest with AVX2, and with AVX-512 as fast as four, in finer tasks."""
     lanes = vector_bytes // dtype.itemsize
     vectors, widest = rounded_up_quotient(columns, lanes), 2 if vector_bytes == 32 else 4
-    if vector_bytes == 64 and vectors % 3 == 0:
+    if vector_bytes >= 32 and vectors % 3 == 0:
         return 3 * lanes
     return (vectors if vectors <= 2 and stored == dtype else widest) * lanes

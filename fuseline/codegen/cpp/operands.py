@@ -12,7 +12,7 @@ from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.values import IndexValue, Load, Op, Value, uncast
 
 # By the bytes in a vector, the vectors in a panel that the driver reads: of its own type, and of halves.
-_PANEL_VECTORS = {64: ((1, 2, 3, 4), (3, 4)), 32: ((1, 2), (2,)), 16: ((1, 2, 4), (4,))}
+_PANEL_VECTORS = {64: ((1, 2, 3, 4), (3, 4)), 32: ((1, 2, 3), (2, 3)), 16: ((1, 2, 4), (4,))}
 
 
 def strides(index: Index, *axes: Axis) -> tuple[Size, ...]:

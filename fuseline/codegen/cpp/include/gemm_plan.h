@@ -9,6 +9,8 @@ namespace fl::gemm {
 constexpr i64 PANELS_SIZE = (640 << 10) / sizeof(T), STAGE_SIZE = (448 << 10) / sizeof(T);
 constexpr i64 SUMS_SIZE = GEMM_SCRATCH_BYTES / sizeof(T) - PANELS_SIZE - 2 * STAGE_SIZE;
 
+// Each task stages its strands anew, which costs more than it does for so many sums to overflow a small L2.
+constexpr i64 STAGED_SUMS_SIZE = (192 << 10) / sizeof(T);
 constexpr i64 SLICE_SIZE = (18 << 10) / sizeof(T);  // of a panel: it stays in L1 while the strands pass
 constexpr i64 GROUP = 48, MOST_STRANDS = 256;       // in a task; a group is whole tiles and whole vectors
 constexpr i64 STRAND_UNIT = 16;                     // whole vectors of any type
@@ -51,7 +53,7 @@ struct Plan {
   // All panels stay in L2 for one task after another, so that a thread packs each once.
   const bool holds_panels = strands.extent >= lesser(panels.extent, MOST_STRANDS + 1) &&
                             vectors * L * round_up(depth, L) * panels.distinct <= cached &&
-                            vectors <= MOST_HELD_PANELS * lesser(VECTORS, 3);
+                            vectors <= MOST_HELD_PANELS * lesser(BESIDE_SIX, 3);
   // Weights that are not packed come from memory best in a few long rows at a time, whichever way they lie.
   const bool long_strands =
       strands_in_place && !panels.packed && panels.extent <= lesser(strands.extent, MOST_STRANDS);
@@ -63,7 +65,7 @@ struct Plan {
 
   // These fix the order of summation, so they must not depend on the team.
   const i64 panel_width = panels.packed ? lesser(panels.operands[0]->place.inner_stride, PANEL)
-                                        : (VECTORS == 4 && vectors % 3 == 0 ? 3 : VECTORS) * L;
+                                        : (VECTORS >= 3 && vectors % 3 == 0 ? 3 : BESIDE_SIX) * L;
   const i64 depth_block = Partition(depth, gemm.depth_unit, lesser(deepest(), GEMM_MAX_DEPTH_UNIT)).longest();
   const bool may_fold = !panels.packed && (depth_block % L == 0 || depth_block >= depth);
 
@@ -90,13 +92,15 @@ struct Plan {
   i64 tallest() const {
     if (long_strands) return !holds_panels ? MOST_STRANDS : depth > 256 ? GROUP : 2 * GROUP;
     i64 height = holds_panels ? 2 * GROUP : MOST_STRANDS;
+    height = lesser(height, round_up(quotient(cached / 2, depth_block), STRAND_UNIT));  // met by each panel
     if (holds_strands) height = lesser(round_up(fitting_strands, STRAND_UNIT), height);
     return lesser(height, quotient(STAGE_SIZE, depth_block + 3 * L) - 2 * L);
   }
 
   i64 widest() const {
-    i64 width = quotient(cached * 3 / 8, (down.longest() + TALLEST) * gemm.product_count);  // for the sums
-    if (long_panel_rows) return lesser(width, quotient(cached / 4, depth_block));
+    const i64 sums = greater(cached * 3 / 8, strands_in_place ? 0 : STAGED_SUMS_SIZE);
+    const i64 width = quotient(sums, (down.longest() + TALLEST) * gemm.product_count);
+    if (long_panel_rows && strands_in_place) return lesser(width, quotient(cached / 4, depth_block));
     if (long_strands && !holds_panels)
       return lesser(lesser(width, FEW_PANELS), quotient(PANELS_SIZE, depth_block + L));
     return holds_strands ? lesser(width, 64) : width;

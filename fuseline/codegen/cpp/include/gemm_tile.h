@@ -9,8 +9,10 @@ using T = FL_ELEMENT;
 constexpr int L = VECTOR_BYTES / sizeof(T);
 using V = Vec<T, L>;
 
-// The widest tile is 6 strands by VECTORS. Of all tiles that fit, it needs the fewest loads for each FMA.
-constexpr int VECTORS = VECTOR_REGISTERS / 8, PANEL = VECTORS * L, TALLEST = 8;
+// Of all tiles that fit, the widest needs the fewest loads for each FMA. With AVX2 that is 4 strands by 3
+// vectors, which takes every register. Otherwise it is 6 strands by BESIDE_SIX.
+constexpr int BESIDE_SIX = VECTOR_REGISTERS / 8, VECTORS = VECTOR_BYTES == 32 ? 3 : BESIDE_SIX;
+constexpr int PANEL = VECTORS * L, TALLEST = 8;
 
 // sums[s * pitch + p] becomes, or grows by, the sum over k of strands[s * strand_stride + k] * panel(p, k).
 struct Tile {
@@ -61,14 +63,16 @@ template <int FOLD, int COUNT> FL_INLINE void unfold(V* vectors) {
 
 // Holds the FMA in its place and its factors in their registers, or GCC adds copies to the loop.
 FL_INLINE void add_product(V& sum, V a, V b) {
-  sum = fma(a, b, sum);
 #if defined(__AVX2__) && !defined(__clang__)
-  asm("" : "+v"(sum) : "v"(a), "v"(b));
+  if constexpr (same<T, f32>) asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else asm volatile("vfmadd231pd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fma(a, b, sum);
 #endif
 }
 
 // Longer loops fall out of the micro-op cache beside a busy sibling thread, and GCC spills in them.
-constexpr int unroll(int fold) { return fold > 2 ? 1 : fold == 1 ? 8 / VECTORS : 2; }
+constexpr int unroll(int fold) { return fold > 2 ? 1 : fold == 1 ? 8 / BESIDE_SIX : 2; }
 
 // A narrow panel fills its vectors with FOLD values of k for each p, so that it too gets a whole tile of
 // independent sums: panel(p, k) is panel[k / FOLD * stride + p * FOLD + k % FOLD]. With FOLD = 1 these are
@@ -146,12 +150,12 @@ struct Family {
 };
 
 template <int WIDTH, int FOLD> constexpr Family family() {
-  constexpr int HEIGHT = FOLD > 1 || WIDTH == VECTORS ? 6 : TALLEST;
+  constexpr int HEIGHT = WIDTH > BESIDE_SIX ? 4 : FOLD > 1 || WIDTH == BESIDE_SIX ? 6 : TALLEST;
   if constexpr (FOLD > 1) {  // so few rows that the strands are all there is to prefetch
     constexpr int LINES = ceil_div(HEIGHT * unroll(FOLD) * FOLD * sizeof(T), CACHE_LINE);
     constexpr MicroKernel ONLY = MICRO_KERNEL<HEIGHT, WIDTH, FOLD, LINES>;
     return {WIDTH, FOLD, ONLY, ONLY, ONLY, ONLY};
-  } else if constexpr (2 * WIDTH <= VECTORS) {
+  } else if constexpr (2 * WIDTH <= BESIDE_SIX) {
     constexpr MicroKernel TALL = MICRO_KERNEL<HEIGHT, WIDTH, 1, 1>, LOW = MICRO_KERNEL<4, WIDTH, 1, 2>;
     return {WIDTH, 1, TALL, TALL, LOW, LOW};
   } else {
@@ -171,9 +175,9 @@ template <int WIDTH, int FOLD> constexpr Family FAMILY = family<WIDTH, FOLD>();
 
 // For a panel of this width: folded as far as it fits, if it may be, then as few vectors as hold it.
 template <int WIDTH = VECTORS, int FOLD = 1> FL_INLINE const Family& family_for(i64 width, bool may_fold) {
-  if constexpr (FOLD < L && WIDTH == VECTORS)
-    if (may_fold && 2 * FOLD * width <= PANEL) return family_for<VECTORS, 2 * FOLD>(width, true);
-  if constexpr (WIDTH - 1 > (FOLD == 1 || FOLD == L ? 0 : VECTORS / 2))
+  if constexpr (FOLD < L && WIDTH >= BESIDE_SIX)
+    if (may_fold && 2 * FOLD * width <= BESIDE_SIX * L) return family_for<BESIDE_SIX, 2 * FOLD>(width, true);
+  if constexpr (WIDTH - 1 > (FOLD == 1 || FOLD == L ? 0 : BESIDE_SIX / 2))
     if (FOLD * width <= (WIDTH - 1) * L) return family_for<WIDTH - 1, FOLD>(width, false);
   return FAMILY<WIDTH, FOLD>;
 }
