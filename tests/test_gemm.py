@@ -40,6 +40,7 @@ def check_frozen(fn, weights, *calls, **options):
         (torch.float32, 144, "PANELS"),
         (torch.float32, 203, "PANELS"),
         (torch.float64, 70, "PANELS"),
+        (torch.bfloat16, 96, "BF16_PANELS"),
         (torch.bfloat16, 203, "BF16_PANELS"),
         (torch.float16, 24, "F16_PANELS"),
     ],

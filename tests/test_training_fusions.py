@@ -62,6 +62,22 @@ def test_row(row):
     assert [len(each) for each in kernels] == documented(row), [[k.name for k in each] for each in kernels]
 
 
+def test_a_large_activation_is_computed_again_beside_its_gradient():
+    """As the prologue of the weight's gradient, it would be computed once for each tile."""
+    shapes = (300, 264), (256, 264), (264, 256)
+    inputs = [(torch.randn(shape) / 16).requires_grad_() for shape in shapes]
+    fast = check_gradients(lambda x, up, down: F.linear(F.gelu(F.linear(x, up)), down), *inputs)
+    _, backward = kernels_of(fast, *inputs)
+    assert sorted(each.ir.count("erf(") for each in backward) == [0, 0, 0, 1]
+
+
+def test_the_gradients_of_heads_are_plain_matrices():
+    shapes = TOKENS, *[(32, 32)] * 4, 32, 32
+    inputs = [(torch.randn(shape) / 3).requires_grad_() for shape in shapes]
+    _, backward = kernels_of(fuseline.compile(attention_block, strict=True), *inputs)
+    assert not [each.name for each in backward if "Access::COMPUTED" in each.source]
+
+
 @pytest.mark.parametrize(
     ("row", "kind", "settings"),
     [

@@ -235,14 +235,21 @@ class Builder:
     def fresh_name(self) -> str:
         return f"{self.name}_part{len(self.stages)}"
 
-    def stage(self, axes: tuple[Axis, ...], over: tuple[Axis, ...], value: Value) -> Value:
-        """Adds a stage for a value that varies with `axes` and aggregates `over`. Returns its element."""
+    def stage(
+        self, axes: tuple[Axis, ...], over: tuple[Axis, ...], value: Value, like: Buffer | None = None
+    ) -> Value:
+        """Adds a stage for a value that varies with `axes` and aggregates `over`. Returns its element.
+
+        It is contiguous, or has the strides of `like`.
+        """
         shape = tuple(axis.extent for axis in axes)
         own, reduced = make_axes("i", shape), make_axes("r", (axis.extent for axis in over))
         renamed = dict(zip(axes + over, own + reduced, strict=True))
         moves = {old: new.index for old, new in renamed.items()}
         bound = (renamed[value.over[0]],) if isinstance(value, Scan) else reduced
         buffer = contiguous(self.fresh_name(), value.dtype, shape, self.device)
+        if like is not None:
+            buffer = Buffer(buffer.name, value.dtype, shape, like.strides, self.device)
         element = self.define(buffer, own, Rewriter(moves, over=bound).value(value))
         return at(element, own, [axis.index for axis in axes])
 

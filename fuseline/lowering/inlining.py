@@ -17,6 +17,8 @@ from fuseline.lowering.uses import Use, overwrites_input, seen_outside_kernels, 
 LARGEST_INLINED = 64  # values; anything larger is stored, and may still join its reader's kernel
 CHEAP = 4  # additions that are worth repeating to save a trip through memory
 LARGEST_PROLOGUE = 24  # additions; each thread computes a matmul's operand for itself
+LARGEST_REPEATED_PROLOGUE = 12  # additions; a large operand is computed again for each tile of the result
+HELD_OPERAND, LONGEST_TILE = 1 << 16, 256  # elements
 LARGEST_OPERAND = 48  # additions; attention computes its keys again for each group of rows
 SHORTEST_HOISTED_LOOP = 8
 
@@ -92,7 +94,8 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
         isinstance(stored.get(name), Define) for name in stage.reads
     )
     if any(isinstance(reader.value, Contract) for reader in readers):
-        is_simple = cost([stage.value]) <= LARGEST_PROLOGUE and not can_fault([stage.value])
+        largest = LARGEST_REPEATED_PROLOGUE if any(_is_repeated(*use) for use in uses) else LARGEST_PROLOGUE
+        is_simple = cost([stage.value]) <= largest and not can_fault([stage.value])
         return len(readers) == 1 and is_simple and not could_be_an_epilogue
     if is_dequantized(stage):
         return True
@@ -140,6 +143,12 @@ def is_dequantized(stage: Define) -> bool:
 
 def _is_product(stage: Stage | None) -> bool:
     return isinstance(stage, Define) and isinstance(stage.value, Contract)
+
+
+def _is_repeated(reader: Define | Scatter, load: Load) -> bool:
+    """Whether a product's operand is too large to be kept, and meets the other one in several tiles."""
+    others = [axis for axis in reader.axes if axis not in load.axes]
+    return estimate(volume(load.axes)) > HELD_OPERAND and estimate(volume(others)) > LONGEST_TILE
 
 
 def _slides(reader: Define | Scatter, load: Load) -> bool:

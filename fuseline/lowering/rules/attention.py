@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import Axis, Index
 from fuseline.ir.rewrite import Rewriter, walk
 from fuseline.ir.values import Attend, Dot, Value, at_least_zero, cast, const, index_value, op, where
@@ -82,7 +83,9 @@ class _Attention:
         scale = const(survival_scale(self.dropout_p), self.dtype)
         return where(survives, scale if value is const(1, self.dtype) else value * scale, 0)
 
-    def attend(self, kind: str, row: Axis, score: Value, factor: Value, x: Tensor | None) -> Tensor:
+    def attend(
+        self, kind: str, row: Axis, score: Value, factor: Value, x: Tensor | None, like: Buffer | None = None
+    ) -> Tensor:
         """Adds a stage that sums the rows of `x`. Its own rows are the queries or, transposed, the keys."""
         over, column = self.key if row is self.row else self.row, Axis("column", x.shape[-1] if x else 1)
         value = self.element(x, over, column) if x else factor
@@ -94,7 +97,7 @@ class _Attention:
             }
             attend = Rewriter(done=swapped).value(attend)
         axes = (*self.batch, row, column)
-        return Tensor(axes, self.builder.stage(axes, (over,), attend))
+        return Tensor(axes, self.builder.stage(axes, (over,), attend, like))
 
     @property
     def _shape(self) -> list[sizes.Size]:
@@ -123,10 +126,12 @@ def attention_backward(
     mean = builder.reduce("add", widen(gradient.value) * widen(result.at(gradient.axes)), gradient.axes[-1:])
     of_weights = terms.dropped(terms.dot("d1", gradient, terms.values))
     factor = terms.scaled(of_weights - Tensor(gradient.axes[:-1], mean).at(rows))
+    # Laid out as their operands, they are plain matrices to the projections' gradients.
+    of_queries, of_keys, of_values = builder.results
     return (
-        terms.attend("exp", terms.row, score, factor, terms.keys),
-        terms.attend("exp", terms.key, score, factor, terms.queries),
-        terms.attend("exp", terms.key, score, terms.dropped(const(1, terms.dtype)), gradient),
+        terms.attend("exp", terms.row, score, factor, terms.keys, of_queries),
+        terms.attend("exp", terms.key, score, factor, terms.queries, of_keys),
+        terms.attend("exp", terms.key, score, terms.dropped(const(1, terms.dtype)), gradient, of_values),
     )
 
 
