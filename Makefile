@@ -56,8 +56,10 @@ bench: $(INSTALLED)
 tutorials: $(INSTALLED)
 	$(EXECUTE) --output-dir build/tutorials tutorials/*.ipynb
 
+# From an empty cache, as a new reader would run them.
 tutorials-update: $(INSTALLED)
-	$(EXECUTE) --inplace tutorials/*.ipynb
+	rm -rf build/tutorials-cache
+	FUSELINE_CACHE_DIR=$(CURDIR)/build/tutorials-cache $(EXECUTE) --inplace tutorials/*.ipynb
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

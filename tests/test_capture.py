@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -104,6 +106,19 @@ def test_the_recompile_limit_raises(option):
         fast(x, ".")
         with pytest.raises(fuseline.Unsupported, match="recompile limit"):
             fast(x, "..")
+
+
+@pytest.mark.parametrize("options", [{}, {"strict": True}, {"fullgraph": True}])
+def test_a_bad_shape_gives_one_error_and_no_log(options):
+    fast, logged = fuseline.compile(torch.nn.Linear(8, 8), **options), []
+    with (
+        patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "handle", logged.append),
+        pytest.raises(RuntimeError, match=r"3, 9|3x9") as caught,
+    ):
+        fast(torch.randn(3, 9))
+    assert not logged and isinstance(caught.value, fuseline.Error) == bool(options)
+    assert len(str(caught.value).splitlines()) <= 2
+    assert fast(torch.randn(3, 8)).shape == (3, 8)
 
 
 def test_resetting_dynamo_resets_the_recompile_limit():

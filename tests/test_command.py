@@ -35,6 +35,7 @@ def test_doctor(capsys, monkeypatch):
         ("CXX", "no-such-compiler", "compiler", "not a program"),
         ("CXX", "false", "trial kernel", "cannot build C++"),
         ("FUSELINE_DISABLE", "1", "trial kernel", "FUSELINE_DISABLE is set"),
+        ("FUSELINE_DENY_OP", "gelu", "variables", "Did you mean 'FUSELINE_DENY_OPS'"),
         ("FUSELINE_DENY_OPS", "softmux", "variables", "Unknown op"),
         ("FUSELINE_CACHE_LIMIT", "lots", "cache", "must be a size"),
     ],
@@ -47,14 +48,14 @@ def test_doctor_names_what_is_wrong(capsys, monkeypatch, variable, value, row, m
 
 def test_info(capsys, folder):
     assert main(["cache", "info"]) == 0
-    assert rows(capsys) == {"folder": str(folder), "limit": "1 GB", "total": "0 entries, 0 B"}
+    assert rows(capsys) == {"folder": str(folder), "limit": "1.00 GB", "total": "0 entries, 0 B"}
     assert not folder.exists()
     for kind, name in (("kernels", "a"), ("kernels", "b"), ("graph", "c")):
         cache.write(kind, cache.digest(name), bytes(1468))
     folder.chmod(0o777)
     assert main([" Cache", "INFO"]) == 0
     found = rows(capsys)
-    assert (found["kernels"], found["graph"]) == ("2 entries, 3 kB", "1 entry, 1.5 kB")
+    assert (found["kernels"], found["graph"]) == ("2 entries, 3.00 kB", "1 entry, 1.50 kB")
     assert "other users can write" in found["problem"]
 
 

@@ -179,6 +179,21 @@ def test_recompiles_and_compile_time_from_before_the_report():
     assert report.compile_seconds == fuseline.explain(fast, torch.randn(7)).compile_seconds
 
 
+def test_a_recompile_tells_why_each_earlier_version_did_not_fit():
+    fast, x = fuseline.compile(lambda x: x.tanh()), torch.randn(7)
+    fast(x), fast(x.double())
+    reason = fuseline.explain(fast, torch.randn(3)).recompiles[-1].reason
+    assert "dtype mismatch" in reason and "size mismatch" in reason
+
+
+def test_a_call_that_fuseline_has_no_part_in_says_so():
+    report = fuseline.explain(torch.compile(lambda x: x.tanh(), backend="eager"), torch.randn(7))
+    assert all(
+        "ran nothing that Fuseline has compiled" in each for each in (str(report), report._repr_html_())
+    )
+    assert "ran nothing" not in str(fuseline.explain(lambda x: x.tanh(), torch.randn(7)))
+
+
 @torch._dynamo.config.patch(recompile_limit=2)
 def test_recompiles_are_told_at_the_limit():
     fast, x = fuseline.compile(lambda x, key: x.tanh() if key else x), torch.randn(7)

@@ -45,6 +45,11 @@ def test_a_denied_op_is_reported_once_under_its_name(name, reported):
     assert fallback_ops(deny_ops=[name]) == [reported]
 
 
+@pytest.mark.parametrize("name", ["torch.linalg.norm", "Linalg.Norm", "linalg_norm"])
+def test_an_op_of_a_submodule_goes_by_the_name_that_is_called(name):
+    assert fallback_ops(lambda x: torch.linalg.norm(x) + 1, deny_ops=name) == ["linalg_norm"]
+
+
 @pytest.mark.parametrize(
     ("name", "function"),
     [

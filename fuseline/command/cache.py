@@ -4,12 +4,13 @@ import os
 from collections.abc import Sequence
 
 from fuseline.errors import Error
+from fuseline.report.wording import scaled
 from fuseline.runtime import cache
 
 
 def info() -> str:
     files = cache.files()
-    rows = {"folder": f"{cache.folder()}", "limit": _size(cache.limit())}
+    rows = {"folder": f"{cache.folder()}", "limit": scaled(cache.limit(), "B")}
     for kind in sorted({each.kind for each in files}):
         rows[kind] = _amount([each for each in files if each.kind == kind])
     rows["total"] = _amount(files)
@@ -28,7 +29,7 @@ def clear() -> str:
 
 
 def summary() -> str:
-    return f"{cache.folder()}: {_amount(cache.files())} of {_size(cache.limit())}"
+    return f"{cache.folder()}: {_amount(cache.files())} of {scaled(cache.limit(), 'B')}"
 
 
 def problem() -> str | None:
@@ -43,9 +44,4 @@ def problem() -> str | None:
 
 def _amount(files: Sequence[cache.File]) -> str:
     noun = "entry" if len(files) == 1 else "entries"
-    return f"{len(files)} {noun}, {_size(sum(each.size for each in files))}"
-
-
-def _size(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 4)
-    return f"{round(count / 1000**power, 1):g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+    return f"{len(files)} {noun}, {scaled(sum(each.size for each in files), 'B')}"

@@ -16,10 +16,15 @@ import torch
 from fuseline.command import cache
 from fuseline.compiler import api
 from fuseline.compiler.options import Options, is_disabled
+from fuseline.compiler.suggestions import unknown_name
 from fuseline.errors import Error
 from fuseline.runtime import toolchain
 
 _NAME_WIDTH = 14
+_VARIABLES = (
+    *("FUSELINE_ALLOW_OPS", "FUSELINE_DENY_OPS", "FUSELINE_DISABLE_FUSIONS", "FUSELINE_VERIFY"),
+    *("FUSELINE_DISABLE", "FUSELINE_CACHE_DIR", "FUSELINE_CACHE_LIMIT", "FUSELINE_LOG"),
+)
 
 
 def examine() -> bool:
@@ -80,8 +85,11 @@ def _cache() -> str:
 
 def _variables() -> str:
     Options().with_environment()  # refuses a misspelt name
-    found = (f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("FUSELINE_"))
-    return "\n".join(found) or "none"
+    names = sorted(name for name in os.environ if name.upper().startswith("FUSELINE_"))
+    for name in names:
+        if name not in _VARIABLES:
+            raise unknown_name("variable", name, _VARIABLES, "the environment")
+    return "\n".join(f"{name}={os.environ[name]}" for name in names) or "none"
 
 
 def _trial(device: str) -> str:

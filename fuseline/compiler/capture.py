@@ -31,7 +31,7 @@ from fuseline.compiler.compiled_graph import refusal
 from fuseline.compiler.explaining import compilations
 from fuseline.compiler.gaps import Gap
 from fuseline.compiler.options import Options
-from fuseline.errors import Unsupported
+from fuseline.errors import Error, Unsupported
 from fuseline.runtime.prepared import Store
 from fuseline.runtime.program import Fallback
 
@@ -49,6 +49,10 @@ _backends: weakref.WeakKeyDictionary[Callable[..., Any], Backend] = weakref.Weak
 
 class GraphBreakError(Unsupported, exc.Unsupported):
     """What `fullgraph=True` raises: ours, and also what `torch.compile` would raise."""
+
+
+class TracingError(Error, exc.TorchRuntimeError):
+    """An op refused its operands while it was traced, and running it in PyTorch is forbidden."""
 
 
 class _VersionMissedError(Exception):
@@ -69,7 +73,7 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
             return function(*args, **kwargs)
         outer = set_eval_frame(None)
         try:
-            retries = 0
+            retries = 0  # `_FrameCompiler` reads it from this frame
             while True:
                 set_eval_frame(eval_frame._callback_from_stance(compiler))
                 try:
@@ -241,10 +245,12 @@ class _FrameCompiler:
         except exc.Unsupported as error:
             raise GraphBreakError(f"Cannot capture {code.co_name} as one graph: {error}") from None
         except exc.TorchRuntimeError as error:
-            if self._options.strict or self._options.fullgraph:
-                raise
             # Either eager raises too, with a better message, or only the op's fake implementation does.
-            return _RUN_FRAME_EAGERLY, [gaps.describe_skip(code, str(error))]
+            skip = gaps.describe_skip(code, str(error))
+            if self._options.strict or self._options.fullgraph:
+                message = f"{skip.reason}\nPyTorch itself probably refuses these arguments too."
+                raise TracingError(message, error.real_stack) from None
+            return _RUN_FRAME_EAGERLY, [skip]
         if result.guarded_code is not None:
             breaks = utils.graph_break_reasons[break_count:]
             return result, list(dict.fromkeys(map(gaps.describe_break, breaks)))

@@ -12,6 +12,7 @@ import torch
 from torch._dynamo import config, convert_frame, guards, pgo, symbolic_convert
 from torch._dynamo.guards import GuardBuilder
 from torch._functorch._aot_autograd import graph_compile
+from torch._subclasses import fake_tensor
 
 from fuseline.compiler import collector, model_guards
 from fuseline.compiler.workarounds import numpy_types, quantized_shapes, scalar_indices
@@ -50,6 +51,8 @@ def applied(
         patch.object(symbolic_convert, "get_funcname", lambda filename, line: None),
         # It flushes the processor's caches, only to log how long the guards take.
         patch.object(guards, "profile_guard_manager", lambda *_: 0.0),
+        # It would print a traceback for a bad input, before the call raises its own error.
+        patch.object(fake_tensor.log, "exception", fake_tensor.log.debug),
         patch.object(convert_frame, "SpeculationLog", _breaking_at_requires_grad),
         _floats_at_run_time() if floats_vary else nullcontext(),
         _zeros_told_apart(),

@@ -14,6 +14,7 @@ import torch
 from fuseline.compiler.suggestions import unknown_name
 
 _NAMESPACE = re.compile(r"^(torch\.)?(ops\.)?(aten\.|nn\.functional\.|f\.|tensor\.)?")
+_SUBMODULE = re.compile(r"^(linalg|fft|special)\.")
 _DECORATION = re.compile(r"^_*(native_|safe_)?|(_legit\w*|_+)$")
 
 # Python's operators, and the ATen ops whose names say how they are implemented.
@@ -63,7 +64,7 @@ def match(names: Collection[str], call: str, op: torch._ops.OpOverload) -> str |
 
 
 def _normal_form(name: str) -> str:
-    first, dot, rest = _NAMESPACE.sub("", name.replace("::", ".")).partition(".")
+    first, dot, rest = _SUBMODULE.sub(r"\1_", _NAMESPACE.sub("", name.replace("::", "."))).partition(".")
     first = _IN_PLACE_OPERATOR.sub(r"\1", _DECORATION.sub("", first))
     return _FAMILIES.get(first, first) + dot + rest
 

@@ -26,7 +26,6 @@ def render(report: Report, is_document: bool) -> str:
         pictures=[picture.draw(runs, totals) for runs in graphs.values() if runs],
         picture_width=picture.WIDTH,
         figures_width=picture.FIGURES_WIDTH,
-        interpreter_note=summary.INTERPRETER_NOTE,
     )
 
 

@@ -35,7 +35,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Recompile:
-    """Code that was compiled again, and what the version before it had assumed."""
+    """Code that was compiled again, and what the versions before it had assumed."""
 
     code: str
     reason: str
@@ -46,7 +46,7 @@ class Compilation:
     """The making of one version of some code."""
 
     code: str
-    reason: str | None = None  # why the earlier version did not fit
+    reason: str | None = None  # why the earlier versions did not fit
     versions: list[Compilation] = field(default_factory=list, repr=False)  # all of that code's, in order
     seconds: dict[str, float] = field(default_factory=dict)  # by step
 

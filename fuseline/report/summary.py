@@ -11,6 +11,7 @@ from fuseline.runtime.outline import RefusedFusion, Step
 from fuseline.runtime.program import Fallback, KernelReport
 
 INTERPRETER_NOTE = "These kernels ran in Triton's interpreter: their times say nothing about a GPU."
+IDLE_NOTE = "This call ran nothing that Fuseline has compiled."
 
 
 @dataclass(eq=False)
@@ -76,7 +77,8 @@ class Summary:
         self.kernels = [row for row in self.rows if row.code]
         self.seconds = sum(row.seconds for row in self.rows)
         self.kernel_seconds = sum(row.seconds for row in self.kernels)
-        self.is_interpreted = any(run.is_interpreted for run in report._runs)
+        self.notes = [INTERPRETER_NOTE] if any(run.is_interpreted for run in report._runs) else []
+        self.notes += [] if report._runs or report.fallbacks else [IDLE_NOTE]
         self.refused = Counter(report.refused_fusions)
         counts = Counter(each for each in report.fallbacks if each.op != UNCAPTURED)
         self.left = [self._left(each, times) for each, times in counts.items()]

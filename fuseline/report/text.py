@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from fuseline.report.report import Report
-from fuseline.report.summary import INTERPRETER_NOTE, Summary
+from fuseline.report.summary import Summary
 from fuseline.report.wording import counted, duration, printable, scaled, short, tally
 
 _NUMERIC = frozenset({"runs", "times", "time", "share", "GB/s", "GFLOP/s"})
@@ -41,7 +41,7 @@ def render(report: Report) -> str:
         ],
     }
     parts = (_table(header, rows) for header, rows in tables.items() if rows)
-    return "\n\n".join(["\n".join(_headline(report, summary)), *parts])
+    return "\n\n".join(["\n".join([*_headline(report, summary), *summary.notes]), *parts])
 
 
 def _headline(report: Report, summary: Summary) -> Iterator[str]:
@@ -60,8 +60,6 @@ def _headline(report: Report, summary: Summary) -> Iterator[str]:
         )
         line = f"Compile time    {duration(sum(steps.values()))}: {listed}"
         yield textwrap.fill(line, _width(), subsequent_indent=" " * 16).replace("\0", " ")
-    if summary.is_interpreted:
-        yield INTERPRETER_NOTE
 
 
 def _places(lines: Sequence[str]) -> str:

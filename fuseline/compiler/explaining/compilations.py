@@ -19,20 +19,21 @@ class Versions:
 
     def __init__(self) -> None:
         self.made: list[Compilation] = []
-        self._latest_guards: weakref.ref[Any] | None = None
+        self._guards: list[weakref.ref[Any]] = []
 
     def next(self, code: str, variables: Mapping[str, Any]) -> Compilation:
-        """Its reason is the first of the latest version's guards that these variables fail."""
-        if self._latest_guards is None:
-            return Compilation(code, None, self.made)
-        guards = self._latest_guards()
-        failed = guards.check_verbose(variables).verbose_code_parts if guards else ()
-        reason = failed[0].partition("  # ")[0].strip() if failed else "the version before it was dropped"
-        return Compilation(code, reason, self.made)
+        """Its reason lists, from the latest version back, the first guard that these variables fail."""
+        reasons = dict.fromkeys(_first_failure(each(), variables) for each in reversed(self._guards))
+        return Compilation(code, "; ".join(reasons) or None, self.made)
 
     def add(self, compilation: Compilation, guards: Any) -> None:
         self.made.append(compilation)
-        self._latest_guards = weakref.ref(guards)
+        self._guards.append(weakref.ref(guards))
+
+
+def _first_failure(guards: Any, variables: Mapping[str, Any]) -> str:
+    failed = guards.check_verbose(variables).verbose_code_parts if guards else ()
+    return failed[0].partition("  # ")[0].strip() if failed else "an earlier version was dropped"
 
 
 def current() -> Compilation | None:

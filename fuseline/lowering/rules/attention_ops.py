@@ -1,7 +1,7 @@
 """Attention as two ops of our own, with one signature for every device, dropout included.
 
 The forward op saves two statistics of each row, from which the backward op computes the weights again.
-What they do in PyTorch, below, defines them. `compiler/attention.py` puts them into a graph.
+What they do in PyTorch, below, defines them. `whole_attention.py` puts them into a graph.
 """
 
 import math

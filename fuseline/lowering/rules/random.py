@@ -1,6 +1,6 @@
 """Random bits as a pure function of a seed and a position, so that any kernel can compute them again.
 
-`compiler/randomness.py` writes each of PyTorch's random ops in terms of the two ops defined here.
+`rewrites/randomness.py` writes each of PyTorch's random ops in terms of the two ops defined here.
 """
 
 from collections.abc import Sequence
