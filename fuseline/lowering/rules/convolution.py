@@ -94,7 +94,9 @@ def _checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Seq
     require_same_type(x, weight)
     if not x.dtype.is_floating_point:
         raise CannotLower(f"convolution of {x.dtype} is not supported")
-    if x.is_empty or weight.is_empty or x.rank != weight.rank or not 3 <= x.rank <= 5:
+    if x.is_empty or weight.is_empty:
+        raise CannotLower("an operand is empty")
+    if x.rank != weight.rank or not 3 <= x.rank <= 5:
         raise CannotLower("its shapes do not fit")
     dims = x.rank - 2
     if any(len(each) not in (1, dims) for each in settings):
