@@ -5,6 +5,7 @@ unrolled. Equal values are one node, so the run loads each input and each weight
 loads at its two ends are left with a guard. Along the other taps, padding is skipped by a branch.
 """
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,6 +34,7 @@ MOST_UNROLLED_TAPS = 9
 MOST_UNROLLED_VALUES = 700  # bounds the time that a kernel takes to build
 LANE_BLOCK = 128  # elements
 TALLEST_STACK = 8
+MOST_PREFETCHED_LINES = 48
 LINE = 64  # bytes
 
 _TRUE = const(True, torch.bool)
@@ -174,6 +176,8 @@ class WindowLoops(Loops):
         row_stores = tuple(store for row in rows for store in row.row_stores)
         with self.code.block(head, [first]):
             self.code.line(f"const i64 {first.name} = {begin};")
+            for buffer, address in _lines_of_next_run(nest, self.window):
+                self._prefetch(buffer, substitute(address, {along: first.index}))
             with self._loop(self.window.lanes.axis, lane_range):
                 for sweep in sweeps(Nest(nest.outer, nest.inner, element_stores, row_stores)):
                     self._reduce(sweep, places)
@@ -201,7 +205,7 @@ class WindowLoops(Loops):
             for axis in rolled:
                 loops.enter_context(self._loop(axis, ("0", sizes.text(axis.extent))))
             for buffer, address in self.window.ahead:
-                code.line(f"__builtin_prefetch({buffer.name} + ({self.expressions.index(address)}), 0, 2);")
+                self._prefetch(buffer, address)
             if skipping:
                 condition = " && ".join(f"{self.expressions.index(index)} >= 0" for index in skipping)
                 loops.enter_context(code.block(f"if ({condition})", rolled))
@@ -237,6 +241,9 @@ class WindowLoops(Loops):
             rewriter = Rewriter({tap: as_index(at)} if tap else {}, unguarded, done=dict(known))
             yield from ((each, at, rewriter.value(each.body)) for each in reductions)
 
+    def _prefetch(self, buffer: Buffer, address: Index) -> None:
+        self.code.line(f"__builtin_prefetch({buffer.name} + ({self.expressions.index(address)}), 0, 2);")
+
     def _hold(self, shared: Sequence[Load]) -> None:
         """GCC would rather load each of these again for every instruction that uses it."""
         for each in shared:
@@ -255,6 +262,26 @@ class WindowLoops(Loops):
         if tests:
             taken = f"where({self.expressions.value(reduce(operator.and_, tests)).text}, {taken}, {total})"
         self.code.line(f"{total} = {taken};")
+
+
+def _lines_of_next_run(nest: Nest, window: Window) -> Iterator[tuple[Buffer, Index]]:
+    """Of an image that is broadcast to the lanes: so few loads are under way that each miss would stall."""
+    moving = (window.along, *nest.inner)
+    for image in nest.loads:
+        address, unit = image.address, LINE // image.dtype.itemsize
+        steps = [address.coefficient(axis) for axis in moving]
+        extents = [window.run, *(axis.extent for axis in nest.inner)]
+        if (
+            window.lanes.axis not in image.axes
+            and image.axes.issuperset(moving)
+            and address.is_affine
+            and all(isinstance(each, int) for each in steps + extents)
+        ):
+            points = itertools.product(*map(range, extents))
+            lines = sorted({sum(map(operator.mul, steps, point)) // unit for point in points})
+            start = substitute(address, dict.fromkeys(nest.inner, ZERO)) + window.run * steps[0]
+            if len(lines) <= MOST_PREFETCHED_LINES:
+                yield from ((image.buffer, start + line * unit) for line in lines)
 
 
 def _own_loads(term: Value) -> list[Load]:
