@@ -129,8 +129,8 @@ class _Stepper:
             if all(_local(each) is each for each in tensors):
                 guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
                 self.fitting = counts, guards
-        written = (each for row in operands for each in map(_local, (row[0], *row[2:])))
-        addresses = [each.data_ptr() for each in written if each.numel()]
+        filled = (row for row in operands if _local(row[0]).numel())
+        addresses = [_local(each).data_ptr() for row in filled for each in (row[0], *row[2:])]
         if len({0, *addresses}) <= len(addresses):
             yield "parameters share memory, or have none"
 
@@ -201,7 +201,8 @@ def _adam_rows(optimizer: Any, group: Group, changes: Changes) -> Iterator[Row]:
     parameters, gradients, means, squares, peaks, steps = lists
     if not parameters:
         return
-    changes.append(functools.partial(torch._foreach_add_, steps, 1))
+    one = steps[0].new_ones(())  # a Python number would be made a tensor for each step
+    changes.append(functools.partial(torch._foreach_add_, steps, one, alpha=1))
     rate, decay, beta1, beta2 = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
     decays = (0, 1 - rate * decay) if group["decoupled_weight_decay"] else (decay, 1)
     shared = (-1 if group["maximize"] else 1, *decays, 1 - beta1, beta2, 1 - beta2)
