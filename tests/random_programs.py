@@ -191,7 +191,7 @@ def _may_take(family, template, operands, is_rounded):
         return not x.is_floating_point()
     if "conv1d" in template and not operands[1].isfinite().all():  # eager multiplies padding only at times
         return False
-    if re.search("@|linear", template) and x.dtype != operands[1].dtype:  # eager allows it if one is empty
+    if re.search("@|linear|conv", template) and x.dtype != operands[1].dtype:  # eager allows it when empty
         return False
     if not is_rounded:
         is_half = any(each.dtype in (torch.float16, torch.bfloat16) for each in operands)

@@ -121,6 +121,14 @@ def test_a_bad_shape_gives_one_error_and_no_log(options):
     assert fast(torch.randn(3, 8)).shape == (3, 8)
 
 
+def test_arguments_that_only_tracing_refuses_run_in_pytorch():
+    def convolve(x, weight):
+        return torch.conv1d(x, weight, padding=1)
+
+    x, weight = torch.ones(9, 0, 8), torch.ones(5, 0, 3, dtype=torch.float64)
+    assert_close(fuseline.compile(convolve)(x, weight), convolve(x, weight))
+
+
 def test_resetting_dynamo_resets_the_recompile_limit():
     fast, x = fuseline.compile(add_length, strict=True), torch.zeros(3)
     with torch._dynamo.config.patch(recompile_limit=1):
