@@ -30,14 +30,7 @@ from fuseline.compiler.backward import Backward, run_forward
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, in_pytorch
 from fuseline.compiler.explaining import compilations
 from fuseline.compiler.options import Options
-from fuseline.compiler.pipeline import Role
-from fuseline.compiler.rewrites.custom_lowering import apply_lowerings
-from fuseline.compiler.rewrites.decompose import decompose
-from fuseline.compiler.rewrites.partition import partition
-from fuseline.compiler.rewrites.randomness import seed_random_ops
-from fuseline.compiler.rewrites.user_passes import run_passes
-from fuseline.compiler.verification.checks import Verifier
-from fuseline.compiler.workarounds import (
+from fuseline.compiler.patches import (
     aliasing,
     empty_operands,
     numpy_types,
@@ -48,6 +41,13 @@ from fuseline.compiler.workarounds import (
     whole_attention,
     whole_ops,
 )
+from fuseline.compiler.pipeline import Role
+from fuseline.compiler.rewrites.custom_lowering import apply_lowerings
+from fuseline.compiler.rewrites.decompose import decompose
+from fuseline.compiler.rewrites.partition import partition
+from fuseline.compiler.rewrites.randomness import seed_random_ops
+from fuseline.compiler.rewrites.user_passes import run_passes
+from fuseline.compiler.verification.checks import Verifier
 from fuseline.errors import Error
 from fuseline.report.records import Compilation
 from fuseline.runtime.program import Program

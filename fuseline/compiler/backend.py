@@ -14,7 +14,7 @@ from fuseline.compiler import aot, drivers, freezing, gaps, graph_cache, hook_gu
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.explaining import compilations
 from fuseline.compiler.options import Options, is_disabled, parse_choices
-from fuseline.compiler.workarounds.overlapping_inputs import unless_overlapping
+from fuseline.compiler.patches.overlapping_inputs import unless_overlapping
 from fuseline.errors import Error
 from fuseline.report.records import Compilation
 from fuseline.runtime import cache, forks, launch, prepared

@@ -15,7 +15,8 @@ from torch._functorch._aot_autograd import graph_compile
 from torch._subclasses import fake_tensor
 
 from fuseline.compiler import collector, model_guards
-from fuseline.compiler.workarounds import numpy_types, quantized_shapes, scalar_indices
+from fuseline.compiler.patches import numbers, python_semantics, quantized_shapes, scalar_indices
+from fuseline.compiler.patches.replacing import replaced
 
 _CONFIG = {
     # Dynamo counts the versions of a code object across all models; `capture` counts for each.
@@ -45,20 +46,21 @@ def applied(
     with (
         config.patch(changes),
         # The floats that one frame has to treat as constants are named by position, as the next frame's are.
-        patch.object(symbolic_convert.TensorifyState, "force_specializations", set()),
-        patch.object(pgo, "_CODE_STATE", shape_history),
+        replaced(symbolic_convert.TensorifyState, "force_specializations", set()),
+        replaced(pgo, "_CODE_STATE", shape_history),
         # It tokenizes each source file, only to word messages for Dynamo's debug log.
-        patch.object(symbolic_convert, "get_funcname", lambda filename, line: None),
+        replaced(symbolic_convert, "get_funcname", lambda filename, line: None),
         # It flushes the processor's caches, only to log how long the guards take.
-        patch.object(guards, "profile_guard_manager", lambda *_: 0.0),
+        replaced(guards, "profile_guard_manager", lambda *_: 0.0),
         # It would print a traceback for a bad input, before the call raises its own error.
-        patch.object(fake_tensor.log, "exception", fake_tensor.log.debug),
-        patch.object(convert_frame, "SpeculationLog", _breaking_at_requires_grad),
+        replaced(fake_tensor.log, "exception", fake_tensor.log.debug),
+        replaced(convert_frame, "SpeculationLog", _breaking_at_requires_grad),
         _floats_at_run_time() if floats_vary else nullcontext(),
         _zeros_told_apart(),
         model_guards.kept_apart(),
         _attention_fast_path_off(),
-        numpy_types.corrected(),
+        numbers.preserved(),
+        python_semantics.preserved(),
         quantized_shapes.corrected(),
         scalar_indices.captured(),
         collector.paused(),
@@ -76,7 +78,7 @@ def _breaking_at_requires_grad() -> Any:
 
 def _floats_at_run_time() -> AbstractContextManager[Any]:
     """AOTAutograd bakes a Python float in unless plain arithmetic takes it. Any of our rules can."""
-    return patch.object(graph_compile, "tensorify_python_scalars", lambda *_: None)
+    return replaced(graph_compile, "tensorify_python_scalars", lambda *_: None)
 
 
 def _zeros_told_apart() -> AbstractContextManager[Any]:
@@ -93,7 +95,7 @@ def _zeros_told_apart() -> AbstractContextManager[Any]:
             manager = builder.get_guard_manager(guard)
             manager.add_lambda_guard(lambda zero: math.copysign(1, zero) == sign, ["the sign of zero"], None)
 
-    return patch.object(GuardBuilder, "EQUALS_MATCH", guard_sign_too)
+    return replaced(GuardBuilder, "EQUALS_MATCH", guard_sign_too)
 
 
 @contextmanager
@@ -101,7 +103,7 @@ def _attention_fast_path_off() -> Iterator[None]:
     """The fast path makes a whole transformer layer one opaque op."""
     switch = torch.backends.mha
     with (
-        patch.object(switch, "_is_fastpath_enabled", False),
+        replaced(switch, "_is_fastpath_enabled", False),
         # Otherwise Dynamo would guard on the switch, which is back on by the time of the call.
         patch.object(switch.get_fastpath_enabled, "_dynamo_marked_constant", True, create=True),
     ):

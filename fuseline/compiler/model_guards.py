@@ -12,12 +12,12 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from torch._dynamo import convert_frame
 from torch._guards import Guard, Source
 
 from fuseline.compiler.model_state import Reader, State
+from fuseline.compiler.patches.replacing import replaced
 
 _LEAST_GUARDS = 200  # fewer are checked sooner than Python is called
 _PATIENCE = 50  # if a model keeps changing, so many times as long passes as it takes to read its state
@@ -31,7 +31,7 @@ def kept_apart() -> Iterator[None]:
 
     def build(code: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
         def build_from(guards: Collection[Guard]) -> Any:
-            with patch.object(output.guards, "inner", guards):
+            with replaced(output.guards, "inner", guards):
                 return build_all(code, output, *args, **kwargs)
 
         reader = Reader(output.local_scope)
@@ -46,7 +46,7 @@ def kept_apart() -> Iterator[None]:
         apart.guard_manager = main.guard_manager  # what to discard when a type that is known by its id dies
         return main
 
-    with patch.object(convert_frame, "CheckFunctionManager", build):
+    with replaced(convert_frame, "CheckFunctionManager", build):
         yield
 
 

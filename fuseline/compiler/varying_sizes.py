@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._dynamo.pgo import FrameStateSizeEntry, auto_dynamic
 from torch._dynamo.variables import builder
+
+from fuseline.compiler.patches.replacing import replaced
 
 
 def cache_names(frame_locals: Mapping[str, Any]) -> list[str]:
@@ -50,7 +51,7 @@ def anticipated(caches: list[str], versions: int) -> Iterator[None]:
         return replace(entry, size=sizes)
 
     with (
-        patch.object(builder, "record_automatic_dynamic", record_sizes),
-        patch.object(builder, "process_automatic_dynamic", record_number),
+        replaced(builder, "record_automatic_dynamic", record_sizes),
+        replaced(builder, "process_automatic_dynamic", record_number),
     ):
         yield

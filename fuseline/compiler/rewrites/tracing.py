@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -11,12 +10,14 @@ from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fuseline.compiler.patches.replacing import replaced
+
 
 @contextmanager
 def fake_mode_of(values: Sequence[Any]) -> Iterator[None]:
     mode = detect_fake_mode(values)
     assert mode is not None, "graphs are compiled within Dynamo's tracing context"
-    with mode, patch.object(mode, "allow_non_fake_inputs", True):  # for the graph's constants
+    with mode, replaced(mode, "allow_non_fake_inputs", True):  # for the graph's constants
         yield
 
 

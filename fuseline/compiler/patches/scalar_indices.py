@@ -8,12 +8,13 @@ import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Proxy
+
+from fuseline.compiler.patches.replacing import replaced
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)  # bytes are a mask
 
@@ -37,7 +38,7 @@ def captured() -> Iterator[None]:
             proxy.node.meta["version_of_base"] = _version(x)
         return proxy
 
-    with patch.object(OutputGraph, "create_proxy", create_proxy):
+    with replaced(OutputGraph, "create_proxy", create_proxy):
         yield
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._dynamo import utils
 from torch.overrides import TorchFunctionMode
+
+from fuseline.compiler.patches.replacing import replaced
 
 _CALLS = (utils.numpy_to_tensor_wrapper, utils.numpy_method_wrapper, utils.numpy_operator_wrapper)
 _DIVISIONS = (torch.true_divide, torch.divide, torch.div, torch.Tensor.div, torch.Tensor.__truediv__)
@@ -36,7 +37,7 @@ def _in_float64(operand: Any) -> torch.Tensor:
 def corrected() -> Iterator[None]:
     with ExitStack() as stack:
         for each in _CALLS:
-            stack.enter_context(patch.object(each, "__call__", _correcting(each.__call__)))
+            stack.enter_context(replaced(each, "__call__", _correcting(each.__call__)))
         yield
 
 

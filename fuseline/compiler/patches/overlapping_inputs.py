@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from torch._functorch._aot_autograd import runtime_wrappers
 from torch.fx import GraphModule
 
 from fuseline.compiler.compiled_graph import in_pytorch
+from fuseline.compiler.patches.replacing import replaced
 from fuseline.runtime.tensor_memory import elements_spanned
 
 _MOST_REMEMBERED = 256  # sets of addresses
@@ -21,7 +21,7 @@ _MOST_WORK = 10_000  # for NumPy to decide whether two strided tensors share an 
 
 def taken_as_apart() -> AbstractContextManager[Any]:
     """AOTAutograd would build on how the first call's inputs overlap, and never check it again."""
-    return patch.object(runtime_wrappers, "compute_overlapping_inputs", lambda *_: set())
+    return replaced(runtime_wrappers, "compute_overlapping_inputs", lambda *_: set())
 
 
 def unless_overlapping(
