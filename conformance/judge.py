@@ -113,7 +113,17 @@ def _difference(sample: Sample, actual: dict[str, Any], expected: dict[str, Any]
         except AssertionError as error:
             if not (wanted.is_floating_point() and _is_as_accurate(sample, name, got, wanted)):
                 return f"{name}: {_summary(error)}"
+    for name, wanted in expected.items():
+        if name.startswith("output") and _steps(actual[name]) != _steps(wanted):
+            return f"{name} has strides {actual[name].stride()}, and in eager {wanted.stride()}"
     return ""
+
+
+def _steps(value: Any) -> list[int]:
+    """The strides that say where an element is."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or not value.numel():
+        return []
+    return [stride for stride, extent in zip(value.stride(), value.shape, strict=True) if extent > 1]
 
 
 def _is_as_accurate(sample: Sample, name: str, got: torch.Tensor, wanted: torch.Tensor) -> bool:

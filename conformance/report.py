@@ -30,7 +30,8 @@ these results are from torch {version}, with the C++ back end on {capability}.
   says how many ran. `make test` runs a seeded choice of cases.
 - A sample runs in eager and through `fuseline.compile`, each on a copy of its inputs. It **agrees** if the
   outputs, the inputs and buffers afterwards, and the gradients of all inputs and parameters have the same
-  shapes, types and values. A module that is the same in both modes is evaluated without gradients.
+  shapes, types and values, and the outputs have the same strides. A module that is the same in both modes is
+  evaluated without gradients.
 - The tolerance, relative and absolute, is {tolerances}; other types must be
   equal. Past that, a result still agrees if it is no more than {ratio} times as far from eager's answer in
   float64 as eager's own is.
@@ -43,7 +44,7 @@ Results are kept in `build/conformance.jsonl`, so a run resumes where it stopped
 
 ## Exclusions
 
-Of these, only the shapes and types are compared.
+Of these, only the shapes, types and strides are compared.
 
 {exclusions}
 {failures}
