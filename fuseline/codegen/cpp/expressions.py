@@ -113,7 +113,7 @@ class Expressions:
 
     def _load(self, load: Load, depth: int) -> Local:
         name, step = load.buffer.name, self._step(load.address)
-        tests = [self._test(index, depth) for index in load.guard]
+        tests = [self.value(IndexValue(torch.bool, index)) for index in load.guard]
         masks = [each.text for each in tests if each.is_vector]
         live, is_vector = " & ".join(["live", *masks]), step != 0 or bool(masks)
         if not is_vector:
@@ -139,27 +139,15 @@ class Expressions:
         return self.declare("position", text, step != 0, depth)
 
     def _test(self, index: Index, depth: int) -> Local:
-        key = IndexValue(torch.bool, index)
-        if (known := self.code.find(key)) is not None:
-            return known
         step, by_vector = self._step(index), index // self.count
         if step == 0 or self._step(by_vector) == 0:  # all lanes agree; dividing keeps the sign
-            local = self.declare(
-                "inside", f"-i32({self.index(index if step == 0 else by_vector)} >= 0)", False, depth
-            )
-        elif isinstance(step, int) and abs(step) <= _LARGEST_TEST_STEP:
-            local = self.declare(
-                "inside", f"at_least_zero<{self.count}>({self.first_lane(index)}, {step})", True, depth
-            )
+            text = f"-i32({self.index(index if step == 0 else by_vector)} >= 0)"
+            return self.declare("inside", text, False, depth)
+        if isinstance(step, int) and abs(step) <= _LARGEST_TEST_STEP:
+            text = f"at_least_zero<{self.count}>({self.first_lane(index)}, {step})"
         else:
-            local = self.declare(
-                "inside",
-                self._lane_by_lane(torch.int32, "All{}", f"-i32({self.index(index)} >= 0)"),
-                True,
-                depth,
-            )
-        self.code.blocks[depth].locals[key] = local
-        return local
+            text = self._lane_by_lane(torch.int32, "All{}", f"-i32({self.index(index)} >= 0)")
+        return self.declare("inside", text, True, depth)
 
     def _lane_by_lane(self, dtype: torch.dtype, live: str, element: str) -> str:
         function = f"[&](int lane) FL_LAMBDA {{ return {element}; }}"
