@@ -35,6 +35,7 @@ from fuseline.compiler.patches import (
     empty_operands,
     numpy_types,
     overlapping_inputs,
+    overlapping_outputs,
     padding,
     quantized_shapes,
     returned_views,
@@ -117,6 +118,7 @@ def lower(
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
         overlapping_inputs.taken_as_apart(),
+        overlapping_outputs.with_contiguous_gradients(),
         aliasing.without_idle_expansions(),
         whole_ops.kept_whole(),
         padding.corrected(),

@@ -1,0 +1,35 @@
+"""Faults that the random programs found, each cut down to its cause."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, channels_last, sample
+from torch import nn
+
+import fuseline
+
+
+@pytest.mark.parametrize("make_image", [sample, channels_last])
+@torch.no_grad()
+def test_cat_of_an_input_and_its_convolution(check, make_image):
+    layer = nn.Conv2d(32, 32, 3, padding=1)
+    check(lambda x: torch.cat([x, layer(x).relu()], 1), make_image(1, 32, 16, 16))
+
+
+def test_loads_in_different_loops_share_a_guard(check):
+    def joined(x, y, bias):
+        return torch.cat([x, y + bias]), F.pad(y * bias, (0, 0, 2, 1))
+
+    check(joined, sample(3, 37), sample(5, 37), sample(5, 1))
+
+
+@pytest.mark.parametrize(
+    "windows",
+    [lambda x: (x * 2).unfold(0, 3, 2), lambda x: (x * 2).as_strided((4, 5), (2, 1))],
+    ids=["unfold", "as_strided"],
+)
+def test_gradient_of_an_output_whose_elements_overlap(windows):
+    x = sample(9, 5).requires_grad_()
+    actual, expected = fuseline.compile(windows, strict=True)(x), windows(x)
+    weights = sample(*expected.shape)
+    assert_same(torch.autograd.grad(actual, x, weights), torch.autograd.grad(expected, x, weights))
