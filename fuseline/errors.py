@@ -19,3 +19,12 @@ class IndexOutOfRangeError(Error, IndexError, RuntimeError):
 
 class DivisionByZeroError(Error, RuntimeError):
     """An integer was divided by zero, for which eager raises RuntimeError."""
+
+
+class OutOfMemoryError(Error, RuntimeError):
+    """The system refused memory, for which eager raises RuntimeError."""
+
+    @staticmethod
+    def of(size: int) -> "OutOfMemoryError":
+        """Batch-size finders know the error by the words that it starts with."""
+        return OutOfMemoryError(f"DefaultCPUAllocator: can't allocate memory: Fuseline needs {size} bytes.")

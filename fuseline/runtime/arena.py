@@ -4,7 +4,11 @@ import contextlib
 import ctypes
 import mmap
 
+from fuseline.errors import OutOfMemoryError
+
 HUGE_PAGE = 2 << 20
+PATIENCE = 100  # calls in a row that do not need an arena, after which it is freed
+_SPARE_BYTES = 16 << 20  # so little is not worth giving back
 
 
 class Arena:
@@ -16,7 +20,11 @@ class Arena:
     def __init__(self, size: int, sparse_size: int = 0) -> None:
         self.size, self.sparse_size = size + -size % mmap.PAGESIZE, sparse_size
         total = self.size + sparse_size + HUGE_PAGE
-        self._memory = mmap.mmap(-1, total, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self.calls_unneeded = 0
+        try:
+            self._memory = mmap.mmap(-1, total, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except (OSError, OverflowError) as error:
+            raise OutOfMemoryError.of(total) from error
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self._offset = -start % HUGE_PAGE
         self.address = start + self._offset
@@ -31,7 +39,10 @@ class Arena:
 
 
 class ArenaPool:
-    """Lends each running call an arena of its own. The graphs of one model share a pool."""
+    """Lends each running call an arena of its own. The graphs of one model share a pool.
+
+    A call does not need an arena that lies idle, or one that is far too large for it.
+    """
 
     def __init__(self) -> None:
         self._idle: list[Arena] = []
@@ -42,9 +53,29 @@ class ArenaPool:
             arena = self._idle.pop()
         except IndexError:
             return Arena(size, sparse_size)
-        if arena.size >= size and arena.sparse_size >= sparse_size:
+        if self._idle:
+            self._pass_over_idle()
+        if arena.size < size or arena.sparse_size < sparse_size:
+            roomy = _grown(arena.size, size), _grown(arena.sparse_size, sparse_size)
+            del arena  # its memory may be what the next one needs
+            try:
+                return Arena(*roomy)
+            except OutOfMemoryError:
+                self._idle.clear()
+        elif arena.size + arena.sparse_size <= 3 * (size + sparse_size) + _SPARE_BYTES:
+            arena.calls_unneeded = 0
             return arena
-        return Arena(_grown(arena.size, size), _grown(arena.sparse_size, sparse_size))
+        elif arena.calls_unneeded < PATIENCE:
+            arena.calls_unneeded += 1
+            return arena
+        return Arena(size, sparse_size)
+
+    def _pass_over_idle(self) -> None:
+        for arena in self._idle.copy():
+            arena.calls_unneeded += 1
+            if arena.calls_unneeded > PATIENCE:
+                with contextlib.suppress(ValueError):  # another thread has just taken it
+                    self._idle.remove(arena)
 
 
 def _grown(size: int, needed: int) -> int:
