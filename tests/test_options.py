@@ -1,6 +1,10 @@
 """Arguments of `compile` and environment variables."""
 
 import logging
+import os
+import re
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fuseline
+from fuseline import compiler
 from fuseline.compiler import pipeline
 from fuseline.compiler.explaining.recorder import recording
 
@@ -201,3 +206,30 @@ def test_fullgraph():
     with pytest.raises(fuseline.Unsupported, match="as one graph") as caught:
         fuseline.compile(lambda x: x + 1 if x.sum() > 0 else x, fullgraph=True)(torch.randn(3))
     assert isinstance(caught.value, torch._dynamo.exc.Unsupported)
+
+
+@pytest.mark.parametrize("compile", [fuseline.compile, partial(torch.compile, backend="fuseline")])
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("FUSELINE_VERFY", "FUSELINE_VERIFY"),
+        ("fuseline_disable", "FUSELINE_DISABLE"),
+        ("Fuseline_CacheDir", "FUSELINE_CACHE_DIR"),
+    ],
+)
+def test_an_unknown_variable_gets_one_warning(compile, name, nearest, monkeypatch):
+    monkeypatch.setattr(compiler.options, "_warnings_given", set())
+    monkeypatch.setenv(name, "1")
+    with pytest.warns(UserWarning) as caught:
+        for _ in range(2):
+            torch.compiler.reset()
+            assert_close(compile(lambda x: x.neg())(BIAS), -BIAS)
+    messages = [str(warning.message) for warning in caught if name in str(warning.message)]
+    assert messages == [f"Unknown variable {name!r} in the environment. Did you mean {nearest!r}?"]
+
+
+def test_every_variable_in_the_manual_is_known(monkeypatch):
+    pages = Path(__file__).parent.parent.glob("docs/*.md")
+    for name in re.findall(r"FUSELINE_[A-Z_]+", " ".join(page.read_text() for page in pages)):
+        monkeypatch.setenv(name, "")
+    assert "FUSELINE_LOG" in os.environ and not compiler.options.unknown_variables()

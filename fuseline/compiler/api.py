@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from fuseline.compiler import collector
-from fuseline.compiler.options import GraphPass, Options, is_disabled
+from fuseline.compiler.options import GraphPass, Options, is_disabled, warn_of_unknown_variables
 from fuseline.errors import Error
 from fuseline.report import Report
 from fuseline.runtime import forks  # noqa: F401  (a child may be the first to compile)
@@ -108,6 +108,7 @@ def _compile(model: Any, options: Options) -> Any:
         raise Error(f"Cannot compile {model!r}: pass a module, a module class, a function or a method.")
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise Error("Cannot compile TorchScript: pass the module or function that it was made from.")
+    warn_of_unknown_variables()
     if is_disabled():
         return model
 

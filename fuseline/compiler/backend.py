@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from fuseline.compiler import aot, drivers, freezing, gaps, graph_cache, hook_guards, logs, origins
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.explaining import compilations
-from fuseline.compiler.options import Options, is_disabled, parse_choices
+from fuseline.compiler.options import Options, is_disabled, parse_choices, warn_of_unknown_variables
 from fuseline.compiler.patches.overlapping_inputs import unless_overlapping
 from fuseline.errors import Error
 from fuseline.report.records import Compilation
@@ -115,6 +115,7 @@ def dynamo_backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """The entry point of `torch.compile(model, backend="fuseline")`."""
+    warn_of_unknown_variables()
     try:
         parse_choices("mode", _MODES, "torch.compile", mode)
         if misplaced := {"dynamic", "fullgraph"}.intersection(options or ()):

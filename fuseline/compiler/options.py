@@ -1,7 +1,9 @@
 """The options of a compilation: checked arguments, and the environment variables that add to them."""
 
+import difflib
 import os
 import re
+import warnings
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -14,6 +16,19 @@ from fuseline.errors import Error
 
 FUSIONS = ("pointwise", "reduction", "epilogue", "prologue", "attention", "horizontal")
 TARGETS = ("cpp", "triton")
+_PREFIX = "FUSELINE_"
+_VARIABLES = (
+    "ALLOW_OPS",
+    "DENY_OPS",
+    "DISABLE_FUSIONS",
+    "VERIFY",
+    "DISABLE",
+    "CACHE_DIR",
+    "CACHE_LIMIT",
+    "LOG",
+)
+
+_warnings_given: set[str] = set()
 
 GraphPass = Callable[[torch.fx.GraphModule], torch.fx.GraphModule | None]
 
@@ -50,6 +65,27 @@ class Options:
             variable = f"FUSELINE_{name.upper()}"
             merged[name] = getattr(self, name) | _PARSERS[name](variable, os.environ.get(variable, ""))
         return replace(self, **merged, verify=_is_set("FUSELINE_VERIFY") or self.verify)
+
+
+def unknown_variables() -> list[str]:
+    """A message for each environment variable that looks like one of ours, and is not."""
+    known = [_PREFIX + name for name in _VARIABLES]
+    messages = []
+    for name in sorted(os.environ):
+        if name.upper().startswith(_PREFIX) and name not in known:
+            (nearest,) = difflib.get_close_matches(name.upper().removeprefix(_PREFIX), _VARIABLES, 1, 0)
+            messages.append(
+                f"Unknown variable {name!r} in the environment. Did you mean {_PREFIX + nearest!r}?"
+            )
+    return messages
+
+
+def warn_of_unknown_variables() -> None:
+    """Python's own record of warnings is reset whenever a filter changes, so it would repeat them."""
+    for message in unknown_variables():
+        if message not in _warnings_given:
+            _warnings_given.add(message)
+            warnings.warn(message, stacklevel=2)
 
 
 def is_disabled() -> bool:
