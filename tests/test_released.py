@@ -1,0 +1,43 @@
+"""The files that each release stored, in released/, still open and give the answers that they gave."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import fuseline
+from fuseline import quantization
+
+RELEASES = Path(__file__).parent / "released"
+
+
+@pytest.fixture(params=["20d2419"])
+def load(request):
+    with torch.no_grad():
+        yield lambda name: torch.load(RELEASES / request.param / f"{name}.pt", weights_only=False)
+
+
+def assert_answers_as(module, name, load):
+    expected = load("expected")
+    assert_close(module(expected["x"]), expected[name], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["prepared", "converted"])
+def test_quantized_module(load, name):
+    assert_answers_as(load(name), name, load)
+
+
+def test_compiled_module(load):
+    assert_answers_as(fast := load("compiled"), "compiled", load)
+    report = fuseline.explain(fast, load("expected")["x"])
+    assert report.kernels
+
+
+def test_quantized_state(load):
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Flatten(2), nn.Linear(20, 8)),
+        nn.TransformerEncoderLayer(8, 2, 12, batch_first=True),
+    )
+    assert_answers_as(quantization.load(model.eval(), load("int8_state")), "converted", load)
