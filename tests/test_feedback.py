@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import select
 import sys
 from contextlib import redirect_stderr
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from harness import assert_same, sample
-from processes import PATIENCE, wait_until
+from processes import wait_until
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -26,15 +27,24 @@ def impatient(monkeypatch):
 
 @pytest.fixture
 def terminal():
-    """A stream to a terminal, and a function that gives what has appeared there since it was last called."""
-    screen, device = os.openpty()
+    """A stream to a terminal, and a function that gives all that has arrived there so far."""
+    (screen, device), arrived = os.openpty(), bytearray()
 
-    def appeared(patience=0):
-        return os.read(screen, 1 << 16).decode() if select.select([screen], [], [], patience)[0] else ""
+    def sent():
+        while select.select([screen], [], [], 0)[0]:
+            arrived.extend(os.read(screen, 1 << 16))
+        return arrived.decode()
 
     with open(device, "w") as stream:
-        yield stream, appeared
+        yield stream, sent
     os.close(screen)
+
+
+def ended(stream, sent):
+    """All that was sent, up to a last word. It takes a moment to arrive."""
+    print("end", end="", file=stream, flush=True)
+    wait_until(lambda: sent().endswith("end"))
+    return sent()
 
 
 def compile_slowly(delay):
@@ -42,23 +52,43 @@ def compile_slowly(delay):
     assert_same(fuseline.compile(lambda x: x.tanh(), passes=[lambda graph: delay()])(x), x.tanh())
 
 
-def test_progress_on_a_terminal_ends_without_a_trace(impatient, terminal):
-    (stream, appeared), seen = terminal, []
+def row_showing(text):
+    """What a terminal shows once it has been sent one row of text."""
+    row = ""
+    for line in text.split("\r"):
+        row = line + row[len(line) :]
+    return row.rstrip()
+
+
+def test_progress_on_a_terminal_ends_without_a_trace(impatient, terminal, monkeypatch):
+    stream, sent = terminal
+    monkeypatch.setattr(progress, "REFRESH_SECONDS", None)  # a terminal that nobody reads would fill up
     with redirect_stderr(stream):
-        compile_slowly(lambda: seen.append(appeared(PATIENCE)))
-    print("end", end="", file=stream, flush=True)
-    wait_until(lambda: seen.append(appeared()) or "".join(seen).endswith("end"))
-    *_, last, blank, _ = (text := "".join(seen)).split("\r")
-    assert text.startswith("Fuseline: compiling <lambda>") and "\n" not in text
-    assert blank == " " * len(last.rstrip())
+        compile_slowly(lambda: wait_until(lambda: "Fuseline: compiling <lambda>" in sent()))
+    assert row_showing(text := ended(*terminal)) == "end" and "\n" not in text
+
+
+def test_a_shorter_line_replaces_a_longer_one(impatient, terminal):
+    stream, sent = terminal
+    with redirect_stderr(stream), progress.step("compiling"):
+        with progress.step("building many kernels"):
+            wait_until(lambda: "many kernels" in sent())
+        wait_until(lambda: re.fullmatch(r"Fuseline: compiling \(\d+ s\)", row_showing(sent())))
+    assert row_showing(ended(*terminal)) == "end"
+
+
+def test_a_step_that_ends_as_its_line_is_due_clears_only_what_it_showed():
+    lines, answers = [], iter([False])
+    just_ended = SimpleNamespace(wait=lambda seconds: next(answers, True), is_set=lambda: True)
+    progress._tick(SimpleNamespace(show=lines.append), ["compiling"], just_ended)
+    assert [bool(line) for line in lines] == [True, False]
 
 
 def test_short_compilation_shows_nothing(terminal, monkeypatch):
-    stream, appeared = terminal
-    monkeypatch.setattr(progress, "QUIET_SECONDS", PATIENCE)
-    with redirect_stderr(stream):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", None)
+    with redirect_stderr(terminal[0]):
         compile_slowly(lambda: None)
-    assert not appeared()
+    assert ended(*terminal) == "end"
 
 
 def test_pipe_gets_no_progress(impatient):

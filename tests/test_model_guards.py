@@ -2,7 +2,6 @@
 
 import gc
 import signal
-import time
 import weakref
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from processes import wait_until
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
@@ -176,11 +176,13 @@ def test_ctrl_c_during_the_check_is_not_lost(checks, monkeypatch):
     settle(fast, x, checks)
     answers = chain([KeyboardInterrupt], repeat(True))
     monkeypatch.setattr(model_guards.State, "holds", Mock(side_effect=answers))
+    monkeypatch.setattr(model_guards.threading, "Timer", timer := Mock())  # it fires when the test says
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
+        fast(x)
         with pytest.raises(KeyboardInterrupt):
-            fast(x)
-            for _ in range(3000):
-                time.sleep(0.01)
+            timer.call_args.args[1]()
+            wait_until(lambda: False)
+        timer.return_value.start.assert_called_once()
     finally:
         signal.signal(signal.SIGINT, before)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -100,7 +101,7 @@ def test_fork_while_another_thread_compiles():
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(call_on_all_threads, fuseline.compile(smooth, passes=[dawdle]))
         is_compiling.wait()
-        threading.Timer(0.2, may_end.set).start()
+        os.register_at_fork(before=may_end.set)  # the newest of these runs first
         Child(call_on_all_threads).result()
         other.result()
 
@@ -125,8 +126,10 @@ def test_threads_outlive_the_main_thread(tmp_path):
 
 
 def is_running(pid):
-    status = Path(f"/proc/{pid}/stat")
-    return status.exists() and status.read_text().rpartition(") ")[2][0] != "Z"
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
 
 
 def test_ctrl_c_ends_the_builds_and_the_next_call_works(monkeypatch, tmp_path):
@@ -135,9 +138,14 @@ def test_ctrl_c_ends_the_builds_and_the_next_call_works(monkeypatch, tmp_path):
     script = f'if [ -e "{hang}" ]; then sleep 1000 & echo $! >> "{sleepers}"; wait; fi'
     monkeypatch.setenv("CXX", compiler_that(script, tmp_path / "compiler"))
 
+    def is_waiting_for_a_build():
+        """Elsewhere the interrupt might land in a finalizer, where Python drops it."""
+        frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+        return [frame.f_code.co_qualname for frame, _ in frames][:2] == ["Condition.wait", "Future.result"]
+
     def interrupted():
         def press():
-            wait_until(sleepers.read_text)
+            wait_until(lambda: sleepers.read_text() and is_waiting_for_a_build())
             os.killpg(os.getpid(), signal.SIGINT)  # as a terminal does
 
         os.setpgid(0, 0)

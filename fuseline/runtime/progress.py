@@ -79,8 +79,9 @@ def _tick(screen: _Terminal | _Notebook, steps: list[Text], ended: threading.Eve
     if ended.wait(QUIET_SECONDS):
         return
     with suppress(OSError, ValueError):  # the terminal has gone
-        while not ended.is_set():
-            texts = dict.fromkeys(each if isinstance(each, str) else each() for each in (steps[0], steps[-1]))
+        while True:  # at least once, or a notebook would get an output just to have it cleared
+            texts = dict.fromkeys(text if isinstance(text, str) else text() for text in (steps[0], steps[-1]))
             screen.show(f"Fuseline: {', '.join(texts)} ({time.monotonic() - start:.0f} s)")
-            ended.wait(REFRESH_SECONDS)
+            if ended.wait(REFRESH_SECONDS):
+                break
         screen.show("")
