@@ -297,7 +297,9 @@ def each_rounding_happens(x):
 
 @case(lambda: (tiled([3e38, -3e38, 1e-45, 88.7, 89.0, -103.0, 1e10, -20.0], 5),), tolerance=RELATIVE)
 def functions_at_extreme_arguments(x):
-    return x.exp(), x.expm1(), x.log1p(), x.tanh(), x.sinh(), x.sin(), x.sigmoid(), F.softplus(x), x.hypot(x)
+    # In torch 2.11 eager's sinh(89) overflows in float32, though the answer fits.
+    sinh = x.sinh() if torch.compiler.is_compiling() else x.double().sinh().float()
+    return x.exp(), x.expm1(), x.log1p(), x.tanh(), sinh, x.sin(), x.sigmoid(), F.softplus(x), x.hypot(x)
 
 
 @case(lambda: (torch.ones(64, 64),))

@@ -1,6 +1,6 @@
-"""A seeded sample of PyTorch's own catalogues. `make conformance` runs them all."""
+"""A fixed sample of PyTorch's own catalogues. `make conformance` runs them all."""
 
-import random
+import hashlib
 
 import numpy as np
 import pytest
@@ -25,7 +25,9 @@ def test_a_sample_agrees_with_eager(catalogue):
     from conformance.judge import judge
 
     own = [case for case in cases() if case.catalogue == catalogue]
-    chosen = random.Random(0).sample(own, NUMBER_OF_CASES) + [case for case in own if str(case) in KNOWN]
+    # A draw by position would give each version of PyTorch, with its own catalogue, quite other cases.
+    own.sort(key=lambda case: hashlib.sha256(str(case).encode()).digest())
+    chosen = own[:NUMBER_OF_CASES] + [case for case in own if str(case) in KNOWN]
     verdicts = {str(case): judge(case, case.samples(seed=0)[0]) for case in chosen}
     assert not {name: each.detail for name, each in verdicts.items() if each.is_failure}
     compiled = [each for each in verdicts.values() if each.outcome != "invalid" and not each.fallbacks]
