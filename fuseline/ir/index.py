@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 Bounds = tuple[Size, Size] | None  # the least and the greatest value; None when unknown
 
+# A reshape repeats its operand's index in each coordinate, so a chain of them grows exponentially.
+# Where composing two stages would take an index past this many divisions, the first is stored instead.
+MOST_DIVISIONS = 24
+
 
 class Axis(Node):
     """A loop variable that counts from 0 up to, but not including, `extent`."""
@@ -92,6 +96,11 @@ class Index(Node):
         for atom, _ in self.terms:
             found += (*atom.dividend.atoms, atom) if isinstance(atom, Quotient | Remainder) else (atom,)
         return tuple(found)
+
+    @cached_property
+    def divisions(self) -> int:
+        """The quotients and remainders that it takes to write it out."""
+        return sum(isinstance(atom, Quotient | Remainder) for atom in self.atoms)
 
     @cached_property
     def indirects(self) -> tuple[Indirect, ...]:
@@ -236,7 +245,7 @@ def recombine(index: Index) -> Index:
     for atom, factor in index.terms:
         if isinstance(atom, Remainder):
             trial = combine([(index, 1), (as_index(atom), -factor), (_as_difference(atom), factor)])
-            if _divisions(trial) < _divisions(index):
+            if trial.divisions < index.divisions:
                 return recombine(trial)
     return index
 
@@ -257,10 +266,6 @@ def always_equal(a: Index, b: Index) -> bool:
 
 def _as_difference(atom: Remainder) -> Index:
     return atom.dividend - (atom.dividend // atom.divisor) * atom.divisor
-
-
-def _divisions(index: Index) -> int:
-    return sum(isinstance(atom, Quotient | Remainder) for atom in index.atoms)
 
 
 @lru_cache(maxsize=1 << 15)
@@ -350,5 +355,5 @@ def _term_order(term: tuple[Atom, Size]) -> tuple[str, str]:
 def _atom_order(atom: Quotient | Remainder | Indirect) -> str:
     if isinstance(atom, Indirect):
         return f"~{sizes.text(atom.bound)}"
-    terms = [(_term_order(term), sizes.text(term[1])) for term in atom.dividend.terms]
-    return f"{type(atom).__name__}{terms}{sizes.text(atom.dividend.offset)}/{sizes.text(atom.divisor)}"
+    terms = ", ".join(f"{_term_order(term)[0]} {sizes.text(term[1])} " for term in atom.dividend.terms)
+    return f"{type(atom).__name__}[{terms}]{sizes.text(atom.dividend.offset)}/{sizes.text(atom.divisor)}"

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 import torch
 
 from fuseline.ir import values
-from fuseline.ir.index import Axis, Index, Indirect, substitute
+from fuseline.ir.index import MOST_DIVISIONS, Axis, Index, Indirect, substitute
 from fuseline.ir.scalar_ops import SCALAR_OPS
 from fuseline.ir.values import Attend, Contract, Dot, IndexValue, Load, Op, Reduce, Scan, Value
+
+MOST_VALUES = 400  # in one kernel
 
 
 def walk(roots: Iterable[Value], skip: Container[Value] = ()) -> list[Value]:
@@ -44,6 +46,13 @@ def own_cost(value: Value) -> int:
 
 def cost(roots: Iterable[Value]) -> int:
     return sum(map(own_cost, walk(roots)))
+
+
+def is_too_large(root: Value) -> bool:
+    """Whether a pass that looks through stage after stage must stop before it comes to this value."""
+    found = walk([root])
+    divisions = (index.divisions for value in found for index in value.indices)
+    return len(found) > MOST_VALUES or max(divisions, default=0) > MOST_DIVISIONS
 
 
 def can_fault(roots: Iterable[Value]) -> bool:

@@ -9,7 +9,7 @@ from fuseline.ir.attention import MOST_DOTS
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import Axis, Index, volume
 from fuseline.ir.origin import merged_origins
-from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
+from fuseline.ir.rewrite import Rewriter, at, can_fault, is_too_large, loads, walk
 from fuseline.ir.stages import Define, Graph, Stage, references
 from fuseline.ir.values import Aggregate, Attend, Const, Contract, Dot, Load, Op, Reduce, Value, const, load
 from fuseline.lowering.tables import stored
@@ -84,7 +84,7 @@ class _Match:
         dots = [each for each in walk([score]) if isinstance(each, Dot)]
         if not 0 < len(dots) <= MOST_DOTS or score.dtype != product.dtype or can_fault([score]):
             return []
-        if any(each.buffer.name in self.taken for each in loads([score, value])):
+        if is_too_large(score) or any(each.buffer.name in self.taken for each in loads([score, value])):
             return []
         attend = Attend(product.dtype, kind, product.over, score, const(1, product.dtype), value)
         taken = (each for name, each in self.defines.items() if name in self.taken)
@@ -125,8 +125,11 @@ class _Match:
             if isinstance(value, Op) and value.name == "cast" and _is_float(value, *value.args):
                 value = value.args[0]
             elif (stage := self._stage_of(value)) and not isinstance(stage.value, Aggregate):
+                opened = at(stage.value, stage.axes, value.position)  # type: ignore[attr-defined]
+                if is_too_large(opened):
+                    return value
                 (self.taken if taken is None else taken)[stage.name] = stage
-                value = at(stage.value, stage.axes, value.position)  # type: ignore[attr-defined]
+                value = opened
             else:
                 return value
 
@@ -171,7 +174,9 @@ class _Match:
             elif not isinstance(stage.value, Aggregate) and not leads_to_product.keys().isdisjoint(
                 stage.reads
             ):
-                leads_to_product[name] = Rewriter(replace_load=inlined).value(stage.value)
+                opened = Rewriter(replace_load=inlined).value(stage.value)
+                if not is_too_large(opened):
+                    leads_to_product[name] = opened
         score = Rewriter(replace_load=inlined).value(score)
         dots: dict[Value, Value] = {}
         for each in loads([score]):

@@ -8,7 +8,7 @@ import torch
 
 from fuseline.ir import scalar_ops
 from fuseline.ir.buffers import Buffer, View, contiguous
-from fuseline.ir.index import ZERO, Axis, Index, as_index, make_axes, volume
+from fuseline.ir.index import MOST_DIVISIONS, ZERO, Axis, Index, as_index, make_axes, volume
 from fuseline.ir.origin import Origin
 from fuseline.ir.rewrite import Rewriter, at
 from fuseline.ir.scalar_ops import HALVES
@@ -110,6 +110,8 @@ def require_fitting(dtype: torch.dtype, *scalars: Any) -> None:
 
 def is_free(value: Value) -> bool:
     """Whether having this value again costs no more than loading a copy of it."""
+    if sum(index.divisions for index in value.indices) > MOST_DIVISIONS:
+        return False
     if isinstance(value, Load):
         return not value.guard and not value.operands
     return isinstance(value, Const) or (isinstance(value, IndexValue) and not value.operands)

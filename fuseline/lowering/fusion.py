@@ -11,14 +11,23 @@ from fuseline.ir import sizes
 from fuseline.ir.attention import can_share_a_nest
 from fuseline.ir.buffers import coordinates, nesting_order
 from fuseline.ir.convolution import roles_of
-from fuseline.ir.index import Axis, Index, always_equal, flat_index, row_major, substitute, unravel, volume
+from fuseline.ir.index import (
+    MOST_DIVISIONS,
+    Axis,
+    Index,
+    always_equal,
+    flat_index,
+    row_major,
+    substitute,
+    unravel,
+    volume,
+)
 from fuseline.ir.kernels import Nest
 from fuseline.ir.quads import run_together
-from fuseline.ir.rewrite import Rewriter, can_fault
+from fuseline.ir.rewrite import MOST_VALUES, Rewriter, can_fault
 from fuseline.ir.values import Contract, Load, Value
 from fuseline.ir.winograd import Winograd
 
-MOST_VALUES = 400
 MOST_BUFFERS = 48
 MOST_PRODUCTS = 4  # GEMM_MAX_PRODUCTS
 
@@ -55,6 +64,8 @@ def too_costly(fused: Nest) -> str | None:
     """Why a legal fusion would not pay."""
     if len(fused.values) > MOST_VALUES:
         return "the kernel would be too long"
+    if any(index.divisions > MOST_DIVISIONS for index in fused.indices):
+        return "the kernel's indices would be too long"
     if len({load.buffer for load in fused.loads}) > MOST_BUFFERS:
         return "the kernel would read too many buffers at once"
     contracts = [] if fused.attends else fused.contracts

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fuseline.ir.buffers import nesting_order
-from fuseline.ir.index import Axis, volume
+from fuseline.ir.index import MOST_DIVISIONS, Axis, substitute, volume
 from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, own_cost, walk
 from fuseline.ir.scalar_ops import BYTES
@@ -53,6 +53,7 @@ def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
             and not isinstance(stage.value, Aggregate)
             and all(_fusion_kind(stage, reader, kinds) not in disabled for reader, _ in uses[stage.name])
             and _is_worth_inlining(stage, uses[stage.name], stored)
+            and _keeps_indices_short(stage, uses[stage.name])
         ):
             # A mere reading of what its op has stored is no part of that op's work.
             owners = (stored.get(name) for name in stage.reads if is_free(stage.value))
@@ -114,6 +115,13 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
         return True
     bytes_read = sum(_bytes(load.axes, load.dtype.itemsize) for load in stage.loads)
     return cost([stage.value]) <= CHEAP and bytes_read <= elements * stage.buffer.dtype.itemsize
+
+
+def _keeps_indices_short(stage: Define, uses: Sequence[Use]) -> bool:
+    """Whether no index of the stage would have too many divisions at a position where it is read."""
+    divided = [index for value in walk([stage.value]) for index in value.indices if index.divisions]
+    moves = (dict(zip(stage.axes, load.position, strict=True)) for _, load in uses)
+    return all(substitute(index, move).divisions <= MOST_DIVISIONS for move in moves for index in divided)
 
 
 def _suits_attention(
