@@ -5,11 +5,13 @@ import pstats
 
 import pytest
 import torch
-from harness import assert_same, check, sample
+import torch.nn.functional as F
+from harness import assert_same, check, check_interpreted, lowered, sample
 from torch import fx
 
 import fuseline
 from fuseline.compiler import pipeline
+from fuseline.ir.printer import body_text
 
 aten = torch.ops.aten
 
@@ -74,6 +76,68 @@ def test_five_thousand_ops_need_no_deep_recursion():
         return layers(call, x, w, 2500)[0] / 500, chain(call, x, w, 2500)
 
     check(deep, sample(8, 16), sample(16, 16) / 4000)
+
+
+def shuffled(x):
+    return x.view(2, 3, 20, 4, 4).transpose(1, 2).reshape(2, 60, 4, 4)
+
+
+# Each step repeats the indices, or the loads, of the step before it.
+MOVES = {
+    "views": lambda x, step: shuffled(x),
+    "shuffles": lambda x, step: shuffled(x).relu(),
+    "transposes": lambda x, step: x.reshape((15, 64, 5, 48)[step % 4], -1).t().reshape(x.shape) + 1,
+    "rolls": lambda x, step: x.roll(7 + step).transpose(2, 3).contiguous(),
+    "cats": lambda x, step: torch.cat([x[:, step + 1 :], x[:, : step + 1]], 1),
+    "pads": lambda x, step: shuffled(F.pad(x, (0, 0, 0, 0, 1, 0))[:, :60].flip(1)),
+    "mirrors": lambda x, step: F.pad(x, (1, 0, 1, 0), "reflect")[..., :4, :4],
+}
+# All but the first make some pass look back through the whole chain.
+USES = {
+    "result": lambda chain, x: chain(x),
+    "positions": lambda chain, x: chain(torch.arange(1920).view(x.shape)),
+    "operand": lambda chain, x: chain(x).reshape(48, 40) @ x.view(40, 48),
+    "scores": lambda chain, x: (
+        chain((x.view(48, 40) @ x.view(48, 40)[:40].t()).view(x.shape)).reshape(48, 40).softmax(-1)
+        @ x.view(40, 48)
+    ),
+    "codes": lambda chain, x: chain(x).clamp(-9, 9).to(torch.int8),
+    "int8 operand": lambda chain, x: (
+        chain(x.to(torch.int8) * 0.5).reshape(48, 40) @ (x.view(40, 48).to(torch.int8) * 2.0)
+    ),
+}
+
+
+def moving(move, use, steps):
+    def chain(x):
+        for step in range(steps):
+            x = MOVES[move](x, step)
+        return x
+
+    return lambda x: USES[use](chain, x)
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("move", MOVES)
+def test_code_grows_as_a_chain_of_moves_does(move, use):
+    x, steps = sample(2, 60, 4, 4).round(), 24
+    _, schedule = lowered(moving(move, use, steps), x)
+    assert sum(len(body_text("", kernel.body)) for kernel in schedule.steps) < 800 * steps
+    check_interpreted(moving(move, use, steps // 2), x)
+
+
+@pytest.mark.parametrize("move", ["views", "shuffles", "rolls"])
+def test_a_long_chain_of_moves(check, move):
+    check(moving(move, "result", 12), sample(2, 60, 4, 4), exact=True)
+
+
+def test_deeply_nested_remainders():
+    def scrambled(x):
+        for step in range(40):
+            x = x[: 50 - step].repeat(3)[step % 7 :: 2]
+        return x
+
+    check_interpreted(scrambled, sample(50))
 
 
 LONG = 2**31 + 37

@@ -12,12 +12,13 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, volume
-from fuseline.ir.rewrite import at, can_fault, is_choice, loads
+from fuseline.ir.rewrite import at, can_fault, is_choice, is_too_large, loads
 from fuseline.ir.scalar_ops import BYTES
 from fuseline.ir.stages import Define, Graph
 from fuseline.ir.values import Aggregate, Const, Contract, Load, Op, Reduce, Value, cast, const, where
 from fuseline.lowering.tables import stored
 
+DEEPEST_CHOICE = 10  # each level of a chain of cats doubles the pieces to look at
 _ALWAYS, _NO_ZERO = const(True, torch.bool), const(0, torch.int32)
 
 
@@ -141,7 +142,9 @@ def _is_padded(value: Value) -> bool:
     return is_choice(value) and value.operands[2] is const(0, value.dtype)
 
 
-def _dequantized(value: Value, over: Sequence[Axis], defines: Mapping[str, Define]) -> _Dequantized | None:
+def _dequantized(
+    value: Value, over: Sequence[Axis], defines: Mapping[str, Define], depth: int = 0
+) -> _Dequantized | None:
     def is_steady(factor: Value) -> bool:
         return factor.axes.isdisjoint(over) and not any(each.guard for each in loads([factor]))
 
@@ -150,7 +153,10 @@ def _dequantized(value: Value, over: Sequence[Axis], defines: Mapping[str, Defin
         if _is_padded(value):
             inside, value = inside & value.args[0], value.args[1]
         elif is_choice(value) and value.dtype.is_floating_point:  # as between the pieces of a mirrored image
-            joined = _either(value.args[0], *(_dequantized(each, over, defines) for each in value.args[1:]))
+            then = _dequantized(value.args[1], over, defines, depth + 1) if depth < DEEPEST_CHOICE else None
+            joined = _either(
+                value.args[0], then, then and _dequantized(value.args[2], over, defines, depth + 1)
+            )
             return joined and replace(
                 joined, scale=_product(scale, joined.scale, dtype), inside=inside & joined.inside
             )
@@ -175,7 +181,8 @@ def _either(test: Value, then: _Dequantized | None, otherwise: _Dequantized | No
     if then is None or otherwise is None or then.code.dtype != otherwise.code.dtype:
         return None
     is_alike = replace(otherwise, code=then.code) == then
-    return replace(then, code=where(test, then.code, otherwise.code)) if is_alike else None
+    code = where(test, then.code, otherwise.code)
+    return replace(then, code=code) if is_alike and not is_too_large(code) else None
 
 
 def _as_integer(value: Value, defines: Mapping[str, Define]) -> Value | None:
@@ -202,7 +209,9 @@ def _opened(value: Value, defines: Mapping[str, Define]) -> Value:
         stage = defines.get(value.buffer.name)
         if stage is None or isinstance(stage.value, Aggregate):
             break
-        value = at(stage.value, stage.axes, value.position, value.guard)
+        if is_too_large(opened := at(stage.value, stage.axes, value.position, value.guard)):
+            break
+        value = opened
     return value
 
 

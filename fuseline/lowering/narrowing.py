@@ -11,7 +11,7 @@ import torch
 
 from fuseline.ir.index import make_axes, volume
 from fuseline.ir.origin import merged_origins
-from fuseline.ir.rewrite import Rewriter, at, can_fault, is_choice, loads, walk
+from fuseline.ir.rewrite import Rewriter, at, can_fault, is_choice, is_too_large, loads, walk
 from fuseline.ir.scalar_ops import BYTES
 from fuseline.ir.stages import Define, Graph
 from fuseline.ir.values import Aggregate, Const, Load, Op, Reduce, Value, cast, load
@@ -68,6 +68,8 @@ class _Mover:
                 break
             else:
                 opened = at(source.value, source.axes, coding.element.position)
+                if is_too_large(opened):
+                    break
                 origins = merged_origins(source.origins, origins)
                 if not is_choice(opened):
                     formula = coding.of(opened)
@@ -87,9 +89,10 @@ class _Mover:
             return coding.of(choice)
         assert isinstance(choice, Load)
         axes = make_axes("i", source.buffer.shape)
-        whole = coding.of(source.element(axes))
-        added += self.moved(stored(reader, f"codes{len(added)}", axes, whole))
-        return load(added[-1].buffer, choice.position, choice.guard)
+        codes = stored(reader, f"codes_{source.name}", axes, coding.of(source.element(axes)))
+        if all(stage.name != codes.name for stage in added):  # several pieces may come from one tensor
+            added += self.moved(codes)
+        return load(codes.buffer, choice.position, choice.guard)
 
     def _is_rising(self, formula: Value, element: Load) -> bool:
         """Whether a larger element never has a smaller code."""
