@@ -26,11 +26,9 @@ build/torchao: | $(INSTALLED)
 test-builds: $(INSTALLED)
 	$(PYTEST) -k triton --builds=all $(ARGS)
 
-# A long campaign of random programs. For other programs: make fuzz FUZZ_SEED=2
-FUZZ_SCALE ?= 100
-FUZZ_SEED ?= 1
+# A random program for each seed of a range. For example: make fuzz ARGS="--first 5000 --count 200"
 fuzz: $(INSTALLED)
-	FUZZ_SCALE=$(FUZZ_SCALE) FUZZ_SEED=$(FUZZ_SEED) $(PYTEST) tests/test_random_programs.py $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE FUSELINE_CACHE_DIR=$(CURDIR)/build/fuzz $(BIN)/python tests/fuzz.py --jobs 2 $(ARGS)
 
 # Every sample of PyTorch's catalogues, which takes hours, and resumes. For example: make conformance ARGS="--samples 2"
 conformance: $(INSTALLED)

@@ -1,101 +1,70 @@
-"""Eager against the IR's interpreter and both back ends. For a long campaign: make fuzz."""
+"""A few random programs against eager, on the IR's interpreter and both back ends. For more: make fuzz."""
 
 import os
-from contextlib import contextmanager
-from unittest import mock
+from dataclasses import replace
 
+import fuzz
 import pytest
 import torch
-from hypothesis import HealthCheck, given, seed, settings
-from hypothesis import strategies as st
-from random_programs import programs, run
+from random_programs import Program, checked_values, random_program
 
-import fuseline
-from fuseline.compiler import graph_cache, pipeline
-from fuseline.compiler.options import FUSIONS
-from fuseline.ir.interpreter import interpret
-from fuseline.runtime import launch, native
+from fuseline.codegen import cpp
 
-SCALE, SEED = int(os.environ.get("FUZZ_SCALE", 1)), int(os.environ.get("FUZZ_SEED", 0))
 
-options = st.fixed_dictionaries(
-    {},
-    optional={
-        "disable_fusions": st.sampled_from(FUSIONS),
-        "deny_ops": st.sampled_from(["add", "sum", "flip", "transpose"]),
-    },
+@pytest.mark.parametrize("seed", range(len(fuzz.BACK_ENDS)))
+def test_a_random_program_agrees_with_eager(seed):
+    if (back_end := fuzz.back_end_of(seed)) == "triton":
+        pytest.importorskip("triton")
+    program = random_program(seed)
+    assert not fuzz.faults(program, back_end, **fuzz.options_of(seed)), program
+
+
+def test_a_seed_gives_one_program():
+    whole, again, start = random_program(7), random_program(7), random_program(7, most_steps=2)
+    assert str(whole) == str(again)
+    assert start.steps == whole.steps[:2]
+
+
+def written(*steps, rounding=()):
+    x = torch.tensor([[-2.0, 1, 1], [0, 1, 2]])
+    return Program([[x, x, x[0]]], True, False, False, None, steps=steps, rounding=frozenset(rounding))
+
+
+def test_a_step_that_rounding_could_tip_over_is_refused():
+    centred = written("v0 - v0.mean(1, keepdim=True)", "v3.tanh()", rounding=[3])
+    checked_values(centred, [3])
+    for last in ("v3.relu()", "v3.amax(1)", "(v3 * 3000).sum(1)"):
+        with pytest.raises(ValueError, match="differ"):
+            checked_values(replace(centred, steps=(centred.steps[0], last)), [3])
+
+
+@pytest.mark.filterwarnings("ignore:Fuseline failed to compile")
+@pytest.mark.parametrize(
+    ("old", "new", "fault"), [(" - ", " + ", "differ"), ("const auto", "invalid", "failed to compile")]
 )
-
-
-def examples(count, salt):
-    chosen = settings(
-        max_examples=count * SCALE, deadline=None, database=None, suppress_health_check=HealthCheck
+def test_a_faulty_kernel_is_found(monkeypatch, old, new, fault):
+    emit = cpp.emit
+    monkeypatch.setattr(fuzz.graph_cache, "key_of", lambda *_: None)
+    monkeypatch.setattr(
+        cpp, "emit", lambda *args: replace(emit(*args), text=emit(*args).text.replace(old, new))
     )
-    return lambda test: seed(3 * SEED + salt)(chosen(test))
+    assert any(fault in found for found in fuzz.faults(written("v0 - v2"), "cpp"))
 
 
-def assert_compiles(program, **options):
-    fast = fuseline.compile(program.function(), dynamic=len(program.calls) > 1, fullgraph=True, **options)
-    for inputs in program.calls:
-        actual, expected = (run(each, inputs, program.has_gradients) for each in (fast, program.function()))
-        for kind, ours, theirs in zip(("result", "input", "gradient"), actual, expected, strict=True):
-            for at, (got, wanted) in enumerate(zip(ours, theirs, strict=True)):
-                assert_near(got, wanted, f"{kind} {at}: {{}}".format)
-        assert sharing(*actual[:2]) == sharing(*expected[:2])
+def test_an_op_without_a_rule_is_found():
+    assert any(
+        "ran in PyTorch" in found for found in fuzz.faults(written("torch.linalg.det(v0[:, :2])"), "stages")
+    )
 
 
-def assert_near(got, wanted, describe):
-    size = wanted.double().nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0
-    tolerance = 2e-4 * (1 + size) if wanted.dtype in (torch.float32, torch.float64) else 0
-    torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance, equal_nan=True, msg=describe)
-
-
-def sharing(results, inputs):
-    tensors = [each for each in (*inputs, *results) if each.numel()]
-    return [[torch._C._is_alias_of(a, b) for b in tensors] for a in tensors]
-
-
-@contextmanager
-def interpreted(is_fused):
-    """Graphs run in the IR's interpreter, as stages or as kernels, and nothing is built."""
-    to_kernels, forms = pipeline.to_kernels, []
-
-    def recording(stages, *args):
-        kernels = to_kernels(stages, *args)
-        forms.append(kernels if is_fused else stages)
-        return kernels
-
-    def load(*_, **__):
-        form = forms[-1]
-        return lambda *inputs: interpret(form, *(inputs[0] if form.signature.takes_over else inputs))
-
-    with (
-        mock.patch.object(pipeline, "to_kernels", recording),
-        mock.patch.object(launch, "load", load),
-        mock.patch.object(native, "library", lambda *_: None),
-        mock.patch.object(graph_cache, "key_of", lambda *_: None),
-    ):
-        yield
-
-
-@examples(12, salt=0)
-@given(programs(), st.booleans())
-def test_interpreter(program, is_fused):
-    with interpreted(is_fused):
-        assert_compiles(program)
-
-
-@examples(10, salt=1)
-@given(programs(), options)
-def test_cpp(program, options):
-    assert_compiles(program, target="cpp", **options)
-
-
-@examples(6, salt=2)
-@given(programs())
-def test_triton(program):
-    pytest.importorskip("triton")
-    import targets
-
-    with targets.bounds_checked():
-        assert_compiles(program, target="triton")
+def test_a_campaign_goes_on_after_a_fault_an_error_and_a_crash(monkeypatch):
+    troubles = {"11": lambda: ["wrong"], "12": lambda: 1 / 0, "13": lambda: os._exit(3)}
+    monkeypatch.setattr(fuzz, "random_program", lambda seed, _: str(seed))
+    monkeypatch.setattr(fuzz, "faults", lambda program, *_, **__: troubles.get(program, list)())
+    found = {
+        seed: (program, "".join(faults)) for seed, program, faults in fuzz.campaign(range(10, 17), jobs=2)
+    }
+    assert "ZeroDivisionError" in found.pop(12)[1]
+    assert found.pop(11) == ("11", "wrong")
+    assert found.pop(13) == ("13", "the process died or hung, with status 3")
+    assert found == {seed: (str(seed), "") for seed in (10, 14, 15, 16)}
