@@ -43,6 +43,7 @@ from fuseline.compiler.patches import (
     whole_ops,
 )
 from fuseline.compiler.pipeline import Role
+from fuseline.compiler.rewrites import backward_autocast
 from fuseline.compiler.rewrites.custom_lowering import apply_lowerings
 from fuseline.compiler.rewrites.decompose import decompose
 from fuseline.compiler.rewrites.partition import partition
@@ -81,6 +82,7 @@ def lower(
     if reason := empty_operands.refusal(captured):  # PyTorch's own error says more than `strict` would
         return Lowered(in_pytorch(captured, reason, strict=False), None, ())
     aliasing.detach_stale_views(captured)
+    backward_autocast.tag_own_regions(captured)
     bare, mutated, has_backward = None, None, False
     has_plain_tensors = _has_plain_tensors(captured)
 
@@ -117,6 +119,7 @@ def lower(
     with (
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
+        config.patch(backward_pass_autocast="off"),
         overlapping_inputs.taken_as_apart(),
         overlapping_outputs.with_contiguous_gradients(),
         aliasing.without_idle_expansions(),
@@ -148,7 +151,7 @@ def _compile_aten(
     module: GraphModule, options: Options, load: Load, role: Role
 ) -> tuple[Program | None, CompiledGraph]:
     # A backward graph may get here from any thread, outside Dynamo. Lowering makes real tensors.
-    with compile_lock, _disable_current_modes(), no_python_dispatcher():
+    with compile_lock, _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast():
         module = run_passes(module, options.passes)
         try:
             program = _to_program(module, options, role)

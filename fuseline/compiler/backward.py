@@ -6,6 +6,7 @@ and a NaN there reaches nothing. So there is a backward graph for each set of ou
 
 import copy
 import re
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -15,10 +16,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from fuseline.compiler.rewrites import backward_autocast
 from fuseline.compiler.rewrites.editing import Editor
 from fuseline.errors import SecondDerivativeError
 
 Boxed = Callable[[list[Any]], Any]
+
+_running = threading.local()  # what the hook of a node tells the backward graph that runs next
 
 
 def run_forward(run: Callable[..., Any], takes_none: bool, *inputs: Any) -> Any:
@@ -27,14 +31,13 @@ def run_forward(run: Callable[..., Any], takes_none: bool, *inputs: Any) -> Any:
     results = run(*inputs)
     for node in set(_nodes_behind((*results, *inputs))):
         if node.name() == "CompiledFunctionBackward" and node._sequence_nr() >= first:
-            # AOTAutograd's own refusal is skipped by `autograd.grad` for the inputs that were not saved.
-            node.register_prehook(_refuse_create_graph)
+            node.register_prehook(_before_backward)
             node.set_materialize_grads(not takes_none)
     return results
 
 
 class Backward:
-    """Compiles a version of the graph when it first meets each set of missing gradients."""
+    """Compiles a version of the graph when it first meets each set of missing gradients, and each autocast."""
 
     _boxed_call = True  # AOTAutograd's calling convention
 
@@ -42,23 +45,30 @@ class Backward:
         self._module, self._compile, self._context = module, compile, TracingContext.try_get()
         self._examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self._gradients = [at for at, _ in _gradient_inputs(module)]
-        self._versions: dict[tuple[int, ...], Boxed] = {}
+        self._versions: dict[tuple[tuple[int, ...], backward_autocast.State], Boxed] = {}
         if not is_lazy:
-            self._version(())
+            self._version((), ())
 
     @torch.compiler.disable
     def __call__(self, inputs: list[Any]) -> Any:
         missing = tuple(at for at in self._gradients if inputs[at] is None)
         for at in missing:
             inputs[at] = self._zeros(self._examples[at], inputs)
-        return (self._versions.get(missing) or self._version(missing))(inputs)
+        autocast = vars(_running).pop("autocast", ())
+        with torch._C._DisableAutocast():  # the graph has its casts, also for the ops that run in PyTorch
+            return self._version(missing, autocast)(inputs)
 
-    def _version(self, missing: tuple[int, ...]) -> Boxed:
+    def _version(self, missing: tuple[int, ...], autocast: backward_autocast.State) -> Boxed:
+        if known := self._versions.get((missing, autocast)):
+            return known
         module = GraphModule(self._module, copy.deepcopy(self._module.graph))
         with tracing(self._context):
             if missing:
                 _skip_unreached(module, missing)
-            return self._versions.setdefault(missing, self._compile(module))
+            gradients = _following([node for _, node in _gradient_inputs(module)])
+            is_unchanged = autocast and not backward_autocast.apply_autocast(module, autocast, gradients)
+            run = self._version(missing, ()) if is_unchanged else self._compile(module)
+            return self._versions.setdefault((missing, autocast), run)
 
     def _zeros(self, like: torch.Tensor, inputs: Sequence[Any]) -> torch.Tensor:
         """Every symbol of a gradient's shape is an input too."""
@@ -125,9 +135,11 @@ def _nodes_behind(values: Sequence[Any]) -> Iterator[Any]:
 
 
 @torch.compiler.disable
-def _refuse_create_graph(gradients: Any) -> None:
+def _before_backward(gradients: Any) -> None:
+    # AOTAutograd's own refusal is skipped by `autograd.grad` for the inputs that were not saved.
     if torch.is_grad_enabled():
         raise SecondDerivativeError(
             "Compiled code has no second derivative (double backward), which create_graph=True asks for. "
             "Call the original module or function for this pass."
         )
+    _running.autocast = backward_autocast.current_state()  # AOTAutograd may switch it off next
