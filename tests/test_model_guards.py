@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import fuseline
-from fuseline.compiler import backend, model_guards
+from fuseline.compiler import backend, model_guards, shortcuts
 
 
 @dataclass
@@ -55,18 +55,18 @@ def checks(monkeypatch):
     """Even for a small model. Its graphs are only captured, which is all that guards need."""
     monkeypatch.setattr(model_guards, "_LEAST_GUARDS", 1)
     monkeypatch.setattr(model_guards, "_PATIENCE", 0)
-    monkeypatch.setattr(model_guards, "_checks", weakref.WeakSet())
+    monkeypatch.setattr(shortcuts, "alive", weakref.WeakSet())
     monkeypatch.setattr(backend.Backend, "_compile", lambda self, captured, inputs: captured.forward)
     gc.disable()
     with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=100):
-        yield model_guards._checks
+        yield shortcuts.alive
     gc.enable()
 
 
 def settle(fast, x, checks):
     for _ in range(2):
         fast(x)
-    assert any(check._known for check in checks)
+    assert any(check._known for check in checks if isinstance(check, model_guards._Check))
 
 
 def test_every_change_is_seen(checks):

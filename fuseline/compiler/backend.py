@@ -10,10 +10,21 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fallback
 from torch.fx import GraphModule
 
-from fuseline.compiler import aot, drivers, freezing, gaps, graph_cache, hook_guards, logs, origins
+from fuseline.compiler import (
+    aot,
+    drivers,
+    dynamo_settings,
+    freezing,
+    gaps,
+    graph_cache,
+    hook_guards,
+    logs,
+    origins,
+)
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.explaining import compilations
 from fuseline.compiler.options import Options, is_disabled, parse_choices, warn_of_unknown_variables
+from fuseline.compiler.patches import torch_compile
 from fuseline.compiler.patches.overlapping_inputs import unless_overlapping
 from fuseline.errors import Error
 from fuseline.report.records import Compilation
@@ -133,6 +144,9 @@ def dynamo_backend(
     if reason is not None and reason.graph_break:
         return CompiledGraph(lambda: compiled, (gaps.describe_break(reason),), backend.options.strict).run
     return compiled
+
+
+torch_compile.trace_within(dynamo_settings.faithful, dynamo_backend)
 
 
 def _unwrapped(graph: CompiledGraph, mutated: Sequence[int], inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -60,9 +60,8 @@ class _VersionMissedError(Exception):
 
 
 def compile_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
-    entry = _entry_for(function)
-    backend = Backend(options, Store())
-    compiler = _FrameCompiler(entry.__code__, backend)
+    source, backend = _plain_function(function), Backend(options, Store())
+    compiler = _FrameCompiler(source, backend)
     new_gaps = compiler.new_gaps
 
     @functools.wraps(function)
@@ -73,6 +72,13 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
             return function(*args, **kwargs)
         outer = set_eval_frame(None)
         try:
+            entry = compiler.entry
+            if (
+                source.__code__ is not compiler.source_code
+                or source.__defaults__ is not entry.__defaults__
+                or source.__kwdefaults__ is not entry.__kwdefaults__
+            ):
+                entry = compiler.follow(source)
             retries = 0  # `_FrameCompiler` reads it from this frame
             while True:
                 set_eval_frame(eval_frame._callback_from_stance(compiler))
@@ -130,9 +136,10 @@ class _History:
 class _FrameCompiler:
     """Dynamo's frame callback, with a recompile limit and a shape history for each model."""
 
-    def __init__(self, entry: CodeType, backend: Backend) -> None:
-        eval_frame.TorchPatcher.patch()
-        self._entry, self._options = entry, backend.options
+    def __init__(self, source: FunctionType, backend: Backend) -> None:
+        dynamo_settings.prepare_torch()
+        self._options = backend.options
+        self.source_code, self.entry = source.__code__, _private_copy(source)
         hooks = Hooks()
         convert: Any
         if self._options.fullgraph:
@@ -157,7 +164,7 @@ class _FrameCompiler:
             if _is_traced_by_another_tool():
                 return _RUN_CALLEES_EAGERLY_TOO
             if call.get("retries", 0) < _MOST_RETRIES and self._has_version_for(frame):
-                if code is self._entry:
+                if code is self.entry.__code__:
                     raise _VersionMissedError
                 return _RUN_CALLEES_EAGERLY_TOO
             if not frame_state:  # Dynamo knows nothing of this code, as after torch.compiler.reset()
@@ -166,6 +173,14 @@ class _FrameCompiler:
             if history.versions[code] >= (limit := allowance * config.recompile_limit):
                 return self._give_up(code, history, limit)
             return self._compile(frame, cache_entry, frame_state, history)
+
+    def follow(self, source: FunctionType) -> FunctionType:
+        """The entry for a function whose code or defaults were replaced, as by a notebook's autoreload."""
+        if source.__code__ is not self.source_code:
+            self.entry = _private_copy(source)
+            self.source_code = source.__code__
+        self.entry.__defaults__, self.entry.__kwdefaults__ = source.__defaults__, source.__kwdefaults__
+        return self.entry
 
     def withdraw_new_gaps(self) -> None:
         """Dynamo breaks the graph where a call raises. One bad input must not slow all later calls."""
@@ -230,7 +245,7 @@ class _FrameCompiler:
         self, frame: Any, cache_entry: Any, frame_state: Any, history: _History
     ) -> tuple[Any, list[Fallback]]:
         """Dynamo's result, and what it leaves uncaptured, which Dynamo tells only its statistics."""
-        code, is_entry = frame.f_code, frame.f_code is self._entry
+        code, is_entry = frame.f_code, frame.f_code is self.entry.__code__
         if is_entry:
             drivers.start_for_call(frame.f_locals.values(), self._options.target)
         break_count, refusals = len(utils.graph_break_reasons), utils.counters["unimplemented"].copy()
@@ -267,20 +282,20 @@ class _FrameCompiler:
             raise Unsupported(refusal("strict", gap.fallbacks))
 
 
-def _entry_for(function: Any) -> FunctionType:
-    """A function that does what `function` does, with a code object of its own.
-
-    Dynamo keeps versions, and its decisions to skip, on code objects: these then are ours alone.
-    """
+def _plain_function(function: Any) -> Any:
+    """Dynamo starts only from plain functions outside PyTorch, though it inlines any callable."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    # Dynamo starts only from plain functions outside PyTorch, though it inlines any callable.
     can_start = isinstance(function, FunctionType) and not (
         trace_rules.check(function.__code__) or _is_our_call(function.__code__)
     )
-    source: Any = function if can_start else forward
+    return function if can_start else forward
+
+
+def _private_copy(source: FunctionType) -> FunctionType:
+    """Dynamo keeps versions, and its decisions to skip, on code objects. Those of a copy are ours alone."""
     code = source.__code__.replace()
     entry = FunctionType(code, source.__globals__, None, source.__defaults__, source.__closure__)
     entry.__kwdefaults__ = source.__kwdefaults__

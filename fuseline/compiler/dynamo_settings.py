@@ -1,28 +1,32 @@
 """How Dynamo is set up while it traces for us, and only then."""
 
 import functools
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch._dynamo import config, convert_frame, guards, pgo, symbolic_convert
-from torch._dynamo.guards import GuardBuilder
+from torch._dynamo import config, convert_frame, eval_frame, guards, pgo, symbolic_convert
 from torch._functorch._aot_autograd import graph_compile
 from torch._subclasses import fake_tensor
 
 from fuseline.compiler import collector, model_guards
-from fuseline.compiler.patches import numbers, python_semantics, quantized_shapes, scalar_indices
+from fuseline.compiler.patches import (
+    missing_guards,
+    numbers,
+    other_threads,
+    python_semantics,
+    quantized_shapes,
+    scalar_indices,
+    transformer_layers,
+)
 from fuseline.compiler.patches.replacing import replaced
 
 _CONFIG = {
     # Dynamo counts the versions of a code object across all models; `capture` counts for each.
     "recompile_limit": sys.maxsize,
     "accumulated_recompile_limit": sys.maxsize,
-    "skip_nnmodule_hook_guards": False,  # see hooks that are added after the first call
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # capture Hugging Face's checkpointed layers
     "optimize_ddp": False,  # it would cut graphs up and run the parts on fake tensors
     "record_runtime_overhead": False,  # profiler marks, at a cost to each call
@@ -37,10 +41,26 @@ _DYNAMIC = {
 
 
 @contextmanager
+def faithful() -> Iterator[None]:
+    """What eager's answer needs, whoever started the trace. Hold Dynamo's compile lock around this."""
+    with (
+        model_guards.kept_apart(),
+        missing_guards.added(),  # after the line above, so that it sees the guards before they are split
+        other_threads.undisturbed(),
+        transformer_layers.opened(),
+        numbers.preserved(),
+        python_semantics.preserved(),
+        quantized_shapes.corrected(),
+        scalar_indices.captured(),
+    ):
+        yield
+
+
+@contextmanager
 def applied(
     dynamic: bool | None, shape_history: dict[Any, Any], is_entry: bool, floats_vary: bool
 ) -> Iterator[None]:
-    """Hold Dynamo's compile lock around this: some of the state is global."""
+    """For `fuseline.compile`. Hold Dynamo's compile lock around this: some of the state is global."""
     # An entry frame without ops may have some for other arguments, so it needs guards, not a skip.
     changes = {**_CONFIG, **_DYNAMIC[dynamic], "allow_empty_graphs": is_entry}
     with (
@@ -56,16 +76,17 @@ def applied(
         replaced(fake_tensor.log, "exception", fake_tensor.log.debug),
         replaced(convert_frame, "SpeculationLog", _breaking_at_requires_grad),
         _floats_at_run_time() if floats_vary else nullcontext(),
-        _zeros_told_apart(),
-        model_guards.kept_apart(),
-        _attention_fast_path_off(),
-        numbers.preserved(),
-        python_semantics.preserved(),
-        quantized_shapes.corrected(),
-        scalar_indices.captured(),
+        faithful(),
         collector.paused(),
     ):
         yield
+
+
+@functools.cache
+def prepare_torch() -> None:
+    """Makes the lasting changes that Dynamo needs, less the one that stops distributions from validating."""
+    with replaced(torch.distributions.Distribution, "set_default_validate_args", lambda value: None):
+        eval_frame.TorchPatcher.patch.__wrapped__()  # not through its cache, so torch.compile still does all
 
 
 def _breaking_at_requires_grad() -> Any:
@@ -79,32 +100,3 @@ def _breaking_at_requires_grad() -> Any:
 def _floats_at_run_time() -> AbstractContextManager[Any]:
     """AOTAutograd bakes a Python float in unless plain arithmetic takes it. Any of our rules can."""
     return replaced(graph_compile, "tensorify_python_scalars", lambda *_: None)
-
-
-def _zeros_told_apart() -> AbstractContextManager[Any]:
-    """A guard on a constant compares by `==`, so code for 0.0 would also serve -0.0."""
-    guard_equality = GuardBuilder.EQUALS_MATCH
-
-    @functools.wraps(guard_equality)
-    def guard_sign_too(builder: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
-        guard_equality(builder, guard, *args, **kwargs)
-        if guard.source.is_unspecialized_nn_module():  # each of its dropout rates would slow every call
-            return
-        if type(value := builder.get(guard.originating_source)) is float and value == 0:
-            sign = math.copysign(1, value)
-            manager = builder.get_guard_manager(guard)
-            manager.add_lambda_guard(lambda zero: math.copysign(1, zero) == sign, ["the sign of zero"], None)
-
-    return replaced(GuardBuilder, "EQUALS_MATCH", guard_sign_too)
-
-
-@contextmanager
-def _attention_fast_path_off() -> Iterator[None]:
-    """The fast path makes a whole transformer layer one opaque op."""
-    switch = torch.backends.mha
-    with (
-        replaced(switch, "_is_fastpath_enabled", False),
-        # Otherwise Dynamo would guard on the switch, which is back on by the time of the call.
-        patch.object(switch.get_fastpath_enabled, "_dynamo_marked_constant", True, create=True),
-    ):
-        yield

@@ -4,25 +4,20 @@ There are thousands, and once a call has swept the caches, the walk over them wa
 Any change at all sends the call back to those guards, which alone can refuse it.
 """
 
-import _thread
-import gc
-import threading
 import time
-import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch._dynamo import convert_frame
 from torch._guards import Guard, Source
 
-from fuseline.compiler.model_state import Reader, State
+from fuseline.compiler.model_state import Reader, State, versions_follow_attributes
 from fuseline.compiler.patches.replacing import replaced
+from fuseline.compiler.shortcuts import Shortcut, Variables
 
 _LEAST_GUARDS = 200  # fewer are checked sooner than Python is called
-_PATIENCE = 50  # if a model keeps changing, so many times as long passes as it takes to read its state
-
-_checks: weakref.WeakSet["_Check"] = weakref.WeakSet()
+_PATIENCE = 50  # reading the state of a model that keeps changing may take one part in so many of the time
 
 
 @contextmanager
@@ -39,7 +34,7 @@ def kept_apart() -> Iterator[None]:
         rest: list[Guard] = []
         for guard in output.guards:
             (covered if reader.covers(*_question(guard)) else rest).append(guard)
-        if len(covered) < _LEAST_GUARDS:
+        if len(covered) < _LEAST_GUARDS or not versions_follow_attributes():
             return build_all(code, output, *args, **kwargs)
         main, apart = build_from(_once_for_each_class(rest, covered, reader)), build_from(covered)
         _Check(list(map(_question, covered)), apart.guard_manager, main.guard_manager)
@@ -67,43 +62,31 @@ def _once_for_each_class(guards: Sequence[Guard], covered: Sequence[Guard], read
     return list(distinct.values())
 
 
-class _Check:
-    """Becomes the last of the guards of `main`."""
+class _Check(Shortcut):
+    """Stands in for `guards`, among those of `main`. It knows the model's state, and the ids of its parts."""
 
     def __init__(self, questions: Sequence[tuple[str, Source]], guards: Any, main: Any) -> None:
+        super().__init__(main, "the model is as it was")
         self._questions, self._guards = questions, guards
-        self._known: tuple[State, frozenset[int]] | None = None  # with the ids of its buffers
         self._next_reading = 0.0
-        # Dynamo checks that inputs and buffers are distinct tensors, which neither half can see alone.
-        self._inputs, self._buffers = _distinct_tensors(main), _distinct_tensors(guards)
-        main.root.add_epilogue_lambda_guard(self.passes, ["the model is as it was"], None)
+        # Dynamo checks that the inputs and the model's parts are distinct, which neither half can see alone.
+        self._inputs, self._parts = _distinct_objects(main), _distinct_objects(guards)
         check_main = main.root.check_verbose
         main.check_verbose = lambda variables: (
             verdict if not (verdict := guards.check_verbose(variables)).result else check_main(variables)
         )
-        _checks.add(self)
 
-    def passes(self, variables: Mapping[str, Any]) -> bool:
-        try:
-            return self._passes(variables)
-        except KeyboardInterrupt:  # Dynamo would swallow it, so it comes again once the guards are done
-            threading.Timer(0.01, _thread.interrupt_main).start()
-            return False
-
-    def _passes(self, variables: Mapping[str, Any]) -> bool:
+    def passes(self, variables: Variables) -> bool:
         if (known := self._known) is not None and known[0].holds(variables):
-            buffer_ids = known[1]
+            part_ids = known[1]
         elif self._guards.check(variables):
-            buffer_ids = frozenset(map(id, self._buffers(variables)))
-            self._remember(variables, buffer_ids)
+            part_ids = frozenset(map(id, self._parts(variables)))
+            self._remember(variables, part_ids)
         else:
             return False
-        return buffer_ids.isdisjoint(map(id, self._inputs(variables)))
+        return part_ids.isdisjoint(map(id, self._inputs(variables)))
 
-    def forget(self, _: object = None) -> None:
-        self._known = None
-
-    def _remember(self, variables: Mapping[str, Any], buffer_ids: frozenset[int]) -> None:
+    def _remember(self, variables: Variables, part_ids: frozenset[int]) -> None:
         self.forget()
         if (start := time.perf_counter()) < self._next_reading:
             return
@@ -111,20 +94,10 @@ class _Check:
         if all(reader.covers(*each) for each in self._questions):
             state = State(reader, self.forget)
             if self._guards.check(variables):  # another thread may have changed something meanwhile
-                self._known = state, buffer_ids
+                self._known = state, part_ids
         self._next_reading = start + _PATIENCE * (time.perf_counter() - start)
 
 
-def _distinct_tensors(guards: Any) -> Any:
+def _distinct_objects(guards: Any) -> Any:
     names = ", ".join(guards.no_tensor_aliasing_sources)
     return eval(f"lambda L: [{names}]", {**guards.global_scope, **guards.closure_vars})
-
-
-def _before_collection(phase: str, info: Mapping[str, int]) -> None:
-    """Dynamo keeps guards for ever, and a state may hold a model through a part that refers to it."""
-    if phase == "start" and info["generation"] == 2:
-        for check in list(_checks):
-            check.forget()
-
-
-gc.callbacks.append(_before_collection)

@@ -5,6 +5,7 @@ a type, a set of keys or the layout of a tensor. A dictionary's version changes 
 """
 
 import dataclasses
+import functools
 import operator
 import weakref
 from collections import OrderedDict
@@ -18,7 +19,7 @@ from torch._dynamo import source as sources
 from torch._guards import ChainedSource, Source
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
-_ON_TYPE = ("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT")
+_ON_TYPE = ("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT", "DISTINCT")
 _ON_KEYS = ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "DICT_KEYS_MATCH", "EMPTY_NN_MODULE_HOOKS_DICT")
 _ON_VALUE = ("BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "NONE_MATCH", "SEQUENCE_LENGTH")
 _UNKNOWN: Any = object()
@@ -136,6 +137,16 @@ class State:
             and _are_same(list(map(vars, objects)), self._attributes)
             and self._layouts.check(*self._tensors)
         )
+
+
+@functools.cache
+def versions_follow_attributes() -> bool:
+    """On Python 3.13.0, setting an attribute leaves the version of the object's dictionary as it is."""
+    trial: Any = type("Trial", (), {})()
+    versions = set()
+    for trial.attribute in range(100):  # often enough for the interpreter to specialize the store
+        versions.add(dict_version(vars(trial)))
+    return len(versions) == 100
 
 
 def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:

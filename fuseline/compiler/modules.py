@@ -44,23 +44,29 @@ class _CompiledModule:
 class _Forward:
     """The `forward` of a compiled subclass. Unlike a function, it also wins over an instance's own."""
 
-    def __init__(self, eager: Callable[..., Any], options: Options) -> None:
-        self.eager = eager
-        self.compiled = capture.compile_function(eager, options)
+    def __init__(self, cls: type[nn.Module], options: Options) -> None:
+        self.cls, self.eager = cls, _eager_forward(cls)
+        self.compiled = capture.compile_function(self.eager, options)
         self.call_compiled = capture.compile_function(_call, options)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.owner: Any = owner
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self.compiled
         if "parametrizations" in module._modules and not is_dynamo_compiling():
             _follow_parametrizations(module)
-        if "forward" not in module.__dict__:
+        if "forward" in module.__dict__:
+            own = module.__dict__["forward"]
+        elif self.cls.forward is not self.eager:  # the class has been patched, or its forward is no function
+            own = super(self.owner, module).forward
+        else:
             return (
                 functools.partial(self.eager, module)
                 if is_dynamo_compiling()
                 else MethodType(self.compiled, module)
             )
-        own = module.__dict__["forward"]
         if is_dynamo_compiling():
             return own
         return functools.update_wrapper(functools.partial(self.call_compiled, module, own), own, updated=())
@@ -151,7 +157,7 @@ def _compiled_subclass(cls: type[nn.Module], options: Options) -> type[nn.Module
         "__doc__": cls.__doc__,
         "_fuseline_class": cls,
         "_fuseline_options": options,
-        "forward": _Forward(_eager_forward(cls), options),
+        "forward": _Forward(cls, options),
     }
     if issubclass(cls, nn.parallel.DistributedDataParallel):
         members["_run_ddp_forward"] = _run_wrapped_module

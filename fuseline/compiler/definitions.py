@@ -1,0 +1,112 @@
+"""A guard that the classes and functions that tracing used have not been patched or reloaded.
+
+Dynamo guards on the type of each object, and takes the type's methods for granted. This guard looks at each
+class and function once, however many layers share it.
+"""
+
+import gc
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter, is_
+from types import FunctionType
+from typing import Any
+
+from torch._C._dynamo.guards import dict_version
+
+from fuseline.compiler.shortcuts import Shortcut, Variables
+
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+# Dynamo patches these on every module as soon as anyone calls torch.compile.
+_NOT_OPERATORS = ("__init__", "__setstate__")
+_LITERALS = (bool, int, float, complex, str, bytes, type(None))
+_parts_of = attrgetter("__code__", "__defaults__", "__kwdefaults__")
+_bases_of = attrgetter("__mro__")
+
+
+@dataclass
+class Used:
+    """What the tracing of one frame has met."""
+
+    classes: set[type] = field(default_factory=set)
+    functions: set[FunctionType] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)  # of the attributes that it may have looked up
+
+
+class Unchanged(Shortcut):
+    """Holds the definitions weakly, as a method's closure may hold a model. A dead one cannot be called."""
+
+    def __init__(self, manager: Any, used: Used) -> None:
+        super().__init__(manager, "the classes and functions that it calls are as they were")
+        self._names = frozenset(used.names)
+        bases = {base for cls in used.classes for base in cls.__mro__}
+        definitions = [*(cls for cls in bases if not cls.__flags__ & _IMMUTABLE_TYPE), *used.functions]
+        self._summaries = [(weakref.ref(one), _summary(one, self._names)) for one in definitions]
+
+    def passes(self, variables: Variables) -> bool:
+        if (known := self._known) is not None and known.holds():
+            return True
+        living = [(found, summary) for ref, summary in self._summaries if (found := ref()) is not None]
+        state = _State([definition for definition, _ in living])  # first, as another thread may be patching
+        is_same = all(_summary(definition, self._names) == summary for definition, summary in living)
+        self._known = state if is_same else None
+        return is_same
+
+
+class _State:
+    """It changes with any write to the definitions, also one that does not matter, as of a counter."""
+
+    def __init__(self, definitions: Sequence[Any]) -> None:
+        self._classes = [cls for cls in definitions if isinstance(cls, type)]
+        self._functions = [function for function in definitions if isinstance(function, FunctionType)]
+        # `vars` of a class is only a view of its dictionary.
+        self._dictionaries = gc.get_referents(*map(vars, self._classes))
+        self._dictionaries += filter(None, (function.__kwdefaults__ for function in self._functions))
+        self._versions = list(map(dict_version, self._dictionaries))
+        self._bases = list(map(_bases_of, self._classes))
+        self._parts = list(chain.from_iterable(map(_parts_of, self._functions)))
+
+    def holds(self) -> bool:
+        return (
+            list(map(dict_version, self._dictionaries)) == self._versions
+            and list(map(_bases_of, self._classes)) == self._bases
+            and all(map(is_, chain.from_iterable(map(_parts_of, self._functions)), self._parts))
+        )
+
+
+def _summary(definition: Any, names: Collection[str]) -> Any:
+    """All of a class or function that a trace can depend on, without holding any of it."""
+    if isinstance(definition, FunctionType):
+        code, defaults, keyword_defaults = _parts_of(definition)
+        return _identity((code, defaults, tuple((keyword_defaults or {}).items())))
+    members = {
+        # Dynamo does guard on the value of plain data, so for that it only matters that it is there.
+        name: _identity(member) if _is_descriptor(member) else None
+        for name, member in list(vars(definition).items())
+        if name in names or (_is_operator(name) and _is_descriptor(member))
+    }
+    return _identity(definition.__mro__), members
+
+
+def _is_operator(name: str) -> bool:
+    return name.startswith("__") and name not in _NOT_OPERATORS
+
+
+def _is_descriptor(member: Any) -> bool:
+    return hasattr(type(member), "__get__")
+
+
+def _identity(value: Any) -> Any:
+    if type(value) in _LITERALS:
+        return repr(value)
+    if type(value) is tuple:
+        return tuple(map(_identity, value))
+    if isinstance(value, staticmethod | classmethod):
+        return id(type(value)), _identity(value.__func__)
+    if isinstance(value, property):
+        return _identity((value.fget, value.fset, value.fdel))
+    try:
+        return id(value), weakref.ref(value)  # a new object may get the address of a dead one
+    except TypeError:
+        return id(value)

@@ -1,0 +1,187 @@
+"""Guards on Python state that Dynamo reads while it traces, and then takes for granted."""
+
+import inspect
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch._dynamo import config, convert_frame
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, GlobalSource, LocalSource, SkipGuardSource
+from torch._dynamo.variables import (
+    ConstantVariable,
+    ConstDictVariable,
+    UserDefinedObjectVariable,
+    UserFunctionVariable,
+    builder,
+    functions,
+)
+from torch._guards import ChainedSource, Guard, Source
+
+from fuseline.compiler import definitions, object_guards
+from fuseline.compiler.patches.replacing import replaced, wrapped
+
+_CONFIG = {
+    "skip_nnmodule_hook_guards": False,  # a hook may be added after the first call
+    "skip_no_tensor_aliasing_guards_on_parameters": False,  # weights may be tied
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,  # it misses an assignment to `__class__`
+}
+_GETATTR = "tp_getattro_impl" if hasattr(UserDefinedObjectVariable, "tp_getattro_impl") else "var_getattr"
+_TYPE_CACHES = ("torch._dynamo.variables.base", "torch._dynamo.variables.object_protocol")
+
+
+@contextmanager
+def added() -> Iterator[None]:
+    reads = _Reads()
+    with (
+        _slots_read_anew(),
+        config.patch(_CONFIG),
+        # It keeps the signature that a function had before it was reloaded.
+        replaced(functions, "_spec_cache", weakref.WeakKeyDictionary()),
+        wrapped(builder.VariableBuilder, "_wrap", reads.value),
+        wrapped(UserDefinedObjectVariable, _GETATTR, reads.attribute),
+        wrapped(UserFunctionVariable, "bind_args", reads.call),
+        wrapped(convert_frame, "CheckFunctionManager", reads.build_guards),
+        wrapped(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_absent_key),
+        wrapped(ConstDictVariable, "as_python_constant", _guard_folded_keys),
+        wrapped(builder, "make_dupe_guard", _guard_sameness),
+        wrapped(GuardBuilder, "EQUALS_MATCH", _guard_constant),
+    ):
+        yield
+
+
+@contextmanager
+def _slots_read_anew() -> Iterator[None]:
+    """Dynamo would remember for ever which operators each class has, and keep the class alive."""
+    modules = filter(None, map(sys.modules.get, _TYPE_CACHES))
+    members = (member for module in modules for member in vars(module).values())
+    caches = [m for m in members if hasattr(m, "cache_clear") and m.__module__ in _TYPE_CACHES]
+    for cache in caches:
+        cache.cache_clear()
+    try:
+        yield
+    finally:
+        for cache in caches:
+            cache.cache_clear()
+
+
+class _Reads:
+    """Notes what the tracing of one frame reads. Each method wraps one of Dynamo's."""
+
+    def __init__(self) -> None:
+        self._used = definitions.Used(names={"forward", "_call_impl"})
+        self._guarded_functions: set[FunctionType] = set()
+        self._objects: list[object_guards.Read] = []
+
+    def value(self, wrap: Callable[..., Any], reader: Any, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            return wrap(reader, value)
+        self._used.classes.update((kind, value) if issubclass(kind, type) else (kind,))
+        if kind is FunctionType:
+            self._guarded_functions.add(value)
+        elif kind is MethodType:
+            _guard_method(value, reader.source)
+        elif value is os.environ:  # Dynamo takes all the standard library's globals for constants
+            reader.source = AttrSource(reader.tx.import_source("os"), "environ")
+        elif kind is tuple and _has_mutable_part(value):  # and so a module's tuple of lists of literals
+            with replaced(ConstantVariable, "is_literal", lambda *_: False):
+                return wrap(reader, value)
+        variable = wrap(reader, value)
+        if isinstance(variable, UserDefinedObjectVariable) or value in reader.tx.output.side_effects:
+            self._objects.append(object_guards.Read(reader.source, value, variable))
+        return variable
+
+    def attribute(self, read: Callable[..., Any], owner: Any, tx: Any, name: str) -> Any:
+        self._used.names.add(name)
+        is_written = tx.output.side_effects.has_pending_mutation_of_attr(owner, name)
+        if not is_written and type(owner.value).__dictoffset__ and _is_guardable(owner.source):
+            _guard_own_entry(owner.value, owner.source, name)
+        return read(owner, tx, name)
+
+    def call(self, bind: Callable[..., Any], callee: Any, *args: Any) -> Any:
+        self._used.names.update((callee.fn.__name__, *callee.fn.__code__.co_names))
+        if callee.fn not in self._guarded_functions:
+            self._used.functions.add(callee.fn)
+        return bind(callee, *args)
+
+    def build_guards(
+        self, build: Callable[..., Any], code: Any, output: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._used.names.update(code.co_names)
+        objects = object_guards.with_guarded_type(self._objects, output)
+        object_guards.add_to_dynamos(objects, output)
+        built = build(code, output, *args, **kwargs)
+        object_guards.add_in_python(objects, output, built.guard_manager)
+        definitions.Unchanged(built.guard_manager, self._used)
+        return built
+
+
+def _has_mutable_part(value: Any) -> bool:
+    return any(map(_has_mutable_part, value)) if type(value) is tuple else type(value) in (list, set)
+
+
+def _guard_own_entry(value: Any, source: Source, name: str) -> None:
+    """A new entry in an object's own dictionary would hide what its class or its `__getattr__` supplies."""
+    member = next((vars(base)[name] for base in type(value).__mro__ if name in vars(base)), None)
+    if inspect.isdatadescriptor(member):
+        return
+    if name not in (entries := object.__getattribute__(value, "__dict__")):
+        install_guard(source.make_guard(partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)))
+    elif type(entries[name]) is MethodType:
+        _guard_method(entries[name], AttrSource(source, name))
+
+
+def _guard_method(method: MethodType, source: Source) -> None:
+    """torch 2.11 takes a stored bound method for granted."""
+    if type(method.__func__) is FunctionType and _is_guardable(source):
+        install_guard(AttrSource(source, "__func__").make_guard(GuardBuilder.CLOSURE_MATCH))
+
+
+def _guard_absent_key(look_up: Callable[..., Any], dictionary: Any, tx: Any, key: Any) -> Any:
+    """The traced code may catch the KeyError."""
+    if key not in dictionary:
+        dictionary.install_dict_contains_guard(tx, [key])
+    return look_up(dictionary, tx, key)
+
+
+def _guard_folded_keys(fold: Callable[..., Any], dictionary: Any) -> Any:
+    """A function of a dictionary of constants, such as `bool`, is computed while tracing."""
+    constant = fold(dictionary)
+    dictionary.install_dict_keys_match_guard()
+    return constant
+
+
+def _guard_sameness(make_guard: Callable[..., Any], source: Source, earlier: Source | None) -> Any:
+    """Dynamo makes no guard if one object is reached both through an argument and through a global."""
+    if (guard := make_guard(source, earlier)) or source == earlier:
+        return guard
+    is_needed = _is_guardable(source) and _is_guardable(earlier)
+    return partial(GuardBuilder.DUPLICATE_INPUT, source_b=earlier) if is_needed else None
+
+
+def _is_guardable(source: Source | None) -> bool:
+    while isinstance(source, ChainedSource) and not isinstance(source, SkipGuardSource):
+        source = source.base
+    return isinstance(source, LocalSource | GlobalSource)
+
+
+def _guard_constant(
+    guard_equal: Callable[..., None], guards: Any, guard: Guard, *args: Any, **kw: Any
+) -> None:
+    """Dynamo compares by `==`, so code for 0.0 would serve -0.0, and code for (1,) would serve (1.0,)."""
+    guard_equal(guards, guard, *args, **kw)
+    value = guards.get(guard.originating_source)
+    if (type(value) in (tuple, complex) and value != ()) or (type(value) is float and value == 0):
+        text = repr(value)
+        guards.get_guard_manager(guard).add_lambda_guard(
+            lambda other: other is value or repr(other) == text, [f"{guard.name} is exactly {text}"], None
+        )

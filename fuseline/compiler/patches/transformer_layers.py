@@ -1,0 +1,67 @@
+"""Traces PyTorch's transformer layers by their ordinary path, with the answers of their fast path.
+
+The fast path makes a whole layer one opaque op. Its switch is global, so Dynamo alone is told that it is off.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
+
+from fuseline.compiler.patches.replacing import wrapped
+
+_ENCODER_FORWARD = nn.TransformerEncoder.forward
+
+
+def opened() -> AbstractContextManager[None]:
+    return wrapped(UserFunctionVariable, "call_function", _call)
+
+
+def _call(call: Callable[..., Any], callee: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    caller = tx.f_globals.get("__name__", "")
+    if callee.fn is torch.backends.mha.get_fastpath_enabled and caller.startswith("torch.nn.modules."):
+        return ConstantVariable.create(False)
+    if callee.fn is _ENCODER_FORWARD and caller != __name__:
+        return call(UserFunctionVariable(_encode), tx, [*callee.self_args(), *args], kwargs)
+    return call(callee, tx, args, kwargs)
+
+
+def _encode(
+    encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool | None = None
+) -> torch.Tensor:
+    """Where eager drops the padding before the layers, and puts zeros in its place after them."""
+    padding = src_key_padding_mask
+    if padding is None or mask is not None or not _may_drop_padding(encoder, src, padding):
+        return _ENCODER_FORWARD(encoder, src, mask, padding, is_causal)
+    is_padding = padding != 0
+    length = padding.shape[1] - is_padding.sum(1, keepdim=True)
+    dropped = torch.arange(padding.shape[1], device=padding.device) >= length
+    if getattr(encoder, "mask_check", True):  # then it does so only if all padding is on the right
+        dropped = dropped & (dropped == is_padding).all()
+    else:
+        padding = torch.zeros_like(padding)
+    padding = padding.masked_fill(dropped, True if padding.dtype == torch.bool else -torch.inf)
+    hidden = src.masked_fill(dropped[..., None], 0)
+    for layer in encoder.layers:
+        hidden = layer(hidden, src_key_padding_mask=padding, is_causal=bool(is_causal))
+    hidden = hidden.masked_fill(dropped[..., None], 0)
+    return hidden if encoder.norm is None else encoder.norm(hidden)
+
+
+def _may_drop_padding(encoder: Any, src: Any, padding: Any) -> bool:
+    first = encoder.layers[0]
+    if not (torch.backends.mha._is_fastpath_enabled and getattr(encoder, "use_nested_tensor", False)):
+        return False
+    if first.training or src.dim() != 3 or src.is_nested or torch.is_autocast_enabled():
+        return False
+    parts = (first.self_attn.out_proj, first.norm1, first.norm2, first.linear1, first.linear2)
+    tensors = (src, first.self_attn.in_proj_weight, first.self_attn.in_proj_bias)
+    tensors += tuple(tensor for part in parts for tensor in (part.weight, part.bias))
+    return (
+        (padding.dtype == torch.bool or padding.is_floating_point())
+        and not torch.overrides.has_torch_function(tensors)
+        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+    )
