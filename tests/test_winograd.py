@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import channels_last, check, on_threads, sample
+from harness import assert_same, channels_last, check, on_threads, sample
 from torch import nn
 
 import fuseline
@@ -114,3 +114,132 @@ def test_the_error_is_small_and_the_same_for_any_number_of_threads():
 def test_it_is_not_used_where_it_does_not_pay_or_apply(shape, stride):
     report = check(lambda x, w: F.conv2d(x, w, None, stride, 1), channels_last(*shape), filters(32, shape[1]))
     assert count(report) == 0
+
+
+def assert_accurate(got, exact, sizes, tolerance):
+    """Each error is small against the sum of the magnitudes of that result's terms, which may be zero."""
+    error = (got - exact).abs()
+    assert (error <= tolerance * sizes).all(), (
+        f"off by {(error / sizes).nan_to_num(0).max():.1e} of its terms"
+    )
+
+
+def passes(x, weight, gradient):
+    return convolve(x, weight), *gradients(gradient, x, weight)
+
+
+def check_passes(fast, *operands, tolerance=3e-5):
+    exact = passes(*(operand.double() for operand in operands))
+    sizes = passes(*(operand.double().abs() for operand in operands))
+    for results in zip(fast(*operands), exact, sizes, strict=True):
+        assert_accurate(*results, tolerance)
+
+
+def operands():
+    """With ragged tiles, steps and vectors."""
+    return channels_last(2, 72, 18, 15), filters(88, 72), channels_last(2, 88, 18, 15)
+
+
+@pytest.fixture(scope="module")
+def fast_passes():
+    assert count(fuseline.explain(passes, *operands())) == 3
+    return fuseline.compile(passes, strict=True)
+
+
+PLACES = {
+    "value": (0, 3, 6, 6),
+    "value_on_a_rim": (1, 70, 8, 3),
+    "value_in_a_corner": (1, 40, 17, 14),
+    "pixel": (0, ..., 13, 5),
+    "region": (..., slice(3, 10), slice(6, None)),
+    "region_of_a_channel": (0, 9, slice(None, 9)),
+    "stripes": (..., slice(None, None, 4)),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("which", [0, 2], ids=["image", "gradient"])
+def test_large_values_stay_in_their_windows(fast_passes, which, place):
+    for factor in (20, 1e2, 1e3, 1e4, 1e5, 1e6, 1e12, 1e30, 1e-4, 1e-25, 0):
+        x, weight, gradient = operands()
+        given = [x.relu(), weight, gradient.relu()]
+        given[which][PLACES[place]] = (given[which][PLACES[place]] + 0.5) * factor
+        check_passes(fast_passes, *given)
+
+
+@pytest.mark.parametrize("columns", [1, 5, 8, 11])
+def test_a_large_region_that_the_gradient_does_not_reach(fast_passes, columns):
+    for factor in (1e2, 1e3, 1e4, 1e6, 1e30):
+        x, weight, gradient = operands()
+        x[..., :columns] *= factor
+        gradient[..., : columns + 1] = 0
+        check_passes(fast_passes, x, weight, gradient, tolerance=1e-4 if factor < 1e3 else 3e-5)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_one_large_pixel_in_a_layer(freeze):
+    layer, x = nn.Conv2d(32, 32, 3, padding=1).requires_grad_(False), sample(1, 32, 32, 32)
+    x[0, 0, 13, 13] = 1e6
+    outside = torch.ones(32, 32, dtype=torch.bool)
+    outside[12:15, 12:15] = False
+    with torch.no_grad():
+        got = fuseline.compile(layer, strict=True, freeze=freeze)(x)
+    torch.testing.assert_close(got[..., outside], layer(x)[..., outside], rtol=1e-5, atol=1e-5)
+
+
+def test_a_dilated_mask_marks_the_same_pixels():
+    mask = torch.zeros(1, 32, 32, 32)
+    mask[..., 9:14, 10:15] = sample(32, 5, 5) > 0
+    assert count(check(lambda x, w: convolve(x, w) > 0, mask, torch.ones(32, 32, 3, 3))) == 1
+
+
+def one_tap():
+    return torch.tensor([[0, 0, 1], [0, 0, 0], [0, 0, 0]])
+
+
+ZEROS_IN_FILTERS = {
+    "none": lambda: torch.ones(1),
+    "one_tap": one_tap,
+    "causal": lambda: torch.tensor([[1, 1, 1], [1, 0, 0], [0, 0, 0]]),
+    "diagonal": lambda: torch.eye(88, 72)[..., None, None],
+    "blocks": lambda: torch.block_diag(*[torch.ones(11, 9)] * 8)[..., None, None],
+    "pruned": lambda: sample(88, 72, 3, 3) > 1.2,
+    "dead": lambda: sample(88, 1, 1, 1) > 0,
+}
+
+
+@pytest.mark.parametrize("zeros", ZEROS_IN_FILTERS)
+@pytest.mark.parametrize("threshold", [0, 1, 2, 3, 4])
+def test_a_sum_of_zeros_is_zero(fast_passes, zeros, threshold):
+    x, weight, gradient = operands()
+    given = (
+        F.threshold(x, threshold, 0),
+        weight * ZEROS_IN_FILTERS[zeros](),
+        F.threshold(gradient, threshold, 0),
+    )
+    terms = passes(*(operand.abs() for operand in given))
+    for got, want, sizes in zip(fast_passes(*given), passes(*given), terms, strict=True):
+        assert not got[sizes == 0].any()
+        torch.testing.assert_close(got, want, rtol=0, atol=1e-5 * want.abs().max().item())
+
+
+def test_an_identity_and_a_shift_are_exact(fast_passes):
+    x, weight, gradient = operands()
+    for chosen in (nn.init.dirac_(weight), torch.eye(88, 72)[..., None, None] * one_tap()):
+        got, want = fast_passes(x, chosen, gradient), passes(x, chosen, gradient)
+        assert torch.equal(got[0], want[0])
+        assert torch.equal(got[1], want[1])
+
+
+def test_a_large_weight_spoils_no_result_that_it_does_not_reach(fast_passes):
+    for factor in (1e6, 1e30):
+        x, weight, gradient = operands()
+        weight[5, 40, 0, 1] = factor
+        check_passes(fast_passes, x.relu(), weight, gradient.relu())
+
+
+def test_what_is_computed_again_is_the_same_for_any_number_of_threads(fast_passes):
+    x, weight, gradient = operands()
+    x[0, 3, 6, 6], gradient[1, 80, 9, 2] = 1e5, 1e4
+    results = on_threads(lambda: fast_passes(F.threshold(x, 2, 0), weight, F.threshold(gradient, 1, 0)))
+    assert_same(results[1:], results[:-1], exact=True)

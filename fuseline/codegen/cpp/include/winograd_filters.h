@@ -42,6 +42,15 @@ inline const f32* packed(const Filters& layout, const T* from, i64 depth, f32* t
   return to;
 }
 
+// The lanes of packed filters with no more nonzero weights than one source has, such as an identity's.
+FL_INLINE Mask<L> nearly_empty(const f32* filters, i64 depth) {
+  Mask<L> nonzero{};
+  for (i64 k = 0; k < depth && any(nonzero <= AREA); ++k)
+    FL_UNROLL for (int tap = 0; tap < AREA; ++tap)
+      nonzero -= read<L>(filters + (k * AREA + tap) * BLOCK) != 0;
+  return nonzero <= AREA;
+}
+
 // Walks over the filters that are needed next, at an even pace: a burst of misses would starve the FMAs.
 struct Lookahead {
   const char *at, *end;

@@ -2,6 +2,7 @@
 //
 // A task has some sources and some targets. It goes through all tiles, in blocks that the shape alone fixes:
 // at each point it sums the image's transform times the gradient's, and then transforms the sums to taps.
+// Taps that are not finite, or that may be mostly rounding error, are summed again directly.
 
 #define FL_DEPTH 64
 #include "winograd_tile.h"
@@ -10,14 +11,52 @@ namespace fl::winograd {
 namespace {
 
 constexpr int TARGETS = DEPTH, WIDTH = TARGETS / L;  // in a task
-using Taps = V[DEPTH * AREA][WIDTH];
+// Shares of the largest sum, for one block of tiles. A tap below the first may be a sum of zeros, and has its
+// terms measured. So has any tap that is not large ENOUGH by itself, if one of its channels is uneven.
+// Below the second a tap is within its rounding error of zero. Between even channels, one of them sparse, it
+// is made zero unmeasured: behind a ReLU such sums of zeros are too many to go through.
+constexpr f32 DOUBTFUL = 0x1p-18f, NOISE = 0x1p-21f;
+
+// One tap of one source, for a vector of targets.
+struct Doubt {
+  u8 source, tap, vector;
+  bool is_finite;  // or else its terms count even where the image is zero
+};
+// Its direct sum so far, and how much the magnitudes of its terms still lack to clear each lane of doubt.
+struct Recount {
+  V sum, lacking;
+  FL_INLINE Mask<L> is_short() const { return ~(lacking <= 0); }
+};
+
+// What the taps of one source and one vector of targets are held against.
+struct Limits {
+  V noise, doubtful, enough;
+  Mask<L> exists;
+
+  // No terms make up for a sum that is not finite.
+  FL_INLINE Recount recount(V sum) const {
+    const Mask<L> is_small = (magnitude(sum) >= noise) & (magnitude(sum) < doubtful);
+    return {V{}, exists ? (is_small ? enough : V{}) + (sum - sum) : V{}};
+  }
+};
 
 struct Scratch {
   Patch patch;
-  Taps taps, direct_taps;
-  Panel<HEIGHT> sums[POINTS];
-  Panel<MOST_TILES> gradients[TARGETS / PANEL][POINTS];
-  Images images[POINTS];
+  V taps[DEPTH * AREA][WIDTH], peaks[DEPTH][WIDTH];
+  Spread in_sources[WIDTH], in_targets[WIDTH];
+  V source_shares[WIDTH], target_shares[WIDTH];  // of the largest sum, below which a tap is doubtful
+  Doubt doubts[DEPTH * AREA * WIDTH + 1];
+  union {
+    struct {
+      Panel<HEIGHT> sums[POINTS];
+      Panel<MOST_TILES> gradients[TARGETS / PANEL][POINTS];
+      Images images[POINTS];
+    };
+    struct {
+      Patch gradient_patch;
+      Recount recounts[DEPTH][AREA][WIDTH];
+    };
+  };
 };
 static_assert(sizeof(Scratch) <= SCRATCH_BYTES);
 
@@ -27,25 +66,70 @@ struct Task : Tiling {
 
   Scratch& scratch = *(Scratch*)team.scratch;
   const i64 panels = ceil_div(size(targets), PANEL), tiles = count_tiles(shape);
+  const i64 blocks = ceil_div(tiles, MOST_TILES);
+  const f32 growth = __builtin_sqrtf(blocks);  // of rounding errors
+  i64 doubts = 0;
 
   FL_INLINE i64 row_of(i64 source, int tap) const {
     return problem.by_tap ? tap * DEPTH + source : source * AREA + tap;
   }
 
-  void transform_gradients(const Strip& strip, i64 first) const {
-    read_patch(problem.gradient, 0, strip, targets);
+  void transform_operands(const Strip& strip, i64 first) const {
     Scratch& own = scratch;
+    transform_images(problem.image, strip, sources, own.images, first);
+    for (i64 t = first; t < first + strip.tiles; ++t)
+      for (i64 v = 0; v * L < size(sources); ++v)
+        own.in_sources[v].take([&](int point) FL_LAMBDA { return read<L>(&own.images[point].at[t][v * L]); });
+    read_patch(problem.gradient, 0, strip, targets);
     for (i64 t = 0; t < strip.tiles; ++t)
       for (i64 v = 0; v < panels * VECTORS; ++v) {
         Panel<MOST_TILES>* to = own.gradients[v / VECTORS];
+        const auto at = [&](int point) FL_LAMBDA -> V& { return to[point].at[first + t][v % VECTORS]; };
         both_ways<TILE, SIDE, transform_gradient>(
             [&](int i, int j) FL_LAMBDA { return read<L>(&own.patch[i][t * TILE + j][v * L]); },
-            [&](int i, int j, V e) FL_LAMBDA { to[i * SIDE + j].at[first + t][v % VECTORS] = e; });
+            [&](int i, int j, V e) FL_LAMBDA { at(i * SIDE + j) = e; });
+        own.in_targets[v].take(at);
       }
   }
 
-  // Adds a block of tiles to the taps of some sources. Returns a sum of what it leaves there.
-  V add_products(Range block, i64 panel, Range rows) const {
+  void choose_shares() const {
+    const auto share = [&](const Spread& spread) {
+      return spread.is_uneven() ? splat<L>(ENOUGH) : splat<L>(DOUBTFUL * growth);
+    };
+    for (i64 v = 0; v < WIDTH; ++v) {
+      scratch.source_shares[v] = share(scratch.in_sources[v]);
+      scratch.target_shares[v] = share(scratch.in_targets[v]);
+    }
+  }
+
+  FL_INLINE V share_of(i64 source, i64 v) const {
+    return larger(scratch.target_shares[v], splat<L>(scratch.source_shares[source / L][source % L]));
+  }
+
+  FL_INLINE Limits limits_of(i64 source, i64 v) const {
+    const V peak = scratch.peaks[source][v], share = share_of(source, v);
+    const f32 source_tiles = scratch.in_sources[source / L].count[source % L];
+    const Mask<L> is_sparse = smaller(scratch.in_targets[v].count, splat<L>(source_tiles)) < f32(tiles);
+    const Mask<L> clears = is_sparse & (share != ENOUGH) & ~is_not_finite(peak);
+    const Mask<L> exists = iota<i32, L>() < i32(size(targets) - v * L);
+    return {clears ? peak * (NOISE * growth) : V{}, peak * share, peak * ENOUGH, exists};
+  }
+
+  // Clears the taps that are only noise, and lists those that stay doubtful.
+  __attribute__((noinline)) void examine(i64 source, i64 v) {
+    const Limits limits = limits_of(source, v);
+    i64 count = doubts;
+    FL_UNROLL for (int tap = 0; tap < AREA; ++tap) {
+      V& sum = scratch.taps[row_of(source, tap)][v];
+      sum = magnitude(sum) < limits.noise ? V{} : sum;
+      scratch.doubts[count] = {u8(source), u8(tap), u8(v)};
+      count += any(limits.recount(sum).is_short());
+    }
+    doubts = count;
+  }
+
+  // Adds a block of tiles to the taps of some sources.
+  void add_products(Range block, i64 panel, Range rows) {
     Scratch& own = scratch;
     const auto kernel = kernel_for<1, DEPTH>(size(rows));
     for (int at = 0; at < POINTS; ++at) {
@@ -53,58 +137,110 @@ struct Task : Tiling {
       kernel(images, own.gradients[panel][at].at, own.sums[at].at, size(block), false);
     }
     const i64 tap_rows = row_of(0, 1);
-    V totals[TAPS] = {};
-    for (i64 row = 0; row < size(rows); ++row)
-      for (i64 v = 0, corner = row_of(rows.begin + row, 0); v < VECTORS; ++v)
+    for (i64 source = rows.begin; source < rows.end; ++source)
+      for (i64 v = panel * VECTORS, corner = row_of(source, 0); v < (panel + 1) * VECTORS; ++v) {
+        const i64 row = source - rows.begin;
+        const auto sum_at = [&](int point) FL_LAMBDA { return own.sums[point].at[row][v % VECTORS]; };
+        const V peak = larger(largest_point(sum_at), block.begin ? own.peaks[source][v] : V{});
+        V least = peak, total{};
         both_ways<SIDE, TAPS, transform_to_taps>(
-            [&](int i, int j) FL_LAMBDA { return own.sums[i * SIDE + j].at[row][v]; },
+            [&](int i, int j) FL_LAMBDA { return sum_at(i * SIDE + j); },
             [&](int i, int j, V g) FL_LAMBDA {
-              V& tap = own.taps[corner + (i * TAPS + j) * tap_rows][panel * VECTORS + v];
-              totals[j] += tap = block.begin ? tap + g : g;
+              V& tap = own.taps[corner + (i * TAPS + j) * tap_rows][v];
+              tap = g = block.begin ? tap + g : g;
+              least = smaller(least, g), total += g;
             });
-    return totals[0] + totals[1] + totals[2];
-  }
-
-  void add_directly(const Strip& strip, i64 i, i64 j) const {
-    V gradient[WIDTH] = {};
-    const Row pixel{row_number(strip, i), {strip.x + j, strip.x + j + 1}, targets};
-    problem.gradient(args, team, pixel, (f32*)gradient, TARGETS);
-    for (i64 source = 0; source < size(sources); ++source)
-      for (int tap = 0; tap < AREA; ++tap)
-        for (int v = 0; v < WIDTH; ++v) {
-          V& sum = scratch.direct_taps[row_of(source, tap)][v];
-          sum = scaled_plus(patch[i + tap / TAPS][j + tap % TAPS][source], gradient[v], sum);
-        }
-  }
-
-  // The transforms turn an infinity into NaNs at all nine taps, and may overflow where the sum does not.
-  void mend() const {
-    clear(scratch.direct_taps);
-    each_strip({0, tiles}, [&](const Strip& strip, i64) {
-      read_patch(problem.image, TAPS - 1, strip, sources);
-      for (i64 i = 0; i < lesser(TILE, shape.height - strip.y); ++i)
-        for (i64 j = 0; j < lesser(strip.tiles * TILE, shape.width - strip.x); ++j) add_directly(strip, i, j);
-    });
-    for (i64 row = 0; row < DEPTH * AREA; ++row)
-      for (i64 v = 0; v < WIDTH; ++v) {
-        V& tap = scratch.taps[row][v];
-        tap = is_not_finite(tap) ? scratch.direct_taps[row][v] : tap;
+        own.peaks[source][v] = peak;
+        if (block.end < tiles) continue;
+        if (any((least < peak * share_of(source, v)) | is_not_finite(total))) examine(source, v);
       }
   }
 
-  void run() const {
-    V total{};
-    for (i64 at = 0, blocks = ceil_div(tiles, MOST_TILES); at < blocks; ++at) {
+  // For each tap and source, the largest magnitude that it meets in the patch.
+  void find_peaks_met(i64 width, f32 (&met)[AREA][DEPTH]) const {
+    for (i64 k = 0; k < size(sources); k += L) {
+      V rows[SIDE][TAPS];
+      FL_UNROLL for (int i = 0; i < SIDE; ++i) {
+        const auto pixel = [&](i64 j) FL_LAMBDA { return read<L>(&patch[i][j][k]); };
+        V inner{};
+        for (i64 j = 2; j < width; ++j) inner = larger(inner, pixel(j));
+        const V left = larger(inner, pixel(1)), right = larger(inner, pixel(width));
+        rows[i][0] = larger(left, pixel(0)), rows[i][1] = larger(left, right);
+        rows[i][2] = larger(right, pixel(width + 1));
+      }
+      FL_UNROLL for (int tap = 0; tap < AREA; ++tap) {
+        const int i = tap / TAPS, j = tap % TAPS;
+        const V upper = larger(rows[i][j], rows[i + 1][j]), lower = larger(rows[i + 2][j], rows[i + 3][j]);
+        write(&met[tap][k], larger(upper, lower));
+      }
+    }
+  }
+
+  // Adds the terms of the strip that is in the patches. Returns whether the doubt remains.
+  FL_INLINE bool add_terms(Doubt doubt, i64 height, i64 width) const {
+    const auto image = (const PatchRow*)&patch[doubt.tap / TAPS][doubt.tap % TAPS][doubt.source];
+    const auto gradient = (const PatchRow*)&scratch.gradient_patch[0][0][doubt.vector * L];
+    V sums[TILE] = {}, sizes[TILE] = {};
+    for (i64 j = 0; j < width; ++j)
+      FL_UNROLL for (int i = 0; i < TILE; ++i)
+        if (i < height) {
+          const V term = image[i][j][0] * read<L>(gradient[i][j]);
+          sums[i] += term, sizes[i] += magnitude(term);
+        }
+    Recount& recount = scratch.recounts[doubt.source][doubt.tap][doubt.vector];
+    recount.sum += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    recount.lacking -= (sizes[0] + sizes[1]) + (sizes[2] + sizes[3]);
+    return any(recount.is_short());
+  }
+
+  // Sums the doubtful taps directly, each until its terms prove large enough. One strip usually does that.
+  // Those that last mostly belong to sparse sources, so zeros of the image are skipped.
+  void mend() const {
+    Scratch& own = scratch;
+    i64 count = doubts;
+    for (i64 at = 0; at < count; ++at) {
+      Doubt& doubt = own.doubts[at];
+      const V sum = own.taps[row_of(doubt.source, doubt.tap)][doubt.vector];
+      const Recount recount = limits_of(doubt.source, doubt.vector).recount(sum);
+      own.recounts[doubt.source][doubt.tap][doubt.vector] = recount;
+      doubt.is_finite = !any(is_not_finite(recount.lacking));
+    }
+    if (size(targets) % L) clear(own.gradient_patch);
+    const Tiling gradients{shape, args, team, group, own.gradient_patch};
+    each_strip({0, tiles}, [&](const Strip& strip, i64) {
+      if (!count) return;
+      const i64 height = height_of(strip), width = width_of(strip);
+      f32 met[AREA][DEPTH];
+      read_patch(problem.image, TAPS - 1, strip, sources);
+      find_peaks_met(width, met);
+      i64 kept = 0;
+      for (i64 at = 0, terms = 0; at < count; ++at) {
+        const Doubt doubt = own.doubts[kept] = own.doubts[at];
+        const bool adds = !doubt.is_finite || met[doubt.tap][doubt.source] != 0;
+        if (adds && !terms++) gradients.read_patch(problem.gradient, 0, strip, targets);
+        kept += !adds || add_terms(doubt, height, width);
+      }
+      count = kept;
+    });
+    for (i64 at = 0; at < count; ++at) {
+      const Doubt doubt = own.doubts[at];
+      const Recount& recount = own.recounts[doubt.source][doubt.tap][doubt.vector];
+      V& sum = own.taps[row_of(doubt.source, doubt.tap)][doubt.vector];
+      sum = recount.is_short() ? recount.sum : sum;
+    }
+  }
+
+  void run() {
+    clear(scratch.in_sources), clear(scratch.in_targets);
+    for (i64 at = 0; at < blocks; ++at) {
       const Range block = part(tiles, at, blocks);
-      each_strip(block, [&](const Strip& strip, i64 first) {
-        transform_images(problem.image, strip, sources, scratch.images, first);
-        transform_gradients(strip, first);
-      });
+      each_strip(block, [&](const Strip& strip, i64 first) { transform_operands(strip, first); });
+      if (block.end == tiles) choose_shares();
       for (i64 panel = 0; panel < panels; ++panel)
         for (i64 source = 0; source < size(sources); source += HEIGHT)
-          total += add_products(block, panel, block_at(source, HEIGHT, size(sources)));
+          add_products(block, panel, block_at(source, HEIGHT, size(sources)));
     }
-    if (any(is_not_finite(total))) mend();
+    if (doubts) mend();
     const Range flat{sources.begin * AREA, sources.end * AREA};
     for (int tap = 0; tap < (problem.by_tap ? AREA : 1); ++tap) {
       const Row row = problem.by_tap ? Row{group * AREA + tap, sources, targets} : Row{group, flat, targets};

@@ -1,7 +1,7 @@
 // What both Winograd drivers share: cutting an image into tiles, and the micro-kernel for each of the points.
 #pragma once
 #include "winograd.h"
-#include "winograd_transforms.h"
+#include "winograd_checks.h"
 
 namespace fl::winograd {
 
@@ -15,10 +15,12 @@ constexpr int STRIP = 3;  // neighbouring tiles, whose rows the kernel handles t
 struct Images { f32 at[MOST_TILES][DEPTH]; char odd[CACHE_LINE]; };
 template <int ROWS> struct Panel { V at[ROWS][VECTORS]; char odd[CACHE_LINE]; };
 
-using Patch = f32[SIDE][STRIP * TILE + TAPS - 1][DEPTH];
-struct Strip { i64 sample, y, x, tiles; };
-
-FL_INLINE auto is_not_finite(V x) { return x - x != 0; }
+using PatchRow = f32[STRIP * TILE + TAPS - 1][DEPTH];
+using Patch = PatchRow[SIDE];
+struct Strip {
+  i64 sample, y, x, tiles;
+  FL_INLINE Strip tile(i64 t) const { return {sample, y, x + t * TILE, 1}; }
+};
 
 FL_INLINE i64 count_tiles(const Shape& shape) {
   return shape.samples * ceil_div(shape.height, TILE) * ceil_div(shape.width, TILE);
@@ -37,6 +39,12 @@ struct Tiling {
 
   FL_INLINE i64 row_number(const Strip& strip, i64 i, i64 margin = 0) const {
     return (strip.sample * shape.groups + group) * (shape.height + margin) + strip.y + i;
+  }
+
+  // How many rows and columns of a strip's results exist.
+  FL_INLINE i64 height_of(const Strip& strip) const { return lesser(TILE, shape.height - strip.y); }
+  FL_INLINE i64 width_of(const Strip& strip) const {
+    return lesser(strip.tiles * TILE, shape.width - strip.x);
   }
 
   // Calls visit(strip, how many of the tiles come before it).

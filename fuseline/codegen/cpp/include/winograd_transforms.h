@@ -64,12 +64,12 @@ FL_INLINE void transform_to_taps(const V (&m)[SIDE], V (&g)[TAPS]) {
 template <int FROM, int TO, void (*TRANSFORM)(const V (&)[FROM], V (&)[TO]), class Get, class Put>
 FL_INLINE void both_ways(Get get, Put put) {
   V half[TO][FROM], line[FROM], result[TO];
-  for (int j = 0; j < FROM; ++j) {
+  FL_UNROLL for (int j = 0; j < FROM; ++j) {
     FL_UNROLL for (int i = 0; i < FROM; ++i) line[i] = get(i, j);
     TRANSFORM(line, result);
     FL_UNROLL for (int i = 0; i < TO; ++i) half[i][j] = result[i];
   }
-  for (int i = 0; i < TO; ++i) {
+  FL_UNROLL for (int i = 0; i < TO; ++i) {
     TRANSFORM(half[i], result);
     FL_UNROLL for (int j = 0; j < TO; ++j) put(i, j, result[j]);
   }
