@@ -68,7 +68,7 @@ struct TilePeaks {
 
 // For each channel, statistics of the exponents of its tiles' magnitudes, apart from tiles that are all zero.
 struct Spread {
-  static constexpr f32 FEWEST_TILES = 8, WIDEST_DEVIATION = 3.5;
+  static constexpr f32 FEWEST_TILES = 8, WIDEST_DEVIATION = 3;
   V peak, count, total, squares;
 
   static FL_INLINE V exponent(V x) { return convert<f32>((bit_cast<Mask<L>>(x) >> 23) - 127); }
