@@ -4,6 +4,7 @@
 // Input: the counts of threads, of scratch bytes, of buffers and of symbols; each buffer's size and bytes;
 // the symbols. Output: the faults, then each buffer's bytes.
 #include <dlfcn.h>
+#include <omp.h>
 #include <sanitizer/asan_interface.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +12,8 @@
 #include <vector>
 
 #include "runner.cpp"
+
+extern "C" void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 
 static void receive(void* place, i64 bytes) {
   if (bytes && fread(place, bytes, 1, stdin) != 1) abort();
@@ -56,6 +59,7 @@ int main(int count, char** arguments) {
   phases.push_back(0);
   frame[0] = (i64)phases.data();
 
+  fuseline_openmp = {GOMP_parallel, omp_get_thread_num, omp_get_num_threads};
   const Frame& filled = *(const Frame*)frame.data();
   const i64 faults = fuseline_run(filled);
   fwrite(&faults, sizeof faults, 1, stdout);

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError
-from fuseline.runtime import formulas, native, stepping, toolchain
+from fuseline.runtime import formulas, native, openmp, stepping, toolchain
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
 from fuseline.runtime.program import Phase, Program, resolved
@@ -61,6 +61,7 @@ def _native_names(program: Program, around: stepping.Around | None) -> dict[str,
         source: native.library(source, program.headers, tools) for source in dict.fromkeys(sources) if source
     }
     libraries = {source: each.result() for source, each in started.items()}
+    openmp.connect(libraries[program.runner])
     run_kernels, tables = libraries[program.runner].fuseline_run, []
 
     def framer(phases: Sequence[Phase], slots: int) -> Callable[..., bytes]:

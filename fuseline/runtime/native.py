@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import os
-import tempfile
 import threading
 import time
 from collections import deque
@@ -13,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fuseline.runtime import cache, progress
+from fuseline.runtime import cache, loader, progress
 from fuseline.runtime.toolchain import Toolchain
 
 log = logging.getLogger("fuseline.timing")
@@ -115,9 +114,4 @@ def _load(wanted: Library, stop: threading.Event) -> ctypes.CDLL:
         log.info("built %s in %.2f s", wanted.entry.stem, time.perf_counter() - start)
         return data
 
-    data = cache.produce(wanted.entry, build, stop)
-    # A private copy holds just the bytes that were checked, whatever happens to the cache later.
-    with tempfile.NamedTemporaryFile(prefix=f"fuseline-{wanted.entry.stem}-", suffix=".so") as copy:
-        copy.write(data)
-        copy.flush()
-        return ctypes.CDLL(copy.name)
+    return loader.load(cache.produce(wanted.entry, build, stop), wanted.entry)

@@ -5,12 +5,18 @@
 using namespace fl;
 
 extern "C" {
-void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-int omp_get_thread_num();
-int omp_get_num_threads();
 int sched_yield() noexcept;
 int usleep(unsigned microseconds);
 }
+
+// Filled in by runtime/openmp.py, unless there is no runtime.
+struct OpenMP {
+  void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+  int (*thread_number)();
+  int (*thread_count)();
+};
+FL_EXPORT OpenMP fuseline_openmp;
+OpenMP fuseline_openmp;
 
 namespace {
 
@@ -71,8 +77,10 @@ FL_EXPORT i32 fuseline_run(const Frame& frame) {
   Counter taken[2 * frame.threads];
   for (i64 at = 0; at < frame.threads; ++at) taken[at].value = 0;
   Run run{frame, taken};
-  auto in_team = [](void* run) { run_phases(*(Run*)run, omp_get_thread_num(), omp_get_num_threads()); };
-  if (frame.threads == 1) run_phases(run, 0, 1);
-  else GOMP_parallel(in_team, &run, frame.threads, 0);
+  auto in_team = [](void* run) {
+    run_phases(*(Run*)run, fuseline_openmp.thread_number(), fuseline_openmp.thread_count());
+  };
+  if (frame.threads == 1 || !fuseline_openmp.parallel) run_phases(run, 0, 1);
+  else fuseline_openmp.parallel(in_team, &run, frame.threads, 0);
   return run.faults;
 }
