@@ -217,6 +217,35 @@ def missing_attribute_appears():
 
 
 @story
+def layers_gain_attributes_and_stop_sharing():
+    @dataclasses.dataclass
+    class Config:
+        gain: int = 2
+
+    class Block(nn.Module):
+        def forward(self, x):
+            extras = sum(hasattr(self, name) for name in ("first", "second", "third"))
+            return self.act(x) * self.config.gain + extras + len(self.__class__.__name__)
+
+    model, config = nn.Sequential(Block(), Block()), Config()
+    for block in model:
+        block.config, block.act = config, torch.relu
+    yield model
+    model[1].config = Config(3)
+    yield
+    model[1].act = torch.sin
+    yield
+    model[1].register_buffer("first", torch.ones(1))
+    yield
+    model[1].second = 1
+    yield
+    Block.third = 1
+    yield
+    model[1].__class__ = type("Renamed", (Block,), {})
+    yield
+
+
+@story
 def operator_appears():
     class Settings:
         pass

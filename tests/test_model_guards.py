@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import fuseline
-from fuseline.compiler import backend, model_guards, shortcuts
+from fuseline.compiler import backend, model_guards, model_state, shortcuts
 
 
 @dataclass
@@ -64,6 +64,8 @@ def checks(monkeypatch):
 
 
 def settle(fast, x, checks):
+    if not model_state.versions_follow_attributes():
+        pytest.skip("this Python has no shortcut")
     for _ in range(2):
         fast(x)
     assert any(check._known for check in checks if isinstance(check, model_guards._Check))
@@ -96,6 +98,17 @@ def test_every_change_is_seen(checks):
         change()
         assert_close(fast(x), model(x), msg=name)
         assert set(checks) - older, f"{name} was not traced again"
+
+
+def test_attributes_are_seen_where_versions_miss_them(checks, monkeypatch):
+    """As on Python 3.13.0."""
+    monkeypatch.setattr(model_state, "dict_version", lambda dictionary: 0)
+    monkeypatch.setattr(
+        model_guards, "versions_follow_attributes", model_state.versions_follow_attributes.__wrapped__
+    )
+    fast, x = fuseline.compile(model := nn.Sequential(nn.LeakyReLU(0.5))), -torch.rand(4)
+    for model[0].negative_slope in (0.5, 0.5, 0.5, 0.25):
+        assert_close(fast(x), model(x))
 
 
 def test_a_buffer_passed_as_an_argument_is_seen(checks):
@@ -176,7 +189,7 @@ def test_ctrl_c_during_the_check_is_not_lost(checks, monkeypatch):
     settle(fast, x, checks)
     answers = chain([KeyboardInterrupt], repeat(True))
     monkeypatch.setattr(model_guards.State, "holds", Mock(side_effect=answers))
-    monkeypatch.setattr(model_guards.threading, "Timer", timer := Mock())  # it fires when the test says
+    monkeypatch.setattr(shortcuts.threading, "Timer", timer := Mock())  # it fires when the test says
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
         fast(x)

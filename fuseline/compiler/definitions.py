@@ -8,8 +8,7 @@ import gc
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import attrgetter, is_
+from operator import is_
 from types import FunctionType
 from typing import Any
 
@@ -21,8 +20,7 @@ _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 # Dynamo patches these on every module as soon as anyone calls torch.compile.
 _NOT_OPERATORS = ("__init__", "__setstate__")
 _LITERALS = (bool, int, float, complex, str, bytes, type(None))
-_parts_of = attrgetter("__code__", "__defaults__", "__kwdefaults__")
-_bases_of = attrgetter("__mro__")
+_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 
 
 @dataclass
@@ -58,27 +56,29 @@ class _State:
     """It changes with any write to the definitions, also one that does not matter, as of a counter."""
 
     def __init__(self, definitions: Sequence[Any]) -> None:
-        self._classes = [cls for cls in definitions if isinstance(cls, type)]
-        self._functions = [function for function in definitions if isinstance(function, FunctionType)]
+        classes = [cls for cls in definitions if isinstance(cls, type)]
+        functions = [function for function in definitions if isinstance(function, FunctionType)]
         # `vars` of a class is only a view of its dictionary.
-        self._dictionaries = gc.get_referents(*map(vars, self._classes))
-        self._dictionaries += filter(None, (function.__kwdefaults__ for function in self._functions))
+        self._dictionaries = gc.get_referents(*map(vars, classes))
+        self._dictionaries += filter(None, (function.__kwdefaults__ for function in functions))
         self._versions = list(map(dict_version, self._dictionaries))
-        self._bases = list(map(_bases_of, self._classes))
-        self._parts = list(chain.from_iterable(map(_parts_of, self._functions)))
+        bases = {base for cls in classes for base in cls.__mro__[1:]}
+        watched = [(cls, "__mro__") for cls in classes if cls not in bases]
+        # Defaults that a function did not have cannot change a call that went without them.
+        watched += [(function, name) for function in functions for name in _PARTS if getattr(function, name)]
+        self._owners, self._attributes = [owner for owner, _ in watched], [name for _, name in watched]
+        self._values = list(map(getattr, self._owners, self._attributes))
 
     def holds(self) -> bool:
-        return (
-            list(map(dict_version, self._dictionaries)) == self._versions
-            and list(map(_bases_of, self._classes)) == self._bases
-            and all(map(is_, chain.from_iterable(map(_parts_of, self._functions)), self._parts))
+        return list(map(dict_version, self._dictionaries)) == self._versions and all(
+            map(is_, map(getattr, self._owners, self._attributes), self._values)
         )
 
 
 def _summary(definition: Any, names: Collection[str]) -> Any:
     """All of a class or function that a trace can depend on, without holding any of it."""
     if isinstance(definition, FunctionType):
-        code, defaults, keyword_defaults = _parts_of(definition)
+        code, defaults, keyword_defaults = (getattr(definition, name) for name in _PARTS)
         return _identity((code, defaults, tuple((keyword_defaults or {}).items())))
     members = {
         # Dynamo does guard on the value of plain data, so for that it only matters that it is there.

@@ -16,6 +16,8 @@ from fuseline.compiler.model_state import Reader, State, versions_follow_attribu
 from fuseline.compiler.patches.replacing import replaced
 from fuseline.compiler.shortcuts import Shortcut, Variables
 
+_Question = tuple[str, Source, Any]  # a guard's kind, its source, and a second source or a name
+
 _LEAST_GUARDS = 200  # fewer are checked sooner than Python is called
 _PATIENCE = 50  # reading the state of a model that keeps changing may take one part in so many of the time
 
@@ -45,14 +47,16 @@ def kept_apart() -> Iterator[None]:
         yield
 
 
-def _question(guard: Guard) -> tuple[str, Source]:
+def _question(guard: Guard) -> _Question:
     """A guard, without its hold on all that was traced."""
-    return guard.inner_create_fn().__name__, guard.originating_source
+    keywords = getattr(guard.create_fn, "keywords", {})
+    operand = keywords.get("source_b") or keywords.get("attr")
+    return guard.inner_create_fn().__name__, guard.originating_source, operand
 
 
 def _once_for_each_class(guards: Sequence[Guard], covered: Sequence[Guard], reader: Reader) -> list[Guard]:
     """Each layer that calls `super()` brings guards on its class, and the way to them through the model."""
-    typed = {source.name for kind, source in map(_question, covered) if kind == "TYPE_MATCH"}
+    typed = {source.name for kind, source, _ in map(_question, covered) if kind == "TYPE_MATCH"}
     distinct: dict[Any, Guard] = {}
     for guard in guards:
         key: Any = id(guard)
@@ -65,7 +69,7 @@ def _once_for_each_class(guards: Sequence[Guard], covered: Sequence[Guard], read
 class _Check(Shortcut):
     """Stands in for `guards`, among those of `main`. It knows the model's state, and the ids of its parts."""
 
-    def __init__(self, questions: Sequence[tuple[str, Source]], guards: Any, main: Any) -> None:
+    def __init__(self, questions: Sequence[_Question], guards: Any, main: Any) -> None:
         super().__init__(main, "the model is as it was")
         self._questions, self._guards = questions, guards
         self._next_reading = 0.0

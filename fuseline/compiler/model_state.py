@@ -1,7 +1,7 @@
 """The state of a model that some of Dynamo's guards read, in a form that is quick to compare.
 
 Only the plainest guards qualify: those that go from a module, through entries of dictionaries, to a constant,
-a type, a set of keys or the layout of a tensor. A dictionary's version changes with any of its entries.
+an identity, a type, a set of keys or a tensor's layout. A dictionary's version changes with any entry.
 """
 
 import dataclasses
@@ -22,6 +22,7 @@ _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
 _ON_TYPE = ("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT", "DISTINCT")
 _ON_KEYS = ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "DICT_KEYS_MATCH", "EMPTY_NN_MODULE_HOOKS_DICT")
 _ON_VALUE = ("BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "NONE_MATCH", "SEQUENCE_LENGTH")
+_ON_IDENTITY = ("ID_MATCH", "CLASS_MATCH", "FUNCTION_MATCH", "BUILTIN_MATCH")
 _UNKNOWN: Any = object()
 
 
@@ -36,11 +37,17 @@ class Reader:
         self._variables = variables
         self._reached: dict[str, tuple[Any, bool]] = {}
 
-    def covers(self, kind: str, source: Source) -> bool:
+    def covers(self, kind: str, source: Source, operand: Any) -> bool:
         """Whether the answer of such a guard follows from what is noted."""
         value, is_in_model = self._reach(source)
         if not is_in_model or value is _UNKNOWN:
             return False
+        if kind in _ON_IDENTITY:
+            return True
+        if kind == "DUPLICATE_INPUT":
+            return self.covers("ID_MATCH", operand, None)
+        if kind == "HASATTR":  # torch 2.11 has the name in the source, which is then known to be there
+            return operand is None or self._lacks(value, operand)
         if kind == "TENSOR_MATCH":
             if is_dense := type(value) in (torch.Tensor, nn.Parameter) and _is_dense(value):
                 self.tensors[id(value)] = value
@@ -59,6 +66,13 @@ class Reader:
                 return source.base, type(value)
             source = source.base
         return None
+
+    def _lacks(self, module: Any, name: str) -> bool:
+        """`definitions` guards that the class does not gain the name."""
+        if getattr(type(module), "__getattr__", None) is not nn.Module.__getattr__ or not self._note(module):
+            return False
+        tables = [vars(module).get(table) for table in ("_parameters", "_buffers", "_modules")]
+        return all(map(self._note, tables)) and not hasattr(type(module), name) and not hasattr(module, name)
 
     def _reach(self, source: Source) -> tuple[Any, bool]:
         """The value, and whether it is a model or inside one."""
@@ -86,6 +100,8 @@ class Reader:
                 return _UNKNOWN
             if source.member == "__dict__":
                 return vars(parent)
+            if source.member == "__class__":
+                return type(parent)
             is_computed = hasattr(type(getattr(type(parent), source.member, None)), "__set__")
             return _UNKNOWN if is_computed else vars(parent).get(source.member, _UNKNOWN)
         if type(source) is sources.ConstDictKeySource:
