@@ -122,8 +122,9 @@ def _interpreted(is_fused):
         yield
 
 
-def _work(connection, most_steps):
+def _work(connection, other_end, most_steps):
     """Answers each seed twice: with its program, in case that ends the process, and with its faults."""
+    other_end.close()  # so that it ends if the campaign is killed
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     while (seed := connection.recv()) is not None:
         signal.alarm(SECONDS_FOR_A_PROGRAM)
@@ -139,7 +140,7 @@ class _Worker:
     def __init__(self, most_steps):
         context = multiprocessing.get_context("fork")
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_work, args=(theirs, most_steps), daemon=True)
+        self.process = context.Process(target=_work, args=(theirs, self.connection, most_steps), daemon=True)
         self.process.start()
         theirs.close()
         self.taken = 0

@@ -100,6 +100,7 @@ ROUNDED = (
     *("{x} / ({y}.abs() + 1)", "{x}.softmax({d})", "{x}.mean({d})"),
     *("{x} - {x}.mean(({d}, {e}), keepdim=True)", "F.layer_norm({x}, {x}.shape[-1:], eps=0.5)"),
     *("F.avg_pool1d({x}, 3, 2, 1)", "({x} @ {y}.mT / 8).softmax(-1) @ {y}"),
+    *("F.scaled_dot_product_attention({x}, {y}, {y}, is_causal={s} > 1)", "nn.Linear({w}, {n})({x}.tanh())"),
     *("nn.LayerNorm({w}, 0.5)({x})", "nn.RMSNorm({w}, 0.5)({x})", "nn.BatchNorm1d({c}, 0.5)({x})"),
 )
 ROUNDED_LAYERS = (  # a 3x3 convolution of stride 1 may use Winograd's algorithm
@@ -245,13 +246,17 @@ def random_program(seed, most_steps=None):
     draw = random.Random(seed)
     is_on_images, length = draw.random() < 0.45, draw.randint(4, 18)
     program = _empty_program(draw, is_on_images)
+    # Each program favours a few families, which gives long chains of them.
+    shares = [usual[is_on_images] * draw.choice((0.2, 1, 1, 5)) for usual in FAMILIES.values()]
     values, rounded = [list(map(twin, inputs)) for inputs in program.calls], set()
     for _ in range(30 * length):
         if len(program.steps) in (length, most_steps):
             break
         count = len(values[0])
-        x, y = max(count - 1 - int(draw.expovariate(0.4)), draw.randrange(3)), draw.randrange(count)
-        family = draw.choices(list(FAMILIES), [shares[is_on_images] for shares in FAMILIES.values()])[0]
+        x = max(count - 1 - int(draw.expovariate(0.5)), draw.randrange(3))
+        alike = [at for at in range(count) if values[0][at].shape[-1:] == values[0][x].shape[-1:]]
+        y = draw.choice(draw.choice((alike, range(count))))
+        family = draw.choices(list(FAMILIES), shares)[0]
         template = draw.choice(family)
         operands = [x, y] if "{y}" in template else [x]
         is_rounded = not rounded.isdisjoint(operands)
@@ -270,7 +275,8 @@ def random_program(seed, most_steps=None):
 
 
 def _empty_program(draw, is_on_images):
-    has_gradients, has_autocast = draw.random() < 0.25, draw.random() < 0.15
+    has_gradients = draw.random() < 0.25
+    has_autocast = draw.random() < (0.25 if has_gradients else 0.12)
     is_frozen = not has_gradients and draw.random() < (0.5 if is_on_images else 0.15)
     if is_on_images:
         shape = [draw.choice((1, 1, 2, 3)), draw.choice(CHANNELS), *draw.choices(SIDES, k=2)]
@@ -322,7 +328,7 @@ def _with_step(draw, program, step, dtype, is_rounding):
         return f"self.{name}"
 
     step = re.sub(r"nn\.\w+\([^()]*\)", submodule, step)
-    turns_autocast_off = program.autocast is not None and draw.random() < 0.25
+    turns_autocast_off = program.autocast is not None and draw.random() < (0.6 if is_rounding else 0.2)
     return replace(
         program,
         layers=layers,
@@ -359,7 +365,9 @@ def _may_take(family, template, operands, is_rounded):
         return len({x.dtype for x in operands}) == 1  # eager checks no types when an operand is empty
     if "gelu" in template:  # eager's kernels disagree on an infinity
         return is_finite(x)
-    if "softmax(-1) @" in template:  # attention may skip a masked block, and the NaNs in it
+    if (
+        "softmax(-1) @" in template or "attention" in template
+    ):  # it may skip a masked block, and the NaNs in it
         return all(map(is_finite, operands))
     is_half = any(x.dtype in HALVES for x in operands)
     return not (is_half and ("index_add" in template or "scatter_add" in template))
