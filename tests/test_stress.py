@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fuseline
-from fuseline.compiler import aot, graph_cache, pipeline
+from fuseline.compiler import aot, definitions, graph_cache, pipeline
 from fuseline.runtime import arena, launch, native, toolchain
 
 
@@ -104,6 +104,28 @@ def test_fork_while_another_thread_compiles():
         os.register_at_fork(before=may_end.set)  # the newest of these runs first
         Child(call_on_all_threads).result()
         other.result()
+
+
+def test_fork_while_another_thread_checks_the_guards(monkeypatch):
+    fast, x = fuseline.compile(smooth, strict=True), sample(4, 500)
+    fast(x)
+    is_checking, may_end, passes = threading.Event(), threading.Event(), definitions.Unchanged.passes
+
+    def dawdle(*args):
+        if not is_checking.is_set():
+            is_checking.set()
+            may_end.wait()
+        return passes(*args)
+
+    monkeypatch.setattr(definitions.Unchanged, "passes", dawdle)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(fast, x)
+        is_checking.wait()
+        try:
+            Child(lambda: assert_same(fast(x), smooth(x))).result()
+        finally:
+            may_end.set()
+        assert_same(other.result(), smooth(x))
 
 
 def test_thread_count_changes_between_calls():

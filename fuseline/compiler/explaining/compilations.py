@@ -32,7 +32,8 @@ class Versions:
 
 
 def _first_failure(guards: Any, variables: Mapping[str, Any]) -> str:
-    failed = guards.check_verbose(variables).verbose_code_parts if guards else ()
+    is_in_use = guards is not None and guards.cache_entry is not None
+    failed = guards.check_verbose(variables).verbose_code_parts if is_in_use else ()
     return failed[0].partition("  # ")[0].strip() if failed else "an earlier version was dropped"
 
 

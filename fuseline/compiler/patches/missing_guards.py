@@ -24,7 +24,7 @@ from torch._dynamo.variables import (
 )
 from torch._guards import ChainedSource, Guard, Source
 
-from fuseline.compiler import definitions, object_guards
+from fuseline.compiler import definitions, guard_locks, object_guards
 from fuseline.compiler.patches.replacing import replaced, wrapped
 
 _CONFIG = {
@@ -122,6 +122,7 @@ class _Reads:
         built = build(code, output, *args, **kwargs)
         object_guards.add_in_python(objects, output, built.guard_manager)
         definitions.Unchanged(built.guard_manager, self._used)
+        guard_locks.managers.add(built.guard_manager)
         return built
 
 
