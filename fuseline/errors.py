@@ -1,5 +1,7 @@
 """The errors that Fuseline raises."""
 
+import enum
+
 
 class Error(Exception):
     """The base of every error that Fuseline raises."""
@@ -28,3 +30,26 @@ class OutOfMemoryError(Error, RuntimeError):
     def of(size: int) -> "OutOfMemoryError":
         """Batch-size finders know the error by the words that it starts with."""
         return OutOfMemoryError(f"DefaultCPUAllocator: can't allocate memory: Fuseline needs {size} bytes.")
+
+
+class InvalidValueError(Error, RuntimeError):
+    """An operand holds a value that its op refuses, for which eager raises RuntimeError."""
+
+
+@enum.unique
+class Requirement(enum.Enum):
+    """What eager demands of an operand's values. Each has its own bit among a kernel's faults."""
+
+    INPUT = "binary_cross_entropy: all elements of input should be between 0 and 1"
+    TARGET = "binary_cross_entropy: all elements of target should be between 0 and 1"
+    PROBABILITY = "bernoulli: every probability must be between 0 and 1"
+    DEVIATION = "normal expects all elements of std >= 0.0"
+    QUANTILE = "quantile() q values must be in the range [0, 1]"
+    OFFSETS = "embedding_bag: offsets must not decrease"
+    ZERO_POINT = "`zero_point` must be between `quant_min` and `quant_max`"
+    SORTER = "torch.searchsorted(): sorter index out of range"
+    FILLER = "value cannot be converted to the tensor's type without overflow"
+
+    @property
+    def bit(self) -> int:
+        return 4 << list(Requirement).index(self)  # a bad index and a zero divisor have the lowest two

@@ -56,7 +56,7 @@ def is_too_large(root: Value) -> bool:
 
 
 def can_fault(roots: Iterable[Value]) -> bool:
-    """Whether computing these may hit a bad index or a zero divisor."""
+    """Whether computing these may hit a bad index, a zero divisor or a refused value."""
     return any(map(_faults, walk(roots)))
 
 

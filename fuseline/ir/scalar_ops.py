@@ -38,7 +38,7 @@ class ScalarOp:
     cost: int  # in additions, roughly
     reference: Callable[..., torch.Tensor]  # its meaning
     compares: bool = False  # gives bool rather than its operands' type
-    can_fault: bool = False  # on a zero divisor
+    can_fault: bool = False  # where its second operand is zero
     reinterprets: bool = False  # gives the other type of its operand's width
 
     def result_type(self, dtype: torch.dtype) -> torch.dtype:
@@ -60,6 +60,12 @@ def _random_bits(counter: torch.Tensor, *key: torch.Tensor) -> torch.Tensor:
     return (states[4] + states[2]).int()
 
 
+def _require(x: torch.Tensor, holds: torch.Tensor, fault: torch.Tensor) -> torch.Tensor:
+    if not holds.all():
+        raise RuntimeError(f"an operand holds a value that its op refuses: fault {fault.item():g}")
+    return x
+
+
 _LIBM = 60  # called lane by lane
 
 SCALAR_OPS = {
@@ -75,6 +81,7 @@ SCALAR_OPS = {
     "copysign": ScalarOp(2, FLOATS, 1, torch.copysign),
     "quotient": ScalarOp(2, INTEGERS, _LIBM, lambda a, b: a.div(b, rounding_mode="trunc"), can_fault=True),
     "remainder": ScalarOp(2, INTEGERS, _LIBM, torch.fmod, can_fault=True),
+    "require": ScalarOp(3, NUMBERS, 2, _require, can_fault=True),  # x, whether it is valid, the fault's bit
     "power": ScalarOp(2, INTEGERS, _LIBM, torch.pow),
     "shift_left": ScalarOp(2, INTEGERS, 2, torch.bitwise_left_shift),
     "shift_right": ScalarOp(2, INTEGERS, 2, torch.bitwise_right_shift),

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError
+from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError, InvalidValueError, Requirement
 from fuseline.runtime import formulas, native, openmp, stepping, toolchain
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
@@ -114,6 +114,9 @@ def _with_storage(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _raise_fault(faults: int) -> NoReturn:
+    for requirement in Requirement:  # first, as a refused value may go on to become a bad index
+        if faults & requirement.bit:
+            raise InvalidValueError(requirement.value)
     if faults & _INDEX_OUT_OF_RANGE:
         raise IndexOutOfRangeError(
             "index out of range: an index is out of bounds for the dimension that it selects from"

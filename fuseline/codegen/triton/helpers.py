@@ -55,6 +55,12 @@ def require_divisor(is_nonzero):
 
 
 @triton.jit
+def require(x, holds, fault, live):
+    tl.device_assert((holds != 0) | ~live, "an operand holds a value that its op refuses")
+    return x
+
+
+@triton.jit
 def magnitude(x):
     """Unsigned, so that the smallest integer has one too."""
     if x.dtype == tl.int32:

@@ -19,7 +19,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
-from fuseline.errors import DivisionByZeroError, IndexOutOfRangeError
+from fuseline.errors import DivisionByZeroError, IndexOutOfRangeError, InvalidValueError
 from fuseline.ir.scalar_ops import SCALAR_OPS
 from fuseline.runtime.triton.build import LANGUAGE_LOCK, Variant
 from fuseline.runtime.triton.executor import Launch
@@ -114,9 +114,9 @@ def _tensor(data: np.ndarray, dtype: tl.dtype) -> tl.tensor:
 
 
 def _assert(holds: tl.tensor, message: str) -> None:
-    """On CPU tensors, a bad index raises what it does in C++."""
+    """On CPU tensors, a bad index or value raises what it does in C++."""
     if not holds.handle.data.all():
-        raise IndexOutOfRangeError(message)
+        raise (IndexOutOfRangeError if message.startswith("index") else InvalidValueError)(message)
 
 
 def _elementwise(reference: Callable[..., torch.Tensor], *args: tl.tensor) -> tl.tensor:

@@ -121,6 +121,14 @@ template <class V, class Live> FL_INLINE V remainder(V a, V b, Live live, i32& f
   return a % safe_divisor(b, live, faults);
 }
 
+// An operand whose values eager checks. Every lane of `fault` holds the bit to report.
+template <class V, class Live> FL_INLINE V require(V x, V holds, V fault, Live live, i32& faults) {
+  Element<V> bit;
+  __builtin_memcpy(&bit, &fault, sizeof bit);
+  if (any(live & eq(holds, V{}))) faults |= i32(bit);
+  return x;
+}
+
 // An index from data. One that is out of range is a fault, and becomes 0 so that the kernel can finish.
 template <bool WRAPS, class V, class Live> FL_INLINE V checked(V index, i64 bound, Live live, i32& faults) {
   if constexpr (WRAPS) index = index < 0 ? index + bound : index;
