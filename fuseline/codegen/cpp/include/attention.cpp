@@ -183,6 +183,26 @@ class Worker {
     return keys.begin;
   }
 
+  static bool is_finite(const T* from, i64 count, i64 pitch, i64 width) {
+    auto is_bad = V{} != V{};
+    for (i64 row = 0; row < count; ++row, from += pitch)
+      for (i64 at = 0; at < width; at += L) is_bad |= read<L>(from + at) * 0 != 0;
+    return !any(is_bad);
+  }
+
+  // Whether the block's keys from `first` on may be skipped: a weight of zero does not hide a NaN.
+  bool may_skip(Range block, i64 first) const {
+    auto holds_numbers = [&](const Room& room) {
+      const T* const from = room.current + (first - block.begin) * room.current_pitch;
+      return is_finite(from, block.end - first, room.current_pitch, room.padded_width);
+    };
+    for (int d = 0; d < p.dot_count; ++d)
+      if (!holds_numbers(dots[d])) return false;
+    for (int s = 0; s < p.sum_count; ++s)
+      if (!holds_numbers(sums[s])) return false;
+    return true;
+  }
+
   void advance(i64 member, Range keys) {
     Panel& panel = group[member];
     const Arithmetic& arithmetic = ARITHMETIC[is_single ? 0 : ceil_div(size(panel.rows), L)];
@@ -226,12 +246,13 @@ class Worker {
     for (i64 m = 0; m < members; ++m) start(m);
     for (i64 first = 0, step = is_single ? SINGLE_ROW_KEYS : KEYS; first < p.keys; first += step) {
       const Range block{first, lesser(first + step, p.keys)};
-      Range keys{first, first};
+      i64 hidden = block.end;  // the first key that some panel would skip
       for (i64 m = 0; m < members; ++m)
-        keys.end = greater(keys.end, group[m].visible_end = visible_end(group[m], block));
-      if (!size(keys)) continue;
-      for (int d = 0; d < p.dot_count; ++d) fetch(p.dots[d].keys, dots[d], keys, is_single ? L : HEIGHT);
-      for (int s = 0; s < p.sum_count; ++s) fetch(p.values[s], sums[s], keys, 1);
+        hidden = lesser(hidden, group[m].visible_end = visible_end(group[m], block));
+      for (int d = 0; d < p.dot_count; ++d) fetch(p.dots[d].keys, dots[d], block, is_single ? L : HEIGHT);
+      for (int s = 0; s < p.sum_count; ++s) fetch(p.values[s], sums[s], block, 1);
+      if (hidden < block.end && !may_skip(block, hidden))
+        for (i64 m = 0; m < members; ++m) group[m].visible_end = block.end;
       if (!is_single) aim(block, next_batch);
       for (i64 m = 0; m < members; ++m)
         if (group[m].visible_end > first) advance(m, {first, group[m].visible_end});
