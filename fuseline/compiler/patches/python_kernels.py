@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from torch._C import DispatchKey
 from torch._ops import OpOverload
+
+from fuseline.compiler.patches.replacing import replaced
 
 Kernels = Mapping[DispatchKey, Callable[..., Any]]
 
@@ -17,6 +18,6 @@ def swapped(wanted: Mapping[OpOverload, Kernels]) -> Iterator[None]:
     with ExitStack() as stack:
         for op, kernels in wanted.items():
             stack.callback(op._dispatch_cache.clear)
-            stack.enter_context(patch.dict(op.py_kernels, kernels, clear=True))
+            stack.enter_context(replaced(op, "py_kernels", dict(kernels)))
             op._dispatch_cache.clear()
         yield

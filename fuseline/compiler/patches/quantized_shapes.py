@@ -1,19 +1,20 @@
 """The shapes and types of quantization ops' results, where PyTorch's tracing lacks them or has them wrong."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from fuseline.compiler.patches import python_kernels
+from fuseline.compiler.patches import layouts, python_kernels
 
 aten = torch.ops.aten
 
 
-def corrected() -> AbstractContextManager[None]:
+@contextmanager
+def corrected() -> Iterator[None]:
     kernels: dict[OpOverload, Callable[..., Any]] = {
         aten.fake_quantize_per_tensor_affine_cachemask.default: _value_and_mask,
         aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _value_and_mask,
@@ -24,7 +25,8 @@ def corrected() -> AbstractContextManager[None]:
     wanted = {op: op.py_kernels | {DispatchKey.Meta: each} for op, each in kernels.items()}
     backward = aten.fake_quantize_per_channel_affine_cachemask_backward.default  # it wants constant sizes
     wanted[backward] = backward.py_kernels | {DispatchKey.CompositeImplicitAutograd: torch.mul}
-    return python_kernels.swapped(wanted)
+    with python_kernels.swapped(wanted), layouts.corrected():
+        yield
 
 
 def _value_and_mask(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:

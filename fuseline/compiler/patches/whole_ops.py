@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fuseline.compiler.patches import python_kernels
+from fuseline.compiler.patches import composites, python_kernels
 from fuseline.lowering.rules.antialiasing import ANTIALIASED
 from fuseline.lowering.rules.upsampling import MODES
 
@@ -40,7 +40,7 @@ def kept_whole() -> AbstractContextManager[None]:
     for name in (*MODES, *ANTIALIASED):
         backward = getattr(aten, f"{name}_backward").default
         wanted[backward] = {DispatchKey.Meta: _gradient_shape} | backward.py_kernels
-    return python_kernels.swapped(wanted)
+    return python_kernels.swapped(composites.kernels() | wanted)
 
 
 def _late_kernels(op: OpOverload) -> dict[DispatchKey, Callable[..., Any]]:

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.rewrites import splicing
 from fuseline.compiler.rewrites.formulas import own_decompositions
+from fuseline.compiler.rewrites.scalar_checks import add_scalar_checks
 from fuseline.lowering.graph import DEVICE_TYPES, has_rule
 
 aten = torch.ops.aten
@@ -31,6 +32,7 @@ _WHOLE_IF_NARROW = (aten.logspace, aten.linalg_cross)
 
 def decompose(module: GraphModule) -> None:
     """Rewrites the graph in place. Its nodes must have origins."""
+    add_scalar_checks(module.graph)
     traces: dict[Hashable, GraphModule | None] = {}
     for node in list(module.graph.nodes):
         if node.target is aten.view.dtype and not _shows_its_memory(node):

@@ -1,4 +1,4 @@
-"""Ops in terms of other ops, where PyTorch has no decomposition of its own."""
+"""Ops in terms of other ops, where PyTorch has no decomposition, or one that loses a NaN."""
 
 import string
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 aten = torch.ops.aten
+
+_MEAN = 1
 
 # Those that do to each tensor of their lists what the op of the same name does to one.
 _FOR_EACH = (
@@ -25,6 +27,8 @@ def own_decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table: dict[OpOverload, Callable[..., Any]] = {
         aten.addbmm.default: _summed_products,
         aten._trilinear.default: _trilinear,
+        aten.smooth_l1_loss_backward.default: _smooth_l1_gradient,
+        aten.soft_margin_loss_backward.default: _soft_margin_gradient,
     }
     singles = {name: getattr(aten, name) for name in _FOR_EACH}
     singles |= {"maximum": aten.clamp_min, "minimum": aten.clamp_max, "norm": aten.linalg_vector_norm}
@@ -63,3 +67,22 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
     between = "".join(each for each in letters if each in first + second and each in third + result)
     pairs = torch.einsum(f"{first},{second}->{between}", a, b)
     return torch.einsum(f"{between},{third}->{result}", pairs, c)
+
+
+def _smooth_l1_gradient(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+    gap = _widened(x) - _widened(target)
+    slope = torch.where(gap <= -beta, -1.0, torch.where(gap >= beta, 1.0, gap / beta))
+    return _loss_gradient(grad, x, slope, reduction)
+
+
+def _soft_margin_gradient(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    odds = torch.exp(-_widened(target) * _widened(x))
+    return _loss_gradient(grad, x, -_widened(target) * odds / (1 + odds), reduction)
+
+
+def _loss_gradient(grad: Tensor, x: Tensor, slope: Tensor, reduction: int) -> Tensor:
+    return ((slope / x.numel() if reduction == _MEAN else slope) * grad).to(x.dtype)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

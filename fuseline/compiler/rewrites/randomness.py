@@ -14,9 +14,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from fuseline.compiler.rewrites.editing import Editor, named_arguments, replace
+from fuseline.errors import Requirement
 from fuseline.ir.scalar_ops import DTYPES
 from fuseline.lowering.graph import DEVICE_TYPES
 from fuseline.lowering.rules.random import RANDOM_BITS, SEEDS, threshold
+from fuseline.lowering.rules.requirements import WITHIN
 
 aten = torch.ops.aten
 
@@ -140,11 +142,10 @@ def _dropout(source: _Source) -> tuple[Node, Node] | None:
 def _bernoulli(source: _Source) -> Node | None:
     p: Any = source.given.get("p", source.like)
     if isinstance(p, Node):
-        return (
-            source(aten.lt.Tensor, source.fraction(source.real), p)
-            if _result(p).is_floating_point()
-            else None
-        )
+        if not _result(p).is_floating_point():
+            return None
+        p = source(WITHIN, p, 0.0, 1.0, Requirement.PROBABILITY.name)
+        return source(aten.lt.Tensor, source.fraction(source.real), p)
     return source.happens(p) if _is_within(p, 0, 1) else None
 
 
@@ -162,6 +163,8 @@ def _normal(source: _Source) -> Node | None:
     mean, deviation = source.given.get("mean", 0), source.given.get("std", 1)
     if not source.dtype.is_floating_point or not (isinstance(deviation, Node) or deviation >= 0):
         return None
+    if isinstance(deviation, Node) and isinstance(deviation.meta["val"], torch.Tensor):
+        deviation = source(WITHIN, deviation, 0.0, math.inf, Requirement.DEVIATION.name)
     # The Box-Muller transform.
     radius = source(aten.sqrt.default, source.exponential(2))
     angle = source.affine(source.fraction(source.real), 2 * math.pi, 0)

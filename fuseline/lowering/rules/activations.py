@@ -27,10 +27,24 @@ activation(aten.threshold_backward)(lambda grad, x, threshold: where(x <= thresh
 activation(aten.sigmoid_backward)(lambda grad, y: grad * (1 - y) * y)
 activation(aten.tanh_backward)(lambda grad, y: grad * (1 - y * y))
 activation(aten.leaky_relu_backward)(lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope))
-activation(aten.hardtanh_backward)(lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
+
+# At a NaN, eager's vector loop and the scalar loop that finishes a tensor disagree. These follow the first.
+activation(aten.hardtanh_backward)(lambda grad, x, low, high: where((x > low) & (x < high), grad, 0))
 activation(aten.hardshrink_backward, aten.softshrink_backward)(
-    lambda grad, x, width: where((x >= -width) & (x <= width), 0, grad)
+    lambda grad, x, width: where((x < -width) | (x > width), grad, 0)
 )
+activation(aten.hardswish_backward)(
+    lambda grad, x: where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5)))
+)
+
+
+@activation(aten.elu_backward)
+def elu_gradient(
+    grad: Value, alpha: Value, scale: Value, input_scale: Value, is_result: Value, x: Value
+) -> Value:
+    if promotion.is_constant(is_result, 1):
+        return where(x > 0, grad * scale, grad * input_scale * (x + alpha * scale))
+    return where(x > 0, grad * scale, grad * input_scale * (alpha * scale) * op("exp", x * input_scale))
 
 
 @activation(aten.silu_backward)

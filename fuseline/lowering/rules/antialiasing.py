@@ -10,10 +10,10 @@ from fuseline.ir import sizes
 from fuseline.ir.index import Axis
 from fuseline.ir.scalar_ops import FLOATS
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, const, index_value, op, where
+from fuseline.ir.values import Value, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, replace_at
 from fuseline.lowering.rules.registry import lowers
-from fuseline.lowering.rules.upsampling import Resampling, far_cubic, near_cubic, rounded_index
+from fuseline.lowering.rules.upsampling import Resampling, far_cubic, near_cubic, rounded_index, weighted_sum
 
 ANTIALIASED = {"_upsample_bilinear2d_aa": 1, "_upsample_bicubic2d_aa": 2}  # with the radius of each filter
 _SHARPNESS = -0.5
@@ -41,6 +41,10 @@ class _Filter:
     def first_input(self, output: Value) -> Value:
         edge = self.along.step * (output + 0.5) - self.widening * self.radius
         return op("maximum", op("floor", edge + 0.5), 0)
+
+    def covers(self, output: Value, position: Value) -> Value:
+        edge = self.along.step * (output + 0.5) + self.widening * self.radius
+        return (position >= self.first_input(output)) & (position < op("floor", edge + 0.5))
 
     def first_output(self, position: Value) -> Value:
         edge = (position + 0.5 - self.widening * self.radius) / self.along.step
@@ -93,9 +97,9 @@ def _filtered(builder: Builder, x: Tensor, dim: int, kernel: _Filter, backward: 
     place = rounded_index(builder, op("minimum", other, last), x.shape[dim])
     weight = kernel.weight(other, own) if backward else kernel.weight(own, other)
     total = totals.at([place if backward else axes[dim]])
-    weight = builder.share(where((other <= last) & op("ne", total, 0), weight / total, const(0, x.dtype)))
-    term = where(op("ne", weight, 0), x.at(replace_at(axes, dim, place)) * weight, 0)
-    return Tensor(axes, builder.reduce("add", term, [tap]))
+    weight = where(op("ne", total, 0), weight / total, 0)
+    counts = (other <= last) & (kernel.covers(other, own) if backward else kernel.covers(own, other))
+    return Tensor(axes, weighted_sum(builder, x.at(replace_at(axes, dim, place)), weight, counts, tap))
 
 
 for _name, _radius in ANTIALIASED.items():

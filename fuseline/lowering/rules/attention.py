@@ -69,9 +69,9 @@ class _Attention:
         if self.mask is not None:
             self.builder.require_shape(self.mask.shape, self._shape, broadcasts=True)
             mask = self.mask.at(self.position)
-            score = (
-                where(mask, score, -math.inf) if mask.dtype == torch.bool else score + cast(mask, self.dtype)
-            )
+            # Eager adds even a mask of booleans, so it does not hide a NaN.
+            bias = where(mask, const(0, self.dtype), -math.inf) if mask.dtype == torch.bool else mask
+            score = score + cast(bias, self.dtype)
         if self.is_causal:
             score = where(at_least_zero(self.row.index - self.key.index), score, -math.inf)
         return score

@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 
+from fuseline.errors import Requirement
 from fuseline.ir.index import Axis, Index
-from fuseline.ir.scalar_ops import identity
+from fuseline.ir.scalar_ops import INTEGERS, identity
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, cast, checking, const, index_value, op, where
+from fuseline.ir.values import Value, at_least_zero, cast, checking, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Scattered, Tensor, widen
 from fuseline.lowering.rules.distances import norm
 from fuseline.lowering.rules.elementwise import is_nan
 from fuseline.lowering.rules.indexing import after_scatter, checked, filled, flattened
 from fuseline.lowering.rules.ordering import run_numbers
 from fuseline.lowering.rules.registry import lowers
+from fuseline.lowering.rules.requirements import required
 
 aten = torch.ops.aten
 
@@ -45,7 +47,12 @@ def _members(
 ) -> _Members:
     if ids.rank != 1 or offsets.rank != 1 or ids.is_empty or bags == 0:
         raise CannotLower("it has no bags, or nothing in them")
-    number = run_numbers(builder, offsets, ids.shape[0]) - 1
+    if offsets.dtype not in INTEGERS:
+        raise CannotLower(f"its offsets are {offsets.dtype}")
+    earlier = offsets.axes[0].index - 1
+    is_rising = ~at_least_zero(earlier) | (offsets.at([earlier], [earlier]) <= offsets.value)
+    starts = Tensor(offsets.axes, required(offsets.value, is_rising, Requirement.OFFSETS))
+    number = run_numbers(builder, starts, ids.shape[0]) - 1
     is_padding = op("eq", cast(ids.value, torch.int64), builder.element(padding, torch.int64))
     counts = (number < index_value(bags)) & ~is_padding
     bag = checked(builder.share(where(counts, number, 0)), bags)

@@ -40,10 +40,11 @@ def _slope(difference: Value, distance: Value, order: Operand) -> Value:
     if p == 1:
         return where(is_nan(size), size, sign(difference))
     if p == math.inf:
-        return where(op("eq", size, distance), sign(difference), 0)
+        gap = size - distance
+        return where(is_nan(gap), gap, where(op("eq", gap, 0), sign(difference), 0))
     exponent = const(p - 1, size.dtype)
     slope = difference / distance if p == 2 else sign(difference) * power(size / distance, exponent)
-    return where(op("eq", size, 0), 0, slope)
+    return where(op("eq", size if p < 1 else distance, 0), 0, slope)
 
 
 def _require_points(*tensors: Tensor) -> None:
@@ -57,6 +58,8 @@ def cross_distances(builder: Builder, a: Tensor, b: Tensor, order: Operand, _: i
     _require_points(a, b)
     (*batch, row, column), feature = builder.axes, Axis("feature", a.shape[-1])
     difference = a.at([*batch, row, feature]) - b.at([*batch, column, feature])
+    if order == math.inf:  # here alone, eager's maximum passes over a NaN
+        difference = where(is_nan(difference), 0, difference)
     return const(0, a.dtype) if a.is_empty else norm(builder, difference, order, [feature])
 
 

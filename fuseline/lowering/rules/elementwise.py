@@ -8,9 +8,10 @@ import torch
 
 from fuseline.ir.scalar_ops import NUMBERS
 from fuseline.ir.values import Const, Value, cast, const, op, where
-from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, require_fitting, widen
+from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, widen
 from fuseline.lowering.rules.promotion import Formula, apply_formula, elementwise, is_constant
 from fuseline.lowering.rules.registry import lowers
+from fuseline.lowering.rules.requirements import filler
 
 aten = torch.ops.aten
 
@@ -53,6 +54,24 @@ def is_nan(x: Value) -> Value:
 @elementwise(aten.isinf, compares=True)
 def is_infinite(x: Value) -> Value:
     return op("eq", op("abs", x), torch.inf) if x.dtype.is_floating_point else const(False, torch.bool)
+
+
+@lowers(aten.nan_to_num)
+def replace_non_finite(
+    builder: Builder,
+    x: Tensor,
+    nan: Operand | None = None,
+    high: Operand | None = None,
+    low: Operand | None = None,
+) -> Value:
+    if not x.dtype.is_floating_point:
+        return x.value
+    result, limits = x.value, torch.finfo(x.dtype)
+    for infinity, given, default in ((math.inf, high, limits.max), (-math.inf, low, limits.min)):
+        if given != infinity:
+            stand_in = builder.element(default if given is None else given, x.dtype)
+            result = where(op("eq", widen(x.value), infinity), stand_in, result)
+    return where(is_nan(widen(x.value)), builder.element(0 if nan is None else nan, x.dtype), result)
 
 
 elementwise(aten.fmax)(lambda a, b: where(is_nan(a) | (a < b), b, a))
@@ -192,8 +211,7 @@ def select(builder: Builder, condition: Tensor, then: Operand, otherwise: Operan
 
 @lowers(aten.masked_fill)
 def masked_fill(builder: Builder, x: Tensor, mask: Tensor, value: Operand) -> Value:
-    require_fitting(x.dtype, value)
-    return select(builder, mask, value, x)
+    return select(builder, mask, filler(builder, value, x.dtype), x)
 
 
 @lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy, torch.ops.prims.convert_element_type)

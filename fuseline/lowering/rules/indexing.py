@@ -17,10 +17,10 @@ from fuseline.lowering.builder import (
     Scattered,
     Tensor,
     replace_at,
-    require_fitting,
     require_same_type,
     widen,
 )
+from fuseline.lowering.rules import requirements
 from fuseline.lowering.rules.elementwise import floored_quotient
 from fuseline.lowering.rules.promotion import is_constant
 from fuseline.lowering.rules.registry import lowers
@@ -213,7 +213,7 @@ def index_copy(
 
 @lowers(aten.index_fill)
 def index_fill(builder: Builder, x: Tensor, dim: int, index: Tensor, value: Operand) -> Value | Scattered:
-    require_fitting(x.dtype, value)
+    value = requirements.filler(builder, value, x.dtype)
     shape, index = list(_at_least_1d(x).shape), _at_least_1d(index)
     extent, shape[dim] = shape[dim], index.shape[0]
     builder.require_shape(index.shape, [shape[dim]])

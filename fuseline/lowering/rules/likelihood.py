@@ -1,16 +1,20 @@
-"""The negative log likelihood loss, and its gradient."""
+"""The negative log likelihood loss and its gradient, and binary cross entropy."""
 
 import torch
 
+from fuseline.errors import Requirement
 from fuseline.ir.index import Axis
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, cast, const, index_value, op, where
-from fuseline.lowering.builder import Builder, Tensor, widen
+from fuseline.lowering.builder import Builder, CannotLower, Tensor, require_same_type, widen
 from fuseline.lowering.rules.indexing import checked, looked_up
-from fuseline.lowering.rules.reductions import AVERAGED, UNREDUCED
+from fuseline.lowering.rules.reductions import AVERAGED, UNREDUCED, average
 from fuseline.lowering.rules.registry import lowers
+from fuseline.lowering.rules.requirements import within
 
 aten = torch.ops.aten
+
+_LOWEST_LOG = -100  # where eager cuts binary cross entropy off
 
 
 @lowers(aten.nll_loss_forward, aten.nll_loss2d_forward)
@@ -58,3 +62,23 @@ def likelihood_gradient(
     narrow = torch.int32 if builder.at_most(category.extent, 2**31 - 1) else torch.int64
     chosen = cast(where(counts, label, -1), narrow)
     return where(op("eq", chosen, index_value(category, narrow)), slope, 0)
+
+
+@lowers(aten.binary_cross_entropy)
+def binary_cross_entropy(
+    builder: Builder, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = AVERAGED
+) -> Value:
+    require_same_type(x, target)
+    if not x.dtype.is_floating_point:
+        raise CannotLower(f"its probabilities are {x.dtype}")
+    builder.require_shape(target.shape, x.shape)
+    given = within(widen(x.value), 0, 1, Requirement.INPUT)
+    wanted = within(widen(target.at(x.axes)), 0, 1, Requirement.TARGET)
+    if_false, if_true = (op("maximum", log, _LOWEST_LOG) for log in (op("log1p", -given), op("log", given)))
+    loss = (wanted - 1) * if_false - wanted * if_true
+    if weight is not None:
+        builder.require_shape(weight.shape, x.shape, broadcasts=True)
+        loss = loss * cast(weight.at(x.axes), loss.dtype)
+    if reduction == UNREDUCED:
+        return loss
+    return average(builder, loss, x.axes) if reduction == AVERAGED else builder.reduce("add", loss, x.axes)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fuseline.errors import Requirement
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis
 from fuseline.ir.sizes import Size
@@ -17,6 +18,7 @@ from fuseline.lowering.rules.indexing import checked, filled, flattened, occurre
 from fuseline.lowering.rules.promotion import common_type
 from fuseline.lowering.rules.reductions import without
 from fuseline.lowering.rules.registry import lowers
+from fuseline.lowering.rules.requirements import required
 
 aten = torch.ops.aten
 
@@ -94,9 +96,15 @@ def search(
         builder.require_shape(builder.result.shape[:-1], row.shape[:-1])
     if sorter is not None:
         builder.require_shape(sorter.shape, row.shape)
+        if sorter.dtype != torch.int64:
+            raise CannotLower(f"its sorter is {sorter.dtype}")
     dtype = common_type(builder.example_args[:2])
     key = widen(builder.element(sought, dtype))
     low, high = const(0, torch.int64), index_value(length)
+    if sorter is not None:  # eager checks all of it, not only what the search meets
+        strays = (sorter.value < 0) | (sorter.value >= high)
+        found = builder.reduce("maximum", widen(strays), sorter.axes)
+        low = required(low, op("eq", found, 0), Requirement.SORTER)
     for _step in range(_bit_length(builder, length)):
         middle = op("shift_right", low + high, 1)
         place = checked(op("minimum", middle, index_value(length - 1)), length)

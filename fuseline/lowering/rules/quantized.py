@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from fuseline.errors import Requirement
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index, row_major, unravel
 from fuseline.ir.values import Value, cast, const, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, widen
 from fuseline.lowering.rules.promotion import is_constant
 from fuseline.lowering.rules.registry import lowers
+from fuseline.lowering.rules.requirements import within
 
 aten = torch.ops.aten
 
@@ -282,6 +284,9 @@ def fake_per_channel(
         raise CannotLower("its scales or zero points are of another type")
     for each in (scales, zero_points):
         builder.require_shape(each.shape, x.shape[axis:][:1])
+    if not zero_points.dtype.is_floating_point:
+        in_range = within(zero_points.value, low, high, Requirement.ZERO_POINT)
+        zero_points = Tensor(zero_points.axes, builder.share(in_range))
     scale, shift = (
         cast(_of_channel(builder, x, axis, each), torch.float32) for each in (scales, zero_points)
     )

@@ -100,6 +100,11 @@ def _around(
     builder.require_shape((grid.shape[0], grid.shape[-1]), (x.shape[0], dims))
     sample, _, *points = axes = make_axes("i", (*x.shape[:2], *grid.shape[1:-1]))
     coordinates = (grid.at([sample, *points, as_index(dims - 1 - dim)]) for dim in range(dims))
+    if dims == 3 and settings[1] != _ZEROS:  # in a volume, eager takes what has no place to the far edge
+        has_place = (
+            (lambda x: op("eq", x, x)) if settings[1] == _BORDER else lambda x: op("abs", x) < math.inf
+        )
+        coordinates = (where(has_place(coordinate), coordinate, 1) for coordinate in coordinates)
     found = [
         _neighbours(builder, each, x.shape[2 + dim], f"tap{dim}", *settings[:3])
         for dim, each in enumerate(coordinates)

@@ -140,6 +140,12 @@ def rounded_index(builder: Builder, position: Value, extent: Size) -> Index:
     return indirect(builder.share(cast(position, torch.int32)), extent, wraps=False)
 
 
+def weighted_sum(builder: Builder, element: Value, weight: Value, counts: Value, tap: Axis) -> Value:
+    """Over the taps that count. As in eager, one whose weight is zero still passes on a NaN."""
+    weight = builder.share(where(counts, weight, math.nan))  # so that one table says both
+    return builder.reduce("add", where(op("eq", weight, weight), element * weight, 0), [tap])
+
+
 def _upsample(mode: str, builder: Builder, x: Tensor, _: Sequence[Size], *settings: Any) -> Value:
     for dim, along in _resamplings(builder, mode, x.shape, builder.result.shape, x.dtype, settings):
         axes = (*x.axes[:dim], *builder.axes[dim:])
@@ -174,12 +180,13 @@ def _upsample_backward(
         )
         own, last = index_value(axes[dim], along.dtype), index_value(along.outputs - 1, along.dtype)
         output = along.first_reader(own) + index_value(reader, along.dtype)
-        shares = (where(op("eq", each, own), weight, 0) for each, weight in along.neighbours(output))
-        weight = builder.share(where(output <= last, reduce(operator.add, shares), 0))
+        neighbours = [(op("eq", place, own), weight) for place, weight in along.neighbours(output)]
+        is_reader = reduce(operator.or_, (is_own for is_own, _ in neighbours)) & (output <= last)
+        weight = reduce(operator.add, (where(is_own, weight, 0) for is_own, weight in neighbours))
         element = grad.at(
             replace_at(axes, dim, rounded_index(builder, op("minimum", output, last), along.outputs))
         )
-        grad = Tensor(axes, builder.reduce("add", where(op("ne", weight, 0), element * weight, 0), [reader]))
+        grad = Tensor(axes, weighted_sum(builder, element, weight, is_reader, reader))
     return builder.reduce("add", grad.at(position), copies)
 
 

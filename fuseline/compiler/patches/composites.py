@@ -1,0 +1,50 @@
+"""Mends the ops that PyTorch takes apart in one way for a real tensor, and in another while it traces."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+from fuseline.compiler.patches.python_kernels import Kernels
+from fuseline.errors import Requirement
+from fuseline.lowering.rules.requirements import WITHIN
+
+aten = torch.ops.aten
+
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+
+
+def kernels() -> dict[OpOverload, Kernels]:
+    mended = [
+        (aten.max_pool1d.default, _COMPOSITE, _max_pool1d),
+        *((op.default, _COMPOSITE, _quantile) for op in (aten.quantile, aten.nanquantile)),
+        *((op.default, DispatchKey.Autograd, _chosen_element) for op in (aten.max, aten.min)),
+    ]
+    return {op: op.py_kernels | {key: partial(kernel, op)} for op, key, kernel in mended}
+
+
+def _needs_gradient(x: torch.Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def _max_pool1d(op: OpOverload, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Without gradients, eager has a kernel of its own on the CPU, whose result is contiguous."""
+    result = op._op_dk(_COMPOSITE, x, *args, **kwargs)
+    return result.contiguous() if x.device.type == "cpu" and not _needs_gradient(x) else result
+
+
+def _quantile(op: OpOverload, x: torch.Tensor, q: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Tracing skips the check of `q`."""
+    if not torch._C._are_functorch_transforms_active():  # they have no rule for an op of ours
+        q = WITHIN(q, 0.0, 1.0, Requirement.QUANTILE.name)
+    return op._op_dk(_COMPOSITE, x, q, *args, **kwargs)
+
+
+def _chosen_element(op: OpOverload, x: torch.Tensor) -> torch.Tensor:
+    """Tracing multiplies the gradient by a mask, which would spread a NaN to the elements not chosen."""
+    if _needs_gradient(x) and x.device.type == "cpu":
+        plain = x.detach()
+        x = torch.where((plain == op._op_dk(DispatchKey.Autograd, plain)) | plain.isnan(), x, plain)
+    return op._op_dk(DispatchKey.Autograd, x)
