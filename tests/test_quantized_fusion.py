@@ -92,8 +92,11 @@ def test_a_converted_model_quantizes_before_it_moves_elements():
     converted = convert(prepared)
     fast = fuseline.compile(converted, freeze=True, strict=True)
     assert_close(fast(x), converted(x), rtol=0, atol=2e-3)
-    *between, result = stores(fuseline.explain(fast, x), 1)
+    report = fuseline.explain(fast, x)
+    *between, result = (store for store in stores(report, 1) if store[0] != "int32")
     assert len(between) >= 6 and set(between) == {("int8", True)} and result[0] == "float32"
+    # The int32 tables say where NaNs are, with one number for each pixel.
+    assert all(dtype != "int32" for dtype, _ in stores(report, 2 * 8 * 8 + 1))
 
 
 def test_codes_are_only_chosen_where_that_changes_nothing(check):
@@ -141,3 +144,43 @@ def test_triton_multiplies_int8_exactly(rows, depth, columns):
     with targets.bound_variants() as variants, targets.bounds_checked():
         harness.check(linear, x, weight, target="triton", exact=True)
     assert re.search(r"mma\S+s32\.s8\.s8", targets.assembly(variants[-1], "sm_90"))
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.layer(x, x, x, need_weights=False)[0]
+
+
+IMAGE = (2, 8, 12, 12)
+WITH_NANS = {
+    "linear": ((4, 64), lambda: [nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4), FakeQuantize()]),
+    "pooled": (IMAGE, lambda: [nn.Conv2d(8, 8, 3, padding=1), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 4, 1)]),
+    "grouped": (IMAGE, lambda: [nn.Conv2d(8, 8, 3, 2, 1, groups=8), nn.Conv2d(8, 8, 3, groups=2)]),
+    "transposed": (IMAGE, lambda: [nn.ConvTranspose2d(8, 4, 3, 2, 1)]),
+    "mirrored": (IMAGE, lambda: [nn.Conv2d(8, 4, 3, padding=1, padding_mode="reflect")]),
+    "attention": ((2, 5, 8), lambda: [Attention()]),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("linear", "pooled", "grouped"),
+        *(pytest.param(name, marks=pytest.mark.sweep) for name in ("transposed", "mirrored", "attention")),
+    ],
+)
+def test_a_nan_reaches_what_it_does_in_floating_point(name):
+    shape, layers = WITH_NANS[name]
+    model, x = nn.Sequential(*layers()).eval(), torch.randn(shape)
+    prepared = prepare(model)
+    calibrate(prepared, [x])
+    converted = convert(prepared)
+    fast = fuseline.compile(converted, freeze=True, strict=True)
+    x[1, 3].view(-1)[0] = torch.nan
+    assert torch.equal(converted(x).isnan(), model(x).isnan())
+    assert_close(fast(x), converted(x), rtol=0, atol=0.02, equal_nan=True)
+    assert any("quads(" in kernel.ir for kernel in fuseline.explain(fast, x).kernels)

@@ -93,11 +93,39 @@ def test_a_frozen_model_follows_what_is_loaded():
         ({"0.weight_format": torch.tensor([2, 1, 8, 0])}, "newer Fuseline"),
         ({"0.weight_format": torch.tensor([1, 9, 8])}, "damaged"),
         ({"0.weight_int8": torch.zeros(3, 3, dtype=torch.int8)}, "not of this model"),
+        ({"0.weight_format": [1, 1, 8]}, "damaged"),
+        ({"0.weight_format": torch.ones(2, 3)}, "damaged"),
+        ({"0.input_scale": torch.tensor(torch.nan)}, "damaged"),
+        ({"0.input_scale": torch.tensor(-1.0)}, "damaged"),
+        ({"0.input_scale": torch.tensor(3)}, "damaged"),
+        ({"0.input_scale": torch.ones(2)}, "not of this model"),
+        ({"0.input_scale": 1.0}, "not of this model"),
+        ({"0.weight_scale": torch.tensor([1, torch.inf])}, "damaged"),
+        ({"0.weight_scale": torch.tensor([1, 1e300], dtype=torch.float64)}, "damaged"),
+        ({"0.weight_int8": torch.rand(2, 2)}, "damaged"),
+        ({"0.weight_int8": torch.full((2, 2), 200, dtype=torch.uint8)}, "damaged"),
+        ({"0.weight_int8": torch.full((2, 2), -128, dtype=torch.int8)}, "damaged"),
+        ({"1.weight_int8": torch.tensor([[8, 0]], dtype=torch.int8)}, "from -7 to 7"),
+        ({"0.weight_format": torch.tensor([1, 2, 8])}, "damaged"),
+        ({"0.input_format": torch.tensor([1, 1, 8])}, "damaged"),
     ],
 )
 def test_bad_state_dicts(changes, message):
     with pytest.raises(fuseline.Error, match=message):
         load(stored_model(), STORED | changes)
+
+
+def test_damage_is_refused_before_a_layer_changes():
+    model = load(stored_model(), STORED)
+    with pytest.raises(fuseline.Error, match="damaged"):
+        model.load_state_dict(STORED | {"0.bias": torch.zeros(2), "0.input_scale": torch.tensor(-1.0)})
+    assert_close(dict(model.state_dict()), STORED)
+
+
+@pytest.mark.parametrize("key", STORED)
+def test_a_missing_key_is_refused(key):
+    with pytest.raises(fuseline.Error, match=key):
+        load(stored_model(), {name: value for name, value in STORED.items() if name != key})
 
 
 def test_other_settings_are_not_loaded_in_silence():

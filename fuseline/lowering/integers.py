@@ -2,8 +2,10 @@
 
 An operand is dequantized if it is `(code - zero) * scale`, for 8-bit codes, and a zero point and a scale that
 stay the same throughout one sum. Scales and zero points then leave the sum, for its epilogue.
+The lowest int8 code may stand for NaN. The epilogue then adds a NaN to each sum that has met that code.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,15 +13,17 @@ from functools import partial
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, volume
+from fuseline.ir.index import ZERO, Axis, make_axes, volume
 from fuseline.ir.rewrite import at, can_fault, is_choice, is_too_large, loads
 from fuseline.ir.scalar_ops import BYTES
 from fuseline.ir.stages import Define, Graph
-from fuseline.ir.values import Aggregate, Const, Contract, Load, Op, Reduce, Value, cast, const, where
+from fuseline.ir.values import Aggregate, Const, Contract, Load, Op, Reduce, Value, cast, const, load, where
+from fuseline.lowering.builder import replace_at
 from fuseline.lowering.tables import stored
 
 DEEPEST_CHOICE = 10  # each level of a chain of cats doubles the pieces to look at
 _ALWAYS, _NO_ZERO = const(True, torch.bool), const(0, torch.int32)
+NAN_CODE = torch.iinfo(torch.int8).min
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class _Dequantized:
     zero: Value  # a constant is int32
     scale: Value | None
     inside: Value
+    has_nans: bool = False  # whether NAN_CODE stands for NaN
 
     @property
     def is_bounded(self) -> bool:
@@ -45,6 +50,7 @@ class _Dequantized:
 
     def centered(self, dtype: torch.dtype) -> Value:
         code = cast(self.code, dtype)
+        code = where(code > NAN_CODE, code, math.nan) if self.has_nans else code
         return where(self.inside, code if self.zero is _NO_ZERO else code - cast(self.zero, dtype), 0)
 
     def signed(self) -> tuple[Value, Value] | None:
@@ -100,9 +106,27 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
             else factor
         )
 
+    def least_in_pixels(code: Value) -> Value:
+        *taps, channel = total.over
+        if is_choice(code) and channel not in code.operands[0].axes:
+            return where(code.operands[0], *map(least_in_pixels, code.operands[1:]))
+        if volume(taps) == 1 or not (found := _least_along(channel, code, stage, f"pixels{len(added)}")):
+            return cast(code, torch.int32)
+        added.append(found[0])
+        return found[1]
+
+    def least_code(role: str, operand: _Dequantized) -> Value:
+        """In each sum. Channels go first where they can, as neighbouring windows share those results."""
+        code = where(operand.inside, least_in_pixels(operand.code), 0)
+        over = tuple(axis for axis in total.over if axis in code.axes and axis.extent != 1)
+        axes = [axis for axis in stage.axes if axis in code.axes]
+        return stored_as(role, axes, Reduce(code.dtype, "minimum", over, code)) if over else code
+
+    least_codes = []
     if isinstance(total, Reduce):  # float32 multiplies faster, and is as exact while the sums are small
         dtype = torch.float32 if sizes.at_most(largest, 2**24) else torch.int32
         dtype = dtype if is_bounded else torch.promote_types(total.dtype, torch.float32)
+        dtype = torch.float64 if dtype == torch.int32 and (left.has_nans or right.has_nans) else dtype
         term = replace(left, inside=_ALWAYS).centered(dtype) * right.centered(dtype)
         result = sum_of("sums", where(left.inside, term, 0))
     elif (lefts := left.signed()) and (rights := right.signed()):
@@ -118,12 +142,33 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
         if a_zero is not _NO_ZERO:
             centered = b if b_zero is _NO_ZERO else cast(b, b_zero.dtype) - b_zero
             result -= wide(a_zero) * wide(sum_of("right_sums", centered))
+        sides = {"left_least": left, "right_least": right}
+        least_codes = [least_code(role, operand) for role, operand in sides.items() if operand.has_nans]
     else:
         return None
     scale = _product(left.scale, right.scale, total.dtype)
     result = cast(result, total.dtype)
+    for least in least_codes:
+        result += where(least > NAN_CODE, const(0, total.dtype), math.nan)
     added.sort(key=lambda each: isinstance(each.value, Contract))  # an epilogue joins its latest producer
     return [*added, replace(stage, value=result if scale is None else result * scale)]
+
+
+def _least_along(channel: Axis, code: Value, owner: Define, role: str) -> tuple[Define, Value] | None:
+    """A table of the least code in each group of a buffer's channels, and its element for this load."""
+    if not isinstance(code, Load) or can_fault([code]) or any(channel in index.axes for index in code.guard):
+        return None
+    dims = [dim for dim, index in enumerate(code.position) if channel in index.axes]
+    if len(dims) != 1:
+        return None
+    (dim,), axes = dims, list(make_axes("pixel", code.buffer.shape))
+    start, groups = code.position[dim] - channel.index, sizes.exact_quotient(axes[dim].extent, channel.extent)
+    if groups is None or channel in start.axes or start % channel.extent is not ZERO:
+        return None
+    axes[dim] = Axis("group", groups)
+    whole = load(code.buffer, replace_at(axes, dim, axes[dim].index * channel.extent + channel.index))
+    table = stored(owner, role, axes, Reduce(torch.int32, "minimum", (channel,), cast(whole, torch.int32)))
+    return table, load(table.buffer, replace_at(code.position, dim, start // channel.extent), code.guard)
 
 
 def _factors(total: Contract | Reduce) -> tuple[Value, ...] | None:
@@ -148,10 +193,13 @@ def _dequantized(
     def is_steady(factor: Value) -> bool:
         return factor.axes.isdisjoint(over) and not any(each.guard for each in loads([factor]))
 
-    dtype, inside, scale = value.dtype, _ALWAYS, None
+    dtype, inside, scale, has_nans = value.dtype, _ALWAYS, None, False
     while isinstance(value := _opened(value, defines), Op):
         if _is_padded(value):
             inside, value = inside & value.args[0], value.args[1]
+        elif _decodes_nan(value, defines):
+            value, has_nans = value.args[1], True
+            break
         elif is_choice(value) and value.dtype.is_floating_point:  # as between the pieces of a mirrored image
             then = _dequantized(value.args[1], over, defines, depth + 1) if depth < DEEPEST_CHOICE else None
             joined = _either(
@@ -174,7 +222,20 @@ def _dequantized(
     code = _uncast(value, defines)
     if zero is None or code.dtype not in BYTES or code.axes.isdisjoint(over):
         return None
-    return _Dequantized(code, zero, scale, inside)
+    return _Dequantized(code, zero, scale, inside, has_nans)
+
+
+def _decodes_nan(value: Op, defines: Mapping[str, Define]) -> bool:
+    """Whether it is `where(code > NAN_CODE, code, nan)`."""
+    if value.name != "where" or not value.dtype.is_floating_point:
+        return False
+    test, number, otherwise = value.args
+    is_nan = isinstance(otherwise := _opened(otherwise, defines), Const) and math.isnan(otherwise.number)
+    return (
+        is_nan
+        and _opened(test, defines) is (number > NAN_CODE)
+        and _uncast(number, defines).dtype == torch.int8
+    )
 
 
 def _either(test: Value, then: _Dequantized | None, otherwise: _Dequantized | None) -> _Dequantized | None:

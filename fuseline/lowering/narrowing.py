@@ -14,9 +14,10 @@ from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, is_choice, is_too_large, loads, walk
 from fuseline.ir.scalar_ops import BYTES
 from fuseline.ir.stages import Define, Graph
-from fuseline.ir.values import Aggregate, Const, Load, Op, Reduce, Value, cast, load
+from fuseline.ir.values import Aggregate, Const, Load, Op, Reduce, Value, cast, load, op, where
 from fuseline.lowering.builder import widen
 from fuseline.lowering.inlining import is_dequantized
+from fuseline.lowering.integers import NAN_CODE
 from fuseline.lowering.tables import stored
 from fuseline.lowering.uses import seen_outside_kernels, uses_of
 
@@ -60,6 +61,8 @@ class _Mover:
             elif _is_max_pooling(source.value) and self._is_rising(formula, coding.element):
                 assert isinstance(source.value, Reduce)
                 body = widen(self._chosen(coding, source.value.body, reader, added))
+                if _without_nan_code(formula.operands[0]) is not formula.operands[0]:
+                    body = where(body > NAN_CODE, body, -NAN_CODE)  # a NaN wins, and the cast wraps it back
                 peak = Reduce(body.dtype, "maximum", source.value.over, body)
                 pooled = replace(stored(stage, "peaks", source.axes, peak), origins=source.origins)
                 value = cast(load(pooled.buffer, coding.element.position), formula.dtype)
@@ -98,7 +101,7 @@ class _Mover:
         """Whether a larger element never has a smaller code."""
         if not isinstance(formula, Op) or formula.name != "cast":
             return False
-        value, limits = formula.args[0], torch.iinfo(formula.dtype)
+        value, limits = _without_nan_code(formula.args[0]), torch.iinfo(formula.dtype)
         low, high = self._bounds(value)
         while isinstance(value, Op) and value.dtype.is_floating_point:
             steady = [each for each in value.args if not each.axes]
@@ -135,6 +138,15 @@ def _coding(formula: Value) -> _Coding | None:
     (element,) = varying
     uses_position = any(each.axes and each.indices for each in walk([formula], {element}))
     return None if uses_position or element.dtype in BYTES else _Coding(formula, element)
+
+
+def _without_nan_code(steps: Value) -> Value:
+    """`x`, if the value is `where(x != x, NAN_CODE, x)`."""
+    if isinstance(steps, Op) and steps.name == "where" and steps.dtype.is_floating_point:
+        x = steps.args[2]
+        if steps is where(op("ne", x, x), NAN_CODE, x):
+            return x
+    return steps
 
 
 def _is_max_pooling(value: Value) -> bool:

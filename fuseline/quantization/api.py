@@ -114,7 +114,7 @@ def convert(model: Model) -> Model:
         own = converted.get_submodule(name)
         if name not in unseen:
             convert_module(own, rounded)
-            _require_finite_scales(name, own)
+            _require_sound_scales(name, own)
         elif not isinstance(own, FakeQuantize):
             restore_float(own)
     return converted.requires_grad_(False)
@@ -139,6 +139,8 @@ def load(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
             if not isinstance(module, FakeQuantize):
                 saved = {tensor: read_format(state_dict, key) for tensor, key in keys.items()}
                 for tensor, (scheme, bits) in saved.items():
+                    if scheme == (TOKEN_WISE if is_weight(tensor) else CHANNEL_WISE):
+                        raise Error(f"{keys[tensor]!r} is damaged: {scheme} is no scheme for the {tensor}.")
                     quantizers[tensor] = replace(quantizers[tensor], scheme=scheme, bits=bits)
                 prepare_layer(module, quantizers)
             convert_module(module, rounded)
@@ -185,9 +187,13 @@ def _without_calibration(layers: Iterable[Prepared]) -> str:
     return f" With {' and '.join(sorted(settings))}, its layers need neither." if settings else ""
 
 
-def _require_finite_scales(name: str, module: Any) -> None:
+def _require_sound_scales(name: str, module: Any) -> None:
     for tensor, each in module.quantizers.items():
-        if (scale := each.buffer(module, "scale")) is not None and not ranks.whole(scale).isfinite().all():
+        if (scale := each.buffer(module, "scale")) is None:
+            continue
+        if (ranks.whole(scale) < 0).any():
+            raise Error(f"The {tensor} of {_named([name])} has a negative scale, so its state is damaged.")
+        if not ranks.whole(scale).isfinite().all():
             source = "is" if is_weight(tensor) else "was, in calibration or training,"
             raise Error(f"The {tensor} of {_named([name])} {source} infinite or NaN, so it has no scale.")
 

@@ -64,7 +64,25 @@ class Converted(Scaled):
                     f"{key!r} was saved as {saved[0]} with {saved[1]} bits, but this model has "
                     f"{each.scheme} with {each.bits}. `quantization.load` takes the saved settings."
                 )
+            _require_sound(state_dict, prefix + each.prefix, each.levels)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _require_sound(state_dict: Mapping[str, Any], prefix: str, levels: int) -> None:
+    """Loading would convert any tensor to its buffer's type, and the model would then compute nonsense."""
+    for name in ("int8", *STATISTICS):
+        saved = state_dict.get(prefix + name)
+        if not isinstance(saved, Tensor) or saved.is_meta:  # PyTorch reports what is no tensor
+            continue
+        saved = ranks.whole(saved)
+        if name == "int8":
+            is_sound = saved.dtype == torch.int8 and ((saved >= -levels) & (saved <= levels)).all()
+            wanted = f"int8 numbers from {-levels} to {levels}"
+        else:
+            is_sound = saved.is_floating_point() and (saved.float().isfinite() & (saved >= 0)).all()
+            wanted = "floating-point numbers that are finite and not negative"
+        if not is_sound:
+            raise Error(f"{prefix + name!r} is damaged: it should hold {wanted}.")
 
 
 @contextmanager
@@ -87,8 +105,8 @@ def read_format(state_dict: Mapping[str, Tensor], key: str) -> tuple[str, int]:
     """The scheme and the bits."""
     if key not in state_dict:
         raise Error(f"The state_dict lacks {key!r}.")
-    match ranks.whole(state_dict[key]).tolist():
-        case [version, *_] if version > FORMAT_VERSION:
+    match ranks.whole(saved).tolist() if isinstance(saved := state_dict[key], Tensor) else None:
+        case [int(version), *_] if version > FORMAT_VERSION:
             raise Error(f"{key!r} was saved in format {version}, by a newer Fuseline: upgrade to load it.")
         case [1, scheme, bits] if scheme in range(len(SCHEMES)) and bits in range(2, 9):
             return SCHEMES[int(scheme)], int(bits)

@@ -1,5 +1,6 @@
 """The arithmetic of quantization: how one tensor gets its scale, and is rounded to it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ SCHEMES = ABS_MAX, CHANNEL_WISE, TOKEN_WISE, MOVING_AVERAGE = (
 )
 STATISTICS = ("scale", "accum", "state")  # the buffers of a moving average
 SMALLEST_SCALE = 1e-35  # stands in for zero as a divisor; 127 divided by it is still finite
+NAN_CODE = -128  # no number is rounded to it, so it carries a NaN through int8
 
 
 @dataclass(frozen=True)
@@ -126,8 +128,13 @@ class Quantizer:
             return x
         scale = self.spread(self.fixed_scale(owner, x), x)
         scaled = widened(x.detach()) * (self.levels / scale.clamp_min(SMALLEST_SCALE))
-        integers = scaled.clamp(-self.levels, self.levels).round().to(torch.int8)
-        return (integers.to(scaled.dtype) * (scale / self.levels)).to(x.dtype)
+        steps = scaled.clamp(-self.levels, self.levels).round()
+        if self.scheme == MOVING_AVERAGE:
+            steps = steps.nan_to_num(NAN_CODE, math.inf, -math.inf).to(torch.int8).to(scaled.dtype)
+            steps = torch.where(steps > NAN_CODE, steps, math.nan)
+        else:  # the scale carries a NaN
+            steps = steps.to(torch.int8).to(scaled.dtype)
+        return (steps * (scale / self.levels)).to(x.dtype)
 
 
 def widened(x: Tensor) -> Tensor:
