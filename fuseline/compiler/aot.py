@@ -25,13 +25,14 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler import logs, origins, pipeline
+from fuseline.compiler import logs, origins, overridden_kernels, pipeline
 from fuseline.compiler.backward import Backward, run_forward
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, in_pytorch
 from fuseline.compiler.explaining import compilations
 from fuseline.compiler.options import Options
 from fuseline.compiler.patches import (
     aliasing,
+    arithmetic,
     empty_operands,
     numpy_types,
     overlapping_inputs,
@@ -115,7 +116,8 @@ def lower(
         return _boxed(graph, takes_list=takes_over and program is not None)
 
     values = tree_leaves([node.meta.get("example_value") for node in captured.graph.nodes])
-    is_symbolic = any(free_symbols(each) for each in values if isinstance(each, torch.Tensor | torch.SymInt))
+    may_vary = torch.Tensor | torch.SymInt | torch.SymFloat
+    is_symbolic = any(free_symbols(value) for value in values if isinstance(value, may_vary))
     with (
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
@@ -125,6 +127,7 @@ def lower(
         aliasing.without_idle_expansions(),
         whole_ops.kept_whole(),
         padding.corrected(),
+        arithmetic.as_in_python(),
         numpy_types.corrected(),
         quantized_shapes.corrected(),
         whole_attention.kept_whole(options),
@@ -165,6 +168,7 @@ def _compile_aten(
 
 def _to_program(module: GraphModule, options: Options, role: Role) -> Program:
     origins.assign_origins(module.graph, options)
+    overridden_kernels.leave_to_pytorch(module.graph)
     seed_random_ops(module.graph.nodes)
     if options.verify:
         role = replace(role, watch=Verifier(module, options.target).watch)

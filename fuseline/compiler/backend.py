@@ -20,7 +20,9 @@ from fuseline.compiler import (
     hook_guards,
     logs,
     origins,
+    overridden_kernels,
 )
+from fuseline.compiler.callees import Callees
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.explaining import compilations
 from fuseline.compiler.options import Options, is_disabled, parse_choices, warn_of_unknown_variables
@@ -85,7 +87,10 @@ class Backend:
         origins.tag_calls(captured)
         hook_guards.drop_idle(captured)
         weights = freezing.weights_of(captured, example_inputs) if self.options.freeze else ()
-        key = graph_cache.key_of(captured, self.options, weights)
+        callees = Callees.of(captured)
+        callees.guard()
+        overridden_kernels.guard()
+        key = graph_cache.key_of(captured, callees, self.options, weights)
         if key and (bare := graph_cache.find(key)):
             run, mutated = _unwrapped(self._load(bare.program), bare.mutated, example_inputs), bare.mutated
         else:

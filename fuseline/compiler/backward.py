@@ -37,7 +37,7 @@ def run_forward(run: Callable[..., Any], takes_none: bool, *inputs: Any) -> Any:
 
 
 class Backward:
-    """Compiles a version of the graph when it first meets each set of missing gradients, and each autocast."""
+    """Compiles a version of the graph for each set of missing gradients and each autocast that it meets."""
 
     _boxed_call = True  # AOTAutograd's calling convention
 

@@ -1,25 +1,31 @@
 """Whole programs, keyed on what Dynamo captured, so that a warm start skips AOTAutograd and lowering.
 
 A graph has a key only if its text says all that it does: it calls nothing but PyTorch's own
-functions, on plain tensors and literals.
+functions, on plain tensors and literals. The key also holds the code of all that these call in turn.
 """
 
 import logging
+import marshal
 import os
 import pickle
 import sys
 from dataclasses import dataclass
-from types import EllipsisType
+from enum import Enum
+from types import BuiltinFunctionType, CodeType, EllipsisType, FunctionType
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
+from torch._functorch import config as aot_config
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from fuseline.compiler import logs
+from fuseline.compiler import logs, overridden_kernels
 from fuseline.compiler.aot import Bare
+from fuseline.compiler.callees import TRUSTED, Callees, is_patch
 from fuseline.compiler.options import Options
 from fuseline.compiler.origins import call_of
 from fuseline.errors import Error
@@ -40,7 +46,9 @@ _PLAIN_MODULES = frozenset(
         *("torch._C", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
     }
 )
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_METHODS = (type(torch.Tensor.add), type(object.__eq__), type(torch.Tensor.shape))  # those written in C
+# PyTorch's decompositions call into these, whatever the graph names.
+_NAMESPACES = (torch, torch.Tensor, torch.nn.functional, torch.special, torch.linalg)
 
 _in_memory: dict[str, bytes] = {}  # oldest first
 
@@ -55,15 +63,18 @@ class Key:
     sizes: tuple[torch.SymInt, ...]  # the graph's symbolic inputs
 
 
-def key_of(captured: GraphModule, options: Options, weights: tuple[int, ...]) -> Key | None:
+def key_of(captured: GraphModule, callees: Callees, options: Options, weights: tuple[int, ...]) -> Key | None:
     """None if the graph cannot be cached safely. Its calls must be tagged."""
     inputs = [node.meta.get("example_value") for node in captured.graph.find_nodes(op="placeholder")]
     sizes = tuple(value for value in inputs if isinstance(value, torch.SymInt))
     try:
         if options.passes or options.verify:
             raise _OpaqueError("passes" if options.passes else "checks")
+        if overridden_kernels.current():
+            raise _OpaqueError("overridden kernels")
         numbers = {node: at for at, node in enumerate(captured.graph.nodes)}
         parts = [*_describe_inputs(inputs, sizes), *(_describe_node(node, numbers) for node in numbers)]
+        parts += [f"{binding} {_describe_callee(binding.value)}" for binding in callees.bindings]
     except _OpaqueError as error:
         logs.logger("cache").info("graph is not cached, because of its %s", error)
         return None
@@ -93,6 +104,10 @@ def find(key: Key) -> Bare | None:
 def store(key: Key, bare: Bare) -> None:
     if not bare.program.portable:
         return
+    # Eager never decomposes, so a process with such patches may still use the graphs of others.
+    if patch := _patch_under_decompositions():
+        logs.logger("cache").info("graph is not stored, because %s is not PyTorch's own", patch)
+        return
     guards = None
     if key.sizes:
         shapes: Any = key.sizes[0].node.shape_env
@@ -101,6 +116,15 @@ def store(key: Key, bare: Bare) -> None:
     if len(_in_memory) > _MOST_IN_MEMORY:
         del _in_memory[next(iter(_in_memory))]
     cache.write(_KIND, key.digest, data)
+
+
+def _patch_under_decompositions() -> str | None:
+    members = [member for namespace in _NAMESPACES for member in list(vars(namespace).values())]
+    for op, decomposition in list(decomposition_table.items()):
+        if getattr(op, "namespace", None) == "aten":
+            members += [decomposition, *op.py_kernels.values()]
+    patches = (member for member in members if isinstance(member, FunctionType) and is_patch(member))
+    return next((patch.__qualname__ for patch in patches), None)
 
 
 def _replay(guards: str | None, sizes: tuple[torch.SymInt, ...]) -> bool:
@@ -128,6 +152,8 @@ def _settings() -> tuple[object, ...]:
         (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),
         (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
         torch.are_deterministic_algorithms_enabled(),
+        (torch.is_autocast_cache_enabled(), torch.backends.quantized.engine),
+        (aot_config.get_hash(), shape_config.get_hash(), os.environ.get("TORCH_LINEAR_FLATTEN_3D")),
     )
 
 
@@ -163,7 +189,7 @@ def _describe_node(node: Node, numbers: dict[Node, int]) -> str:
 
 def _describe_target(target: Any) -> str:
     if isinstance(target, str):
-        if target != "output" and not _is_torchs_own(getattr(torch.Tensor, target, None)):
+        if target != "output" and not hasattr(torch.Tensor, target):
             raise _OpaqueError(f"method {target}")
         return target
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
@@ -171,15 +197,30 @@ def _describe_target(target: Any) -> str:
             return str(target)
     elif (module := getattr(target, "__module__", None)) in _PLAIN_MODULES:
         name = getattr(target, "__name__", "")
-        if getattr(sys.modules[module], name, None) is target and _is_torchs_own(target):
-            return f"{module}.{name}"
+        if getattr(sys.modules[module], name, None) is target:
+            return f"{module}.{name} {_describe_callee(target)}"
     raise _OpaqueError(f"call of {target}")
 
 
-def _is_torchs_own(function: Any) -> bool:
-    """False for a function that the user has patched in."""
-    code = getattr(function, "__code__", None)
-    return function is not None and (code is None or code.co_filename.startswith(_TORCH_FOLDER))
+def _describe_callee(value: Any) -> str:
+    """A function, or a part of one. One of PyTorch's may have been put in the place of another."""
+    if isinstance(value, CodeType):
+        return cache.digest(marshal.dumps(value, 2).hex())  # later formats depend on reference counts
+    if isinstance(value, FunctionType):
+        if is_patch(value):
+            raise _OpaqueError(f"patch {value.__qualname__}")
+        return f"{value.__code__.co_filename} {value.__code__.co_qualname} {value.__code__.co_firstlineno}"
+    if isinstance(value, Enum):
+        return repr(value)
+    if isinstance(value, property):
+        return _describe_callee(value.fget)
+    if isinstance(value, (BuiltinFunctionType, type, *_METHODS)):
+        module = getattr(value, "__module__", None) or "torch"
+        if module.partition(".")[0] in TRUSTED:
+            return f"{module}.{value.__qualname__}"
+    if isinstance(value, dict | tuple):
+        return repr([*map(_describe_callee, value.items() if isinstance(value, dict) else value)])
+    return _describe_argument(value, {})
 
 
 def _describe_argument(value: Any, numbers: dict[Node, int]) -> str:

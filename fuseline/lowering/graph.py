@@ -24,6 +24,7 @@ from fuseline.ir.values import Const, Load, Value, cast, const, load
 from fuseline.lowering.builder import Builder, CannotLower, Definition, Scattered, Tensor, is_free
 from fuseline.lowering.rules import find_rule
 from fuseline.lowering.rules.random import SEEDS
+from fuseline.lowering.scalars import with_constants
 from fuseline.lowering.symbols import Symbols
 
 aten = torch.ops.aten
@@ -167,7 +168,7 @@ class _Lowering:
         if all(each is None or 0 in each.shape for each in buffers):
             results: Any = [None] * len(buffers)
         else:
-            args, kwargs = map_arg((node.args, node.kwargs), partial(self._for_rule, builder))
+            args, kwargs = map_arg(with_constants(node), partial(self._for_rule, builder))
             results = rule(builder, *args, **kwargs)
             results = results if isinstance(results, tuple) else (results,)
         lowered = [

@@ -1,4 +1,7 @@
-"""Where NumPy makes floats of integers they are float64, but Dynamo's stand-in leaves them to PyTorch."""
+"""Where NumPy makes floats of integers they are float64, but Dynamo's stand-in leaves them to PyTorch.
+
+It also gives 0 as the sign of NaN. With these corrections, such calls can stay in the graph.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +20,8 @@ _DIVISIONS = (torch.true_divide, torch.divide, torch.div, torch.Tensor.div, torc
 class _InFloat64(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, pair = kwargs or {}, args[-2:]
+        if function is torch.sign and args[0].is_floating_point():
+            return torch.where(args[0].isnan(), args[0], function(*args, **kwargs))
         is_division = function in _DIVISIONS and not kwargs.get("rounding_mode")
         is_choice = function is torch.where and any(isinstance(each, float) for each in pair)
         if (is_division or is_choice) and not any(map(_has_fractions, pair)):

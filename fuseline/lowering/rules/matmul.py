@@ -41,9 +41,20 @@ def dot(builder: Builder, a: Tensor, b: Tensor) -> Value:
 def product_plus(
     builder: Builder, addend: Tensor, a: Tensor, b: Tensor, beta: Operand = 1, alpha: Operand = 1
 ) -> Value:
-    result = product(builder, a, b)
+    return _scaled_sum(builder, addend, product(builder, a, b), beta, alpha)
+
+
+@lowers(aten.addmv.default)
+def product_with_vector_plus(
+    builder: Builder, addend: Tensor, matrix: Tensor, vector: Tensor, beta: Operand = 1, alpha: Operand = 1
+) -> Value:
+    require_same_type(addend, matrix)
+    return _scaled_sum(builder, addend, product_with_vector(builder, matrix, vector), beta, alpha)
+
+
+def _scaled_sum(builder: Builder, addend: Tensor, result: Value, beta: Operand, alpha: Operand) -> Value:
     alpha_value, beta_value = (builder.element(each, result.dtype) for each in (alpha, beta))
-    if is_constant(alpha_value, 0) and a.dtype.itemsize >= 4:  # BLAS then ignores the product, NaNs too
+    if is_constant(alpha_value, 0) and builder.dtype.itemsize >= 4:  # BLAS then ignores the product, NaNs too
         result = alpha_value
     elif not is_constant(alpha_value, 1):
         result = result * alpha_value
