@@ -78,6 +78,4 @@ def test_every_pool_compiles(check, name, layout, dynamic):
     if (name, layout) == ("max 3d", torch.channels_last):
         pytest.skip("eager refuses one volume in this layout")
     x = sample(2, 19, 9, 37).contiguous(memory_format=layout)
-    is_padded_in_3d = name == "reflect and crop"  # see Strides in docs/numerics.md
-    strides = layout == torch.contiguous_format or not is_padded_in_3d
-    check(with_gradient(POOLS[name]), x, dynamic=dynamic, strides=strides)
+    check(with_gradient(POOLS[name]), x, dynamic=dynamic)

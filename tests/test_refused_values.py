@@ -39,7 +39,8 @@ def test_a_tensor_is_checked(name, target):
     if target == "triton":
         pytest.importorskip("triton")
     fn, good, refused = TENSORS[name]
-    fast = fuseline.compile(fn, strict=True, target=target)
+    is_captured = name != "quantile" or torch.__version__ >= "2.14"  # before, its check may break the graph
+    fast = fuseline.compile(fn, strict=is_captured, target=target)
     for value in refused:
         for run in (fn, fast):
             with pytest.raises(RuntimeError):

@@ -24,10 +24,11 @@ from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.patches.replacing import wrapped
 
+# Group norm's gradient is left out: on torch 2.11, its kernel crashes for some channels-last operands.
 _MISPREDICTED = frozenset(
     {
         *("copysign", "div.Tensor_mode", "floor_divide", "heaviside", "ldexp", "logaddexp", "logaddexp2"),
-        *("logical_and", "logical_or", "logical_xor", "xlogy", "special_xlog1py", "normal"),
+        *("logical_and", "logical_or", "logical_xor", "xlogy", "special_xlog1py", "normal", "max_unpool2d"),
         *("native_group_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"),
         *("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training"),
         *("_batch_norm_with_update_functional", "_batch_norm_no_update"),
@@ -35,7 +36,7 @@ _MISPREDICTED = frozenset(
         *("reflection_pad3d_backward", "replication_pad3d_backward", "upsample_bicubic2d_backward"),
         *("upsample_nearest3d_backward", "_upsample_nearest_exact3d_backward", "glu_backward"),
         *("mse_loss_backward", "smooth_l1_loss_backward", "huber_loss_backward"),
-        *("_softmax_backward_data", "_log_softmax_backward_data", "native_group_norm_backward"),
+        *("_softmax_backward_data", "_log_softmax_backward_data", "_fft_r2c", "_fft_c2c", "_fft_c2r"),
         *("binary_cross_entropy", "nll_loss2d_forward", "native_dropout_backward", "roll", "channel_shuffle"),
     }
 )
