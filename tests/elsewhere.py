@@ -6,6 +6,7 @@ sanitizes any test but those whose kernels reach beyond their buffers by design:
 """
 
 import ctypes
+import hashlib
 import os
 import shutil
 import struct
@@ -25,7 +26,7 @@ from fuseline.codegen import cpp
 from fuseline.compiler import graph_cache, pipeline
 from fuseline.ir import sizes
 from fuseline.ir.kernels import Kernel
-from fuseline.runtime import launch, memory_watch, native, stepping, toolchain
+from fuseline.runtime import checksum, launch, native, stepping, toolchain
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,15 @@ def running_on(machine):
         mock.patch.object(toolchain, "instruction_set", lambda: instruction_set),
         mock.patch.object(graph_cache, "key_of", lambda *_: None),
         mock.patch.object(native, "library", lambda *_: None),
-        mock.patch.object(memory_watch, "watch", lambda at, saved: lambda: memory_watch.read(at) == saved),
+        mock.patch.multiple(checksum, load=lambda: None, of=_checksums),
         mock.patch.object(pipeline, "to_program", recording),
         mock.patch.object(launch, "_native_names", names),
     ):
         yield
+
+
+def _checksums(spans):
+    return b"".join(hashlib.sha256(ctypes.string_at(*span)).digest() for span in spans)
 
 
 def _run(machine, tools, kernels, around, frame):

@@ -1,8 +1,10 @@
 """Frozen weights are prepared once, shared, freed, and never stale."""
 
 import copy
+import ctypes
 import gc
 import pickle
+import sys
 import threading
 import weakref
 
@@ -15,7 +17,7 @@ import fuseline
 from fuseline.runtime import prepared
 
 SIZE = 96
-UNSAMPLED = (3, 50)  # an element that the sampled values do not cover
+SPOT = (3, 50)
 
 
 class Net(nn.Module):
@@ -65,7 +67,7 @@ def alive(references):
 
 def nudged(tensor):
     tensor = tensor.clone()
-    tensor[UNSAMPLED] += 1
+    tensor[SPOT] += 1
     return tensor
 
 
@@ -84,8 +86,15 @@ def compiled_step(model):
 
 
 def rewrap(model):
-    model.weight.data[UNSAMPLED] += 1
+    model.weight.data[SPOT] += 1
     model.weight = nn.Parameter(model.weight.data)
+
+
+def offload(model):
+    storage, elements = model.weight.untyped_storage(), nudged(model.weight)
+    storage.resize_(0)
+    storage.resize_(elements.nbytes)
+    model.weight.data.copy_(elements)
 
 
 CHANGES = {
@@ -98,8 +107,19 @@ CHANGES = {
     "new buffer": lambda model: setattr(model, "table", nudged(model.table)),
     "new data": lambda model: setattr(model.weight, "data", nudged(model.weight)),
     "to and fro": lambda model: model.to(torch.bfloat16).to(torch.float32),
-    "all through data": lambda model: model.weight.data.neg_(),
-    "all through numpy": lambda model: model.table.numpy().fill(0.5),
+    "one element": lambda model: model.weight[SPOT].add_(1),
+    "one element through data": lambda model: model.weight.data[SPOT].add_(1),
+    "every other sign": lambda model: model.weight.data[5, 1::2].neg_(),
+    "two rows swapped": lambda model: model.table.data[:2].copy_(model.table[:2].flip(0)),
+    "out=": lambda model: torch.neg(model.weight[1], out=model.table.data[2]),
+    "state_dict": lambda model: model.state_dict()["table"][SPOT].add_(1),
+    "storage": lambda model: model.table.untyped_storage().__setitem__(1003, 62),
+    "compiled write": lambda model: fuseline.compile(torch.Tensor.neg_)(model.weight.data[7]),
+    "compiled step": compiled_step,
+    "offloaded and back": offload,
+    "fresh pointer": lambda model: ctypes.memset(model.table[9].data_ptr(), 0, 4),
+    "numpy": lambda model: model.table.numpy()[4].fill(0.5),
+    "shared memory": lambda model: model.share_memory().weight.data[SPOT].add_(1),
 }
 
 
@@ -119,15 +139,35 @@ def test_changes_are_seen(mode, made):
     assert alive(made) == 2
 
 
-@pytest.mark.parametrize(
-    "change", [lambda model: model.weight[UNSAMPLED].add_(1), compiled_step, nn.Module.double]
-)
-def test_counted_changes_and_conversions_are_seen(change):
+def test_a_conversion_is_seen():
     model = Net().eval()
     fast = frozen(model)
     agree(fast, model)
-    change(model)
+    agree(fast, model.double())
+
+
+def test_a_row_of_a_tied_embedding_is_set_through_data():
+    model = nn.Sequential(nn.Embedding(1000, 64), nn.Linear(64, 1000, bias=False)).eval()
+    model[1].weight = model[0].weight
+    fast, ids = frozen(model), torch.arange(8)
+    fast(ids)
+    model[0].weight.data[5] = torch.randn(64)
+    assert_close(fast(ids), model(ids), rtol=1e-4, atol=1e-4)
+
+
+@torch.inference_mode()
+def test_a_row_of_a_weight_made_under_inference_mode_is_cleared():
+    fast = frozen(model := nn.Sequential(nn.Linear(SIZE, SIZE)).eval())
     agree(fast, model)
+    model[0].weight[3].zero_()
+    agree(fast, model)
+
+
+def test_freezing_leaves_modules_and_optimizers_as_they_were():
+    with torch.inference_mode():
+        agree(frozen(model := Net().eval()), model)
+    assert not hasattr(nn.Module._load_from_state_dict, "__wrapped__")
+    assert not sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
 
 
 @pytest.mark.parametrize("compile", [frozen, lambda model: frozen(lambda x: model(x)), "torch"])
@@ -135,8 +175,9 @@ def test_refresh(compile, made):
     model = Net().eval()
     is_torch = compile == "torch"
     fast = torch.compile(model, backend="fuseline", options={"freeze": True}) if is_torch else compile(model)
+    element = ctypes.c_float.from_address(model.weight[SPOT].data_ptr())
     agree(fast, model)
-    model.weight.data[UNSAMPLED] += 1
+    element.value += 1
     fuseline.refresh(fast)
     agree(fast, model)
     assert (len(made), alive(made)) == (4, 2)
@@ -151,7 +192,7 @@ def test_without_freeze_any_change_is_seen(made):
     model = Net().eval()
     fast = fuseline.compile(model, strict=True)
     agree(fast, model)
-    model.weight.data[UNSAMPLED] += 1
+    model.weight.data[SPOT] += 1
     agree(fast, model)
     assert not made
 
@@ -160,7 +201,7 @@ def test_training_mode_and_gradients_run_unfrozen(made):
     model = Net().eval()
     fast = frozen(model)
     agree(fast, model)
-    model.weight.data[UNSAMPLED] += 1
+    model.weight.data[SPOT] += 1
     agree(fast.train(), model)
     with torch.enable_grad():
         fast.eval()(torch.ones(SIZE, SIZE)).sum().backward()
@@ -178,7 +219,7 @@ def test_batch_norm_statistics_gathered_between_evaluations(mode, made):
         for trained in (model, fast):
             trained.train()(torch.randn(SIZE, SIZE))
             agree(fast.eval(), model)
-        model[1].running_var.data[UNSAMPLED[1]] += 1
+        model[1].running_var.data[SPOT[1]] += 1
         agree(fast, model)
 
 
@@ -187,7 +228,7 @@ def test_a_buffer_that_one_graph_writes_and_another_reads(mode):
     class Remembering(Net):
         def forward(self, x, write=False):
             if write:
-                self.table[UNSAMPLED] += 1
+                self.table[SPOT] += 1
             return super().forward(x)
 
     with mode():

@@ -18,6 +18,7 @@ from torch import nn
 import fuseline
 from fuseline.codegen import cpp
 from fuseline.lowering.rules import registry
+from fuseline.runtime.weight_watch import Watch
 
 NAN, INF = float("nan"), float("inf")
 
@@ -125,11 +126,12 @@ def convolutions():
     return nn.Sequential(*layers, nn.Conv2d(16, 8, 1), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(288, 5))
 
 
-def test_frozen_weights_are_checked_against_the_originals(verified):
+def test_frozen_weights_are_checked_against_the_originals(verified, monkeypatch):
     model, images = convolutions().eval().requires_grad_(False), sample(1, 16, 12, 12)
     model[1].running_var.uniform_(0.5, 2)
     fast = verified(model, freeze=True, strict=True)
     assert_same(fast(images), model(images))
+    monkeypatch.setattr(Watch, "holds", lambda watch, weights: True)  # as after a write through a raw pointer
     model[0].weight.data[3, 3].mul_(2)
     with pytest.raises(fuseline.Error, match=r"(?s)convolution.*fuseline.refresh"):
         fast(images)

@@ -88,13 +88,14 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 def refresh(model: Callable[..., Any]) -> None:
     """Makes a model that was compiled with `freeze=True` prepare its weights again, on its next call.
 
-    It is needed after a write that PyTorch does not count, such as one through `.data` or NumPy.
+    It is needed after a write through a raw pointer that was taken before the last call.
     """
     if not callable(model):
         raise Error(f"Cannot refresh {model!r}: pass what fuseline.compile or torch.compile returned.")
     from fuseline.compiler import modules
-    from fuseline.runtime import prepared
+    from fuseline.runtime import prepared, weight_watch
 
+    weight_watch.forget_readings()
     # Compiled code that cannot be found from here may be anywhere inside it.
     for store in [each.weights for each in modules.backends_of(model)] or list(prepared.stores):
         store.clear()

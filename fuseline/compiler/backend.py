@@ -102,9 +102,7 @@ class Backend:
                 run = _unwrapped(graph, mutated, example_inputs)
                 if key:
                     graph_cache.store(key, bare)
-        run = unless_overlapping(run, captured, example_inputs, mutated, self.options.strict)
-        # Another graph may have frozen a weight that this one writes, and that has no version to show it.
-        return _telling(prepared.forget, [at for at in mutated if at in weights], run)
+        return unless_overlapping(run, captured, example_inputs, mutated, self.options.strict)
 
     @logs.timed("building and loading")
     def _load(self, program: Program) -> CompiledGraph:
@@ -156,17 +154,13 @@ torch_compile.trace_within(dynamo_settings.faithful, dynamo_backend)
 
 def _unwrapped(graph: CompiledGraph, mutated: Sequence[int], inputs: Sequence[Any]) -> Callable[..., Any]:
     """The little that a bare graph needs of AOTAutograd's wrappers."""
-    return _telling(torch.autograd.graph.increment_version, mutated, _as_inference(graph.run, inputs))
+    run = _as_inference(graph.run, inputs)
 
-
-def _telling(
-    tell: Callable[[list[torch.Tensor]], None], mutated: Sequence[int], run: Callable[..., Any]
-) -> Callable[..., Any]:
-    def run_and_tell(*inputs: Any) -> Any:
-        tell([inputs[at] for at in mutated])
+    def count_and_run(*inputs: Any) -> Any:
+        torch.autograd.graph.increment_version([inputs[at] for at in mutated])
         return run(*inputs)
 
-    return run_and_tell if mutated else run
+    return count_and_run if mutated else run
 
 
 def _as_inference(run: Callable[..., Any], example_inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from fuseline.runtime.program import Replay
+from fuseline.runtime.tensor_memory import read_address
 
 Run = Callable[..., tuple[Any, ...]]
 
@@ -60,7 +61,7 @@ class _Recording:
     ) -> None:
         with torch.inference_mode(False):  # or a later call outside that mode could not write to them
             self.copies = {at: _like(inputs[at]) for at in moving}
-        self.addresses = [None if at in moving else each.data_ptr() for at, each in enumerate(inputs)]
+        self.addresses = [None if at in moving else read_address(each) for at, each in enumerate(inputs)]
         recorded = [self.copies.get(at, each) for at, each in enumerate(inputs)]
         self.launch, results = recorder.record(run, recorded)
         self.flat_copies = {at: _flat(each) for at, each in self.copies.items()}
@@ -121,7 +122,9 @@ class Replayer:
     def __call__(self, *inputs: torch.Tensor) -> tuple[Any, ...]:
         if self.has_failed or (stream := self.recorder.stream()) is None:
             return self.run(*inputs)
-        addresses: list[Any] = [each.data_ptr() for each in inputs]
+        addresses: list[Any] = list(map(read_address, inputs))
+        for at in self.replay.mutated:  # asking for the address tells frozen models of the write
+            addresses[at] = inputs[at].data_ptr()
         with self.lock, torch.no_grad():
             if self.first_addresses is None:
                 results, self.first_addresses = self.run(*inputs), addresses
@@ -155,4 +158,4 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, torch.dtype]:
-    return tensor.untyped_storage().data_ptr(), tensor.dtype
+    return torch._C._data_address(tensor), tensor.dtype  # type: ignore[attr-defined]

@@ -1,6 +1,8 @@
 """The tensors that are computed once from frozen weights, and kept for as long as those stay the same."""
 
 import ctypes
+import os
+import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -10,17 +12,19 @@ from typing import Any
 import torch
 
 from fuseline.runtime.arena import Arena
-from fuseline.runtime.prepared_stamps import Stamp, Watch
 from fuseline.runtime.program import Preparation, Program
+from fuseline.runtime.storage_marks import unmarked_alias
+from fuseline.runtime.weight_watch import Watch
 
 _SLAB_BYTES = 64 << 20  # only the part that is used takes memory
 _LEAST_IN_SLAB = 32 << 10
 _ALIGNMENT = 64
 
 Launch = Callable[..., Any]
-_Key = tuple[str, tuple[int, ...]]  # what is computed, and the addresses of the weights
+_Key = tuple[str, bytes]  # what is computed, and the places of the weights
 
-_address = torch._C.TensorBase.data_ptr
+_storage = torch._C._storage_address  # type: ignore[attr-defined]
+_offset = torch._C.TensorBase.storage_offset
 stores: weakref.WeakSet["Store"] = weakref.WeakSet()
 
 
@@ -35,7 +39,7 @@ class _Recipe:
 @dataclass(frozen=True)
 class _Prepared:
     tensor: torch.Tensor
-    stamps: tuple[Stamp, ...]
+    sources: tuple[object, ...]  # the contents of its weights
 
 
 class Store:
@@ -63,8 +67,9 @@ class Store:
 
         def run(*inputs: Any) -> Any:
             weights = [inputs[at] for at in positions]
-            found = bound.get(key := (recipe, *map(_address, weights)))
-            if found is None or not found[0].is_unchanged(weights):
+            found = bound.get(key := (recipe, _places(weights)))
+            if found is None or not found[0].holds(weights):
+                found = None  # or the old tensors would live on beside the new
                 with self._lock:
                     found = bound[key] = self._bind(recipe, inputs)
             return launch(*inputs, *found[1])
@@ -76,19 +81,21 @@ class Store:
             self._forget(list(self._readers))
 
     def _bind(self, recipe: _Recipe, inputs: Sequence[Any]) -> tuple[Watch, tuple[torch.Tensor, ...]]:
-        stamps = {at: Stamp.of(inputs[at]) for at in recipe.positions}
+        watch = Watch([inputs[at] for at in recipe.positions])
+        contents = dict(zip(recipe.positions, watch.contents, strict=True))
         slabs, tensors = _Slabs(), []
         for preparation, launch in recipe.steps:
             weights = [inputs[at] for at in preparation.weights]
-            key = preparation.key, tuple(map(_address, weights))
-            current = tuple(stamps[at] for at in preparation.weights)
-            if (prepared := self._prepared.get(key)) is None or prepared.stamps != current:
+            key = preparation.key, _places(weights)
+            current = tuple(contents[at] for at in preparation.weights)
+            if (prepared := self._prepared.get(key)) is None or prepared.sources != current:
                 self._drop([key])
-                prepared = self._prepared[key] = _Prepared(slabs.copy_of(*launch(*weights)), current)
+                tensor = slabs.copy_of(*launch(*map(unmarked_alias, weights)))
+                prepared = self._prepared[key] = _Prepared(tensor, current)
                 for weight in weights:
                     self._readers_of(weight.untyped_storage()).add(key)
             tensors.append(prepared.tensor)
-        return Watch(list(stamps.values())), tuple(tensors)
+        return watch, tuple(tensors)
 
     def _readers_of(self, storage: torch.UntypedStorage) -> set[_Key]:
         identity, store = id(storage), weakref.ref(self)
@@ -110,13 +117,18 @@ class Store:
                 self._bound.clear()
 
 
-def forget(weights: Iterable[torch.Tensor]) -> None:
-    """Says that these tensors have changed, whether or not their stamps show it."""
-    if in_use := [store for store in list(stores) if store._readers]:
-        storages = [id(each.untyped_storage()) for each in weights if torch._C._has_storage(each)]
-        for store in in_use:
-            with store._lock:
-                store._forget(storages)
+def _places(weights: Sequence[torch.Tensor]) -> bytes:
+    """Their storages and offsets. An address would not tell a second storage over the same memory."""
+    return struct.pack(f"{2 * len(weights)}q", *map(_storage, weights), *map(_offset, weights))
+
+
+def _unlock_stores() -> None:
+    """A forked child lacks the thread that was preparing, and prepares what that left undone."""
+    for store in stores:
+        store._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_stores)
 
 
 class _Slabs:

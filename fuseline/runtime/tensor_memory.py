@@ -1,5 +1,6 @@
 """Where a tensor's elements lie."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,3 +17,13 @@ def elements_spanned(tensor: torch.Tensor) -> int:
     if tensor.is_contiguous():
         return tensor.numel()
     return 1 + sum((extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _address_by_parts(tensor: torch.Tensor) -> int:
+    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+
+
+# As `data_ptr`, but that counts as a write to a frozen weight. Torch 2.11 has no method for it.
+read_address: Callable[[torch.Tensor], int] = getattr(
+    torch._C.TensorBase, "const_data_ptr", _address_by_parts
+)

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fuseline.compiler.reachable import Hold, Slots, reachable
-from fuseline.runtime import prepared
 from fuseline.runtime.tensor_memory import elements_spanned
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -53,7 +52,8 @@ class Snapshot:
             if _has_changed(container, before) and (hold is Hold.OWNED or _has_tensors(container, before)):
                 _refill(container, before)
         # The first copy of shared memory is the oldest. Frozen weights may have been prepared meanwhile.
-        prepared.forget([kept.tensor for kept in reversed(self._tensors.values()) if kept.restore()])
+        for kept in reversed(self._tensors.values()):
+            kept.restore()
         for rewind in self._rewinds:
             rewind()
 
@@ -68,8 +68,8 @@ class _KeptTensor:
         # A GPU's tensors are kept on the host, where there is more room.
         self.copy = self.data.clone() if self.memory is None else self.memory.to("cpu", copy=True)
 
-    def restore(self) -> bool:
-        """Gives whether its elements had changed. One that nothing touched is not written to."""
+    def restore(self) -> None:
+        """A tensor that nothing touched is not written to."""
         tensor = self.tensor
         if self.is_leaf and not tensor.is_leaf and tensor._base is None:
             tensor.detach_()
@@ -77,20 +77,19 @@ class _KeptTensor:
             tensor.requires_grad = self.requires_grad
         has_new_version = self.version is not None and tensor._version != self.version
         if self.memory is None:
-            if has_changed := has_new_version:
+            if has_new_version:
                 with torch.no_grad():
                     tensor.copy_(self.copy)
         else:
             if not tensor.is_set_to(self.data):
                 tensor.data = self.data
-            if has_changed := not torch.equal(self.memory.cpu(), self.copy):
+            if not torch.equal(self.memory.cpu(), self.copy):
                 with torch.inference_mode():
                     self.memory.copy_(self.copy)
         if has_new_version:  # so that a backward pass which has saved it can still run
             torch._C._autograd._unsafe_set_version_counter((tensor,), (self.version,))  # type: ignore[arg-type]
         if self.is_leaf and tensor.is_leaf and tensor.grad is not self.gradient:
             tensor.grad = self.gradient
-        return has_changed
 
 
 def _rewind(generator: Any) -> Callable[[], Any]:

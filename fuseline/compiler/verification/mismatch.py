@@ -99,7 +99,7 @@ def report(launch: Launch, finding: Finding, actual: Tensor, segment: Segment, i
     except OSError as error:
         lines.append(f"  no script could be saved: {error}")
     if is_frozen:
-        lines.append("If a frozen weight was changed through .data or NumPy, call fuseline.refresh.")
+        lines.append("If a frozen weight was written through a raw pointer, call fuseline.refresh.")
     return Error("\n".join(lines))
 
 

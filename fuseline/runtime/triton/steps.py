@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fuseline.runtime import formulas
+from fuseline.runtime.tensor_memory import read_address
 from fuseline.runtime.triton.build import Variant
 from fuseline.runtime.triton.executor import Executor
 from fuseline.runtime.triton.program import Function, Library, Matrix, Module, Phase, Tiling
@@ -98,7 +99,7 @@ class Site:
 
         def view(arguments: Sequence[int], owners: Sequence[torch.Tensor]) -> torch.Tensor:
             owner = owners[at] if owners[at].dtype == dtype else owners[at].view(dtype)
-            start = owner.storage_offset() + (arguments[at] - owner.data_ptr()) // dtype.itemsize
+            start = owner.storage_offset() + (arguments[at] - read_address(owner)) // dtype.itemsize
             return owner.as_strided(shape, strides, start + offset)
 
         return view
