@@ -64,6 +64,7 @@ def assert_as_in_numpy(expression, **options):
         "(isinstance(s, float), isinstance(k, np.ndarray), isinstance(z, np.ndarray), t + 1)",
         "(swapped(b), bumped(s), written_through(f.flatten(), f))",
         "(t * s, s * t, t / np.sqrt(4), t.long() * s, t.sum() * s)",
+        "(t.long() * f[1].max(), t[b.argmax()] * 2, t.sum() / np.sqrt(len(t)), np.meshgrid(b, b))",
         "(t.view(k, -1) + 1, F.pad(t, (k, 0)), torch.full((2,), s), torch.tensor(s))",
     ],
 )
@@ -72,10 +73,23 @@ def test_it_compiles_whole(expression):
 
 
 @pytest.mark.parametrize(
-    "expression", ["np.median(f[1]) * t", "t.long() * f[1].max()", "written_through(b[::-1], b)"]
+    "expression",
+    [
+        "np.median(f[1]) * t",
+        "F.leaky_relu(-t, f[1].max())",
+        "np.sin(t)",
+        "s < t",
+        "written_through(b[::-1], b)",
+    ],
 )
 def test_what_tracing_gets_wrong_runs_in_numpy(expression):
     assert_as_in_numpy(expression)
+
+
+def test_scalars_from_symbolic_sizes():
+    assert_as_in_numpy(
+        "(t.view(-1, np.prod(t.shape)) + 1, t.sum() / np.sqrt(len(t)))", strict=True, dynamic=True
+    )
 
 
 def test_a_scalar_an_array_and_a_tensor_are_told_apart():

@@ -11,7 +11,15 @@ import pickle
 import sys
 from dataclasses import dataclass
 from enum import Enum
-from types import BuiltinFunctionType, CodeType, EllipsisType, FunctionType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    EllipsisType,
+    FunctionType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import torch
@@ -46,7 +54,7 @@ _PLAIN_MODULES = frozenset(
         *("torch._C", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
     }
 )
-_METHODS = (type(torch.Tensor.add), type(object.__eq__), type(torch.Tensor.shape))  # those written in C
+_NAMED = (type, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, GetSetDescriptorType)
 # PyTorch's decompositions call into these, whatever the graph names.
 _NAMESPACES = (torch, torch.Tensor, torch.nn.functional, torch.special, torch.linalg)
 
@@ -153,7 +161,8 @@ def _settings() -> tuple[object, ...]:
         (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
         torch.are_deterministic_algorithms_enabled(),
         (torch.is_autocast_cache_enabled(), torch.backends.quantized.engine),
-        (aot_config.get_hash(), shape_config.get_hash(), os.environ.get("TORCH_LINEAR_FLATTEN_3D")),
+        (aot_config.get_hash(), shape_config.get_hash()),  # type: ignore[attr-defined]
+        os.environ.get("TORCH_LINEAR_FLATTEN_3D"),
     )
 
 
@@ -214,7 +223,7 @@ def _describe_callee(value: Any) -> str:
         return repr(value)
     if isinstance(value, property):
         return _describe_callee(value.fget)
-    if isinstance(value, (BuiltinFunctionType, type, *_METHODS)):
+    if isinstance(value, _NAMED):
         module = getattr(value, "__module__", None) or "torch"
         if module.partition(".")[0] in TRUSTED:
             return f"{module}.{value.__qualname__}"

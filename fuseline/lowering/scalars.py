@@ -33,7 +33,7 @@ def with_constants(node: fx.Node) -> Any:
     parameters = {parameter.name: parameter for parameter in schema.arguments}
     constants, may_overflow = {}, False
     for name, operand in (dict(zip(parameters, node.args, strict=False)) | dict(node.kwargs)).items():
-        number = operand.meta.get("val") if isinstance(operand, fx.Node) else operand
+        number: Any = operand.meta.get("val") if isinstance(operand, fx.Node) else operand
         is_symbolic = isinstance(number, torch.SymInt | torch.SymFloat) and number.node.has_hint()
         if not (is_symbolic or type(number) in (int, float)) or "int" in str(parameters[name].type):
             continue

@@ -22,7 +22,7 @@ from fuseline.compiler.patches.replacing import replaced, wrapped
 _IN_64_BITS = ("trunc_to_int", "floor_to_int", "ceil_to_int", "round_to_int", "pow_by_natural")
 
 
-class _FloatOp(sympy.Function):  # type: ignore[misc]
+class _FloatOp(sympy.Function):
     """An op that sympy cannot simplify. It would take floats for reals, and `(a + 1e20) - 1e20` for `a`."""
 
     is_real = True

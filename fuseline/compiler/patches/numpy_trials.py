@@ -19,12 +19,12 @@ _SHORT = 8  # longer dimensions are shortened, if the call allows
 
 @dataclass(frozen=True)
 class Operand:
-    """An array or a NumPy scalar, of which only the type and the layout are known."""
+    """An argument of which only the type and the layout are known."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    is_scalar: bool
+    kind: str  # "array", "scalar" or "tensor"
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,9 @@ def _sample(operand: Operand, kind: str, generator: Any) -> Any:
     values = _values(generator.permutation(int(np.prod(shape))), dtype, kind).astype(dtype)
     order = sorted(range(len(shape)), key=lambda dim: -operand.strides[dim])
     array = values.reshape([shape[dim] for dim in order]).transpose(np.argsort(order).tolist())
-    return array[()] if operand.is_scalar else array
+    if operand.kind == "tensor":
+        return torch.from_numpy(array)
+    return array[()] if operand.kind == "scalar" else array
 
 
 def _values(ranks: Any, dtype: Any, kind: str) -> Any:
