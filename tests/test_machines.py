@@ -1,7 +1,13 @@
 """The same C++ at each vector width, with each compiler, for NEON, and under AddressSanitizer."""
 
+import platform
+import re
+import shlex
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import elsewhere
 import pytest
@@ -40,6 +46,16 @@ def check_products():
     check(products, sample(37, 45), sample(48, 45) / 7, sample(1, 32, 21, 23), sample(32, 32, 3, 3) / 40)
 
 
+def check_filter_gradient():
+    def gradient(output_gradient, x, weight):
+        settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [False, True, False]
+        return torch.ops.aten.convolution_backward(output_gradient, x, weight, None, *settings)[1]
+
+    x, output_gradient = F.threshold(sample(2, 40, 13, 18), 2, 0), sample(2, 56, 13, 18).relu() / 20
+    x[0, 3, 5, 5] = torch.inf
+    assert "winograd(" in check(gradient, output_gradient, x, sample(56, 40, 3, 3)).kernels[-1].ir
+
+
 def check_integers():
     def product(x, w):
         return F.linear(x.float() - 3, w.float())
@@ -48,11 +64,12 @@ def check_integers():
     check(product, x, w, more=[(x // 16, w)], exact=True)
 
 
+SLOW_KINDS = check_products, check_filter_gradient, check_integers
 EACH_KIND = pytest.mark.parametrize(
     "kind",
     [
         check_loops,
-        *(pytest.param(each, marks=pytest.mark.sweep) for each in (check_products, check_integers)),
+        *(pytest.param(kind, marks=pytest.mark.sweep) for kind in SLOW_KINDS),
     ],
 )
 
@@ -85,6 +102,30 @@ def test_options_in_cxx_do_not_widen_the_vectors(monkeypatch, instruction_set, c
     monkeypatch.setenv("CXX", f"{compiler} -march=native")
     monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
     check_integers()
+
+
+def test_no_builtin_is_needed_that_new_clang_has_dropped():
+    """Clang 22 has these only as `__builtin_elementwise_*`. Here g++ claims to have those too."""
+    if platform.machine() != "x86_64" or not shutil.which("g++"):
+        pytest.skip("needs g++ for x86")
+    files = [Path(cpp.HEADERS, "kernel.h"), *Path(cpp.HEADERS).glob("*.cpp")]
+    for _, flags in toolchain.INSTRUCTION_SETS.values():
+        options = [*flags, "-D__has_builtin(name)=1", "-w", "-E", "-x", "c++"]
+        text = subprocess.check_output(["g++", *options, *files], text=True)
+        assert "inline_erf" in text
+        assert not re.findall(r"__builtin_ia32_(?:sqrt|vfmadd)\w+", text)
+
+
+@EACH_KIND
+@pytest.mark.parametrize("instruction_set", toolchain.INSTRUCTION_SETS)
+def test_the_clang_in_ziglang(monkeypatch, instruction_set, kind):
+    """PyPI's ziglang holds a far newer Clang than Debian's."""
+    pytest.importorskip("ziglang")
+    if toolchain.INSTRUCTION_SETS[instruction_set][0] > toolchain.host().vector_bytes:
+        pytest.skip("needs wider vectors")
+    monkeypatch.setenv("CXX", shlex.join([sys.executable, "-m", "ziglang", "cc", "-g0"]))
+    monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
+    kind()
 
 
 @pytest.mark.sweep

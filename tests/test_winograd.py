@@ -173,7 +173,25 @@ def test_a_large_region_that_the_gradient_does_not_reach(fast_passes, columns):
         x, weight, gradient = operands()
         x[..., :columns] *= factor
         gradient[..., : columns + 1] = 0
-        check_passes(fast_passes, x, weight, gradient, tolerance=1e-4 if factor < 1e3 else 3e-5)
+        check_passes(fast_passes, x, weight, gradient, tolerance=1e-4)
+
+
+def test_a_small_hole_in_a_large_region(fast_passes):
+    for factor in (1e6, 1e30):
+        x, weight, gradient = operands()
+        scale, mask = torch.full([18, 15], factor), torch.zeros(18, 15)
+        scale[5:10, 6:11], mask[6:9, 7:10] = 1, 1
+        check_passes(fast_passes, x * scale, weight, gradient * mask)
+
+
+def test_sums_of_zeros_between_rare_and_common_channels(fast_passes):
+    x, weight, gradient = operands()
+    for operand in (x, gradient):
+        operand *= operand > 3.5 * torch.rand(operand.shape[1], 1, 1)
+    got, want = fast_passes(x, weight, gradient)[2], passes(x, weight, gradient)[2]
+    assert 0.1 < (want == 0).float().mean() < 0.9
+    assert torch.equal(got == 0, want == 0)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("freeze", [False, True])

@@ -13,18 +13,17 @@ constexpr f32 ENOUGH = 0x1p-6f;
 FL_INLINE auto is_not_finite(V x) { return x - x != 0; }
 FL_INLINE V magnitude(V x) { return bit_cast<V>(bit_cast<Mask<L>>(x) & 0x7fffffff); }
 
-// The larger, or else the smaller, of a magnitude and that of x. An x that is NaN is passed over.
-template <bool LARGER> FL_INLINE V extreme_magnitude(V known, V x) {
-#if defined(__AVX512F__) && !defined(FL_VECTOR_BYTES)
-  asm("vrangeps %2, %1, %0, %0" : "+v"(known) : "v"(x), "n"(LARGER ? 0b1011 : 0b1010));
-  return known;
-#else
-  x = magnitude(x);
-  return (LARGER ? x > known : x < known) ? x : known;
-#endif
+// The larger or the smaller of a magnitude and that of x. Their bits are in the same order, with NaN on top.
+FL_INLINE V larger(V known, V x) {
+  const Mask<L> a = bit_cast<Mask<L>>(known), b = bit_cast<Mask<L>>(magnitude(x));
+  return bit_cast<V>(a > b ? a : b);
 }
-FL_INLINE V larger(V known, V x) { return extreme_magnitude<true>(known, x); }
-FL_INLINE V smaller(V known, V x) { return extreme_magnitude<false>(known, x); }
+FL_INLINE V smaller(V known, V x) {
+  const Mask<L> a = bit_cast<Mask<L>>(known), b = bit_cast<Mask<L>>(magnitude(x));
+  return bit_cast<V>(a < b ? a : b);
+}
+
+FL_INLINE Mask<L> first_lanes(i64 count) { return iota<i32, L>() < i32(count); }
 
 // Gives every lane the largest of all.
 template <int DISTANCE = 1> FL_INLINE V largest_lane(V x) {
@@ -35,10 +34,9 @@ template <int DISTANCE = 1> FL_INLINE V largest_lane(V x) {
 // The largest magnitude of value_at(point). The points -A and -B are left out: they are like A and B.
 template <class Get> FL_INLINE V largest_point(Get value_at) {
   constexpr int KEPT[] = {0, 1, 3, 5};
-  V peaks[4] = {};
-  FL_UNROLL for (int i = 0; i < 4; ++i) FL_UNROLL for (int j = 0; j < 4; ++j)
-    peaks[j] = larger(peaks[j], value_at(KEPT[i] * SIDE + KEPT[j]));
-  return larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3]));
+  V peak{};
+  FL_UNROLL for (int i : KEPT) FL_UNROLL for (int j : KEPT) peak = larger(peak, value_at(i * SIDE + j));
+  return peak;
 }
 
 // The largest magnitudes in a tile of the image: on its rim, and in each quarter of the rest.
@@ -68,7 +66,7 @@ struct TilePeaks {
 
 // For each channel, statistics of the exponents of its tiles' magnitudes, apart from tiles that are all zero.
 struct Spread {
-  static constexpr f32 FEWEST_TILES = 8, WIDEST_DEVIATION = 3;
+  static constexpr f32 FEWEST_TILES = 8, WIDEST_DEVIATION = 3.5;
   V peak, count, total, squares;
 
   static FL_INLINE V exponent(V x) { return convert<f32>((bit_cast<Mask<L>>(x) >> 23) - 127); }
@@ -88,6 +86,12 @@ struct Spread {
     const V mean = total / count, variance = squares / count - mean * mean;
     const Mask<L> has_outlier = exponent(peak) - mean > exponent(count * 8);
     return has_outlier | ((count >= FEWEST_TILES) & (variance > WIDEST_DEVIATION * WIDEST_DEVIATION));
+  }
+
+  // The channels that leave tiles empty which a neighbour fills, as behind a ReLU and unlike behind a mask.
+  FL_INLINE Mask<L> is_sparse(i64 tiles, Mask<L> exists) const {
+    const V most = largest_lane(exists ? count : V{});
+    return (count < most) & (2 * most > f32(tiles));
   }
 };
 

@@ -11,6 +11,7 @@ namespace fl::winograd {
 namespace {
 
 constexpr int TARGETS = DEPTH, WIDTH = TARGETS / L;  // in a task
+
 // Shares of the largest sum, for one block of tiles. A tap below the first may be a sum of zeros, and has its
 // terms measured. So has any tap that is not large ENOUGH by itself, if one of its channels is uneven.
 // Below the second a tap is within its rounding error of zero. Between even channels, one of them sparse, it
@@ -40,11 +41,17 @@ struct Limits {
   }
 };
 
+// What is known of a vector of sources, or of targets.
+struct Channels {
+  Spread spread;
+  V share;  // of the largest sum, below which a tap is doubtful
+  Mask<L> is_sparse;
+};
+
 struct Scratch {
   Patch patch;
   V taps[DEPTH * AREA][WIDTH], peaks[DEPTH][WIDTH];
-  Spread in_sources[WIDTH], in_targets[WIDTH];
-  V source_shares[WIDTH], target_shares[WIDTH];  // of the largest sum, below which a tap is doubtful
+  Channels sources[WIDTH], targets[WIDTH];
   Doubt doubts[DEPTH * AREA * WIDTH + 1];
   union {
     struct {
@@ -79,7 +86,8 @@ struct Task : Tiling {
     transform_images(problem.image, strip, sources, own.images, first);
     for (i64 t = first; t < first + strip.tiles; ++t)
       for (i64 v = 0; v * L < size(sources); ++v)
-        own.in_sources[v].take([&](int point) FL_LAMBDA { return read<L>(&own.images[point].at[t][v * L]); });
+        own.sources[v].spread.take(
+            [&](int point) FL_LAMBDA { return read<L>(&own.images[point].at[t][v * L]); });
     read_patch(problem.gradient, 0, strip, targets);
     for (i64 t = 0; t < strip.tiles; ++t)
       for (i64 v = 0; v < panels * VECTORS; ++v) {
@@ -88,31 +96,28 @@ struct Task : Tiling {
         both_ways<TILE, SIDE, transform_gradient>(
             [&](int i, int j) FL_LAMBDA { return read<L>(&own.patch[i][t * TILE + j][v * L]); },
             [&](int i, int j, V e) FL_LAMBDA { at(i * SIDE + j) = e; });
-        own.in_targets[v].take(at);
+        own.targets[v].spread.take(at);
       }
   }
 
-  void choose_shares() const {
-    const auto share = [&](const Spread& spread) {
-      return spread.is_uneven() ? splat<L>(ENOUGH) : splat<L>(DOUBTFUL * growth);
-    };
+  void judge(Channels* channels, Range range) const {
     for (i64 v = 0; v < WIDTH; ++v) {
-      scratch.source_shares[v] = share(scratch.in_sources[v]);
-      scratch.target_shares[v] = share(scratch.in_targets[v]);
+      Channels& own = channels[v];
+      own.share = own.spread.is_uneven() ? splat<L>(ENOUGH) : splat<L>(DOUBTFUL * growth);
+      own.is_sparse = own.spread.is_sparse(tiles, first_lanes(size(range) - v * L));
     }
   }
 
   FL_INLINE V share_of(i64 source, i64 v) const {
-    return larger(scratch.target_shares[v], splat<L>(scratch.source_shares[source / L][source % L]));
+    return larger(scratch.targets[v].share, splat<L>(scratch.sources[source / L].share[source % L]));
   }
 
   FL_INLINE Limits limits_of(i64 source, i64 v) const {
     const V peak = scratch.peaks[source][v], share = share_of(source, v);
-    const f32 source_tiles = scratch.in_sources[source / L].count[source % L];
-    const Mask<L> is_sparse = smaller(scratch.in_targets[v].count, splat<L>(source_tiles)) < f32(tiles);
-    const Mask<L> clears = is_sparse & (share != ENOUGH) & ~is_not_finite(peak);
-    const Mask<L> exists = iota<i32, L>() < i32(size(targets) - v * L);
-    return {clears ? peak * (NOISE * growth) : V{}, peak * share, peak * ENOUGH, exists};
+    const i32 has_sparse_source = scratch.sources[source / L].is_sparse[source % L];
+    const Mask<L> is_sparse = scratch.targets[v].is_sparse | has_sparse_source;
+    const V noise = is_sparse & (share != ENOUGH) & ~is_not_finite(peak) ? peak * (NOISE * growth) : V{};
+    return {noise, peak * share, peak * ENOUGH, first_lanes(size(targets) - v * L)};
   }
 
   // Clears the taps that are only noise, and lists those that stay doubtful.
@@ -129,7 +134,7 @@ struct Task : Tiling {
   }
 
   // Adds a block of tiles to the taps of some sources.
-  void add_products(Range block, i64 panel, Range rows) {
+  template <bool IS_LAST> void add_products(Range block, i64 panel, Range rows) {
     Scratch& own = scratch;
     const auto kernel = kernel_for<1, DEPTH>(size(rows));
     for (int at = 0; at < POINTS; ++at) {
@@ -151,7 +156,7 @@ struct Task : Tiling {
               least = smaller(least, g), total += g;
             });
         own.peaks[source][v] = peak;
-        if (block.end < tiles) continue;
+        if (!IS_LAST) continue;
         if (any((least < peak * share_of(source, v)) | is_not_finite(total))) examine(source, v);
       }
   }
@@ -231,14 +236,17 @@ struct Task : Tiling {
   }
 
   void run() {
-    clear(scratch.in_sources), clear(scratch.in_targets);
+    clear(scratch.sources), clear(scratch.targets);
     for (i64 at = 0; at < blocks; ++at) {
       const Range block = part(tiles, at, blocks);
       each_strip(block, [&](const Strip& strip, i64 first) { transform_operands(strip, first); });
-      if (block.end == tiles) choose_shares();
+      if (block.end == tiles) judge(scratch.sources, sources), judge(scratch.targets, targets);
       for (i64 panel = 0; panel < panels; ++panel)
-        for (i64 source = 0; source < size(sources); source += HEIGHT)
-          add_products(block, panel, block_at(source, HEIGHT, size(sources)));
+        for (i64 source = 0; source < size(sources); source += HEIGHT) {
+          const Range rows = block_at(source, HEIGHT, size(sources));
+          if (block.end < tiles) add_products<false>(block, panel, rows);
+          else add_products<true>(block, panel, rows);
+        }
     }
     if (doubts) mend();
     const Range flat{sources.begin * AREA, sources.end * AREA};
