@@ -137,16 +137,16 @@ def _described(value: Any) -> Any:
 
 @lru_cache(maxsize=1 << 10)
 def _real_strides(op: OpOverload, args: Any, kwargs: Any) -> list[tuple[int, ...]] | None:
+    own = {"generator": torch.Generator()} if torch.Tag.nondeterministic_seeded in op.tags else {}
     with (
         _disable_current_modes(),
         no_python_dispatcher(),
         torch.no_grad(),
-        torch.random.fork_rng([]),
         warnings.catch_warnings(action="ignore"),
     ):
         for number in (0, 1):  # a class may have to be 0, and a divisor must not be
             try:
-                results = op(*_made(args, number), **dict(_made(kwargs, number)))
+                results = op(*_made(args, number), **dict(_made(kwargs, number)) | own)
             except (RuntimeError, IndexError, ValueError):
                 continue
             return [() if result is None else result.stride() for result in tree_leaves(results)]
