@@ -1,5 +1,6 @@
 """Code that never asked for Fuseline behaves as it did, also while another thread traces."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -40,6 +41,15 @@ def test_another_threads_random_numbers_do_not_come_again():
     expected = [torch.rand(4) for _ in range(2)]
     torch.manual_seed(0)
     assert_same([during_a_trace(lambda: torch.rand(4)), torch.rand(4)], expected, exact=True)
+
+
+def test_another_threads_python_random_numbers_do_not_come_again():
+    random.seed(0)
+    start, expected = random.getstate(), [random.random(), random.random()]
+    random.setstate(start)
+    assert [during_a_trace(random.random), random.random()] == expected
+    random.setstate(start)
+    assert random.random() == expected[0]
 
 
 def test_distributions_still_validate(monkeypatch):

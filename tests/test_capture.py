@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fuseline
-from fuseline.compiler import pipeline
+from fuseline.compiler import object_guards, pipeline
 from fuseline.compiler.rewrites import decompose
 
 aten = torch.ops.aten
@@ -163,6 +163,14 @@ def test_settings_apply_only_while_compiling():
     before = settings()
     fuseline.compile(lambda x: (x + 1, look()), dynamic=True)(torch.ones(3))
     assert during == [before] == [settings()]
+
+
+def test_a_fault_in_dynamo_leaves_the_code_to_pytorch(monkeypatch):
+    monkeypatch.setattr(object_guards, "add_to_dynamos", lambda *_: {}["missing"])
+    with pytest.warns(RuntimeWarning, match="failed to compile.*KeyError"):
+        assert_close(fuseline.compile(lambda x: x + 1)(torch.ones(3)), torch.full((3,), 2.0))
+    with pytest.raises(fuseline.Unsupported, match="KeyError"):
+        fuseline.compile(lambda x: x + 1, strict=True)(torch.ones(3))
 
 
 def branches(x):

@@ -524,6 +524,20 @@ def lists_become_one():
 
 
 @story
+def object_made_anew_at_each_look_up():
+    class Lazy:
+        def __get__(self, instance, owner):
+            return self if instance else Lazy()
+
+    class Holder:
+        first, second = Lazy(), Lazy()
+
+    yield lambda x: x + isinstance(Holder.first, Lazy) + isinstance(Holder.second, Lazy)
+    Holder.second = 1
+    yield
+
+
+@story
 def identity_of_objects():
     class Token:
         pass

@@ -266,6 +266,15 @@ class _FrameCompiler:
                 message = f"{skip.reason}\nPyTorch itself probably refuses these arguments too."
                 raise TracingError(message, error.real_stack) from None
             return _RUN_FRAME_EAGERLY, [skip]
+        except (exc.InternalTorchDynamoError, AssertionError) as fault:
+            skip = gaps.describe_skip(code, f"tracing failed: {fault}")
+            if self._options.strict or self._options.fullgraph:
+                raise Unsupported(
+                    refusal("strict" if self._options.strict else "fullgraph", [skip])
+                ) from fault
+            message = f"Fuseline failed to compile: {skip.reason}\nIt runs in PyTorch."
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            return _RUN_FRAME_EAGERLY, [skip]
         if result.guarded_code is not None:
             breaks = utils.graph_break_reasons[break_count:]
             return result, list(dict.fromkeys(map(gaps.describe_break, breaks)))

@@ -13,6 +13,7 @@ from torch._subclasses import fake_tensor
 
 from fuseline.compiler import collector, model_guards
 from fuseline.compiler.patches import (
+    distributions,
     missing_guards,
     numbers,
     other_threads,
@@ -48,6 +49,7 @@ def faithful() -> Iterator[None]:
         missing_guards.added(),  # after the line above, so that it sees the guards before they are split
         other_threads.undisturbed(),
         transformer_layers.opened(),
+        distributions.validated_in_the_graph(),
         numbers.preserved(),
         python_semantics.preserved(),
         quantized_shapes.corrected(),

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -35,7 +36,7 @@ def add_to_dynamos(reads: Sequence[Read], output: Any) -> None:
     for read in reads:
         source, value = read.source, read.value
         if not isinstance(value, (*_CONTAINERS, tuple)):
-            output.guards.add(source.make_guard(DISTINCT))
+            output.guards.add(source.make_guard(partial(DISTINCT, address=id(value))))
         elif isinstance(value, dict) and not _is_module_table(source):
             # Dynamo forgets to guard on the keys for `not`, `|` and the hooks on all modules, among others.
             if source.name in with_all_keys or source.name not in with_some_keys or not value:
@@ -60,10 +61,11 @@ def _is_module_table(source: Source) -> bool:
     return getattr(source, "member", None) in _MODULE_TABLES
 
 
-def DISTINCT(builder: Any, guard: Guard) -> None:  # named like the methods of GuardBuilder
+def DISTINCT(builder: Any, guard: Guard, address: int) -> None:  # named like the methods of GuardBuilder
     """Two objects that tracing saw apart must not become one. Dynamo checks that only for tensors."""
-    builder.no_tensor_aliasing_names.append(builder.arg_ref(guard))
-    builder.no_tensor_aliasing_guard_managers.append(builder.get_guard_manager(guard))
+    if id(builder.get(guard)) == address:  # or else a descriptor makes a new object at each look-up
+        builder.no_tensor_aliasing_names.append(builder.arg_ref(guard))
+        builder.no_tensor_aliasing_guard_managers.append(builder.get_guard_manager(guard))
 
 
 def add_in_python(reads: Sequence[Read], output: Any, manager: Any) -> None:

@@ -24,6 +24,7 @@ from fuseline.ir.values import Const, Load, Value, cast, const, load
 from fuseline.lowering.builder import Builder, CannotLower, Definition, Scattered, Tensor, is_free
 from fuseline.lowering.rules import find_rule
 from fuseline.lowering.rules.random import SEEDS
+from fuseline.lowering.rules.requirements import VALIDATE
 from fuseline.lowering.scalars import with_constants
 from fuseline.lowering.symbols import Symbols
 
@@ -206,7 +207,7 @@ class _Lowering:
         is_transfer |= getattr(node.target, "namespace", None) == "_c10d_functional"  # between processes
         is_float_argument = isinstance(example, torch.SymFloat) and example.node.hint is not None
         computes_nothing = (
-            node.target in (operator.getitem, SEEDS)
+            node.target in (operator.getitem, SEEDS, VALIDATE)
             or (node.target is aten.view.dtype and not node.meta.get("denied"))
             or is_transfer
             or is_float_argument

@@ -34,7 +34,7 @@ _CONFIG = {
     "skip_guards_on_constant_func_defaults": False,
     "use_recursive_dict_tags_for_guards": False,  # it misses an assignment to `__class__`
 }
-_GETATTR = "tp_getattro_impl" if hasattr(UserDefinedObjectVariable, "tp_getattro_impl") else "var_getattr"
+GETATTR = "tp_getattro_impl" if hasattr(UserDefinedObjectVariable, "tp_getattro_impl") else "var_getattr"
 _TYPE_CACHES = ("torch._dynamo.variables.base", "torch._dynamo.variables.object_protocol")
 
 
@@ -47,7 +47,7 @@ def added() -> Iterator[None]:
         # It keeps the signature that a function had before it was reloaded.
         replaced(functions, "_spec_cache", weakref.WeakKeyDictionary()),
         wrapped(builder.VariableBuilder, "_wrap", reads.value),
-        wrapped(UserDefinedObjectVariable, _GETATTR, reads.attribute),
+        wrapped(UserDefinedObjectVariable, GETATTR, reads.attribute),
         wrapped(UserFunctionVariable, "bind_args", reads.call),
         wrapped(convert_frame, "CheckFunctionManager", reads.build_guards),
         wrapped(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_absent_key),

@@ -1,13 +1,21 @@
 """Keeps what Dynamo sets for the whole process, while it traces, away from eager code in other threads."""
 
+import random
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._dynamo import convert_frame
 
 from fuseline.compiler.patches.replacing import replaced
+
+# Dynamo rewinds Python's generator too: torch 2.11 in this decorator, later releases from C++.
+_REWINDS_IN_PYTHON = "setstate" in convert_frame.preserve_global_state(print).__code__.co_names
+_PYTHONS_SET_STATE = random.setstate
+_rewinding: set[int] = set()  # the threads that have just compiled a frame
 
 
 class _InThisThread:
@@ -42,7 +50,26 @@ def undisturbed() -> Iterator[None]:
         stack.enter_context(replaced(torch.random, "default_generator", _NeverRewound()))
         if hasattr(torch.compiler, "_compile_session_context"):  # torch 2.11 does not raise the flag
             stack.enter_context(replaced(torch.compiler, "_compile_session_context", _compiling_here))
+        if _REWINDS_IN_PYTHON:
+            stand_in = SimpleNamespace(getstate=random.getstate, setstate=lambda state: None)
+            stack.enter_context(replaced(convert_frame, "random", stand_in))
+        else:
+            stack.callback(_skip_next_rewind)
         yield
+
+
+def _skip_next_rewind() -> None:
+    """Dynamo calls `random.setstate` as soon as the frame's compilation returns."""
+    _rewinding.add(threading.get_ident())
+    random.setstate = _set_state
+
+
+def _set_state(state: Any) -> None:
+    if threading.get_ident() not in _rewinding:
+        return _PYTHONS_SET_STATE(state)
+    _rewinding.remove(threading.get_ident())
+    if not _rewinding:
+        random.setstate = _PYTHONS_SET_STATE
 
 
 def _compiling_here() -> Any:

@@ -3,30 +3,21 @@
 The fast path makes a whole layer one opaque op. Its switch is global, so Dynamo alone is told that it is off.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
 
-from fuseline.compiler.patches.replacing import wrapped
+from fuseline.compiler.patches import stand_ins
 
 _ENCODER_FORWARD = nn.TransformerEncoder.forward
 
 
 def opened() -> AbstractContextManager[None]:
-    return wrapped(UserFunctionVariable, "call_function", _call)
-
-
-def _call(call: Callable[..., Any], callee: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    caller = tx.f_globals.get("__name__", "")
-    if callee.fn is torch.backends.mha.get_fastpath_enabled and caller.startswith("torch.nn.modules."):
-        return ConstantVariable.create(False)
-    if callee.fn is _ENCODER_FORWARD and caller != __name__:
-        return call(UserFunctionVariable(_encode), tx, [*callee.self_args(), *args], kwargs)
-    return call(callee, tx, args, kwargs)
+    return stand_ins.traced(
+        {torch.backends.mha.get_fastpath_enabled: lambda: False, _ENCODER_FORWARD: _encode}
+    )
 
 
 def _encode(

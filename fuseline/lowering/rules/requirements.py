@@ -26,6 +26,19 @@ torch.library.register_autograd("fuseline::within", lambda _, grad: (grad, None,
 WITHIN = torch.ops.fuseline.within.default  # `within`, for the passes over ATen graphs
 
 
+def _validate(holds: torch.Tensor, message: str) -> None:
+    if not holds:
+        raise ValueError(message)
+
+
+_library.define("validate(Tensor holds, str message) -> ()")
+_library.impl("validate", _validate, "CompositeExplicitAutograd")
+torch.library.register_fake("fuseline::validate", lambda *_: None, lib=_library)
+
+# A check that no result depends on. A kernel computes the flag, and the launcher reads it.
+VALIDATE = torch.fx.node.has_side_effect(torch.ops.fuseline.validate.default)
+
+
 def required(x: Value, holds: Value, requirement: Requirement) -> Value:
     """`x`, but computing it is a fault unless `holds`."""
     return op("require", x, where(holds, const(1, x.dtype), 0), requirement.bit)
