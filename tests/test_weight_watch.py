@@ -224,6 +224,21 @@ def test_an_eager_call_between_compiled_ones_keeps_the_marks(summed):
     assert not summed
 
 
+def test_a_compiled_call_keeps_the_marks(summed, target):
+    class Counting(Net):
+        def forward(self, x, calls):
+            return super().forward(x) + x * self.weight + calls.add_(1)
+
+    fast, x = frozen(Counting().eval(), target=target), torch.randn(SIZE, SIZE)
+    counters = torch.zeros(3, 1)
+    fast(x, counters[0])
+    assert summed
+    summed.clear()
+    for calls in counters:
+        fast(x, calls)
+    assert not summed
+
+
 def test_the_checksum_tells_apart_any_one_or_two_flipped_signs():
     signs = list(itertools.chain(*(itertools.combinations(range(51), count) for count in range(3))))
     rows = np.zeros((len(signs), 51), np.float32)

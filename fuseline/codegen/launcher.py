@@ -166,6 +166,8 @@ class _Emitter:
         def address(name: str) -> str:
             if name in blocks:
                 return f"{base} + {self.starts[blocks[name]]}"
+            if name in self.schedule.signature.frozen:
+                return f"read_address({name})"
             otherwise = f" or ({name} := with_storage({name})).data_ptr()" if name in inputs else ""
             return f"{name}.data_ptr(){otherwise}"
 

@@ -14,6 +14,7 @@ from fuseline.runtime import formulas, native, openmp, stepping, toolchain
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
 from fuseline.runtime.program import Phase, Program, resolved
+from fuseline.runtime.tensor_memory import read_address
 
 _INDEX_OUT_OF_RANGE = 1  # as in team.h
 _FRAME_HEADER = 4  # words before the slots, as in runner.cpp
@@ -28,6 +29,7 @@ def load(
         **{name: resolved(each) for name, each in program.constants.items()},
         **formulas.NAMES,
         **{"allocate": _allocate, "conform": _conform, "with_storage": _with_storage},
+        "read_address": read_address,
         **{"thread_count": torch.get_num_threads, "take_arena": arenas.take, "give_back": arenas.give_back},
         **(_native_names(program, around) if program.runs else {}),
         **(_triton_names(program, around) if program.triton_runs else {}),

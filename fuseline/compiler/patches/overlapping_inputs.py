@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from fuseline.compiler.compiled_graph import in_pytorch
 from fuseline.compiler.patches.replacing import replaced
-from fuseline.runtime.tensor_memory import elements_spanned
+from fuseline.runtime.tensor_memory import elements_spanned, read_address
 
 _MOST_REMEMBERED = 256  # sets of addresses
 _MOST_WORK = 10_000  # for NumPy to decide whether two strided tensors share an element
@@ -39,10 +39,9 @@ def unless_overlapping(
     reason = "an input that it writes shares elements with another input"
     exactly = cache(partial(in_pytorch, captured, reason, strict))
     chosen: dict[tuple[int, ...], Callable[..., Any]] = {}
-    address = torch._C.TensorBase.data_ptr
 
     def choose_and_run(*inputs: Any) -> Any:
-        key = (*[address(inputs[at]) for at in tensors], *[inputs[at] for at in sizes])
+        key = (*[read_address(inputs[at]) for at in tensors], *[inputs[at] for at in sizes])
         if (found := chosen.get(key)) is None:
             if len(chosen) >= _MOST_REMEMBERED:
                 chosen.clear()
@@ -62,7 +61,8 @@ def _is_in_memory(value: Any) -> bool:
 
 def _overlap(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> bool:
     changing, reaching = set(written), list[tuple[int, int]]()
-    for start, at in sorted((x.data_ptr(), at) for at, x in enumerate(tensors) if x.numel() and x.data_ptr()):
+    starts = ((read_address(x), at) for at, x in enumerate(tensors) if x.numel() and read_address(x))
+    for start, at in sorted(starts):
         reaching = [(end, other) for end, other in reaching if end > start]
         rivals = (tensors[other] for _, other in reaching if at in changing or other in changing)
         if any(_share_elements(tensors[at], each) for each in rivals):
@@ -81,5 +81,5 @@ def _share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _layout(x: torch.Tensor) -> np.ndarray:
     """An array at the same addresses. It is never read."""
     layout = {"shape": tuple(x.shape), "strides": tuple(step * x.itemsize for step in x.stride())}
-    interface = {"data": (x.data_ptr(), True), "typestr": f"|V{x.itemsize}", "version": 3, **layout}
+    interface = {"data": (read_address(x), True), "typestr": f"|V{x.itemsize}", "version": 3, **layout}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
