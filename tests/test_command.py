@@ -36,6 +36,7 @@ def test_doctor(capsys, monkeypatch):
         ("CXX", "false", "trial kernel", "cannot build C++"),
         ("FUSELINE_DISABLE", "1", "trial kernel", "FUSELINE_DISABLE is set"),
         ("FUSELINE_DENY_OP", "gelu", "variables", "Did you mean 'FUSELINE_DENY_OPS'"),
+        ("fuseline_verfy", "1", "variables", "Did you mean 'FUSELINE_VERIFY'?"),
         ("FUSELINE_DENY_OPS", "softmux", "variables", "Unknown op"),
         ("FUSELINE_CACHE_LIMIT", "lots", "cache", "must be a size"),
     ],

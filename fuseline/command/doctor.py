@@ -15,16 +15,11 @@ import torch
 
 from fuseline.command import cache
 from fuseline.compiler import api
-from fuseline.compiler.options import Options, is_disabled
-from fuseline.compiler.suggestions import unknown_name
+from fuseline.compiler.options import Options, is_disabled, unknown_variables
 from fuseline.errors import Error
 from fuseline.runtime import toolchain
 
 _NAME_WIDTH = 14
-_VARIABLES = (
-    *("FUSELINE_ALLOW_OPS", "FUSELINE_DENY_OPS", "FUSELINE_DISABLE_FUSIONS", "FUSELINE_VERIFY"),
-    *("FUSELINE_DISABLE", "FUSELINE_CACHE_DIR", "FUSELINE_CACHE_LIMIT", "FUSELINE_LOG"),
-)
 
 
 def examine() -> bool:
@@ -86,9 +81,8 @@ def _cache() -> str:
 def _variables() -> str:
     Options().with_environment()  # refuses a misspelt name
     names = sorted(name for name in os.environ if name.upper().startswith("FUSELINE_"))
-    for name in names:
-        if name not in _VARIABLES:
-            raise unknown_name("variable", name, _VARIABLES, "the environment")
+    if messages := unknown_variables():
+        raise Error("\n".join(messages))
     return "\n".join(f"{name}={os.environ[name]}" for name in names) or "none"
 
 
