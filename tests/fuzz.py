@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.connection import wait
 from unittest import mock
 
@@ -126,7 +126,7 @@ def _work(connection, other_end, most_steps):
     """Answers each seed twice: with its program, in case that ends the process, and with its faults."""
     other_end.close()  # so that it ends if the campaign is killed
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    while (seed := connection.recv()) is not None:
+    for seed in _seeds(connection):
         signal.alarm(SECONDS_FOR_A_PROGRAM)
         try:
             program = random_program(seed, most_steps)
@@ -134,6 +134,11 @@ def _work(connection, other_end, most_steps):
             connection.send(faults(program, back_end_of(seed), **options_of(seed)))
         except Exception:
             connection.send([traceback.format_exc(limit=-8)])
+
+
+def _seeds(connection):
+    with suppress(EOFError):
+        yield from iter(connection.recv, None)
 
 
 class _Worker:

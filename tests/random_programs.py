@@ -187,6 +187,7 @@ class Program:
         for inputs in self.calls:
             leaves = [twin(x).requires_grad_(self.has_gradients and at < 2) for at, x in enumerate(inputs)]
             with (
+                torch.backends.nnpack.flags(enabled=False),  # where eager uses it, whole numbers get rounded
                 torch.set_grad_enabled(self.has_gradients),
                 torch.autocast("cpu", self.autocast, enabled=self.autocast is not None),
             ):
