@@ -33,3 +33,8 @@ def test_gradient_of_an_output_whose_elements_overlap(windows):
     actual, expected = fuseline.compile(windows, strict=True)(x), windows(x)
     weights = sample(*expected.shape)
     assert_same(torch.autograd.grad(actual, x, weights), torch.autograd.grad(expected, x, weights))
+
+
+def test_a_choice_that_all_lanes_share_between_a_product_and_its_operand(check):
+    """GCC 12 chose the product for the first lane only."""
+    check(lambda x: x.slice_scatter(x[..., ::2] * 2, 2, 0, 3, 2), sample(17, 3, 3), exact=True)

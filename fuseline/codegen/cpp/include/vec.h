@@ -4,6 +4,11 @@
 // Registers hold f32, f64, i32 or i64, as a scalar or as Vec<T, L>. A truth value is an i32 of
 // all ones or all zeros. No vector may be wider than the hardware's: GCC scalarizes those.
 #pragma once
+// From version 12 on, GCC flattens the branches of loops at -O2. For AVX-512 it then turns
+// `scalar ? a * b : c` on vectors into a masked multiply whose mask is 0 or 1, which reaches only lane 0.
+#if !defined(__clang__) && __GNUC__ >= 12 && defined(__AVX512F__)
+#pragma GCC optimize("no-tree-loop-if-convert")
+#endif
 #if defined(__aarch64__)
 #include <arm_neon.h>
 #endif
