@@ -38,3 +38,17 @@ def test_gradient_of_an_output_whose_elements_overlap(windows):
 def test_a_choice_that_all_lanes_share_between_a_product_and_its_operand(check):
     """GCC 12 chose the product for the first lane only."""
     check(lambda x: x.slice_scatter(x[..., ::2] * 2, 2, 0, 3, 2), sample(17, 3, 3), exact=True)
+
+
+@pytest.mark.parametrize("shape", [(17, 8), (2, 3, 8, 17)])
+@pytest.mark.parametrize("is_written_inside", [True, False])
+def test_the_result_of_attention_is_written_where_eager_allows_it(shape, is_written_inside):
+    """For these operands eager has no fused kernel, and so it does not save the result."""
+
+    def attention(x):
+        result = F.scaled_dot_product_attention(x.mT, x.mT, x.mT)
+        return result.neg_() if is_written_inside else result
+
+    x = sample(*shape).requires_grad_()
+    actual, expected = (run(x).mul_(2) for run in (fuseline.compile(attention, strict=True), attention))
+    assert_same(torch.autograd.grad(actual.mean(), x), torch.autograd.grad(expected.mean(), x))

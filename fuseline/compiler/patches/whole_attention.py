@@ -61,18 +61,24 @@ def _attention(
         or not 0 <= dropout_p <= 1
     ):
         return None
-    with torch.no_grad(), disable_proxy_modes_tracing():  # for eager's checks, and the layout of its result
+    with disable_proxy_modes_tracing():  # for eager's checks, and the layout of its result
         stand_ins = map(_stand_in, (*operands, attn_mask))
         like = _OP._op_dk(_COMPOSITE, *stand_ins, dropout_p, is_causal, **options)
     seed = SEEDS(1, query.device)[0] if dropout_p else None
     result = ATTENTION(*operands, attn_mask, seed, dropout_p, is_causal, options.get("scale"), like.shape)[0]
+    if like.grad_fn is not None and not like.grad_fn.name().startswith("ScaledDotProduct"):
+        result = result.clone()  # ours is saved, and the caller may write one that eager does not save
     order = dimension_order(like)
     return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
 def _stand_in(x: torch.Tensor | None) -> torch.Tensor | None:
     """An op on a view of something changed in place would first bring it up to date, and that untraced."""
-    return x if x is None else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    if x is None:
+        return None
+    return torch.empty_strided(
+        x.shape, x.stride(), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad
+    )
 
 
 def _is_ordinary(x: torch.Tensor) -> bool:
