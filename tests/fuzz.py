@@ -26,7 +26,7 @@ from fuseline.ir.interpreter import interpret
 from fuseline.runtime import launch, native
 
 # By a seed's remainder. The IR's interpreter runs either the stages or the fused kernels.
-BACK_ENDS = (*["cpp"] * 16, "stages", "kernels", "triton", "triton")
+BACK_ENDS = (*["cpp"] * 15, "stages", "kernels", *["triton"] * 3)
 SECONDS_FOR_A_PROGRAM = 600
 SEEDS_FOR_A_WORKER = 250  # a process never gives back the libraries that it has loaded
 

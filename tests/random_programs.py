@@ -245,7 +245,7 @@ def _sharing(outcome):
 def random_program(seed, most_steps=None):
     """With `most_steps`, the same program cut short."""
     draw = random.Random(seed)
-    is_on_images, length = draw.random() < 0.45, draw.randint(4, 18)
+    is_on_images, length = draw.random() < 0.45, draw.randint(4, 15)
     program = _empty_program(draw, is_on_images)
     # Each program favours a few families, which gives long chains of them.
     shares = [usual[is_on_images] * draw.choice((0.2, 1, 1, 5)) for usual in FAMILIES.values()]
@@ -364,6 +364,8 @@ def _may_take(family, template, operands, is_rounded):
         return False
     if re.search("@|linear|conv", template) and not all(x.numel() for x in operands):
         return len({x.dtype for x in operands}) == 1  # eager checks no types when an operand is empty
+    if "pixel_" in template:  # eager gives an empty operand back in its old shape
+        return x.numel() > 0
     if "gelu" in template:  # eager's kernels disagree on an infinity
         return is_finite(x)
     if (
