@@ -59,7 +59,7 @@ def assert_as_in_numpy(expression, **options):
 @pytest.mark.parametrize(
     "expression",
     [
-        "(np.cumsum(b), b.sum(), np.sqrt(b), b.astype(float), np.sign(f))",
+        "(np.cumsum(b), b.sum(), np.sqrt(b), b.astype(float), np.sign(f), b[::-1] * 2, np.flip(f + 1))",
         "(f[0, 0], list(b), z * 2, np.asarray(s), np.split(f, 3, axis=1))",
         "(isinstance(s, float), isinstance(k, np.ndarray), isinstance(z, np.ndarray), t + 1)",
         "(swapped(b), bumped(s), written_through(f.flatten(), f))",
@@ -78,6 +78,7 @@ def test_it_compiles_whole(expression):
         "np.median(f[1]) * t",
         "F.leaky_relu(-t, f[1].max())",
         "np.sin(t)",
+        "(np.flip(b), written_through(b, b))",
         "s < t",
         "written_through(b[::-1], b)",
     ],

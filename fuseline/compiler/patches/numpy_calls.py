@@ -7,16 +7,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._dynamo import exc, utils
+from torch._dynamo import utils
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.utils import np
 from torch._dynamo.variables import misc
-from torch.fx import Proxy
+from torch.fx import Node, Proxy
 
 from fuseline.compiler.patches import numpy_scalars, numpy_trials
 from fuseline.compiler.patches.numpy_scalars import IS_SCALAR, described, is_scalar, mapped, nodes_in
+from fuseline.compiler.patches.python import graph_breaks, nodes
 from fuseline.compiler.patches.replacing import wrapped
 
+_COPY = "stands_for_a_view"
 _WRAPPERS = (utils.numpy_to_tensor_wrapper, utils.numpy_method_wrapper, utils.numpy_operator_wrapper)
 _OPERATORS = (
     "add",
@@ -37,7 +39,11 @@ _IN_PLACE = {getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__")
 
 @contextmanager
 def checked() -> Iterator[None]:
-    with numpy_scalars.told_apart(), wrapped(OutputGraph, "create_proxy", _create_checked):
+    with (
+        numpy_scalars.told_apart(),
+        wrapped(OutputGraph, "create_proxy", _create_checked),
+        nodes.before_compiling(_check_copies),
+    ):
         yield
 
 
@@ -46,7 +52,7 @@ def _create_checked(
 ) -> Proxy:
     meta: dict[str, Any] = {}
     if isinstance(target, _WRAPPERS):
-        target, meta = _tried(target, (args, kwargs))
+        target, meta = _tried(output, target, (args, kwargs))
     elif target is utils.numpy_attr_wrapper:
         meta = {IS_SCALAR: is_scalar(args[0].node) and args[1] in ("T", "real", "imag")}
     else:
@@ -58,25 +64,37 @@ def _create_checked(
     return proxy
 
 
-def _tried(call: Any, arguments: Any) -> tuple[Any, dict[str, Any]]:
+def _tried(output: OutputGraph, call: Any, arguments: Any) -> tuple[Any, dict[str, Any]]:
     """The node's target, and what is known of its result."""
     if getattr(call, "op", None) in _IN_PLACE and any(map(is_scalar, nodes_in(arguments[0][0]))):
         call = utils.numpy_operator_wrapper(_IN_PLACE[call.op])  # a scalar never changes
     name, real = call.__name__.removeprefix("wrapped_"), _in_numpy(call)
-    if getattr(getattr(call, "f", None), "__module__", None) == "torch._numpy.random":
-        raise exc.Unsupported("NumPy's random numbers are drawn by NumPy")
     if (trial := numpy_trials.run(real, mapped(described, arguments))) is None:
-        raise exc.Unsupported(f"NumPy's {name} may refuse its arguments")
+        graph_breaks.refuse(f"NumPy's {name} may refuse its arguments")
     has_values = "empty" not in name
-    if difference := trial.difference(call, has_values):
+    difference = trial.difference(call, has_values)
+    if difference == numpy_trials.COPY_FOR_VIEW:
+        base = nodes_in(arguments)[0]
+        return call, {IS_SCALAR: False, _COPY: (graph_breaks.site_of(output), base, nodes.write_count(base))}
+    if difference:
         repairs = (
             repair for repair in _repairs(call, trial.result) if not trial.difference(repair, has_values)
         )
         if (call := next(repairs, None)) is None:
-            raise exc.Unsupported(f"in place of NumPy's {name}, tracing would give {difference}")
+            graph_breaks.refuse(f"in place of NumPy's {name}, tracing would give {difference}")
     if isinstance(trial.result, np.generic):
         return call, {IS_SCALAR: True, **numpy_scalars.known_result(real, arguments)}
     return call, {IS_SCALAR: False}
+
+
+def _check_copies(output: OutputGraph, results: list[Node]) -> None:
+    """PyTorch has no negative strides, so `a[::-1]` is a copy. That serves only if no write could show it."""
+    outside = [*output.graph.find_nodes(op="placeholder"), *results]
+    for copy in (node for node in output.graph.nodes if _COPY in node.meta):
+        site, base, writes = copy.meta[_COPY]
+        are_both_seen = all(any(nodes.share_memory(node, seen) for seen in outside) for node in (copy, base))
+        if are_both_seen or nodes.write_count(copy) or nodes.write_count(base) != writes:
+            graph_breaks.trace_again_with_break(output, site, "NumPy gives a view where tracing would copy")
 
 
 def _in_numpy(call: Any) -> Callable[..., Any]:

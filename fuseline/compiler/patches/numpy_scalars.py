@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo import exc
 from torch._dynamo.bytecode_transformation import create_binary_subscr
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -26,6 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuseline.compiler.patches import scalar_indices
 from fuseline.compiler.patches.numpy_trials import Operand, numpy_type
+from fuseline.compiler.patches.python import graph_breaks
 from fuseline.compiler.patches.replacing import wrapped
 
 IS_SCALAR = "is_numpy_scalar"  # only the nodes of NumPy's values have it
@@ -178,7 +178,7 @@ def _as_float32(create: Callable[..., Proxy], scalar: Proxy) -> Proxy:
 
 def _as_constant(scalar: Proxy) -> Any:
     if (known := _known(scalar.node)) is None:
-        raise exc.Unsupported("an op needs the value of a NumPy scalar")
+        graph_breaks.refuse("an op needs the value of a NumPy scalar")
     for install in known.guards:
         install()
     return known.value.item()
