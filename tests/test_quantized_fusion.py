@@ -184,3 +184,10 @@ def test_a_nan_reaches_what_it_does_in_floating_point(name):
     assert torch.equal(converted(x).isnan(), model(x).isnan())
     assert_close(fast(x), converted(x), rtol=0, atol=0.02, equal_nan=True)
     assert any("quads(" in kernel.ir for kernel in fuseline.explain(fast, x).kernels)
+
+
+def test_batch_norm_and_the_scales_are_one_multiply_add():
+    prepared, x = prepare(nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))), torch.randn(IMAGE)
+    calibrate(prepared, [x])
+    report = harness.check(convert(prepared), x, freeze=True)
+    assert "muladd(float32(" in report.kernels[-1].ir

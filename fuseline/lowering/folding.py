@@ -67,6 +67,9 @@ def _with_one_scale(reader: Define, element: Load, fixed: Container[str]) -> Def
     if start is None or len(element.position[-1].axes) != 1:
         return reader
     (channel,) = element.position[-1].axes
+    for value in floats:  # a row's NaN, which `integers.py` adds, comes before the scales
+        if isinstance(value, Op) and value.name == "add" and value.args[0] is start:
+            start = start if channel in value.args[1].axes else value
     top, scale, shift = _affine_chain(reader.value, start, channel, fixed)
     if scale is None:
         return reader
