@@ -174,7 +174,7 @@ def test_each_model_has_its_own_memoized_table(compile):
     call, models = compile(lambda model, x: model(x)), [Shift(1), Shift(2)]
     before = [call(model, ramp()) for model in models]
     models[0].base.add_(1)
-    return before, call(models[0], ramp())
+    return before, call(models[0], ramp()), compile(Shift(3))(ramp())
 
 
 @as_in_eager_and_one_graph
@@ -284,6 +284,18 @@ def test_a_returned_iterator_follows_its_list(compile):
     return list(iterator)
 
 
+@as_in_eager
+def test_a_coroutine_waits_to_be_run(compile):
+    async def later(x):
+        return x + 1
+
+    coroutine = compile(lambda x: later(x))(x := ramp())
+    x.add_(1)
+    with pytest.raises(StopIteration) as end:
+        coroutine.send(None)
+    return end.value.value
+
+
 # Errors that depend on values
 
 
@@ -332,6 +344,18 @@ def test_handlers_that_cannot_recover_leave_one_graph(compile):
             return found
 
     return good_and_bad(compile(look_up))
+
+
+@as_in_eager
+def test_a_number_that_overflows_raises_into_a_handler(compile):
+    def fill(x, number):
+        try:
+            return x.to(torch.int8).fill_(number)
+        except RuntimeError:
+            return x
+
+    fast = compile(fill)
+    return [fast(ramp(), number) for number in (1, 2, 300)]
 
 
 @as_in_eager_and_one_graph

@@ -25,7 +25,7 @@ from torch.fx import GraphModule, Node
 
 from fuseline.compiler.patches.python import caught_errors, nodes
 from fuseline.compiler.patches.replacing import wrapped
-from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError
+from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError, InvalidValueError
 
 # Each call copies the tensors that its graph writes: counters and statistics, but no key-value cache.
 _LARGEST_SAVED_TENSOR = 4096
@@ -62,7 +62,7 @@ class _Frame:
 
 def _is_an_ops_error(error: BaseException) -> bool:
     if isinstance(error, Error):
-        return isinstance(error, IndexOutOfRangeError | DivisionByZeroError)
+        return isinstance(error, IndexOutOfRangeError | DivisionByZeroError | InvalidValueError)
     return isinstance(error, Exception) and not isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 

@@ -1,11 +1,12 @@
 """Generators and iterators that enter or leave a graph. Dynamo would run them to their end, or copy them."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
 from torch._dynamo.variables import ListIteratorVariable
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 
@@ -16,6 +17,7 @@ from fuseline.compiler.patches.replacing import replaced, wrapped
 @contextmanager
 def kept_lazy() -> Iterator[None]:
     with (
+        wrapped(InliningInstructionTranslator, "__init__", _refusing_coroutines),
         wrapped(LocalGeneratorObjectVariable, "__init__", _noting_its_site),
         wrapped(LocalGeneratorObjectVariable, "reconstruct", _only_if_finished),
         replaced(InstructionTranslator, "replace_tos_if_return_is_generator", lambda tracer: None),
@@ -24,6 +26,13 @@ def kept_lazy() -> Iterator[None]:
         wrapped(ListIteratorVariable, "reconstruct", _only_if_its_items_are_private),
     ):
         yield
+
+
+def _refusing_coroutines(initialize: Any, tracer: Any, *args: Any, **kwargs: Any) -> None:
+    """Dynamo would run the body of an `async def` when it is called."""
+    initialize(tracer, *args, **kwargs)
+    if tracer.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        graph_breaks.refuse("a coroutine runs in Python")
 
 
 def _noting_its_site(
