@@ -89,8 +89,8 @@ def test_a_drawn_gain_scales_a_tensor(compile):
 @as_in_eager_and_one_graph
 def test_layer_drop_draws_but_drops_nothing_in_inference(compile):
     def layers(x, training=False):
-        for draw in (random.random, np.random.random):
-            chance = draw()
+        for draw in (random.uniform, np.random.uniform):
+            chance = draw(0, 1)
             x = x if training and chance < 0.5 else x + 1
         return x
 
@@ -656,7 +656,7 @@ def delete_a_replacement(x, layer=nn.Identity()):  # noqa: B008
     "function, reason",
     [
         (lambda x: x + random.Random(0).choice([1, 2]), "random numbers are drawn in Python"),
-        (lambda x: (x + 1, random.random() < 0.5), "a random number is used by Python code"),
+        (lambda x: (x + 1, random.uniform(0, 1) < 0.5), "a random number is used by Python code"),
         (lambda x: (x + step for step in range(2)), "a generator outlives the graph"),
         (recover, "can raise an error that the program catches"),
         (delete_a_replacement, "forward is replaced and then deleted"),

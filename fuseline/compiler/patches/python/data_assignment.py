@@ -20,7 +20,7 @@ _VIEWS = ("data", "T", "mT", "H", "mH", "real", "imag")
 class _Assignment(NamedTuple):
     site: graph_breaks.Site
     tensor: Node
-    previous: Node | None  # the graph's last node at the time
+    previous: Node  # the graph's last node at the time
     old_views: list[Node]
 
 
@@ -43,7 +43,7 @@ def _noting_old_views(output: Any, target: Any, args: Any, kwargs: Any) -> None:
     if is_repeated or any(nodes.share_memory(node, value) for node in inputs):
         graph_breaks.refuse(_REASON)
     views = [node for node in output.graph.nodes if node is not tensor and nodes.share_memory(node, tensor)]
-    assignments.append(_Assignment(site, tensor, nodes.last_node(output), views))
+    assignments.append(_Assignment(site, tensor, nodes.last_node(output) or tensor, views))
 
 
 def _assignments(output: Any) -> list[_Assignment]:

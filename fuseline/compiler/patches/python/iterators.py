@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
 from torch._dynamo.variables import ListIteratorVariable
@@ -32,6 +33,7 @@ def _refusing_coroutines(initialize: Any, tracer: Any, *args: Any, **kwargs: Any
     """Dynamo would run the body of an `async def` when it is called."""
     initialize(tracer, *args, **kwargs)
     if tracer.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        skip_code(tracer.f_code)  # torch 2.11 would crash on it as a frame of its own
         graph_breaks.refuse("a coroutine runs in Python")
 
 
