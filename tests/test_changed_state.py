@@ -675,6 +675,25 @@ def argument_is_a_global_at_first():
 
 
 @story
+def state_of_a_helper_made_inside():
+    gains, shift = [2], 1
+
+    class Helper:
+        table = {"gain": 1}  # noqa: RUF012
+
+        def __call__(self, x):
+            return x * gains[0] * self.table["gain"] + shift
+
+    yield lambda x: Helper()(x)
+    gains[0] = 3
+    yield
+    shift = 2
+    yield
+    Helper.table["gain"] = 4
+    yield
+
+
+@story
 def attributes_of_a_weight():
     model = nn.Linear(4, 4)
     model.weight.gain = 1

@@ -21,6 +21,7 @@ from fuseline.compiler.patches import (
     quantized_shapes,
     scalar_indices,
     transformer_layers,
+    users_patches,
 )
 from fuseline.compiler.patches.replacing import replaced
 
@@ -51,6 +52,7 @@ def faithful() -> Iterator[None]:
         transformer_layers.opened(),
         distributions.validated_in_the_graph(),
         numbers.preserved(),
+        users_patches.inlined(),
         python_semantics.preserved(),
         quantized_shapes.corrected(),
         scalar_indices.captured(),

@@ -12,7 +12,7 @@ from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVa
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.overrides import TorchFunctionMode
 
-from fuseline.compiler.patches import arithmetic, numpy_calls, numpy_types, users_patches
+from fuseline.compiler.patches import arithmetic, numpy_calls, numpy_types
 from fuseline.compiler.patches.replacing import wrapped
 
 
@@ -25,7 +25,6 @@ def preserved() -> Iterator[None]:
         wrapped(BuiltinVariable, "_call_min_max_binary", _keeping_its_type),
         numpy_types.corrected(),
         numpy_calls.checked(),
-        users_patches.inlined(),
     ):
         yield
 
