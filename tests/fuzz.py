@@ -33,7 +33,7 @@ SEEDS_FOR_A_WORKER = 250  # a process never gives back the libraries that it has
 # The reasons for which an op of these programs may run in PyTorch. Any other is a fault.
 EXPECTED_FALLBACKS = (
     "an operand is empty",
-    "it averages integers",
+    "it (averages|interpolates) integers",
     "a view with gaps or repeats",
     "convolution of torch.\\w+ is not supported",
     "its rows are empty, or longer than",
@@ -69,6 +69,8 @@ def faults(program, back_end, **options):
     with _running_on(back_end), _fallbacks() as fallbacks, threads(3):
         actual = program.run(program.module(), compiled)
     allowed = [*EXPECTED_FALLBACKS, *(["deny_ops"] if "deny_ops" in options else [])]
+    if program.is_resized:
+        allowed.append("the number of channels is not fixed")
     if program.is_resized and not all(x.is_contiguous() for x in program.calls[0]):
         allowed += ["elements may be shared", "elements may overlap"]  # its strides are unknown
     unexpected = [fallback for fallback in fallbacks if not re.search("|".join(allowed), fallback.reason)]

@@ -199,9 +199,8 @@ class Program:
                 "gradient": _gradients(results, leaves[:2] + weights),
             }
             outcomes.append({kind: [x.detach() for x in tensors] for kind, tensors in outcome.items()})
-            with torch.no_grad():
-                for weight in weights[::3]:
-                    weight[-1].neg_()
+            for weight in weights[::3]:
+                weight.data[-1].neg_()
         return outcomes
 
 
