@@ -47,6 +47,12 @@ def test_losses():
     assert_same_gradients(lambda *xs: [f(x, target) for f, x in zip(losses, xs, strict=True)], *[x] * 5)
 
 
+def test_a_class_weight_reaches_only_the_margins_that_are_missed():
+    x, labels = torch.tensor([[3.0, 0, 2.5], [0, 5, 0]]), torch.tensor([0, 1])
+    weight = torch.tensor([INF, NAN, 1])
+    assert_same_gradients(lambda x: [F.multi_margin_loss(x, labels, weight=weight, reduction="none")], x)
+
+
 def test_gradients_of_distances():
     x = torch.tensor([[NAN, 1, INF], [2, 1, 0], [0, 5, 1]])
     assert_same_gradients(lambda a, b: [F.pdist(a, 2), F.pdist(b, INF)], x, x)

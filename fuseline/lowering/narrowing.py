@@ -85,8 +85,8 @@ class _Mover:
         """The code of a choice among loads, as a choice among codes. Their stages go to `added`."""
         if is_choice(choice):
             condition, *options = choice.operands
-            codes = (self._chosen(coding, each, reader, added) for each in options)
-            return Op(coding.formula.dtype, "where", (condition, *codes))
+            chosen = (self._chosen(coding, option, reader, added) for option in options)
+            return Op(coding.formula.dtype, "where", (condition, *chosen))
         source = self.defines.get(choice.buffer.name) if isinstance(choice, Load) else None
         if source is None or is_dequantized(source):
             return coding.of(choice)

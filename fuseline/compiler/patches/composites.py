@@ -1,5 +1,6 @@
 """Mends the ops that PyTorch takes apart in one way for a real tensor, and in another while it traces."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
 def kernels() -> dict[OpOverload, Kernels]:
-    mended = [
+    mended: list[tuple[OpOverload, DispatchKey, Callable[..., torch.Tensor]]] = [
         (aten.max_pool1d.default, _COMPOSITE, _max_pool1d),
         *((op.default, _COMPOSITE, _quantile) for op in (aten.quantile, aten.nanquantile)),
         *((op.default, DispatchKey.Autograd, _chosen_element) for op in (aten.max, aten.min)),

@@ -22,13 +22,13 @@ _CONVERTED = {
     **dict.fromkeys(("addcmul", "addcdiv", "fill", "masked_fill", "index_fill", "scatter"), ("value",)),
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), ("min", "max")),
     **dict.fromkeys(("full", "full_like", "new_full"), _FILLER),
-    **dict.fromkeys(("linspace",), ("start", "end")),
     "constant_pad_nd": ("value",),
     "elu": ("alpha", "scale", "input_scale"),
     "hardshrink": ("lambd",),
     "hardtanh": ("min_val", "max_val"),
     "leaky_relu": ("negative_slope",),
     "lerp": ("weight",),
+    "linspace": ("start", "end"),
     "scalar_tensor": ("s",),
     "softplus": ("beta", "threshold"),
     "threshold": ("threshold", "value"),
@@ -52,7 +52,8 @@ def add_scalar_checks(graph: Graph) -> None:
         others = (item for item in named_arguments(node).items() if item[0] not in scalars)
         op = OpName("aten", *node.target.__name__.split("."))
         trial = Trial(op, tuple((name, _small(value)) for name, value in others), tuple(scalars))
-        arguments, varying = (trial, *scalars.values()), [x for x in scalars.values() if isinstance(x, Node)]
+        arguments: tuple[Any, ...] = (trial, *scalars.values())
+        varying = [scalar for scalar in scalars.values() if isinstance(scalar, Node)]
         is_accepted = not varying and not refusal(*arguments)
         # A trial that even fails with ones is no fair miniature of the call.
         if is_accepted or arguments in added or refusal(trial, *[1] * len(scalars)):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fuseline.ir.index import Axis, make_axes, volume
-from fuseline.ir.values import Value, cast, checking, index_value, op, where
+from fuseline.ir.values import Value, cast, checking, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, require_same_type, widen
 from fuseline.lowering.rules.indexing import checked, looked_up
 from fuseline.lowering.rules.ordering import partner_of
@@ -66,7 +66,7 @@ def one_label(
 ) -> Tensor:
     x = _as_matrix(x)
     _, gap, share = _shortfalls(builder, x, target, p, margin, weight)
-    return _loss(builder, x, (gap if p == 1 else gap * gap) * share, reduction)
+    return _loss(builder, x, where(gap > 0, (gap if p == 1 else gap * gap) * share, 0), reduction)
 
 
 @lowers(aten.multi_margin_loss_backward)
@@ -82,7 +82,7 @@ def one_label_gradient(
 ) -> Tensor:
     x = _as_matrix(x)
     is_target, gap, share = _shortfalls(builder, x, target, p, margin, weight)
-    slope = (cast(gap > 0, x.dtype) if p == 1 else gap * 2) * share
+    slope = where(gap > 0, (const(1, x.dtype) if p == 1 else gap * 2) * share, 0)
     return _gradient(x, grad, where(is_target, -builder.reduce("add", slope, x.axes[1:]), slope), reduction)
 
 
