@@ -665,5 +665,6 @@ def delete_a_replacement(x, layer=nn.Identity()):  # noqa: B008
 def test_explain_gives_the_reason_and_strict_refuses(function, reason):
     reasons = [fallback.reason for fallback in fuseline.explain(function, ramp()).fallbacks]
     assert any(reason in text for text in reasons), reasons
+    assert not any("step_unsupported" in text for text in reasons), reasons
     with pytest.raises(fuseline.Unsupported, match=reason):
         fuseline.compile(function, strict=True)(ramp())

@@ -6,7 +6,7 @@ from types import CodeType
 from typing import Any, NoReturn
 
 from torch._dynamo import exc
-from torch._dynamo.output_graph import GraphCompileReason, OutputGraph
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 
 from fuseline.compiler.patches.replacing import wrapped
@@ -60,13 +60,13 @@ def _refusing_what_it_cannot_evaluate(run: Any, tracer: Any) -> None:
 
 
 def _remembering_the_cause(log: Any, tracer: Any, code_options: Any, reason: str, exc: Any) -> None:
-    cause = GraphCompileReason(getattr(exc, "msg", str(exc)), getattr(exc, "real_stack", []))
+    cause = getattr(exc, "msg", str(exc)), getattr(exc, "real_stack", None)
     _kept_between_attempts(tracer.output)["last_cause"] = cause
     log(tracer, code_options, reason, exc)
 
 
 def _naming_the_cause(compile_graph: Any, output: Any, tracer: Any, reason: Any, **options: Any) -> Any:
     """A break that Dynamo cannot resume from would be reported only as "step_unsupported"."""
-    if reason.reason == "step_unsupported":
-        reason = _kept_between_attempts(output).get("last_cause", reason)
+    if reason.reason == "step_unsupported" and (cause := _kept_between_attempts(output).get("last_cause")):
+        reason.reason, reason.user_stack = cause[0], cause[1] or reason.user_stack
     return compile_graph(output, tracer, reason=reason, **options)
