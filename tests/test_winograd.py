@@ -184,6 +184,13 @@ def test_a_small_hole_in_a_large_region(fast_passes):
         check_passes(fast_passes, x * scale, weight, gradient * mask)
 
 
+def test_products_of_other_windows_that_cancel_leave_nothing(fast_passes):
+    x, weight, gradient = operands()
+    x.zero_(), gradient.zero_()
+    x[0, :, 6, 6], x[1, :, 6, 6], gradient[:, :, 4, 5] = 0.7, -0.7, sample(88)
+    assert not fast_passes(x, weight, gradient)[2].any()
+
+
 def test_sums_of_zeros_between_rare_and_common_channels(fast_passes):
     x, weight, gradient = operands()
     for operand in (x, gradient):

@@ -112,6 +112,11 @@ struct Task : Tiling {
     return larger(scratch.targets[v].share, splat<L>(scratch.sources[source / L].share[source % L]));
   }
 
+  // Where products cancel at every point, the sums are themselves rounding errors, and tell no scale.
+  FL_INLINE V least_peak(i64 source, i64 v) const {
+    return scratch.targets[v].spread.peak * (scratch.sources[source / L].spread.peak[source % L] / 32);
+  }
+
   FL_INLINE Limits limits_of(i64 source, i64 v) const {
     const V peak = scratch.peaks[source][v], share = share_of(source, v);
     const i32 has_sparse_source = scratch.sources[source / L].is_sparse[source % L];
@@ -146,18 +151,19 @@ struct Task : Tiling {
       for (i64 v = panel * VECTORS, corner = row_of(source, 0); v < (panel + 1) * VECTORS; ++v) {
         const i64 row = source - rows.begin;
         const auto sum_at = [&](int point) FL_LAMBDA { return own.sums[point].at[row][v % VECTORS]; };
-        const V peak = larger(largest_point(sum_at), block.begin ? own.peaks[source][v] : V{});
-        V least = peak, total{};
+        V peak = larger(largest_point(sum_at), block.begin ? own.peaks[source][v] : V{});
+        V least = splat<L>(__builtin_inff()), total{};
         both_ways<SIDE, TAPS, transform_to_taps>(
             [&](int i, int j) FL_LAMBDA { return sum_at(i * SIDE + j); },
             [&](int i, int j, V g) FL_LAMBDA {
               V& tap = own.taps[corner + (i * TAPS + j) * tap_rows][v];
               tap = g = block.begin ? tap + g : g;
-              least = smaller(least, g), total += g;
+              least = smaller(least, g), total += magnitude(g);
             });
+        if (IS_LAST) peak = larger(peak, total != 0 ? least_peak(source, v) : V{});
         own.peaks[source][v] = peak;
-        if (!IS_LAST) continue;
-        if (any((least < peak * share_of(source, v)) | is_not_finite(total))) examine(source, v);
+        if (IS_LAST && any((least < peak * share_of(source, v)) | is_not_finite(total)))
+          examine(source, v);
       }
   }
 
