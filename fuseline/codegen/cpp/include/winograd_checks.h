@@ -42,7 +42,7 @@ template <class Get> FL_INLINE V largest_point(Get value_at) {
 // The largest magnitudes in a tile of the image: on its rim, and in each quarter of the rest.
 // The window of every result holds a whole quarter.
 struct TilePeaks {
-  static constexpr f32 WIDEST_RANGE = 24;  // trained networks seldom exceed it
+  static constexpr f32 WIDEST_RANGE = 32;  // trained networks seldom exceed it
   V rim[2], quarters[2][2];
 
   template <class Get> FL_INLINE void take(Get pixel_at) {

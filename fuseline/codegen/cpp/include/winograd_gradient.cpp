@@ -67,6 +67,13 @@ struct Scratch {
 };
 static_assert(sizeof(Scratch) <= SCRATCH_BYTES);
 
+FL_INLINE void include(Range& channels, i64 vector) {
+  channels = {lesser(channels.begin, vector * L), greater(channels.end, (vector + 1) * L)};
+}
+FL_INLINE Range within(Range whole, Range part) {
+  return block_at(whole.begin + part.begin, size(part), whole.end);
+}
+
 struct Task : Tiling {
   const Gradient& problem;
   const Range sources, targets;
@@ -168,8 +175,8 @@ struct Task : Tiling {
   }
 
   // For each tap and source, the largest magnitude that it meets in the patch.
-  void find_peaks_met(i64 width, f32 (&met)[AREA][DEPTH]) const {
-    for (i64 k = 0; k < size(sources); k += L) {
+  void find_peaks_met(Range read_sources, i64 width, f32 (&met)[AREA][DEPTH]) const {
+    for (i64 k = 0; k < size(read_sources); k += L) {
       V rows[SIDE][TAPS];
       FL_UNROLL for (int i = 0; i < SIDE; ++i) {
         const auto pixel = [&](i64 j) FL_LAMBDA { return read<L>(&patch[i][j][k]); };
@@ -182,15 +189,16 @@ struct Task : Tiling {
       FL_UNROLL for (int tap = 0; tap < AREA; ++tap) {
         const int i = tap / TAPS, j = tap % TAPS;
         const V upper = larger(rows[i][j], rows[i + 1][j]), lower = larger(rows[i + 2][j], rows[i + 3][j]);
-        write(&met[tap][k], larger(upper, lower));
+        write(&met[tap][read_sources.begin + k], larger(upper, lower));
       }
     }
   }
 
-  // Adds the terms of the strip that is in the patches. Returns whether the doubt remains.
-  FL_INLINE bool add_terms(Doubt doubt, i64 height, i64 width) const {
-    const auto image = (const PatchRow*)&patch[doubt.tap / TAPS][doubt.tap % TAPS][doubt.source];
-    const auto gradient = (const PatchRow*)&scratch.gradient_patch[0][0][doubt.vector * L];
+  // Adds a strip's terms, from patches that begin at these channels. Returns whether the doubt remains.
+  FL_INLINE bool add_terms(Doubt doubt, const Strip& strip, i64 source, i64 target) const {
+    const i64 height = height_of(strip), width = width_of(strip);
+    const auto image = (const PatchRow*)&patch[doubt.tap / TAPS][doubt.tap % TAPS][doubt.source - source];
+    const auto gradient = (const PatchRow*)&scratch.gradient_patch[0][0][doubt.vector * L - target];
     V sums[TILE] = {}, sizes[TILE] = {};
     for (i64 j = 0; j < width; ++j)
       FL_UNROLL for (int i = 0; i < TILE; ++i)
@@ -204,8 +212,30 @@ struct Task : Tiling {
     return any(recount.is_short());
   }
 
-  // Sums the doubtful taps directly, each until its terms prove large enough. One strip usually does that.
+  // Takes the first doubts through a strip, and reads only their channels. Returns how many remain.
   // Those that last mostly belong to sparse sources, so zeros of the image are skipped.
+  i64 recount_strip(const Strip& strip, i64 count) const {
+    Doubt* listed = scratch.doubts;
+    Range of_image{DEPTH, 0}, of_gradient{TARGETS, 0};
+    for (i64 at = 0; at < count; ++at) include(of_image, listed[at].source / L);
+    read_patch(problem.image, TAPS - 1, strip, within(sources, of_image));
+    f32 met[AREA][DEPTH];
+    find_peaks_met(of_image, width_of(strip), met);
+    const auto adds = [&](Doubt doubt) { return !doubt.is_finite || met[doubt.tap][doubt.source] != 0; };
+    for (i64 at = 0; at < count; ++at)
+      if (adds(listed[at])) include(of_gradient, listed[at].vector);
+    if (!of_gradient.end) return count;
+    const Tiling gradients{shape, args, team, group, scratch.gradient_patch};
+    gradients.read_patch(problem.gradient, 0, strip, within(targets, of_gradient));
+    i64 kept = 0;
+    for (i64 at = 0; at < count; ++at) {
+      const Doubt doubt = listed[kept] = listed[at];
+      kept += !adds(doubt) || add_terms(doubt, strip, of_image.begin, of_gradient.begin);
+    }
+    return kept;
+  }
+
+  // Sums the doubtful taps directly, each until its terms prove large enough. One strip usually does that.
   void mend() const {
     Scratch& own = scratch;
     i64 count = doubts;
@@ -217,21 +247,8 @@ struct Task : Tiling {
       doubt.is_finite = !any(is_not_finite(recount.lacking));
     }
     if (size(targets) % L) clear(own.gradient_patch);
-    const Tiling gradients{shape, args, team, group, own.gradient_patch};
     each_strip({0, tiles}, [&](const Strip& strip, i64) {
-      if (!count) return;
-      const i64 height = height_of(strip), width = width_of(strip);
-      f32 met[AREA][DEPTH];
-      read_patch(problem.image, TAPS - 1, strip, sources);
-      find_peaks_met(width, met);
-      i64 kept = 0;
-      for (i64 at = 0, terms = 0; at < count; ++at) {
-        const Doubt doubt = own.doubts[kept] = own.doubts[at];
-        const bool adds = !doubt.is_finite || met[doubt.tap][doubt.source] != 0;
-        if (adds && !terms++) gradients.read_patch(problem.gradient, 0, strip, targets);
-        kept += !adds || add_terms(doubt, height, width);
-      }
-      count = kept;
+      if (count) count = recount_strip(strip, count);
     });
     for (i64 at = 0; at < count; ++at) {
       const Doubt doubt = own.doubts[at];
