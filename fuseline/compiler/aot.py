@@ -34,6 +34,7 @@ from fuseline.compiler.patches import (
     aliasing,
     arithmetic,
     empty_operands,
+    layouts,
     numpy_types,
     overlapping_inputs,
     overlapping_outputs,
@@ -130,6 +131,7 @@ def lower(
         arithmetic.as_in_python(),
         numpy_types.corrected(),
         quantized_shapes.corrected(),
+        layouts.corrected(),
         whole_attention.kept_whole(options),
         logs.timed("AOTAutograd"),
     ):

@@ -63,7 +63,7 @@ class _State:
         self._dictionaries += filter(None, (function.__kwdefaults__ for function in functions))
         self._versions = list(map(dict_version, self._dictionaries))
         bases = {base for cls in classes for base in cls.__mro__[1:]}
-        watched = [(cls, "__mro__") for cls in classes if cls not in bases]
+        watched: list[tuple[Any, str]] = [(cls, "__mro__") for cls in classes if cls not in bases]
         # Defaults that a function did not have cannot change a call that went without them.
         watched += [(function, name) for function in functions for name in _PARTS if getattr(function, name)]
         self._owners, self._attributes = [owner for owner, _ in watched], [name for _, name in watched]

@@ -14,6 +14,7 @@ from torch._subclasses import fake_tensor
 from fuseline.compiler import collector, model_guards
 from fuseline.compiler.patches import (
     distributions,
+    layouts,
     missing_guards,
     numbers,
     other_threads,
@@ -55,6 +56,7 @@ def faithful() -> Iterator[None]:
         users_patches.inlined(),
         python_semantics.preserved(),
         quantized_shapes.corrected(),
+        layouts.corrected(),
         scalar_indices.captured(),
     ):
         yield

@@ -60,7 +60,7 @@ class _Forward:
         if "forward" in module.__dict__:
             own = module.__dict__["forward"]
         elif self.cls.forward is not self.eager:  # the class has been patched, or its forward is no function
-            own = super(self.owner, module).forward
+            own = super(self.owner, module).forward  # type: ignore[misc]
         else:
             return (
                 functools.partial(self.eager, module)

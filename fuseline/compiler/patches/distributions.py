@@ -31,7 +31,7 @@ _VALIDATING = vars(torch.distributions.distribution)
 
 @contextmanager
 def validated_in_the_graph() -> Iterator[None]:
-    branchless = {
+    branchless: stand_ins.StandIns = {
         constraints._Symmetric.check: _is_symmetric,
         constraints._PositiveDefinite.check: _is_positive_definite,
         constraints._PositiveSemidefinite.check: _is_positive_semidefinite,

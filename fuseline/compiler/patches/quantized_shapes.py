@@ -8,7 +8,7 @@ import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from fuseline.compiler.patches import layouts, python_kernels
+from fuseline.compiler.patches import python_kernels
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ def corrected() -> Iterator[None]:
     wanted = {op: op.py_kernels | {DispatchKey.Meta: each} for op, each in kernels.items()}
     backward = aten.fake_quantize_per_channel_affine_cachemask_backward.default  # it wants constant sizes
     wanted[backward] = backward.py_kernels | {DispatchKey.CompositeImplicitAutograd: torch.mul}
-    with python_kernels.swapped(wanted), layouts.corrected():
+    with python_kernels.swapped(wanted):
         yield
 
 
