@@ -362,7 +362,8 @@ def _may_take(family, template, operands, is_rounded):
     if "conv1d" in template and not is_finite(operands[1]):  # eager multiplies padding only at times
         return False
     if re.search("@|linear|conv", template) and not all(x.numel() for x in operands):
-        return len({x.dtype for x in operands}) == 1  # eager checks no types when an operand is empty
+        is_alike = len({x.dtype for x in operands}) == 1  # eager checks no types when an operand is empty
+        return is_alike and (x.is_floating_point() or "softmax" not in template)
     if "pixel_" in template:  # eager gives an empty operand back in its old shape
         return x.numel() > 0
     if "gelu" in template:  # eager's kernels disagree on an infinity
