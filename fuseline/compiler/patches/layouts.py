@@ -94,6 +94,7 @@ def _dispatch(
 def _stands_for_update(op: Any) -> bool:
     return (
         isinstance(op, OpOverload)
+        and op.namespace == "aten"
         and _in_place.get() == f"{op.overloadpacket.__name__}_"
         and [str(result.type) for result in op._schema.returns] == ["Tensor"]
         and not op.is_view
