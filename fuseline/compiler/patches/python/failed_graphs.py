@@ -29,6 +29,8 @@ from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError, In
 
 # Each call copies the tensors that its graph writes: counters and statistics, but no key-value cache.
 _LARGEST_SAVED_TENSOR = 4096
+# Others are signals, such as the one with which a checkpoint ends its recomputation.
+_OPS_ERRORS = (RuntimeError, ValueError, LookupError, ArithmeticError, AssertionError, TypeError)
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 _Snapshot = list[tuple[torch.Tensor, torch.Tensor]] | None
@@ -63,7 +65,7 @@ class _Frame:
 def _is_an_ops_error(error: BaseException) -> bool:
     if isinstance(error, Error):
         return isinstance(error, IndexOutOfRangeError | DivisionByZeroError | InvalidValueError)
-    return isinstance(error, Exception) and not isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return isinstance(error, _OPS_ERRORS) and not isinstance(error, torch.OutOfMemoryError)
 
 
 @disable
