@@ -184,6 +184,23 @@ def test_one_graph_serves_memoized_tables_of_any_size(compile):
     return [shift(torch.ones(length)) for length in range(2, 14)]
 
 
+@as_in_eager_and_one_graph
+def test_a_memoized_table_of_any_size_is_the_one_in_the_cache(compile):
+    @functools.cache
+    def tables(shape, *, length):
+        return torch.ones(shape), length + 1, (torch.arange(length),)
+
+    def shift(x):
+        ones, count, (steps,) = tables(x.shape, length=len(x))
+        return x * ones + steps + count
+
+    fast, results = compile(shift), []
+    for length in (2, 3, 4, 3, 4):
+        results.append(fast(torch.ones(length)))
+        tables(torch.Size([length]), length=length)[0].mul_(3)
+    return results
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_random_table_is_drawn_once(dynamic):
     table = functools.cache(lambda length: torch.randn(length))

@@ -27,6 +27,7 @@ from fuseline.lowering.rules.random import SEEDS
 from fuseline.lowering.rules.requirements import VALIDATE
 from fuseline.lowering.scalars import with_constants
 from fuseline.lowering.symbols import Symbols
+from fuseline.runtime.memoized import MEMOIZED
 
 aten = torch.ops.aten
 
@@ -207,7 +208,7 @@ class _Lowering:
         is_transfer |= getattr(node.target, "namespace", None) == "_c10d_functional"  # between processes
         is_float_argument = isinstance(example, torch.SymFloat) and example.node.hint is not None
         computes_nothing = (
-            node.target in (operator.getitem, SEEDS, VALIDATE)
+            node.target in (operator.getitem, SEEDS, VALIDATE, MEMOIZED)
             or (node.target is aten.view.dtype and not node.meta.get("denied"))
             or is_transfer
             or is_float_argument

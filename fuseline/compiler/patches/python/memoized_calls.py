@@ -1,12 +1,12 @@
 """Calls of functions behind `functools.cache` and `lru_cache`, whose caches Dynamo would ignore.
 
 The function is traced first, to see that it is pure. The graph then takes what the real cache holds, as an
-input that the guards look up on each call. A symbolic size is no key, so a table of such a size is computed
-in the graph, provided that nobody could tell.
+input that the guards look up on each call. With a symbolic size among the arguments, an op of the graph
+looks it up and copies it, provided that nobody could tell the copy from the original.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
@@ -18,19 +18,23 @@ from torch._dynamo.source import CallFunctionNoArgsSource, GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import is_safe_constant
 from torch._dynamo.variables import SymNodeVariable, TupleVariable, UserDefinedObjectVariable, VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.lists import SizeVariable
 from torch.fx import Node
 
 from fuseline.compiler.patches.python import graph_breaks, nodes, side_effects
 from fuseline.compiler.patches.replacing import wrapped
+from fuseline.runtime.memoized import MEMOIZED, look_ups
+
+_SIZE = -(2**63)  # stands for a symbolic size among the arguments. A torch.Size holds only integers
 
 
 @contextmanager
 def served_by_their_caches() -> Iterator[None]:
     with (
         wrapped(WrapperUserFunctionVariable, "call_function", _call),
-        nodes.before_compiling(_checking_recomputed_tables),
+        nodes.before_compiling(_checking_copied_tables),
     ):
         yield
 
@@ -43,7 +47,9 @@ def _call(inline: Any, function: Any, tracer: Any, args: Any, kwargs: Any) -> An
     args = [*function.self_args(), *args]
     values = [_value_of(argument, reason) for argument in args]
     named = {name: _value_of(argument, reason) for name, argument in kwargs.items()}
-    sizes = nodes.nodes_in([size.as_proxy() for size in _sizes_in((*args, *kwargs.values()))])
+    given = (*args, *kwargs.values())
+    shapes = [shape for shape in given if type(shape.realize()) is SizeVariable and _sizes_in([shape])]
+    sizes = nodes.nodes_in([size.as_proxy() for size in (*_sizes_in(given), *shapes)])
     served = vars(output).setdefault("memoized_results", {})
     key = cache, *((name, type(value), value) for name, value in (*enumerate(values), *named.items()))
     if not sizes and key in served:
@@ -57,11 +63,7 @@ def _call(inline: Any, function: Any, tracer: Any, args: Any, kwargs: Any) -> An
     if sizes:
         if not set(inputs) <= set(sizes) or not _is_made_of_tensors_and_numbers(traced):
             graph_breaks.refuse(f"{reason}, as its arguments vary")
-        if not _equal(cache(*values, **named), fresh):
-            graph_breaks.refuse(f"{reason}, as its result varies")
-        for node in nodes.nodes_in(traced.as_proxy()):
-            node.meta.update(memoized_at=(site, reason), writes_when_memoized=nodes.write_count(node))
-        return traced
+        return _looked_up_by_size(tracer, cache, args, kwargs, traced, (site, reason))
     if function.source is not None and not function.self_args():
         install_guard(function.source.make_guard(GuardBuilder.ID_MATCH))
     look_up = functools.partial(cache, *values, **named)
@@ -70,12 +72,55 @@ def _call(inline: Any, function: Any, tracer: Any, args: Any, kwargs: Any) -> An
     return served[key]
 
 
-def _value_of(argument: Any, reason: str) -> Any:
-    """The argument in the call that is being traced. Guards keep it so, unless it is a symbolic size."""
+def _looked_up_by_size(tracer: Any, cache: Any, args: Any, kwargs: Any, traced: Any, place: Any) -> Any:
+    """The traced result, with the cache's own tensors. The trace only tells their shapes."""
+    output, sizes = tracer.output, _sizes_in((*args, *kwargs.values()))
+    if any(size.python_type() is not int for size in sizes):
+        graph_breaks.refuse(f"{place[1]}, as its arguments vary")
+    if not (tensors := _tensors_in(traced)):
+        return traced
+    patterns = [_value_of(argument, place[1], size=_SIZE) for argument in (*args, *kwargs.values())]
+    look_up = functools.partial(_call_with_sizes, cache, tuple(patterns), tuple(kwargs))
+    output.install_global("__memoized", look_up)
+    look_ups[id(look_up)] = look_up
+    blanks = [VariableTracker.build(tracer, torch.empty_like).call_function(tracer, [x], {}) for x in tensors]
+    operands = (id(look_up), *([variable.as_proxy() for variable in part] for part in (sizes, blanks)))
+    tables = wrap_fx_proxy(tracer, output.create_proxy("call_function", MEMOIZED, operands, {})).items
+    for table in tables:
+        table.as_proxy().node.meta["memoized_at"] = place
+    return _with_tensors(traced, iter(tables))
+
+
+def _call_with_sizes(cache: Any, patterns: Any, keywords: Sequence[str], sizes: Sequence[int]) -> Any:
+    values = _with_sizes(patterns, iter(sizes))
+    count = len(values) - len(keywords)
+    return cache(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+
+
+def _with_sizes(pattern: Any, sizes: Iterator[int]) -> Any:
+    if type(pattern) in (tuple, torch.Size):
+        return type(pattern)(_with_sizes(item, sizes) for item in pattern)
+    return next(sizes) if type(pattern) is int and pattern == _SIZE else pattern
+
+
+def _tensors_in(variable: Any) -> list[Any]:
+    if isinstance(variable, TupleVariable):
+        return [tensor for item in variable.items for tensor in _tensors_in(item)]
+    return [variable] if variable.is_tensor() else []
+
+
+def _with_tensors(variable: Any, tensors: Iterator[Any]) -> Any:
+    if isinstance(variable, TupleVariable) and _tensors_in(variable):
+        return TupleVariable([_with_tensors(item, tensors) for item in variable.items])
+    return next(tensors) if variable.is_tensor() else variable
+
+
+def _value_of(argument: Any, reason: str, size: Any = None) -> Any:
+    """The argument in the call that is being traced. Guards keep it so, but for its symbolic sizes."""
     if isinstance(argument, SymNodeVariable) and argument.sym_num.node.has_hint():
-        return argument.sym_num.node.hint
+        return size or argument.sym_num.node.hint
     if type(argument.realize()) in (TupleVariable, SizeVariable):
-        return argument.python_type()(_value_of(item, reason) for item in argument.items)
+        return argument.python_type()(_value_of(item, reason, size) for item in argument.items)
     if isinstance(argument, UserDefinedObjectVariable) and argument.source is not None:
         install_guard(argument.source.make_guard(GuardBuilder.ID_MATCH))
         return argument.value
@@ -137,17 +182,15 @@ def _is_literal(variable: Any) -> bool:
     return variable.is_python_constant() and is_safe_constant(variable.as_python_constant())
 
 
-def _equal(first: Any, second: Any) -> bool:
-    if isinstance(first, tuple):
-        return all(map(_equal, first, second))
-    return torch.equal(first, second) if isinstance(first, torch.Tensor) else first == second
-
-
 def _sizes_in(arguments: Any) -> list[Any]:
-    """The symbolic numbers among the arguments and in their tuples."""
-    sizes = [argument for argument in arguments if isinstance(argument, SymNodeVariable)]
-    tuples = [argument for argument in arguments if isinstance(argument, TupleVariable)]
-    return sizes + [size for argument in tuples for size in _sizes_in(argument.items)]
+    """The symbolic numbers among the arguments and in their tuples, in order."""
+    sizes: list[Any] = []
+    for argument in arguments:
+        if isinstance(argument, TupleVariable):
+            sizes += _sizes_in(argument.items)
+        elif isinstance(argument, SymNodeVariable):
+            sizes.append(argument)
+    return sizes
 
 
 def _is_made_of_tensors_and_numbers(variable: Any) -> bool:
@@ -156,9 +199,9 @@ def _is_made_of_tensors_and_numbers(variable: Any) -> bool:
     return variable.is_tensor() or isinstance(variable, SymNodeVariable) or _is_literal(variable)
 
 
-def _checking_recomputed_tables(output: Any, results: list[Node]) -> None:
+def _checking_copied_tables(output: Any, results: list[Node]) -> None:
     """A table that is written to, or that leaves the graph, has to be the cache's own."""
     for table in (node for node in output.graph.nodes if "memoized_at" in node.meta):
         is_returned = any(nodes.share_memory(table, result) for result in results)
-        if is_returned or nodes.write_count(table) > table.meta["writes_when_memoized"]:
+        if is_returned or nodes.write_count(table):
             graph_breaks.trace_again_with_break(output, *table.meta["memoized_at"])
