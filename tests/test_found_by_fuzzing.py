@@ -7,6 +7,7 @@ from harness import assert_same, channels_last, sample
 from torch import nn
 
 import fuseline
+from fuseline.codegen.cpp.writer import Writer
 
 
 @pytest.mark.parametrize("make_image", [sample, channels_last])
@@ -52,3 +53,12 @@ def test_the_result_of_attention_is_written_where_eager_allows_it(shape, is_writ
     x = sample(*shape).requires_grad_()
     actual, expected = (run(x).mul_(2) for run in (fuseline.compile(attention, strict=True), attention))
     assert_same(torch.autograd.grad(actual.mean(), x), torch.autograd.grad(expected.mean(), x))
+
+
+def test_a_value_that_only_an_else_needs_is_declared_before_its_if():
+    code = Writer({})
+    with code.block("if (a)"):
+        code.line("first;", depth=0)
+    with code.block("else"):
+        code.line("second;", depth=0)
+    assert code.blocks[0].lines == ["first;", "second;", "if (a) {", "}", "else {", "}"]

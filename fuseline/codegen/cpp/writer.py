@@ -39,6 +39,7 @@ class Block:
     axes: frozenset[Axis]  # the loop variables that it binds
     lines: list[str] = field(default_factory=list)
     locals: dict[Value | Indirect, Local] = field(default_factory=dict)
+    last_inner: int = 0  # the line at which its latest inner block starts
 
 
 class Writer:
@@ -59,10 +60,14 @@ class Writer:
 
     @contextmanager
     def block(self, head: str, axes: Iterable[Axis] = (), tail: str = "}") -> Iterator[None]:
+        outer = self.blocks[-1]
+        # What an `else` adds to the outer block must land before its `if`, not between the two.
+        start = outer.last_inner if head.startswith("else") else len(outer.lines)
+        outer.lines, held = outer.lines[:start], outer.lines[start:]
         self.blocks.append(Block(frozenset(axes)))
         yield
-        inner = self.blocks.pop()
-        self.blocks[-1].lines += [f"{head} {{".lstrip(), *(f"  {line}" for line in inner.lines), tail]
+        inner, outer.last_inner = self.blocks.pop(), len(outer.lines)
+        outer.lines += [*held, f"{head} {{".lstrip(), *(f"  {line}" for line in inner.lines), tail]
 
     def fresh(self, stem: str) -> str:
         self._names[stem] += 1
