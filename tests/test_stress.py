@@ -118,7 +118,8 @@ def test_fork_while_another_thread_checks_the_guards(monkeypatch):
         return passes(*args)
 
     monkeypatch.setattr(definitions.Unchanged, "passes", dawdle)
-    with ThreadPoolExecutor(1) as pool:
+    # With another number of threads, which an earlier test may have left, an earlier guard would fail.
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=[torch.get_num_threads()]) as pool:
         other = pool.submit(fast, x)
         is_checking.wait()
         try:
