@@ -85,7 +85,8 @@ def _looked_up_by_size(tracer: Any, cache: Any, args: Any, kwargs: Any, traced: 
     look_ups[id(look_up)] = look_up
     blanks = [VariableTracker.build(tracer, torch.empty_like).call_function(tracer, [x], {}) for x in tensors]
     operands = (id(look_up), *([variable.as_proxy() for variable in part] for part in (sizes, blanks)))
-    tables = wrap_fx_proxy(tracer, output.create_proxy("call_function", MEMOIZED, operands, {})).items
+    found: Any = wrap_fx_proxy(tracer, output.create_proxy("call_function", MEMOIZED, operands, {}))
+    tables = found.items
     for table in tables:
         table.as_proxy().node.meta["memoized_at"] = place
     return _with_tensors(traced, iter(tables))
