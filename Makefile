@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
 EXECUTE := $(BIN)/jupyter nbconvert --to notebook --execute --ExecutePreprocessor.record_timing=False
 
-.PHONY: demo test test-sweeps test-builds fuzz conformance gpu lint bench tutorials tutorials-update
+.PHONY: demo test test-sweeps test-builds test-arm fuzz conformance gpu lint bench tutorials tutorials-update
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -15,12 +15,16 @@ test: $(INSTALLED)
 	$(PYTEST) $(ARGS)
 
 # The long tests that `test` leaves out.
-test-sweeps: $(INSTALLED) build/torchao
-	PYTHONPATH=build/torchao $(PYTEST) -m sweep $(ARGS)
+test-sweeps: $(INSTALLED) build/extras
+	PYTHONPATH=build/extras $(PYTEST) -m sweep $(ARGS)
 
-# Kept out of .venv, where transformers would import it into every test and benchmark.
-build/torchao: | $(INSTALLED)
-	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ torchao
+# Kept out of .venv, where transformers would import torchao into every test. ziglang brings Clang 22.
+build/extras: | $(INSTALLED)
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ torchao ziglang
+
+# A few models on ARM, under emulation. It needs micromamba, qemu-user and g++-aarch64-linux-gnu.
+test-arm: $(INSTALLED)
+	tools/emulate_arm.sh $(BIN)/python
 
 # Builds every Triton kernel of the op and fusion tests for a GPU, where `test` builds a sample.
 test-builds: $(INSTALLED)
