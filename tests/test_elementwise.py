@@ -1,5 +1,6 @@
 """Elementwise ops and factories: types, rounding, special values and broadcasting."""
 
+import harness
 import pytest
 import torch
 import torch.nn.functional as F
@@ -241,6 +242,24 @@ def test_factories(check):
         )
 
     check(factories, sample(5))
+
+
+def test_linspace_cuts_its_ends_to_integers_first(check):
+    def points(start, end):
+        ends = ((start, end), (0.9, 10.7), (3, 10**9 + 7), (start, -5))
+        return [torch.linspace(*pair, steps, dtype=torch.int64) for pair in ends for steps in (1, 5)]
+
+    check(points, torch.tensor(0.9), torch.tensor(10.7), exact=True)
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="eager then has no FMA")
+def test_linspace_picks_the_same_frames_as_eager():
+    def frames(last):
+        dtypes = (torch.int64, torch.float32, torch.bfloat16)
+        return [torch.linspace(0, last, steps, dtype=dtype) for dtype in dtypes for steps in (11, 50)]
+
+    more = [(torch.tensor(last),) for last in range(8, 300, 7)]
+    harness.check(frames, torch.tensor(99), more=more, exact=True)
 
 
 def test_sizes_as_values(check):

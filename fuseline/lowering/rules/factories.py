@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from fuseline.ir.values import Value, index_value, op
-from fuseline.lowering.builder import Builder, CannotLower, Operand
+from fuseline.ir.scalar_ops import HALVES
+from fuseline.ir.values import Value, cast, index_value, op, where
+from fuseline.lowering.builder import Builder, CannotLower, Operand, widen
 from fuseline.lowering.rules.registry import lowers
+from fuseline.lowering.rules.requirements import filler
 
 aten = torch.ops.aten
 
@@ -41,6 +43,28 @@ def arange(builder: Builder, *limits: Operand, **_: Any) -> Value:
 @lowers(torch.ops.prims.iota)
 def iota(builder: Builder, length: Operand, *, start: Operand, step: Operand, **_: Any) -> Value:
     return arange(builder, start, length, step)
+
+
+@lowers(aten.linspace)
+def linspace(
+    builder: Builder, start: Operand, end: Operand, _: Operand, *, pin_memory: bool = False, **__: Any
+) -> Value:
+    """Rounds at the same steps as eager, since the points are often cut off to serve as indices."""
+    dtype, (axis,) = builder.dtype, builder.axes
+    if pin_memory or dtype == torch.bool:
+        raise CannotLower("pinned memory, or booleans")
+    if axis.extent == 1:  # eager lets a single number of half precision overflow
+        return builder.element(start if dtype in HALVES else filler(builder, start, dtype), dtype)
+
+    def rounded(x: Value) -> Value:
+        return widen(cast(x, dtype)) if dtype.is_floating_point else cast(x, torch.float64)
+
+    first, last = (rounded(builder.element(filler(builder, limit, dtype), dtype)) for limit in (start, end))
+    at, steps = index_value(axis), index_value(axis.extent - 1)
+    step = builder.share(rounded(rounded(last - first) / rounded(op("maximum", steps, 1))))
+    is_early = at + at < steps  # each point is measured from the nearer end
+    origin, count = where(is_early, first, last), rounded(where(is_early, at, at - steps))
+    return origin + rounded(step * count) if dtype in HALVES else op("muladd", step, count, origin)
 
 
 @lowers(aten.eye)
