@@ -31,6 +31,7 @@ TENSORS = {
     "zero_point": (fake_quantized, torch.arange(19, dtype=torch.int32), (256, -1)),
     "sorter": (lambda sorter: torch.searchsorted(X[:5], X[:1], sorter=sorter), torch.arange(5), (5, -1)),
     "filler": (lambda value: X.half().masked_fill(X > 0.5, value[0]), tensor([-torch.inf]), (-1e9,)),
+    "linspace": (lambda ends: torch.linspace(*ends, 5, dtype=torch.int8), tensor([0.0, 100]), (300, NAN)),
 }
 
 
@@ -79,3 +80,11 @@ def test_a_scalar_is_checked_also_once_it_has_varied(name):
         with pytest.raises(RuntimeError):
             run(refused)
     harness.assert_same(fast(accepted[-1]), fn(accepted[-1]))
+
+
+@pytest.mark.filterwarnings("error:Fuseline failed")
+@pytest.mark.parametrize("other", [0.3, tensor(0.3).half()])
+def test_a_float_has_no_bits(other):
+    for run in (torch.bitwise_and, fuseline.compile(lambda a, b: a & b)):
+        with pytest.raises(RuntimeError):
+            run(torch.arange(5), other)

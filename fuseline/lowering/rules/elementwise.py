@@ -193,6 +193,8 @@ def interpolate(start: Value, end: Value, weight: Value) -> Value:
 
 def _logic(name: str, dtype: torch.dtype | None, builder: Builder, *operands: Operand) -> Value:
     """Bitwise ops, in the result's type; with `dtype`, logical ones."""
+    if dtype is None and builder.dtype.is_floating_point:
+        raise CannotLower("an operand is not an integer")
     values = [builder.element(each, dtype or builder.dtype) for each in operands]
     is_wide = values[0].dtype in NUMBERS or values[0].dtype == torch.bool
     return op(name, *(values if is_wide else (cast(each, torch.int32) for each in values)))
