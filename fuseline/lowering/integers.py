@@ -23,7 +23,7 @@ from fuseline.lowering.tables import stored
 
 DEEPEST_CHOICE = 10  # each level of a chain of cats doubles the pieces to look at
 _ALWAYS, _NO_ZERO = const(True, torch.bool), const(0, torch.int32)
-NAN_CODE = torch.iinfo(torch.int8).min
+NAN_CODE = torch.iinfo(torch.int8).min  # stands for a NaN, as in quantization/quantizer.py
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
         return found[1]
 
     def least_code(role: str, operand: _Dequantized) -> Value:
-        """In each sum. Channels go first where they can, as neighbouring windows share those results."""
+        """The least code in each sum. Channels are reduced first, as neighbouring windows share that work."""
         code = where(operand.inside, least_in_pixels(operand.code), 0)
         over = tuple(axis for axis in total.over if axis in code.axes and axis.extent != 1)
         axes = [axis for axis in stage.axes if axis in code.axes]

@@ -15,7 +15,7 @@ class Survey:
     """Looks through the process only if a question needs that, and then only once."""
 
     def is_private(self, weight: torch.Tensor) -> bool:
-        """It is not if NumPy or another library lent the memory, or if other processes share it."""
+        """Whether its memory is neither lent by a library, such as NumPy, nor shared between processes."""
         storage = weight.untyped_storage()
         if storage_marks.is_allocated(storage):
             return True
@@ -47,7 +47,7 @@ class Survey:
 
     @cached_property
     def _tensors(self) -> dict[int | None, dict[int, torch.Tensor]]:
-        """Those that nothing in C++ holds, by storage and then by id."""
+        """The plain tensors that nothing in C++ holds, by storage and then by id."""
         by_storage: dict[int | None, dict[int, torch.Tensor]] = defaultdict(dict)
         for value in gc.get_objects():
             if type(value) is torch.Tensor and value._use_count() == 1:  # type: ignore[attr-defined]

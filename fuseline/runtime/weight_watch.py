@@ -151,7 +151,7 @@ def forget_readings() -> None:
 
 
 def _is_another_thread_busy() -> bool:
-    """One that waits for an event or for a thread, as that of a progress bar does, is not."""
+    """A thread that only waits for an event or for another thread, like a progress bar's, is idle."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return any(frame.f_code.co_filename != threading.__file__ for frame in frames.values())

@@ -111,7 +111,7 @@ def _is_mispredicted(op: Any) -> bool:
 
 
 def _can_ask(values: Sequence[Any]) -> bool:
-    """Also whether it is worth it: where all lies in row-major order, tracing is right."""
+    """Whether the op can run on blanks, and needs to: tracing is right if every tensor is row-major."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     return (
         all(type(x) is FakeTensor and x.device.type == "cpu" and x.layout == torch.strided for x in tensors)
@@ -128,7 +128,7 @@ def _is_row_major(blank: _Blank) -> bool:
 
 
 def _described(value: Any) -> Any:
-    """With this call's sizes, but under no guard: a layout follows from the order of the strides."""
+    """A hashable form with this call's sizes. It adds no guard, as only the order of the strides matters."""
     if isinstance(value, torch.Tensor):
         return _Blank(_described(value.shape), _described(value.stride()), value.dtype)
     if isinstance(value, list | tuple):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-aten = torch.ops.aten
+from fuseline.lowering.rules.reductions import AVERAGED
 
-_MEAN = 1
+aten = torch.ops.aten
 
 # Those that do to each tensor of their lists what the op of the same name does to one.
 _FOR_EACH = (
@@ -81,7 +81,7 @@ def _soft_margin_gradient(grad: Tensor, x: Tensor, target: Tensor, reduction: in
 
 
 def _loss_gradient(grad: Tensor, x: Tensor, slope: Tensor, reduction: int) -> Tensor:
-    return ((slope / x.numel() if reduction == _MEAN else slope) * grad).to(x.dtype)
+    return ((slope / x.numel() if reduction == AVERAGED else slope) * grad).to(x.dtype)
 
 
 def _widened(x: Tensor) -> Tensor:

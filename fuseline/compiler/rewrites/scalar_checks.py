@@ -14,14 +14,13 @@ from fuseline.compiler.rewrites.editing import named_arguments
 from fuseline.runtime.program import OpName
 from fuseline.runtime.scalar_checks import Blank, Trial, check, refusal
 
-_FILLER, _FACTORS = ("fill_value",), ("beta", "alpha")
 # By op, the arguments that only have to fit a type, and those that also have a range of their own.
 _CONVERTED = {
     **dict.fromkeys(("add", "sub", "rsub", "index_add"), ("alpha",)),
-    **dict.fromkeys(("addmm", "addmv", "addbmm", "baddbmm", "addr", "_addmm_activation"), _FACTORS),
+    **dict.fromkeys(("addmm", "addmv", "addbmm", "baddbmm", "addr", "_addmm_activation"), ("beta", "alpha")),
     **dict.fromkeys(("addcmul", "addcdiv", "fill", "masked_fill", "index_fill", "scatter"), ("value",)),
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), ("min", "max")),
-    **dict.fromkeys(("full", "full_like", "new_full"), _FILLER),
+    **dict.fromkeys(("full", "full_like", "new_full"), ("fill_value",)),
     "constant_pad_nd": ("value",),
     "elu": ("alpha", "scale", "input_scale"),
     "hardshrink": ("lambd",),
@@ -55,11 +54,11 @@ def add_scalar_checks(graph: Graph) -> None:
         arguments: tuple[Any, ...] = (trial, *scalars.values())
         varying = [scalar for scalar in scalars.values() if isinstance(scalar, Node)]
         is_accepted = not varying and not refusal(*arguments)
-        # A trial that even fails with ones is no fair miniature of the call.
+        # If the trial fails even with ones, its small tensors are at fault, and it proves nothing.
         if is_accepted or arguments in added or refusal(trial, *[1] * len(scalars)):
             continue
         added.add(arguments)
-        # As early as can be, so that it does not come between two kernels.
+        # The check comes as early as it can, so that it does not stand between two kernels.
         first_op = next(other for other in graph.nodes if other.op != "placeholder")
         with graph.inserting_before(max([first_op, *(scalar.next for scalar in varying)])):
             graph.call_function(check, arguments).meta["origin"] = node.meta["origin"]
@@ -96,7 +95,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _small(argument: Any) -> Any:
-    """Lengths stop at 2, not at 1, since eager fills a single element without a check."""
+    """The argument for a trial. Lengths shrink to 2, since eager fills a single element without a check."""
     value = _value(argument)
     if isinstance(value, torch.Tensor):
         return Blank(_small(list(value.shape)), value.dtype)

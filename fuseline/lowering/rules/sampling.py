@@ -87,6 +87,11 @@ def _cubic(offset: Value, is_near: Value, is_ahead: Value) -> tuple[Value, Value
     return where(is_near, near_cubic(distance), far_cubic(distance)), where(is_ahead, -slope, slope)
 
 
+def _is_placed(coordinate: Value, padding: int) -> Value:
+    """Reflection turns an infinity into a NaN."""
+    return op("eq", coordinate, coordinate) if padding == _BORDER else op("abs", coordinate) < math.inf
+
+
 def _around(
     builder: Builder, x: Tensor, grid: Tensor, settings: Sequence[Any]
 ) -> tuple[tuple[Axis, ...], list[_Neighbours], Value]:
@@ -100,11 +105,8 @@ def _around(
     builder.require_shape((grid.shape[0], grid.shape[-1]), (x.shape[0], dims))
     sample, _, *points = axes = make_axes("i", (*x.shape[:2], *grid.shape[1:-1]))
     coordinates = (grid.at([sample, *points, as_index(dims - 1 - dim)]) for dim in range(dims))
-    if dims == 3 and settings[1] != _ZEROS:  # in a volume, eager takes what has no place to the far edge
-        has_place = (
-            (lambda x: op("eq", x, x)) if settings[1] == _BORDER else lambda x: op("abs", x) < math.inf
-        )
-        coordinates = (where(has_place(coordinate), coordinate, 1) for coordinate in coordinates)
+    if dims == 3 and settings[1] != _ZEROS:  # in a volume, eager moves a NaN coordinate to the far edge
+        coordinates = (where(_is_placed(given, settings[1]), given, 1) for given in coordinates)
     found = [
         _neighbours(builder, each, x.shape[2 + dim], f"tap{dim}", *settings[:3])
         for dim, each in enumerate(coordinates)
