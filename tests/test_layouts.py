@@ -46,6 +46,15 @@ def test_permuted_operands():
     harness.check(results, reversed_layout(3, 4, 5), sample(3, 4, 5), sample(3, 1, 5))
 
 
+def test_results_that_are_always_contiguous():
+    def results(x, classes):
+        return F.logsigmoid(x), 2**x, torch.isin(classes, classes[0, :1]), F.one_hot(classes, 3)
+
+    more = [(reversed_layout(2, 6, 3), torch.tensor([[2, 0, 1], [1, 1, 0]]).t())]
+    harness.check(results, reversed_layout(3, 4, 5), torch.tensor([[0, 2], [1, 1]]).t(), more=more)
+    harness.check(lambda x: F.rrelu(x), reversed_layout(3, 4), strict=False)
+
+
 def test_an_op_in_place_keeps_the_layout():
     def results(x, index):
         return (

@@ -31,6 +31,7 @@ TENSORS = {
     "zero_point": (fake_quantized, torch.arange(19, dtype=torch.int32), (256, -1)),
     "sorter": (lambda sorter: torch.searchsorted(X[:5], X[:1], sorter=sorter), torch.arange(5), (5, -1)),
     "filler": (lambda value: X.half().masked_fill(X > 0.5, value[0]), tensor([-torch.inf]), (-1e9,)),
+    "one_hot": (lambda classes: F.one_hot(classes, 3), tensor([2, 0, 1]), (3, -1)),
     "linspace": (lambda ends: torch.linspace(*ends, 5, dtype=torch.int8), tensor([0.0, 100]), (300, NAN)),
 }
 

@@ -20,6 +20,8 @@ _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 def kernels() -> dict[OpOverload, Kernels]:
     mended: list[tuple[OpOverload, DispatchKey, Callable[..., torch.Tensor]]] = [
         (aten.max_pool1d.default, _COMPOSITE, _max_pool1d),
+        (aten.one_hot.default, _COMPOSITE, _one_hot),
+        (aten.rrelu.default, _COMPOSITE, _contiguous),
         *((op.default, _COMPOSITE, _quantile) for op in (aten.quantile, aten.nanquantile)),
         *((op.default, DispatchKey.Autograd, _chosen_element) for op in (aten.max, aten.min)),
     ]
@@ -28,6 +30,19 @@ def kernels() -> dict[OpOverload, Kernels]:
 
 def _needs_gradient(x: torch.Tensor) -> bool:
     return x.requires_grad and torch.is_grad_enabled()
+
+
+def _contiguous(op: OpOverload, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Eager's result is contiguous, but tracing gives it the operand's layout."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs).contiguous()
+
+
+def _one_hot(op: OpOverload, x: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """Tracing skips the check of the classes, or leaves it to PyTorch. A lookup makes it in the kernel."""
+    if num_classes < 0 or x.dtype != torch.int64:
+        return op._op_dk(_COMPOSITE, x, num_classes)
+    classes = torch.arange(num_classes, device=x.device)
+    return (torch.embedding(classes[:, None], x) == classes).long()
 
 
 def _max_pool1d(op: OpOverload, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -38,6 +38,7 @@ _MISPREDICTED = frozenset(
         *("mse_loss_backward", "smooth_l1_loss_backward", "huber_loss_backward"),
         *("_softmax_backward_data", "_log_softmax_backward_data", "_fft_r2c", "_fft_c2c", "_fft_c2r"),
         *("binary_cross_entropy", "nll_loss2d_forward", "native_dropout_backward", "roll", "channel_shuffle"),
+        *("log_sigmoid_forward", "isin", "pow.Scalar"),
     }
 )
 _in_place: ContextVar[str | None] = ContextVar("in_place", default=None)  # the name of the op being traced
