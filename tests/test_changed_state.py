@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import itertools
 import math
 import os
 import types
@@ -478,6 +479,9 @@ WALKS = {
     "unpacked": lambda steps: {**steps}.values(),
     "keywords": lambda steps: (lambda **given: given.values())(**steps),
     "first": lambda steps: [steps[next(iter(steps))]],
+    "last": lambda steps: [{**steps}.popitem()[1]],
+    "merged": lambda steps: (steps | {}).values(),
+    "handed on": lambda steps: (lambda **outer: (lambda **inner: list(inner.values()))(**outer))(**steps),
 }
 for name, walk in WALKS.items():
     for kind, move in [(collections.OrderedDict, collections.OrderedDict.move_to_end), (dict, _reinsert)]:
@@ -629,6 +633,29 @@ def _filled(table, read):
 for name, read in READS.items():
     for kind in (dict, collections.OrderedDict):
         STORIES[f"{kind.__name__}_filled_{name}"] = lambda kind=kind, read=read: _filled(kind(), read)
+
+
+@story
+def text_of_an_indexed_dictionary():
+    table = {"gain": 2}
+    yield lambda x: x * table["gain"] + str(table).index("gain") + len(str(table))
+    table["shift"] = 1
+    yield
+    _reinsert(table, "gain")
+    yield
+
+
+@story
+def module_and_function_gain_attributes():
+    settings, function = types.ModuleType("settings"), lambda: None
+    yield lambda x: x + sum(getattr(one, "gain", 1) + hasattr(one, "shift") for one in (settings, function))
+    for owner in (settings, function):
+        owner.gain = 3
+        yield
+        owner.shift = 1
+        yield
+        del owner.shift
+        yield
 
 
 STORIES["UserDict_filled"] = lambda: _filled(collections.UserDict(), READS["get"])
@@ -799,6 +826,40 @@ def test_changes_that_do_not_matter_compile_nothing(captured_only, monkeypatch):
                 pass
             gc.collect()
             assert_same(fast(x), model(x) * 2)
+
+
+def test_the_order_of_keywords_that_nothing_walks_compiles_nothing(captured_only):
+    def combine(a, b, c):
+        return a + b * c
+
+    fast = fuseline.compile(lambda **named: (lambda **inner: combine(**inner))(**named) * len(named))
+    tensors = {name: torch.randn(4) for name in "abc"}
+    want = fast(**tensors)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for order in itertools.permutations(tensors):
+            assert_same(fast(**{name: tensors[name] for name in order}), want)
+
+
+def test_a_dictionary_that_is_only_handed_on_may_grow(captured_only):
+    fast, x = fuseline.compile(lambda x, log: (x + isinstance(log, dict), log is None, log)), torch.ones(4)
+    fast(x, log := {})
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for log[len(log)] in range(3):
+            assert fast(x, log)[2] is log
+
+
+def test_torch_compile_of_something_else_compiles_nothing(captured_only):
+    @dataclasses.dataclass
+    class Result:
+        value: torch.Tensor
+
+    layer, x, initialize = nn.Linear(4, 4), torch.ones(4), nn.Module.__init__
+    fast = fuseline.compile(lambda x: Result(layer(x)).value)
+    fast(x)
+    # The first torch.compile of a process does this.
+    tagging = mock.patch.object(nn.Module, "__init__", lambda self: initialize(self))
+    with tagging, torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(fast(x), layer(x))
 
 
 def test_what_a_method_holds_is_freed(captured_only):

@@ -12,13 +12,14 @@ from operator import is_
 from types import FunctionType
 from typing import Any
 
+from torch import nn
 from torch._C._dynamo.guards import dict_version
 
 from fuseline.compiler.shortcuts import Shortcut, Variables
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-# Dynamo patches these on every module as soon as anyone calls torch.compile.
-_NOT_OPERATORS = ("__init__", "__setstate__")
+# Dynamo patches these on nn.Module as soon as anyone calls torch.compile.
+_CONSTRUCTORS = ("__init__", "__setstate__")
 _LITERALS = (bool, int, float, complex, str, bytes, type(None))
 _PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 
@@ -80,6 +81,8 @@ def _summary(definition: Any, names: Collection[str]) -> Any:
     if isinstance(definition, FunctionType):
         code, defaults, keyword_defaults = (getattr(definition, name) for name in _PARTS)
         return _identity((code, defaults, tuple((keyword_defaults or {}).items())))
+    if definition is nn.Module:
+        names = set(names).difference(_CONSTRUCTORS)
     members = {
         # Dynamo does guard on the value of plain data, so for that it only matters that it is there.
         name: _identity(member) if _is_descriptor(member) else None
@@ -90,7 +93,7 @@ def _summary(definition: Any, names: Collection[str]) -> Any:
 
 
 def _is_operator(name: str) -> bool:
-    return name.startswith("__") and name not in _NOT_OPERATORS
+    return name.startswith("__") and name not in _CONSTRUCTORS
 
 
 def _is_descriptor(member: Any) -> bool:

@@ -11,6 +11,8 @@ from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.source import DictGetItemSource
 from torch._guards import ChainedSource, Guard, Source
 
+from fuseline.compiler.patches.dictionary_reads import DictionaryReads
+
 _MODULE_TABLES = frozenset({"__dict__", *vars(nn.Module())})
 _CONTAINERS = (dict, list, set)
 
@@ -26,10 +28,14 @@ def with_guarded_type(reads: Iterable[Read], output: Any) -> list[Read]:
     """One for each object. The others were unused, or belong to an abandoned attempt at tracing."""
     kinds = (GuardBuilder.TYPE_MATCH, GuardBuilder.SEQUENCE_LENGTH)
     names = {guard.name for guard in output.guards if guard.create_fn in kinds}
+    constants = {guard.name for guard in output.guards if guard.create_fn is GuardBuilder.CONSTANT_MATCH}
+    names.update(
+        constants.intersection(read.source.name for read in reads if type(read.value) in (list, set))
+    )
     return list({id(read.value): read for read in reads if read.source.name in names}.values())
 
 
-def add_to_dynamos(reads: Sequence[Read], output: Any) -> None:
+def add_to_dynamos(reads: Sequence[Read], dictionaries: DictionaryReads, output: Any) -> None:
     guards = list(output.guards)
     with_all_keys = {guard.name for guard in guards if guard.create_fn is GuardBuilder.DICT_KEYS_MATCH}
     with_some_keys = {name for guard in guards for name in _dictionaries_indexed(guard)}
@@ -38,10 +44,13 @@ def add_to_dynamos(reads: Sequence[Read], output: Any) -> None:
         if not isinstance(value, (*_CONTAINERS, tuple)):
             output.guards.add(source.make_guard(partial(DISTINCT, address=id(value))))
         elif isinstance(value, dict) and not _is_module_table(source):
+            if dictionaries.is_untouched(read.variable):
+                continue
             # Dynamo forgets to guard on the keys for `not`, `|` and the hooks on all modules, among others.
-            if source.name in with_all_keys or source.name not in with_some_keys or not value:
+            is_only_indexed = source.name in with_some_keys and not dictionaries.is_walked(read.variable)
+            if source.name in with_all_keys or not is_only_indexed or not value:
                 output.guards.add(source.make_guard(GuardBuilder.DICT_KEYS_MATCH))
-                if len(value) > 1:  # `**` passes their order on
+                if dictionaries.may_show_order(value):
                     output.guard_on_key_order.add(source)
             if not value:  # the guard on the order of no keys would skip those on the attributes
                 output.guard_on_key_order.discard(source)

@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 from torch._dynamo import config, convert_frame
+from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GlobalSource, LocalSource, SkipGuardSource
 from torch._dynamo.variables import (
     ConstantVariable,
     ConstDictVariable,
+    PythonModuleVariable,
     UserDefinedObjectVariable,
     UserFunctionVariable,
     builder,
@@ -25,6 +27,7 @@ from torch._dynamo.variables import (
 from torch._guards import ChainedSource, Guard, Source
 
 from fuseline.compiler import definitions, guard_locks, object_guards
+from fuseline.compiler.patches.dictionary_reads import DictionaryReads
 from fuseline.compiler.patches.replacing import replaced, wrapped
 
 _CONFIG = {
@@ -35,6 +38,7 @@ _CONFIG = {
     "use_recursive_dict_tags_for_guards": False,  # it misses an assignment to `__class__`
 }
 GETATTR = "tp_getattro_impl" if hasattr(UserDefinedObjectVariable, "tp_getattro_impl") else "var_getattr"
+_HASATTR_TAKES_A_NAME = "attr" in inspect.signature(GuardBuilder.HASATTR).parameters  # not in torch 2.11
 _TYPE_CACHES = ("torch._dynamo.variables.base", "torch._dynamo.variables.object_protocol")
 
 
@@ -44,6 +48,7 @@ def added() -> Iterator[None]:
     with (
         _slots_read_anew(),
         config.patch(_CONFIG),
+        reads.dictionaries.watching(),
         # It keeps the signature that a function had before it was reloaded.
         replaced(functions, "_spec_cache", weakref.WeakKeyDictionary()),
         wrapped(builder.VariableBuilder, "_wrap", reads.value),
@@ -51,7 +56,11 @@ def added() -> Iterator[None]:
         wrapped(UserFunctionVariable, "bind_args", reads.call),
         wrapped(convert_frame, "CheckFunctionManager", reads.build_guards),
         wrapped(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_absent_key),
-        wrapped(ConstDictVariable, "as_python_constant", _guard_folded_keys),
+        wrapped(ConstDictVariable, "as_python_constant", reads.folded_dictionary),
+        wrapped(PythonModuleVariable, GETATTR, _guard_absent_attribute),
+        wrapped(PythonModuleVariable, "call_obj_hasattr", _guard_presence),
+        wrapped(UserFunctionVariable, GETATTR, _guard_absent_attribute),
+        wrapped(UserFunctionVariable, "call_obj_hasattr", _guard_presence),
         wrapped(builder, "make_dupe_guard", _guard_sameness),
         wrapped(GuardBuilder, "EQUALS_MATCH", _guard_constant),
     ):
@@ -80,6 +89,7 @@ class _Reads:
         self._used = definitions.Used(names={"forward", "_call_impl"})
         self._guarded_functions: set[FunctionType] = set()
         self._objects: list[object_guards.Read] = []
+        self.dictionaries = DictionaryReads()
 
     def value(self, wrap: Callable[..., Any], reader: Any, value: Any) -> Any:
         kind = type(value)
@@ -113,12 +123,19 @@ class _Reads:
             self._used.functions.add(callee.fn)
         return bind(callee, *args)
 
+    def folded_dictionary(self, fold: Callable[..., Any], dictionary: Any) -> Any:
+        """A function of a dictionary of constants, such as `bool`, is computed while tracing."""
+        constant = fold(dictionary)
+        dictionary.install_dict_keys_match_guard()
+        self.dictionaries.note_walk(dictionary)
+        return constant
+
     def build_guards(
         self, build: Callable[..., Any], code: Any, output: Any, *args: Any, **kwargs: Any
     ) -> Any:
         self._used.names.update(code.co_names)
         objects = object_guards.with_guarded_type(self._objects, output)
-        object_guards.add_to_dynamos(objects, output)
+        object_guards.add_to_dynamos(objects, self.dictionaries, output)
         built = build(code, output, *args, **kwargs)
         object_guards.add_in_python(objects, output, built.guard_manager)
         definitions.Unchanged(built.guard_manager, self._used)
@@ -147,18 +164,35 @@ def _guard_method(method: MethodType, source: Source) -> None:
         install_guard(AttrSource(source, "__func__").make_guard(GuardBuilder.CLOSURE_MATCH))
 
 
+def _guard_presence(ask: Callable[..., Any], owner: Any, tx: Any, name: str) -> Any:
+    """A Python module or a function may gain or lose an attribute."""
+    _guard_hasattr(owner, name)
+    return ask(owner, tx, name)
+
+
+def _guard_absent_attribute(read: Callable[..., Any], owner: Any, tx: Any, name: str) -> Any:
+    """The traced code may have a default for it."""
+    try:
+        return read(owner, tx, name)
+    except ObservedAttributeError:
+        _guard_hasattr(owner, name)
+        raise
+
+
+def _guard_hasattr(owner: Any, name: str) -> None:
+    if type(owner) not in (PythonModuleVariable, UserFunctionVariable) or not _is_guardable(owner.source):
+        return
+    if _HASATTR_TAKES_A_NAME:
+        install_guard(owner.source.make_guard(partial(GuardBuilder.HASATTR, attr=name)))
+    else:
+        install_guard(AttrSource(owner.source, name).make_guard(GuardBuilder.HASATTR))
+
+
 def _guard_absent_key(look_up: Callable[..., Any], dictionary: Any, tx: Any, key: Any) -> Any:
     """The traced code may catch the KeyError."""
     if key not in dictionary:
         dictionary.install_dict_contains_guard(tx, [key])
     return look_up(dictionary, tx, key)
-
-
-def _guard_folded_keys(fold: Callable[..., Any], dictionary: Any) -> Any:
-    """A function of a dictionary of constants, such as `bool`, is computed while tracing."""
-    constant = fold(dictionary)
-    dictionary.install_dict_keys_match_guard()
-    return constant
 
 
 def _guard_sameness(make_guard: Callable[..., Any], source: Source, earlier: Source | None) -> Any:

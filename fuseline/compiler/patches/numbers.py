@@ -64,7 +64,7 @@ def _keeping_its_type(choose: Any, builtin: Any, tracer: Any, a: Any, b: Any) ->
     """`max(2, 0.5)` is an integer. Where the types differ, a guard decides which operand is the result."""
     kinds = SymNodeVariable | ConstantVariable
     if isinstance(a, kinds) and isinstance(b, kinds) and a.python_type() is not b.python_type():
-        first, second = (each.sym_num if isinstance(each, SymNodeVariable) else each.value for each in (a, b))
+        first, second = (side.sym_num if isinstance(side, SymNodeVariable) else side.value for side in (a, b))
         is_second = second > first if builtin.fn is max else second < first
         if isinstance(is_second, torch.SymBool) and is_second.node.has_hint():
             return b if is_second else a
