@@ -5,6 +5,7 @@ Each story is played without and with the compiler, and must give the same value
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import random
@@ -206,6 +207,21 @@ def test_a_random_table_is_drawn_once(dynamic):
     table = functools.cache(lambda length: torch.randn(length))
     want = ramp() + table(4)
     assert_same(fuseline.compile(lambda x: x + table(len(x)), dynamic=dynamic)(ramp()), want)
+
+
+@as_in_eager
+def test_trying_a_memoized_function_draws_nothing(compile):
+    table = functools.cache(lambda length: torch.randn(length))
+    table(4)
+    return compile(lambda x: x + table(4))(ramp()), torch.rand(2)
+
+
+@as_in_eager_and_one_graph
+def test_equal_keys_and_varying_floats_share_a_graph(compile):
+    settings = dataclasses.make_dataclass("Settings", ["gain"], frozen=True)
+    table, root = functools.cache(lambda key: ramp() * key.gain), functools.cache(lambda number: number**0.5)
+    scale = compile(lambda x, key, number: x * table(key) * root(number))
+    return [scale(ramp(), settings(2 + step // 10), step + 0.5) for step in range(12)]
 
 
 @as_in_eager
@@ -502,8 +518,15 @@ def test_python_that_crashes_dynamo_runs(compile):
 
 @as_in_eager_and_one_graph
 def test_two_arguments_may_become_one_object(compile):
-    count, shared = compile(lambda x, first, second: (x + 1, first.append(1), len(second))), []
-    return count(ramp(), [], []), count(ramp(), shared, shared)
+    def counts(kind, add):
+        count, shared = compile(lambda x, first, second: (x + 1, add(first), len(second))), kind()
+        return count(ramp(), kind(), kind()), count(ramp(), shared, shared)
+
+    return [
+        *(counts(kind, lambda items: items.append(1)) for kind in (list, lambda: [1], collections.deque)),
+        counts(set, lambda items: items.add(1)),
+        counts(dict, lambda items: items.update(key=1)),
+    ]
 
 
 @as_in_eager
@@ -578,6 +601,22 @@ def test_a_string_shows_the_values_of_its_time(compile):
         return text
 
     return compile(describe)(ramp())
+
+
+@as_in_eager_and_one_graph
+def test_a_list_of_symbolic_sizes_is_formatted(compile):
+    return compile(lambda x: (x + 1, f"shape {list(x.shape)}"), dynamic=True)(ramp())
+
+
+@as_in_eager
+def test_a_string_shows_a_list_before_its_change(compile):
+    def describe(x):
+        sizes = [list(x.shape)]
+        text = f"shape {sizes}"
+        sizes[0].append(1)
+        return x + 1, text
+
+    return compile(describe, dynamic=True)(ramp())
 
 
 @as_in_eager

@@ -1,9 +1,8 @@
 """Lists, deques and dictionaries that come from outside a frame, and that it changes."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch._dynamo import variables
@@ -13,16 +12,11 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.utils import specialize_symnode
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable
-from torch._guards import GuardSource
 
 from fuseline.compiler.patches.python import graph_breaks, side_effects
 from fuseline.compiler.patches.replacing import wrapped
 
 _OrderedDictVariable = getattr(variables.dicts, "OrderedDictVariable", variables.ConstDictVariable)
-_CHANGEABLE = (
-    *(variables.ListVariable, variables.ConstDictVariable, variables.SetVariable, DequeVariable),
-    variables.UserDefinedObjectVariable,
-)
 
 
 @contextmanager
@@ -58,12 +52,8 @@ def _with_constant_positions(call: Any, items: Any, tracer: Any, name: str, args
 
 
 def _preparing_the_replay(prune: Any, effects: Any, tracer: Any) -> None:
-    """Objects that were traced as two must stay two, if one of them is changed."""
     prune(effects, tracer)
-    by_type = defaultdict(list)
     for variable in filter(side_effects.is_from_outside, effects.id_to_variable.values()):
-        if _is_passed_in(variable):
-            by_type[variable.python_type()].append(variable)
         if isinstance(variable, variables.UserDefinedSetVariable) and effects.is_modified(
             _items_of(variable)
         ):
@@ -71,25 +61,7 @@ def _preparing_the_replay(prune: Any, effects: Any, tracer: Any) -> None:
         if type(variable) is DequeVariable:
             # Dynamo refuses to replay a bounded deque, though emptying and filling it is right.
             variable.maxlen = variables.ConstantVariable.create(None)
-    for alike in by_type.values():
-        if len(alike) > 1 and any(map(effects.is_modified, alike)):
-            names = [variable.source.name for variable in alike]
-            install_guard(alike[0].source.make_guard(partial(_guard_distinct, names=names)))
 
 
 def _items_of(subclassed_set: Any) -> Any:
     return subclassed_set._base_vt if hasattr(subclassed_set, "_base_vt") else subclassed_set._set_vt
-
-
-def _is_passed_in(variable: Any) -> bool:
-    """Whether it is an object that the caller chooses. A model's own objects are too many to compare."""
-    source = variable.source
-    return (
-        isinstance(variable, _CHANGEABLE) and source is not None and source.guard_source is GuardSource.LOCAL
-    )
-
-
-def _guard_distinct(builder: Any, guard: Any, names: list[str]) -> None:
-    identities = ", ".join(f"id({builder.arg_ref(name)})" for name in names)
-    code = [f"len({{{identities}}}) == {len(names)}"]
-    builder.add_python_lambda_leaf_guard_to_root(code, code)

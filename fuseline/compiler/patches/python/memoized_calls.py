@@ -22,6 +22,7 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.lists import SizeVariable
 from torch.fx import Node
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuseline.compiler.patches.python import graph_breaks, nodes, side_effects
 from fuseline.compiler.patches.replacing import wrapped
@@ -56,9 +57,9 @@ def _call(inline: Any, function: Any, tracer: Any, args: Any, kwargs: Any) -> An
         return served[key]
 
     traced, inputs = _trace_if_pure(tracer, cache.__wrapped__, args, kwargs, reason)
-    states = _random_states()
-    fresh = cache.__wrapped__(*values, **named)
-    if not _agree(traced, fresh) or states != _random_states():
+    with _RefusingDraws(f"{reason}, as its result varies"):
+        fresh = cache.__wrapped__(*values, **named)
+    if not _agree(traced, fresh):
         graph_breaks.refuse(f"{reason}, as its result varies")
     if sizes:
         if not set(inputs) <= set(sizes) or not _is_made_of_tensors_and_numbers(traced):
@@ -75,10 +76,10 @@ def _call(inline: Any, function: Any, tracer: Any, args: Any, kwargs: Any) -> An
 def _looked_up_by_size(tracer: Any, cache: Any, args: Any, kwargs: Any, traced: Any, place: Any) -> Any:
     """The traced result, with the cache's own tensors. The trace only tells their shapes."""
     output, sizes = tracer.output, _sizes_in((*args, *kwargs.values()))
-    if any(size.python_type() is not int for size in sizes):
-        graph_breaks.refuse(f"{place[1]}, as its arguments vary")
     if not (tensors := _tensors_in(traced)):
         return traced
+    if any(size.python_type() is not int for size in sizes):
+        graph_breaks.refuse(f"{place[1]}, as its arguments vary")
     patterns = [_value_of(argument, place[1], size=_SIZE) for argument in (*args, *kwargs.values())]
     look_up = functools.partial(_call_with_sizes, cache, tuple(patterns), tuple(kwargs))
     output.install_global("__memoized", look_up)
@@ -123,11 +124,22 @@ def _value_of(argument: Any, reason: str, size: Any = None) -> Any:
     if type(argument.realize()) in (TupleVariable, SizeVariable):
         return argument.python_type()(_value_of(item, reason, size) for item in argument.items)
     if isinstance(argument, UserDefinedObjectVariable) and argument.source is not None:
-        install_guard(argument.source.make_guard(GuardBuilder.ID_MATCH))
+        is_by_identity = type(argument.value).__eq__ is object.__eq__
+        install_guard(
+            argument.source.make_guard(GuardBuilder.ID_MATCH if is_by_identity else _guard_same_key)
+        )
         return argument.value
     if not argument.is_python_constant():
         graph_breaks.refuse(f"{reason}, as its arguments vary")
     return argument.as_python_constant()
+
+
+def _guard_same_key(builder: Any, guard: Any) -> None:
+    """An equal object, such as a new instance of a frozen dataclass, finds the same entry of the cache."""
+    key = builder.get(guard)
+    builder.get_guard_manager(guard).add_lambda_guard(
+        lambda other: type(other) is type(key) and other in {key}, [f"{guard.name} is an equal key"], None
+    )
 
 
 def _trace_if_pure(tracer: Any, function: Any, args: Any, kwargs: Any, reason: str) -> tuple[Any, list[Node]]:
@@ -163,9 +175,17 @@ def _trace_if_pure(tracer: Any, function: Any, args: Any, kwargs: Any, reason: s
     return result, inputs
 
 
-def _random_states() -> list[bytes]:
-    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return [bytes(state.tolist()) for state in (torch.get_rng_state(), *on_gpus)]
+class _RefusingDraws(TorchDispatchMode):
+    """Breaks the graph before a random op advances the generator."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__()
+        self._reason = reason
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            graph_breaks.refuse(self._reason)
+        return op(*args, **(kwargs or {}))
 
 
 def _agree(traced: Any, value: Any) -> bool:

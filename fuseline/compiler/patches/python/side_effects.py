@@ -24,8 +24,9 @@ def kept() -> Iterator[None]:
     with (
         wrapped(variables.UserFunctionVariable, "get_source", _source_of_its_state),
         wrapped(SideEffects, "store_attr", _checking_attributes),
-        wrapped(SideEffects, "mutation", _checking_globals),
+        wrapped(SideEffects, "mutation", _noting_a_change),
         wrapped(variables.UserDefinedClassVariable, "call_function", _checking_finalizers),
+        wrapped(variables.StringFormatVariable, "__init__", _noting_its_time),
         wrapped(variables.StringFormatVariable, "reconstruct", _only_of_unchanged_values),
         nodes.before_each_op(_checking_settings),
         wrapped(OutputGraph, "create_node", _checking_determinism),
@@ -87,10 +88,17 @@ def _is_traced_as_a_module(effects: Any, module: Any) -> bool:
     return is_imported and vars(module) is not effects.output_graph_weakref().global_scope
 
 
-def _checking_globals(mutate: Any, effects: Any, variable: Any) -> None:
-    if effects.id_to_variable.get(id(effects.output_graph_weakref().current_tx.f_globals)) is variable:
+def _noting_a_change(mutate: Any, effects: Any, variable: Any) -> None:
+    output = effects.output_graph_weakref()
+    if effects.id_to_variable.get(id(output.current_tx.f_globals)) is variable:
         graph_breaks.refuse("a global is changed through `globals()`")
+    _changes(output).append(variable)
     mutate(effects, variable)
+
+
+def _changes(output: Any) -> list[Any]:
+    """The container of each change so far. Dynamo notes only those that come from outside, and not when."""
+    return vars(output).setdefault("changed_containers", [])
 
 
 def _checking_finalizers(construct: Any, kind: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
@@ -112,10 +120,23 @@ def _checking_determinism(create: Any, output: Any, kind: str, target: Any, *res
     return create(output, kind, target, *rest, **named)
 
 
+def _noting_its_time(
+    initialize: Any, text: Any, *args: Any, earlier_changes: int | None = None, **kwargs: Any
+) -> None:
+    """Dynamo clones a variable by passing its attributes as keywords."""
+    initialize(text, *args, **kwargs)
+    now = len(_changes(InstructionTranslator.current_tx().output))
+    text.earlier_changes = now if earlier_changes is None else earlier_changes
+
+
 def _only_of_unchanged_values(reconstruct: Any, text: Any, codegen: Any) -> None:
     """Dynamo formats a string after the graph has run."""
-    for value in (*text.sym_args, *text.sym_kwargs.values()):
-        is_container = isinstance(value, variables.ListVariable | variables.ConstDictVariable)
-        if is_container or (value.is_tensor() and nodes.write_count(value.as_proxy().node)):
+    changed = set(_changes(codegen.tx.output)[text.earlier_changes :])
+
+    def check(value: Any) -> None:
+        is_written = value.is_realized() and value.is_tensor() and nodes.write_count(value.as_proxy().node)
+        if is_written or value in changed:
             graph_breaks.refuse("a value is formatted that may change afterwards")
+
+    variables.VariableTracker.visit(check, (*text.sym_args, *text.sym_kwargs.values()))
     reconstruct(text, codegen)
