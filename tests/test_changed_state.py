@@ -420,6 +420,57 @@ def closure_replaced():
 
 
 @story
+def methods_replaced_by_others_with_the_same_code():
+    def scaling(gain):
+        return lambda self, x=1, shift=0: x * gain + shift
+
+    block, helper = block_class(), type("Helper", (), {})
+    block.activate, block.__getitem__ = torch.no_grad()(scaling(2)), scaling(2)
+    helper.apply, helper.__mul__ = scaling(2), scaling(2)
+    layer = block()
+    yield lambda x: layer(x) + layer[x] + helper().apply(x) + helper() * 2
+    for owner, name in [(block, "__getitem__"), (helper, "apply"), (helper, "__mul__")]:
+        setattr(owner, name, scaling(3))
+        yield
+    block.activate = torch.no_grad()(scaling(3))
+    yield
+
+
+@story
+def inherited_methods_replaced_by_others_with_the_same_code():
+    def scaling(gain):
+        return lambda self, x: x * gain
+
+    class Derived(base := block_class()):
+        def activate(self, x):
+            return super().activate(x) + base.first(self, x)
+
+    places = [(base, "activate"), (base, "first"), (nn.GELU, "forward"), (nn.Tanh, "__call__")]
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in places:
+            patch.setattr(owner, name, scaling(2))
+        layer, rest = Derived(), nn.Sequential(nn.GELU(), nn.Tanh())
+        yield lambda x: rest(layer.activate(x))
+        for owner, name in places:
+            patch.setattr(owner, name, scaling(3))
+            yield
+
+
+@story
+def method_replaced_by_its_like_and_then_edited():
+    def shifting():
+        return lambda self, x, shift=1: x + shift
+
+    block = block_class()
+    block.activate = shifting()
+    yield nn.Sequential(block())
+    block.activate = shifting()
+    yield
+    block.activate.__defaults__ = (5,)
+    yield
+
+
+@story
 def process_wide_hooks():
     hooks = nn.modules.module
     yield nn.Sequential(nn.Linear(4, 4), nn.GELU())
@@ -860,6 +911,23 @@ def test_torch_compile_of_something_else_compiles_nothing(captured_only):
     tagging = mock.patch.object(nn.Module, "__init__", lambda self: initialize(self))
     with tagging, torch.compiler.set_stance("fail_on_recompile"):
         assert_same(fast(x), layer(x))
+
+
+def test_a_patch_that_is_made_anew_for_each_call_compiles_once(captured_only):
+    block, x = block_class(), torch.randn(3, 4)
+    model = nn.Sequential(block())
+    fast = fuseline.compile(model, strict=True)
+
+    def record(program):
+        plain, outputs = block.forward, []
+        with mock.patch.object(block, "forward", lambda self, x: outputs.append(plain(self, x)) or x):
+            program(x)
+        return outputs
+
+    record(fast)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for _ in range(3):
+            assert_same(record(fast), record(model))
 
 
 def test_what_a_method_holds_is_freed(captured_only):

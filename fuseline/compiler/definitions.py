@@ -6,10 +6,10 @@ class and function once, however many layers share it.
 
 import gc
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import is_
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -31,6 +31,8 @@ class Used:
     classes: set[type] = field(default_factory=set)
     functions: set[FunctionType] = field(default_factory=set)
     names: set[str] = field(default_factory=set)  # of the attributes that it may have looked up
+    # Whether any function with this code would do, because Dynamo's guards find the closure of each anew.
+    is_replaceable: dict[CodeType, bool] = field(default_factory=dict)
 
 
 class Unchanged(Shortcut):
@@ -39,18 +41,46 @@ class Unchanged(Shortcut):
     def __init__(self, manager: Any, used: Used) -> None:
         super().__init__(manager, "the classes and functions that it calls are as they were")
         self._names = frozenset(used.names)
+        self._replaceable = frozenset(code for code, is_so in used.is_replaceable.items() if is_so)
         bases = {base for cls in used.classes for base in cls.__mro__}
         definitions = [*(cls for cls in bases if not cls.__flags__ & _IMMUTABLE_TYPE), *used.functions]
-        self._summaries = [(weakref.ref(one), _summary(one, self._names)) for one in definitions]
+        self._summaries = [(weakref.ref(one), self._summary(one)) for one in definitions]
 
     def passes(self, variables: Variables) -> bool:
         if (known := self._known) is not None and known.holds():
             return True
         living = [(found, summary) for ref, summary in self._summaries if (found := ref()) is not None]
-        state = _State([definition for definition, _ in living])  # first, as another thread may be patching
-        is_same = all(_summary(definition, self._names) == summary for definition, summary in living)
+        definitions = [definition for definition, _ in living]
+        methods = (member for definition in definitions for member in list(vars(definition).values()))
+        # It is read first, as another thread may be patching.
+        state = _State([*definitions, *filter(self._is_replaceable, methods)])
+        is_same = all(self._summary(definition) == summary for definition, summary in living)
         self._known = state if is_same else None
         return is_same
+
+    def _summary(self, definition: Any) -> Any:
+        """All of a class or function that a trace can depend on, without holding any of it."""
+        if isinstance(definition, FunctionType):
+            code, defaults, keyword_defaults = (getattr(definition, name) for name in _PARTS)
+            return _identity(
+                (code, defaults, tuple((keyword_defaults or {}).items()), definition.__globals__)
+            )
+        names = self._names.difference(_CONSTRUCTORS) if definition is nn.Module else self._names
+        members = {
+            name: self._member_summary(member)
+            for name, member in list(vars(definition).items())
+            if name in names or (_is_operator(name) and _is_descriptor(member))
+        }
+        return _identity(definition.__mro__), members
+
+    def _member_summary(self, member: Any) -> Any:
+        if self._is_replaceable(member):  # a context manager may make its patch anew for each call
+            return self._summary(member)
+        # Dynamo does guard on the value of plain data, so for that it only matters that it is there.
+        return _identity(member) if _is_descriptor(member) else None
+
+    def _is_replaceable(self, member: Any) -> bool:
+        return type(member) is FunctionType and member.__code__ in self._replaceable
 
 
 class _State:
@@ -58,7 +88,7 @@ class _State:
 
     def __init__(self, definitions: Sequence[Any]) -> None:
         classes = [cls for cls in definitions if isinstance(cls, type)]
-        functions = [function for function in definitions if isinstance(function, FunctionType)]
+        functions = {function for function in definitions if isinstance(function, FunctionType)}
         # `vars` of a class is only a view of its dictionary.
         self._dictionaries = gc.get_referents(*map(vars, classes))
         self._dictionaries += filter(None, (function.__kwdefaults__ for function in functions))
@@ -74,22 +104,6 @@ class _State:
         return list(map(dict_version, self._dictionaries)) == self._versions and all(
             map(is_, map(getattr, self._owners, self._attributes), self._values)
         )
-
-
-def _summary(definition: Any, names: Collection[str]) -> Any:
-    """All of a class or function that a trace can depend on, without holding any of it."""
-    if isinstance(definition, FunctionType):
-        code, defaults, keyword_defaults = (getattr(definition, name) for name in _PARTS)
-        return _identity((code, defaults, tuple((keyword_defaults or {}).items())))
-    if definition is nn.Module:
-        names = set(names).difference(_CONSTRUCTORS)
-    members = {
-        # Dynamo does guard on the value of plain data, so for that it only matters that it is there.
-        name: _identity(member) if _is_descriptor(member) else None
-        for name, member in list(vars(definition).items())
-        if name in names or (_is_operator(name) and _is_descriptor(member))
-    }
-    return _identity(definition.__mro__), members
 
 
 def _is_operator(name: str) -> bool:

@@ -121,6 +121,10 @@ class _Reads:
         self._used.names.update((callee.fn.__name__, *callee.fn.__code__.co_names))
         if callee.fn not in self._guarded_functions:
             self._used.functions.add(callee.fn)
+        source, known = callee.get_source(), self._used.is_replaceable
+        is_found_anew = isinstance(source, ChainedSource) and _is_guardable(source)
+        has_state = bool(callee.fn.__closure__ or vars(callee.fn))
+        known[callee.fn.__code__] = known.get(callee.fn.__code__, True) and (is_found_anew or not has_state)
         return bind(callee, *args)
 
     def folded_dictionary(self, fold: Callable[..., Any], dictionary: Any) -> Any:
