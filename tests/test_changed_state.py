@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import inspect
 import itertools
 import math
 import os
@@ -441,7 +442,9 @@ def inherited_methods_replaced_by_others_with_the_same_code():
     def scaling(gain):
         return lambda self, x: x * gain
 
-    class Derived(base := block_class()):
+    base = block_class()
+
+    class Derived(base):
         def activate(self, x):
             return super().activate(x) + base.first(self, x)
 
@@ -943,6 +946,8 @@ def test_what_a_method_holds_is_freed(captured_only):
         return weakref.ref(table)
 
     alive = run(fast := fuseline.compile(lambda layer, x: layer(x)))
+    if hasattr(inspect, "_shadowed_dict_from_mro_tuple"):  # early releases of Python 3.12 keep classes there
+        inspect._shadowed_dict_from_mro_tuple.cache_clear()
     gc.collect()
     gc.collect()  # the first may only have dropped the guards of the dead class
     assert fast is not None and alive() is None
