@@ -89,3 +89,14 @@ def test_a_float_has_no_bits(other):
     for run in (torch.bitwise_and, fuseline.compile(lambda a, b: a & b)):
         with pytest.raises(RuntimeError):
             run(torch.arange(5), other)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_singular_matrix_is_refused(needs_gradient):
+    def fn(x):
+        return torch.linalg.inv(x * 2) + torch.linalg.cholesky(x)
+
+    fast, x = fuseline.compile(fn), torch.eye(3, requires_grad=needs_gradient)
+    harness.assert_same(fast(x), fn(x))
+    with pytest.raises(torch.linalg.LinAlgError):
+        fast(torch.zeros_like(x, requires_grad=needs_gradient))

@@ -33,6 +33,7 @@ from fuseline.compiler.options import Options
 from fuseline.compiler.patches import (
     aliasing,
     arithmetic,
+    composites,
     empty_operands,
     layouts,
     numpy_types,
@@ -132,6 +133,7 @@ def lower(
         numpy_types.corrected(),
         quantized_shapes.corrected(),
         layouts.corrected(),
+        composites.checks_kept(),
         whole_attention.kept_whole(options),
         logs.timed("AOTAutograd"),
     ):

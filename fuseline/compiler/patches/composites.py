@@ -1,6 +1,7 @@
 """Mends the ops that PyTorch takes apart in one way for a real tensor, and in another while it traces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,18 @@ def kernels() -> dict[OpOverload, Kernels]:
         *((op.default, DispatchKey.Autograd, _chosen_element) for op in (aten.max, aten.min)),
     ]
     return {op: op.py_kernels | {key: partial(kernel, op)} for op, key, kernel in mended}
+
+
+@contextmanager
+def checks_kept() -> Iterator[None]:
+    """Torch 2.11 drops as dead code the op that raises for a singular matrix."""
+    kept = torch.fx.node._side_effectful_functions
+    added = {aten._linalg_check_errors.default} - kept
+    kept |= added
+    try:
+        yield
+    finally:
+        kept -= added
 
 
 def _needs_gradient(x: torch.Tensor) -> bool:
