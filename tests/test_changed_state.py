@@ -3,6 +3,7 @@
 A story defines a program, yields it, and then yields again after each change that it makes.
 """
 
+import abc
 import collections
 import dataclasses
 import enum
@@ -593,6 +594,29 @@ def object_made_anew_at_each_look_up():
     yield lambda x: x + isinstance(Holder.first, Lazy) + isinstance(Holder.second, Lazy)
     Holder.second = 1
     yield
+
+
+@story
+def builtin_hidden_by_a_global():
+    exec("def program(x): return x * max(2, 3)", scope := {})
+    yield scope["program"]
+    scope["max"] = min
+    yield
+
+
+@story
+def class_registered_with_an_abstract_one():
+    abstract, token = abc.ABCMeta("Abstract", (), {}), type("Token", (), {})()
+    yield lambda x: x + isinstance(token, abstract)
+    abstract.register(type(token))
+    yield
+
+
+@story
+def fast_path_switched():
+    yield lambda x: x + torch.backends.mha.get_fastpath_enabled()
+    with mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False):
+        yield
 
 
 @story

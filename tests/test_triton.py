@@ -223,14 +223,16 @@ def test_deterministic_scatters_use_no_atomics():
 
 
 @pytest.mark.parametrize("name", BAD_INDEX)
-def test_bad_index_raises_and_changes_nothing(name):
+def test_bad_index_raises_and_leaves_what_eager_leaves(name):
     fn, error = BAD_INDEX[name]
     x = sample(4, 40)
-    fast, before = interpreted(fn), x.clone()
+    fast, eagers = interpreted(fn), x.clone()
     for bad in (4, -5, 2**40):
         with pytest.raises(error, match="index out of range"):
             fast(x, torch.tensor([0, bad, 2]))
-    assert torch.equal(x, before)
+        with pytest.raises(error):
+            fn(eagers, torch.tensor([0, bad, 2]))
+    assert torch.equal(x, eagers)
 
 
 def test_a_gpu_asserts_on_indices_alone_as_eager_does():

@@ -4,6 +4,7 @@ Dynamo guards on the type of each object, and takes the type's methods for grant
 class and function once, however many layers share it.
 """
 
+import abc
 import gc
 import weakref
 from collections.abc import Sequence
@@ -44,6 +45,7 @@ class Unchanged(Shortcut):
         self._replaceable = frozenset(code for code, is_so in used.is_replaceable.items() if is_so)
         bases = {base for cls in used.classes for base in cls.__mro__}
         definitions = [*(cls for cls in bases if not cls.__flags__ & _IMMUTABLE_TYPE), *used.functions]
+        self._classes = list(map(weakref.ref, bases))
         self._summaries = [(weakref.ref(one), self._summary(one)) for one in definitions]
 
     def passes(self, variables: Variables) -> bool:
@@ -71,7 +73,14 @@ class Unchanged(Shortcut):
             for name, member in list(vars(definition).items())
             if name in names or (_is_operator(name) and _is_descriptor(member))
         }
-        return _identity(definition.__mro__), members
+        return _identity(definition.__mro__), members, self._virtual_subclasses(definition)
+
+    def _virtual_subclasses(self, cls: type) -> list[Any]:
+        """Those that `register` has given an abstract class, among the classes that tracing met."""
+        if type(cls).__subclasscheck__ is not abc.ABCMeta.__subclasscheck__:
+            return []
+        classes = (found for ref in self._classes if (found := ref()) is not None)
+        return [id(other) for other in classes if cls not in other.__mro__ and issubclass(other, cls)]
 
     def _member_summary(self, member: Any) -> Any:
         if self._is_replaceable(member):  # a context manager may make its patch anew for each call
@@ -98,11 +107,14 @@ class _State:
         # Defaults that a function did not have cannot change a call that went without them.
         watched += [(function, name) for function in functions for name in _PARTS if getattr(function, name)]
         self._owners, self._attributes = [owner for owner, _ in watched], [name for _, name in watched]
+        self._registrations = abc.get_cache_token()
         self._values = list(map(getattr, self._owners, self._attributes))
 
     def holds(self) -> bool:
-        return list(map(dict_version, self._dictionaries)) == self._versions and all(
-            map(is_, map(getattr, self._owners, self._attributes), self._values)
+        return (
+            list(map(dict_version, self._dictionaries)) == self._versions
+            and all(map(is_, map(getattr, self._owners, self._attributes), self._values))
+            and abc.get_cache_token() == self._registrations
         )
 
 

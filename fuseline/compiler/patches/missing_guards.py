@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch._dynamo import config, convert_frame
 from torch._dynamo.exc import ObservedAttributeError
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, GuardManagerType, install_guard
 from torch._dynamo.source import AttrSource, GlobalSource, LocalSource, SkipGuardSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     ConstantVariable,
     ConstDictVariable,
@@ -27,6 +28,7 @@ from torch._dynamo.variables import (
 from torch._guards import ChainedSource, Guard, Source
 
 from fuseline.compiler import definitions, guard_locks, object_guards
+from fuseline.compiler.callees import TRUSTED
 from fuseline.compiler.patches.dictionary_reads import DictionaryReads
 from fuseline.compiler.patches.replacing import replaced, wrapped
 
@@ -54,6 +56,7 @@ def added() -> Iterator[None]:
         wrapped(builder.VariableBuilder, "_wrap", reads.value),
         wrapped(UserDefinedObjectVariable, GETATTR, reads.attribute),
         wrapped(UserFunctionVariable, "bind_args", reads.call),
+        wrapped(InstructionTranslatorBase, "load_builtin_from_argval", reads.builtin),
         wrapped(convert_frame, "CheckFunctionManager", reads.build_guards),
         wrapped(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_absent_key),
         wrapped(ConstDictVariable, "as_python_constant", reads.folded_dictionary),
@@ -89,6 +92,7 @@ class _Reads:
         self._used = definitions.Used(names={"forward", "_call_impl"})
         self._guarded_functions: set[FunctionType] = set()
         self._objects: list[object_guards.Read] = []
+        self._builtins: dict[tuple[int, str], dict[str, Any]] = {}  # the globals that lack each name
         self.dictionaries = DictionaryReads()
 
     def value(self, wrap: Callable[..., Any], reader: Any, value: Any) -> Any:
@@ -127,6 +131,11 @@ class _Reads:
         known[callee.fn.__code__] = known.get(callee.fn.__code__, True) and (is_found_anew or not has_state)
         return bind(callee, *args)
 
+    def builtin(self, load: Callable[..., Any], tx: Any, name: str) -> Any:
+        if name not in tx.f_globals and str(tx.f_globals.get("__name__")).partition(".")[0] not in TRUSTED:
+            self._builtins[id(tx.f_globals), name] = tx.f_globals
+        return load(tx, name)
+
     def folded_dictionary(self, fold: Callable[..., Any], dictionary: Any) -> Any:
         """A function of a dictionary of constants, such as `bool`, is computed while tracing."""
         constant = fold(dictionary)
@@ -143,8 +152,21 @@ class _Reads:
         built = build(code, output, *args, **kwargs)
         object_guards.add_in_python(objects, output, built.guard_manager)
         definitions.Unchanged(built.guard_manager, self._used)
+        _guard_builtins(self._builtins, built.guard_manager)
         guard_locks.managers.add(built.guard_manager)
         return built
+
+
+def _guard_builtins(scopes: dict[tuple[int, str], dict[str, Any]], manager: Any) -> None:
+    """A global that is defined later, as in a notebook, hides the builtin of its name."""
+    if not scopes:
+        return
+    held: dict[Any, Any] = {object(): None, **{address: scope for (address, _), scope in scopes.items()}}
+    kind = GuardManagerType.GUARD_MANAGER
+    root = manager.root.globals_dict_manager(held, "scopes", held, kind)
+    for address, name in scopes:
+        scope = root.dict_getitem_manager(address, "scope", held[address], kind)
+        scope.add_dict_contains_guard(False, name, [f"no global hides the builtin {name}"], None)
 
 
 def _has_mutable_part(value: Any) -> bool:

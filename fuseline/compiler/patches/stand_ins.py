@@ -12,13 +12,16 @@ from fuseline.compiler.patches.replacing import wrapped
 StandIns = Mapping[Callable[..., Any], Any]
 
 
-def traced(stand_ins: StandIns) -> AbstractContextManager[None]:
-    """A stand-in may call the function that it stands in for."""
-    return wrapped(UserFunctionVariable, "call_function", partial(_call, stand_ins))
+def traced(stand_ins: StandIns, callers: str = "") -> AbstractContextManager[None]:
+    """In the modules whose names start with `callers`. A stand-in may call the function that it replaces."""
+    return wrapped(UserFunctionVariable, "call_function", partial(_call, stand_ins, callers))
 
 
-def _call(stand_ins: StandIns, call: Callable[..., Any], callee: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    stand_in = stand_ins.get(callee.fn)
-    if stand_in is None or tx.f_code is stand_in.__code__:
+def _call(
+    stand_ins: StandIns, callers: str, call: Callable[..., Any], callee: Any, tx: Any, args: Any, kwargs: Any
+) -> Any:
+    stand_in: Any = stand_ins.get(callee.fn)
+    is_wanted = stand_in is not None and str(tx.f_globals.get("__name__")).startswith(callers)
+    if not is_wanted or tx.f_code is stand_in.__code__:
         return call(callee, tx, args, kwargs)
     return call(UserFunctionVariable(stand_in), tx, [*callee.self_args(), *args], kwargs)

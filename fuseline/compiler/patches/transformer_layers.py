@@ -1,9 +1,10 @@
 """Traces PyTorch's transformer layers by their ordinary path, with the answers of their fast path.
 
-The fast path makes a whole layer one opaque op. Its switch is global, so Dynamo alone is told that it is off.
+The fast path makes a whole layer one opaque op. Its switch is global, so only the traced layers find it off.
 """
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,10 +15,13 @@ from fuseline.compiler.patches import stand_ins
 _ENCODER_FORWARD = nn.TransformerEncoder.forward
 
 
-def opened() -> AbstractContextManager[None]:
-    return stand_ins.traced(
-        {torch.backends.mha.get_fastpath_enabled: lambda: False, _ENCODER_FORWARD: _encode}
-    )
+@contextmanager
+def opened() -> Iterator[None]:
+    with (
+        stand_ins.traced({torch.backends.mha.get_fastpath_enabled: lambda: False}, callers="torch.nn."),
+        stand_ins.traced({_ENCODER_FORWARD: _encode}),
+    ):
+        yield
 
 
 def _encode(
