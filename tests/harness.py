@@ -67,6 +67,7 @@ default_dtype = partial(_setting, torch.get_default_dtype, torch.set_default_dty
 deterministic = partial(
     _setting, torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
 )
+onednn = partial(_setting, torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled)
 matmul_precision = partial(_setting, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
 
 

@@ -15,7 +15,7 @@ from functools import cached_property
 
 import torch
 import torch.nn.functional as F
-from harness import layouts, twin
+from harness import layouts, onednn, twin
 from torch import nn
 
 EXTENTS = (1, 2, 3, 4, 5, 6, 8, 9, 16, 17, 18, 32, 35)
@@ -188,6 +188,8 @@ class Program:
             leaves = [twin(x).requires_grad_(self.has_gradients and at < 2) for at, x in enumerate(inputs)]
             with (
                 torch.backends.nnpack.flags(enabled=False),  # where eager uses it, whole numbers get rounded
+                # With AVX-512, oneDNN's bfloat16 convolution spreads a NaN beyond its windows.
+                onednn(self.autocast is None),
                 torch.set_grad_enabled(self.has_gradients),
                 torch.autocast("cpu", self.autocast, enabled=self.autocast is not None),
             ):
