@@ -1,6 +1,7 @@
 """Numbers that Dynamo would trace with other values or types than Python and NumPy give them."""
 
 import math
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch._dynamo import config
 from torch._dynamo.guards import install_guard
-from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable, TupleVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.overrides import TorchFunctionMode
 
@@ -23,6 +24,7 @@ def preserved() -> Iterator[None]:
         wrapped(VariableBuilder, "wrap_symfloat", _symbolic_if_real),
         wrapped(VariableBuilder, "wrap_unspecialized_primitive", _in_full_precision),
         wrapped(BuiltinVariable, "_call_min_max_binary", _keeping_its_type),
+        wrapped(BuiltinVariable, "call_function", _dividing_with_remainder),
         numpy_types.corrected(),
         numpy_calls.checked(),
     ):
@@ -58,6 +60,14 @@ def _in_full_precision(wrap: Any, builder: Any, value: Any) -> Any:
     """Dynamo passes a random draw as a float64 tensor, but would trace it as one of the default type."""
     with _FloatsInFullPrecision():
         return wrap(builder, value)
+
+
+def _dividing_with_remainder(call: Any, builtin: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo takes `divmod` of a symbolic number for a TypeError."""
+    if builtin.fn is not divmod or not any(isinstance(number, SymNodeVariable) for number in args):
+        return call(builtin, tracer, args, kwargs)
+    parts = (BuiltinVariable(part) for part in (operator.floordiv, operator.mod))
+    return TupleVariable([call(part, tracer, args, kwargs) for part in parts])
 
 
 def _keeping_its_type(choose: Any, builtin: Any, tracer: Any, a: Any, b: Any) -> Any:
