@@ -620,6 +620,26 @@ def fast_path_switched():
 
 
 @story
+def globals_and_modules_rebound():
+    library = types.ModuleType("library")
+    exec("GAIN = 2\ndef scale(x, shift=1): return x * GAIN + shift", vars(library))
+    exec("def program(x): return library.scale(x) * SIGN", scope := {"library": library, "SIGN": 1})
+    model = nn.Sequential(nn.Tanh())
+    model[0].forward = scope["program"]
+    yield model
+    scope["SIGN"] = -1
+    yield
+    library.GAIN = 3
+    yield
+    library.scale.__defaults__ = (5,)
+    yield
+    library.scale = torch.cos
+    yield
+    scope["library"] = types.SimpleNamespace(scale=torch.sin)
+    yield
+
+
+@story
 def identity_of_objects():
     class Token:
         pass

@@ -1,4 +1,4 @@
-"""Skips Dynamo's guards on a model while nothing that they read has changed.
+"""Skips Dynamo's guards on a model and on its code while nothing that they read has changed.
 
 There are thousands, and once a call has swept the caches, the walk over them waits for memory at each step.
 Any change at all sends the call back to those guards, which alone can refuse it.
@@ -31,14 +31,17 @@ def kept_apart() -> Iterator[None]:
             with replaced(output.guards, "inner", guards):
                 return build_all(code, output, *args, **kwargs)
 
-        reader = Reader(output.local_scope)
+        reader = Reader(output.local_scope, output.global_scope)
         covered: list[Guard] = []
         rest: list[Guard] = []
         for guard in output.guards:
             (covered if reader.covers(*_question(guard)) else rest).append(guard)
         if len(covered) < _LEAST_GUARDS or not versions_follow_attributes():
             return build_all(code, output, *args, **kwargs)
-        main, apart = build_from(_once_for_each_class(rest, covered, reader)), build_from(covered)
+        walked: list[Guard] = []
+        for guard in _once_for_each_class(rest, covered, reader):
+            (covered if reader.covers_with_bindings(*_question(guard)) else walked).append(guard)
+        main, apart = build_from(walked), build_from(covered)
         _Check(list(map(_question, covered)), apart.guard_manager, main.guard_manager)
         apart.guard_manager = main.guard_manager  # what to discard when a type that is known by its id dies
         return main
@@ -94,8 +97,8 @@ class _Check(Shortcut):
         self.forget()
         if (start := time.perf_counter()) < self._next_reading:
             return
-        reader = Reader(variables)
-        if all(reader.covers(*each) for each in self._questions):
+        reader = Reader(variables, self._guards.global_scope["G"])
+        if all(reader.covers_with_bindings(*asked) for asked in self._questions):
             state = State(reader, self.forget)
             if self._guards.check(variables):  # another thread may have changed something meanwhile
                 self._known = state, part_ids

@@ -18,18 +18,18 @@ from torch._C._dynamo.guards import TensorGuards, dict_version
 from torch._dynamo import source as sources
 from torch._guards import ChainedSource, Source
 
-_CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
+from fuseline.compiler.bindings import ON_IDENTITY, UNKNOWN, Bindings, is_constant
+
 _ON_TYPE = ("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT", "DISTINCT")
 _ON_KEYS = ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "DICT_KEYS_MATCH", "EMPTY_NN_MODULE_HOOKS_DICT")
 _ON_VALUE = ("BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "NONE_MATCH", "SEQUENCE_LENGTH")
-_ON_IDENTITY = ("ID_MATCH", "CLASS_MATCH", "FUNCTION_MATCH", "BUILTIN_MATCH")
-_UNKNOWN: Any = object()
 
 
 class Reader:
     """Follows guards to their values, and notes all that lies on the way from a model."""
 
-    def __init__(self, variables: Mapping[str, Any]) -> None:
+    def __init__(self, variables: Mapping[str, Any], scope: dict[str, Any]) -> None:
+        self.bindings = Bindings(scope, self._class_of)
         self.models: dict[str, nn.Module] = {}  # by the Python that finds them
         self.objects: dict[int, Any] = {}
         self.dictionaries: dict[int, dict[Any, Any]] = {}
@@ -40,32 +40,40 @@ class Reader:
     def covers(self, kind: str, source: Source, operand: Any) -> bool:
         """Whether the answer of such a guard follows from what is noted."""
         value, is_in_model = self._reach(source)
-        if not is_in_model or value is _UNKNOWN:
+        if not is_in_model or value is UNKNOWN:
             return False
-        if kind in _ON_IDENTITY:
+        if kind in ON_IDENTITY:
             return True
-        if kind == "DUPLICATE_INPUT":
-            return self.covers("ID_MATCH", operand, None)
         if kind == "HASATTR":  # torch 2.11 has the name in the source, which is then known to be there
             return operand is None or self._lacks(value, operand)
         if kind == "TENSOR_MATCH":
             if is_dense := type(value) in (torch.Tensor, nn.Parameter) and _is_dense(value):
                 self.tensors[id(value)] = value
             return is_dense
-        if _is_constant(value):
+        if is_constant(value):
             return kind in (*_ON_TYPE, *_ON_VALUE)
         if isinstance(value, dict):
             return kind in (*_ON_TYPE, *_ON_KEYS, "SEQUENCE_LENGTH") and self._note(value)
         return kind in _ON_TYPE and self._note(value)
 
+    def covers_with_bindings(self, kind: str, source: Source, operand: Any) -> bool:
+        if kind == "DUPLICATE_INPUT":
+            return all(self.covers_with_bindings("ID_MATCH", side, None) for side in (source, operand))
+        return self.covers(kind, source, operand) or self.bindings.covers(kind, source)
+
     def class_behind(self, source: Source) -> tuple[Source, type] | None:
         """If the source goes through `type(x)` for an `x` in a model: the source of `x`, and its class."""
         while isinstance(source, ChainedSource):
             value, is_in_model = self._reach(source.base)
-            if type(source) is sources.TypeSource and is_in_model and value is not _UNKNOWN:
+            if type(source) is sources.TypeSource and is_in_model and value is not UNKNOWN:
                 return source.base, type(value)
             source = source.base
         return None
+
+    def _class_of(self, source: Source) -> Any:
+        value, is_in_model = self._reach(source)
+        is_object = is_in_model and value is not UNKNOWN and not isinstance(value, dict)
+        return type(value) if is_object and self._note(value) else UNKNOWN
 
     def _lacks(self, module: Any, name: str) -> bool:
         """`definitions` guards that the class does not gain the name."""
@@ -82,7 +90,7 @@ class Reader:
                 value = parent if name == source.base.name else self._step(parent, source)
             else:
                 is_local = isinstance(source, sources.LocalSource)
-                value = self._variables.get(source.local_name, _UNKNOWN) if is_local else _UNKNOWN  # type: ignore[attr-defined]
+                value = self._variables.get(source.local_name, UNKNOWN) if is_local else UNKNOWN  # type: ignore[attr-defined]
                 is_in_model = False
             if not is_in_model and issubclass(type(value), nn.Module):
                 self.models[name], is_in_model = value, True
@@ -92,24 +100,24 @@ class Reader:
     def _step(self, parent: Any, source: Any) -> Any:
         is_in_model = self._reach(source.base)[1]
         if type(parent) is tuple and type(source) is sources.GetItemSource and type(source.index) is int:
-            return parent[source.index] if 0 <= source.index < len(parent) else _UNKNOWN
+            return parent[source.index] if 0 <= source.index < len(parent) else UNKNOWN
         if not (self._note(parent) if is_in_model else type(parent) is dict):
-            return _UNKNOWN
+            return UNKNOWN
         if not isinstance(parent, dict):
             if not isinstance(source, sources.AttrSource):
-                return _UNKNOWN
+                return UNKNOWN
             if source.member == "__dict__":
                 return vars(parent)
             if source.member == "__class__":
                 return type(parent)
             is_computed = hasattr(type(getattr(type(parent), source.member, None)), "__set__")
-            return _UNKNOWN if is_computed else vars(parent).get(source.member, _UNKNOWN)
+            return UNKNOWN if is_computed else vars(parent).get(source.member, UNKNOWN)
         if type(source) is sources.ConstDictKeySource:
-            return list(parent)[source.index] if source.index < len(parent) else _UNKNOWN
+            return list(parent)[source.index] if source.index < len(parent) else UNKNOWN
         if type(source) is sources.DictGetItemSource:
             key = self._reach(source.index)[0] if isinstance(source.index, Source) else source.index
-            return parent.get(key, _UNKNOWN) if _is_constant(key) else _UNKNOWN
-        return _UNKNOWN
+            return parent.get(key, UNKNOWN) if is_constant(key) else UNKNOWN
+        return UNKNOWN
 
     def _note(self, value: Any) -> bool:
         if isinstance(value, dict):  # reordering an OrderedDict leaves its version as it is
@@ -133,10 +141,12 @@ class State:
         self._parts = [each for each in reader.objects.values() if not any(each is one for one in models)]
         self._types = list(map(type, models + self._parts))
         self._attributes = list(map(vars, models + self._parts))
-        self._dictionaries = list(reader.dictionaries.values())
+        self._dictionaries = [table for table in reader.dictionaries.values() if table]
         self._versions = list(map(dict_version, self._dictionaries))
-        self._empty = [each for each in self._dictionaries if not each and type(each) is dict]
+        self._empty = [table for table in reader.dictionaries.values() if not table]
+        self._bindings_hold = reader.bindings.checker()
         self._tensors = list(reader.tensors.values())
+        self._touched = [*self._parts, *self._dictionaries, *self._tensors, *reader.bindings.objects()]
         self._layouts = TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
     def holds(self, variables: Mapping[str, Any]) -> bool:
@@ -144,13 +154,16 @@ class State:
             models = self._find_models(variables)
         except (LookupError, TypeError):
             return False
+        # A copy touches all its items in a tight loop, where the processor overlaps the misses of its caches.
+        self._touched.copy()
         objects = models + self._parts
         return (
             _are_same(models, [each() for each in self._models])
             and list(map(dict_version, self._dictionaries)) == self._versions
-            and not any(self._empty)  # from Python 3.12, filling one by `update` may leave its version
+            and not any(self._empty)  # quicker, and from Python 3.12 `update` may leave their versions
             and list(map(type, objects)) == self._types
             and _are_same(list(map(vars, objects)), self._attributes)
+            and self._bindings_hold()
             and self._layouts.check(*self._tensors)
         )
 
@@ -171,7 +184,3 @@ def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
-
-
-def _is_constant(value: Any) -> bool:
-    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS
