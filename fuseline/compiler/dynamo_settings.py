@@ -70,6 +70,7 @@ def applied(
     # An entry frame without ops may have some for other arguments, so it needs guards, not a skip.
     changes = {**_CONFIG, **_DYNAMIC[dynamic], "allow_empty_graphs": is_entry}
     with (
+        collector.paused(),  # first, or setting up the patches would start a full collection
         config.patch(changes),
         # The floats that one frame has to treat as constants are named by position, as the next frame's are.
         replaced(symbolic_convert.TensorifyState, "force_specializations", set()),
@@ -83,7 +84,6 @@ def applied(
         replaced(convert_frame, "SpeculationLog", _breaking_at_requires_grad),
         _floats_at_run_time() if floats_vary else nullcontext(),
         faithful(),
-        collector.paused(),
     ):
         yield
 
