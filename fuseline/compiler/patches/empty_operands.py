@@ -1,5 +1,6 @@
 """Tracing lets through calls that PyTorch refuses, such as the maximum of nothing. So PyTorch is asked."""
 
+import re
 import warnings
 from typing import Any
 
@@ -25,9 +26,12 @@ def refusal(captured: GraphModule) -> str | None:
                 torch.random.fork_rng([]),
                 warnings.catch_warnings(action="ignore"),
             ):
-                getattr(Interpreter(captured), node.op)(node.target, *tree_map(_stand_in, (args, kwargs)))
+                call = getattr(Interpreter(captured), node.op)
+                result = call(node.target, *tree_map(_stand_in, (args, kwargs)))
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             return str(error)
+        if _convolves_mixed_types(node) and result.dtype != node.meta["example_value"].dtype:
+            return "tracing mistakes the type of a result of empty operands"
     return None
 
 
@@ -36,9 +40,16 @@ def _fills_from_nothing(node: Node) -> bool:
     return (
         any(map(_is_empty, operands))
         and _is_pytorchs_own(node)
-        and not all(map(_is_empty, _tensors(node)))
+        and (_convolves_mixed_types(node) or not all(map(_is_empty, _tensors(node))))
         and all(each.layout == torch.strided and not has_free_unbacked_symbols(each) for each in operands)
     )
+
+
+def _convolves_mixed_types(node: Node) -> bool:
+    """Eager allows that of empty operands, and torch 2.11 then traces the result with the wrong type."""
+    types = {operand.dtype for operand in _tensors(*node.all_input_nodes)}
+    is_convolution = re.fullmatch(r"conv(_transpose)?\dd", getattr(node.target, "__name__", "")) is not None
+    return is_convolution and len(types) > 1 and not torch._C._is_any_autocast_enabled()
 
 
 def _is_pytorchs_own(node: Node) -> bool:
