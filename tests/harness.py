@@ -1,5 +1,6 @@
 """Compares a function in eager with the same function compiled, or lowered and interpreted."""
 
+import inspect
 from contextlib import contextmanager
 from functools import cache, partial
 
@@ -78,6 +79,12 @@ def on_threads(work, counts=(1, 2, 5)):
         with threads(count):
             results.append(work())
     return results
+
+
+def forget_inspected_classes():
+    """Early releases of Python 3.12 keep alive each class that `inspect` has looked into."""
+    if hasattr(inspect, "_shadowed_dict_from_mro_tuple"):
+        inspect._shadowed_dict_from_mro_tuple.cache_clear()
 
 
 def spy(monkeypatch, owner, name, at=0):

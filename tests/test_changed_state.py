@@ -9,10 +9,10 @@ import dataclasses
 import enum
 import functools
 import gc
-import inspect
 import itertools
 import math
 import os
+import sys
 import types
 import weakref
 from unittest import mock
@@ -20,7 +20,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same
+from harness import assert_same, forget_inspected_classes
 from torch import nn
 
 import fuseline
@@ -626,17 +626,19 @@ def globals_and_modules_rebound():
     exec("def program(x): return library.scale(x) * SIGN", scope := {"library": library, "SIGN": 1})
     model = nn.Sequential(nn.Tanh())
     model[0].forward = scope["program"]
-    yield model
-    scope["SIGN"] = -1
-    yield
-    library.GAIN = 3
-    yield
-    library.scale.__defaults__ = (5,)
-    yield
-    library.scale = torch.cos
-    yield
-    scope["library"] = types.SimpleNamespace(scale=torch.sin)
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "library", library)  # torch 2.11 imports a function's module by name
+        yield model
+        scope["SIGN"] = -1
+        yield
+        library.GAIN = 3
+        yield
+        library.scale.__defaults__ = (5,)
+        yield
+        library.scale = torch.cos
+        yield
+        scope["library"] = types.SimpleNamespace(scale=torch.sin)
+        yield
 
 
 @story
@@ -990,8 +992,7 @@ def test_what_a_method_holds_is_freed(captured_only):
         return weakref.ref(table)
 
     alive = run(fast := fuseline.compile(lambda layer, x: layer(x)))
-    if hasattr(inspect, "_shadowed_dict_from_mro_tuple"):  # early releases of Python 3.12 keep classes there
-        inspect._shadowed_dict_from_mro_tuple.cache_clear()
+    forget_inspected_classes()
     gc.collect()
     gc.collect()  # the first may only have dropped the guards of the dead class
     assert fast is not None and alive() is None

@@ -10,6 +10,7 @@ import weakref
 
 import pytest
 import torch
+from harness import forget_inspected_classes
 from torch import nn
 from torch.testing import assert_close
 
@@ -209,6 +210,7 @@ def test_deleting_it_frees_weights_and_arenas(x, make, monkeypatch):
     used = weakref.WeakSet(pools)
     assert used
     del fast
+    forget_inspected_classes()
     for _ in range(3):  # each collection lets go of what the next one frees
         gc.collect()
     assert weight() is None
