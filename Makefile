@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
 EXECUTE := $(BIN)/jupyter nbconvert --to notebook --execute --ExecutePreprocessor.record_timing=False
 
-.PHONY: demo test test-sweeps test-builds test-arm fuzz conformance gpu lint bench tutorials tutorials-update
+.PHONY: demo test test-sweeps test-builds test-arm kernel-diff fuzz conformance gpu lint bench tutorials tutorials-update
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,10 @@ test-arm: $(INSTALLED)
 # Builds every Triton kernel of the op and fusion tests for a GPU, where `test` builds a sample.
 test-builds: $(INSTALLED)
 	$(PYTEST) -k triton --builds=all $(ARGS)
+
+# The IR and source of some fixed programs, against a commit's. For example: make kernel-diff ARGS="--base HEAD~3"
+kernel-diff: $(INSTALLED)
+	$(BIN)/python tools/kernel_diff.py $(ARGS)
 
 # A random program for each seed of a range. For example: make fuzz ARGS="--first 5000 --count 200"
 fuzz: $(INSTALLED)
