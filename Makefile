@@ -36,7 +36,7 @@ kernel-diff: $(INSTALLED)
 
 # A random program for each seed of a range. For example: make fuzz ARGS="--first 5000 --count 200"
 fuzz: $(INSTALLED)
-	OMP_WAIT_POLICY=PASSIVE FUSELINE_CACHE_DIR=$(CURDIR)/build/fuzz $(BIN)/python tests/fuzz.py --jobs 2 $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE FUSELINE_CACHE_DIR=$(CURDIR)/build/fuzz $(BIN)/python tests/support/fuzz.py --jobs 2 $(ARGS)
 
 # Every sample of PyTorch's catalogues, which takes hours, and resumes. For example: make conformance ARGS="--samples 2"
 conformance: $(INSTALLED)

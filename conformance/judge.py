@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import fuseline
 from conformance import exclusions
 from conformance.catalogues import Case, Sample
-from fuseline.compiler.explaining.recorder import Recorder, recording
+from fuseline.diagnostics.explain.recorder import Recorder, recording
 
 # Both relative and absolute.
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

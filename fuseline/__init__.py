@@ -2,7 +2,7 @@
 
 from fuseline.compiler.api import compile, explain, refresh
 from fuseline.compiler.custom_ops import register_lowering
+from fuseline.diagnostics.report.report import Report
 from fuseline.errors import Error, Unsupported
-from fuseline.report import Report
 
 __all__ = ["Error", "Report", "Unsupported", "compile", "explain", "refresh", "register_lowering"]

@@ -1,4 +1,4 @@
-"""Fits the polynomials of transcendental.h and writes their coefficients into that header.
+"""Fits the polynomials of simd/transcendental.h and writes their coefficients into that header.
 
     python tools/fit_polynomials.py
 
@@ -14,7 +14,7 @@ from pathlib import Path
 import mpmath as mp
 import numpy as np
 
-HEADER = Path(__file__).parents[1] / "fuseline/codegen/cpp/include/transcendental.h"
+HEADER = Path(__file__).parents[1] / "fuseline/native/simd/transcendental.h"
 BEGIN = "// Coefficients, lowest first: written by tools/fit_polynomials.py.\n"
 END = "// End of the written coefficients.\n"
 SAMPLES = 300

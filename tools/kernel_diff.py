@@ -27,8 +27,8 @@ def write_kernels(folder: Path, names: list[str]) -> None:
     from kernel_programs import PROGRAMS
 
     import fuseline
-    from fuseline.compiler.backend import Backend
-    from fuseline.runtime import native
+    from fuseline.compiler.capture.graphs import Backend
+    from fuseline.runtime.build import libraries
 
     texts: list[str] = []
 
@@ -37,7 +37,7 @@ def write_kernels(folder: Path, names: list[str]) -> None:
             texts.extend(f"{kernel.ir}\n\n{uncommented(kernel.source)}" for kernel in part.kernels)
         raise Recorded
 
-    Backend._load, native.library = record, lambda *_: None
+    Backend._load, libraries.library = record, lambda *_: None
     warnings.filterwarnings("ignore", "Fuseline failed to compile a graph: Recorded")
     warnings.filterwarnings("error", "Fuseline failed to compile a graph: (?!Recorded)")
     folder.mkdir(parents=True)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from fuseline.ir.buffers import Buffer, View
 from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.stages import Call, references
-from fuseline.runtime.program import Replay
+from fuseline.plan.program import Replay
 
 _WAITS_FOR_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 

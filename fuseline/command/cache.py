@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 
+from fuseline.diagnostics.report.wording import scaled
 from fuseline.errors import Error
-from fuseline.report.wording import scaled
-from fuseline.runtime import cache
+from fuseline.runtime.build import cache
 
 
 def info() -> str:

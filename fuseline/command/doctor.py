@@ -17,7 +17,7 @@ from fuseline.command import cache
 from fuseline.compiler import api
 from fuseline.compiler.options import Options, is_disabled, unknown_variables
 from fuseline.errors import Error
-from fuseline.runtime import toolchain
+from fuseline.runtime.build import toolchain
 
 _NAME_WIDTH = 14
 

@@ -1,1 +1,1 @@
-"""From the user's callable to a compiled one: options, capture, graph rewrites and reports."""
+"""From the user's callable to a compiled one. `pipeline.py` is the compiler proper."""

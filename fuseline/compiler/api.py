@@ -6,10 +6,10 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from fuseline.compiler import collector
 from fuseline.compiler.options import GraphPass, Options, is_disabled, warn_of_unknown_variables
+from fuseline.compiler.patches import collector
+from fuseline.diagnostics.report.report import Report
 from fuseline.errors import Error
-from fuseline.report import Report
 from fuseline.runtime import forks  # noqa: F401  (a child may be the first to compile)
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -80,7 +80,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     fallbacks instead of raising.
     """
     with collector.paused():
-        from fuseline.compiler.explaining.trial_call import explain_call
+        from fuseline.compiler.trial_call import explain_call
 
     return explain_call(model, args, kwargs, partial(_compile, options=Options()))
 
@@ -93,7 +93,7 @@ def refresh(model: Callable[..., Any]) -> None:
     if not callable(model):
         raise Error(f"Cannot refresh {model!r}: pass what fuseline.compile or torch.compile returned.")
     from fuseline.compiler import modules
-    from fuseline.runtime import prepared, weight_watch
+    from fuseline.runtime.frozen import prepared, weight_watch
 
     weight_watch.forget_readings()
     # Compiled code that cannot be found from here may be anywhere inside it.
@@ -114,10 +114,11 @@ def _compile(model: Any, options: Options) -> Any:
         return model
 
     with collector.paused():
-        from fuseline.compiler import drivers
+        from fuseline.compiler.capture import early_builds
 
-        drivers.start_for_call([model], options.target)  # they build while Dynamo is imported
-        from fuseline.compiler import capture, modules, optimizers
+        early_builds.start_for_call([model], options.target)  # they build while Dynamo is imported
+        from fuseline.compiler import modules, optimizers
+        from fuseline.compiler.capture import frames
 
     if is_module_class:
         return modules.compile_class(model, options)
@@ -125,4 +126,4 @@ def _compile(model: Any, options: Options) -> Any:
         return modules.compile_module(model, options)
     if optimizer := optimizers.optimizer_of(model):
         return optimizers.compile_step(model, optimizer, options)
-    return capture.compile_function(model, options)
+    return frames.compile_function(model, options)

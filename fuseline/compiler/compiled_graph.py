@@ -10,12 +10,12 @@ from torch.autograd import profiler
 from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from fuseline.compiler.explaining import compilations
-from fuseline.compiler.explaining.measuring import Load, Source
-from fuseline.compiler.explaining.recorder import current_recorder
+from fuseline.diagnostics.explain import compilations
+from fuseline.diagnostics.explain.measuring import Load, Source
+from fuseline.diagnostics.explain.recorder import current_recorder
 from fuseline.errors import Error, Unsupported
+from fuseline.plan.program import Fallback, Program
 from fuseline.runtime import profiling
-from fuseline.runtime.program import Fallback, Program
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from fuseline.compiler.suggestions import unknown_name
 from fuseline.errors import Error
-from fuseline.runtime.program import BUILT_IN, OpName, resolved
+from fuseline.plan.program import BUILT_IN, OpName, resolved
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

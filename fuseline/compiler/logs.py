@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fuseline.compiler.explaining import compilations
 from fuseline.compiler.options import parse_choices
+from fuseline.diagnostics.explain import compilations
 
 TOPICS = ("graph", "ir", "fusion", "code", "cache", "timing")
 

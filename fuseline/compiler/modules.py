@@ -15,8 +15,8 @@ from typing import Any, ClassVar, SupportsIndex
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fuseline.compiler import capture
-from fuseline.compiler.backend import Backend
+from fuseline.compiler.capture import frames
+from fuseline.compiler.capture.graphs import Backend
 from fuseline.compiler.options import Options, is_disabled
 from fuseline.errors import Error
 
@@ -46,8 +46,8 @@ class _Forward:
 
     def __init__(self, cls: type[nn.Module], options: Options) -> None:
         self.cls, self.eager = cls, _eager_forward(cls)
-        self.compiled = capture.compile_function(self.eager, options)
-        self.call_compiled = capture.compile_function(_call, options)
+        self.compiled = frames.compile_function(self.eager, options)
+        self.call_compiled = frames.compile_function(_call, options)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.owner: Any = owner
@@ -101,16 +101,16 @@ def _run_wrapped_module(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     return forward.call_compiled(wrapper.module, wrapper.module, *args, **kwargs)
 
 
-capture.never_capture(_run_wrapped_module)
-capture.never_capture(_Forward.__get__)
-capture.never_capture(_follow_parametrizations)
+frames.never_capture(_run_wrapped_module)
+frames.never_capture(_Forward.__get__)
+frames.never_capture(_follow_parametrizations)
 
 
 def compile_module(module: nn.Module, options: Options) -> nn.Module:
     cls = _compiled_subclass(type(module), options)
     compiled, forward = _sharing_state(module, cls), vars(cls)["forward"]
-    capture.release_with(compiled, forward.compiled)
-    capture.release_with(compiled, forward.call_compiled)
+    frames.release_with(compiled, forward.compiled)
+    frames.release_with(compiled, forward.call_compiled)
     return compiled
 
 
@@ -119,7 +119,7 @@ def compile_class(cls: type[nn.Module], options: Options) -> type[nn.Module]:
     if getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls:
         return _compiled_subclass(cls, options)
     # One being decorated must stay the same class, for `super(Name, self)` and for pickle.
-    cls.forward = capture.compile_function(_eager_forward(cls), options)
+    cls.forward = frames.compile_function(_eager_forward(cls), options)
     return cls
 
 
@@ -138,14 +138,14 @@ def runs_compiled(model: Any) -> bool:
         return True
     function = model.forward if isinstance(model, nn.Module) else model
     function = function.func if isinstance(function, functools.partial) else function
-    return capture.is_compiled(inspect.unwrap(function, stop=capture.is_compiled))
+    return frames.is_compiled(inspect.unwrap(function, stop=frames.is_compiled))
 
 
 def backends_of(model: Any) -> list[Backend]:
     """Those of a result of `fuseline.compile`, or none if it is something else."""
     forward = inspect.getattr_static(type(model), "forward", model)
     functions = (forward.compiled, forward.call_compiled) if isinstance(forward, _Forward) else (forward,)
-    return [backend for each in functions if (backend := capture.backend_of(each))]
+    return [backend for each in functions if (backend := frames.backend_of(each))]
 
 
 def _compiled_subclass(cls: type[nn.Module], options: Options) -> type[nn.Module]:

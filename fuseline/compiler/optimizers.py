@@ -19,17 +19,17 @@ from torch.optim import SGD, Adam, Optimizer
 
 from fuseline.compiler import pipeline
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
-from fuseline.compiler.explaining import compilations
-from fuseline.compiler.explaining.outlining import outline
 from fuseline.compiler.options import Options
+from fuseline.diagnostics.explain import compilations
+from fuseline.diagnostics.explain.step_graphs import outline
+from fuseline.diagnostics.report.records import Compilation
 from fuseline.errors import Error
 from fuseline.ir.scalar_ops import widened
 from fuseline.lowering.graph import DEVICE_TYPES
 from fuseline.lowering.optimizers import PIECE_LENGTHS, Update, adam, schedule_updates, sgd
-from fuseline.report.records import Compilation
+from fuseline.plan.program import Fallback
 from fuseline.runtime import launch
 from fuseline.runtime.arena import ArenaPool
-from fuseline.runtime.program import Fallback
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _STATE = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")

@@ -13,32 +13,32 @@ from fuseline.codegen import cpp, triton
 from fuseline.codegen.launcher import emit_launcher
 from fuseline.codegen.replay import plan_replay
 from fuseline.compiler import logs
-from fuseline.compiler.explaining.outlining import outline
+from fuseline.diagnostics.explain.step_graphs import outline
 from fuseline.errors import Error
 from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.printer import body_text, graph_text
 from fuseline.ir.stages import Call, Graph
 from fuseline.ir.verifier import verify_body, verify_graph
-from fuseline.lowering.attention import find_attention
-from fuseline.lowering.copies import copy_across_grain
-from fuseline.lowering.filters import transpose_filters
-from fuseline.lowering.folding import fold_scales
 from fuseline.lowering.graph import lower
-from fuseline.lowering.hoisting import Hoisted, hoist
-from fuseline.lowering.inlining import inline, prune
-from fuseline.lowering.integers import sum_as_integers
-from fuseline.lowering.layout import choose_layouts
-from fuseline.lowering.narrowing import narrow_early
-from fuseline.lowering.operands import store_as_read
-from fuseline.lowering.packing import pack_weights
-from fuseline.lowering.projections import join_projections
-from fuseline.lowering.scheduling import schedule
-from fuseline.lowering.shallow import reduce_shallow_convolutions
-from fuseline.lowering.updates import update_in_place
-from fuseline.lowering.winograd import use_winograd
-from fuseline.runtime import native, toolchain
-from fuseline.runtime.program import Fallback, KernelReport, OpName, Phase, Preparation, Program
-from fuseline.runtime.triton.program import Run
+from fuseline.lowering.passes.attention import find_attention
+from fuseline.lowering.passes.constant_folding import Hoisted, hoist
+from fuseline.lowering.passes.cpu.direct_convolution import reduce_shallow_convolutions
+from fuseline.lowering.passes.cpu.filters import transpose_filters
+from fuseline.lowering.passes.cpu.packing import pack_weights
+from fuseline.lowering.passes.cpu.winograd import use_winograd
+from fuseline.lowering.passes.early_quantization import narrow_early
+from fuseline.lowering.passes.inlining import inline, prune
+from fuseline.lowering.passes.integer_products import sum_as_integers
+from fuseline.lowering.passes.layout import choose_layouts
+from fuseline.lowering.passes.projections import join_projections
+from fuseline.lowering.passes.result_layout import store_as_read
+from fuseline.lowering.passes.scale_folding import fold_scales
+from fuseline.lowering.passes.transposes import copy_across_grain
+from fuseline.lowering.passes.updates import update_in_place
+from fuseline.lowering.schedule.scheduling import schedule
+from fuseline.plan.program import Fallback, KernelReport, OpName, Phase, Preparation, Program
+from fuseline.plan.triton import Run
+from fuseline.runtime.build import libraries, toolchain
 
 ir_log, code_log, timing_log = map(logs.logger, ("ir", "code", "timing"))
 
@@ -194,7 +194,7 @@ def _started(kernel: Kernel) -> cpp.Source:
     tools = toolchain.host()
     source = cpp.emit(kernel.body, tools.vector_bytes)
     for each in filter(None, (*source.libraries, cpp.RUNNER, source.text)):  # the longest first
-        native.library(each, str(cpp.HEADERS), tools)
+        libraries.library(each, str(cpp.HEADERS), tools)
     return source
 
 

@@ -1,4 +1,4 @@
-"""An integer contraction whose right operand lies as the CPU's driver streams it (see gemm_int8.cpp)."""
+"""An integer contraction whose right operand lies as the CPU's driver streams it (see gemm/int8.cpp)."""
 
 from collections.abc import Iterable
 

@@ -1,1 +1,1 @@
-"""Building, caching and launching generated code."""
+"""Builds, loads and runs what the compiler gives."""

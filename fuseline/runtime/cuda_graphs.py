@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fuseline.runtime.program import Replay
+from fuseline.plan.program import Replay
 from fuseline.runtime.tensor_memory import read_address
 
 Run = Callable[..., tuple[Any, ...]]

@@ -10,14 +10,15 @@ from typing import Any, NoReturn
 import torch
 
 from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError, InvalidValueError, Requirement
-from fuseline.runtime import formulas, native, openmp, stepping, toolchain
+from fuseline.plan.program import Phase, Program, resolved
+from fuseline.runtime import formulas, openmp, stepping
 from fuseline.runtime.arena import ArenaPool
+from fuseline.runtime.build import libraries, toolchain
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
-from fuseline.runtime.program import Phase, Program, resolved
 from fuseline.runtime.tensor_memory import read_address
 
-_INDEX_OUT_OF_RANGE = 1  # as in team.h
-_FRAME_HEADER = 4  # words before the slots, as in runner.cpp
+_INDEX_OUT_OF_RANGE = 1  # as in runner/team.h
+_FRAME_HEADER = 4  # words before the slots, as in runner/runner.cpp
 _CPU = torch.device("cpu")
 
 
@@ -60,14 +61,16 @@ def _native_names(program: Program, around: stepping.Around | None) -> dict[str,
         *(each for run in program.runs for phase in run for each in (phase.library, phase.source)),
     ]
     started = {
-        source: native.library(source, program.headers, tools) for source in dict.fromkeys(sources) if source
+        source: libraries.library(source, program.headers, tools)
+        for source in dict.fromkeys(sources)
+        if source
     }
-    libraries = {source: each.result() for source, each in started.items()}
-    openmp.connect(libraries[program.runner])
-    run_kernels, tables = libraries[program.runner].fuseline_run, []
+    loaded = {source: each.result() for source, each in started.items()}
+    openmp.connect(loaded[program.runner])
+    run_kernels, tables = loaded[program.runner].fuseline_run, []
 
     def framer(phases: Sequence[Phase], slots: int) -> Callable[..., bytes]:
-        tables.append(_phase_table(phases, libraries))
+        tables.append(_phase_table(phases, loaded))
         return partial(struct.Struct(f"{_FRAME_HEADER + slots}q").pack, ctypes.addressof(tables[-1]))
 
     names: dict[str, Any] = {"run_kernels": run_kernels, "raise_fault": _raise_fault, "tables": tables}

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import torch
 
-_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # as in runner.cpp
+_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # as in runner/runner.cpp
 # In the order in which the dynamic linker searches on PyTorch's behalf: the global scope, which holds
 # whatever LD_PRELOAD names, and then PyTorch's libraries with all that they need.
 _PYTORCH_SCOPES = (None, torch._C.__file__)

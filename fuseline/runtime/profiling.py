@@ -2,7 +2,7 @@
 
 from torch._C._profiler import _RecordFunctionFast
 
-from fuseline.runtime.program import Program
+from fuseline.plan.program import Program
 from fuseline.runtime.stepping import Around, Step
 
 

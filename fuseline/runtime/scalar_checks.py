@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fuseline.errors import InvalidValueError
-from fuseline.runtime.program import OpName, resolved
+from fuseline.plan.program import OpName, resolved
 
 _LARGEST_SURE = 127  # every op accepts a positive number up to this, in every type
 

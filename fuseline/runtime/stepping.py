@@ -6,8 +6,8 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from fuseline.runtime.program import Phase, Program
-from fuseline.runtime.triton.program import Run
+from fuseline.plan.program import Phase, Program
+from fuseline.plan.triton import Run
 
 
 @dataclass(frozen=True)

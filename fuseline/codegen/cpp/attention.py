@@ -1,4 +1,4 @@
-"""A nest with attention, as a description for the shared driver (see include/attention.h).
+"""A nest with attention, as a description for the shared driver (see native/attention/attention.h).
 
 Operands, scores and the epilogue are ordinary elementwise nests, over the windows that the driver asks for.
 """
@@ -20,7 +20,7 @@ from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Load, Value, const, load
 
-TILE_SPACING, RESULT_SPACING = 8192, 64  # as in attention.h
+TILE_SPACING, RESULT_SPACING = 8192, 64  # as in attention/attention.h
 ROWS_IN_SCRATCH = 288 + 128  # of each operand: a group's, and a block of keys
 LOOKAHEAD_BYTES = 32 << 10
 MOST_PADDING = 96  # elements in a row of scratch
@@ -33,7 +33,7 @@ def library(nest: Nest) -> str:
 
 
 def attention_library(element: str) -> str:
-    return driver_source("attention.cpp", element)
+    return driver_source("attention/attention.cpp", element)
 
 
 def scratch_bytes(nest: Nest) -> Size:
@@ -132,7 +132,7 @@ class _Visitors:
     ) -> None:
         self.name, self.batch, self.arguments, self.vector_bytes = name, batch, arguments, vector_bytes
         self.type, self.tile = ELEMENT_TYPES[dtype], block_buffer("tile", dtype)
-        self.lines = ['#include "attention.h"', ""]
+        self.lines = ['#include "attention/attention.h"', ""]
 
     def element(self, outer: Axis, inner: Axis, offset: Size = 0) -> Value:
         return load(self.tile, [block_address(outer, inner) + offset])

@@ -12,7 +12,7 @@ PITCH = sizes.symbol("pitch", positive=True)  # of a block's rows
 
 
 def driver_source(file: str, element: str | None = None) -> str:
-    """A file of include/, built for one element type if it takes one."""
+    """A file of native/, built for one element type if it takes one."""
     return (f"#define FL_ELEMENT {element}\n" if element else "") + f'#include "{file}"\n'
 
 

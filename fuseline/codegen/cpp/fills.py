@@ -1,4 +1,4 @@
-"""The function that computes a block of a matmul's operand, for the driver to read (see include/gemm.h).
+"""The function that computes a block of a matmul's operand, for the driver to read (see native/gemm/gemm.h).
 
 A depth of several axes is cut into *units*. Whole units are filled by nested loops, which need no division.
 """

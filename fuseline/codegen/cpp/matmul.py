@@ -1,4 +1,4 @@
-"""A nest with contractions, as a description for the shared driver (see include/gemm.h).
+"""A nest with contractions, as a description for the shared driver (see native/gemm/gemm.h).
 
 Computed operands and the epilogue are ordinary elementwise nests, over the blocks that the driver asks for.
 """
@@ -36,7 +36,7 @@ def library(nest: Nest) -> str:
 
 
 def gemm_library(element: str) -> str:
-    return driver_source("gemm_int8.cpp") if element == "i32" else driver_source("gemm.cpp", element)
+    return driver_source("gemm/int8.cpp") if element == "i32" else driver_source("gemm/gemm.cpp", element)
 
 
 def emit_matmul(

@@ -47,7 +47,7 @@ def pieces(value: Value, outer: Axis, depth: Axis) -> list[Load]:
 
 
 def panels(value: Value, outer: Axis, over: Sequence[Axis], vector_bytes: int) -> tuple[Load, int] | None:
-    """The load and the width of its panels, if the value lies in panels as include/gemm.h defines them."""
+    """The load and the width of its panels, if the value lies in panels as gemm.h defines them."""
     lanes = vector_bytes // value.dtype.itemsize
     if is_half := value.dtype == torch.float32 and uncast(value).dtype in HALVES:
         value = uncast(value)

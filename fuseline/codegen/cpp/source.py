@@ -9,8 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from fuseline.codegen.cpp import attention, matmul, winograd
-from fuseline.codegen.cpp.bands import emit_bands, one_band
 from fuseline.codegen.cpp.expressions import tally_width
+from fuseline.codegen.cpp.row_tiles import emit_bands, one_band
 from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir.bands import Bands, bands_of
@@ -18,8 +18,8 @@ from fuseline.ir.kernels import THREADS, Body
 from fuseline.ir.sizes import Size
 from fuseline.ir.winograd import Winograd
 
-HEADERS = Path(__file__).with_name("include")
-RUNNER = '#include "runner.cpp"\n'
+HEADERS = Path(__file__).parents[2] / "native"
+RUNNER = '#include "runner/runner.cpp"\n'
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A nest with a `Winograd`, as a description for its driver (see include/winograd.h).
+"""A nest with a `Winograd`, as a description for its driver (see native/winograd/winograd.h).
 
 The image and the epilogue are ordinary elementwise nests, over the rows that the driver asks for.
 """
@@ -19,15 +19,19 @@ from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Value, load
 from fuseline.ir.winograd import filters_of, image_of, unwidened
 
-SCRATCH_BYTES, STEP_BYTES, DEPTH = 1 << 20, 132 << 10, 32  # as in winograd.h and winograd.cpp
+SCRATCH_BYTES, STEP_BYTES, DEPTH = (
+    1 << 20,
+    132 << 10,
+    32,
+)  # as in winograd.h and winograd.cpp
 
 _BLOCK = block_buffer("block", torch.float32)
 
 
 def library(nest: Nest) -> str:
     if _roles(nest).is_gradient:
-        return driver_source("winograd_gradient.cpp")
-    return driver_source("winograd.cpp", ELEMENT_TYPES[unwidened(nest.contracts[0].right).dtype])
+        return driver_source("winograd/gradient.cpp")
+    return driver_source("winograd/winograd.cpp", ELEMENT_TYPES[unwidened(nest.contracts[0].right).dtype])
 
 
 def scratch_bytes(nest: Nest) -> sizes.Size:
@@ -58,7 +62,7 @@ def emit_winograd(
         first = f"{filters.load.buffer.name} + {sizes.text(filters.load.address.offset)}"
         kind, last = "Convolution", f"{{{first}, {', '.join(map(sizes.text, steps))}}}"
 
-    lines = ['#include "winograd.h"', ""]
+    lines = ['#include "winograd/winograd.h"', ""]
     for role, rows in callbacks.items():
         lines += _callback(f"{name}_{role}", rows, arguments, vector_bytes)
     shape = ", ".join(sizes.text(axis.extent) for axis in (*result, roles.source, roles.target))

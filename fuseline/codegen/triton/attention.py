@@ -6,14 +6,14 @@ import torch
 
 from fuseline.codegen.triton.dots import SMALLEST_SIDE, dot_line, dot_side, narrowed
 from fuseline.codegen.triton.expressions import ACROSS, DOWN, Expressions, type_text
-from fuseline.codegen.triton.plans import blocks_text, overhangs
+from fuseline.codegen.triton.tiling import blocks_text, overhangs
 from fuseline.ir import sizes
 from fuseline.ir.attention import NEGLIGIBLE, Visibility, is_per_row, sums_of, visibility
 from fuseline.ir.index import Axis, Index, unravel, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at, walk
 from fuseline.ir.values import Const, Contract, Load, Value, const
-from fuseline.runtime.triton.program import Function, Tiling
+from fuseline.plan.triton import Function, Tiling
 
 # Rows and keys, by the bytes in an operand's element: the candidates for tuning, the likeliest first.
 SHAPES = {

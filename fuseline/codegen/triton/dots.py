@@ -3,7 +3,7 @@
 import torch
 
 from fuseline.codegen.triton.expressions import type_text
-from fuseline.codegen.triton.plans import fitted
+from fuseline.codegen.triton.tiling import fitted
 from fuseline.ir.index import Axis
 from fuseline.ir.scalar_ops import HALVES
 from fuseline.ir.values import Value, uncast

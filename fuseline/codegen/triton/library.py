@@ -11,7 +11,7 @@ from fuseline.ir.index import Axis, Index, flat_index, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Contract, Load, Op, Value, cast, load, uncast
-from fuseline.runtime.triton.program import Matrix, Product
+from fuseline.plan.triton import Matrix, Product
 
 
 def library_calls(

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from fuseline.codegen.triton.expressions import ACROSS, DOWN, Expressions, constant_text
-from fuseline.codegen.triton.plans import Plan, Tile, blocks_text, overhangs
+from fuseline.codegen.triton.tiling import Plan, Tile, blocks_text, overhangs
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis
 from fuseline.ir.rewrite import walk
 from fuseline.ir.sweeps import Sweep, sweeps
 from fuseline.ir.values import Reduce, Scan, neutral
-from fuseline.runtime.triton.program import Function, Tiling
+from fuseline.plan.triton import Function, Tiling
 
 
 def emit_loops(name: str, plan: Plan) -> list[tuple[Function, list[str]]]:

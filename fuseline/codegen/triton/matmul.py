@@ -6,13 +6,13 @@ import torch
 
 from fuseline.codegen.triton.dots import dot_line, dot_side, narrowed
 from fuseline.codegen.triton.expressions import ACROSS, DOWN, Expressions, type_text
-from fuseline.codegen.triton.plans import blocks_text, overhangs
+from fuseline.codegen.triton.tiling import blocks_text, overhangs
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, as_one, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at
 from fuseline.ir.values import Contract, Load, Value, cast, const
-from fuseline.runtime.triton.program import Function, Tiling
+from fuseline.plan.triton import Function, Tiling
 
 # Rows, columns, and bytes along the depth; from the best for large products to the best for small.
 SHAPES = ((128, 256, 128), (128, 128, 128), (64, 128, 128), (64, 64, 128), (32, 32, 256))

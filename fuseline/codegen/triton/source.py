@@ -11,20 +11,20 @@ from fuseline.codegen.triton.attention import emit_attention
 from fuseline.codegen.triton.library import library_calls
 from fuseline.codegen.triton.loops import emit_loops
 from fuseline.codegen.triton.matmul import emit_matmul
-from fuseline.codegen.triton.plans import plan
+from fuseline.codegen.triton.tiling import plan
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import Atom, Axis, Index, Indirect, Quotient, volume
 from fuseline.ir.kernels import Body, Nest
-from fuseline.runtime.triton.program import Function, Library, Module, Phase, Pointer
+from fuseline.plan.triton import Function, Library, Module, Phase, Pointer
 
 _IMPORTS = """\
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from fuseline.codegen.triton import helpers as fl
-from fuseline.codegen.triton.helpers import ceil_div
+from fuseline.runtime.triton import helpers as fl
+from fuseline.runtime.triton.helpers import ceil_div
 """
 
 

@@ -27,8 +27,8 @@ from torch._dynamo.variables import (
 )
 from torch._guards import ChainedSource, Guard, Source
 
-from fuseline.compiler import definitions, guard_locks, object_guards
-from fuseline.compiler.callees import TRUSTED
+from fuseline.compiler.guards import definitions, guard_locks, object_guards
+from fuseline.compiler.guards.callees import TRUSTED
 from fuseline.compiler.patches.dictionary_reads import DictionaryReads
 from fuseline.compiler.patches.replacing import replaced, wrapped
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.variables import TorchInGraphFunctionVariable, UserFunctionVariable
 
-from fuseline.compiler.callees import Callees, is_patch
+from fuseline.compiler.guards.callees import Callees, is_patch
 from fuseline.compiler.patches.replacing import wrapped
 
 

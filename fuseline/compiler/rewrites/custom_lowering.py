@@ -23,7 +23,7 @@ from fuseline.compiler.rewrites import splicing
 from fuseline.compiler.rewrites.decompose import decompose
 from fuseline.errors import Error
 from fuseline.lowering.graph import has_rule
-from fuseline.runtime.program import BUILT_IN
+from fuseline.plan.program import BUILT_IN
 
 _READS_VALUES = "reads a tensor's value as a Python number, a NumPy array or a size"
 _WAYS_TO_MEMORY = ("numpy", "__array__", "__dlpack__", "tolist", "data_ptr", "storage", "untyped_storage")

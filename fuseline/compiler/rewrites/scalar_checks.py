@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from fuseline.compiler.rewrites.editing import named_arguments
-from fuseline.runtime.program import OpName
+from fuseline.plan.program import OpName
 from fuseline.runtime.scalar_checks import Blank, Trial, check, refusal
 
 # By op, the arguments that only have to fit a type, and those that also have a range of their own.

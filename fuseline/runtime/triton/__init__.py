@@ -1,1 +1,1 @@
-"""Running Triton kernels, on a GPU or in the interpreter. Only `program` can be imported without Triton."""
+"""Runs Triton kernels, on a GPU or in the interpreter."""

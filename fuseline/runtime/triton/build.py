@@ -20,7 +20,8 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from fuseline.runtime import cache, forks
+from fuseline.runtime import forks
+from fuseline.runtime.build import cache
 
 log = logging.getLogger("fuseline.timing")
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from fuseline.runtime import progress
+from fuseline.plan.triton import Run
+from fuseline.runtime.build import progress
 from fuseline.runtime.triton import tuning
 from fuseline.runtime.triton.executor import Executor
 from fuseline.runtime.triton.gpu import Gpu
-from fuseline.runtime.triton.program import Run
 from fuseline.runtime.triton.steps import Site, Step
 
 MOST_PLANS = 1024

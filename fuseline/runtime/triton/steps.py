@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from fuseline.plan.triton import Function, Library, Matrix, Module, Phase, Tiling
 from fuseline.runtime import formulas
 from fuseline.runtime.tensor_memory import read_address
 from fuseline.runtime.triton.build import Variant
 from fuseline.runtime.triton.executor import Executor
-from fuseline.runtime.triton.program import Function, Library, Matrix, Module, Phase, Tiling
 
 LARGEST_NARROW_INDEX = 2**31 - 2**16  # leaves room for the overhang of a tile
 

@@ -10,7 +10,7 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from fuseline.errors import Error
-from fuseline.runtime import cache
+from fuseline.runtime.build import cache
 from fuseline.runtime.triton.steps import Site, Step
 
 log = logging.getLogger("fuseline.timing")

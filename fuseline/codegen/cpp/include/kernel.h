@@ -1,6 +1,0 @@
-// All that a generated kernel includes.
-#pragma once
-#include "aggregates.h"
-#include "gemm.h"
-
-using namespace fl;

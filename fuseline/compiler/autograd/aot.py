@@ -1,0 +1,236 @@
+"""From Dynamo's graph, through AOTAutograd's functional ATen graphs, to programs.
+
+AOTAutograd gets no decompositions: `decompose` applies them afterwards, where they help.
+"""
+
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dispatch.python import no_python_dispatcher
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.exc import TorchDynamoException
+from torch._functorch import config
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.schemas import MutationType
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from fuseline.compiler import logs, pipeline
+from fuseline.compiler.autograd import backward_autocast
+from fuseline.compiler.autograd.backward import Backward, run_forward
+from fuseline.compiler.autograd.partition import partition
+from fuseline.compiler.autograd.randomness import seed_random_ops
+from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, in_pytorch
+from fuseline.compiler.guards import overridden_kernels
+from fuseline.compiler.options import Options
+from fuseline.compiler.patches import (
+    aliasing,
+    arithmetic,
+    composites,
+    empty_operands,
+    layouts,
+    numpy_types,
+    overlapping_inputs,
+    overlapping_outputs,
+    padding,
+    quantized_shapes,
+    returned_views,
+    whole_attention,
+    whole_ops,
+)
+from fuseline.compiler.pipeline import Role
+from fuseline.compiler.rewrites import origins
+from fuseline.compiler.rewrites.custom_lowering import apply_lowerings
+from fuseline.compiler.rewrites.decompose import decompose
+from fuseline.compiler.rewrites.user_passes import run_passes
+from fuseline.diagnostics.explain import compilations
+from fuseline.diagnostics.report.records import Compilation
+from fuseline.diagnostics.verify.checks import Verifier
+from fuseline.errors import Error
+from fuseline.plan.program import Program
+from fuseline.runtime.tensor_memory import storage_id
+
+Load = Callable[[Program], CompiledGraph]
+
+
+@dataclass(frozen=True)
+class Bare:
+    """An inference graph that is called without AOTAutograd's wrappers."""
+
+    program: Program
+    mutated: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    wrapped: Callable[..., Any]  # with AOTAutograd's handling of gradients, mutations and aliases
+    bare: tuple[Bare, CompiledGraph] | None  # if the graph needs none of that
+    mutated: tuple[int, ...]  # the inputs that it is known to write
+
+
+def lower(
+    captured: GraphModule, example_inputs: Sequence[Any], weights: Sequence[int], options: Options, load: Load
+) -> Lowered:
+    """An inference graph freezes those of the inputs at `weights` that it does not write."""
+    if reason := aliasing.hazard(captured):
+        return Lowered(in_pytorch(captured, reason, options.strict), None, ())
+    if reason := empty_operands.refusal(captured):  # PyTorch's own error says more than `strict` would
+        return Lowered(in_pytorch(captured, reason, strict=False), None, ())
+    aliasing.detach_stale_views(captured)
+    backward_autocast.tag_own_regions(captured)
+    bare, mutated, has_backward = None, None, False
+    has_plain_tensors = _has_plain_tensors(captured)
+
+    def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal bare, mutated
+        if (mutated := _mutated_inputs(module, len(example_inputs))) is None:
+            return _boxed(_compile_aten(module, options, load, Role())[1])
+        storages = list(map(storage_id, example_inputs))
+        written = {storages[at] for at in mutated}
+        frozen = tuple(at for at in weights if storages[at] not in written)
+        program, graph = _compile_aten(module, options, load, Role(frozen))
+        if program and has_plain_tensors and _needs_no_wrappers():
+            bare = Bare(program, mutated), graph
+        return _boxed(graph)
+
+    def compile_forward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal has_backward, mutated
+        has_backward, mutated = True, _written_inputs(len(example_inputs))
+        # Donating saved tensors would forbid retain_graph, and no kernel overwrites one.
+        if (effects := TracingContext.get().fw_metadata) and effects.bw_donated_idxs:
+            effects.bw_donated_idxs.clear()
+        return _boxed(_compile_aten(module, options, load, Role(is_training=True))[1])
+
+    def compile_backward(module: GraphModule) -> Callable[..., Any]:
+        takes_over = not options.cuda_graphs  # a replay reads all its inputs at once
+        with compilations.recorded(Compilation("a backward pass"), "AOTAutograd"):
+            program, graph = _compile_aten(
+                module, options, load, Role(is_training=True, takes_over=takes_over)
+            )
+        return _boxed(graph, takes_list=takes_over and program is not None)
+
+    values = tree_leaves([node.meta.get("example_value") for node in captured.graph.nodes])
+    may_vary = torch.Tensor | torch.SymInt | torch.SymFloat
+    is_symbolic = any(free_symbols(value) for value in values if isinstance(value, may_vary))
+    with (
+        # Guards added when backward() first runs would come too late for Dynamo to check.
+        config.patch(force_non_lazy_backward_lowering=is_symbolic),
+        config.patch(backward_pass_autocast="off"),
+        overlapping_inputs.taken_as_apart(),
+        overlapping_outputs.with_contiguous_gradients(),
+        aliasing.without_idle_expansions(),
+        whole_ops.kept_whole(),
+        padding.corrected(),
+        arithmetic.as_in_python(),
+        numpy_types.corrected(),
+        quantized_shapes.corrected(),
+        layouts.corrected(),
+        composites.checks_kept(),
+        whole_attention.kept_whole(options),
+        logs.timed("AOTAutograd"),
+    ):
+        wrapped = aot_module_simplified(
+            captured,
+            example_inputs,
+            fw_compiler=compile_forward,  # type: ignore[arg-type]
+            bw_compiler=torch.compiler.disable(
+                lambda module, _: Backward(module, compile_backward, is_lazy=not is_symbolic)
+            ),
+            inference_compiler=compile_inference,  # type: ignore[arg-type]
+            partition_fn=partial(partition, options=options),
+            keep_inference_input_mutations=True,
+        )
+    run = partial(run_forward, wrapped, has_plain_tensors) if has_backward else wrapped
+    if mutated and has_plain_tensors:
+        run = returned_views.corrected(run, captured, mutated)
+    return Lowered(run, bare, mutated or ())
+
+
+def _compile_aten(
+    module: GraphModule, options: Options, load: Load, role: Role
+) -> tuple[Program | None, CompiledGraph]:
+    # A backward graph may get here from any thread, outside Dynamo. Lowering makes real tensors.
+    with compile_lock, _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast():
+        module = run_passes(module, options.passes)
+        try:
+            program = _to_program(module, options, role)
+            return program, load(program)
+        except (Error, TorchDynamoException):
+            raise
+        except Exception as fault:
+            module.recompile()
+            return None, after_fault(module, fault, options.strict)
+
+
+def _to_program(module: GraphModule, options: Options, role: Role) -> Program:
+    origins.assign_origins(module.graph, options)
+    overridden_kernels.leave_to_pytorch(module.graph)
+    seed_random_ops(module.graph.nodes)
+    if options.verify:
+        role = replace(role, watch=Verifier(module, options.target).watch)
+    with logs.timed("decomposition"):
+        apply_lowerings(module)
+        decompose(module)
+    if logs.logger("graph").isEnabledFor(logging.INFO):
+        logs.logger("graph").info("%s", module.print_readable(print_output=False, include_stride=True))
+    targets = (node.target for node in module.graph.nodes if node.op == "get_attr")
+    constants = {target: operator.attrgetter(target)(module) for target in targets}
+    return pipeline.compile_graph(module.graph, constants, options.disable_fusions, options.target, role)
+
+
+def _boxed(graph: CompiledGraph, takes_list: bool = False) -> Callable[..., Any]:
+    """AOTAutograd's calling convention. Dynamo is still on when a compiled function calls backward()."""
+    run = torch.compiler.disable(graph.run)
+
+    def call(inputs: list[Any]) -> Any:
+        return run(inputs) if takes_list else run(*inputs)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
+def _has_plain_tensors(captured: GraphModule) -> bool:
+    """Whether no input or output is of a tensor subclass, which AOTAutograd would take apart."""
+    graph = captured.graph
+    nodes = (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)
+    values = (node.meta.get("example_value") for node in nodes)
+    return all(type(value) in (FakeTensor, torch.SymInt) for value in values)
+
+
+def _mutated_inputs(module: GraphModule, count: int) -> tuple[int, ...] | None:
+    """None unless the ATen graph takes just the `count` inputs of Dynamo's graph, in their order."""
+    descriptions = [node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder")]
+    return _written_inputs(count) if descriptions == [PlainAOTInput(at) for at in range(count)] else None
+
+
+def _written_inputs(count: int) -> tuple[int, ...] | None:
+    effects = TracingContext.get().fw_metadata
+    if effects is None or len(effects.input_info) != count:
+        return None
+    kinds = (each.mutation_type for each in effects.input_info)
+    return tuple(at for at, kind in enumerate(kinds) if kind != MutationType.NOT_MUTATED)
+
+
+def _needs_no_wrappers() -> bool:
+    """Whether the graph that AOTAutograd is compiling does all by itself, but for counting versions."""
+    effects = TracingContext.get().fw_metadata
+    return (
+        effects is not None
+        and effects.num_mutated_inp_runtime_indices == 0
+        and not any(each.mutates_metadata for each in effects.input_info)
+        and effects.num_outputs_aliased == 0
+        and effects.num_intermediate_bases == 0
+        and effects.grad_enabled_mutation is None
+        and not effects.tokens
+        and not effects.is_rng_op_functionalized
+    )

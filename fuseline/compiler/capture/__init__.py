@@ -1,0 +1,1 @@
+"""Dynamo: which frames are traced, under which settings, and what becomes of each captured graph."""

@@ -1,0 +1,57 @@
+"""Starts building the drivers that a model is likely to need, on the cores that tracing leaves idle.
+
+They are the longest builds. A wrong guess costs only time: what a program does need, loading starts.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fuseline.codegen import cpp
+from fuseline.compiler.rewrites.origins import call_of
+from fuseline.diagnostics.explain.reachable import reachable
+from fuseline.errors import Error
+from fuseline.runtime.build import libraries, toolchain
+
+_GEMM, _ATTENTION = cpp.gemm_library("f32"), cpp.attention_library("f32")
+_BY_CALL = {
+    **dict.fromkeys(("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"), (_GEMM,)),
+    "scaled_dot_product_attention": (_ATTENTION,),
+    "multi_head_attention_forward": (_GEMM, _ATTENTION),
+}
+_COMPUTED_IN_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
+_MOST_OBJECTS = 5000
+
+
+def start_for_call(parts: Iterable[Any], target: str | None) -> None:
+    """Before tracing: a callable or an argument that leads to matrices of weights probably multiplies."""
+    with contextlib.suppress(Exception):  # the user's objects may refuse to be looked at
+        nearest = (each for each, _ in islice(reachable(parts), _MOST_OBJECTS))
+        if any(type(each) is torch.nn.Parameter and each.dim() > 1 and _is_native(each) for each in nearest):
+            _start([_GEMM], target)
+
+
+def start_for_graph(captured: GraphModule, target: str | None) -> None:
+    """Before AOTAutograd and lowering. The graph's calls must be tagged."""
+    wanted: list[str] = []
+    for node in captured.graph.nodes:
+        operands = (each.meta.get("example_value") for each in node.all_input_nodes)
+        if (origin := call_of(node)) and origin.call in _BY_CALL and any(map(_is_native, operands)):
+            wanted += _BY_CALL[origin.call]
+    _start(wanted, target)
+
+
+def _is_native(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor) and value.device.type == "cpu" and value.dtype in _COMPUTED_IN_FLOAT32
+    )
+
+
+def _start(sources: Iterable[str], target: str | None) -> None:
+    with contextlib.suppress(Error):  # the first kernel reports a missing compiler
+        for source in dict.fromkeys(sources) if target != "triton" else ():
+            libraries.library(source, str(cpp.HEADERS), toolchain.host())

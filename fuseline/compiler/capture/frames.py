@@ -1,0 +1,337 @@
+"""Runs a function under Dynamo.
+
+While a compiled function runs, the interpreter looks each new frame up among the versions that
+Dynamo made of it for our back end, and calls `_FrameCompiler` if none fits. All our bookkeeping
+happens there, so that it costs a call nothing.
+"""
+
+import functools
+import inspect
+import sys
+import time
+import warnings
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
+from torch._dynamo import config, convert_frame, eval_frame, exc, pgo, trace_rules, utils
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from fuseline.compiler import logs
+from fuseline.compiler.capture import dynamic_shapes, early_builds, graph_breaks, settings
+from fuseline.compiler.capture.graph_breaks import Gap
+from fuseline.compiler.capture.graphs import Backend
+from fuseline.compiler.compiled_graph import refusal
+from fuseline.compiler.options import Options
+from fuseline.diagnostics.explain import compilations
+from fuseline.errors import Error, Unsupported
+from fuseline.plan.program import Fallback
+from fuseline.runtime.frozen.prepared import Store
+
+# Neither marks the code object, which other models share.
+_RUN_FRAME_EAGERLY = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT), False)
+_RUN_CALLEES_EAGERLY_TOO = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# Generating text takes a graph for the prompt and one for each further token, for each kind of batch
+# and of cache. So it may compile this many times as often.
+_ALLOWANCE_FOR_GENERATION = 4
+_MOST_RETRIES = 100  # of a look-up; after that, it is no race
+
+_backends: weakref.WeakKeyDictionary[Callable[..., Any], Backend] = weakref.WeakKeyDictionary()
+
+
+class GraphBreakError(Unsupported, exc.Unsupported):
+    """What `fullgraph=True` raises: ours, and also what `torch.compile` would raise."""
+
+
+class TracingError(Error, exc.TorchRuntimeError):
+    """An op refused its operands while it was traced, and running it in PyTorch is forbidden."""
+
+
+class _VersionMissedError(Exception):
+    """Another thread made the version that fits, or moved it during the look-up. Nothing has run yet."""
+
+
+def compile_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    source, backend = _plain_function(function), Backend(options, Store())
+    compiler = _FrameCompiler(source, backend)
+    new_gaps = compiler.new_gaps
+
+    @functools.wraps(function)
+    def call_compiled(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # becomes part of the caller's graph
+            return function(*args, **kwargs)
+        if forward_ad._current_level >= 0:  # no guard tells a dual tensor from a plain one
+            return function(*args, **kwargs)
+        outer = set_eval_frame(None)
+        try:
+            entry = compiler.entry
+            if (
+                source.__code__ is not compiler.source_code
+                or source.__defaults__ is not entry.__defaults__
+                or source.__kwdefaults__ is not entry.__kwdefaults__
+            ):
+                entry = compiler.follow(source)
+            retries = 0  # `_FrameCompiler` reads it from this frame
+            while True:
+                set_eval_frame(eval_frame._callback_from_stance(compiler))
+                try:
+                    return entry(*args, **kwargs)
+                except _VersionMissedError:
+                    retries += 1
+                finally:
+                    set_eval_frame(None)
+        except Exception:
+            compiler.withdraw_new_gaps()
+            raise
+        finally:
+            new_gaps.clear()
+            set_eval_frame(outer)
+
+    never_capture(call_compiled)
+    _backends[call_compiled] = backend
+    release_with(call_compiled, call_compiled)
+    return call_compiled
+
+
+def release_with(owner: object, compiled: Callable[..., Any]) -> None:
+    """Frees the memory that `compiled` runs in when `owner` dies. Dynamo may keep its graphs for ever."""
+    weakref.finalize(owner, _backends[compiled].release).atexit = False
+
+
+def backend_of(function: Any) -> Backend | None:
+    return _backends.get(function) if isinstance(function, FunctionType) else None
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether this is a result of `compile_function` or of `torch.compile`."""
+    code = getattr(function, "__code__", None)
+    return _is_our_call(code) or (code is not None and code.co_name == "compile_wrapper")
+
+
+def never_capture(function: Any) -> None:
+    """Dynamo may inline the function, but will not compile it as a frame of its own."""
+    eval_frame.skip_code(function.__code__)
+
+
+@dataclass
+class _History:
+    """What compiling has learnt about one model."""
+
+    shapes: dict[Any, Any] = field(default_factory=lambda: defaultdict(pgo.CodeState))
+    versions: Counter[CodeType] = field(default_factory=Counter)
+    skipped: dict[CodeType, tuple[Gap, ConvertFrameReturn]] = field(default_factory=dict)
+    versions_made: dict[CodeType, compilations.Versions] = field(
+        default_factory=lambda: defaultdict(compilations.Versions)
+    )
+
+
+class _FrameCompiler:
+    """Dynamo's frame callback, with a recompile limit and a shape history for each model."""
+
+    def __init__(self, source: FunctionType, backend: Backend) -> None:
+        settings.prepare_torch()
+        self._options = backend.options
+        self.source_code, self.entry = source.__code__, _private_copy(source)
+        hooks = Hooks()
+        convert: Any
+        if self._options.fullgraph:
+            convert = convert_frame.convert_frame_assert(backend)
+        else:
+            convert = convert_frame.convert_frame(backend, hooks)
+        self._convert = convert_frame.catch_errors_wrapper(convert, hooks)
+        self._torchdynamo_orig_backend = convert  # Dynamo follows this chain to tell whose a version is
+        # By model, then by number of threads.
+        self._histories: weakref.WeakKeyDictionary[Any, dict[int, _History]] = weakref.WeakKeyDictionary()
+        self._versions: weakref.WeakSet[Any] = weakref.WeakSet()  # their guard managers
+        self.new_gaps: list[tuple[Gap, _History, CodeType]] = []  # of the call in progress
+
+    def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
+        code, call = frame.f_code, _call_in_progress()
+        history = self._history(call.get("args", ()))
+        if code in history.skipped:
+            gap, result = history.skipped[code]
+            self._admit(gap)
+            return result
+        with convert_frame.compile_lock:
+            if _is_traced_by_another_tool():
+                return _RUN_CALLEES_EAGERLY_TOO
+            if call.get("retries", 0) < _MOST_RETRIES and self._has_version_for(frame):
+                if code is self.entry.__code__:
+                    raise _VersionMissedError
+                return _RUN_CALLEES_EAGERLY_TOO
+            if not frame_state:  # Dynamo knows nothing of this code, as after torch.compiler.reset()
+                del history.versions[code]
+            allowance = _ALLOWANCE_FOR_GENERATION if dynamic_shapes.cache_names(frame.f_locals) else 1
+            if history.versions[code] >= (limit := allowance * config.recompile_limit):
+                return self._give_up(code, history, limit)
+            return self._compile(frame, cache_entry, frame_state, history)
+
+    def follow(self, source: FunctionType) -> FunctionType:
+        """The entry for a function whose code or defaults were replaced, as by a notebook's autoreload."""
+        if source.__code__ is not self.source_code:
+            self.entry = _private_copy(source)
+            self.source_code = source.__code__
+        self.entry.__defaults__, self.entry.__kwdefaults__ = source.__defaults__, source.__kwdefaults__
+        return self.entry
+
+    def withdraw_new_gaps(self) -> None:
+        """Dynamo breaks the graph where a call raises. One bad input must not slow all later calls."""
+        for gap, history, code in self.new_gaps:
+            gap.withdrawn = True
+            history.versions[code] -= 1
+            history.skipped.pop(code, None)
+
+    def _history(self, arguments: Sequence[Any]) -> _History:
+        """The model is the call's first argument: the instances of a class share its compiled method."""
+        model = next(iter(arguments), None)
+        owner = model if isinstance(model, torch.nn.Module) else self
+        # Dynamo traces again for each number of threads, which must not use up the limit.
+        return self._histories.setdefault(owner, defaultdict(_History))[torch.get_num_threads()]
+
+    def _has_version_for(self, frame: Any) -> bool:
+        managers = (entry.guard_manager for entry in _debug_get_cache_entry_list(frame.f_code))
+        return any(manager in self._versions and manager.check(frame.f_locals) for manager in managers)
+
+    def _give_up(self, code: CodeType, history: _History, limit: int) -> ConvertFrameReturn:
+        cause = f"it hit the recompile limit of {limit}"
+        fallback = graph_breaks.describe_skip(code, cause)
+        if self._options.fullgraph:
+            raise GraphBreakError(refusal("fullgraph", [fallback]))
+        gap = Gap([fallback], self._options.strict, history.versions_made[code].made)
+        self._admit(gap)
+        history.skipped[code] = gap, _RUN_CALLEES_EAGERLY_TOO
+        warnings.warn(
+            f"{fallback.reason}. Calls that fit no compiled version run in PyTorch. To see what keeps "
+            "changing, set TORCH_LOGS=recompiles; to allow more, raise torch._dynamo.config.recompile_limit.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return _RUN_CALLEES_EAGERLY_TOO
+
+    def _compile(self, frame: Any, cache_entry: Any, frame_state: Any, history: _History) -> Any:
+        code = frame.f_code
+        start = time.perf_counter()
+        compilation = history.versions_made[code].next(graph_breaks.describe_code(code), frame.f_locals)
+        with compilations.recorded(compilation, "Dynamo"):
+            result, fallbacks = self._trace(frame, cache_entry, frame_state, history)
+        if result.guarded_code is None and not fallbacks:
+            return result  # library code, or a frame without tensors
+        gap = Gap(fallbacks, self._options.strict, compilation.versions)
+        if fallbacks:
+            self._admit(gap)
+            self.new_gaps.append((gap, history, code))
+        history.versions[code] += 1
+        if result.guarded_code is None:
+            history.skipped[code] = gap, _RUN_FRAME_EAGERLY
+            return _RUN_FRAME_EAGERLY
+        manager = result.guarded_code.guard_manager
+        self._versions.add(manager)
+        history.versions_made[code].add(compilation, manager)
+        logs.log_time(f"capture and compilation of {code.co_name}", start)
+        if fallbacks:
+            # An epilogue guard is checked last, so only when this version is about to run.
+            manager.root.add_epilogue_lambda_guard(gap.admit, ["the graph break is allowed"], None)
+        return result
+
+    def _trace(
+        self, frame: Any, cache_entry: Any, frame_state: Any, history: _History
+    ) -> tuple[Any, list[Fallback]]:
+        """Dynamo's result, and what it leaves uncaptured, which Dynamo tells only its statistics."""
+        code, is_entry = frame.f_code, frame.f_code is self.entry.__code__
+        if is_entry:
+            early_builds.start_for_call(frame.f_locals.values(), self._options.target)
+        break_count, refusals = len(utils.graph_break_reasons), utils.counters["unimplemented"].copy()
+        # The graph is traced again after the user's passes, which a run-time float does not survive.
+        floats_vary = history.versions[code] > 0 and not self._options.passes
+        caches = dynamic_shapes.cache_names(frame.f_locals)
+        try:
+            with (
+                settings.applied(self._options.dynamic, history.shapes, is_entry, floats_vary),
+                dynamic_shapes.anticipated(caches, history.versions[code]),
+            ):
+                result = self._convert(frame, cache_entry, frame_state)
+        except exc.Unsupported as error:
+            raise GraphBreakError(f"Cannot capture {code.co_name} as one graph: {error}") from None
+        except exc.TorchRuntimeError as error:
+            # Either eager raises too, with a better message, or only the op's fake implementation does.
+            skip = graph_breaks.describe_skip(code, str(error))
+            if self._options.strict or self._options.fullgraph:
+                message = f"{skip.reason}\nPyTorch itself probably refuses these arguments too."
+                raise TracingError(message, error.real_stack) from None
+            return _RUN_FRAME_EAGERLY, [skip]
+        except (exc.InternalTorchDynamoError, AssertionError) as fault:
+            skip = graph_breaks.describe_skip(code, f"tracing failed: {fault}")
+            if self._options.strict or self._options.fullgraph:
+                raise Unsupported(
+                    refusal("strict" if self._options.strict else "fullgraph", [skip])
+                ) from fault
+            message = f"Fuseline failed to compile: {skip.reason}\nIt runs in PyTorch."
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            return _RUN_FRAME_EAGERLY, [skip]
+        if result.guarded_code is not None:
+            breaks = utils.graph_break_reasons[break_count:]
+            return result, list(dict.fromkeys(map(graph_breaks.describe_break, breaks)))
+        messages = list(utils.counters["unimplemented"] - refusals)
+        if is_entry:
+            messages.append("Dynamo skipped it")
+        elif code.co_flags & _RESUMABLE:  # generators are only ever captured as part of their caller
+            messages.clear()
+        return result, [graph_breaks.describe_skip(code, message) for message in messages[:1]]
+
+    @staticmethod
+    def _admit(gap: Gap) -> None:
+        if not gap.admit() and gap.strict:
+            raise Unsupported(refusal("strict", gap.fallbacks))
+
+
+def _plain_function(function: Any) -> Any:
+    """Dynamo starts only from plain functions outside PyTorch, though it inlines any callable."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    can_start = isinstance(function, FunctionType) and not (
+        trace_rules.check(function.__code__) or _is_our_call(function.__code__)
+    )
+    return function if can_start else forward
+
+
+def _private_copy(source: FunctionType) -> FunctionType:
+    """Dynamo keeps versions, and its decisions to skip, on code objects. Those of a copy are ours alone."""
+    code = source.__code__.replace()
+    entry = FunctionType(code, source.__globals__, None, source.__defaults__, source.__closure__)
+    entry.__kwdefaults__ = source.__kwdefaults__
+    eval_frame.always_optimize_code_objects[code] = True
+    return entry
+
+
+def _call_in_progress() -> Mapping[str, Any]:
+    """The variables of the innermost `call_compiled`."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not _is_our_call(frame.f_code):
+        frame = frame.f_back
+    return frame.f_locals if frame else {}
+
+
+def _is_our_call(code: CodeType | None) -> bool:
+    return code is not None and code.co_name == "call_compiled" and code.co_filename == __file__
+
+
+def _is_traced_by_another_tool() -> bool:
+    """Export, FX, TorchScript, torch.func and dispatch modes need to see PyTorch's ops."""
+    return (
+        torch.compiler.is_exporting()
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or torch._C._is_tracing()
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or torch._C._len_torch_dispatch_stack() > 0
+    )

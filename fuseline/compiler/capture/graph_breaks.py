@@ -1,0 +1,60 @@
+"""Code that Dynamo did not capture: graph breaks, skipped frames, and frames past the recompile limit."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType
+
+from torch._dynamo.output_graph import GraphCompileReason
+
+from fuseline.diagnostics.explain.recorder import current_recorder
+from fuseline.diagnostics.report.records import Compilation
+from fuseline.diagnostics.report.report import UNCAPTURED
+from fuseline.plan.program import Fallback
+
+
+@dataclass
+class Gap:
+    """What runs in PyTorch when one version of a frame does."""
+
+    fallbacks: Sequence[Fallback]
+    strict: bool
+    versions: Sequence[Compilation]  # all of the frame's, which no graph may be there to tell of
+    withdrawn: bool = False
+
+    def admit(self, frame_locals: object = None) -> bool:
+        """Whether the frame may run this way now. If it may, it does: so this also reports it."""
+        if self.withdrawn:
+            return False
+        if (recorder := current_recorder.get()) is None:
+            return not self.strict
+        # Each frame up the stack breaks for the same reason.
+        reported = recorder.report.fallbacks
+        reported.extend(each for each in self.fallbacks if each not in reported)
+        recorder.report._versions.update(dict.fromkeys(self.versions))
+        return True
+
+
+def describe_break(reason: GraphCompileReason) -> Fallback:
+    is_branch = reason.reason.startswith("generic_jump")
+    cause = "a branch depends on a tensor's value" if is_branch else _summary(reason.reason)
+    places = [f" at {os.path.basename(frame.filename)}:{frame.lineno}" for frame in reason.user_stack]
+    return Fallback(UNCAPTURED, f"graph break{''.join(places[-1:])}: {cause}")
+
+
+def describe_skip(code: CodeType, message: str) -> Fallback:
+    return Fallback(UNCAPTURED, f"{describe_code(code)} was not captured: {_summary(message)}")
+
+
+def describe_code(code: CodeType) -> str:
+    path = Path(code.co_filename)
+    is_our_wrapper = path.is_relative_to(Path(__file__).parents[1])
+    return "the call" if is_our_wrapper else f"{code.co_name} at {path.name}:{code.co_firstlineno}"
+
+
+def _summary(message: str) -> str:
+    """The title and the explanation of one of Dynamo's messages, without its hints and links."""
+    title, *rest = (line.strip() for line in message.strip().splitlines() or [""])
+    explanations = [line.removeprefix("Explanation:") for line in rest if line.startswith("Explanation:")]
+    return ".".join([title, *explanations[:1]])

@@ -1,0 +1,249 @@
+"""Whole programs, keyed on what Dynamo captured, so that a warm start skips AOTAutograd and lowering.
+
+A graph has a key only if its text says all that it does: it calls nothing but PyTorch's own
+functions, on plain tensors and literals. The key also holds the code of all that these call in turn.
+"""
+
+import logging
+import marshal
+import os
+import pickle
+import sys
+from dataclasses import dataclass
+from enum import Enum
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    EllipsisType,
+    FunctionType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    WrapperDescriptorType,
+)
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._functorch import config as aot_config
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
+
+from fuseline.compiler import logs
+from fuseline.compiler.autograd.aot import Bare
+from fuseline.compiler.guards import overridden_kernels
+from fuseline.compiler.guards.callees import TRUSTED, Callees, is_patch
+from fuseline.compiler.options import Options
+from fuseline.compiler.rewrites.origins import call_of
+from fuseline.errors import Error
+from fuseline.runtime.build import cache, toolchain
+from fuseline.runtime.tensor_memory import storage_id
+
+_KIND = "graph"
+_MOST_IN_MEMORY = 64
+_LITERALS = (
+    *(bool, int, float, complex, str, type(None), EllipsisType),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+# Functions of these modules read no state beyond what `_settings` lists.
+_PLAIN_MODULES = frozenset(
+    {
+        *("builtins", "math", "_operator"),
+        *("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch.amp.autocast_mode"),
+        *("torch._C", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
+    }
+)
+_NAMED = (type, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, GetSetDescriptorType)
+# PyTorch's decompositions call into these, whatever the graph names.
+_NAMESPACES = (torch, torch.Tensor, torch.nn.functional, torch.special, torch.linalg)
+
+_in_memory: dict[str, bytes] = {}  # oldest first
+
+
+class _OpaqueError(Exception):
+    """The graph's text does not determine this part of it."""
+
+
+@dataclass(frozen=True)
+class Key:
+    digest: str
+    sizes: tuple[torch.SymInt, ...]  # the graph's symbolic inputs
+
+
+def key_of(captured: GraphModule, callees: Callees, options: Options, weights: tuple[int, ...]) -> Key | None:
+    """None if the graph cannot be cached safely. Its calls must be tagged."""
+    inputs = [node.meta.get("example_value") for node in captured.graph.find_nodes(op="placeholder")]
+    sizes = tuple(value for value in inputs if isinstance(value, torch.SymInt))
+    try:
+        if options.passes or options.verify:
+            raise _OpaqueError("passes" if options.passes else "checks")
+        if overridden_kernels.current():
+            raise _OpaqueError("overridden kernels")
+        numbers = {node: at for at, node in enumerate(captured.graph.nodes)}
+        parts = [*_describe_inputs(inputs, sizes), *(_describe_node(node, numbers) for node in numbers)]
+        parts += [f"{binding} {_describe_callee(binding.value)}" for binding in callees.bindings]
+    except _OpaqueError as error:
+        logs.logger("cache").info("graph is not cached, because of its %s", error)
+        return None
+    lists = [sorted(names) for names in (options.allow_ops, options.deny_ops, options.disable_fusions)]
+    return Key(cache.digest(_back_end(options), repr(_settings()), repr(lists), repr(weights), *parts), sizes)
+
+
+def _back_end(options: Options) -> str:
+    try:
+        return f"{options.target} {toolchain.host().fingerprint}"
+    except Error:  # Triton's kernels need no C++ compiler, and the first that does reports its absence
+        return f"{options.target}"
+
+
+def find(key: Key) -> Bare | None:
+    # Whoever asked to see the stages of compilation needs them to run.
+    if any(logs.logger(topic).isEnabledFor(logging.INFO) for topic in ("graph", "ir", "fusion", "code")):
+        return None
+    bare = None
+    if data := _in_memory.get(key.digest) or cache.read(_KIND, key.digest):
+        guards, stored = pickle.loads(data)
+        bare = stored if _replay(guards, key.sizes) else None
+    logs.logger("cache").info("graph %s: %s", key.digest[:12], "miss" if bare is None else "hit")
+    return bare
+
+
+def store(key: Key, bare: Bare) -> None:
+    if not bare.program.portable:
+        return
+    # Eager never decomposes, so a process with such patches may still use the graphs of others.
+    if patch := _patch_under_decompositions():
+        logs.logger("cache").info("graph is not stored, because %s is not PyTorch's own", patch)
+        return
+    guards = None
+    if key.sizes:
+        shapes: Any = key.sizes[0].node.shape_env
+        guards = shapes.produce_guards_expression(key.sizes, guards=shapes.get_pruned_guards(key.sizes))
+    data = _in_memory[key.digest] = pickle.dumps((guards, bare))
+    if len(_in_memory) > _MOST_IN_MEMORY:
+        del _in_memory[next(iter(_in_memory))]
+    cache.write(_KIND, key.digest, data)
+
+
+def _patch_under_decompositions() -> str | None:
+    members = [member for namespace in _NAMESPACES for member in list(vars(namespace).values())]
+    for op, decomposition in list(decomposition_table.items()):
+        if getattr(op, "namespace", None) == "aten":
+            members += [decomposition, *op.py_kernels.values()]
+    patches = (member for member in members if isinstance(member, FunctionType) and is_patch(member))
+    return next((patch.__qualname__ for patch in patches), None)
+
+
+def _replay(guards: str | None, sizes: tuple[torch.SymInt, ...]) -> bool:
+    """If what the program assumed about the sizes holds, makes Dynamo check it from now on."""
+    if guards is None:
+        return True
+    shapes: Any = sizes[0].node.shape_env
+    evaluate = shapes.evaluate_guards_expression
+    # Plain integers first: evaluating on symbols adds guards, whatever the outcome.
+    return bool(evaluate(guards, [size.node.hint for size in sizes]) and evaluate(guards, sizes))
+
+
+def _settings() -> tuple[object, ...]:
+    """The global state that changes which ATen ops a call becomes."""
+    cuda = torch.backends.cuda  # its switches govern attention on the CPU too
+    return (
+        __file__,  # a program names the folder of this installation's headers
+        (torch.__version__, torch.version.git_version, sys.version_info[:2]),
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        (torch.get_default_dtype(), torch.get_default_device()),
+        [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")],
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        (cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
+        torch._C._get_sdp_priority_order(),
+        (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),
+        (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
+        torch.are_deterministic_algorithms_enabled(),
+        (torch.is_autocast_cache_enabled(), torch.backends.quantized.engine),
+        (aot_config.get_hash(), shape_config.get_hash()),  # type: ignore[attr-defined]
+        os.environ.get("TORCH_LINEAR_FLATTEN_3D"),
+    )
+
+
+def _describe_inputs(inputs: list[Any], sizes: tuple[torch.SymInt, ...]) -> list[str]:
+    storages: dict[int | None, int] = {}
+    descriptions = []
+    for value in inputs:
+        if isinstance(value, torch.SymInt):
+            descriptions.append(str(value))
+        elif type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested:
+            storage = storages.setdefault(storage_id(value), len(storages))
+            layout = (value.shape, value.stride(), value.storage_offset(), storage)
+            flags = (value.requires_grad, value.is_conj(), value.is_neg(), value.is_inference())
+            descriptions.append(repr((value.dtype, value.device, layout, flags)))
+        else:
+            raise _OpaqueError(f"input of type {type(value).__name__}")
+    if not free_symbols(inputs) <= free_symbols(sizes):
+        raise _OpaqueError("sizes that are not inputs")
+    return descriptions
+
+
+def _describe_node(node: Node, numbers: dict[Node, int]) -> str:
+    if node.op in ("get_attr", "call_module"):
+        raise _OpaqueError(f"attribute {node.target}")
+    for value in tree_leaves(node.meta.get("example_value")):
+        # Tracing these changes the state of Dynamo in ways that guards do not replay.
+        is_sized = isinstance(value, torch.Tensor | torch.SymInt | torch.SymBool)
+        if isinstance(value, torch.SymFloat) or (is_sized and has_free_unbacked_symbols(value)):
+            raise _OpaqueError(f"run-time value {node.name}")
+    target = "" if node.op == "placeholder" else _describe_target(node.target)
+    return f"{node.op} {target} {_describe_argument((node.args, node.kwargs), numbers)} {call_of(node)}"
+
+
+def _describe_target(target: Any) -> str:
+    if isinstance(target, str):
+        if target != "output" and not hasattr(torch.Tensor, target):
+            raise _OpaqueError(f"method {target}")
+        return target
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if str(target).startswith("aten."):
+            return str(target)
+    elif (module := getattr(target, "__module__", None)) in _PLAIN_MODULES:
+        name = getattr(target, "__name__", "")
+        if getattr(sys.modules[module], name, None) is target:
+            return f"{module}.{name} {_describe_callee(target)}"
+    raise _OpaqueError(f"call of {target}")
+
+
+def _describe_callee(value: Any) -> str:
+    """A function, or a part of one. One of PyTorch's may have been put in the place of another."""
+    if isinstance(value, CodeType):
+        return cache.digest(marshal.dumps(value, 2).hex())  # later formats depend on reference counts
+    if isinstance(value, FunctionType):
+        if is_patch(value):
+            raise _OpaqueError(f"patch {value.__qualname__}")
+        return f"{value.__code__.co_filename} {value.__code__.co_qualname} {value.__code__.co_firstlineno}"
+    if isinstance(value, Enum):
+        return repr(value)
+    if isinstance(value, property):
+        return _describe_callee(value.fget)
+    if isinstance(value, _NAMED):
+        module = getattr(value, "__module__", None) or "torch"
+        if module.partition(".")[0] in TRUSTED:
+            return f"{module}.{value.__qualname__}"
+    if isinstance(value, dict | tuple):
+        return repr([*map(_describe_callee, value.items() if isinstance(value, dict) else value)])
+    return _describe_argument(value, {})
+
+
+def _describe_argument(value: Any, numbers: dict[Node, int]) -> str:
+    if isinstance(value, Node):
+        return f"%{numbers[value]}"
+    if type(value) in _LITERALS:
+        return repr(value)
+    if isinstance(value, slice):
+        items: Any = (value.start, value.stop, value.step)
+    elif isinstance(value, dict):
+        items = value.items()
+    elif isinstance(value, list | tuple):
+        items = value
+    else:
+        raise _OpaqueError(f"argument of type {type(value).__name__}")
+    return f"{type(value).__name__}({', '.join(_describe_argument(item, numbers) for item in items)})"

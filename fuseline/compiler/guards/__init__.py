@@ -1,0 +1,1 @@
+"""The guards that Dynamo lacks, and the shortcuts past those that cannot have failed."""

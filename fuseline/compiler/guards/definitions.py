@@ -1,0 +1,141 @@
+"""A guard that the classes and functions that tracing used have not been patched or reloaded.
+
+Dynamo guards on the type of each object, and takes the type's methods for granted. This guard looks at each
+class and function once, however many layers share it.
+"""
+
+import abc
+import gc
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import is_
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+from torch._C._dynamo.guards import dict_version
+
+from fuseline.compiler.guards.shortcuts import Shortcut, Variables
+
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+# Dynamo patches these on nn.Module as soon as anyone calls torch.compile.
+_CONSTRUCTORS = ("__init__", "__setstate__")
+_LITERALS = (bool, int, float, complex, str, bytes, type(None))
+_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
+
+
+@dataclass
+class Used:
+    """What the tracing of one frame has met."""
+
+    classes: set[type] = field(default_factory=set)
+    functions: set[FunctionType] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)  # of the attributes that it may have looked up
+    # Whether any function with this code would do, because Dynamo's guards find the closure of each anew.
+    is_replaceable: dict[CodeType, bool] = field(default_factory=dict)
+
+
+class Unchanged(Shortcut):
+    """Holds the definitions weakly, as a method's closure may hold a model. A dead one cannot be called."""
+
+    def __init__(self, manager: Any, used: Used) -> None:
+        super().__init__(manager, "the classes and functions that it calls are as they were")
+        self._names = frozenset(used.names)
+        self._replaceable = frozenset(code for code, is_so in used.is_replaceable.items() if is_so)
+        bases = {base for cls in used.classes for base in cls.__mro__}
+        definitions = [*(cls for cls in bases if not cls.__flags__ & _IMMUTABLE_TYPE), *used.functions]
+        self._classes = list(map(weakref.ref, bases))
+        self._summaries = [(weakref.ref(one), self._summary(one)) for one in definitions]
+
+    def passes(self, variables: Variables) -> bool:
+        if (known := self._known) is not None and known.holds():
+            return True
+        living = [(found, summary) for ref, summary in self._summaries if (found := ref()) is not None]
+        definitions = [definition for definition, _ in living]
+        methods = (member for definition in definitions for member in list(vars(definition).values()))
+        # It is read first, as another thread may be patching.
+        state = _State([*definitions, *filter(self._is_replaceable, methods)])
+        is_same = all(self._summary(definition) == summary for definition, summary in living)
+        self._known = state if is_same else None
+        return is_same
+
+    def _summary(self, definition: Any) -> Any:
+        """All of a class or function that a trace can depend on, without holding any of it."""
+        if isinstance(definition, FunctionType):
+            code, defaults, keyword_defaults = (getattr(definition, name) for name in _PARTS)
+            return _identity(
+                (code, defaults, tuple((keyword_defaults or {}).items()), definition.__globals__)
+            )
+        names = self._names.difference(_CONSTRUCTORS) if definition is nn.Module else self._names
+        members = {
+            name: self._member_summary(member)
+            for name, member in list(vars(definition).items())
+            if name in names or (_is_operator(name) and _is_descriptor(member))
+        }
+        return _identity(definition.__mro__), members, self._virtual_subclasses(definition)
+
+    def _virtual_subclasses(self, cls: type) -> list[Any]:
+        """Those that `register` has given an abstract class, among the classes that tracing met."""
+        if type(cls).__subclasscheck__ is not abc.ABCMeta.__subclasscheck__:
+            return []
+        classes = (found for ref in self._classes if (found := ref()) is not None)
+        return [id(other) for other in classes if cls not in other.__mro__ and issubclass(other, cls)]
+
+    def _member_summary(self, member: Any) -> Any:
+        if self._is_replaceable(member):  # a context manager may make its patch anew for each call
+            return self._summary(member)
+        # Dynamo does guard on the value of plain data, so for that it only matters that it is there.
+        return _identity(member) if _is_descriptor(member) else None
+
+    def _is_replaceable(self, member: Any) -> bool:
+        return type(member) is FunctionType and member.__code__ in self._replaceable
+
+
+class _State:
+    """It changes with any write to the definitions, also one that does not matter, as of a counter."""
+
+    def __init__(self, definitions: Sequence[Any]) -> None:
+        classes = [cls for cls in definitions if isinstance(cls, type)]
+        functions = {function for function in definitions if isinstance(function, FunctionType)}
+        # `vars` of a class is only a view of its dictionary.
+        self._dictionaries = gc.get_referents(*map(vars, classes))
+        self._dictionaries += filter(None, (function.__kwdefaults__ for function in functions))
+        self._versions = list(map(dict_version, self._dictionaries))
+        bases = {base for cls in classes for base in cls.__mro__[1:]}
+        watched: list[tuple[Any, str]] = [(cls, "__mro__") for cls in classes if cls not in bases]
+        # Defaults that a function did not have cannot change a call that went without them.
+        watched += [(function, name) for function in functions for name in _PARTS if getattr(function, name)]
+        self._owners, self._attributes = [owner for owner, _ in watched], [name for _, name in watched]
+        self._registrations = abc.get_cache_token()
+        self._values = list(map(getattr, self._owners, self._attributes))
+
+    def holds(self) -> bool:
+        return (
+            list(map(dict_version, self._dictionaries)) == self._versions
+            and all(map(is_, map(getattr, self._owners, self._attributes), self._values))
+            and abc.get_cache_token() == self._registrations
+        )
+
+
+def _is_operator(name: str) -> bool:
+    return name.startswith("__") and name not in _CONSTRUCTORS
+
+
+def _is_descriptor(member: Any) -> bool:
+    return hasattr(type(member), "__get__")
+
+
+def _identity(value: Any) -> Any:
+    if type(value) in _LITERALS:
+        return repr(value)
+    if type(value) is tuple:
+        return tuple(map(_identity, value))
+    if isinstance(value, staticmethod | classmethod):
+        return id(type(value)), _identity(value.__func__)
+    if isinstance(value, property):
+        return _identity((value.fget, value.fset, value.fdel))
+    try:
+        return id(value), weakref.ref(value)  # a new object may get the address of a dead one
+    except TypeError:
+        return id(value)

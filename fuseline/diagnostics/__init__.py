@@ -1,0 +1,1 @@
+"""What tells users about compiled code: `explain`, its report, and `verify=True`."""

@@ -1,0 +1,1 @@
+"""Records what a call runs and how long each step takes, and undoes what the call changed."""

@@ -1,0 +1,77 @@
+"""Notes why each compilation happened and where its time went, for `explain` to tell later."""
+
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from fuseline.diagnostics.explain.recorder import off_the_clock
+from fuseline.diagnostics.report.records import Compilation
+from fuseline.runtime.build import libraries, progress
+
+_current: ContextVar[tuple[Compilation, str] | None] = ContextVar("fuseline_compilation", default=None)
+
+
+class Versions:
+    """Those of one piece of code, in one model."""
+
+    def __init__(self) -> None:
+        self.made: list[Compilation] = []
+        self._guards: list[weakref.ref[Any]] = []
+
+    def next(self, code: str, variables: Mapping[str, Any]) -> Compilation:
+        """Its reason lists, from the latest version back, the first guard that these variables fail."""
+        reasons = dict.fromkeys(_first_failure(each(), variables) for each in reversed(self._guards))
+        return Compilation(code, "; ".join(reasons) or None, self.made)
+
+    def add(self, compilation: Compilation, guards: Any) -> None:
+        self.made.append(compilation)
+        self._guards.append(weakref.ref(guards))
+
+
+def _first_failure(guards: Any, variables: Mapping[str, Any]) -> str:
+    is_in_use = guards is not None and guards.cache_entry is not None
+    failed = guards.check_verbose(variables).verbose_code_parts if is_in_use else ()
+    return failed[0].partition("  # ")[0].strip() if failed else "an earlier version was dropped"
+
+
+def current() -> Compilation | None:
+    return found[0] if (found := _current.get()) else None
+
+
+@contextmanager
+def recorded(compilation: Compilation, first_step: str) -> Iterator[None]:
+    """Inside another compilation, it becomes part of that one."""
+    token = _current.set(_current.get() or (compilation, ""))
+    try:
+        with (
+            off_the_clock(),
+            libraries.interruptible(),
+            progress.step(f"compiling {compilation.code}"),
+            step(first_step),
+        ):
+            yield
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def step(name: str) -> Iterator[None]:
+    """Its time is taken out of the step around it."""
+    if (found := _current.get()) is None:
+        yield
+        return
+    compilation, outer = found
+    compilation.seconds.setdefault(name, 0)
+    token, start = _current.set((compilation, name)), time.perf_counter()
+    try:
+        with progress.step(name):
+            yield
+    finally:
+        _current.reset(token)
+        seconds = time.perf_counter() - start
+        compilation.seconds[name] += seconds
+        if outer:
+            compilation.seconds[outer] -= seconds

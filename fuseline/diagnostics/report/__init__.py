@@ -1,0 +1,1 @@
+"""The result of `explain`: as data, as a table and as a page."""

@@ -1,0 +1,187 @@
+"""Adds calls to a schedule that check each kernel as soon as it has run.
+
+A buffer that is named after an ATen node holds that node's value. PyTorch computes it from the values that
+earlier kernels stored, so that errors do not add up and the first wrong kernel is the one that is named.
+Other buffers, such as partial sums and packed weights, are checked through the kernels that read them.
+"""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fuseline.diagnostics.verify import mismatch
+from fuseline.diagnostics.verify.reference import Segment, distance
+from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer
+from fuseline.ir.kernels import Kernel, Schedule, Storage
+from fuseline.ir.origin import Origin
+from fuseline.ir.stages import Call, Graph, Variable
+from fuseline.lowering.graph import buffer_names
+
+_KNOWN = Variable("verified")  # during a call, the value of each ATen node that has been computed
+
+Known = dict[fx.Node, Any]
+
+
+class Verifier:
+    """Make it before the graph is decomposed: the reference is PyTorch's own kernel for each op."""
+
+    def __init__(self, module: fx.GraphModule, target: str | None) -> None:
+        self._module, self._target = module, target
+        self._originals: dict[fx.Node, fx.Node] = {}
+        fx.Graph().graph_copy(module.graph, self._originals)
+        self._constants = {
+            copy: operator.attrgetter(str(node.target))(module)
+            for node, copy in self._originals.items()
+            if node.op == "get_attr"
+        }
+
+    def watch(self, stages: Graph, schedule: Schedule) -> Schedule:
+        """The same kernels, with checks between them and a tensor for each buffer."""
+        nodes, inputs = self._nodes(), [each.name for each in schedule.signature.inputs]
+        given = {name: nodes[name] for name in inputs if name in nodes}
+        writes = {node.args[0]: node for node in self._originals.values() if _mutates(node)}
+        start = partial(_start, self._constants, list(given.values()), frozenset(writes))
+        steps: list[Kernel | Call] = [_call(_KNOWN.name, start, *map(Variable, given))]
+
+        results = nodes | {name: writes[node] for name, node in given.items() if node in writes}
+        kernels = [step for step in schedule.steps if isinstance(step, Kernel)]
+        last_writer = {name: kernel for kernel in kernels for name in _written(kernel)}
+        filled = set(inputs)
+        for step in schedule.steps:
+            if isinstance(step, Call):
+                steps.append(step)
+                if step.name in nodes and not getattr(step.function, "is_view", False):
+                    adopt = partial(_adopt, nodes[step.name])
+                    steps.append(_call(f"adopted_{step.name}", adopt, _KNOWN, Variable(step.name)))
+                continue
+            done = [name for name in _written(step) if name in results and last_writer[name] is step]
+            check = _Check(
+                step, {name: results[name] for name in done}, self._target, stages.signature.frozen
+            )
+            steps += check.around(filled.intersection(_written(step)))
+            filled.update(_written(step))
+        return replace(schedule, steps=tuple(steps), storage=_as_tensors(stages, schedule))
+
+    def _nodes(self) -> dict[str, fx.Node]:
+        """By the names of their buffers. What replaces a decomposed node has taken over its example."""
+        by_example = {id(node.meta["val"]): node for node in self._originals.values() if _has_example(node)}
+        nodes: dict[str, fx.Node] = {}
+        for node in self._module.graph.nodes:
+            if original := self._originals.get(node) or by_example.get(id(node.meta.get("val"))):
+                nodes |= dict.fromkeys(buffer_names(node), original)
+        return {name: node for name, node in nodes.items() if not _is_unspecified(node)}
+
+
+@dataclass(frozen=True, eq=False)
+class _Check:
+    kernel: Kernel
+    results: Mapping[str, fx.Node]  # the arguments that are final once it has run
+    target: str | None
+    frozen: frozenset[str]
+
+    def around(self, overwritten: set[str]) -> Iterator[Kernel | Call]:
+        if not self.results:
+            yield self.kernel
+            return
+        first = next(iter(self.results))
+        yield (
+            before := _call(
+                f"before_{first}", _copies, {name: Variable(name) for name in sorted(overwritten)}
+            )
+        )
+        yield self.kernel
+        arguments = {name: Variable(name) for name in self.kernel.arguments}
+        symbols = list(map(sizes.symbol, self.kernel.body.symbols))
+        yield _call(f"checked_{first}", self, _KNOWN, arguments, before.result, symbols)
+
+    @torch.no_grad()
+    def __call__(
+        self, known: Known, arguments: dict[str, Tensor], before: dict[str, Tensor], symbols: Sequence[int]
+    ) -> None:
+        with torch._C._DisableAutocast():
+            segment = Segment.leading_to(list(self.results.values()), known)
+            expected, actual = segment.evaluate(), [arguments[name] for name in self.results]
+            gaps = list(map(distance, actual, expected))
+            for allowed in segment.allowances(expected):
+                if not (wrong := [at for at, gap in enumerate(gaps) if (gap > allowed[at]).any()]):
+                    break
+            else:
+                at = wrong[0]
+                position = self.kernel.arguments.index(list(self.results)[at])
+                launch = mismatch.Launch(self.kernel, self.target, [*(arguments | before).values(), *symbols])
+                finding = mismatch.Finding(position, expected[at], allowed[at])
+                segment = Segment.leading_to([segment.results[at]], known)
+                raise mismatch.report(launch, finding, actual[at], segment, bool(self.frozen))
+            # Later views rely on PyTorch's layout.
+            for node, ours, theirs in zip(segment.results, actual, expected, strict=True):
+                known[node] = (
+                    ours if ours.stride() == theirs.stride() else torch.empty_like(theirs).copy_(ours)
+                )
+
+
+def _start(constants: Known, inputs: Sequence[fx.Node], written: frozenset[Any], *values: Any) -> Known:
+    """Each input that lies where the graph will write is copied, as the reference needs its old elements."""
+    known = constants | dict(zip(inputs, values, strict=True))
+    tensors = {node: each for node, each in known.items() if isinstance(each, Tensor) and _has_memory(each)}
+    changing = {tensors[node].untyped_storage().data_ptr() for node in written if node in tensors}
+    moving = (node for node, each in tensors.items() if each.untyped_storage().data_ptr() in changing)
+    return known | _copies({node: known[node] for node in moving})
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def _copies(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+    """With their strides and offsets."""
+    return {
+        key: x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+        for key, x in tensors.items()
+    }
+
+
+def _adopt(node: fx.Node, known: Known, value: Any) -> None:
+    """What ran in PyTorch is right as it is, and may have effects: it must not run twice."""
+    known[node] = value
+
+
+def _call(name: str, function: Callable[..., Any], *args: Any) -> Call:
+    return Call(Variable(name), function, args, {}, Origin("verify"), has_effects=True)
+
+
+def _written(kernel: Kernel) -> list[str]:
+    pairs = zip(kernel.arguments, kernel.body.parameters, strict=True)
+    return [name for name, each in pairs if each in kernel.body.written and each not in kernel.body.private]
+
+
+def _as_tensors(stages: Graph, schedule: Schedule) -> Storage:
+    """Each buffer as its stage lays it out, or flat if only a kernel knows of it."""
+    tensors: dict[str, Buffer] = {}
+    for kernel in (step for step in schedule.steps if isinstance(step, Kernel)):
+        pairs = zip(kernel.arguments, kernel.body.parameters, strict=True)
+        tensors |= {name: each.renamed(name) for name, each in pairs if each in kernel.body.written}
+    for each in schedule.signature.inputs:
+        tensors.pop(each.name, None)
+    laid_out = {stage.name: stage.buffer for stage in stages.stages if not isinstance(stage, Call)}
+    tensors = {name: laid_out.get(name, flat) for name, flat in tensors.items()}
+    return Storage({**schedule.storage.tensors, **tensors}, {}, ())
+
+
+def _mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _is_unspecified(node: fx.Node) -> bool:
+    """The notes that `embedding_bag` keeps for its gradient, which eager fills only in some modes."""
+    is_later_result = node.target is operator.getitem and bool(node.args[1])
+    return is_later_result and "embedding_bag" in str(node.all_input_nodes[0].target)
+
+
+def _has_example(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), Tensor)

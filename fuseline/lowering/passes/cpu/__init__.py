@@ -1,0 +1,1 @@
+"""Passes that choose algorithms and layouts for the CPU's drivers."""

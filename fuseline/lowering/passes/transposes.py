@@ -1,0 +1,153 @@
+"""Adds stages so that no stage reads across the grain of its large operands.
+
+An operand that is read many times over, by a window or by broadcasting, is worth one pass that stores it
+in the order in which it is read.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fuseline.ir import sizes
+from fuseline.ir.convolution import roles_of
+from fuseline.ir.index import ZERO, Axis, Index, unravel, volume
+from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
+from fuseline.ir.stages import Define, Graph
+from fuseline.ir.values import Aggregate, Contract, Load, Op, Reduce, Value, cast, load, reduced_axes
+from fuseline.lowering.passes.tables import stored
+
+FEWEST_REUSES = 16
+FEWEST_ROWS = 32
+LINE = 16  # elements in a cache line
+
+
+def copy_across_grain(graph: Graph) -> Graph:
+    return graph.expanded(_with_copies)
+
+
+def _with_copies(stage: Define) -> list[Define]:
+    if isinstance(stage.value, Contract):
+        return _with_image(stage)
+    if isinstance(stage.value, Reduce) or not isinstance(stage.value, Aggregate):
+        return [part for each in _by_columns(stage) for part in _with_tables(each)]
+    return [stage]
+
+
+def _with_image(stage: Define) -> list[Define]:
+    """A convolution's left operand, padding included, with its channels innermost."""
+    product = stage.value
+    assert isinstance(product, Contract)
+    roles = roles_of(product, stage.axes)
+    if roles is None or volume(roles.taps) == 1:
+        return [stage]
+    sample, group, source = roles.sample, roles.group, roles.source
+    if _lies_along(product.left, source) or can_fault([product.left]):
+        return [stage]
+    axes: list[Axis] = [sample]
+    reached: list[Index] = [sample.index]
+    moves: dict[Axis, Index] = {}
+    for position, tap in zip(roles.positions, roles.taps, strict=True):
+        if (sliding := _sliding(product.left, position, tap)) is None:
+            return [stage]
+        fine, index = sliding
+        assert index.bounds is not None
+        axes.append(Axis(f"reached{len(axes)}", sizes.normal(index.bounds[1] + 1)))
+        reached.append(index)
+        moves |= {position: ZERO, tap: ZERO, fine: axes[-1].index}
+    axes += [group, source]
+    reached += [group.index, source.index]
+    image = Rewriter(moves).value(product.left)
+    if not image.axes.issubset(axes) or at(image, axes, reached) is not product.left:
+        return [stage]
+    copy = stored(stage, "image", axes, cast(image, product.factor_type))
+    left = cast(load(copy.buffer, reached), product.dtype)
+    return [copy, replace(stage, value=Contract(product.dtype, product.over, left, product.right))]
+
+
+def _lies_along(operand: Value, axis: Axis) -> bool:
+    """Whether the operand is one load, at most padded and widened, that is contiguous along the axis."""
+    values = walk([operand])
+    is_plain = all(each.name in ("where", "bit_and", "cast") for each in values if isinstance(each, Op))
+    addresses = [each.address for each in values if isinstance(each, Load)]
+    return (
+        is_plain
+        and len(addresses) == 1
+        and addresses[0].is_affine
+        and (axis.extent == 1 or addresses[0].coefficient(axis) == 1)
+    )
+
+
+def _sliding(operand: Value, position: Axis, tap: Axis) -> tuple[Axis, Index] | None:
+    """The index through which the two axes reach the operand, and the one of them that moves it by 1."""
+    if position.extent == 1 or tap.extent == 1:
+        return (tap, tap.index) if position.extent == 1 else (position, position.index)
+    for form in (form for each in walk([operand]) for index in each.indices for form in index.linear_forms()):
+        for fine, coarse in ((tap, position), (position, tap)):
+            steps = form.coefficient(coarse), form.coefficient(fine)
+            if 0 not in steps and (ratio := sizes.exact_quotient(*steps)) and sizes.at_most(1, ratio):
+                return fine, fine.index + coarse.index * ratio
+    return None
+
+
+def _by_columns(stage: Define) -> list[Define]:
+    """Where a result reduces a few neighbouring columns, as in group norm, each is reduced first."""
+    reduction = stage.value
+    if not isinstance(reduction, Reduce) or not (streamed := _streamed(stage)):
+        return [stage]
+    member = _axis_with_step(streamed, reduction.over, 1)
+    group = member and _axis_with_step(streamed, stage.axes, member.extent)
+    rows = tuple(axis for axis in reduction.over if axis is not member)
+    if member is None or group is None or sizes.estimate(volume(rows)) < FEWEST_ROWS:
+        return [stage]
+    if not isinstance(member.extent, int) or member.extent % LINE == 0 or member.extent > 4 * LINE:
+        return [stage]
+    column = Axis("column", volume((group, member)))
+    body = at(reduction.body, (group, member), unravel(column.index, (group.extent, member.extent)))
+    others = [axis for axis in stage.axes if axis is not group]
+    columns = stored(stage, "columns", [*others, column], Reduce(body.dtype, reduction.combiner, rows, body))
+    each = load(
+        columns.buffer, [*(axis.index for axis in others), group.index * member.extent + member.index]
+    )
+    total = replace(stage, value=Reduce(each.dtype, reduction.combiner, (member,), each))
+    return [replace(step, is_split=True) for step in (columns, total)]
+
+
+def _with_tables(stage: Define) -> list[Define]:
+    """Small operands, such as a depthwise filter or a statistic of each group, with the large ones' grain."""
+    over = reduced_axes(stage.value)
+    if (grain := _axis_with_step(_streamed(stage), stage.axes, 1)) is None:
+        return [stage]
+    loops = sorted((*over, *stage.axes), key=lambda axis: axis is grain)
+    copies: list[Define] = []
+    tables: dict[Value, Value] = {}
+    for operand in _reused(stage):
+        addresses = [each.address for each in loads([operand])]
+        is_divided = any(grain in each.axes and each.coefficient(grain) == 0 for each in addresses)
+        is_strided = bool(over) and any(each.coefficient(grain) not in (0, 1) for each in addresses)
+        if (is_divided or is_strided) and not can_fault([operand]):
+            axes = [axis for axis in loops if axis in operand.axes]
+            copies.append(stored(stage, f"table{len(copies)}", axes, operand))
+            tables[operand] = copies[-1].element(axes)
+    return [*copies, stage.rewritten(Rewriter(done=tables)) if copies else stage]
+
+
+def _streamed(stage: Define) -> list[Index]:
+    """The addresses that move with every axis, reduced or not."""
+    over = reduced_axes(stage.value)
+    axes = [axis for axis in (*stage.axes, *over) if axis.extent != 1]
+    return [each.address for each in stage.loads if each.axes.issuperset(axes)]
+
+
+def _axis_with_step(addresses: Sequence[Index], axes: Sequence[Axis], step: sizes.Size) -> Axis | None:
+    return next((axis for axis in axes if {each.coefficient(axis) for each in addresses} == {step}), None)
+
+
+def _reused(stage: Define) -> Iterator[Value]:
+    """The largest parts of the value that many of the stage's points have in common."""
+    over = reduced_axes(stage.value)
+
+    def is_reused(value: Value) -> bool:
+        others = (axis for axis in (*stage.axes, *over) if axis not in value.axes)
+        return value is not stage.value and sizes.estimate(volume(others)) >= FEWEST_REUSES
+
+    parts = (part for value in walk([stage.value]) if not is_reused(value) for part in value.operands)
+    return filter(is_reused, dict.fromkeys(parts))

@@ -1,0 +1,1 @@
+"""From stages to kernels: fusion, loop order, launch order and memory."""

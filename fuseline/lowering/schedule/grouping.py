@@ -1,0 +1,225 @@
+"""Chooses what to fuse: each stage in turn joins its producers and siblings, unless that makes a cycle."""
+
+import heapq
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from fuseline.ir.index import volume
+from fuseline.ir.kernels import THREADS, Nest
+from fuseline.ir.origin import Origin, Refusal, merged_origins
+from fuseline.ir.stages import Call, Define, Graph, Scatter
+from fuseline.lowering.schedule.fusion import fuse, streamed_loads, too_costly
+from fuseline.lowering.schedule.loops import nest_of
+from fuseline.lowering.schedule.partial_sums import as_tally
+from fuseline.lowering.schedule.splitting import split_reduction
+
+log = logging.getLogger("fuseline.fusion")
+
+RECENT_SIBLINGS = 6
+_NOT_ADJACENT, _NOTHING_SHARED = "another kernel must run between them", "they would share no reading"
+
+
+@dataclass(eq=False)
+class Group:
+    """A nest or a call, as a node of the dependence graph."""
+
+    work: Nest | Call
+    origins: tuple[Origin, ...]
+    sites: set[str]  # the user's calls whose results it computes
+    position: int  # of its last stage
+    members: int  # a bit for each stage
+    is_sealed: bool  # fuses with nothing
+    is_split: bool = False  # holds part of a split reduction
+    upstream: int = 0  # the members of every group that must run before it
+    before: set["Group"] = field(default_factory=set)
+    after: set["Group"] = field(default_factory=set)
+    refusals: dict["Group", Refusal] = field(default_factory=dict)  # by the neighbour that it did not join
+
+    @property
+    def ends_tally(self) -> bool:
+        return isinstance(self.work, Nest) and any(axis.extent == THREADS for axis in self.work.inner)
+
+
+def group(graph: Graph, in_place: Mapping[str, str], disabled: frozenset[str]) -> list[Group]:
+    """The graph's stages, fused, in an order that they can run in."""
+    grouper = _Grouper(in_place, disabled)
+    for stage in graph.stages:
+        if isinstance(stage, Call):
+            grouper.add(stage, (stage.origin,), is_sealed=True)
+        elif volume(stage.axes) != 0:
+            base = stage.base.name if isinstance(stage, Scatter) else None
+            nest = nest_of(stage)
+            tally = as_tally(nest) if graph.signature.may_tally and not disabled else None
+            nests = tally if tally and grouper.has_host(tally[0]) else split_reduction(nest)
+            is_sealed = isinstance(stage, Scatter) and not (stage.name in in_place and stage.is_whole)
+            is_split = len(nests) > 1 or (isinstance(stage, Define) and stage.is_split)
+            for nest in nests:
+                grouper.add(nest, stage.origins, is_sealed=is_sealed, is_split=is_split, overwritten=base)
+    grouper.settle_refusals()
+    return _in_order(grouper.groups)
+
+
+class _Grouper:
+    def __init__(self, in_place: Mapping[str, str], disabled: frozenset[str]) -> None:
+        self.in_place, self.disabled = in_place, disabled
+        self.groups: dict[Group, None] = {}
+        self.absorbed_by: dict[Group, Group] = {}
+        self.writers: dict[str, Group] = {}
+        self.readers: dict[str, list[Group]] = defaultdict(list)
+        self.last_effect: Group | None = None
+        self.last_barrier: Group | None = None
+
+    def add(
+        self,
+        work: Nest | Call,
+        origins: tuple[Origin, ...],
+        *,
+        is_sealed: bool,
+        is_split: bool = False,
+        overwritten: str | None = None,
+    ) -> None:
+        position = len(self.groups) + len(self.absorbed_by)
+        new = Group(work, origins, {origins[-1].site}, position, 1 << position, is_sealed, is_split)
+        reads = (
+            work.reads
+            if isinstance(work, Call)
+            else list(dict.fromkeys(each.buffer.name for each in work.loads))
+        )
+        producers = self._current(self.writers.get(name) for name in reads)
+        earlier = [*producers, self.last_barrier]
+        if overwritten is not None:
+            earlier += [self.writers.get(overwritten), *self.readers[overwritten]]
+        if isinstance(work, Call) and work.mutates:
+            earlier, self.last_barrier = list(self.groups), new
+        if isinstance(work, Call) and work.has_effects:
+            earlier, self.last_effect = [*earlier, self.last_effect], new
+        for each in self._current(earlier):
+            new.before.add(each)
+            each.after.add(new)
+            new.upstream |= each.upstream | each.members
+        self.groups[new] = None
+
+        siblings = [] if isinstance(work, Call) else self._siblings(work)
+        for name in reads:
+            self.readers[name].append(new)
+        for name in [work.name] if isinstance(work, Call) else [store.buffer.name for store in work.stores]:
+            self.writers[name] = new
+        for candidate in producers + siblings:
+            if not (is_sealed or candidate.is_sealed) and candidate in self.groups and candidate is not new:
+                self._try_to_absorb(new, candidate)
+        for each in producers:
+            if (is_sealed or each.is_sealed) and isinstance(work, Nest) and isinstance(each.work, Nest):
+                reason = "a scatter, which writes only some elements, has loops of its own"
+                new.refusals[each] = Refusal(each.origins[-1], origins[-1], reason)
+
+    def settle_refusals(self) -> None:
+        """Keeps the latest for each pair of groups that are still apart."""
+        for each in self.groups:
+            settled = {self._current([other])[0]: refusal for other, refusal in each.refusals.items()}
+            each.refusals = {other: refusal for other, refusal in settled.items() if other is not each}
+
+    def has_host(self, nest: Nest) -> bool:
+        """Whether the nest, if it were added, would join an earlier one."""
+        producers = self._current(self.writers.get(each.buffer.name) for each in nest.loads)
+        for host in producers + self._siblings(nest):
+            if isinstance(host.work, Nest) and not host.is_sealed:
+                fused = fuse(host.work, nest, self.in_place)
+                is_next = not any(each.upstream & host.members for each in producers)
+                if is_next and isinstance(fused, Nest) and not too_costly(fused):
+                    return True
+        return False
+
+    def _siblings(self, nest: Nest) -> list[Group]:
+        shared = (each.buffer.name for each in streamed_loads(nest))
+        return self._current(reader for name in shared for reader in self.readers[name][-RECENT_SIBLINGS:])
+
+    def _current(self, groups: Iterable[Group | None]) -> list[Group]:
+        """The groups that these have become, latest first."""
+        found = set()
+        for each in filter(None, groups):
+            while each in self.absorbed_by:
+                each = self.absorbed_by[each]
+            found.add(each)
+        return sorted(found, key=lambda each: -each.position)
+
+    def _try_to_absorb(self, new: Group, other: Group) -> None:
+        first, second = (new, other) if new in other.before else (other, new)
+        fused = self._fused(first, second)
+        if isinstance(fused, str):
+            log.info("%s and %s stay apart: %s", first.origins[-1].op, second.origins[-1].op, fused)
+            # Two kernels that merely read the same tensor are seldom expected to be one.
+            if first in second.before or fused not in (_NOT_ADJACENT, _NOTHING_SHARED):
+                new.refusals[other] = Refusal(first.origins[-1], second.origins[-1], fused)
+            return
+        new.work, new.origins = fused, merged_origins(first.origins, second.origins)
+        new.sites |= other.sites
+        new.refusals = other.refusals | new.refusals
+        new.is_split |= other.is_split
+        new.members |= other.members
+        new.upstream = (new.upstream | other.upstream) & ~new.members
+        for neighbours, theirs in ((new.before, other.before), (new.after, other.after)):
+            neighbours |= theirs
+            neighbours -= {new, other}
+        for each in other.before - {new}:
+            each.after = each.after - {other} | {new}
+        for each in other.after - {new}:
+            each.before = each.before - {other} | {new}
+        del self.groups[other]
+        self.absorbed_by[other] = new
+        waiting = list(new.after)
+        while waiting:
+            each = waiting.pop()
+            if (new.upstream | new.members) & ~each.upstream:
+                each.upstream |= new.upstream | new.members
+                waiting += each.after
+
+    def _fused(self, first: Group, second: Group) -> Nest | str:
+        assert isinstance(first.work, Nest) and isinstance(second.work, Nest)
+        for a, b in ((first, second), (second, first)):
+            if any(between.upstream & a.members for between in b.before - {a}):
+                return _NOT_ADJACENT
+        is_sibling = first not in second.before
+        kind = _kind(first.work, second.work, is_sibling)
+        if kind in self.disabled and first.sites.isdisjoint(second.sites):
+            return f"{kind} fusion is disabled"
+        fused = fuse(first.work, second.work, self.in_place)
+        if isinstance(fused, str):
+            return fused
+        if is_sibling and len(streamed_loads(fused)) >= len(
+            streamed_loads(first.work) + streamed_loads(second.work)
+        ):
+            return _NOTHING_SHARED
+        return too_costly(fused) or fused
+
+
+def _kind(first: Nest, second: Nest, is_sibling: bool) -> str:
+    if is_sibling or (first.contracts and second.contracts):
+        return "horizontal"
+    if first.contracts or second.contracts:
+        return "epilogue"
+    return "reduction" if first.inner or second.inner else "pointwise"
+
+
+def _in_order(groups: Iterable[Group]) -> list[Group]:
+    """The program's order where possible.
+
+    Plain Python goes first, so as not to break a run of kernels, and so does the end of a tally.
+    """
+
+    def entry(each: Group) -> tuple[bool, int, Group]:
+        is_plain_python = isinstance(each.work, Call) and each.work.reason is None
+        return not (is_plain_python or each.ends_tally), each.position, each
+
+    waiting_for = {each: len(each.before) for each in groups}
+    ready = sorted(entry(each) for each, count in waiting_for.items() if count == 0)
+    order: list[Group] = []
+    while ready:
+        order.append(heapq.heappop(ready)[-1])
+        for each in order[-1].after:
+            waiting_for[each] -= 1
+            if waiting_for[each] == 0:
+                heapq.heappush(ready, entry(each))
+    assert len(order) == len(waiting_for), "fusion made a cycle"
+    return order

@@ -1,0 +1,159 @@
+"""Turns fused groups into kernels that store only what is read later."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from fuseline.ir.buffers import Buffer
+from fuseline.ir.index import Index, volume
+from fuseline.ir.kernels import Body, Kernel, Nest, Schedule, Store
+from fuseline.ir.origin import Origin, merged_origins
+from fuseline.ir.rewrite import Rewriter, loads
+from fuseline.ir.sizes import estimate
+from fuseline.ir.stages import Call, Graph, Scatter
+from fuseline.ir.values import Value
+from fuseline.lowering.schedule.buffer_reuse import overwritten
+from fuseline.lowering.schedule.grouping import Group, group
+from fuseline.lowering.schedule.loops import tidy
+from fuseline.lowering.schedule.row_tiling import chained
+from fuseline.lowering.schedule.storage import plan_storage
+from fuseline.lowering.uses import seen_outside_kernels
+
+PREPARATION_SHARE = 4  # a preparation is at most this fraction of the kernel that it prepares for
+LONGEST_NAME = 5  # ops
+_HEAVY = re.compile(r"mm\.|mv\.|convolution|attention")
+
+
+def schedule(graph: Graph, disabled: frozenset[str]) -> Schedule:
+    scatters = [stage for stage in graph.stages if isinstance(stage, Scatter)]
+    in_place = {each.name: each.base.name for each in scatters if each.base in graph.signature.inputs}
+    bases = {each.base.name: each.name for each in scatters if each.name not in in_place}
+    groups = group(graph, in_place, disabled)
+
+    memory = in_place | bases  # the buffer whose memory each of these is
+    seen = seen_outside_kernels(graph)
+    needed = seen | memory.keys() | {each.name for each in scatters}
+    needed |= {load.buffer.name for each in groups if isinstance(each.work, Nest) for load in each.work.loads}
+    for each in groups:
+        if isinstance(each.work, Nest):
+            each.work = _without_spare_stores(each.work, needed, seen | in_place.keys(), memory)
+
+    kept = needed if "prologue" in disabled else {*seen, *memory, *memory.values()}
+    kernels = chained(_as_phases(groups, seen, disabled), kept)
+    if graph.signature.saves_memory:
+        nests = ([each.work for each in phases if isinstance(each.work, Nest)] for phases, _ in kernels)
+        apart = seen.union(memory, memory.values(), *(private for _, private in kernels))
+        memory |= overwritten(list(filter(None, nests)), apart)
+    steps = [
+        phases[0].work if isinstance(phases[0].work, Call) else _kernel(phases, private, memory)
+        for phases, private in kernels
+    ]
+    return Schedule(graph.signature, tuple(steps), plan_storage(graph, steps))
+
+
+def _without_spare_stores(nest: Nest, needed: set[str], seen: set[str], memory: dict[str, str]) -> Nest:
+    """Drops unread stores, and private copies of what is stored anyway, whose readers `memory` redirects."""
+
+    def content(store: Store) -> tuple[Buffer, Index, Value]:
+        return store.buffer.renamed(""), store.address, store.value
+
+    public = {content(store): store.buffer.name for store in nest.stores if store.buffer.name in seen}
+
+    def is_kept(store: Store) -> bool:
+        name = store.buffer.name
+        if name in needed and name not in seen and name not in memory and content(store) in public:
+            twin = public[content(store)]
+            memory[name] = memory.get(twin, twin)
+            return False
+        return name in needed
+
+    return Nest(
+        nest.outer,
+        nest.inner,
+        tuple(filter(is_kept, nest.element_stores)),
+        tuple(filter(is_kept, nest.row_stores)),
+    )
+
+
+def _as_phases(groups: Sequence[Group], seen: set[str], disabled: frozenset[str]) -> list[list[Group]]:
+    """Makes one kernel of a split reduction's parts, or of a nest and the small tables only it reads."""
+    preparations: dict[Group, list[Group]] = {}
+    kernels: list[list[Group]] = []
+    for each in groups:
+        phases = [*preparations.pop(each, []), each]
+        if (reader := _prepares_for(each, seen)) and (
+            "pointwise" not in disabled or reader.sites & each.sites
+        ):
+            preparations.setdefault(reader, []).extend(phases)
+        elif kernels and _finishes(kernels[-1], each, disabled):
+            kernels[-1] += phases
+        else:
+            kernels.append(phases)
+    return kernels
+
+
+def _finishes(phases: Sequence[Group], candidate: Group, disabled: frozenset[str]) -> bool:
+    """Whether the candidate would have been a sweep of the same nest, had a reduction not been split."""
+    last = phases[-1]
+    if candidate.ends_tally:
+        return any(isinstance(each.work, Nest) and each.work.tallies for each in candidate.before & {*phases})
+    if not all(isinstance(each.work, Nest) and not each.work.contracts for each in (last, candidate)):
+        return False
+    if last.ends_tally and any(isinstance(each.work, Nest) and each.work.contracts for each in phases):
+        return False
+    is_split = candidate.is_split or any(each.is_split for each in phases)
+    if is_split and last.origins[-1] == candidate.origins[-1]:
+        return True
+    is_same_call = any(each.is_split and each.sites & candidate.sites for each in phases)
+    is_neighbour = last.is_split or (
+        candidate.is_split and isinstance(last.work, Nest) and not last.work.inner
+    )
+    return last in candidate.before and (is_same_call or (is_neighbour and "reduction" not in disabled))
+
+
+def _prepares_for(candidate: Group, seen: set[str]) -> Group | None:
+    nest = candidate.work
+    if not isinstance(nest, Nest) or nest.inner or candidate.is_sealed or len(candidate.after) != 1:
+        return None
+    (reader,) = candidate.after
+    if not isinstance(reader.work, Nest) or any(each.buffer.name in seen for each in nest.stores):
+        return None
+    written = {store.buffer for store in nest.stores}
+    if any(each.buffer in written for each in loads(reader.work.attends or reader.work.contracts)):
+        return reader if candidate.sites <= reader.sites else None  # an operand, laid out for its own call
+    points = reader.work.outer + (() if reader.work.contracts else reader.work.inner)
+    return reader if estimate(volume(nest.outer)) * PREPARATION_SHARE <= estimate(volume(points)) else None
+
+
+def _kernel(phases: Sequence[Group], private: set[str], memory: Mapping[str, str]) -> Kernel:
+    nests = [each.work for each in phases if isinstance(each.work, Nest)]
+    written = {memory.get(store.buffer.name, store.buffer.name) for nest in nests for store in nest.stores}
+    parameters: dict[str, Buffer] = {}
+
+    def parameter(buffer: Buffer) -> Buffer:
+        name = memory.get(buffer.name, buffer.name)
+        if name not in parameters:
+            alike = sum((each in written) == (name in written) for each in parameters)
+            parameters[name] = buffer.renamed(f"{'out' if name in written else 'in'}{alike}")
+        return parameters[name]
+
+    rewriter = Rewriter(replace_load=lambda load: load.from_buffer(parameter(load.buffer)))
+
+    def renamed(stores: tuple[Store, ...]) -> tuple[Store, ...]:
+        moved = [store.rewritten(rewriter) for store in stores]
+        return tuple(Store(parameter(each.buffer), each.address, each.value, each.combiner) for each in moved)
+
+    bodies = tuple(
+        tidy(Nest(nest.outer, nest.inner, renamed(nest.element_stores), renamed(nest.row_stores)))
+        for nest in nests
+    )
+    origins = merged_origins(*(each.origins for each in phases))
+    body = Body(tuple(parameters.values()), bodies, frozenset(parameters[name] for name in private))
+    refusals = (why for each in phases for other, why in each.refusals.items() if other not in phases)
+    return Kernel(_name(origins), body, tuple(parameters), origins, tuple(refusals))
+
+
+def _name(origins: Sequence[Origin]) -> str:
+    """Its matmul, convolution or attention, then the first of its ops, then the last."""
+    heavy = (origin for origin in origins if _HEAVY.search(origin.op))
+    names = [(origin.call or origin.op.split(".")[1]).strip("_") for origin in (*heavy, *origins)]
+    return "_".join(dict.fromkeys([*list(dict.fromkeys(names))[: LONGEST_NAME - 1], names[-1]]))

@@ -1,0 +1,270 @@
+// The attention driver, built once for each element type, FL_ELEMENT. See attention/attention.h for its contract.
+//
+// Rows are cut into *panels*: a few vectors of them, or a single one. A thread takes a *group* of panels with
+// the same keys through those keys block by block, so that each block is computed once for all of them.
+// The shape alone decides what a panel computes; the thread count only decides who computes it.
+
+#include "attention/attention.h"
+
+#include "attention/tile.h"
+
+namespace fl::attention {
+namespace {
+
+// The scratch that these take is reckoned in codegen/cpp/attention.py.
+constexpr i64 KEYS = 128, SINGLE_ROW_KEYS = 64, GROUP_ROWS = 288, MOST_PANELS = 16, MOST_LINES = 4096;
+constexpr i64 LINE = CACHE_LINE / sizeof(T);
+static_assert(KEYS * PANEL + L <= TILE_SPACING);
+static_assert(PANEL <= RESULT_SPACING && MOST_SUMS * RESULT_SPACING <= KEYS);
+
+FL_INLINE i64 align_up(i64 count, i64 power_of_two) { return (count + power_of_two - 1) & -power_of_two; }
+
+FL_INLINE void clear(T* from, T* to) {
+  for (; from < to; from += L) write(from, V{});
+}
+
+struct alignas(64) Panel {
+  T peaks[PANEL], totals[PANEL];
+  i64 batch;
+  Range rows, reach;
+  i64 visible_end;  // of the keys in the current block
+  bool has_sums;
+};
+
+// An operand's room in scratch: for a block of keys, and for each panel of the group.
+struct Room {
+  i64 width, padded_width, pitch, panel_size;
+  T *block, *panels;
+  const T* current;  // the block of keys, which may lie elsewhere
+  i64 current_pitch;
+
+  T* panel(i64 member) const { return panels + member * panel_size; }
+};
+
+class Worker {
+ public:
+  Worker(const Problem<T>& problem, const i64* args, const Team& team) : p(problem), args(args), team(team) {
+    for (int d = 0; d < p.dot_count; ++d) dots[d] = room(p.dots[d].depth, L);
+    for (int s = 0; s < p.sum_count; ++s)
+      sums[s] = room(p.columns, is_single ? ROW_VECTORS * L : greater(L, HEIGHT));
+  }
+
+  void run() {
+    const i64 vectors = ceil_div(p.rows, L), count = is_single ? p.rows : ceil_div(vectors, VECTORS);
+    const i64 narrow = is_single ? 0 : vectors / count, wide_count = vectors - narrow * count;
+    auto first_row = [&](i64 at) { return is_single ? at : (at * narrow + lesser(at, wide_count)) * L; };
+    // A family of panels has the same keys. Each of its groups fetches them again, so there are few.
+    const i64 families = p.batches / p.sharing, panels = p.sharing * count;
+    const i64 wanted = team.count > 1 ? ceil_div((is_single ? 1 : 2) * team.count, families) : 1;
+    const i64 groups = lesser(greater(ceil_div(panels, capacity), wanted), panels);
+    const i64 small = panels / groups, large_count = panels % groups;
+    TaskQueue queue{team, families * groups};
+    for (i64 task; (task = queue.take()) >= 0;) {
+      const i64 part = task % groups, members = small + (part < large_count);
+      const i64 first = task / groups * panels + part * small + lesser(part, large_count);
+      i64 batch = first / count, turn = first % count;
+      for (i64 m = 0; m < members; ++m) {
+        // Early and late rows alternate, so that a causal mask leaves each group as much to do.
+        const i64 at = turn % 2 ? count - 1 - turn / 2 : turn / 2;
+        group[m].batch = batch, group[m].rows = {first_row(at), lesser(first_row(at + 1), p.rows)};
+        if (++turn == count) turn = 0, ++batch;
+      }
+      run_group(members, task + 1 < queue.owned.end && !turn ? batch : -1);
+    }
+  }
+
+ private:
+  const Problem<T>& p;
+  const i64* const args;
+  const Team& team;
+  const bool is_single = p.by_single_rows;
+  const i64 capacity = is_single ? MOST_PANELS : lesser(GROUP_ROWS / PANEL, MOST_PANELS);
+  const char** const lines = (const char**)team.scratch;
+  T* const tile = (T*)(lines + MOST_LINES);
+  T* free = tile + 2 * TILE_SPACING;
+  Room dots[MOST_DOTS], sums[MOST_SUMS];
+  Panel group[MOST_PANELS];
+  Lookahead lookahead;
+
+  Room room(i64 width, i64 unit) {
+    const i64 padded = align_up(width, unit);
+    const i64 pitch = align_up(padded, LINE) | LINE;  // odd lines spread over the cache's sets
+    const Room result{width, padded, pitch, is_single ? pitch : padded * PANEL, free, free + KEYS * pitch};
+    free = result.panels + align_up(capacity * result.panel_size, LINE);
+    return result;
+  }
+
+  // Computes rows of an operand, with zeros around them up to the padded width and a multiple of `unit`.
+  void fill(const Operand<T>& operand, const Room& room, i64 batch, Range outer, i64 unit, T* to) const {
+    for (i64 column = room.width & -L; column < room.padded_width; column += L)
+      for (i64 at = 0; at < size(outer); ++at) write(to + at * room.pitch + column, V{});
+    clear(to + size(outer) * room.pitch, to + align_up(size(outer), unit) * room.pitch);
+    operand.visit(args, team, {batch, outer, {0, room.width}}, to, room.pitch);
+  }
+
+  // Single rows do too little with a block to make up for copying it.
+  void fetch(const Operand<T>& operand, Room& room, Range keys, i64 unit) const {
+    if (is_single && operand.is_plain && room.width == room.padded_width && !(size(keys) & (unit - 1))) {
+      room.current_pitch = operand.stride / i64(sizeof(T));
+      room.current = (const T*)operand.locate(args, group->batch) + keys.begin * room.current_pitch;
+    } else {
+      fill(operand, room, group->batch, keys, unit, room.block);
+      room.current = room.block, room.current_pitch = room.pitch;
+    }
+  }
+
+  void look_ahead(const Operand<T>& operand, i64 batch, Range outer) {
+    if (!operand.locate) return;
+    const char* at = (const char*)operand.locate(args, batch) + outer.begin * operand.stride;
+    const i64 stride = operand.stride, bytes = operand.row_bytes + u64(at) % 64, count = ceil_div(bytes, 64);
+    const i64 total = size(outer) * count;
+    const char** const first = lookahead.end;
+    if (first + total > lines + MOST_LINES) return;
+    for (i64 line = 0; line < count; ++line) {
+      const char* address = at + 64 * line;
+      for (i64 slot = line; slot < total; slot += count, address += stride) first[slot] = address;
+    }
+    lookahead.end += total;
+  }
+
+  // Aims at what follows a block of keys: the next one, or the results and the next matrix, if there is one.
+  void aim(Range keys, i64 next_batch) {
+    lookahead = {lines, lines}, *lines = (const char*)lines;
+    const bool is_last = keys.end == p.keys, is_short = p.rows <= GROUP_ROWS;
+    const Range next{is_last ? 0 : keys.end, lesser((is_last ? 0 : keys.end) + KEYS, p.keys)};
+    for (int d = 0; is_short && !keys.begin && next_batch >= 0 && d < p.dot_count; ++d)
+      look_ahead(p.dots[d].rows, next_batch, {0, p.rows});
+    if (const i64 batch = is_last ? next_batch : group->batch; batch >= 0) {
+      for (int d = 0; d < p.dot_count; ++d) look_ahead(p.dots[d].keys, batch, next);
+      for (int s = 0; s < p.sum_count; ++s) look_ahead(p.values[s], batch, next);
+    }
+    if (is_short && is_last) look_ahead(p.results, group->batch, {0, p.rows});
+  }
+
+  void start(i64 member) {
+    Panel& panel = group[member];
+    panel.has_sums = false, panel.reach = p.reach(args, panel.batch, panel.rows);
+    if (is_single) panel.reach.end = align_up(panel.reach.end, L);
+    for (int at = 0; at < PANEL; at += L)
+      write(panel.peaks + at, splat<L>(p.weights == EXP ? T(0) : -INFINITE)), write(panel.totals + at, V{});
+    for (int d = 0; d < p.dot_count; ++d) {
+      const Room& room = dots[d];
+      T* const rows = room.panel(member);
+      fill(p.dots[d].rows, room, panel.batch, panel.rows, is_single ? 1 : L, is_single ? rows : room.block);
+      if (is_single) continue;
+      transpose_blocks<false>(room.block, room.pitch, size(panel.rows), room.width, rows, PANEL);
+    }
+  }
+
+  // Where the keys end that can still have weight for the panel. Lanes along them end at a whole vector.
+  i64 visible_end(const Panel& panel, Range keys) const {
+    if (panel.reach.end <= keys.begin || panel.reach.begin >= keys.end) return keys.begin;
+    const i64 end = lesser(keys.end, panel.reach.end);
+    return p.ceiling ? lesser(end, unmasked_end(panel, keys)) : end;
+  }
+
+  i64 unmasked_end(const Panel& panel, Range keys) const {
+    const i64 count = size(keys), last = panel.rows.end - 1;
+    p.ceiling(args, team, {panel.batch, {last, last + 1}, keys}, tile, KEYS);
+    if (tile[count - 1] > panel.peaks[last - panel.rows.begin]) return keys.end;
+    T lowest = INFINITE;
+    for (i64 row = 0; row < size(panel.rows); ++row) lowest = -higher(-lowest, -panel.peaks[row]);
+    const T floor = lowest - __builtin_fabs(lowest) / 1024 - NEGLIGIBLE;  // strictly lower, however large
+    if (!(tile[count - 1] <= floor)) return keys.end;
+    const i64 rows = p.ceiling_varies_by_row ? size(panel.rows) : 1;
+    if (rows > 1) p.ceiling(args, team, {panel.batch, {panel.rows.begin, last}, keys}, tile + KEYS, KEYS);
+    for (i64 first = (count - 1) & -L; first >= 0; first -= L) {
+      auto is_hidden = read<L>(tile + first) <= floor;
+      for (i64 row = 1; row < rows; ++row) is_hidden &= read<L>(tile + row * KEYS + first) <= floor;
+      if (!any(~is_hidden)) continue;
+      for (i64 at = lesser(L, count - first); at > 0; --at)
+        if (!is_hidden[at - 1]) return keys.begin + (is_single ? lesser(first + L, count) : first + at);
+    }
+    return keys.begin;
+  }
+
+  static bool is_finite(const T* from, i64 count, i64 pitch, i64 width) {
+    auto is_bad = V{} != V{};
+    for (i64 row = 0; row < count; ++row, from += pitch)
+      for (i64 at = 0; at < width; at += L) is_bad |= read<L>(from + at) * 0 != 0;
+    return !any(is_bad);
+  }
+
+  // Whether the block's keys from `first` on may be skipped: a weight of zero does not hide a NaN.
+  bool may_skip(Range block, i64 first) const {
+    auto holds_numbers = [&](const Room& room) {
+      const T* const from = room.current + (first - block.begin) * room.current_pitch;
+      return is_finite(from, block.end - first, room.current_pitch, room.padded_width);
+    };
+    for (int d = 0; d < p.dot_count; ++d)
+      if (!holds_numbers(dots[d])) return false;
+    for (int s = 0; s < p.sum_count; ++s)
+      if (!holds_numbers(sums[s])) return false;
+    return true;
+  }
+
+  void advance(i64 member, Range keys) {
+    Panel& panel = group[member];
+    const Arithmetic& arithmetic = ARITHMETIC[is_single ? 0 : ceil_div(size(panel.rows), L)];
+    for (int d = 0; d < p.dot_count; ++d)
+      arithmetic.products(dots[d].current, dots[d].current_pitch, size(keys), dots[d].width,
+                          dots[d].panel(member), tile + d * TILE_SPACING, nullptr, lookahead);
+    const Window window{panel.batch, is_single ? panel.rows : keys, is_single ? keys : panel.rows};
+    alignas(64) T decay[PANEL];
+    p.score(args, team, window, tile, PANEL);
+    arithmetic.weigh(tile, size(keys), p.weights != EXP, panel.peaks, panel.totals, decay);
+    if (p.factor) p.factor(args, team, window, tile, PANEL);
+    for (int s = 0; s < p.sum_count; ++s)
+      arithmetic.sums(sums[s].current, sums[s].current_pitch, p.columns, size(keys), tile + s * TILE_SPACING,
+                      sums[s].panel(member), panel.has_sums ? decay : nullptr, lookahead);
+    panel.has_sums = true;
+  }
+
+  void finish(i64 member) {
+    Panel& panel = group[member];
+    alignas(64) T shares[PANEL];
+    for (i64 row = 0; row < size(panel.rows); row += L) {
+      const V total = p.weights == EXP ? V{} + 1 : read<L>(panel.totals + row);
+      write(shares + row, p.weights == SAFE_SOFTMAX ? (total == 0 ? V{} : 1 / total) : 1 / total);
+      write(panel.peaks + row, shift_of(read<L>(panel.peaks + row)));
+    }
+    for (int s = 0; s < p.sum_count; ++s) {
+      T *const from = sums[s].panel(member), *const to = sums->block + s * RESULT_SPACING * sums->pitch;
+      if (!panel.has_sums) clear(from, from + sums->panel_size);
+      if (is_single)
+        for (i64 at = 0; at < p.columns; at += L) write(to + at, read<L>(from + at) * *shares);
+      else transpose_blocks<true>(from, PANEL, p.columns, size(panel.rows), to, sums->pitch, shares);
+    }
+    const Range once{0, 1};
+    const Window results{panel.batch, panel.rows, {0, p.columns}};
+    const Window statistics{panel.batch, is_single ? panel.rows : once, is_single ? once : panel.rows};
+    if (p.results.visit) p.results.visit(args, team, results, sums->block, sums->pitch);
+    if (p.statistics) p.statistics(args, team, statistics, panel.peaks, PANEL);
+  }
+
+  void run_group(i64 members, i64 next_batch) {
+    for (i64 m = 0; m < members; ++m) start(m);
+    for (i64 first = 0, step = is_single ? SINGLE_ROW_KEYS : KEYS; first < p.keys; first += step) {
+      const Range block{first, lesser(first + step, p.keys)};
+      i64 hidden = block.end;  // the first key that some panel would skip
+      for (i64 m = 0; m < members; ++m)
+        hidden = lesser(hidden, group[m].visible_end = visible_end(group[m], block));
+      for (int d = 0; d < p.dot_count; ++d) fetch(p.dots[d].keys, dots[d], block, is_single ? L : HEIGHT);
+      for (int s = 0; s < p.sum_count; ++s) fetch(p.values[s], sums[s], block, 1);
+      if (hidden < block.end && !may_skip(block, hidden))
+        for (i64 m = 0; m < members; ++m) group[m].visible_end = block.end;
+      if (!is_single) aim(block, next_batch);
+      for (i64 m = 0; m < members; ++m)
+        if (group[m].visible_end > first) advance(m, {first, group[m].visible_end});
+    }
+    for (i64 m = 0; m < members; ++m) finish(m);
+  }
+};
+
+}  // namespace
+
+FL_EXPORT void fuseline_driver(const Problem<T>& problem, const i64* args, const Team& team) {
+  if (problem.batches > 0 && problem.rows > 0) Worker(problem, args, team).run();
+}
+
+}  // namespace fl::attention

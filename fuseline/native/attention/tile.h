@@ -1,0 +1,190 @@
+// The arithmetic of the attention driver, on one block of keys. Operands are padded with zeros.
+#pragma once
+#include "simd/aggregates.h"
+
+namespace fl::attention {
+
+using T = FL_ELEMENT;
+constexpr int L = VECTOR_BYTES / sizeof(T);
+using V = Vec<T, L>;
+
+constexpr int HEIGHT = VECTOR_REGISTERS / 4, VECTORS = 3, PANEL = VECTORS * L;  // a tile of sums in registers
+constexpr T INFINITE = __builtin_inf();
+constexpr T NEGLIGIBLE = sizeof(T) == 4 ? 69 : 600;  // as in ir/attention.py
+
+// Cache lines that are needed next. The products prefetch them one by one between their FMAs, since a burst
+// of misses would take all the fill buffers.
+struct Lookahead {
+  const char **next, **end;
+
+  struct Share {
+    const char** line;
+    i64 step;
+    FL_INLINE void prefetch() { __builtin_prefetch(*line, 0, 2), line += step; }
+  };
+  // Where too few are left, it is the same line again and again.
+  FL_INLINE Share take(i64 count) {
+    const Share share{next, end - next > count};
+    next += share.step * count;
+    return share;
+  }
+};
+
+// exp(x) for x up to about 0. It is never denormal, which would stall each product that it enters.
+FL_INLINE V weight_of(V x) {
+  using F = detail::FloatFormat<T>;
+  const auto [n, r, biased] = detail::reduce_by_ln2(x, F::BIAS);
+  return x < -NEGLIGIBLE ? V{} : detail::exp_near_zero(r) * bit_cast<V>(biased << F::MANTISSA_BITS);
+}
+
+// Passes over NaN, which reaches the result through its weight.
+template <class X> FL_INLINE X higher(X peak, X x) {
+#if defined(__AVX2__)
+  if constexpr (same<X, V> && sizeof(T) == 4) {
+    asm("vmaxps %0, %1, %0" : "+v"(peak) : "v"(x));
+    return peak;
+  }
+#endif
+  return x > peak ? x : peak;
+}
+struct Higher { template <class X> static FL_INLINE X of(X a, X b) { return higher(a, b); } };
+
+// What is subtracted from a row's scores.
+template <class X> FL_INLINE X shift_of(X peak) { return peak == -INFINITE ? X{} : peak; }
+
+// Panels: lanes run along rows, so that softmax needs no work across lanes, and neither keys nor values
+// are transposed. sums[s] = sums[s] * decay + the sum over k of a(s, k) * panel[k], for s below `count`.
+// Keys have a(s, k) = a[s * pitch + k] and no decay; values have a[k * pitch + s].
+template <int WIDTH, bool VALUES>
+void multiply_panel(const T* a, i64 pitch, i64 count, i64 depth, const T* panel, T* sums, const T* decay,
+                    Lookahead& lookahead) {
+  const i64 across = VALUES ? 1 : pitch, along = VALUES ? pitch : 1;
+  for (i64 first = 0; first < count; first += HEIGHT, a += HEIGHT * across) {
+    V sum[HEIGHT][WIDTH];
+    FL_UNROLL for (int s = 0; s < HEIGHT; ++s)
+      FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = V{};
+    const T *from = a, *lanes = panel, *const end = panel + depth * PANEL;
+    auto advance = [&]() FL_LAMBDA {
+      V b[WIDTH];
+      FL_UNROLL for (int p = 0; p < WIDTH; ++p) b[p] = read<L>(lanes + p * L);
+      FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
+        const V factor = splat<L>(from[s * across]);
+        FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = fma(b[p], factor, sum[s][p]);
+      }
+      from += along, lanes += PANEL;
+    };
+    if (depth % 2) advance();
+    for (auto ahead = lookahead.take(depth / 2); lanes < end;) {
+      asm("" : "+r"(from), "+r"(lanes));  // or the compiler trades them for more pointers than fit
+      ahead.prefetch(), advance(), advance();
+    }
+    FL_UNROLL for (int s = 0; s < HEIGHT; ++s, sums += PANEL)
+      FL_UNROLL for (int p = 0; p < WIDTH; ++p) {
+        T* to = sums + p * L;
+        write(to, VALUES && decay ? fma(read<L>(to), read<L>(decay + p * L), sum[s][p]) : sum[s][p]);
+      }
+  }
+}
+
+// One step of the online softmax: scores become weights, and earlier sums must shrink by `decay`.
+template <int WIDTH> void weigh_panel(T* tile, i64 keys, bool normalizes, T* peaks, T* totals, T* decay) {
+  V peak[WIDTH], shift[WIDTH], total[WIDTH];
+  FL_UNROLL for (int p = 0; p < WIDTH; ++p) peak[p] = shift[p] = read<L>(peaks + p * L), total[p] = V{};
+  for (i64 key = 0; normalizes && key < keys; key += 2)
+    FL_UNROLL for (int p = 0; p < WIDTH; ++p) {
+      peak[p] = higher(peak[p], read<L>(tile + key * PANEL + p * L));
+      shift[p] = higher(shift[p], read<L>(tile + lesser(key + 1, keys - 1) * PANEL + p * L));
+    }
+  FL_UNROLL for (int p = 0; p < WIDTH; ++p) peak[p] = higher(peak[p], shift[p]), shift[p] = shift_of(peak[p]);
+  for (T *at = tile, *end = tile + keys * PANEL; at < end; at += PANEL)
+    FL_UNROLL for (int p = 0; p < WIDTH; ++p) {
+      const V weight = weight_of(read<L>(at + p * L) - shift[p]);
+      write(at + p * L, weight), total[p] += weight;
+    }
+  FL_UNROLL for (int p = 0; p < WIDTH; ++p) {
+    const V shrink = weight_of(read<L>(peaks + p * L) - shift[p]);
+    write(totals + p * L, fma(read<L>(totals + p * L), shrink, total[p]));
+    write(peaks + p * L, peak[p]), write(decay + p * L, shrink);
+  }
+}
+
+// Lane s is the sum of the lanes of vectors[s].
+template <int COUNT> FL_INLINE V lane_sums(const V* vectors) {
+  if constexpr (COUNT == 1) return *vectors;
+  else {
+    const V a = lane_sums<COUNT / 2>(vectors), b = lane_sums<COUNT / 2>(vectors + COUNT / 2);
+    return shuffle<EveryOther<0>>(a, b) + shuffle<EveryOther<1>>(a, b);
+  }
+}
+
+// Single rows: lanes run along the depth, then along the keys, then along the columns.
+inline void multiply_keys(const T* keys, i64 pitch, i64 count, i64 depth, const T* row, T* products,
+                          const T*, Lookahead&) {
+  for (i64 first = 0; first < count; first += L, keys += L * pitch) {
+    V sum[L];
+    FL_UNROLL for (int s = 0; s < L; ++s) sum[s] = V{};
+    for (i64 k = 0; k < depth; k += L) {
+      const V query = read<L>(row + k);
+      const T* from = keys + k;
+      FL_UNROLL for (int s = 0; s < L; ++s, from += pitch) sum[s] = fma(read<L>(from), query, sum[s]);
+    }
+    write(products + first, lane_sums<L>(sum));
+  }
+}
+
+inline void weigh_row(T* scores, i64 keys, bool normalizes, T* peak, T* total, T* decay) {
+  write(scores + keys, splat<L>(-INFINITE));
+  V highest = splat<L>(*peak), sum{};
+  for (i64 key = 0; normalizes && key < keys; key += L) highest = higher(highest, read<L>(scores + key));
+  const T new_peak = combine_lanes<Higher>(highest), shift = shift_of(new_peak);
+  for (i64 key = 0; key < keys; key += L) {
+    const V weight = weight_of(read<L>(scores + key) - shift);
+    write(scores + key, weight), sum += weight;
+  }
+  *decay = weight_of(splat<L>(*peak - shift))[0];
+  *total = *total * *decay + combine_lanes<Add>(sum), *peak = new_peak;
+}
+
+constexpr int ROW_VECTORS = 4;  // rows of values and of sums are padded to so many
+
+inline void multiply_values(const T* values, i64 pitch, i64 columns, i64 keys, const T* weights, T* sums,
+                            const T* decay, Lookahead&) {
+  for (i64 first = 0; first < columns; first += ROW_VECTORS * L) {
+    V sum[ROW_VECTORS] = {};
+    for (i64 key = 0; key < keys; ++key)
+      FL_UNROLL for (int p = 0; p < ROW_VECTORS; ++p)
+        sum[p] = fma(read<L>(values + key * pitch + first + p * L), splat<L>(weights[key]), sum[p]);
+    FL_UNROLL for (int p = 0; p < ROW_VECTORS; ++p) {
+      T* to = sums + first + p * L;
+      write(to, decay ? fma(read<L>(to), splat<L>(*decay), sum[p]) : sum[p]);
+    }
+  }
+}
+
+struct Arithmetic {
+  decltype(&multiply_keys) products, sums;
+  decltype(&weigh_row) weigh;
+};
+template <int WIDTH>
+constexpr Arithmetic OF_PANEL{multiply_panel<WIDTH, false>, multiply_panel<WIDTH, true>, weigh_panel<WIDTH>};
+// By the vectors in a panel; a single row has none.
+constexpr Arithmetic ARITHMETIC[] = {
+    {multiply_keys, multiply_values, weigh_row}, OF_PANEL<1>, OF_PANEL<2>, OF_PANEL<VECTORS>};
+
+// to[j * to_pitch + i] = from[i * from_pitch + j] * scales[j], in whole blocks of L by L.
+template <bool SCALED>
+void transpose_blocks(const T* from, i64 from_pitch, i64 height, i64 width, T* to, i64 to_pitch,
+                      const T* scales = nullptr) {
+  for (i64 i = 0; i < height; i += L)
+    for (i64 j = 0; j < width; j += L) {
+      V block[L];
+      const T* source = from + i * from_pitch + j;
+      FL_UNROLL for (int s = 0; s < L; ++s, source += from_pitch)
+        block[s] = SCALED ? read<L>(source) * read<L>(scales + j) : read<L>(source);
+      transpose(block);
+      T* target = to + j * to_pitch + i;
+      FL_UNROLL for (int s = 0; s < L; ++s, target += to_pitch) write(target, block[s]);
+    }
+}
+
+}  // namespace fl::attention

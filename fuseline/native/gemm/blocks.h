@@ -1,0 +1,52 @@
+// Cuts a product into blocks, for the drivers of any element type.
+#pragma once
+#include "gemm/gemm.h"
+#include "gemm/lookahead.h"
+
+extern "C" long sysconf(int name) noexcept;
+
+namespace fl::gemm {
+
+// Older x86 divides 64 bits three times slower than 32, which tiny products would notice.
+FL_INLINE i64 quotient(u64 a, u64 b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
+FL_INLINE i64 quotient_up(i64 a, i64 b) { return quotient(a + b - 1, b); }
+
+// Half of L2: what is used again may take so much, while everything else passes through the rest.
+inline i64 cached_bytes() {
+  static i64 known;
+  if (i64 half = __atomic_load_n(&known, __ATOMIC_RELAXED)) return half;
+  constexpr int GLIBC_LEVEL2_CACHE_SIZE = 191;
+  i64 reported = sysconf(GLIBC_LEVEL2_CACHE_SIZE);
+  i64 bytes = reported > 0 ? lesser(greater(reported, 256 << 10), 1280 << 10) : 512 << 10;
+  __atomic_store_n(&known, bytes / 2, __ATOMIC_RELAXED);
+  return bytes / 2;
+}
+
+// An extent in parts of nearly equal length, cut at multiples of a unit.
+struct Partition {
+  i64 extent, unit, units, parts;
+
+  Partition(i64 extent, i64 unit, i64 longest) : extent(extent), unit(unit) {
+    units = quotient_up(extent, unit), parts = quotient_up(units, greater(quotient(longest, unit), 1));
+  }
+  bool can_be_cut() const { return parts < units; }
+  f32 largest_share() const { return f32(quotient_up(units, parts)) / units; }
+  i64 longest() const { return quotient_up(units, parts) * unit; }
+  Range operator[](i64 index) const {
+    if (parts == 1) return {0, extent};
+    i64 begin = quotient(units * index, parts), end = quotient(units * (index + 1), parts);
+    return {begin * unit, lesser(end * unit, extent)};
+  }
+};
+
+inline Region region_of(const Place& place, const i64* args, const Block& block) {
+  if (!place.locate || size(block.outer) <= 0) return {};
+  auto* origin = (const char*)place.locate(args, block.batch, block.outer);
+  if (!origin) return {};
+  i64 bytes = place.element_bytes, outer = place.outer_stride * bytes, inner = place.inner_stride * bytes;
+  origin += block.outer.begin * outer + block.inner.begin * inner;
+  if (inner == bytes) return {origin, size(block.outer), size(block.inner) * bytes, outer};
+  return outer == bytes ? Region{origin, size(block.inner), size(block.outer) * bytes, inner} : Region{};
+}
+
+}  // namespace fl::gemm

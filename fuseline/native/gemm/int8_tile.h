@@ -1,0 +1,198 @@
+// The micro-kernels of the int8 driver. Each 32-bit lane holds a *quad*: four bytes along the depth.
+#pragma once
+#include "gemm/lookahead.h"
+
+extern "C" unsigned long getauxval(unsigned long type) noexcept;
+
+namespace fl::gemm {
+
+constexpr int QUAD = 4, L = VECTOR_BYTES / QUAD;
+using V = Vec<i32, L>;
+using Bytes = Vec<i8, VECTOR_BYTES>;
+using Shorts = Vec<i16, 2 * L>;
+
+constexpr int VECTORS = VECTOR_BYTES == 32 ? 2 : 4, TALLEST = VECTOR_REGISTERS * 3 / 4 / VECTORS;
+
+// From AVX2 on, one factor of a product of bytes is unsigned. So there the panels hold 128 more.
+constexpr int OFFSET = VECTOR_BYTES >= 32 ? 128 : 0;
+
+// Whether one instruction adds the products of a quad to its lane: VNNI, or NEON's sdot.
+inline bool detect_dot() {
+#if defined(FL_NO_DOT)  // to test the other ways on a machine that has it
+  return false;
+#elif defined(__AVX2__)
+  u32 eax = 7, ebx, ecx = VECTOR_BYTES == 32, edx;
+  asm("cpuid" : "+a"(eax), "=b"(ebx), "+c"(ecx), "=d"(edx));
+  return VECTOR_BYTES == 64 ? ecx >> 11 & 1 : eax >> 4 & 1;
+#elif defined(__aarch64__)
+  constexpr int AT_HWCAP = 16, ASIMDDP = 20;
+  return getauxval(AT_HWCAP) >> ASIMDDP & 1;
+#else
+  return false;
+#endif
+}
+static const bool HAS_DOT = detect_dot();
+
+#if defined(__x86_64__) && !defined(FL_VECTOR_BYTES)
+// In each lane, the sum of two products of 16 bits.
+FL_INLINE V multiply_shorts(Shorts a, Shorts b) {
+#if defined(__AVX2__)
+  V sums;
+  asm("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(a), "v"(b));
+  return sums;
+#else
+  return __builtin_ia32_pmaddwd128(a, b);
+#endif
+}
+
+// The products of a panel's quads with a quad whose even and odd bytes have been widened.
+FL_INLINE V multiply_widened(V panel, Shorts even, Shorts odd) {
+  const auto pairs = Vec<Either<OFFSET != 0, u16, i16>, 2 * L>(panel);
+  return multiply_shorts(Shorts(pairs << 8 >> 8), even) + multiply_shorts(Shorts(pairs >> 8), odd);
+}
+#endif
+
+#if defined(__AVX2__)
+// In each half of a lane, the sum of two products of bytes. It saturates.
+FL_INLINE Shorts multiply_bytes(V unsigned_bytes, V signed_bytes) {
+  Shorts sums;
+  asm("vpmaddubsw %2, %1, %0" : "=v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sums;
+}
+#endif
+
+enum Method {
+  DOT,      // where HAS_DOT
+  WIDENED,  // to 16 bits: for any processor and any values
+  HALVES,   // sums of 16 bits, two in each lane: for AVX2 and AVX-512, see gemm/int8_stage.h
+};
+
+template <Method METHOD> FL_INLINE V add_quads(V sums, V panel, V factor) {
+#if defined(__x86_64__) && !defined(FL_VECTOR_BYTES)
+  if constexpr (METHOD == WIDENED) {
+    sums += multiply_widened(panel, Shorts(factor) << 8 >> 8, Shorts(factor) >> 8);
+#if defined(__AVX2__)
+  } else if constexpr (METHOD == HALVES) {
+    sums = V(Shorts(sums) + multiply_bytes(panel, factor));
+  } else if constexpr (VECTOR_BYTES == 64) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(panel), "v"(factor));
+  } else {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(panel), "x"(factor));
+#endif
+  }
+  asm volatile("" : "+v"(sums));  // or GCC puts the additions off, and spills the products
+#elif defined(__aarch64__) && !defined(FL_VECTOR_BYTES)
+  if constexpr (METHOD == DOT) {
+    asm(".arch armv8.4-a\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(panel), "w"(factor));
+  } else {
+    const int8x16_t a = int8x16_t(panel), b = int8x16_t(factor);
+    const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b)), high = vmull_high_s8(a, b);
+    sums += V(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)));
+  }
+#else
+  for (int at = 0; at < VECTOR_BYTES; ++at)
+    sums[at / QUAD] += i8(Bytes(panel)[at] - OFFSET) * Bytes(factor)[at];
+#endif
+  return sums;
+}
+
+// A quad that was taken out of its strand, with its bytes widened.
+struct Outlier {
+  u16 strand, quad;
+  i16 even[2], odd[2];
+};
+
+// sums[s * pitch + p] grows by the products of `quads` quads of strand s and of the panel's column p.
+struct Tile {
+  const i8* strands;
+  i64 strand_stride, quads;
+  i64 run;  // the quads that are summed in registers at a time
+  const i8* panel;
+  i64 panel_stride;
+  i32* sums;
+  i64 pitch;
+  const i32* starts;  // if not null, what the sums of each strand start from
+  const Outlier* outliers;  // for HALVES: in the order of the strands, and then one past all strands
+  i64 first_strand;
+};
+
+constexpr int PREFETCHES = VECTORS / 2;  // for each quad of a tile
+
+// Moves the tile on to the next strands.
+template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(Tile& tile, Lookahead& lookahead) {
+  const i64 pitch = tile.pitch, stride = tile.panel_stride, run = tile.run * QUAD;
+  i32* const sums = tile.sums;
+  if (const i32* starts = tile.starts)
+    FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
+      const V start = splat<L>(starts[s]);
+      FL_UNROLL for (int p = 0; p < WIDTH; ++p) write(sums + s * pitch + p * L, start);
+    }
+  const i8 *panel = tile.panel, *strand_ends[HEIGHT];
+  const char* ahead = lookahead.at;
+  i64 k = -tile.quads * QUAD;  // counts up to zero
+  FL_UNROLL for (int s = 0; s < HEIGHT; ++s) pin(strand_ends[s] = tile.strands + s * tile.strand_stride - k);
+  while (k) {
+    V sum[HEIGHT][WIDTH] = {};
+    auto advance = [&]() FL_LAMBDA {
+      V across[WIDTH];
+      FL_UNROLL for (int p = 0; p < WIDTH; ++p) across[p] = read<L>((const i32*)panel + p * L);
+      FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
+        const V factor = splat<L>(read<1>((const i32*)(strand_ends[s] + k)));
+        FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = add_quads<METHOD>(sum[s][p], across[p], factor);
+      }
+      FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, pin(ahead += lookahead.pace))
+        __builtin_prefetch(ahead, 0, 2);
+      align_branch_on(ahead);
+      if (__builtin_expect(ahead >= lookahead.row_end, 0)) ahead = lookahead.next_row();
+      pin(panel += stride), k += QUAD, align_branch_on(k);
+    };
+    const i64 end = lesser(k + run, 0);
+    advance();  // apart, since it need not add
+    while (k < end) advance();
+    i32* to = sums;
+    FL_UNROLL for (int s = 0; s < HEIGHT; ++s, pin(to += pitch))
+      FL_UNROLL for (int p = 0; p < WIDTH; ++p) {
+#if defined(__AVX2__)
+        if constexpr (METHOD == HALVES) sum[s][p] = multiply_shorts(Shorts(sum[s][p]), Shorts{} + 1);
+#endif
+        write(to + p * L, sum[s][p] + read<L>(to + p * L));
+      }
+  }
+  lookahead.at = ahead;
+#if defined(__AVX2__)
+  if constexpr (METHOD == HALVES) {
+    const Outlier* each = tile.outliers;
+    const i8* const origin = tile.panel;
+    for (const i64 first = tile.first_strand; each->strand - first < HEIGHT; ++each) {
+      const Shorts even = Shorts(splat<L>(read<1>((const i32*)each->even)));
+      const Shorts odd = Shorts(splat<L>(read<1>((const i32*)each->odd)));
+      const i32* from = (const i32*)(origin + each->quad * stride);
+      i32* to = sums + (each->strand - first) * pitch;
+      FL_UNROLL for (int p = 0; p < WIDTH * L; p += L)
+        write(to + p, read<L>(to + p) + multiply_widened(read<L>(from + p), even, odd));
+    }
+    tile.outliers = each;
+  }
+#endif
+  tile.first_strand += HEIGHT, tile.strands += HEIGHT * tile.strand_stride, tile.sums += HEIGHT * pitch;
+  if (tile.starts) tile.starts += HEIGHT;
+}
+
+// A block of any height and of up to WIDTH vectors, in the largest tiles that fit.
+template <Method METHOD, int WIDTH = VECTORS>
+void multiply(Tile tile, i64 strands, i64 vectors, Lookahead& lookahead) {
+  constexpr int TALL = METHOD == WIDENED ? TALLEST * 2 / 3 : TALLEST;  // widened factors take more registers
+  if (vectors >= WIDTH) {
+    Tile part = tile;
+    while (part.first_strand + TALL <= strands) multiply_tile<METHOD, TALL, WIDTH>(part, lookahead);
+    while (part.first_strand + 2 <= strands) multiply_tile<METHOD, 2, WIDTH>(part, lookahead);
+    if (part.first_strand < strands) multiply_tile<METHOD, 1, WIDTH>(part, lookahead);
+    vectors -= WIDTH, tile.panel += WIDTH * VECTOR_BYTES, tile.sums += WIDTH * L;
+  }
+  if constexpr (WIDTH > 1)
+    if (vectors) multiply<METHOD, WIDTH / 2>(tile, strands, vectors, lookahead);
+}
+
+using Multiply = void (*)(Tile, i64 strands, i64 vectors, Lookahead&);
+
+}  // namespace fl::gemm

@@ -1,0 +1,193 @@
+// Loads and stores. `live` says which lanes exist: a mask, or All. No other lane touches memory.
+#pragma once
+#include "simd/elements.h"
+
+namespace fl {
+
+struct All {};
+constexpr All live;  // a loop with a tail has a `live` of its own
+template <class M> FL_INLINE M operator&(All, M mask) { return mask; }
+FL_INLINE bool is_live(All, int) { return true; }
+template <class M> FL_INLINE bool is_live(M mask, int at) { return lane(mask, at); }
+
+// Calls body(number of the vector, live) over the elements from `begin`, a multiple of L, to `end`.
+template <int L, class Body> FL_INLINE void vectors(i64 begin, i64 end, Body body) {
+  const i64 whole = end / L;
+  for (i64 at = begin / L; at < whole; ++at) body(at, All{});
+  if (end % L) body(whole, iota<i32, L>() < i32(end % L));
+}
+
+#if defined(__AVX512F__)
+template <class M> FL_INLINE u16 mask_register(M mask) {
+  if constexpr (LANES<M> == 16) return __builtin_ia32_cvtd2mask512(mask);
+  else return __builtin_ia32_cvtd2mask256(mask);
+}
+#endif
+
+#if defined(__AVX2__)
+template <class T, int L> constexpr bool HAS_MASKED_MOVES = sizeof(T) >= 4 && L >= VECTOR_BYTES / 8;
+#else
+template <class T, int L> constexpr bool HAS_MASKED_MOVES = false;
+#endif
+
+// The vector whose live lanes are element(lane).
+template <class T, int L, class Live, class Element>
+FL_INLINE Register<T, L> gather(Live live, Element element) {
+  Vec<Raw<T>, L> lanes{};
+  if constexpr (same<Live, All>) {
+    FL_UNROLL for (int at = 0; at < L; ++at) lanes[at] = bit_cast<Raw<T>>(T(element(at)));
+  } else {
+    for (int at = 0; at < L; ++at)
+      if (live[at]) lanes[at] = bit_cast<Raw<T>>(T(element(at)));
+  }
+  return unpack<L>((const T*)&lanes);
+}
+
+template <int L, class T> FL_INLINE Register<T, L> load(const T* from, All = {}) { return unpack<L>(from); }
+
+template <int L, class T> FL_INLINE Register<T, L> load(const T* from, Mask<L> live) {
+  if constexpr (HAS_MASKED_MOVES<T, L>) {
+    Vec<T, L> v;
+    [[maybe_unused]] const auto& source = *(const T(*)[L])from;
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4)
+      asm("vmovdqu32 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(source), "Yk"(mask_register(live)));
+    else asm("vmovdqu64 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(source), "Yk"(mask_register(live)));
+#elif defined(__AVX2__)
+    if constexpr (sizeof(T) == 4) asm("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(source), "x"(live));
+    else asm("vpmaskmovq %1, %2, %0" : "=x"(v) : "m"(source), "x"(convert<i64>(live)));
+#endif
+    return v;
+  } else {
+    if (!any(~live)) return unpack<L>(from);
+    if (!any(live)) return Register<T, L>{};
+    return gather<T, L>(live, [&](int at) { return from[at]; });
+  }
+}
+
+// The same vector, which the compiler can no longer trace back to memory.
+template <class V> FL_INLINE V in_register(V x) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) >= 16) asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+template <int L> struct Reversed { static constexpr int at(int i) { return L - 1 - i; } };
+template <int L> struct Alternate { static constexpr int at(int i) { return 2 * i + (2 * i >= L); } };
+// Undoes Alternate for one of its two operands, whose other lanes come from the second argument.
+template <int L, int HALF> struct Spaced {
+  static constexpr int at(int i) { return i % 2 == HALF ? (HALF * L + i) / 2 : L; }
+};
+
+template <class Pick> FL_INLINE All shuffled(All) { return {}; }
+template <class Pick, class M> FL_INLINE M shuffled(M live) { return shuffle<Pick>(live, M{}); }
+
+// Lanes that lie STEP elements apart, for the steps that shuffles serve.
+template <int L, int STEP, class T, class Live>
+FL_INLINE Register<T, L> load_stepping(const T* from, Live live) {
+  if constexpr (STEP == 2) {
+    return shuffle<Alternate<L>>(load<L>(from, shuffled<Spaced<L, 0>>(live)),
+                                 load<L>(from + L - 1, shuffled<Spaced<L, 1>>(live)));
+  } else {
+    const auto lanes = load<L>(from - (L - 1), shuffled<Reversed<L>>(live));
+    return shuffle<Reversed<L>>(lanes, lanes);
+  }
+}
+
+// Calls put(lane, element) for each live lane, in order.
+template <class V, class Live, class Put> FL_INLINE void scatter(V x, Live live, Put put) {
+  for (int at = 0; at < LANES<V>; ++at)
+    if (is_live(live, at)) put(at, lane(x, at));
+}
+
+template <class T, class V> FL_INLINE void store(T* to, V x, All = {}) { pack(to, x); }
+
+template <class T, class V> FL_INLINE void store(T* to, V x, Mask<LANES<V>> live) {
+  constexpr int L = LANES<V>;
+  if constexpr (HAS_MASKED_MOVES<T, L>) {
+    [[maybe_unused]] auto& target = *(T(*)[L])to;
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4)
+      asm("vmovdqu32 %1, %0%{%2%}" : "+m"(target) : "v"(x), "Yk"(mask_register(live)));
+    else asm("vmovdqu64 %1, %0%{%2%}" : "+m"(target) : "v"(x), "Yk"(mask_register(live)));
+#elif defined(__AVX2__)
+    if constexpr (sizeof(T) == 4) asm("vpmaskmovd %1, %2, %0" : "+m"(target) : "x"(x), "x"(live));
+    else asm("vpmaskmovq %1, %2, %0" : "+m"(target) : "x"(x), "x"(convert<i64>(live)));
+#endif
+  } else {
+    T packed[L];
+    pack(packed, x);
+    for (int at = 0; at < L; ++at)
+      if (live[at]) to[at] = packed[at];
+  }
+}
+
+// Up to L vectors whose lanes lie `step` apart in memory, but which themselves lie side by side.
+template <class T, int L> struct Tile {
+  Register<T, L> vectors[L];
+
+  template <class Live> FL_INLINE void load(const T* from, i64 step, i64 count, Live live) {
+    if (same<Live, All> && count == L) {
+      FL_UNROLL for (int at = 0; at < L; ++at) vectors[at] = unpack<L>(from + at * step);
+    } else {
+      const Mask<L> present = iota<i32, L>() < i32(count);
+      for (int at = 0; at < L; ++at)
+        vectors[at] = is_live(live, at) ? fl::load<L>(from + at * step, present) : Register<T, L>{};
+    }
+    transpose(vectors);
+  }
+
+  template <class Live> FL_INLINE void store(T* to, i64 step, i64 count, Live live) {
+    transpose(vectors);
+    const Mask<L> present = iota<i32, L>() < i32(count);
+    for (int at = 0; at < L; ++at) {
+      if (!is_live(live, at)) continue;
+      if (count == L) pack(to + at * step, vectors[at]);
+      else fl::store(to + at * step, vectors[at], present);
+    }
+  }
+};
+
+// A tile of N vectors whose `step` is N too, so that it fills one stretch of memory: a few shuffles do.
+template <class T, int L, int N> struct Braid {
+  Register<T, L> vectors[N];
+
+  // Takes from vector FROM the lanes that it gives to vector TO, and keeps the other lanes.
+  template <bool STORES, int TO, int FROM> struct Pick {
+    static constexpr int at(int i) {
+      if (STORES) return (TO * L + i) % N == FROM ? L + (TO * L + i) / N : i;
+      return (i * N + TO) / L == FROM ? L + (i * N + TO) % L : i;
+    }
+  };
+  template <bool STORES, int TO, int... FROM> FL_INLINE auto mixed(Sequence<FROM...>) const {
+    auto result = vectors[0];
+    ((result = shuffle<Pick<STORES, TO, FROM>>(result, vectors[FROM])), ...);
+    return result;
+  }
+  template <bool STORES, int... TO> FL_INLINE void mix(Sequence<TO...> all) {
+    *this = {{mixed<STORES, TO>(all)...}};
+  }
+
+  // Which lanes are live in each vector as it lies in memory.
+  template <class Live> struct Lives { Live each[N]; };
+  template <int AT> struct Owner { static constexpr int at(int i) { return (AT * L + i) / N; } };
+  template <int... AT> static FL_INLINE auto in_memory(All, Sequence<AT...>) { return Lives<All>{}; }
+  template <int... AT> static FL_INLINE auto in_memory(Mask<L> live, Sequence<AT...>) {
+    return Lives<Mask<L>>{{shuffled<Owner<AT>>(live)...}};
+  }
+
+  template <class Live> FL_INLINE void load(const T* from, i64, i64, Live live) {
+    const auto lives = in_memory(live, Count<N>{});
+    FL_UNROLL for (int at = 0; at < N; ++at) vectors[at] = fl::load<L>(from + at * L, lives.each[at]);
+    mix<false>(Count<N>{});
+  }
+
+  template <class Live> FL_INLINE void store(T* to, i64, i64, Live live) {
+    const auto lives = in_memory(live, Count<N>{});
+    mix<true>(Count<N>{});
+    FL_UNROLL for (int at = 0; at < N; ++at) fl::store(to + at * L, vectors[at], lives.each[at]);
+  }
+};
+
+}  // namespace fl

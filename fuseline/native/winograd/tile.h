@@ -1,0 +1,103 @@
+// What both Winograd drivers share: cutting an image into tiles, and the micro-kernel for each of the points.
+#pragma once
+#include "winograd/winograd.h"
+#include "winograd/checks.h"
+
+namespace fl::winograd {
+
+// The sums that a micro-kernel keeps in registers: HEIGHT rows of a panel of targets.
+constexpr int VECTORS = L == 4 && VECTOR_REGISTERS == 32 ? 4 : 2, PANEL = VECTORS * L;
+constexpr int HEIGHT = VECTOR_REGISTERS * 3 / 4 / VECTORS;
+constexpr int DEPTH = FL_DEPTH, MOST_TILES = 28;  // sources and tiles in one step
+constexpr int STRIP = 3;  // neighbouring tiles, whose rows the kernel handles together
+
+// The matrices at one point. The odd line spreads the points over the sets of the cache.
+struct Images { f32 at[MOST_TILES][DEPTH]; char odd[CACHE_LINE]; };
+template <int ROWS> struct Panel { V at[ROWS][VECTORS]; char odd[CACHE_LINE]; };
+
+using PatchRow = f32[STRIP * TILE + TAPS - 1][DEPTH];
+using Patch = PatchRow[SIDE];
+struct Strip {
+  i64 sample, y, x, tiles;
+  FL_INLINE Strip tile(i64 t) const { return {sample, y, x + t * TILE, 1}; }
+};
+
+FL_INLINE i64 count_tiles(const Shape& shape) {
+  return shape.samples * ceil_div(shape.height, TILE) * ceil_div(shape.width, TILE);
+}
+
+// Spare rows and lanes are computed too. What other kernels left there may be denormal, which is slow.
+template <class Spare> FL_INLINE void clear(Spare& spare) { __builtin_memset(&spare, 0, sizeof spare); }
+
+// One group of a convolution, as one thread sees it.
+struct Tiling {
+  const Shape& shape;
+  const i64* args;
+  const Team& team;
+  const i64 group;
+  Patch& patch;
+
+  FL_INLINE i64 row_number(const Strip& strip, i64 i, i64 margin = 0) const {
+    return (strip.sample * shape.groups + group) * (shape.height + margin) + strip.y + i;
+  }
+
+  // How many rows and columns of a strip's results exist.
+  FL_INLINE i64 height_of(const Strip& strip) const { return lesser(TILE, shape.height - strip.y); }
+  FL_INLINE i64 width_of(const Strip& strip) const {
+    return lesser(strip.tiles * TILE, shape.width - strip.x);
+  }
+
+  // Calls visit(strip, how many of the tiles come before it).
+  template <class Visit> FL_INLINE void each_strip(Range tiles, Visit visit) const {
+    const i64 across = ceil_div(shape.width, TILE), down = ceil_div(shape.height, TILE);
+    for (i64 tile = tiles.begin; tile < tiles.end;) {
+      const i64 column = tile % across, row = tile / across;
+      const i64 count = lesser(STRIP, lesser(across - column, tiles.end - tile));
+      visit(Strip{row / down, row % down * TILE, column * TILE, count}, tile - tiles.begin);
+      tile += count;
+    }
+  }
+
+  // Fills the patch from an operand that is larger than the result by a margin. What overhangs it is zero.
+  void read_patch(Fill fill, i64 margin, const Strip& strip, Range channels) const {
+    const i64 length = strip.tiles * TILE + margin;
+    const Range pixels = block_at(strip.x, length, shape.width + margin);
+    for (i64 i = 0; i < TILE + margin; ++i) {
+      const bool exists = strip.y + i < shape.height + margin;
+      if (exists) fill(args, team, {row_number(strip, i, margin), pixels, channels}, patch[i][0], DEPTH);
+      for (i64 x = exists ? size(pixels) : 0; x < length; ++x)
+        FL_UNROLL for (int k = 0; k < DEPTH; k += L) write(&patch[i][x][k], V{});
+    }
+  }
+
+  void transform_images(Fill image, const Strip& strip, Range sources, Images* images, i64 first) const {
+    read_patch(image, TAPS - 1, strip, sources);
+    const Patch& from = patch;
+    for (i64 t = 0, tiles = strip.tiles; t < tiles; ++t)
+      for (i64 k = 0; k < size(sources); k += L)
+        both_ways<SIDE, SIDE, transform_image>(
+            [&](int i, int j) FL_LAMBDA { return read<L>(&from[i][t * TILE + j][k]); },
+            [&](int i, int j, V v) FL_LAMBDA { write(&images[i * SIDE + j].at[first + t][k], v); });
+  }
+};
+
+// sums[row] becomes, or grows by, the sum over k of factors[row * DOWN + k * ALONG] * panel[k].
+template <int DOWN, int ALONG, int ROWS>
+void multiply(const f32* factors, const V (*panel)[VECTORS], V (*sums)[VECTORS], i64 depth, bool adds) {
+  V sum[ROWS][VECTORS];
+  FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (V& each : sum[row]) each = V{};
+  for (i64 k = 0; k < depth; ++k)
+    FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < VECTORS; ++v)
+      sum[row][v] = scaled_plus(factors[row * DOWN + k * ALONG], panel[k][v], sum[row][v]);
+  FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < VECTORS; ++v)
+    sums[row][v] = adds ? sums[row][v] + sum[row][v] : sum[row][v];
+}
+
+// The lowest kernel with at least so many rows. Heights are even.
+template <int DOWN, int ALONG, int ROWS = HEIGHT> FL_INLINE auto kernel_for(i64 rows) {
+  if constexpr (ROWS > 2)
+    if (rows <= ROWS - 2) return kernel_for<DOWN, ALONG, ROWS - 2>(rows);
+  return multiply<DOWN, ALONG, ROWS>;
+}
+
+}  // namespace fl::winograd

@@ -1,0 +1,1 @@
+"""A compiled program as data: what the compiler gives, and the runtime reads."""

@@ -1,0 +1,1 @@
+"""From C++ source to a loaded library: the toolchain, the cache and the loader."""

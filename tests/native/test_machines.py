@@ -1,0 +1,152 @@
+"""The same C++ at each vector width, with each compiler, for NEON, and under AddressSanitizer."""
+
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import elsewhere
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import check, sample
+
+import fuseline
+from fuseline.codegen import cpp
+from fuseline.runtime.build import toolchain
+
+
+def loops(x, ids, flags):
+    narrow = (x.half() * 3).bfloat16() + flags, (x * 20).to(torch.int8) // 3, x.double().cumsum(1).sqrt()
+    rounded = (x.t().contiguous().softmax(0), F.gelu(x).sin() + x.abs().log1p().tanh(), x[ids, ::2].floor())
+    return *narrow, *rounded, x.argmax(1), x.amin(0), x.index_add(0, ids.abs(), x[:3])
+
+
+def products(x, w, images, filters):
+    heads = F.linear(x, w).view(1, 37, 2, 24).transpose(1, 2)
+    image = F.conv2d(images, filters, padding=1)
+    attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    return (
+        attended,
+        x[:2] @ w.t(),
+        F.max_pool2d(image.relu(), 3, 2),
+        F.conv2d(image, filters[:, :1], groups=32),
+    )
+
+
+def check_loops():
+    check(loops, sample(37, 45), torch.tensor([3, -1, 0]), sample(45, dtype=torch.bool))
+
+
+def check_products():
+    check(products, sample(37, 45), sample(48, 45) / 7, sample(1, 32, 21, 23), sample(32, 32, 3, 3) / 40)
+
+
+def check_filter_gradient():
+    def gradient(output_gradient, x, weight):
+        settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [False, True, False]
+        return torch.ops.aten.convolution_backward(output_gradient, x, weight, None, *settings)[1]
+
+    x, output_gradient = F.threshold(sample(2, 40, 13, 18), 2, 0), sample(2, 56, 13, 18).relu() / 20
+    x[0, 3, 5, 5] = torch.inf
+    assert "winograd(" in check(gradient, output_gradient, x, sample(56, 40, 3, 3)).kernels[-1].ir
+
+
+def check_integers():
+    def product(x, w):
+        return F.linear(x.float() - 3, w.float())
+
+    x, w = (torch.randint(-128, 128, (rows, 301), dtype=torch.int8) for rows in (19, 70))
+    check(product, x, w, more=[(x // 16, w)], exact=True)
+
+
+SLOW_KINDS = check_products, check_filter_gradient, check_integers
+EACH_KIND = pytest.mark.parametrize(
+    "kind",
+    [
+        check_loops,
+        *(pytest.param(kind, marks=pytest.mark.sweep) for kind in SLOW_KINDS),
+    ],
+)
+
+
+@EACH_KIND
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_widths_that_the_machine_need_not_have(monkeypatch, lanes, compiler, kind):
+    """The compiler takes the vectors apart. `test_each_vector_width` runs those that the machine has."""
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setitem(toolchain.INSTRUCTION_SETS, "WIDE", (4 * lanes, (f"-DFL_VECTOR_BYTES={4 * lanes}",)))
+    monkeypatch.setattr(toolchain, "instruction_set", lambda: "WIDE")
+    kind()
+
+
+@pytest.mark.parametrize(
+    ("instruction_set", "compiler"),
+    [
+        ("DEFAULT", "g++"),
+        pytest.param("AVX2", "g++", marks=pytest.mark.sweep),
+        pytest.param("DEFAULT", "clang++", marks=pytest.mark.sweep),
+    ],
+)
+def test_options_in_cxx_do_not_widen_the_vectors(monkeypatch, instruction_set, compiler):
+    vector_bytes, _ = toolchain.INSTRUCTION_SETS[instruction_set]
+    if vector_bytes >= toolchain.host().vector_bytes or not shutil.which(compiler):
+        pytest.skip("needs that compiler, and wider vectors")
+    monkeypatch.setenv("CXX", f"{compiler} -march=native")
+    monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
+    check_integers()
+
+
+def test_no_builtin_is_needed_that_new_clang_has_dropped():
+    """Clang 22 has these only as `__builtin_elementwise_*`. Here g++ claims to have those too."""
+    if platform.machine() != "x86_64" or not shutil.which("g++"):
+        pytest.skip("needs g++ for x86")
+    files = [Path(cpp.HEADERS, "kernel.h"), *Path(cpp.HEADERS).rglob("*.cpp")]
+    for _, flags in toolchain.INSTRUCTION_SETS.values():
+        options = [*flags, "-D__has_builtin(name)=1", "-w", "-E", "-x", "c++"]
+        text = subprocess.check_output(["g++", *options, *files], text=True)
+        assert "inline_erf" in text
+        assert not re.findall(r"__builtin_ia32_(?:sqrt|vfmadd)\w+", text)
+
+
+@EACH_KIND
+@pytest.mark.parametrize("instruction_set", toolchain.INSTRUCTION_SETS)
+def test_the_clang_in_ziglang(monkeypatch, instruction_set, kind):
+    """PyPI's ziglang holds a far newer Clang than Debian's."""
+    pytest.importorskip("ziglang")
+    if toolchain.INSTRUCTION_SETS[instruction_set][0] > toolchain.host().vector_bytes:
+        pytest.skip("needs wider vectors")
+    monkeypatch.setenv("CXX", shlex.join([sys.executable, "-m", "ziglang", "cc", "-g0"]))
+    monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
+    kind()
+
+
+@pytest.mark.sweep
+@EACH_KIND
+@pytest.mark.parametrize("machine", [elsewhere.NEON, elsewhere.SANITIZED], ids=["neon", "sanitized"])
+def test_elsewhere(machine, kind):
+    with elsewhere.running_on(machine):
+        kind()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("overrun", "complaint"), [("out0", "heap-buffer-overflow"), ("team.scratch", "poison")]
+)
+def test_sanitizer_sees_an_overrun(monkeypatch, overrun, complaint):
+    def emit(*args, emit=cpp.emit):
+        source = emit(*args)
+        head, brace, tail = source.text.rpartition("}")
+        text = f"{head}((volatile char*){overrun})[4 * 19] = 1;\n{brace}{tail}"
+        return replace(source, text=text)
+
+    monkeypatch.setattr(cpp, "emit", emit)
+    with elsewhere.running_on(elsewhere.SANITIZED), pytest.raises(AssertionError, match=complaint):
+        fuseline.compile(lambda x: x + 1)(sample(19))

@@ -1,0 +1,149 @@
+"""`cuda_graphs=True`, with a recorder that like CUDA's keeps to the addresses that it first saw."""
+
+import harness
+import pytest
+import torch
+from harness import sample
+
+import fuseline
+from fuseline.compiler import pipeline
+from fuseline.compiler.capture.graphs import Backend
+from fuseline.runtime import launch
+from fuseline.runtime.cuda_graphs import Replayer
+
+
+class FixedAddresses:
+    def __init__(self):
+        self.current, self.recordings, self.replays = 0, 0, 0
+
+    def stream(self):
+        return self.current
+
+    def record(self, run, inputs):
+        self.recordings += 1
+        before = [each.untyped_storage().clone() for each in inputs]
+        results = run(*inputs)
+        for each, memory in zip(inputs, before, strict=True):
+            each.untyped_storage().copy_(memory)
+
+        def replay():
+            self.replays += 1
+            for kept, new in zip(results, run(*inputs), strict=True):
+                if kept is not None:
+                    kept.untyped_storage().copy_(new.untyped_storage())
+
+        return replay, results
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    recorder, load = FixedAddresses(), launch.load
+
+    def load_replaying(program, arenas, cuda_graphs=False, around=None):
+        run = load(program, arenas, around=around)
+        return run if around else Replayer(run, program.replay, recorder)
+
+    monkeypatch.setattr(launch, "load", load_replaying)
+    return recorder
+
+
+def replayed(fn):
+    return fuseline.compile(fn, target="triton", strict=True, cuda_graphs=True)
+
+
+def layer(x, weight):
+    return (x @ weight).softmax(1)
+
+
+def test_results_stay_valid_after_later_calls(recorder):
+    fast, weight, inputs = replayed(layer), sample(6, 7), [sample(5, 6) for _ in range(4)]
+    results = [fast(x, weight) for x in inputs]
+    harness.assert_same(results, [layer(x, weight) for x in inputs])
+    assert (recorder.recordings, recorder.replays) == (1, 3)
+
+
+def test_weights_are_used_in_place_until_they_move(recorder):
+    fast, x, weights = replayed(layer), sample(5, 6), [sample(6, 7) for _ in range(3)]
+    for at, recordings in ((0, 0), (0, 1), (0, 1), (1, 2), (2, 2), (0, 2)):
+        weights[at].mul_(1.5)
+        harness.assert_same(fast(x, weights[at]), layer(x, weights[at]))
+        assert recorder.recordings == recordings
+
+
+def test_mutated_inputs_change_once_in_each_call(recorder):
+    fast = replayed(lambda count, x: (count.add_(1) * 2, x.mul_(2) + 1))
+    count, inputs = torch.zeros(3), [torch.ones(8)[::2] for _ in range(4)]
+    for x in inputs:
+        fast(count, x)
+    assert count.tolist() == [4] * 3 and all(x.tolist() == [2] * 4 for x in inputs)
+
+
+def test_overlapping_inputs_and_shared_results(recorder):
+    def views(x):
+        doubled = x * 2
+        return doubled, doubled[1:].t(), x[1]
+
+    fast, inputs = replayed(views), [sample(9)[2:].expand(3, 7) for _ in range(3)]
+    for x in inputs:
+        doubled, part, row = fast(x)
+        harness.assert_same((doubled, part, row), views(x))
+        assert (part.data_ptr(), row.data_ptr()) == (doubled[1].data_ptr(), x.data_ptr())
+
+
+def test_gradients_of_calls_that_are_in_flight_together(recorder):
+    fast, weight, inputs = replayed(layer), sample(6, 7).requires_grad_(), [sample(5, 6) for _ in range(3)]
+    gradients = [
+        torch.autograd.grad(sum(fn(x, weight)[0, 0] for x in inputs), weight) for fn in (fast, layer)
+    ]
+    harness.assert_same(*gradients)
+
+
+def test_each_stream_has_its_own_recording(recorder):
+    fast, inputs = replayed(layer), (sample(5, 6), sample(6, 7))
+    for recorder.current in (0, 0, 1, None, 0, 1):
+        harness.assert_same(fast(*inputs), layer(*inputs))
+    assert (recorder.recordings, recorder.replays) == (2, 4)
+
+
+def test_failure_to_record_only_warns(recorder, monkeypatch):
+    def refuse(run, inputs):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(recorder, "record", refuse)
+    fast, inputs = replayed(layer), (sample(5, 6), sample(6, 7))
+    with pytest.warns(RuntimeWarning, match="could not record") as warned:
+        harness.assert_same([fast(*inputs) for _ in range(3)], [layer(*inputs)] * 3)
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "symbolic", "is_replayed"),
+    [
+        (lambda x: x.sort().values * 2, False, True),
+        (lambda x: x * 2, True, False),
+        (lambda x: x.nonzero() * 2, False, False),
+    ],
+)
+def test_only_static_graphs_are_replayed(monkeypatch, fn, symbolic, is_replayed):
+    programs, to_program = [], pipeline.to_program
+    monkeypatch.setattr(
+        pipeline, "to_program", lambda *args: programs.append(to_program(*args)) or programs[-1]
+    )
+    harness.check(
+        fn,
+        sample(7),
+        strict=False,
+        fullgraph=True,
+        dynamic=symbolic,
+        target="triton",
+        passes=[lambda _: None],
+    )
+    assert (programs[0].replay is not None) == is_replayed
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("reduce-overhead", True), ("max-autotune", False)])
+def test_reduce_overhead_asks_for_cuda_graphs(monkeypatch, mode, expected):
+    backends = harness.spy(monkeypatch, Backend, "__call__")
+    x = sample(3)
+    harness.assert_same(torch.compile(lambda x: x.cos(), backend="fuseline", mode=mode)(x), x.cos())
+    assert [each.options.cuda_graphs for each in backends] == [expected]

@@ -1,0 +1,67 @@
+// Runs one kernel in a process of its own, with an allocation for each buffer. See elsewhere.py.
+//
+// Arguments: the library, then each phase's function and its driver's library, or "".
+// Input: the counts of threads, of scratch bytes, of buffers and of symbols; each buffer's size and bytes;
+// the symbols. Output: the faults, then each buffer's bytes.
+#include <dlfcn.h>
+#include <omp.h>
+#include <sanitizer/asan_interface.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <vector>
+
+#include "runner/runner.cpp"
+
+extern "C" void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+static void receive(void* place, i64 bytes) {
+  if (bytes && fread(place, bytes, 1, stdin) != 1) abort();
+}
+
+static i64 next_word() {
+  i64 word;
+  receive(&word, sizeof word);
+  return word;
+}
+
+static char* allocate(i64 bytes, i64 alignment) {
+  void* place;
+  if (posix_memalign(&place, alignment, bytes)) abort();
+  return (char*)place;
+}
+
+static i64 find(const char* library, const char* function) {
+  void* handle = dlopen(library, RTLD_NOW);
+  if (!handle) fputs(dlerror(), stderr), abort();
+  return (i64)dlsym(handle, function);
+}
+
+int main(int count, char** arguments) {
+  constexpr i64 PAGE = 4096;
+  const i64 threads = next_word(), used = next_word(), buffers = next_word(), symbols = next_word();
+  const i64 stride = (used / PAGE + 2) * PAGE;
+  char* scratch = allocate(threads * stride, PAGE);
+  for (i64 at = 0; at < threads; ++at) ASAN_POISON_MEMORY_REGION(scratch + at * stride + used, stride - used);
+
+  std::vector<i64> phases, sizes, frame{0, threads, (i64)scratch, stride};
+  for (i64 at = 0; at < buffers; ++at) {
+    sizes.push_back(next_word());
+    frame.push_back((i64)allocate(sizes[at], 64));
+    receive((char*)frame.back(), sizes[at]);
+  }
+  for (i64 at = 0; at < symbols; ++at) frame.push_back(next_word());
+  for (int at = 2; at < count; at += 2) {
+    const i64 driver = *arguments[at + 1] ? find(arguments[at + 1], "fuseline_driver") : 0;
+    phases.insert(phases.end(), {find(arguments[1], arguments[at]), driver, buffers + symbols});
+    for (i64 slot = 0; slot < buffers + symbols; ++slot) phases.push_back(slot);
+  }
+  phases.push_back(0);
+  frame[0] = (i64)phases.data();
+
+  fuseline_openmp = {GOMP_parallel, omp_get_thread_num, omp_get_num_threads};
+  const Frame& filled = *(const Frame*)frame.data();
+  const i64 faults = fuseline_run(filled);
+  fwrite(&faults, sizeof faults, 1, stdout);
+  for (i64 at = 0; at < buffers; ++at) fwrite((char*)filled.slots[at], 1, sizes[at], stdout);
+}
