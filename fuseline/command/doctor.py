@@ -17,7 +17,8 @@ from fuseline.command import cache
 from fuseline.compiler import api
 from fuseline.compiler.options import Options, is_disabled, unknown_variables
 from fuseline.errors import Error
-from fuseline.runtime.build import toolchain
+from fuseline.runtime import host
+from fuseline.runtime.build.toolchain import Toolchain
 
 _NAME_WIDTH = 14
 
@@ -49,7 +50,7 @@ def examine() -> bool:
 
 
 def _compiler() -> str:
-    command = toolchain.host().command
+    command = Toolchain.of(host.cpu()).command
     answer = subprocess.run(
         [*command, "--version"], capture_output=True, text=True, errors="replace", check=False
     )
@@ -57,11 +58,8 @@ def _compiler() -> str:
 
 
 def _vector_width() -> str:
-    name = toolchain.instruction_set()
-    vector_bytes, _ = toolchain.INSTRUCTION_SETS[name]
-    if name == "DEFAULT":
-        name = "NEON" if platform.machine() == "aarch64" else "SSE2"
-    return f"{8 * vector_bytes} bits ({name}), {vector_bytes // 4} lanes of float32"
+    cpu = host.cpu()
+    return f"{8 * cpu.vector_bytes} bits ({cpu.name}), {cpu.vector_bytes // 4} lanes of float32"
 
 
 def _triton() -> str:

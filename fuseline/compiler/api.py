@@ -10,7 +10,10 @@ from fuseline.compiler.options import GraphPass, Options, is_disabled, warn_of_u
 from fuseline.compiler.patches import collector
 from fuseline.diagnostics.report.report import Report
 from fuseline.errors import Error
-from fuseline.runtime import forks  # noqa: F401  (a child may be the first to compile)
+from fuseline.runtime import (
+    forks,  # noqa: F401  (a child may be the first to compile)
+    host,
+)
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -48,7 +51,8 @@ def compile(
         strict: raise `Unsupported` instead of running anything in PyTorch.
         cuda_graphs: record the launches of each static graph on a GPU once, and replay them.
         target: "cpp" or "triton"; by default the tensors' device decides. "triton" on CPU tensors
-            runs Triton's interpreter.
+            runs Triton's interpreter. A kind of CPU, such as "x86-64-v3", means C++ for that CPU, and
+            a GPU's architecture, such as "sm_80", means Triton for that GPU.
         allow_ops: compile only these ops, such as "gelu" or "aten.add.Tensor".
         deny_ops: run these ops in PyTorch. Denying wins over allowing.
         disable_fusions: kinds of fusion to leave out, such as "epilogue".
@@ -116,7 +120,8 @@ def _compile(model: Any, options: Options) -> Any:
     with collector.paused():
         from fuseline.compiler.capture import early_builds
 
-        early_builds.start_for_call([model], options.target)  # they build while Dynamo is imported
+        # They build while Dynamo is imported.
+        early_builds.start_for_call([model], host.target(options.target))
         from fuseline.compiler import modules, optimizers
         from fuseline.compiler.capture import frames
 

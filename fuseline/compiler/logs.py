@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from fuseline.compiler.options import parse_choices
 from fuseline.diagnostics.explain import compilations
 
-TOPICS = ("graph", "ir", "fusion", "code", "cache", "timing")
+FORMS = ("graph", "passes", "ir", "fusion", "code")  # these print the program as it is compiled
+TOPICS = (*FORMS, "cache", "timing")
 
 
 class _StandardError(logging.Handler):

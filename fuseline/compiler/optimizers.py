@@ -28,7 +28,7 @@ from fuseline.ir.scalar_ops import widened
 from fuseline.lowering.graph import DEVICE_TYPES
 from fuseline.lowering.optimizers import PIECE_LENGTHS, Update, adam, schedule_updates, sgd
 from fuseline.plan.program import Fallback
-from fuseline.runtime import launch
+from fuseline.runtime import host, launch
 from fuseline.runtime.arena import ArenaPool
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -146,8 +146,9 @@ class _Stepper:
 
     def _compile(self, updates: tuple[Update, ...]) -> CompiledGraph:
         schedule, arenas = schedule_updates(updates), ArenaPool()
+        target = host.target(self.options.target, [update.device for update in updates])
         with compilations.recorded(Compilation("the optimizer's step"), "building and loading"):
-            program = pipeline.to_program(schedule, self.options.target)
+            program = pipeline.to_program(schedule, target)
             return CompiledGraph.of(
                 replace(program, outline=outline(schedule, None)),
                 lambda program, around: launch.load(program, arenas, around=around),

@@ -13,9 +13,10 @@ import torch
 from fuseline.compiler import op_names
 from fuseline.compiler.suggestions import unknown_name
 from fuseline.errors import Error
+from fuseline.target import CPUS, GPUS
 
 FUSIONS = ("pointwise", "reduction", "epilogue", "prologue", "attention", "horizontal")
-TARGETS = ("cpp", "triton")
+TARGETS = ("cpp", "triton", *CPUS, *GPUS)
 _PREFIX = "FUSELINE_"
 _VARIABLES = (
     "ALLOW_OPS",
@@ -133,7 +134,7 @@ def _optional_flag(source: str, value: Any) -> bool | None:
 
 def _target(source: str, value: Any) -> str | None:
     if (name := value.strip().lower() if isinstance(value, str) else value) not in (None, *TARGETS):
-        raise Error(f'{source} must be "cpp", "triton" or None, not {value!r}.')
+        raise Error(f"{source} must be None or one of {', '.join(TARGETS)}, not {value!r}.")
     return name
 
 

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,12 +36,17 @@ from fuseline.lowering.passes.result_layout import store_as_read
 from fuseline.lowering.passes.scale_folding import fold_scales
 from fuseline.lowering.passes.transposes import copy_across_grain
 from fuseline.lowering.passes.updates import update_in_place
+from fuseline.lowering.schedule.policy import Policy
 from fuseline.lowering.schedule.scheduling import schedule
 from fuseline.plan.program import Fallback, KernelReport, OpName, Phase, Preparation, Program
 from fuseline.plan.triton import Run
-from fuseline.runtime.build import libraries, toolchain
+from fuseline.runtime.build import libraries
+from fuseline.runtime.build.toolchain import Toolchain
+from fuseline.target import Target
 
-ir_log, code_log, timing_log = map(logs.logger, ("ir", "code", "timing"))
+passes_log, ir_log, code_log, timing_log = map(logs.logger, ("passes", "ir", "code", "timing"))
+
+Pass = Callable[[Graph], Graph]
 
 
 @dataclass(frozen=True)
@@ -58,22 +64,21 @@ def compile_graph(
     graph: fx.Graph,
     constants: Mapping[str, Any],
     disabled_fusions: frozenset[str],
-    target: str | None,
+    target: Target,
     role: Role,
 ) -> Program:
     start = time.perf_counter()
-    unfused = lower(graph, constants, role.frozen)
-    stages = prune(unfused)
-    may_tally = role.is_training and target != "triton" and not torch.are_deterministic_algorithms_enabled()
-    # Triton's kernels run several times while they are tuned, and a check needs each result apart.
-    saves_memory = target != "triton" and not role.watch
-    signature = replace(
-        stages.signature, takes_over=role.takes_over, may_tally=may_tally, saves_memory=saves_memory
+    unfused = lower(graph, constants, target, role.frozen)
+    stages = prune(replace(unfused, signature=replace(unfused.signature, takes_over=role.takes_over)))
+    stages, hoisted = hoist(optimize(stages, target, disabled_fusions))
+    policy = Policy(
+        target,
+        disabled_fusions,
+        reorders_sums=role.is_training and not torch.are_deterministic_algorithms_enabled(),
+        reuses_memory=not role.watch,  # a check needs each result apart
     )
-    stages = replace(stages, signature=signature)
-    stages, hoisted = hoist(optimize(stages, disabled_fusions, target))
     preparations = _preparations(hoisted, target)
-    kernels = to_kernels(stages, disabled_fusions)
+    kernels = to_kernels(stages, policy)
     kernels = role.watch(stages, kernels) if role.watch else kernels
     outlined = outline(kernels, unfused)
     program = replace(to_program(kernels, target), preparations=preparations, outline=outlined)
@@ -86,42 +91,68 @@ def compile_graph(
     return program
 
 
-def optimize(stages: Graph, disabled_fusions: frozenset[str], target: str | None) -> Graph:
-    is_native = target != "triton"  # those passes only touch stages on the CPU
-    stages = find_attention(stages, disabled_fusions)
-    stages = prune(sum_as_integers(stages))
-    stages = prune(narrow_early(stages))
-    stages = join_projections(stages, disabled_fusions)
-    stages = choose_layouts(stages)
-    stages = prune(inline(stages, disabled_fusions))
-    stages = update_in_place(stages)
-    stages = prune(fold_scales(stages))
-    if is_native:
-        stages = reduce_shallow_convolutions(stages)
-    stages = store_as_read(stages, disabled_fusions)
-    stages = copy_across_grain(stages)
-    if is_native:
-        vector_bytes, _ = toolchain.INSTRUCTION_SETS[toolchain.instruction_set()]
-        stages = use_winograd(stages)
-        stages = transpose_filters(stages)
-        stages = prune(pack_weights(stages, vector_bytes))
+def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
+    """The passes from stages to stages, in their order. Stages that nothing needs are dropped after each."""
+    on_any_target: list[Pass] = [
+        # These four match the stages as the rules wrote them, so they come before inlining merges any.
+        # Attention is first, so that no other pass takes its two products for ordinary ones.
+        partial(find_attention, disabled=disabled),
+        sum_as_integers,
+        # An integer product reads 8-bit codes, and only now is it known which tensors end as codes.
+        narrow_early,
+        # It joins the projections that feed what `find_attention` found.
+        partial(join_projections, disabled=disabled),
+        # Inlining weighs a value by the loops that would compute it, and those follow the layouts.
+        choose_layouts,
+        partial(inline, disabled=disabled),
+        # After inlining, the readers of an input's old elements are final.
+        update_in_place,
+        # After inlining, batch norm is one formula on a product, whose scale can move into the weights.
+        fold_scales,
+    ]
+    # It turns some convolutions into reductions, which changes how their operands are best laid out.
+    direct_convolution: list[Pass] = [reduce_shallow_convolutions]
+    copies: list[Pass] = [
+        # These add copies on purpose, which inlining would have removed again.
+        partial(store_as_read, disabled=disabled),
+        copy_across_grain,
+    ]
+    for_cpu_drivers: list[Pass] = [
+        # Winograd's algorithm reads filters in a layout of its own, so it chooses before they are packed.
+        use_winograd,
+        transpose_filters,
+        # It is last because no other pass can read a packed operand.
+        partial(pack_weights, target=target),
+    ]
+    if target.back_end == "triton":
+        return [*on_any_target, *copies]
+    return [*on_any_target, *direct_convolution, *copies, *for_cpu_drivers]
+
+
+def optimize(stages: Graph, target: Target, disabled: frozenset[str] = frozenset()) -> Graph:
+    """With FUSELINE_LOG=passes, it verifies and prints the IR after each pass that changes it."""
+    for run in passes(target, disabled):
+        before, stages = stages, prune(run(stages))
+        if passes_log.isEnabledFor(logging.INFO) and stages.stages != before.stages:
+            passes_log.info("after %s:\n%s", getattr(run, "func", run).__name__, graph_text(stages))
+            verify_graph(stages)
     return stages
 
 
-def to_kernels(stages: Graph, disabled_fusions: frozenset[str]) -> Schedule:
+def to_kernels(stages: Graph, policy: Policy) -> Schedule:
     verify_graph(stages)
     if ir_log.isEnabledFor(logging.INFO):
         ir_log.info("%s", graph_text(stages))
-    kernels = schedule(stages, disabled_fusions)
+    kernels = schedule(stages, policy)
     for body in {step.body for step in kernels.steps if isinstance(step, Kernel)}:
         verify_body(body)
     return kernels
 
 
 @logs.timed("code generation")
-def to_program(kernels: Schedule, target: str | None) -> Program:
+def to_program(kernels: Schedule, target: Target) -> Program:
     launched = [step for step in kernels.steps if isinstance(step, Kernel)]
-    sources = {kernel: _started(kernel) for kernel in launched if not _is_triton(kernel, target)}
+    sources = {kernel: _started(kernel, target) for kernel in launched if not _is_triton(kernel, target)}
     deterministic = torch.are_deterministic_algorithms_enabled()
     modules = {
         kernel: triton.emit(kernel.body, kernel.name, deterministic)
@@ -159,6 +190,7 @@ def to_program(kernels: Schedule, target: str | None) -> Program:
     constants = {name: _picklable(each) for name, each in launcher.constants.items()}
     calls = (step for step in kernels.steps if isinstance(step, Call))
     return Program(
+        target.cpu,
         launcher.source,
         constants,
         runs,
@@ -171,28 +203,28 @@ def to_program(kernels: Schedule, target: str | None) -> Program:
     )
 
 
-def _preparations(hoisted: Iterable[Hoisted], target: str | None) -> tuple[Preparation, ...]:
+def _preparations(hoisted: Iterable[Hoisted], target: Target) -> tuple[Preparation, ...]:
     """Equal layers share one program."""
     programs: dict[str, Program] = {}
     preparations = []
     for each in hoisted:
         if each.key not in programs:
             stages = prune(inline(each.graph, frozenset()))
-            programs[each.key] = to_program(to_kernels(stages, frozenset()), target)
+            programs[each.key] = to_program(to_kernels(stages, Policy(target)), target)
         preparations.append(Preparation(programs[each.key], each.weights, each.key))
     return tuple(preparations)
 
 
-def _is_triton(kernel: Kernel, target: str | None) -> bool:
-    if target == "cpp" and kernel.device.type != "cpu":
+def _is_triton(kernel: Kernel, target: Target) -> bool:
+    if target.back_end == "cpp" and kernel.device.type != "cpu":
         raise Error(f'target="cpp" cannot compute on {kernel.device}: leave target out, or move the tensors.')
-    return target == "triton" or kernel.device.type != "cpu"
+    return not target.is_cpu(kernel.device)
 
 
-def _started(kernel: Kernel) -> cpp.Source:
+def _started(kernel: Kernel, target: Target) -> cpp.Source:
     """A kernel's source, with its build under way."""
-    tools = toolchain.host()
-    source = cpp.emit(kernel.body, tools.vector_bytes)
+    tools = Toolchain.of(target.cpu)
+    source = cpp.emit(kernel.body, target.cpu.vector_bytes)
     for each in filter(None, (*source.libraries, cpp.RUNNER, source.text)):  # the longest first
         libraries.library(each, str(cpp.HEADERS), tools)
     return source

@@ -129,8 +129,6 @@ class Signature:
     constants: Mapping[str, Any] = field(default_factory=dict)  # further inputs, by name
     frozen: frozenset[str] = frozenset()  # the inputs that are the same in every call
     takes_over: bool = False  # its inputs come in a list that it empties, to free each after its last use
-    may_tally: bool = False  # its sums may be taken in an order that the shape alone does not fix
-    saves_memory: bool = False  # on the CPU, a result may replace a residual, and banded images get none
 
 
 @dataclass(frozen=True)

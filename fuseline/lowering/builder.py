@@ -28,6 +28,7 @@ from fuseline.ir.values import (
     index_value,
     load,
 )
+from fuseline.target import Target
 
 
 class CannotLower(Exception):
@@ -128,6 +129,7 @@ class Builder:
     """Collects the stages of one ATen node. They only join the graph if its rule succeeds."""
 
     name: str
+    target: Target
     origins: tuple[Origin, ...]
     results: Sequence[Buffer | None]  # shaped and laid out as eager's
     example_args: tuple[Any, ...]

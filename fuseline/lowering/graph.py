@@ -28,6 +28,7 @@ from fuseline.lowering.rules.requirements import VALIDATE
 from fuseline.lowering.scalars import with_constants
 from fuseline.lowering.symbols import Symbols
 from fuseline.runtime.memoized import MEMOIZED
+from fuseline.target import Target
 
 aten = torch.ops.aten
 
@@ -40,9 +41,9 @@ def has_rule(op: Any) -> bool:
     return _is_view(op) or op in _CHECKED_WHILE_TRACING or find_rule(op) is not None
 
 
-def lower(graph: fx.Graph, constants: Mapping[str, Any], frozen: Iterable[int] = ()) -> Graph:
+def lower(graph: fx.Graph, constants: Mapping[str, Any], target: Target, frozen: Iterable[int] = ()) -> Graph:
     """`frozen` gives the positions of the inputs that are the same in every call."""
-    return _Lowering(constants).run(graph, frozen)
+    return _Lowering(constants, target).run(graph, frozen)
 
 
 def buffer_names(node: fx.Node) -> list[str]:
@@ -63,8 +64,8 @@ class _Lowered:
 
 
 class _Lowering:
-    def __init__(self, attributes: Mapping[str, Any]) -> None:
-        self.attributes = attributes
+    def __init__(self, attributes: Mapping[str, Any], target: Target) -> None:
+        self.attributes, self.target = attributes, target
         self.symbols = Symbols()
         self.known: dict[fx.Node, Any] = {}
         self.inputs: list[Buffer | Variable] = []
@@ -293,7 +294,14 @@ class _Lowering:
             if node.args
         )
         return Builder(
-            _name(node), origins, buffers, examples, self.symbols.at_most, self.defined, is_written_back
+            _name(node),
+            self.target,
+            origins,
+            buffers,
+            examples,
+            self.symbols.at_most,
+            self.defined,
+            is_written_back,
         )
 
     def _for_rule(self, builder: Builder, node: fx.Node) -> Any:

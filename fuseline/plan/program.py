@@ -9,6 +9,7 @@ import torch
 
 from fuseline.plan.step_graph import Outline
 from fuseline.plan.triton import Run
+from fuseline.target import Cpu
 
 BUILT_IN = ("aten", "prims", "fuseline")  # the namespaces whose ops are the same in every process
 
@@ -71,6 +72,7 @@ _PORTABLE = (float, complex, str, torch.dtype, torch.device, torch.layout, torch
 
 @dataclass(frozen=True)
 class Program:
+    cpu: Cpu
     launcher: str  # Python that defines `run`
     constants: Mapping[str, Any]
     runs: tuple[tuple[Phase, ...], ...]

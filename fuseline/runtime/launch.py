@@ -11,9 +11,10 @@ import torch
 
 from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError, InvalidValueError, Requirement
 from fuseline.plan.program import Phase, Program, resolved
-from fuseline.runtime import formulas, openmp, stepping
+from fuseline.runtime import formulas, host, openmp, stepping
 from fuseline.runtime.arena import ArenaPool
-from fuseline.runtime.build import libraries, toolchain
+from fuseline.runtime.build import libraries
+from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
 from fuseline.runtime.tensor_memory import read_address
 
@@ -55,7 +56,9 @@ def _triton_names(program: Program, around: stepping.Around | None) -> dict[str,
 
 
 def _native_names(program: Program, around: stepping.Around | None) -> dict[str, Any]:
-    tools = toolchain.host()
+    if missing := host.lacks(program.cpu):
+        raise Error(f"Cannot run code for {program.cpu.name}: this machine lacks {', '.join(missing)}.")
+    tools = Toolchain.of(program.cpu)
     sources = [
         program.runner,
         *(each for run in program.runs for phase in run for each in (phase.library, phase.source)),

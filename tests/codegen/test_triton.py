@@ -21,7 +21,7 @@ import fuseline
 from benchmarks import workloads
 from fuseline.compiler.autograd import aot
 from fuseline.compiler.options import Options
-from fuseline.runtime.build import toolchain
+from fuseline.runtime import host
 from fuseline.runtime.triton import steps
 from fuseline.runtime.triton.interpreter import Interpreter
 from fuseline.runtime.triton.launch import Runner
@@ -280,13 +280,11 @@ def cuda_program(fn, *shapes_and_devices, target=None, dtype=torch.bfloat16):
     with FakeTensorMode(shape_env=ShapeEnv()):
         inputs = [torch.empty(shape, device=device, dtype=dtype) for shape, device in shapes_and_devices]
         module = make_fx(torch.func.functionalize(fn))(*inputs)
-    return aot._to_program(module, Options(target=target), aot.Role())
+    return aot._to_program(module, Options(target=target), host.target(target), aot.Role())
 
 
 def test_cuda_graph_needs_no_cpp_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(fuseline.Error):
-        toolchain.host()
     program = cuda_program(lambda x, w: [(x @ w).softmax(-1)], ((8, 16), "cuda:0"), ((16, 32), "cuda:0"))
     assert (len(program.kernels), program.fallbacks, program.runs) == (2, (), ())
     assert program.replay.device == torch.device("cuda:0")

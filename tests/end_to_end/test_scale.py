@@ -12,6 +12,7 @@ from torch import fx
 import fuseline
 from fuseline.compiler import pipeline
 from fuseline.ir.printer import body_text
+from fuseline.runtime import host
 
 aten = torch.ops.aten
 
@@ -57,7 +58,7 @@ def calls_to_compile(shape, steps):
     x.meta["val"], w.meta["val"] = sample(8, 16), sample(16, 16)
     graph.output(shape(op, x, w, steps))
     with cProfile.Profile(builtins=False) as profile:
-        pipeline.compile_graph(graph, {}, frozenset(), "triton", pipeline.Role())
+        pipeline.compile_graph(graph, {}, frozenset(), host.target("triton"), pipeline.Role())
     return pstats.Stats(profile).total_calls
 
 

@@ -26,8 +26,9 @@ from fuseline.compiler import pipeline
 from fuseline.compiler.autograd import aot
 from fuseline.compiler.capture import graph_cache
 from fuseline.compiler.guards import definitions
-from fuseline.runtime import arena, launch
-from fuseline.runtime.build import libraries, toolchain
+from fuseline.runtime import arena, host, launch
+from fuseline.runtime.build import libraries
+from fuseline.runtime.build.toolchain import Toolchain
 
 
 def smooth(x):
@@ -345,4 +346,4 @@ def test_optimizer_loses_no_step_to_a_fault_or_ctrl_c(make, monkeypatch):
 def test_unclosed_quote_in_cxx_is_a_clear_error(monkeypatch):
     monkeypatch.setenv("CXX", "g++ '-O1")
     with pytest.raises(fuseline.Error, match="CXX is neither"):
-        toolchain.host()
+        Toolchain.of(host.cpu())

@@ -12,8 +12,8 @@ from fuseline.ir import attention as attention_ir
 from fuseline.ir import quads
 from fuseline.ir import winograd as winograd_ir
 from fuseline.lowering.schedule import fusion
-from fuseline.runtime import launch
-from fuseline.runtime.build import toolchain
+from fuseline.runtime import host, launch
+from fuseline.runtime.build.toolchain import Toolchain
 
 AGREEMENTS = {
     ("runner/runner.cpp", None): {
@@ -52,6 +52,6 @@ AGREEMENTS = {
 def test_both_languages_state_the_same_numbers(file, element):
     claims = (f"static_assert({name} == {number});" for name, number in AGREEMENTS[file, element].items())
     source = "\n".join([driver_source(file, element), "using namespace fl;", *claims])
-    command = [*toolchain.host().command, "-fsyntax-only", "-I", cpp.HEADERS, "-x", "c++", "-"]
+    command = [*Toolchain.of(host.cpu()).command, "-fsyntax-only", "-I", cpp.HEADERS, "-x", "c++", "-"]
     result = subprocess.run(command, input=source, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -13,11 +13,13 @@ import elsewhere
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, sample
+from harness import check, cpu_that_runs_here, sample
 
 import fuseline
 from fuseline.codegen import cpp
-from fuseline.runtime.build import toolchain
+from fuseline.runtime import host
+from fuseline.runtime.build.toolchain import Toolchain
+from fuseline.target import CPUS
 
 
 def loops(x, ids, flags):
@@ -81,26 +83,25 @@ def test_widths_that_the_machine_need_not_have(monkeypatch, lanes, compiler, kin
     """The compiler takes the vectors apart. `test_each_vector_width` runs those that the machine has."""
     if not shutil.which(compiler):
         pytest.skip(f"needs {compiler}")
-    monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setitem(toolchain.INSTRUCTION_SETS, "WIDE", (4 * lanes, (f"-DFL_VECTOR_BYTES={4 * lanes}",)))
-    monkeypatch.setattr(toolchain, "instruction_set", lambda: "WIDE")
+    monkeypatch.setenv("CXX", f"{compiler} -DFL_VECTOR_BYTES={4 * lanes}")
+    cpu = replace(host.cpu(), vector_bytes=4 * lanes, features=())
+    monkeypatch.setattr(host, "cpu", lambda: cpu)
     kind()
 
 
 @pytest.mark.parametrize(
-    ("instruction_set", "compiler"),
+    ("cpu", "compiler"),
     [
-        ("DEFAULT", "g++"),
-        pytest.param("AVX2", "g++", marks=pytest.mark.sweep),
-        pytest.param("DEFAULT", "clang++", marks=pytest.mark.sweep),
+        ("x86-64-v2", "g++"),
+        pytest.param("x86-64-v3", "g++", marks=pytest.mark.sweep),
+        pytest.param("x86-64-v2", "clang++", marks=pytest.mark.sweep),
     ],
 )
-def test_options_in_cxx_do_not_widen_the_vectors(monkeypatch, instruction_set, compiler):
-    vector_bytes, _ = toolchain.INSTRUCTION_SETS[instruction_set]
-    if vector_bytes >= toolchain.host().vector_bytes or not shutil.which(compiler):
+def test_options_in_cxx_do_not_widen_the_vectors(monkeypatch, cpu, compiler):
+    if cpu_that_runs_here(cpu).vector_bytes >= host.cpu().vector_bytes or not shutil.which(compiler):
         pytest.skip("needs that compiler, and wider vectors")
     monkeypatch.setenv("CXX", f"{compiler} -march=native")
-    monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
+    monkeypatch.setattr(host, "cpu", lambda: CPUS[cpu])
     check_integers()
 
 
@@ -109,22 +110,30 @@ def test_no_builtin_is_needed_that_new_clang_has_dropped():
     if platform.machine() != "x86_64" or not shutil.which("g++"):
         pytest.skip("needs g++ for x86")
     files = [Path(cpp.HEADERS, "kernel.h"), *Path(cpp.HEADERS).rglob("*.cpp")]
-    for _, flags in toolchain.INSTRUCTION_SETS.values():
-        options = [*flags, "-D__has_builtin(name)=1", "-w", "-E", "-x", "c++"]
+    for cpu in (cpu for cpu in CPUS.values() if cpu.architecture == "x86_64"):
+        options = [
+            *Toolchain.of(cpu).flags,
+            "-I",
+            cpp.HEADERS,
+            "-D__has_builtin(name)=1",
+            "-w",
+            "-E",
+            "-x",
+            "c++",
+        ]
         text = subprocess.check_output(["g++", *options, *files], text=True)
         assert "inline_erf" in text
         assert not re.findall(r"__builtin_ia32_(?:sqrt|vfmadd)\w+", text)
 
 
 @EACH_KIND
-@pytest.mark.parametrize("instruction_set", toolchain.INSTRUCTION_SETS)
-def test_the_clang_in_ziglang(monkeypatch, instruction_set, kind):
+@pytest.mark.parametrize("cpu", CPUS)
+def test_the_clang_in_ziglang(monkeypatch, cpu, kind):
     """PyPI's ziglang holds a far newer Clang than Debian's."""
     pytest.importorskip("ziglang")
-    if toolchain.INSTRUCTION_SETS[instruction_set][0] > toolchain.host().vector_bytes:
-        pytest.skip("needs wider vectors")
+    cpu = cpu_that_runs_here(cpu)
     monkeypatch.setenv("CXX", shlex.join([sys.executable, "-m", "ziglang", "cc", "-g0"]))
-    monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
+    monkeypatch.setattr(host, "cpu", lambda: cpu)
     kind()
 
 

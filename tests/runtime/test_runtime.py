@@ -1,6 +1,7 @@
 """Building and launching C++: compilers, reuse of kernels, and threads."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -11,12 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, check, on_threads, sample, spy
+from harness import assert_same, check, cpu_that_runs_here, on_threads, sample, spy
 from processes import compiler_that
 
 import fuseline
 from fuseline.compiler.autograd import aot
 from fuseline.runtime.build import libraries, toolchain
+from fuseline.target import CPUS
 
 PROGRAM = """
 import torch, fuseline
@@ -45,6 +47,23 @@ def test_second_process_starts_no_compiler(tmp_path):
     assert not log.exists()
 
 
+def test_a_warm_cache_needs_no_compiler(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "CXX"}
+    environment["FUSELINE_CACHE_DIR"] = str(tmp_path / "cache")
+    program = f"""{PROGRAM}
+layer = torch.nn.Linear(20, 33).eval().requires_grad_(False)
+torch.testing.assert_close(fuseline.compile(layer, freeze=True, strict=True)(x), layer(x))
+"""
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", program], env=environment | {"PATH": str(tmp_path)}, check=True)
+
+
+def test_code_for_another_architecture_is_refused():
+    other = next(name for name, cpu in CPUS.items() if cpu.architecture != platform.machine())
+    with pytest.raises(fuseline.Error, match=f"Cannot run code for {other}: this machine lacks an"):
+        fuseline.compile(lambda x: x + 1, target=other)(sample(3))
+
+
 def test_equal_layers_are_built_once(builds):
     layers = torch.nn.Sequential(
         *(torch.nn.Sequential(torch.nn.Linear(21, 21), torch.nn.LayerNorm(21)) for _ in range(6))
@@ -65,7 +84,7 @@ def test_one_kernel_serves_all_sizes(builds):
 @pytest.mark.parametrize(
     ("variable", "message"), [("PATH", "no g\\+\\+ or clang\\+\\+"), ("CXX", "not a program")]
 )
-def test_missing_compiler_is_a_clear_error(monkeypatch, tmp_path, variable, message):
+def test_missing_compiler_is_a_clear_error(monkeypatch, tmp_path, builds, variable, message):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv(variable, str(tmp_path / "nothing"))
     with pytest.raises(fuseline.Error, match=message):
@@ -85,14 +104,19 @@ def mixed(x, w, ids, flags):
 
 
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
-@pytest.mark.parametrize("instruction_set", toolchain.INSTRUCTION_SETS)
-def test_each_vector_width(monkeypatch, compiler, instruction_set):
-    vector_bytes, _ = toolchain.INSTRUCTION_SETS[instruction_set]
-    if vector_bytes > toolchain.host().vector_bytes or not shutil.which(compiler):
-        pytest.skip("this machine cannot build or run it")
+@pytest.mark.parametrize("cpu", CPUS)
+def test_each_vector_width(monkeypatch, compiler, cpu):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
-    check(mixed, sample(37, 45), sample(21, 45) / 7, torch.tensor([3, -1, 0]), sample(45, dtype=torch.bool))
+    check(
+        mixed,
+        sample(37, 45),
+        sample(21, 45) / 7,
+        torch.tensor([3, -1, 0]),
+        sample(45, dtype=torch.bool),
+        target=cpu_that_runs_here(cpu).name,
+    )
 
 
 def test_result_does_not_depend_on_the_threads():

@@ -5,7 +5,7 @@ import torch
 from harness import assert_same, lowered
 
 from fuseline.compiler import pipeline
-from fuseline.runtime import launch
+from fuseline.runtime import host, launch
 from fuseline.runtime.arena import ArenaPool
 
 
@@ -22,6 +22,6 @@ def test_each_kernel_is_launched_in_its_turn(target):
         step.launch()
         seen.append(step.kernel)
 
-    run = launch.load(pipeline.to_program(schedule, target), ArenaPool(), around=around)
+    run = launch.load(pipeline.to_program(schedule, host.target(target)), ArenaPool(), around=around)
     assert_same(run(x), [fn(x)])
     assert seen == [0, 1]

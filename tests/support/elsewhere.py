@@ -1,7 +1,7 @@
 """Runs each C++ kernel in a process of its own: under AddressSanitizer, or for NEON under qemu.
 
 There every buffer and each thread's scratch is an allocation of just its size, so the sanitizer also sees
-the overruns that would stay inside an arena. As a plugin, `PYTHONPATH=tests pytest -p elsewhere`
+the overruns that would stay inside an arena. As a plugin, `PYTHONPATH=tests/support pytest -p elsewhere`
 sanitizes any test but those whose kernels reach beyond their buffers by design: optimizers and `as_strided`.
 """
 
@@ -27,20 +27,22 @@ from fuseline.compiler import pipeline
 from fuseline.compiler.capture import graph_cache
 from fuseline.ir import sizes
 from fuseline.ir.kernels import Kernel
-from fuseline.runtime import launch, stepping
-from fuseline.runtime.build import libraries, toolchain
+from fuseline.runtime import host, launch, stepping
+from fuseline.runtime.build import libraries
+from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.runtime.frozen import checksum
+from fuseline.target import CPUS
 
 
 @dataclass(frozen=True)
 class Machine:
     compiler: tuple[str, ...]
-    instruction_set: str | None = None  # by default the host's
+    cpu: str | None = None  # by default the host's
     emulator: tuple[str, ...] = ()
 
 
 SANITIZED = Machine(("g++", "-fsanitize=address", "-g1"))
-NEON = Machine(("aarch64-linux-gnu-g++",), "DEFAULT", ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"))
+NEON = Machine(("aarch64-linux-gnu-g++",), "aarch64", ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"))
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +56,7 @@ def running_on(machine):
     if missing := [each for each in (machine.compiler[0], *machine.emulator[:1]) if not shutil.which(each)]:
         pytest.skip(f"needs {missing[0]}")
     to_program, kernels_of = pipeline.to_program, {}
-    instruction_set = machine.instruction_set or toolchain.instruction_set()
+    cpu = CPUS[machine.cpu] if machine.cpu else host.cpu()
 
     def recording(schedule, *args):
         program = to_program(schedule, *args)
@@ -62,13 +64,13 @@ def running_on(machine):
         return program
 
     def names(program, around):
-        kernels, tools = kernels_of[id(program.runs)][1], toolchain.host()
+        kernels, tools = kernels_of[id(program.runs)][1], Toolchain.of(cpu)
         frames = {f"frame{at}": partial(lambda *all: all, run) for at, run in enumerate(program.runs)}
         return {**frames, "run_kernels": partial(_run, machine, tools, kernels, around)}
 
     with (
         mock.patch.dict(os.environ, CXX=" ".join(machine.compiler), ASAN_OPTIONS="detect_leaks=0"),
-        mock.patch.object(toolchain, "instruction_set", lambda: instruction_set),
+        mock.patch.object(host, "cpu", lambda: cpu),
         mock.patch.object(graph_cache, "key_of", lambda *_: None),
         mock.patch.object(libraries, "library", lambda *_: None),
         mock.patch.multiple(checksum, load=lambda: None, of=_checksums),
@@ -92,7 +94,7 @@ def _run(machine, tools, kernels, around, frame):
 
 
 def _launch(machine, tools, body, threads, arguments, known):
-    source, count = cpp.emit(body, tools.vector_bytes), len(body.parameters)
+    source, count = cpp.emit(body, tools.cpu.vector_bytes), len(body.parameters)
     symbols = dict(zip(body.symbols, arguments[count:], strict=True))
     lengths = [sizes.evaluate(each.span, known) * each.dtype.itemsize for each in body.parameters]
     scratch = max(sizes.evaluate(each, symbols) for each in source.scratch_bytes)

@@ -4,6 +4,7 @@ import inspect
 from contextlib import contextmanager
 from functools import cache, partial
 
+import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
@@ -11,6 +12,9 @@ from torch.utils._pytree import tree_leaves
 import fuseline
 from fuseline.compiler import pipeline
 from fuseline.ir.interpreter import interpret
+from fuseline.lowering.schedule.policy import Policy
+from fuseline.runtime import host
+from fuseline.target import CPUS
 
 # Zero, one, primes, and one past a vector of 4, 8 and 16 lanes.
 AWKWARD_SIZES = (0, 1, 5, 9, 17, 131)
@@ -81,6 +85,12 @@ def on_threads(work, counts=(1, 2, 5)):
     return results
 
 
+def cpu_that_runs_here(name):
+    if host.lacks(CPUS[name]):
+        pytest.skip(f"this machine cannot run {name}")
+    return CPUS[name]
+
+
 def forget_inspected_classes():
     """Early releases of Python 3.12 keep alive each class that `inspect` has looked into."""
     if hasattr(inspect, "_shadowed_dict_from_mro_tuple"):
@@ -145,8 +155,9 @@ def lowered(fn, *inputs, symbolic=False):
         torch.func.functionalize(lambda *args: tree_leaves(fn(*args))),
         tracing_mode="symbolic" if symbolic else "fake",
     )(*inputs)
-    stages = pipeline.prune(pipeline.lower(module.graph, dict(module.named_buffers())))
-    return stages, pipeline.to_kernels(pipeline.optimize(stages, frozenset(), None), frozenset())
+    target = host.target()
+    stages = pipeline.prune(pipeline.lower(module.graph, dict(module.named_buffers()), target))
+    return stages, pipeline.to_kernels(pipeline.optimize(stages, target), Policy(target))
 
 
 def check_interpreted(fn, *inputs, symbolic=False):

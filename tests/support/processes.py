@@ -10,7 +10,8 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from fuseline.runtime.build import toolchain
+from fuseline.runtime import host
+from fuseline.runtime.build.toolchain import Toolchain
 
 PATIENCE = 240  # seconds after which something is taken to hang
 
@@ -55,7 +56,7 @@ def join_group(folder, rank, ranks):
 
 def compiler_that(commands, path):
     """A script that runs some shell commands, and then the real compiler. Gives its path."""
-    path.write_text(f'#!/bin/sh\n{commands}\nexec {shlex.quote(toolchain.host().command[0])} "$@"\n')
+    path.write_text(f'#!/bin/sh\n{commands}\nexec {shlex.quote(Toolchain.of(host.cpu()).command[0])} "$@"\n')
     path.chmod(0o755)
     return str(path)
 

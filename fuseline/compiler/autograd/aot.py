@@ -59,6 +59,7 @@ from fuseline.diagnostics.verify.checks import Verifier
 from fuseline.errors import Error
 from fuseline.plan.program import Program
 from fuseline.runtime.tensor_memory import storage_id
+from fuseline.target import Target
 
 Load = Callable[[Program], CompiledGraph]
 
@@ -79,7 +80,12 @@ class Lowered:
 
 
 def lower(
-    captured: GraphModule, example_inputs: Sequence[Any], weights: Sequence[int], options: Options, load: Load
+    captured: GraphModule,
+    example_inputs: Sequence[Any],
+    weights: Sequence[int],
+    options: Options,
+    target: Target,
+    load: Load,
 ) -> Lowered:
     """An inference graph freezes those of the inputs at `weights` that it does not write."""
     if reason := aliasing.hazard(captured):
@@ -94,11 +100,11 @@ def lower(
     def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal bare, mutated
         if (mutated := _mutated_inputs(module, len(example_inputs))) is None:
-            return _boxed(_compile_aten(module, options, load, Role())[1])
+            return _boxed(_compile_aten(module, options, target, load, Role())[1])
         storages = list(map(storage_id, example_inputs))
         written = {storages[at] for at in mutated}
         frozen = tuple(at for at in weights if storages[at] not in written)
-        program, graph = _compile_aten(module, options, load, Role(frozen))
+        program, graph = _compile_aten(module, options, target, load, Role(frozen))
         if program and has_plain_tensors and _needs_no_wrappers():
             bare = Bare(program, mutated), graph
         return _boxed(graph)
@@ -109,13 +115,13 @@ def lower(
         # Donating saved tensors would forbid retain_graph, and no kernel overwrites one.
         if (effects := TracingContext.get().fw_metadata) and effects.bw_donated_idxs:
             effects.bw_donated_idxs.clear()
-        return _boxed(_compile_aten(module, options, load, Role(is_training=True))[1])
+        return _boxed(_compile_aten(module, options, target, load, Role(is_training=True))[1])
 
     def compile_backward(module: GraphModule) -> Callable[..., Any]:
         takes_over = not options.cuda_graphs  # a replay reads all its inputs at once
         with compilations.recorded(Compilation("a backward pass"), "AOTAutograd"):
             program, graph = _compile_aten(
-                module, options, load, Role(is_training=True, takes_over=takes_over)
+                module, options, target, load, Role(is_training=True, takes_over=takes_over)
             )
         return _boxed(graph, takes_list=takes_over and program is not None)
 
@@ -157,13 +163,13 @@ def lower(
 
 
 def _compile_aten(
-    module: GraphModule, options: Options, load: Load, role: Role
+    module: GraphModule, options: Options, target: Target, load: Load, role: Role
 ) -> tuple[Program | None, CompiledGraph]:
     # A backward graph may get here from any thread, outside Dynamo. Lowering makes real tensors.
     with compile_lock, _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast():
         module = run_passes(module, options.passes)
         try:
-            program = _to_program(module, options, role)
+            program = _to_program(module, options, target, role)
             return program, load(program)
         except (Error, TorchDynamoException):
             raise
@@ -172,20 +178,20 @@ def _compile_aten(
             return None, after_fault(module, fault, options.strict)
 
 
-def _to_program(module: GraphModule, options: Options, role: Role) -> Program:
+def _to_program(module: GraphModule, options: Options, target: Target, role: Role) -> Program:
     origins.assign_origins(module.graph, options)
     overridden_kernels.leave_to_pytorch(module.graph)
     seed_random_ops(module.graph.nodes)
     if options.verify:
-        role = replace(role, watch=Verifier(module, options.target).watch)
+        role = replace(role, watch=Verifier(module, target).watch)
     with logs.timed("decomposition"):
         apply_lowerings(module)
         decompose(module)
     if logs.logger("graph").isEnabledFor(logging.INFO):
         logs.logger("graph").info("%s", module.print_readable(print_output=False, include_stride=True))
-    targets = (node.target for node in module.graph.nodes if node.op == "get_attr")
-    constants = {target: operator.attrgetter(target)(module) for target in targets}
-    return pipeline.compile_graph(module.graph, constants, options.disable_fusions, options.target, role)
+    paths = (node.target for node in module.graph.nodes if node.op == "get_attr")
+    constants = {path: operator.attrgetter(path)(module) for path in paths}
+    return pipeline.compile_graph(module.graph, constants, options.disable_fusions, target, role)
 
 
 def _boxed(graph: CompiledGraph, takes_list: bool = False) -> Callable[..., Any]:

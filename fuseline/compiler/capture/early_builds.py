@@ -15,7 +15,9 @@ from fuseline.codegen import cpp
 from fuseline.compiler.rewrites.origins import call_of
 from fuseline.diagnostics.explain.reachable import reachable
 from fuseline.errors import Error
-from fuseline.runtime.build import libraries, toolchain
+from fuseline.runtime.build import libraries
+from fuseline.runtime.build.toolchain import Toolchain
+from fuseline.target import Target
 
 _GEMM, _ATTENTION = cpp.gemm_library("f32"), cpp.attention_library("f32")
 _BY_CALL = {
@@ -27,7 +29,7 @@ _COMPUTED_IN_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_OBJECTS = 5000
 
 
-def start_for_call(parts: Iterable[Any], target: str | None) -> None:
+def start_for_call(parts: Iterable[Any], target: Target) -> None:
     """Before tracing: a callable or an argument that leads to matrices of weights probably multiplies."""
     with contextlib.suppress(Exception):  # the user's objects may refuse to be looked at
         nearest = (each for each, _ in islice(reachable(parts), _MOST_OBJECTS))
@@ -35,7 +37,7 @@ def start_for_call(parts: Iterable[Any], target: str | None) -> None:
             _start([_GEMM], target)
 
 
-def start_for_graph(captured: GraphModule, target: str | None) -> None:
+def start_for_graph(captured: GraphModule, target: Target) -> None:
     """Before AOTAutograd and lowering. The graph's calls must be tagged."""
     wanted: list[str] = []
     for node in captured.graph.nodes:
@@ -51,7 +53,7 @@ def _is_native(value: Any) -> bool:
     )
 
 
-def _start(sources: Iterable[str], target: str | None) -> None:
-    with contextlib.suppress(Error):  # the first kernel reports a missing compiler
-        for source in dict.fromkeys(sources) if target != "triton" else ():
-            libraries.library(source, str(cpp.HEADERS), toolchain.host())
+def _start(sources: Iterable[str], target: Target) -> None:
+    with contextlib.suppress(Error):  # the first kernel reports a misspelt CXX
+        for source in dict.fromkeys(sources) if target.back_end != "triton" else ():
+            libraries.library(source, str(cpp.HEADERS), Toolchain.of(target.cpu))

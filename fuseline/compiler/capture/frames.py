@@ -34,6 +34,7 @@ from fuseline.compiler.options import Options
 from fuseline.diagnostics.explain import compilations
 from fuseline.errors import Error, Unsupported
 from fuseline.plan.program import Fallback
+from fuseline.runtime import host
 from fuseline.runtime.frozen.prepared import Store
 
 # Neither marks the code object, which other models share.
@@ -248,7 +249,7 @@ class _FrameCompiler:
         """Dynamo's result, and what it leaves uncaptured, which Dynamo tells only its statistics."""
         code, is_entry = frame.f_code, frame.f_code is self.entry.__code__
         if is_entry:
-            early_builds.start_for_call(frame.f_locals.values(), self._options.target)
+            early_builds.start_for_call(frame.f_locals.values(), host.target(self._options.target))
         break_count, refusals = len(utils.graph_break_reasons), utils.counters["unimplemented"].copy()
         # The graph is traced again after the user's passes, which a run-time float does not survive.
         floats_vary = history.versions[code] > 0 and not self._options.passes

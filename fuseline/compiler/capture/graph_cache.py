@@ -37,9 +37,9 @@ from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.guards.callees import TRUSTED, Callees, is_patch
 from fuseline.compiler.options import Options
 from fuseline.compiler.rewrites.origins import call_of
-from fuseline.errors import Error
-from fuseline.runtime.build import cache, toolchain
+from fuseline.runtime.build import cache
 from fuseline.runtime.tensor_memory import storage_id
+from fuseline.target import Target
 
 _KIND = "graph"
 _MOST_IN_MEMORY = 64
@@ -72,7 +72,9 @@ class Key:
     sizes: tuple[torch.SymInt, ...]  # the graph's symbolic inputs
 
 
-def key_of(captured: GraphModule, callees: Callees, options: Options, weights: tuple[int, ...]) -> Key | None:
+def key_of(
+    captured: GraphModule, callees: Callees, options: Options, target: Target, weights: tuple[int, ...]
+) -> Key | None:
     """None if the graph cannot be cached safely. Its calls must be tagged."""
     inputs = [node.meta.get("example_value") for node in captured.graph.find_nodes(op="placeholder")]
     sizes = tuple(value for value in inputs if isinstance(value, torch.SymInt))
@@ -88,19 +90,12 @@ def key_of(captured: GraphModule, callees: Callees, options: Options, weights: t
         logs.logger("cache").info("graph is not cached, because of its %s", error)
         return None
     lists = [sorted(names) for names in (options.allow_ops, options.deny_ops, options.disable_fusions)]
-    return Key(cache.digest(_back_end(options), repr(_settings()), repr(lists), repr(weights), *parts), sizes)
-
-
-def _back_end(options: Options) -> str:
-    try:
-        return f"{options.target} {toolchain.host().fingerprint}"
-    except Error:  # Triton's kernels need no C++ compiler, and the first that does reports its absence
-        return f"{options.target}"
+    return Key(cache.digest(repr(target), repr(_settings()), repr(lists), repr(weights), *parts), sizes)
 
 
 def find(key: Key) -> Bare | None:
     # Whoever asked to see the stages of compilation needs them to run.
-    if any(logs.logger(topic).isEnabledFor(logging.INFO) for topic in ("graph", "ir", "fusion", "code")):
+    if any(logs.logger(topic).isEnabledFor(logging.INFO) for topic in logs.FORMS):
         return None
     bare = None
     if data := _in_memory.get(key.digest) or cache.read(_KIND, key.digest):

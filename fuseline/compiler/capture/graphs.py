@@ -21,7 +21,7 @@ from fuseline.compiler.patches.overlapping_inputs import unless_overlapping
 from fuseline.compiler.rewrites import origins
 from fuseline.errors import Error
 from fuseline.plan.program import Program
-from fuseline.runtime import forks, launch
+from fuseline.runtime import forks, host, launch
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.build import cache
 from fuseline.runtime.frozen import prepared
@@ -79,12 +79,13 @@ class Backend:
         callees = Callees.of(captured)
         callees.guard()
         overridden_kernels.guard()
-        key = graph_cache.key_of(captured, callees, self.options, weights)
+        target = host.target(self.options.target, _devices(captured))
+        key = graph_cache.key_of(captured, callees, self.options, target, weights)
         if key and (bare := graph_cache.find(key)):
             run, mutated = _unwrapped(self._load(bare.program), bare.mutated, example_inputs), bare.mutated
         else:
-            early_builds.start_for_graph(captured, self.options.target)
-            lowered = aot.lower(captured, example_inputs, weights, self.options, self._load)
+            early_builds.start_for_graph(captured, target)
+            lowered = aot.lower(captured, example_inputs, weights, self.options, target, self._load)
             run, mutated = lowered.wrapped, lowered.mutated
             if lowered.bare:
                 bare, graph = lowered.bare
@@ -108,6 +109,11 @@ class Backend:
         graph = CompiledGraph.of(program, load, fallbacks, self.options.strict)
         self._graphs.add(graph)
         return graph
+
+
+def _devices(captured: GraphModule) -> list[torch.device]:
+    values = (node.meta.get("example_value") for node in captured.graph.nodes)
+    return [value.device for value in values if isinstance(value, torch.Tensor)]
 
 
 def _unwrapped(graph: CompiledGraph, mutated: Sequence[int], inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -22,6 +22,7 @@ from fuseline.ir.kernels import Kernel, Schedule, Storage
 from fuseline.ir.origin import Origin
 from fuseline.ir.stages import Call, Graph, Variable
 from fuseline.lowering.graph import buffer_names
+from fuseline.target import Target
 
 _KNOWN = Variable("verified")  # during a call, the value of each ATen node that has been computed
 
@@ -31,7 +32,7 @@ Known = dict[fx.Node, Any]
 class Verifier:
     """Make it before the graph is decomposed: the reference is PyTorch's own kernel for each op."""
 
-    def __init__(self, module: fx.GraphModule, target: str | None) -> None:
+    def __init__(self, module: fx.GraphModule, target: Target) -> None:
         self._module, self._target = module, target
         self._originals: dict[fx.Node, fx.Node] = {}
         fx.Graph().graph_copy(module.graph, self._originals)
@@ -82,7 +83,7 @@ class Verifier:
 class _Check:
     kernel: Kernel
     results: Mapping[str, fx.Node]  # the arguments that are final once it has run
-    target: str | None
+    target: Target
     frozen: frozenset[str]
 
     def around(self, overwritten: set[str]) -> Iterator[Kernel | Call]:

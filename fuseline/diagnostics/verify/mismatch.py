@@ -18,6 +18,7 @@ from fuseline.ir.stages import Signature, Variable
 from fuseline.plan.program import Program
 from fuseline.runtime import launch as launching
 from fuseline.runtime.arena import ArenaPool
+from fuseline.target import Target
 
 _SCRIPT = '''\
 """Shows again that a kernel of Fuseline's disagrees with the ATen ops below.
@@ -50,7 +51,7 @@ reproduce(Path(__file__).with_name("case.pt"), ops, recompile="--recompile" in s
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
-    target: str | None
+    target: Target
     arguments: Sequence[Any]  # the tensors as the kernel found them, then the value of each symbol
 
 
@@ -81,7 +82,7 @@ class _Case:
     arguments: Sequence[Any]
     threads: int
     finding: Finding
-    target: str | None
+    target: Target
     inputs: Sequence[Any]  # of the ATen ops
 
 
@@ -109,7 +110,7 @@ def reproduce(path: Path, ops: Callable[..., Tensor], recompile: bool) -> None:
     torch.set_num_threads(case.threads)
     with torch.no_grad():
         if recompile:
-            api.compile(ops, target=case.target, verify=True)(*case.inputs)
+            api.compile(ops, target=case.target.back_end, verify=True)(*case.inputs)
         else:
             launching.load(case.program, ArenaPool())(*case.arguments)
             if problem := case.finding.describe(case.arguments[case.finding.position]):

@@ -8,32 +8,33 @@ from collections.abc import Iterator, Sequence
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import loads
 from fuseline.ir.sizes import estimate
+from fuseline.target import Target
 
 SMALLEST = 1 << 18  # bytes; less stays in the cache anyway
 
 
-def overwritten(kernels: Sequence[Sequence[Nest]], kept: set[str]) -> dict[str, str]:
+def overwritten(kernels: Sequence[Sequence[Nest]], kept: set[str], target: Target) -> dict[str, str]:
     """For each result that takes over a buffer, the first one in that memory. Those in `kept` stay apart."""
     nests = [nest for phases in kernels for nest in phases]
     free = {store.buffer.name for nest in nests for store in nest.stores} - kept
     last_reader = {each.buffer.name: nest for nest in nests for each in nest.loads}
     memory: dict[str, str] = {}
     for phases in kernels:
-        for result, residual in _candidates(phases):
+        for result, residual in _candidates(phases, target):
             if result in free and residual in free and last_reader[residual] is phases[-1]:
                 memory[result] = memory.get(residual, residual)
                 break
     return memory
 
 
-def _candidates(phases: Sequence[Nest]) -> Iterator[tuple[str, str]]:
+def _candidates(phases: Sequence[Nest], target: Target) -> Iterator[tuple[str, str]]:
     """Results, each with a buffer of which the whole kernel reads only the element that it would replace."""
     last = phases[-1]
     if (
         not last.contracts
         or last.attends
         or last.element_stores
-        or last.stores[0].buffer.device.type != "cpu"
+        or not target.is_cpu(last.stores[0].buffer.device)
     ):
         return
     elsewhere = {each.buffer for each in loads(last.contracts)}

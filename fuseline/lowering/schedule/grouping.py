@@ -13,6 +13,7 @@ from fuseline.ir.stages import Call, Define, Graph, Scatter
 from fuseline.lowering.schedule.fusion import fuse, streamed_loads, too_costly
 from fuseline.lowering.schedule.loops import nest_of
 from fuseline.lowering.schedule.partial_sums import as_tally
+from fuseline.lowering.schedule.policy import Policy
 from fuseline.lowering.schedule.splitting import split_reduction
 
 log = logging.getLogger("fuseline.fusion")
@@ -42,16 +43,16 @@ class Group:
         return isinstance(self.work, Nest) and any(axis.extent == THREADS for axis in self.work.inner)
 
 
-def group(graph: Graph, in_place: Mapping[str, str], disabled: frozenset[str]) -> list[Group]:
+def group(graph: Graph, in_place: Mapping[str, str], policy: Policy) -> list[Group]:
     """The graph's stages, fused, in an order that they can run in."""
-    grouper = _Grouper(in_place, disabled)
+    grouper = _Grouper(in_place, policy.disabled)
     for stage in graph.stages:
         if isinstance(stage, Call):
             grouper.add(stage, (stage.origin,), is_sealed=True)
         elif volume(stage.axes) != 0:
             base = stage.base.name if isinstance(stage, Scatter) else None
             nest = nest_of(stage)
-            tally = as_tally(nest) if graph.signature.may_tally and not disabled else None
+            tally = as_tally(nest, policy.target) if policy.reorders_sums and not policy.disabled else None
             nests = tally if tally and grouper.has_host(tally[0]) else split_reduction(nest)
             is_sealed = isinstance(stage, Scatter) and not (stage.name in in_place and stage.is_whole)
             is_split = len(nests) > 1 or (isinstance(stage, Define) and stage.is_split)

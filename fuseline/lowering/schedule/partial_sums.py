@@ -12,12 +12,13 @@ from fuseline.ir.index import Axis, flat_index, volume
 from fuseline.ir.kernels import TALLY, THREADS, Nest, Store
 from fuseline.ir.values import Reduce, cast, load
 from fuseline.lowering.schedule.splitting import runs_down_columns
+from fuseline.target import Target
 
 FEWEST_ROWS, MOST_COLUMNS = 32, 1 << 14
 LINE = 16  # sums; a spare line ends each thread's, so that a whole vector fits at any column
 
 
-def as_tally(nest: Nest) -> tuple[Nest, Nest] | None:
+def as_tally(nest: Nest, target: Target) -> tuple[Nest, Nest] | None:
     """The nest that adds each term to its thread's sums, and the nest that adds up the threads."""
     if len(nest.row_stores) != 1 or not isinstance(total := nest.row_stores[0].value, Reduce):
         return None
@@ -25,7 +26,7 @@ def as_tally(nest: Nest) -> tuple[Nest, Nest] | None:
     if not (
         total.combiner == "add"
         and total.dtype.is_floating_point
-        and store.buffer.device.type == "cpu"
+        and target.is_cpu(store.buffer.device)
         and all(each.dtype != torch.float64 for each in nest.loads)
         and sizes.estimate(volume(nest.inner)) >= FEWEST_ROWS
         and sizes.estimate(columns) <= MOST_COLUMNS

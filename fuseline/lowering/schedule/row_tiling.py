@@ -7,15 +7,18 @@ from fuseline.ir.buffers import Buffer
 from fuseline.ir.kernels import Nest
 from fuseline.lowering.schedule.grouping import Group
 from fuseline.lowering.schedule.loops import tidy
+from fuseline.target import Target
 
 LONGEST_CHAIN = 8  # kernels
 
 
-def chained(kernels: Sequence[list[Group]], kept: set[str]) -> list[tuple[list[Group], set[str]]]:
+def chained(
+    kernels: Sequence[list[Group]], kept: set[str], target: Target
+) -> list[tuple[list[Group], set[str]]]:
     """Each kernel's phases, and the buffers that need only ever hold a band. Those in `kept` cannot."""
     waiting, done = list(kernels), []
     while waiting:
-        chain = _chain(waiting[-LONGEST_CHAIN:], kept)
+        chain = _chain(waiting[-LONGEST_CHAIN:], kept, target)
         private = {each.name: each for each in map(_result, chain[:-1]) if each}
         is_large = any(each.estimated_bytes >= UNCACHED_BYTES for each in private.values())
         nests = [tidy(each.work) for each in chain if is_large and isinstance(each.work, Nest)]
@@ -29,24 +32,24 @@ def chained(kernels: Sequence[list[Group]], kept: set[str]) -> list[tuple[list[G
     return done[::-1]
 
 
-def _chain(kernels: Sequence[list[Group]], kept: set[str]) -> list[Group]:
+def _chain(kernels: Sequence[list[Group]], kept: set[str], target: Target) -> list[Group]:
     """The phases up to the last, of which each is the only reader of the one before it."""
     chain = [kernels[-1][-1]]
     for phases in reversed(kernels):
-        if phases[-1] is not chain[0] and not _feeds(phases[-1], chain[0], kept):
+        if phases[-1] is not chain[0] and not _feeds(phases[-1], chain[0], kept, target):
             break
         for each in reversed(phases):
-            if _feeds(each, chain[0], kept) and (each is phases[-1] or each.sites <= chain[0].sites):
+            if _feeds(each, chain[0], kept, target) and (each is phases[-1] or each.sites <= chain[0].sites):
                 chain.insert(0, each)
     return chain
 
 
-def _feeds(writer: Group, reader: Group, kept: set[str]) -> bool:
+def _feeds(writer: Group, reader: Group, kept: set[str], target: Target) -> bool:
     result = _result(writer)
     return (
         result is not None
         and result.name not in kept
-        and result.device.type == "cpu"
+        and target.is_cpu(result.device)
         and writer.after == {reader}
         and isinstance(reader.work, Nest)
         and not (reader.is_sealed or reader.work.tallies or reader.ends_tally)

@@ -14,6 +14,7 @@ from fuseline.ir.values import Value
 from fuseline.lowering.schedule.buffer_reuse import overwritten
 from fuseline.lowering.schedule.grouping import Group, group
 from fuseline.lowering.schedule.loops import tidy
+from fuseline.lowering.schedule.policy import Policy
 from fuseline.lowering.schedule.row_tiling import chained
 from fuseline.lowering.schedule.storage import plan_storage
 from fuseline.lowering.uses import seen_outside_kernels
@@ -23,11 +24,12 @@ LONGEST_NAME = 5  # ops
 _HEAVY = re.compile(r"mm\.|mv\.|convolution|attention")
 
 
-def schedule(graph: Graph, disabled: frozenset[str]) -> Schedule:
+def schedule(graph: Graph, policy: Policy) -> Schedule:
+    disabled, target = policy.disabled, policy.target
     scatters = [stage for stage in graph.stages if isinstance(stage, Scatter)]
     in_place = {each.name: each.base.name for each in scatters if each.base in graph.signature.inputs}
     bases = {each.base.name: each.name for each in scatters if each.name not in in_place}
-    groups = group(graph, in_place, disabled)
+    groups = group(graph, in_place, policy)
 
     memory = in_place | bases  # the buffer whose memory each of these is
     seen = seen_outside_kernels(graph)
@@ -38,16 +40,16 @@ def schedule(graph: Graph, disabled: frozenset[str]) -> Schedule:
             each.work = _without_spare_stores(each.work, needed, seen | in_place.keys(), memory)
 
     kept = needed if "prologue" in disabled else {*seen, *memory, *memory.values()}
-    kernels = chained(_as_phases(groups, seen, disabled), kept)
-    if graph.signature.saves_memory:
+    kernels = chained(_as_phases(groups, seen, disabled), kept, target)
+    if policy.reuses_memory:
         nests = ([each.work for each in phases if isinstance(each.work, Nest)] for phases, _ in kernels)
         apart = seen.union(memory, memory.values(), *(private for _, private in kernels))
-        memory |= overwritten(list(filter(None, nests)), apart)
+        memory |= overwritten(list(filter(None, nests)), apart, target)
     steps = [
         phases[0].work if isinstance(phases[0].work, Call) else _kernel(phases, private, memory)
         for phases, private in kernels
     ]
-    return Schedule(graph.signature, tuple(steps), plan_storage(graph, steps))
+    return Schedule(graph.signature, tuple(steps), plan_storage(graph, steps, policy))
 
 
 def _without_spare_stores(nest: Nest, needed: set[str], seen: set[str], memory: dict[str, str]) -> Nest:

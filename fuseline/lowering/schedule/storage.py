@@ -15,6 +15,7 @@ from fuseline.ir.buffers import Buffer
 from fuseline.ir.kernels import Block, Kernel, Storage
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Graph
+from fuseline.lowering.schedule.policy import Policy
 from fuseline.lowering.uses import seen_outside_kernels
 
 LARGE_RESULT = 1 << 18  # bytes
@@ -22,13 +23,13 @@ LARGE_RESULT = 1 << 18  # bytes
 _start = attrgetter("start")
 
 
-def plan_storage(graph: Graph, steps: Sequence[Kernel | Call]) -> Storage:
+def plan_storage(graph: Graph, steps: Sequence[Kernel | Call], policy: Policy) -> Storage:
     seen = seen_outside_kernels(graph)
     written = (stage.buffer for stage in graph.stages if not isinstance(stage, Call))
     tensors = {buffer.name: buffer for buffer in written if buffer.name in seen}
     placed = seen | {each.name for each in graph.signature.inputs}
     kernels = [step for step in steps if isinstance(step, Kernel)]
-    in_scratch = set(_banded_images(kernels)) if graph.signature.saves_memory else set()
+    in_scratch = set(_banded_images(kernels)) if policy.reuses_memory else set()
     if graph.signature.takes_over:  # an arena would be at its largest while the gradients are too
         taken = placed | in_scratch
         tensors |= {name: each for name, each in _large_results(kernels) if name not in taken}
@@ -84,7 +85,7 @@ def _as_blocks(stacks: Sequence[list[_Temporary]]) -> tuple[dict[str, int], tupl
 def _banded_images(kernels: Sequence[Kernel]) -> Iterator[str]:
     """Those of which a few rows at a time lie in a thread's scratch."""
     for kernel in kernels:
-        if kernel.device.type == "cpu" and (bands := bands_of(kernel.body)):
+        if bands := bands_of(kernel.body):
             images = {each.result for each in bands.phases[:-1]}
             yield from (name for name, parameter in kernel.written.items() if parameter in images)
 

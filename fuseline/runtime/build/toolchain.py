@@ -1,4 +1,4 @@
-"""The C++ compiler, and the vector instructions to build for."""
+"""The C++ compiler, and its flags for a kind of CPU."""
 
 import os
 import platform
@@ -12,13 +12,12 @@ from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 
-import torch
-
 from fuseline.errors import Error
-from fuseline.runtime import forks
+from fuseline.runtime import forks, host
+from fuseline.target import Cpu
 
 # Never -ffast-math, and no contraction: it would fuse a multiply and an add that eager rounds apart.
 _FLAGS = (
@@ -28,15 +27,8 @@ _FLAGS = (
 _LIBRARIES = ("-lm", "-lc", "-lgcc")
 _TRIAL = "namespace trial {}"
 _ADVICE = "Install g++ or clang++, or point CXX at one; FUSELINE_DISABLE=1 runs everything in PyTorch."
-_AVX2 = ("-mavx2", "-mfma", "-mf16c")
-
-# By the name that PyTorch gives the host's instruction set: the bytes in a vector, and the flags.
-# The headers take the width from the compiler's macros, so the flags also undo what CXX may add to them.
-INSTRUCTION_SETS = {
-    "AVX512": (64, (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")),
-    "AVX2": (32, (*_AVX2, "-mno-avx512f")),
-    "DEFAULT": (16, ("-U__AVX512F__", "-U__AVX2__", "-U__FMA__", "-U__F16C__")),  # NEON, or SSE2
-}
+# By the bytes in a vector. The headers read the width from macros, so these flags undo what CXX may add.
+_NO_WIDER = {32: ("-mno-avx512f",), 16: ("-U__AVX512F__", "-U__AVX2__", "-U__FMA__", "-U__F16C__")}
 
 # A child that is forked while a compiler starts would hold its pipes open, and the build would never end.
 _starting = threading.Lock()
@@ -49,9 +41,41 @@ class BuildError(Exception):
 
 @dataclass(frozen=True)
 class Toolchain:
-    command: tuple[str, ...]
-    vector_bytes: int
-    fingerprint: str  # all that decides what it builds; knowing it starts no process
+    """The compiler is looked for only when something must be built, so a warm cache needs none."""
+
+    cpu: Cpu
+    chosen: tuple[str, ...]  # the words of CXX
+
+    @staticmethod
+    def of(cpu: Cpu) -> "Toolchain":
+        return Toolchain(cpu, _chosen_compiler())
+
+    @cached_property
+    def flags(self) -> tuple[str, ...]:
+        cpu = self.cpu
+        instructions = (*(f"-m{feature}" for feature in cpu.features), *_NO_WIDER.get(cpu.vector_bytes, ()))
+        return (*self.chosen[1:], *_FLAGS, *instructions, *(["-DFL_AMD"] if cpu.is_amd else []))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """All that decides where its code runs and what that computes. Any compiler's version will do."""
+        # Other machines may share the cache, and there -march=native would mean other instructions.
+        is_for_this_cpu = any(option.endswith("=native") for option in self.chosen[1:])
+        features = sorted(host.cpu_features()) if is_for_this_cpu else None
+        return repr((self.chosen[:1], self.flags, self.cpu.architecture, platform.libc_ver(), features))
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        names = self.chosen[:1] or ("g++", "clang++", "c++")
+        problem = "there is no g++ or clang++ on PATH"
+        if self.chosen:
+            problem = f"CXX names {self.chosen[0]!r}, which is not a program"
+        elif self.cpu.architecture != platform.machine():
+            names = (f"{self.cpu.architecture}-linux-gnu-g++",)
+            problem = f"there is no {names[0]} on PATH"
+        if (compiler := next(filter(None, map(shutil.which, names)), None)) is None:
+            raise Error(f"Fuseline needs a C++ compiler, but {problem}. {_ADVICE}")
+        return (compiler, *self.flags)
 
     def build(self, source: str, headers: str, stop: threading.Event | None = None) -> bytes:
         """The shared object for a source. Setting `stop` ends the compiler and raises CancelledError."""
@@ -91,42 +115,10 @@ def _run(command: Sequence[str], text: Path, stop: threading.Event) -> tuple[int
     raise CancelledError
 
 
-def instruction_set() -> str:
-    """That of PyTorch's own kernels, so ATEN_CPU_CAPABILITY lowers both."""
-    capability = torch.backends.cpu.get_cpu_capability()
-    return capability if capability in INSTRUCTION_SETS else "DEFAULT"
-
-
-def host() -> Toolchain:
-    name, *options = _chosen_compiler()
-    compiler = (
-        shutil.which(name) if name else next(filter(None, map(shutil.which, ("g++", "clang++", "c++"))), None)
-    )
-    if compiler is None:
-        problem = (
-            f"CXX names {name!r}, which is not a program" if name else "there is no g++ or clang++ on PATH"
-        )
-        raise Error(f"Fuseline needs a C++ compiler, but {problem}. {_ADVICE}")
-    vector_bytes, isa_flags = INSTRUCTION_SETS[instruction_set()]
-    is_amd = any("sse4a" in each.split() for each in _cpu_features())  # only prefetching depends on it
-    command = (compiler, *options, *_FLAGS, *isa_flags, *(["-DFL_AMD"] if is_amd else []))
-    status = os.stat(compiler)
-    identity = (command, status.st_size, status.st_mtime_ns, platform.machine(), platform.libc_ver())
-    # Other machines may share the cache, and there -march=native would mean other instructions.
-    is_for_this_cpu = any(each.endswith("=native") for each in options)
-    return Toolchain(command, vector_bytes, repr((identity, is_for_this_cpu and _cpu_features())))
-
-
-def _chosen_compiler() -> list[str]:
+def _chosen_compiler() -> tuple[str, ...]:
     """CXX is a path, spaces and all, or a command with options."""
     chosen = os.path.expanduser(os.environ.get("CXX", "").strip())
     try:
-        return [chosen] if not chosen or os.path.isfile(chosen) else shlex.split(chosen)
+        return (chosen,) if os.path.isfile(chosen) else tuple(shlex.split(chosen))
     except ValueError as error:
         raise Error(f"CXX is neither a program nor a command: {chosen!r}. {error}.") from None
-
-
-@cache
-def _cpu_features() -> list[str]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return sorted({line for line in lines if line.startswith(("flags", "Features"))})

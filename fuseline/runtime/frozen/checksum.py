@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from fuseline.runtime.build import libraries, toolchain
+from fuseline.runtime import host
+from fuseline.runtime.build import libraries
+from fuseline.runtime.build.toolchain import Toolchain
 
 Span = tuple[int, int]  # an address, and a number of bytes
 
@@ -53,7 +55,7 @@ _Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_long, ctypes.c_char
 
 @cache
 def load() -> Any:
-    return _Function(("checksums", libraries.library(_SOURCE, ".", toolchain.host()).result()))
+    return _Function(("checksums", libraries.library(_SOURCE, ".", Toolchain.of(host.cpu())).result()))
 
 
 def of(spans: Sequence[Span]) -> bytes:

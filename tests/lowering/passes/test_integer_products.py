@@ -6,11 +6,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, check_interpreted
+from harness import assert_same, check_interpreted, cpu_that_runs_here
 from torch import nn
 
 import fuseline
-from fuseline.runtime.build import toolchain
+from fuseline.runtime import host
+from fuseline.runtime.build.toolchain import Toolchain
 
 I8, U8 = torch.int8, torch.uint8
 
@@ -62,20 +63,17 @@ def test_sums_are_exact_for_any_values_and_rows():
 
 
 @pytest.mark.parametrize(
-    ("instruction_set", "heights"),
+    ("cpu", "heights"),
     [
         (None, [13]),
-        pytest.param("AVX2", [13, 2, 7, 300], marks=pytest.mark.sweep),
-        pytest.param("AVX512", [13, 2, 7, 300], marks=pytest.mark.sweep),
+        pytest.param("x86-64-v3", [13, 2, 7, 300], marks=pytest.mark.sweep),
+        pytest.param("x86-64-v4", [13, 2, 7, 300], marks=pytest.mark.sweep),
     ],
 )
-def test_sums_are_exact_without_a_dot_instruction(monkeypatch, instruction_set, heights):
-    host = toolchain.host()
-    if instruction_set:
-        if toolchain.INSTRUCTION_SETS[instruction_set][0] > host.vector_bytes:
-            pytest.skip("this machine cannot run it")
-        monkeypatch.setattr(toolchain, "instruction_set", lambda: instruction_set)
-    monkeypatch.setenv("CXX", shlex.join([host.command[0], "-DFL_NO_DOT"]))
+def test_sums_are_exact_without_a_dot_instruction(monkeypatch, cpu, heights):
+    cpu = cpu_that_runs_here(cpu) if cpu else host.cpu()
+    monkeypatch.setattr(host, "cpu", lambda: cpu)
+    monkeypatch.setenv("CXX", shlex.join([Toolchain.of(cpu).command[0], "-DFL_NO_DOT"]))
     check_sums(*heights)
 
 

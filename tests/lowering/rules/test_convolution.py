@@ -14,6 +14,7 @@ from fuseline.ir.index import volume
 from fuseline.ir.interpreter import interpret
 from fuseline.ir.stages import Call
 from fuseline.ir.values import Contract
+from fuseline.runtime import host
 
 aten = torch.ops.aten
 
@@ -140,7 +141,7 @@ def test_a_transposed_convolution_does_not_multiply_the_gaps_of_its_stride():
 def test_the_phases_share_one_transposed_copy_of_the_filters():
     case = Case((4, 4), (3, 3), (2,), (1,), extra=(1,), channels=(8, 6))
     stages, _ = lowered(case.forward, *case.inputs())
-    optimized = pipeline.optimize(stages, frozenset(), None).stages
+    optimized = pipeline.optimize(stages, host.target()).stages
     filters = [each.value.right.buffer for each in optimized if isinstance(each.value, Contract)]
     assert filters == [filters[0]] * 4 and filters[0].shape == (8, 9, 6)
 

@@ -16,7 +16,10 @@ from processes import Child, compiler_that
 
 import fuseline
 from fuseline.compiler.capture import graph_cache
-from fuseline.runtime.build import cache, libraries, toolchain
+from fuseline.runtime import host
+from fuseline.runtime.build import cache, libraries
+from fuseline.runtime.build.toolchain import Toolchain
+from fuseline.target import CPUS
 
 NOBODY = 65534
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
@@ -44,7 +47,7 @@ def key(name):
 def answer_of(number):
     """Builds and calls a tiny library."""
     source = f'extern "C" __attribute__((visibility("default"))) int answer() {{ return {number}; }}'
-    return libraries.library(source, ".", toolchain.host()).result().answer()
+    return libraries.library(source, ".", Toolchain.of(host.cpu())).result().answer()
 
 
 def model(x):
@@ -216,11 +219,11 @@ def test_entry_that_others_can_write_to_is_replaced(expose):
     assert cache.produce(entry, lambda: b"ours") == cache.read("kernels", key(0)) == b"ours"
 
 
-@pytest.mark.skipif(toolchain.instruction_set() == "DEFAULT", reason="this CPU can stand for no lesser one")
+@pytest.mark.skipif(host.cpu().vector_bytes == 16, reason="this CPU can stand for no lesser one")
 def test_different_cpus_share_a_folder(folder, monkeypatch):
     run_model()
     first = contents(folder)
-    monkeypatch.setattr(toolchain, "instruction_set", lambda: "DEFAULT")
+    monkeypatch.setattr(host, "cpu", lambda: CPUS["x86-64-v2"])
     run_model()
     assert first.items() <= contents(folder).items()
     assert len(contents(folder)) == 2 * len(first)
@@ -229,8 +232,8 @@ def test_different_cpus_share_a_folder(folder, monkeypatch):
 def test_march_native_is_not_shared_between_cpus(monkeypatch):
     def fingerprint(command, features):
         monkeypatch.setenv("CXX", command)
-        monkeypatch.setattr(toolchain, "_cpu_features", lambda: features)
-        return toolchain.host().fingerprint
+        monkeypatch.setattr(host, "cpu_features", lambda: {features})
+        return Toolchain.of(host.cpu()).fingerprint
 
     assert fingerprint("c++", "old") == fingerprint("c++", "new")
     assert fingerprint("c++ -march=native", "old") != fingerprint("c++ -march=native", "new")

@@ -13,8 +13,9 @@ from harness import assert_same, sample
 from processes import PATIENCE, Child
 
 import fuseline
-from fuseline.runtime import openmp
-from fuseline.runtime.build import cache, loader, toolchain
+from fuseline.runtime import host, openmp
+from fuseline.runtime.build import cache, loader
+from fuseline.runtime.build.toolchain import Toolchain
 
 # PyTorch's OpenMP is global only if libtorch_global_deps.so needs it. That of PyPI's aarch64 build does not.
 OPENMP_IS_LOCAL = """
@@ -134,4 +135,4 @@ def test_libraries_in_memory_are_told_apart(tmp_path):
     for number in (1, 2):
         source = f'extern "C" __attribute__((visibility("default"))) int number() {{ return {number}; }}'
         entry = tmp_path / cache.digest(source)
-        assert loader._from_memory(toolchain.host().build(source, "."), entry).number() == number
+        assert loader._from_memory(Toolchain.of(host.cpu()).build(source, "."), entry).number() == number

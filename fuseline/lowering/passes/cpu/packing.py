@@ -16,11 +16,13 @@ from fuseline.ir.rewrite import at, loads
 from fuseline.ir.sizes import rounded_up_quotient
 from fuseline.ir.stages import Define, Graph, is_fixed
 from fuseline.ir.values import Contract, Op, Value, at_least_zero, cast, inside, load, uncast, where
+from fuseline.target import Target
 
 Packed = dict[tuple[Value, tuple[Axis, ...]], Define]  # by value and axes: a weight may serve several layers
 
 
-def pack_weights(graph: Graph, vector_bytes: int) -> Graph:
+def pack_weights(graph: Graph, target: Target) -> Graph:
+    vector_bytes = target.cpu.vector_bytes
     packed: Packed = {}
 
     def expand(stage: Define) -> list[Define]:
