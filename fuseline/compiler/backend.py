@@ -9,7 +9,7 @@ from fuseline.compiler.capture import graph_breaks, settings
 from fuseline.compiler.capture.graphs import Backend
 from fuseline.compiler.compiled_graph import CompiledGraph, raising
 from fuseline.compiler.options import Options, is_disabled, parse_choices, warn_of_unknown_variables
-from fuseline.compiler.patches import torch_compile
+from fuseline.compiler.patches.dynamo import torch_compile
 from fuseline.diagnostics.explain import compilations
 from fuseline.diagnostics.report.records import Compilation
 from fuseline.errors import Error

@@ -26,25 +26,27 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler import logs, pipeline
-from fuseline.compiler.autograd import backward_autocast
+from fuseline.compiler.autograd import (
+    aliasing,
+    backward_autocast,
+    empty_operands,
+    overlapping_inputs,
+    returned_views,
+)
 from fuseline.compiler.autograd.backward import Backward, run_forward
 from fuseline.compiler.autograd.partition import partition
 from fuseline.compiler.autograd.randomness import seed_random_ops
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, in_pytorch
 from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.options import Options
-from fuseline.compiler.patches import (
-    aliasing,
+from fuseline.compiler.patches.aot import overlapping_outputs
+from fuseline.compiler.patches.numpy import dtypes
+from fuseline.compiler.patches.ops import (
     arithmetic,
     composites,
-    empty_operands,
     layouts,
-    numpy_types,
-    overlapping_inputs,
-    overlapping_outputs,
     padding,
     quantized_shapes,
-    returned_views,
     whole_attention,
     whole_ops,
 )
@@ -138,7 +140,7 @@ def lower(
         whole_ops.kept_whole(),
         padding.corrected(),
         arithmetic.as_in_python(),
-        numpy_types.corrected(),
+        dtypes.corrected(),
         quantized_shapes.corrected(),
         layouts.corrected(),
         composites.checks_kept(),

@@ -27,7 +27,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fuseline.compiler import logs
 from fuseline.compiler.capture import dynamic_shapes, early_builds, graph_breaks, settings
-from fuseline.compiler.capture.graph_breaks import Gap
+from fuseline.compiler.capture.graph_breaks import GraphBreak
 from fuseline.compiler.capture.graphs import Backend
 from fuseline.compiler.compiled_graph import refusal
 from fuseline.compiler.options import Options
@@ -64,7 +64,7 @@ class _VersionMissedError(Exception):
 def compile_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
     source, backend = _plain_function(function), Backend(options, Store())
     compiler = _FrameCompiler(source, backend)
-    new_gaps = compiler.new_gaps
+    new_breaks = compiler.new_breaks
 
     @functools.wraps(function)
     def call_compiled(*args: Any, **kwargs: Any) -> Any:
@@ -91,10 +91,10 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
                 finally:
                     set_eval_frame(None)
         except Exception:
-            compiler.withdraw_new_gaps()
+            compiler.withdraw_new_breaks()
             raise
         finally:
-            new_gaps.clear()
+            new_breaks.clear()
             set_eval_frame(outer)
 
     never_capture(call_compiled)
@@ -129,7 +129,7 @@ class _History:
 
     shapes: dict[Any, Any] = field(default_factory=lambda: defaultdict(pgo.CodeState))
     versions: Counter[CodeType] = field(default_factory=Counter)
-    skipped: dict[CodeType, tuple[Gap, ConvertFrameReturn]] = field(default_factory=dict)
+    skipped: dict[CodeType, tuple[GraphBreak, ConvertFrameReturn]] = field(default_factory=dict)
     versions_made: dict[CodeType, compilations.Versions] = field(
         default_factory=lambda: defaultdict(compilations.Versions)
     )
@@ -153,14 +153,14 @@ class _FrameCompiler:
         # By model, then by number of threads.
         self._histories: weakref.WeakKeyDictionary[Any, dict[int, _History]] = weakref.WeakKeyDictionary()
         self._versions: weakref.WeakSet[Any] = weakref.WeakSet()  # their guard managers
-        self.new_gaps: list[tuple[Gap, _History, CodeType]] = []  # of the call in progress
+        self.new_breaks: list[tuple[GraphBreak, _History, CodeType]] = []  # of the call in progress
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
         code, call = frame.f_code, _call_in_progress()
         history = self._history(call.get("args", ()))
         if code in history.skipped:
-            gap, result = history.skipped[code]
-            self._admit(gap)
+            graph_break, result = history.skipped[code]
+            self._admit(graph_break)
             return result
         with convert_frame.compile_lock:
             if _is_traced_by_another_tool():
@@ -184,10 +184,10 @@ class _FrameCompiler:
         self.entry.__defaults__, self.entry.__kwdefaults__ = source.__defaults__, source.__kwdefaults__
         return self.entry
 
-    def withdraw_new_gaps(self) -> None:
+    def withdraw_new_breaks(self) -> None:
         """Dynamo breaks the graph where a call raises. One bad input must not slow all later calls."""
-        for gap, history, code in self.new_gaps:
-            gap.withdrawn = True
+        for graph_break, history, code in self.new_breaks:
+            graph_break.withdrawn = True
             history.versions[code] -= 1
             history.skipped.pop(code, None)
 
@@ -207,9 +207,9 @@ class _FrameCompiler:
         fallback = graph_breaks.describe_skip(code, cause)
         if self._options.fullgraph:
             raise GraphBreakError(refusal("fullgraph", [fallback]))
-        gap = Gap([fallback], self._options.strict, history.versions_made[code].made)
-        self._admit(gap)
-        history.skipped[code] = gap, _RUN_CALLEES_EAGERLY_TOO
+        graph_break = GraphBreak([fallback], self._options.strict, history.versions_made[code].made)
+        self._admit(graph_break)
+        history.skipped[code] = graph_break, _RUN_CALLEES_EAGERLY_TOO
         warnings.warn(
             f"{fallback.reason}. Calls that fit no compiled version run in PyTorch. To see what keeps "
             "changing, set TORCH_LOGS=recompiles; to allow more, raise torch._dynamo.config.recompile_limit.",
@@ -226,13 +226,13 @@ class _FrameCompiler:
             result, fallbacks = self._trace(frame, cache_entry, frame_state, history)
         if result.guarded_code is None and not fallbacks:
             return result  # library code, or a frame without tensors
-        gap = Gap(fallbacks, self._options.strict, compilation.versions)
+        graph_break = GraphBreak(fallbacks, self._options.strict, compilation.versions)
         if fallbacks:
-            self._admit(gap)
-            self.new_gaps.append((gap, history, code))
+            self._admit(graph_break)
+            self.new_breaks.append((graph_break, history, code))
         history.versions[code] += 1
         if result.guarded_code is None:
-            history.skipped[code] = gap, _RUN_FRAME_EAGERLY
+            history.skipped[code] = graph_break, _RUN_FRAME_EAGERLY
             return _RUN_FRAME_EAGERLY
         manager = result.guarded_code.guard_manager
         self._versions.add(manager)
@@ -240,7 +240,7 @@ class _FrameCompiler:
         logs.log_time(f"capture and compilation of {code.co_name}", start)
         if fallbacks:
             # An epilogue guard is checked last, so only when this version is about to run.
-            manager.root.add_epilogue_lambda_guard(gap.admit, ["the graph break is allowed"], None)
+            manager.root.add_epilogue_lambda_guard(graph_break.admit, ["the graph break is allowed"], None)
         return result
 
     def _trace(
@@ -289,9 +289,9 @@ class _FrameCompiler:
         return result, [graph_breaks.describe_skip(code, message) for message in messages[:1]]
 
     @staticmethod
-    def _admit(gap: Gap) -> None:
-        if not gap.admit() and gap.strict:
-            raise Unsupported(refusal("strict", gap.fallbacks))
+    def _admit(graph_break: GraphBreak) -> None:
+        if not graph_break.admit() and graph_break.strict:
+            raise Unsupported(refusal("strict", graph_break.fallbacks))
 
 
 def _plain_function(function: Any) -> Any:

@@ -15,7 +15,7 @@ from fuseline.plan.program import Fallback
 
 
 @dataclass
-class Gap:
+class GraphBreak:
     """What runs in PyTorch when one version of a frame does."""
 
     fallbacks: Sequence[Fallback]

@@ -12,12 +12,13 @@ from torch.fx import GraphModule
 
 from fuseline.compiler import logs
 from fuseline.compiler.autograd import aot
+from fuseline.compiler.autograd.overlapping_inputs import unless_overlapping
 from fuseline.compiler.capture import early_builds, freezing, graph_cache
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
-from fuseline.compiler.guards import hook_guards, overridden_kernels
+from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.guards.callees import Callees
 from fuseline.compiler.options import Options
-from fuseline.compiler.patches.overlapping_inputs import unless_overlapping
+from fuseline.compiler.patches.dynamo import hook_guards
 from fuseline.compiler.rewrites import origins
 from fuseline.errors import Error
 from fuseline.plan.program import Program

@@ -12,19 +12,17 @@ from torch._functorch._aot_autograd import graph_compile
 from torch._subclasses import fake_tensor
 
 from fuseline.compiler.guards import model_guards
-from fuseline.compiler.patches import (
-    collector,
+from fuseline.compiler.patches import collector, python_semantics
+from fuseline.compiler.patches.dynamo import (
     distributions,
-    layouts,
     missing_guards,
     numbers,
     other_threads,
-    python_semantics,
-    quantized_shapes,
     scalar_indices,
     transformer_layers,
     users_patches,
 )
+from fuseline.compiler.patches.ops import layouts, quantized_shapes
 from fuseline.compiler.patches.replacing import replaced
 
 _CONFIG = {

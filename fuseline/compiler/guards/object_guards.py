@@ -11,7 +11,7 @@ from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.source import DictGetItemSource
 from torch._guards import ChainedSource, Guard, Source
 
-from fuseline.compiler.patches.dictionary_reads import DictionaryReads
+from fuseline.compiler.patches.dynamo.dictionary_reads import DictionaryReads
 
 _MODULE_TABLES = frozenset({"__dict__", *vars(nn.Module())})
 _CONTAINERS = (dict, list, set)

@@ -8,7 +8,7 @@ import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from fuseline.compiler.patches import python_kernels
+from fuseline.compiler.patches.ops import python_kernels
 
 aten = torch.ops.aten
 

@@ -13,7 +13,7 @@ import torch
 from torch._C import DispatchKey
 from torch._prims_common import suggest_memory_format
 
-from fuseline.compiler.patches import python_kernels
+from fuseline.compiler.patches.ops import python_kernels
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from fuseline.compiler.patches.python_kernels import Kernels
+from fuseline.compiler.patches.ops.python_kernels import Kernels
 from fuseline.errors import Requirement
 from fuseline.lowering.rules.requirements import WITHIN
 

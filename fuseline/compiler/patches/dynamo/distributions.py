@@ -20,8 +20,8 @@ from torch._dynamo.variables.functions import SkipFunctionVariable
 from torch.distributions import constraints
 from torch.distributions.utils import lazy_property
 
-from fuseline.compiler.patches import stand_ins
-from fuseline.compiler.patches.missing_guards import GETATTR
+from fuseline.compiler.patches.dynamo import stand_ins
+from fuseline.compiler.patches.dynamo.missing_guards import GETATTR
 from fuseline.compiler.patches.replacing import wrapped
 from fuseline.lowering.rules.requirements import VALIDATE
 

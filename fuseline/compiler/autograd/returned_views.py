@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fuseline.compiler.patches import aliasing
+from fuseline.compiler.autograd import aliasing
 from fuseline.ir import sizes
 from fuseline.ir.sizes import Size
 

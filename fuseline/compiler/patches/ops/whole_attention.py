@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fuseline.compiler.options import Options
-from fuseline.compiler.patches import python_kernels
+from fuseline.compiler.patches.ops import python_kernels
 from fuseline.lowering.graph import DEVICE_TYPES
 from fuseline.lowering.rules.attention_ops import ATTENTION, dimension_order
 from fuseline.lowering.rules.random import SEEDS

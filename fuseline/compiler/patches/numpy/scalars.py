@@ -23,8 +23,8 @@ from torch.fx.node import map_aggregate
 from torch.types import py_sym_types
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fuseline.compiler.patches import scalar_indices
-from fuseline.compiler.patches.numpy_trials import Operand, numpy_type
+from fuseline.compiler.patches.dynamo import scalar_indices
+from fuseline.compiler.patches.numpy.trials import Operand, numpy_type
 from fuseline.compiler.patches.python import graph_breaks
 from fuseline.compiler.patches.replacing import wrapped
 

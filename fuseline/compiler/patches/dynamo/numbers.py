@@ -13,7 +13,8 @@ from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVa
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.overrides import TorchFunctionMode
 
-from fuseline.compiler.patches import arithmetic, numpy_calls, numpy_types
+from fuseline.compiler.patches.numpy import calls, dtypes
+from fuseline.compiler.patches.ops import arithmetic
 from fuseline.compiler.patches.replacing import wrapped
 
 
@@ -25,8 +26,8 @@ def preserved() -> Iterator[None]:
         wrapped(VariableBuilder, "wrap_unspecialized_primitive", _in_full_precision),
         wrapped(BuiltinVariable, "_call_min_max_binary", _keeping_its_type),
         wrapped(BuiltinVariable, "call_function", _dividing_with_remainder),
-        numpy_types.corrected(),
-        numpy_calls.checked(),
+        dtypes.corrected(),
+        calls.checked(),
     ):
         yield
 

@@ -29,7 +29,7 @@ from torch._guards import ChainedSource, Guard, Source
 
 from fuseline.compiler.guards import definitions, guard_locks, object_guards
 from fuseline.compiler.guards.callees import TRUSTED
-from fuseline.compiler.patches.dictionary_reads import DictionaryReads
+from fuseline.compiler.patches.dynamo.dictionary_reads import DictionaryReads
 from fuseline.compiler.patches.replacing import replaced, wrapped
 
 _CONFIG = {

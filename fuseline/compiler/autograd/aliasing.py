@@ -13,7 +13,8 @@ from torch._C import DispatchKey
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from fuseline.compiler.patches import python_kernels, scalar_indices
+from fuseline.compiler.patches.dynamo import scalar_indices
+from fuseline.compiler.patches.ops import python_kernels
 from fuseline.runtime.tensor_memory import storage_id
 
 _EXPAND = torch.ops.aten.expand.default

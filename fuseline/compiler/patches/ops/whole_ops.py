@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fuseline.compiler.patches import composites, python_kernels
+from fuseline.compiler.patches.ops import composites, python_kernels
 from fuseline.lowering.rules.antialiasing import ANTIALIASED
 from fuseline.lowering.rules.upsampling import MODES
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fuseline.compiler.patches import stand_ins
+from fuseline.compiler.patches.dynamo import stand_ins
 
 _ENCODER_FORWARD = nn.TransformerEncoder.forward
 

@@ -13,8 +13,8 @@ from torch._dynamo.utils import np
 from torch._dynamo.variables import misc
 from torch.fx import Node, Proxy
 
-from fuseline.compiler.patches import numpy_scalars, numpy_trials
-from fuseline.compiler.patches.numpy_scalars import IS_SCALAR, described, is_scalar, mapped, nodes_in
+from fuseline.compiler.patches.numpy import scalars, trials
+from fuseline.compiler.patches.numpy.scalars import IS_SCALAR, described, is_scalar, mapped, nodes_in
 from fuseline.compiler.patches.python import graph_breaks, nodes
 from fuseline.compiler.patches.replacing import wrapped
 
@@ -40,7 +40,7 @@ _IN_PLACE = {getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__")
 @contextmanager
 def checked() -> Iterator[None]:
     with (
-        numpy_scalars.told_apart(),
+        scalars.told_apart(),
         wrapped(OutputGraph, "create_proxy", _create_checked),
         nodes.before_compiling(_check_copies),
     ):
@@ -56,9 +56,7 @@ def _create_checked(
     elif target is utils.numpy_attr_wrapper:
         meta = {IS_SCALAR: is_scalar(args[0].node) and args[1] in ("T", "real", "imag")}
     else:
-        args, kwargs = numpy_scalars.for_pytorch(
-            functools.partial(create, output), kind, target, (args, kwargs)
-        )
+        args, kwargs = scalars.for_pytorch(functools.partial(create, output), kind, target, (args, kwargs))
     proxy = create(output, kind, target, args, kwargs, *rest, **named)
     proxy.node.meta.update(meta)
     return proxy
@@ -69,11 +67,11 @@ def _tried(output: OutputGraph, call: Any, arguments: Any) -> tuple[Any, dict[st
     if getattr(call, "op", None) in _IN_PLACE and any(map(is_scalar, nodes_in(arguments[0][0]))):
         call = utils.numpy_operator_wrapper(_IN_PLACE[call.op])  # a scalar never changes
     name, real = call.__name__.removeprefix("wrapped_"), _in_numpy(call)
-    if (trial := numpy_trials.run(real, mapped(described, arguments))) is None:
+    if (trial := trials.run(real, mapped(described, arguments))) is None:
         graph_breaks.refuse(f"NumPy's {name} may refuse its arguments")
     has_values = "empty" not in name
     difference = trial.difference(call, has_values)
-    if difference == numpy_trials.COPY_FOR_VIEW:
+    if difference == trials.COPY_FOR_VIEW:
         base = nodes_in(arguments)[0]
         return call, {IS_SCALAR: False, _COPY: (graph_breaks.site_of(output), base, nodes.write_count(base))}
     if difference:
@@ -83,7 +81,7 @@ def _tried(output: OutputGraph, call: Any, arguments: Any) -> tuple[Any, dict[st
         if (call := next(repairs, None)) is None:
             graph_breaks.refuse(f"in place of NumPy's {name}, tracing would give {difference}")
     if isinstance(trial.result, np.generic):
-        return call, {IS_SCALAR: True, **numpy_scalars.known_result(real, arguments)}
+        return call, {IS_SCALAR: True, **scalars.known_result(real, arguments)}
     return call, {IS_SCALAR: False}
 
 

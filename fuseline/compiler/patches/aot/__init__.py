@@ -1,0 +1,1 @@
+"""Patches to AOTAutograd, for graphs whose inputs and outputs share memory."""
