@@ -1,4 +1,8 @@
-"""Finds attention that is written out, softmax(f(q @ k.T)) @ v."""
+"""Finds attention that is written out as two products and a softmax.
+
+Before: scores = f(q @ k.T); weights = softmax(scores); result = weights @ v
+After:  result = attend(score=f(dot(q, k)), value=v), which stores neither scores nor weights
+"""
 
 import math
 from collections import defaultdict
@@ -41,21 +45,27 @@ def find_attention(graph: Graph, disabled: frozenset[str]) -> Graph:
 
 
 def _with_heads_merged(stages: Iterable[Stage]) -> Iterator[Stage]:
-    """Has attention store its result as a matrix if a product would gather it from the heads."""
-    results: dict[str, Define] = {}  # of attention, and of what may become its epilogue
+    """Makes attention store its result with the heads merged, if the next product reads it that way."""
+    results: dict[str, Define] = {}  # attention's stages, and those that may become its epilogue
     copies: dict[Value, Value] = {}
     for stage in stages:
         if not isinstance(stage, Define):
             pass
         elif isinstance(stage.value, Contract):
-            for each in stage.loads:
-                source, axes = results.get(each.buffer.name), stage.axes + stage.value.over
-                axes = tuple(axis for axis in axes if axis in each.axes)
-                if not source or each in copies or each.address.is_affine or each.guard or each.operands:
+            for element in stage.loads:
+                source, axes = results.get(element.buffer.name), stage.axes + stage.value.over
+                axes = tuple(axis for axis in axes if axis in element.axes)
+                if (
+                    not source
+                    or element in copies
+                    or element.address.is_affine
+                    or element.guard
+                    or element.operands
+                ):
                     continue
                 if volume(axes) == volume(source.axes):
-                    yield (copy := stored(source, f"merged{len(copies)}", axes, each))
-                    copies[each] = copy.element(axes)
+                    yield (copy := stored(source, f"merged{len(copies)}", axes, element))
+                    copies[element] = copy.element(axes)
             if not copies.keys().isdisjoint(stage.loads):
                 stage = stage.rewritten(Rewriter(done=dict(copies)))
         elif isinstance(stage.value, Attend) or (
@@ -81,24 +91,24 @@ class _Match:
         if len(product.over) != 1 or (softmax := self._softmax(weights)) is None:
             return []
         kind, score = softmax[0], self._with_products(softmax[1])
-        dots = [each for each in walk([score]) if isinstance(each, Dot)]
+        dots = [node for node in walk([score]) if isinstance(node, Dot)]
         if not 0 < len(dots) <= MOST_DOTS or score.dtype != product.dtype or can_fault([score]):
             return []
-        if is_too_large(score) or any(each.buffer.name in self.taken for each in loads([score, value])):
+        if is_too_large(score) or any(element.buffer.name in self.taken for element in loads([score, value])):
             return []
         attend = Attend(product.dtype, kind, product.over, score, const(1, product.dtype), value)
-        taken = (each for name, each in self.defines.items() if name in self.taken)
-        origins = merged_origins(*(each.origins for each in taken), self.product.origins)
+        taken = (stage for name, stage in self.defines.items() if name in self.taken)
+        origins = merged_origins(*(stage.origins for stage in taken), self.product.origins)
         if not self.is_transposed:
             return [replace(self.product, value=attend, origins=origins)]
         old, axes = self.product.buffer, (*self.product.axes[:-2], self.row, self.column)
-        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (old.shape, old.strides))
+        shape, strides = ((*dims[:-2], dims[-1], dims[-2]) for dims in (old.shape, old.strides))
         by_rows = Buffer(f"{old.name}_by_rows", old.dtype, shape, strides, old.device)
         copy = replace(self.product, value=load(by_rows, [axis.index for axis in axes]))
         return [Define(by_rows, axes, attend, origins), copy]
 
     def _softmax(self, weights: Value) -> tuple[str, Value] | None:
-        """The kind of softmax over the keys that the weights are, and its scores."""
+        """If the weights are a softmax over the keys, gives its kind and its scores."""
         kind, tested = "softmax", None
         match self._opened(weights):
             case Op(name="where", args=(Op(name="eq", args=(first, second)), zero, shares)):
@@ -120,7 +130,7 @@ class _Match:
         return None
 
     def _opened(self, value: Value, taken: dict[str, Define] | None = None) -> Value:
-        """The arithmetic behind a value, past stages and changes of precision."""
+        """Looks through elementwise stages and casts between floats, to the op that computes a value."""
         while True:
             if isinstance(value, Op) and value.name == "cast" and _is_float(value, *value.args):
                 value = value.args[0]
@@ -147,7 +157,7 @@ class _Match:
         return self._opened(body, {}) is self._opened(term, {})
 
     def _with_products(self, score: Value) -> Value:
-        """The score in terms of the products that it comes from, and of whatever else is stored."""
+        """Inlines the stages between the score and its matrix products, which become `Dot`s."""
         size = volume((*self.product.axes[:-2], self.row, self.key))
         reached: set[str] = set()
         waiting = walk([score])
@@ -179,10 +189,10 @@ class _Match:
                     leads_to_product[name] = opened
         score = Rewriter(replace_load=inlined).value(score)
         dots: dict[Value, Value] = {}
-        for each in loads([score]):
-            stage = self._stage_of(each) if each.buffer.name in leads_to_product else None
-            if stage and (dot := self._dot(stage, each.position, f"d{len(dots)}")):
-                dots[each], self.taken[stage.name] = dot, stage
+        for element in loads([score]):
+            stage = self._stage_of(element) if element.buffer.name in leads_to_product else None
+            if stage and (dot := self._dot(stage, element.position, f"d{len(dots)}")):
+                dots[element], self.taken[stage.name] = dot, stage
         return _without_divisions(Rewriter(done=dots).value(score))
 
     def _dot(self, stage: Define, position: Sequence[Index], name: str) -> Dot | None:
@@ -190,8 +200,8 @@ class _Match:
         if not isinstance(product, Contract) or len(product.over) != 1:
             return None
         depth = Axis(name, product.over[0].extent)
-        sides = [at(each, stage.axes + product.over, (*position, depth.index)) for each in product.operands]
-        left, right = sorted(sides, key=lambda each: self.key in each.axes)
+        sides = [at(side, stage.axes + product.over, (*position, depth.index)) for side in product.operands]
+        left, right = sorted(sides, key=lambda side: self.key in side.axes)
         if self.key in left.axes or self.row in right.axes or product.dtype != self.product.value.dtype:
             return None
         return Dot(product.dtype, (depth,), left, right)
@@ -202,17 +212,17 @@ class _Match:
 
 
 def _without_divisions(score: Value) -> Value:
-    """A product is scaled by the reciprocal of a constant: its own rounding errors are larger."""
+    """Multiplies a product by a constant divisor's reciprocal, which rounds less than the product does."""
     scaled: dict[Value, Value] = {}
-    for each in walk([score]):
-        match each:
+    for node in walk([score]):
+        match node:
             case Op(
                 name="div", args=((Dot() | Op(name="mul", args=(Dot(), _))) as product, Const(number=by))
             ):
                 if 1e-30 < abs(by) < 1e30:
-                    scaled[each] = product * (1 / by)
+                    scaled[node] = product * (1 / by)
     return Rewriter(done=scaled).value(score)
 
 
 def _is_float(*values: Value) -> bool:
-    return all(each.dtype.is_floating_point for each in values)
+    return all(value.dtype.is_floating_point for value in values)

@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 @dataclass
 class _Attention:
-    """Its terms, at each `row` of queries and each `key`, in each matrix of the `batch`."""
+    """The terms of one attention, as values over the `batch`, the `row` of queries and the `key`."""
 
     builder: Builder
     batch: Sequence[Axis]
@@ -46,7 +46,7 @@ class _Attention:
         self.dtype = widen(self.queries.value).dtype
 
     def element(self, x: Tensor, *position: Axis) -> Value:
-        """Of an operand that may be broadcast over the batch, or whose heads each serve several."""
+        """Reads an operand, which may be broadcast over the batch or shared by a group of query heads."""
         indices: list[Index] = []
         for axis, extent in zip(self.batch[len(self.batch) + 2 - x.rank :], x.shape[:-2], strict=True):
             share = sizes.exact_quotient(axis.extent, extent)
@@ -91,10 +91,8 @@ class _Attention:
         value = self.element(x, over, column) if x else factor
         attend: Value = Attend(self.dtype, kind, (over,), score, factor, value)
         if row is self.key:
-            dots = (each for each in walk([attend]) if isinstance(each, Dot))
-            swapped: dict[Value, Value] = {
-                each: Dot(each.dtype, each.over, each.right, each.left) for each in dots
-            }
+            dots = (node for node in walk([attend]) if isinstance(node, Dot))
+            swapped: dict[Value, Value] = {dot: Dot(dot.dtype, dot.over, dot.right, dot.left) for dot in dots}
             attend = Rewriter(done=swapped).value(attend)
         axes = (*self.batch, row, column)
         return Tensor(axes, self.builder.stage(axes, (over,), attend, like))
@@ -122,11 +120,11 @@ def attention_backward(
     rows = (*terms.batch, terms.row)
     score = terms.score() - peak.at(rows)
     score = score if log_total is None else score - log_total.at(rows)
-    # What softmax takes from the gradient of each weight in a row.
+    # The gradient of softmax subtracts this weighted mean from the gradients of a row's weights.
     mean = builder.reduce("add", widen(gradient.value) * widen(result.at(gradient.axes)), gradient.axes[-1:])
     of_weights = terms.dropped(terms.dot("d1", gradient, terms.values))
     factor = terms.scaled(of_weights - Tensor(gradient.axes[:-1], mean).at(rows))
-    # Laid out as their operands, they are plain matrices to the projections' gradients.
+    # The gradients get their operands' layouts, so the projections' gradients read plain matrices.
     of_queries, of_keys, of_values = builder.results
     return (
         terms.attend("exp", terms.row, score, factor, terms.keys, of_queries),

@@ -1,7 +1,7 @@
 """Attention as two ops of our own, with one signature for every device, dropout included.
 
 The forward op saves two statistics of each row, from which the backward op computes the weights again.
-What they do in PyTorch, below, defines them. `whole_attention.py` puts them into a graph.
+The PyTorch code below defines both ops. `whole_attention.py` puts them into a graph.
 """
 
 import math
@@ -31,8 +31,8 @@ ATTENTION, ATTENTION_BACKWARD = (
 
 
 def dimension_order(x: Tensor) -> list[int]:
-    """Outermost first. It is only a choice of layout, so it sets no guards."""
-    strides = [each if isinstance(each, int) else each.node.hint or 0 for each in x.stride()]
+    """The dimensions from the outermost in memory to the innermost. Finding them adds no guards."""
+    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in x.stride()]
     return sorted(range(x.dim()), key=lambda dim: -strides[dim])
 
 
@@ -41,7 +41,7 @@ def survival_scale(dropout_p: float) -> float:
 
 
 def _empty_like(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """In the layout of `x`, so that the transposes which split the heads also merge them for nothing."""
+    """A tensor in the layout of `x`, so that merging the heads again needs no copy."""
     order = dimension_order(x) if x.dim() == len(shape) and 0 not in x.stride() else range(len(shape))
     return torch.empty_permuted(shape, list(order), dtype=x.dtype, device=x.device)
 
@@ -53,7 +53,7 @@ def _empty_results(query: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 
 def _empty_gradients(gradient: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """One for each matrix of the result's batch, even where several share an operand."""
+    """Every matrix of the result's batch gets its own gradients, even where several share an operand."""
     return tuple(_empty_like(x, (*gradient.shape[:-2], *x.shape[-2:])) for x in args[3:6])
 
 
@@ -86,7 +86,7 @@ def _attention(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _attention_backward(*args: Any) -> tuple[Tensor, ...]:
-    gradient, result, peak, log_total = (each.to(args[2].dtype) for each in args[:4])
+    gradient, result, peak, log_total = (x.to(args[2].dtype) for x in args[:4])
     query, key, value, scale, scores, factors = _terms(gradient.shape[:-2], *args[4:])
     weights = (scores - peak[..., None] - log_total[..., None]).exp()
     of_scores = weights * (gradient @ value.mT * factors - (gradient * result).sum(-1, keepdim=True)) * scale
@@ -105,10 +105,10 @@ def _differentiate(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, 
     gradients = ATTENTION_BACKWARD(gradient, *saved, *ctx.settings)
     # Autograd sums over what was broadcast, but knows nothing of groups of heads.
     summed = (
-        each.unflatten(-3, (x.shape[-3], -1)).sum(-3)
-        if x.dim() > 2 and x.shape[-3] != each.shape[-3]
-        else each
-        for each, x in zip(gradients, saved[3:6], strict=True)
+        part.unflatten(-3, (x.shape[-3], -1)).sum(-3)
+        if x.dim() > 2 and x.shape[-3] != part.shape[-3]
+        else part
+        for part, x in zip(gradients, saved[3:6], strict=True)
     )
     return *summed, *[None] * 6
 

@@ -1,7 +1,8 @@
 """Keeps `scaled_dot_product_attention` whole while AOTAutograd traces it.
 
 PyTorch would pick one of five implementations, of which one stores the scores and three draw random numbers
-that no kernel of ours could draw again. It is caught in the dispatcher: below autocast, and inside other ops.
+that no kernel of ours could draw again. The call is caught in the dispatcher, which also sees it below
+autocast and inside other ops.
 """
 
 import threading
@@ -26,7 +27,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def kept_whole(options: Options) -> AbstractContextManager[None]:
-    """Except where it may have to run in PyTorch, which is then as eager would."""
+    """Does nothing if the options may leave attention to PyTorch, which should then run eager's kernel."""
     is_allowed = not options.allow_ops or any("attention" in name for name in options.allow_ops)
     if not is_allowed or any("attention" in name for name in options.deny_ops):
         return nullcontext()
@@ -48,11 +49,11 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> torch.Tensor | None:
-    """None where PyTorch's choice should stand."""
+    """Traces our op, or gives None if PyTorch should choose the implementation."""
     operands = [query, key, value]
-    needs_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+    needs_gradients = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
     if (
-        (query.device.type == "cpu" and not needs_gradients and not dropout_p)  # every choice is one kernel
+        (query.device.type == "cpu" and not needs_gradients and not dropout_p)  # all lower to one kernel
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or not all(map(_is_ordinary, operands if attn_mask is None else [*operands, attn_mask]))
@@ -67,13 +68,13 @@ def _attention(
     seed = SEEDS(1, query.device)[0] if dropout_p else None
     result = ATTENTION(*operands, attn_mask, seed, dropout_p, is_causal, options.get("scale"), like.shape)[0]
     if like.grad_fn is not None and not like.grad_fn.name().startswith("ScaledDotProduct"):
-        result = result.clone()  # ours is saved, and the caller may write one that eager does not save
+        result = result.clone()  # the caller may overwrite it, as eager does not save this result
     order = dimension_order(like)
     return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
 def _stand_in(x: torch.Tensor | None) -> torch.Tensor | None:
-    """An op on a view of something changed in place would first bring it up to date, and that untraced."""
+    """An empty copy. An op on `x` itself, if it is a stale view, would refresh it outside the trace."""
     if x is None:
         return None
     return torch.empty_strided(
