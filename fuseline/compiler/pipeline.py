@@ -22,19 +22,19 @@ from fuseline.ir.stages import Call, Graph
 from fuseline.ir.verifier import verify_body, verify_graph
 from fuseline.lowering.graph import lower
 from fuseline.lowering.passes.attention import find_attention
-from fuseline.lowering.passes.constant_folding import Hoisted, hoist
-from fuseline.lowering.passes.cpu.direct_convolution import reduce_shallow_convolutions
+from fuseline.lowering.passes.constant_folding import FoldedConstant, fold_constants
+from fuseline.lowering.passes.cpu.direct_convolution import use_direct_convolution
 from fuseline.lowering.passes.cpu.filters import transpose_filters
 from fuseline.lowering.passes.cpu.packing import pack_weights
 from fuseline.lowering.passes.cpu.winograd import use_winograd
-from fuseline.lowering.passes.early_quantization import narrow_early
+from fuseline.lowering.passes.early_quantization import quantize_early
 from fuseline.lowering.passes.inlining import inline, prune
 from fuseline.lowering.passes.integer_products import sum_as_integers
 from fuseline.lowering.passes.layout import choose_layouts
 from fuseline.lowering.passes.projections import join_projections
 from fuseline.lowering.passes.result_layout import store_as_read
 from fuseline.lowering.passes.scale_folding import fold_scales
-from fuseline.lowering.passes.transposes import copy_across_grain
+from fuseline.lowering.passes.transposes import transpose_strided_operands
 from fuseline.lowering.passes.updates import update_in_place
 from fuseline.lowering.schedule.policy import Policy
 from fuseline.lowering.schedule.scheduling import schedule
@@ -70,14 +70,14 @@ def compile_graph(
     start = time.perf_counter()
     unfused = lower(graph, constants, target, role.frozen)
     stages = prune(replace(unfused, signature=replace(unfused.signature, takes_over=role.takes_over)))
-    stages, hoisted = hoist(optimize(stages, target, disabled_fusions))
+    stages, folded = fold_constants(optimize(stages, target, disabled_fusions))
     policy = Policy(
         target,
         disabled_fusions,
         reorders_sums=role.is_training and not torch.are_deterministic_algorithms_enabled(),
         reuses_memory=not role.watch,  # a check needs each result apart
     )
-    preparations = _preparations(hoisted, target)
+    preparations = _preparations(folded, target)
     kernels = to_kernels(stages, policy)
     kernels = role.watch(stages, kernels) if role.watch else kernels
     outlined = outline(kernels, unfused)
@@ -99,7 +99,7 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         partial(find_attention, disabled=disabled),
         sum_as_integers,
         # An integer product reads 8-bit codes, and only now is it known which tensors end as codes.
-        narrow_early,
+        quantize_early,
         # It joins the projections that feed what `find_attention` found.
         partial(join_projections, disabled=disabled),
         # Inlining weighs a value by the loops that would compute it, and those follow the layouts.
@@ -111,11 +111,11 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         fold_scales,
     ]
     # It turns some convolutions into reductions, which changes how their operands are best laid out.
-    direct_convolution: list[Pass] = [reduce_shallow_convolutions]
+    direct_convolution: list[Pass] = [use_direct_convolution]
     copies: list[Pass] = [
         # These add copies on purpose, which inlining would have removed again.
         partial(store_as_read, disabled=disabled),
-        copy_across_grain,
+        transpose_strided_operands,
     ]
     for_cpu_drivers: list[Pass] = [
         # Winograd's algorithm reads filters in a layout of its own, so it chooses before they are packed.
@@ -203,11 +203,11 @@ def to_program(kernels: Schedule, target: Target) -> Program:
     )
 
 
-def _preparations(hoisted: Iterable[Hoisted], target: Target) -> tuple[Preparation, ...]:
+def _preparations(folded: Iterable[FoldedConstant], target: Target) -> tuple[Preparation, ...]:
     """Equal layers share one program."""
     programs: dict[str, Program] = {}
     preparations = []
-    for each in hoisted:
+    for each in folded:
         if each.key not in programs:
             stages = prune(inline(each.graph, frozenset()))
             programs[each.key] = to_program(to_kernels(stages, Policy(target)), target)

@@ -13,7 +13,7 @@ import torch
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View
 from fuseline.ir.index import Atom, Axis, Index, Indirect, Quotient
-from fuseline.ir.kernels import TALLY, THREADS, Kernel, Schedule, Store
+from fuseline.ir.kernels import PARTIAL_SUM, THREADS, Kernel, Schedule, Store
 from fuseline.ir.rewrite import walk
 from fuseline.ir.scalar_ops import SCALAR_OPS
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Variable
@@ -124,7 +124,7 @@ class _Grid:
         ]
         for (store, _), (addresses, elements) in zip(stores, computed, strict=True):
             memory = self._flat(store.buffer)
-            if store.combiner == TALLY:
+            if store.combiner == PARTIAL_SUM:
                 memory.zero_().scatter_add_(0, addresses, elements.double())
             elif store.combiner:
                 memory.scatter_reduce_(0, addresses, elements, _SCATTER[store.combiner])

@@ -16,15 +16,15 @@ from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Signature
 from fuseline.ir.values import Attend, Contract, Load, Scan, Value
 
-TALLY = "tally"
+PARTIAL_SUM = "partial_sum"
 THREADS = sizes.symbol("threads", positive=True)  # the most that may run a kernel on the CPU
 
 
 class Store(Node):
     """`buffer[address] = value`, or with a combiner `buffer[address] = combiner(buffer[address], value)`.
 
-    A `TALLY` adds, in float64, and its rows may meet. Its buffer is in `THREADS` equal parts, which start
-    as zeros: each value goes to its address in any one of them.
+    A `PARTIAL_SUM` adds, in float64, and its rows may meet. Its buffer is in `THREADS` equal parts,
+    which start as zeros: each value goes to its address in any one of them.
     """
 
     buffer: Buffer
@@ -76,8 +76,8 @@ class Nest(Node):
         return sorted(found, key=lambda each: each.is_statistic)
 
     @cached_property
-    def tallies(self) -> list[Store]:
-        return [store for store in self.stores if store.combiner == TALLY]
+    def partial_sums(self) -> list[Store]:
+        return [store for store in self.stores if store.combiner == PARTIAL_SUM]
 
     @cached_property
     def is_sequential(self) -> bool:
@@ -96,7 +96,7 @@ class Nest(Node):
     def symbols(self) -> list[str]:
         depths = (axis for each in self.contracts for axis in each.over)
         extents = [axis.extent for axis in (*self.outer, *self.inner, *depths)]
-        in_extents = sizes.symbols([*extents, *(store.buffer.span for store in self.tallies)])
+        in_extents = sizes.symbols([*extents, *(store.buffer.span for store in self.partial_sums)])
         return sorted({*in_extents, *(name for index in self.indices for name in index.symbols)})
 
     @cached_property

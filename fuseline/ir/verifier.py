@@ -53,7 +53,7 @@ def _verify_nest(nest: Nest) -> None:
     for stores, axes in ((nest.element_stores, nest.outer + nest.inner), (nest.row_stores, nest.outer)):
         for store in stores:
             _verify_scope([store.address, store.value], axes)
-            is_typed = store.value.dtype == store.buffer.dtype or store in nest.tallies
+            is_typed = store.value.dtype == store.buffer.dtype or store in nest.partial_sums
             _require(is_typed, f"{store.buffer.name} is given another type")
     if nest.attends:
         return _verify_attention(nest)

@@ -106,7 +106,7 @@ def test_thin_tiles_both_ways(dtype):
     ("channels", "filters", "groups", "stride"),
     [(3, (24, 3, 3, 3), 1, 2), (24, (24, 8, 3, 3), 3, 1), sweep(8, (40, 8, 1, 1), 1, 2)],
 )
-def test_shallow_convolutions_need_no_driver(channels, filters, groups, stride):
+def test_direct_convolutions_need_no_driver(channels, filters, groups, stride):
     def fn(x, weight, bias):
         return F.conv2d(x, weight, bias, stride, filters[-1] // 2, 1, groups).relu()
 

@@ -9,7 +9,7 @@ from fuseline.codegen import cpp
 from fuseline.codegen.cpp import attention, fills, matmul, winograd
 from fuseline.codegen.cpp.drivers import driver_source
 from fuseline.ir import attention as attention_ir
-from fuseline.ir import quads
+from fuseline.ir import vnni
 from fuseline.ir import winograd as winograd_ir
 from fuseline.lowering.schedule import fusion
 from fuseline.runtime import host, launch
@@ -25,7 +25,7 @@ AGREEMENTS = {
         "GEMM_MAX_PRODUCTS": fusion.MOST_PRODUCTS,
         "GEMM_MAX_TOUCHED": matmul.MOST_TOUCHED,
         "GEMM_MAX_DEPTH_UNIT": fills.LONGEST_UNIT,
-        "gemm::QUAD": quads.QUAD,
+        "gemm::WORD": vnni.WORD,
     },
     ("winograd/winograd.cpp", "f32"): {
         "winograd::SCRATCH_BYTES": winograd.SCRATCH_BYTES,

@@ -12,7 +12,7 @@ from fuseline.codegen.cpp.lanes import SHUFFLED_STEPS, Lanes
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Local, Writer
 from fuseline.ir import sizes
 from fuseline.ir.index import ZERO, Atom, Axis, Index, Indirect, Quotient, substitute
-from fuseline.ir.kernels import TALLY, THREADS, Store
+from fuseline.ir.kernels import PARTIAL_SUM, THREADS, Store
 from fuseline.ir.printer import sum_text
 from fuseline.ir.rewrite import walk
 from fuseline.ir.scalar_ops import SCALAR_OPS, widened
@@ -72,14 +72,16 @@ class Expressions:
         )
         live = ", live" if is_contiguous else ""
         element = self._spread(value) if is_contiguous else "element" if in_lanes else value.text
-        if store.combiner and store.combiner != TALLY:
+        if store.combiner and store.combiner != PARTIAL_SUM:
             old = f"load<{self.count if is_contiguous else 1}>({address}{live})"
             element = (
                 f"cast<{ELEMENT_TYPES[store.buffer.dtype]}>({store.combiner.title()}::of({old}, {element}))"
             )
         statement = f"store({address}, {element}{live});"
-        if store.combiner == TALLY:
-            statement = f"tally({address} + team.index * {tally_width(store)}, {element}{live});"
+        if store.combiner == PARTIAL_SUM:
+            statement = (
+                f"add_partial_sum({address} + team.index * {partial_sums_width(store)}, {element}{live});"
+            )
         if in_lanes and not is_contiguous:
             statement = (
                 f"scatter({self._spread(value)}, live, [&](int lane, auto element) {{ {statement} }});"
@@ -193,7 +195,7 @@ class _Either:
         return value in self.provided or value in self.code
 
 
-def tally_width(store: Store) -> str:
+def partial_sums_width(store: Store) -> str:
     return sizes.text(sizes.exact_quotient(store.buffer.span, THREADS))
 
 

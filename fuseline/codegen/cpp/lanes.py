@@ -5,13 +5,13 @@ from functools import cached_property, lru_cache
 
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index, substitute, volume
-from fuseline.ir.kernels import TALLY, Nest, Store
+from fuseline.ir.kernels import PARTIAL_SUM, Nest, Store
 from fuseline.ir.rewrite import own_cost
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.values import Load, Reduce, Value
 
 SHUFFLED_STEPS = (-1, 2)
-MOST_STRANDS = 4
+MOST_INTERLEAVED = 4
 
 # Costs of one vector's worth, in additions.
 _TILED = 6
@@ -29,7 +29,7 @@ class Lanes:
     axis: Axis
     count: int
     tiled: Axis | None = None
-    may_braid: bool = False  # only where no block can end within a short tiled axis
+    may_interleave: bool = False  # only where no block can end within a short tiled axis
 
     @cached_property
     def vector(self) -> Axis:
@@ -63,11 +63,13 @@ class Lanes:
             return False
         return address.coefficient(self.tiled) == 1 and address.atoms.count(self.tiled) == 1
 
-    def strands(self, access: Load | Store) -> int | None:
+    def interleave_factor(self, access: Load | Store) -> int | None:
         """How many vectors interleave in the access's tile, if they are few and leave no gaps."""
         step = self.step(access.address)
-        is_dense = self.may_braid and self.tiled is not None and step == self.tiled.extent
-        return step if is_dense and isinstance(step, int) and step <= min(MOST_STRANDS, self.count) else None
+        is_dense = self.may_interleave and self.tiled is not None and step == self.tiled.extent
+        return (
+            step if is_dense and isinstance(step, int) and step <= min(MOST_INTERLEAVED, self.count) else None
+        )
 
 
 @lru_cache(maxsize=1 << 12)
@@ -85,7 +87,7 @@ def choose_lanes(nest: Nest, vector_bytes: int) -> Lanes | None:
         (axis, tiled) for axis in nest.outer for tiled in nest.inner[-1:] or nest.outer if tiled is not axis
     ]
     choices += [(axis, tiled) for axis in inner for tiled in inner if tiled is not axis]
-    return cheapest(nest, vector_bytes, choices, may_braid=True) if choices else None
+    return cheapest(nest, vector_bytes, choices, may_interleave=True) if choices else None
 
 
 def choose_block_lanes(nest: Nest, vector_bytes: int) -> Lanes:
@@ -95,9 +97,11 @@ def choose_block_lanes(nest: Nest, vector_bytes: int) -> Lanes:
 
 
 def cheapest(
-    nest: Nest, vector_bytes: int, choices: list[tuple[Axis, Axis | None]], *, may_braid: bool = False
+    nest: Nest, vector_bytes: int, choices: list[tuple[Axis, Axis | None]], *, may_interleave: bool = False
 ) -> Lanes:
-    mappings = (Lanes(axis, vector_bytes // _widest(nest, axis), tiled, may_braid) for axis, tiled in choices)
+    mappings = (
+        Lanes(axis, vector_bytes // _widest(nest, axis), tiled, may_interleave) for axis, tiled in choices
+    )
     return min(mappings, key=lambda lanes: cost(nest, lanes))
 
 
@@ -118,10 +122,12 @@ def cost(nest: Nest, lanes: Lanes) -> float:
 
 def _access_cost(access: Load | Store, lanes: Lanes) -> float:
     step = lanes.step(access.address)
-    if step == 1 or (step == 0 and not (isinstance(access, Store) and access.combiner == TALLY)):
+    if step == 1 or (step == 0 and not (isinstance(access, Store) and access.combiner == PARTIAL_SUM)):
         return 1
     if lanes.tiled is not None and lanes.goes_through_tile(access):
-        return lanes.strands(access) or _TILED * lanes.count / min(estimate(lanes.tiled.extent), lanes.count)
+        return lanes.interleave_factor(access) or _TILED * lanes.count / min(
+            estimate(lanes.tiled.extent), lanes.count
+        )
     return 3 if step in SHUFFLED_STEPS and isinstance(access, Load) else _LANE_BY_LANE * lanes.count
 
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from fuseline.codegen.cpp.expressions import Expressions, literal
-from fuseline.codegen.cpp.lanes import MOST_STRANDS, Lanes
+from fuseline.codegen.cpp.lanes import MOST_INTERLEAVED, Lanes
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, flat_index, substitute, volume
@@ -82,7 +82,7 @@ class Loops:
             return {}
         axis, tiled = self.lanes.axis, self.lanes.tiled
         if tiled in self.nest.outer:
-            is_thin = sizes.at_most(tiled.extent, MOST_STRANDS)
+            is_thin = sizes.at_most(tiled.extent, MOST_INTERLEAVED)
             return {tiled: TILED_BLOCK, axis: BLOCK if is_thin else TILED_BLOCK}
         if self.nest.inner:
             vectors = BLOCK // (self.lanes.count * max(1, estimate(volume(self.nest.inner))))
@@ -192,8 +192,13 @@ class Loops:
                 corner = self.expressions.first_lane(substitute(access.address, {lanes.tiled: first.index}))
                 step = sizes.text(lanes.step(access.address))
                 arguments = f"{access.buffer.name} + ({corner}), {step}, count, live"
-                kind, strands = f"{ELEMENT_TYPES[access.buffer.dtype]}, {lanes.count}", lanes.strands(access)
-                self.code.line(f"Braid<{kind}, {strands}> {tile};" if strands else f"Tile<{kind}> {tile};")
+                kind, factor = (
+                    f"{ELEMENT_TYPES[access.buffer.dtype]}, {lanes.count}",
+                    lanes.interleave_factor(access),
+                )
+                self.code.line(
+                    f"InterleavedTile<{kind}, {factor}> {tile};" if factor else f"Tile<{kind}> {tile};"
+                )
                 place = f"{tile}.vectors[{lanes.tiled.name} - {first.name}]"
                 if isinstance(access, Load):
                     self.code.line(f"{tile}.load({arguments});")

@@ -20,10 +20,10 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.index import ZERO, Axis, Index, as_one, is_linear, substitute, volume
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.quads import Quads, panel_width
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Load, Op, Value
+from fuseline.ir.vnni import Vnni, panel_width
 
 SCRATCH_BYTES = 2 << 20  # GEMM_SCRATCH_BYTES
 MOST_TOUCHED = 3  # GEMM_MAX_TOUCHED
@@ -90,7 +90,7 @@ class _Description:
         return self.helpers + main.phase(self.name)
 
     def _operand(self, name: str, value: Value, outer: Axis) -> str:
-        is_integer = isinstance(self.nest.contracts[0], Quads)
+        is_integer = isinstance(self.nest.contracts[0], Vnni)
         if outer is self.packed and is_integer:
             steps = volume(self.depth.axes), panel_width(outer.extent, self.vector_bytes)
             return f"Access::PANELS, {self._place(name, value, outer, self.depth.axes, steps)}"

@@ -7,9 +7,9 @@ from fuseline.codegen.cpp.drivers import block_address, block_buffer, block_cost
 from fuseline.codegen.cpp.operands import panels
 from fuseline.ir.index import Axis, as_one
 from fuseline.ir.kernels import Nest
-from fuseline.ir.quads import Quads
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Contract, Value, cast, load
+from fuseline.ir.vnni import Vnni
 
 TOLERATED_COST = 1.5  # of an epilogue, against the cheapest, for the sake of larger matrices
 
@@ -28,7 +28,7 @@ def as_matrices(nest: Nest, vector_bytes: int) -> Nest:
     choices = []
     for row_start, column_start in product(range(len(rows)), range(len(columns))):
         joined = _joined(nest, rows[row_start:], columns[column_start:])
-        ways = [joined] if isinstance(nest.contracts[0], Quads) else [joined, _transposed(joined)]
+        ways = [joined] if isinstance(nest.contracts[0], Vnni) else [joined, _transposed(joined)]
         choices.append(min(ways, key=lambda each: _epilogue_cost(each, vector_bytes)))
     limit = TOLERATED_COST * min(_epilogue_cost(each, vector_bytes) for each in choices)
     return next(each for each in choices if _epilogue_cost(each, vector_bytes) <= limit)
@@ -39,13 +39,13 @@ def sides(nest: Nest) -> dict[Axis, list[Value]]:
     row, column = nest.outer[-2:]
     return {
         row: [cast(each.left, each.factor_type) for each in nest.contracts],
-        column: [each.panels if isinstance(each, Quads) else each.right for each in nest.contracts],
+        column: [each.panels if isinstance(each, Vnni) else each.right for each in nest.contracts],
     }
 
 
 def packed_axis(nest: Nest, vector_bytes: int) -> Axis | None:
     """The row or the column, if all operands along it lie in panels of one kind."""
-    if isinstance(nest.contracts[0], Quads):
+    if isinstance(nest.contracts[0], Vnni):
         return nest.outer[-1]
     found = []
     for outer, values in sides(nest).items():

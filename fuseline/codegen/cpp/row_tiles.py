@@ -1,4 +1,4 @@
-"""A kernel whose last phases run band by band (see `ir.bands`), each band on one thread.
+"""A kernel whose last phases run in row tiles (see `ir.row_tiles`), each row tile on one thread.
 
 Those phases are emitted as usual, but for a few rows from a first one that is a symbol. The images between
 them lie in the thread's scratch, behind pointers that are shifted so that their addresses stay as they are.
@@ -7,30 +7,32 @@ them lie in the thread's scratch, behind pointers that are shifted so that their
 from itertools import accumulate
 
 from fuseline.ir import sizes
-from fuseline.ir.bands import Bands, Rows
 from fuseline.ir.index import Axis, as_index
 from fuseline.ir.kernels import Body, Nest
+from fuseline.ir.row_tiles import Rows, RowTiling
 
 ALIGNMENT = 64
 
 
-def one_band(body: Body, bands: Bands) -> Body:
-    ahead = body.phases[: -len(bands.phases)]
-    return Body(body.parameters, (*ahead, *map(_cut, bands.phases, bands.heights, _firsts(bands))))
+def one_row_tile(body: Body, tiling: RowTiling) -> Body:
+    ahead = body.phases[: -len(tiling.phases)]
+    return Body(body.parameters, (*ahead, *map(_cut, tiling.phases, tiling.heights, _firsts(tiling))))
 
 
-def emit_bands(body: Body, bands: Bands, functions: tuple[str, ...], scratch: int) -> tuple[str, int]:
-    """A function that calls those of the phases in `one_band`, which need `scratch`; and what it needs."""
-    last, firsts, own = bands.phases[-1], _firsts(bands), one_band(body, bands)
-    *slots, end = accumulate(sizes.rounded_up(size, ALIGNMENT) for size in (scratch, *bands.slots))
-    tasks = sizes.text(sizes.normal(bands.count * (last.sample.extent if last.sample else 1)))
+def emit_row_tiles(
+    body: Body, tiling: RowTiling, functions: tuple[str, ...], scratch: int
+) -> tuple[str, int]:
+    """The function that runs every row tile, and its scratch. The phases' `functions` need `scratch`."""
+    last, firsts, own = tiling.phases[-1], _firsts(tiling), one_row_tile(body, tiling)
+    *slots, end = accumulate(sizes.rounded_up(size, ALIGNMENT) for size in (scratch, *tiling.slots))
+    tasks = sizes.text(sizes.normal(tiling.count * (last.sample.extent if last.sample else 1)))
     inside = [
-        f"const i64 sample = task / {bands.count};",
-        f"const i64 {firsts[-1]} = task % {bands.count} * {bands.heights[-1]};",
+        f"const i64 sample = task / {tiling.count};",
+        f"const i64 {firsts[-1]} = task % {tiling.count} * {tiling.heights[-1]};",
     ]
     pointers = {each: f"args[{at}]" for at, each in enumerate(body.parameters)}
-    for at, link in reversed(list(enumerate(bands.links))):
-        rows, latest = bands.phases[at], bands.phases[at].row.extent - bands.heights[at]
+    for at, link in reversed(list(enumerate(tiling.links))):
+        rows, latest = tiling.phases[at], tiling.phases[at].row.extent - tiling.heights[at]
         wanted = f"{link.stride} * {firsts[at + 1]} + {link.low}"
         inside.append(f"const i64 {firsts[at]} = greater(0, lesser({wanted}, {latest}));")
         skipped = f"(sample * {rows.row.extent} + {firsts[at]}) * {rows.row_bytes}"
@@ -45,7 +47,7 @@ def emit_bands(body: Body, bands: Bands, functions: tuple[str, ...], scratch: in
         *(f"  {line}" for line in inside),
         "}",
     ]
-    head = '#include "runner/row_tiles.h"\n\nFL_EXPORT void bands(const i64* args, const Team& team) {'
+    head = '#include "runner/row_tiles.h"\n\nFL_EXPORT void row_tiles(const i64* args, const Team& team) {'
     return "\n".join([head, *(f"  {line}" for line in lines), "}", ""]), end
 
 
@@ -61,5 +63,5 @@ def _cut(rows: Rows, height: int, first: str) -> Nest:
     )
 
 
-def _firsts(bands: Bands) -> list[str]:
-    return [f"first{at}" for at in range(len(bands.phases))]
+def _firsts(tiling: RowTiling) -> list[str]:
+    return [f"first{at}" for at in range(len(tiling.phases))]

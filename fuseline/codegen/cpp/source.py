@@ -9,12 +9,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from fuseline.codegen.cpp import attention, matmul, winograd
-from fuseline.codegen.cpp.expressions import tally_width
-from fuseline.codegen.cpp.row_tiles import emit_bands, one_band
+from fuseline.codegen.cpp.expressions import partial_sums_width
+from fuseline.codegen.cpp.row_tiles import emit_row_tiles, one_row_tile
 from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
-from fuseline.ir.bands import Bands, bands_of
 from fuseline.ir.kernels import THREADS, Body
+from fuseline.ir.row_tiles import RowTiling, row_tiling_of
 from fuseline.ir.sizes import Size
 from fuseline.ir.winograd import Winograd
 
@@ -32,8 +32,8 @@ class Source:
 
 @lru_cache(maxsize=1 << 10)
 def emit(body: Body, vector_bytes: int) -> Source:
-    if bands := bands_of(body):
-        return _in_bands(body, bands, vector_bytes)
+    if tiling := row_tiling_of(body):
+        return _in_row_tiles(body, tiling, vector_bytes)
     arguments = {}
     for at, parameter in enumerate(body.parameters):
         pointer = f"{'' if parameter in body.written else 'const '}{ELEMENT_TYPES[parameter.dtype]}*"
@@ -48,7 +48,7 @@ def emit(body: Body, vector_bytes: int) -> Source:
     libraries: list[str | None] = []
     scratch_bytes: list[Size] = []
     for function, nest in zip(functions, body.phases, strict=True):
-        name = f"{function}_after_clearing" if nest.tallies else function
+        name = f"{function}_after_clearing" if nest.partial_sums else function
         if nest.attends:
             lines += attention.emit_attention(name, nest, arguments, library, vector_bytes)
             libraries.append(attention.library(nest))
@@ -67,23 +67,25 @@ def emit(body: Body, vector_bytes: int) -> Source:
             lines += loops.code.phase(name)
             libraries.append(None)
             scratch_bytes.append(loops.scratch_bytes)
-        if nest.tallies:
+        if nest.partial_sums:
             code = Writer(arguments)
-            for store in nest.tallies:
-                code.line(f"clear_tallies({store.buffer.name}, {tally_width(store)}, {THREADS}, team);")
+            for store in nest.partial_sums:
+                code.line(
+                    f"clear_partial_sums({store.buffer.name}, {partial_sums_width(store)}, {THREADS}, team);"
+                )
             code.line(f"{name}(args, team);")
             lines += code.phase(function)
     return Source("\n".join(lines), functions, tuple(libraries), tuple(scratch_bytes))
 
 
-def _in_bands(body: Body, bands: Bands, vector_bytes: int) -> Source:
-    """The phases ahead of the bands stay as they are, and one more function runs all the others."""
-    ahead = len(body.phases) - len(bands.phases)
-    source = emit(one_band(body, bands), vector_bytes)
-    text, scratch = emit_bands(body, bands, source.functions[ahead:], max(source.scratch_bytes[ahead:]))
+def _in_row_tiles(body: Body, tiling: RowTiling, vector_bytes: int) -> Source:
+    """The phases ahead of the row tiles stay as they are, and one more function runs all the others."""
+    ahead = len(body.phases) - len(tiling.phases)
+    source = emit(one_row_tile(body, tiling), vector_bytes)
+    text, scratch = emit_row_tiles(body, tiling, source.functions[ahead:], max(source.scratch_bytes[ahead:]))
     return Source(
         f"{source.text}\n{text}",
-        (*source.functions[:ahead], "bands"),
+        (*source.functions[:ahead], "row_tiles"),
         (*source.libraries[:ahead], next(filter(None, source.libraries[ahead:]), None)),
         (*source.scratch_bytes[:ahead], scratch),
     )

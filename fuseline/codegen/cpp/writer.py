@@ -35,7 +35,7 @@ class Local:
 
 
 @dataclass
-class Block:
+class Scope:
     axes: frozenset[Axis]  # the loop variables that it binds
     lines: list[str] = field(default_factory=list)
     locals: dict[Value | Indirect, Local] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Writer:
 
     def __init__(self, arguments: Mapping[str, str]) -> None:
         self.arguments = arguments  # the line that declares each
-        self.blocks = [Block(frozenset())]
+        self.blocks = [Scope(frozenset())]
         self._names: Counter[str] = Counter()
 
     @property
@@ -64,7 +64,7 @@ class Writer:
         # What an `else` adds to the outer block must land before its `if`, not between the two.
         start = outer.last_inner if head.startswith("else") else len(outer.lines)
         outer.lines, held = outer.lines[:start], outer.lines[start:]
-        self.blocks.append(Block(frozenset(axes)))
+        self.blocks.append(Scope(frozenset(axes)))
         yield
         inner, outer.last_inner = self.blocks.pop(), len(outer.lines)
         outer.lines += [*held, f"{head} {{".lstrip(), *(f"  {line}" for line in inner.lines), tail]

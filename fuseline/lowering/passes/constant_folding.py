@@ -21,14 +21,14 @@ _ORIGINS = (Origin("aten.clone.default", "prepare"),)
 
 
 @dataclass(frozen=True)
-class Hoisted:
+class FoldedConstant:
     graph: Graph  # under canonical names
     weights: tuple[int, ...]  # positions among the inputs of the graph that it came from
     key: str  # the same for graphs that compute the same
 
 
-def hoist(graph: Graph) -> tuple[Graph, list[Hoisted]]:
-    """What is left of the graph takes each hoisted result as a further input."""
+def fold_constants(graph: Graph) -> tuple[Graph, list[FoldedConstant]]:
+    """What is left of the graph takes each folded result as a further input."""
     if not graph.signature.frozen:
         return graph, []
     graph = _with_fixed_parts_apart(graph)
@@ -40,7 +40,7 @@ def hoist(graph: Graph) -> tuple[Graph, list[Hoisted]]:
     inputs = (*graph.signature.inputs, *(stage.buffer for stage in results))
     return (
         replace(left, signature=replace(graph.signature, inputs=inputs)),
-        [_hoisted(stage, graph.defines, graph.signature) for stage in results],
+        [_folded_constant(stage, graph.defines, graph.signature) for stage in results],
     )
 
 
@@ -88,7 +88,7 @@ def _table_axes(value: Value) -> list[Axis]:
     return sorted(axes, key=lambda axis: guide.coefficient(axis) != 0)
 
 
-def _hoisted(result: Define, defines: Mapping[str, Define], signature: Signature) -> Hoisted:
+def _folded_constant(result: Define, defines: Mapping[str, Define], signature: Signature) -> FoldedConstant:
     names = {name: f"t_{at}" for at, name in enumerate(_upstream(result.name, defines))}
     positions = {each.name: at for at, each in enumerate(signature.inputs)}
     weights = tuple(positions[name] for name in names if name not in defines)
@@ -104,7 +104,9 @@ def _hoisted(result: Define, defines: Mapping[str, Define], signature: Signature
     inputs = tuple(renamed(signature.inputs[at]) for at in weights)  # type: ignore[arg-type]
     graph = Graph(Signature(inputs, (View.of(renamed(result.buffer)),)), stages)
     layouts = [(each.strides, each.device) for each in (*inputs, *(stage.buffer for stage in stages))]
-    return Hoisted(graph, weights, hashlib.sha256(f"{graph_text(graph)}{layouts}".encode()).hexdigest())
+    return FoldedConstant(
+        graph, weights, hashlib.sha256(f"{graph_text(graph)}{layouts}".encode()).hexdigest()
+    )
 
 
 def _upstream(name: str, defines: Mapping[str, Define]) -> Iterable[str]:

@@ -22,7 +22,7 @@ from fuseline.lowering.passes.tables import stored
 from fuseline.lowering.uses import seen_outside_kernels, uses_of
 
 
-def narrow_early(graph: Graph) -> Graph:
+def quantize_early(graph: Graph) -> Graph:
     narrow = {name for name, stage in graph.defines.items() if stage.buffer.dtype in BYTES}
     if not narrow:
         return graph

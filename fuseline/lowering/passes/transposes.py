@@ -1,4 +1,4 @@
-"""Adds stages so that no stage reads across the grain of its large operands.
+"""Adds transposing stages, so that no stage reads its large operands with a stride.
 
 An operand that is read many times over, by a window or by broadcasting, is worth one pass that stores it
 in the order in which it is read.
@@ -20,7 +20,7 @@ FEWEST_ROWS = 32
 LINE = 16  # elements in a cache line
 
 
-def copy_across_grain(graph: Graph) -> Graph:
+def transpose_strided_operands(graph: Graph) -> Graph:
     return graph.expanded(_with_copies)
 
 
@@ -112,17 +112,17 @@ def _by_columns(stage: Define) -> list[Define]:
 
 
 def _with_tables(stage: Define) -> list[Define]:
-    """Small operands, such as a depthwise filter or a statistic of each group, with the large ones' grain."""
+    """Small operands, such as a depthwise filter or a statistic of each group, in the large ones' order."""
     over = reduced_axes(stage.value)
-    if (grain := _axis_with_step(_streamed(stage), stage.axes, 1)) is None:
+    if (innermost := _axis_with_step(_streamed(stage), stage.axes, 1)) is None:
         return [stage]
-    loops = sorted((*over, *stage.axes), key=lambda axis: axis is grain)
+    loops = sorted((*over, *stage.axes), key=lambda axis: axis is innermost)
     copies: list[Define] = []
     tables: dict[Value, Value] = {}
     for operand in _reused(stage):
         addresses = [each.address for each in loads([operand])]
-        is_divided = any(grain in each.axes and each.coefficient(grain) == 0 for each in addresses)
-        is_strided = bool(over) and any(each.coefficient(grain) not in (0, 1) for each in addresses)
+        is_divided = any(innermost in each.axes and each.coefficient(innermost) == 0 for each in addresses)
+        is_strided = bool(over) and any(each.coefficient(innermost) not in (0, 1) for each in addresses)
         if (is_divided or is_strided) and not can_fault([operand]):
             axes = [axis for axis in loops if axis in operand.axes]
             copies.append(stored(stage, f"table{len(copies)}", axes, operand))

@@ -23,9 +23,9 @@ from fuseline.ir.index import (
     volume,
 )
 from fuseline.ir.kernels import Nest
-from fuseline.ir.quads import run_together
 from fuseline.ir.rewrite import MOST_VALUES, Rewriter, can_fault
 from fuseline.ir.values import Contract, Load, Value
+from fuseline.ir.vnni import run_together
 from fuseline.ir.winograd import Winograd
 
 MOST_BUFFERS = 48
@@ -53,7 +53,7 @@ def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
         fused = _joined(moved_first, moved_second)
         if fused is None:
             reason = "one reads elements that the other computes at other points"
-        elif fused.tallies and not _can_tally(fused):
+        elif fused.partial_sums and not _can_hold_partial_sums(fused):
             reason = "a sum down columns cannot join the attention or the reduction that computes its terms"
         elif fused.attends or _is_matrix_product(fused):
             return _hazard(fused, in_place) or fused
@@ -207,9 +207,9 @@ def _joined(first: Nest, second: Nest) -> Nest | None:
     return Nest(first.outer, first.inner, element_stores, row_stores)
 
 
-def _can_tally(nest: Nest) -> bool:
+def _can_hold_partial_sums(nest: Nest) -> bool:
     """Not for the results of attention or of a window, which back ends lay out in their own ways."""
-    is_by_row = any(store in nest.row_stores for store in nest.tallies)
+    is_by_row = any(store in nest.row_stores for store in nest.partial_sums)
     return not nest.attends and not (is_by_row and nest.inner and not nest.contracts)
 
 

@@ -12,7 +12,7 @@ from fuseline.ir.origin import Origin, Refusal, merged_origins
 from fuseline.ir.stages import Call, Define, Graph, Scatter
 from fuseline.lowering.schedule.fusion import fuse, streamed_loads, too_costly
 from fuseline.lowering.schedule.loops import nest_of
-from fuseline.lowering.schedule.partial_sums import as_tally
+from fuseline.lowering.schedule.partial_sums import as_partial_sums
 from fuseline.lowering.schedule.policy import Policy
 from fuseline.lowering.schedule.splitting import split_reduction
 
@@ -39,7 +39,7 @@ class Group:
     refusals: dict["Group", Refusal] = field(default_factory=dict)  # by the neighbour that it did not join
 
     @property
-    def ends_tally(self) -> bool:
+    def ends_partial_sums(self) -> bool:
         return isinstance(self.work, Nest) and any(axis.extent == THREADS for axis in self.work.inner)
 
 
@@ -52,8 +52,10 @@ def group(graph: Graph, in_place: Mapping[str, str], policy: Policy) -> list[Gro
         elif volume(stage.axes) != 0:
             base = stage.base.name if isinstance(stage, Scatter) else None
             nest = nest_of(stage)
-            tally = as_tally(nest, policy.target) if policy.reorders_sums and not policy.disabled else None
-            nests = tally if tally and grouper.has_host(tally[0]) else split_reduction(nest)
+            by_thread = (
+                as_partial_sums(nest, policy.target) if policy.reorders_sums and not policy.disabled else None
+            )
+            nests = by_thread if by_thread and grouper.has_host(by_thread[0]) else split_reduction(nest)
             is_sealed = isinstance(stage, Scatter) and not (stage.name in in_place and stage.is_whole)
             is_split = len(nests) > 1 or (isinstance(stage, Define) and stage.is_split)
             for nest in nests:
@@ -206,12 +208,13 @@ def _kind(first: Nest, second: Nest, is_sibling: bool) -> str:
 def _in_order(groups: Iterable[Group]) -> list[Group]:
     """The program's order where possible.
 
-    Plain Python goes first, so as not to break a run of kernels, and so does the end of a tally.
+    Plain Python goes first, so as not to break a run of kernels.
+    So does the nest that adds up the threads' partial sums.
     """
 
     def entry(each: Group) -> tuple[bool, int, Group]:
         is_plain_python = isinstance(each.work, Call) and each.work.reason is None
-        return not (is_plain_python or each.ends_tally), each.position, each
+        return not (is_plain_python or each.ends_partial_sums), each.position, each
 
     waiting_for = {each: len(each.before) for each in groups}
     ready = sorted(entry(each) for each, count in waiting_for.items() if count == 0)

@@ -1,4 +1,4 @@
-"""Turns a sum down columns into a tally, which a kernel that passes the same elements can keep.
+"""Turns a sum down columns into partial sums of each thread, which a kernel that reads its terms can keep.
 
 So a bias's gradient, or batch norm's statistics, take no pass of their own. Which thread adds which terms
 may vary, but they are added in float64 and rounded once, so that all but never shows.
@@ -9,7 +9,7 @@ import torch
 from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import Axis, flat_index, volume
-from fuseline.ir.kernels import TALLY, THREADS, Nest, Store
+from fuseline.ir.kernels import PARTIAL_SUM, THREADS, Nest, Store
 from fuseline.ir.values import Reduce, cast, load
 from fuseline.lowering.schedule.splitting import runs_down_columns
 from fuseline.target import Target
@@ -18,7 +18,7 @@ FEWEST_ROWS, MOST_COLUMNS = 32, 1 << 14
 LINE = 16  # sums; a spare line ends each thread's, so that a whole vector fits at any column
 
 
-def as_tally(nest: Nest, target: Target) -> tuple[Nest, Nest] | None:
+def as_partial_sums(nest: Nest, target: Target) -> tuple[Nest, Nest] | None:
     """The nest that adds each term to its thread's sums, and the nest that adds up the threads."""
     if len(nest.row_stores) != 1 or not isinstance(total := nest.row_stores[0].value, Reduce):
         return None
@@ -34,12 +34,12 @@ def as_tally(nest: Nest, target: Target) -> tuple[Nest, Nest] | None:
     ):
         return None
     width, thread = (sizes.rounded_up_quotient(columns, LINE) + 1) * LINE, Axis("thread", THREADS)
-    name, device = f"{store.buffer.name}_tallies", store.buffer.device
+    name, device = f"{store.buffer.name}_partial_sums", store.buffer.device
     sums = contiguous(name, torch.float64, [sizes.normal(THREADS * width)], device)
     column = flat_index(nest.outer)
     merged = Reduce(torch.float64, "add", (thread,), load(sums, [thread.index * width + column]))
     return (
-        Nest(nest.inner + nest.outer, (), (), (Store(sums, column, total.body, TALLY),)),
+        Nest(nest.inner + nest.outer, (), (), (Store(sums, column, total.body, PARTIAL_SUM),)),
         Nest(
             nest.outer, (thread,), (), (Store(store.buffer, store.address, cast(merged, total.dtype), None),)
         ),

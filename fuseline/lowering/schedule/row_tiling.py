@@ -1,10 +1,10 @@
-"""Makes one kernel of neighbours that are worth running band by band (see `ir.bands`)."""
+"""Makes one kernel of neighbours that are worth running in row tiles (see `ir.row_tiles`)."""
 
 from collections.abc import Sequence
 
-from fuseline.ir.bands import UNCACHED_BYTES, find_bands
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.kernels import Nest
+from fuseline.ir.row_tiles import UNCACHED_BYTES, find_row_tiling
 from fuseline.lowering.schedule.grouping import Group
 from fuseline.lowering.schedule.loops import tidy
 from fuseline.target import Target
@@ -12,18 +12,18 @@ from fuseline.target import Target
 LONGEST_CHAIN = 8  # kernels
 
 
-def chained(
+def tile_rows(
     kernels: Sequence[list[Group]], kept: set[str], target: Target
 ) -> list[tuple[list[Group], set[str]]]:
-    """Each kernel's phases, and the buffers that need only ever hold a band. Those in `kept` cannot."""
+    """Each kernel's phases, and the buffers that need only ever hold a row tile. Those in `kept` cannot."""
     waiting, done = list(kernels), []
     while waiting:
         chain = _chain(waiting[-LONGEST_CHAIN:], kept, target)
         private = {each.name: each for each in map(_result, chain[:-1]) if each}
         is_large = any(each.estimated_bytes >= UNCACHED_BYTES for each in private.values())
         nests = [tidy(each.work) for each in chain if is_large and isinstance(each.work, Nest)]
-        bands = find_bands(nests, set(private.values()))
-        chain = chain[-len(bands.phases) :] if bands else []
+        tiling = find_row_tiling(nests, set(private.values()))
+        chain = chain[-len(tiling.phases) :] if tiling else []
         phases = waiting.pop()
         while chain and chain[0] not in phases:
             phases = waiting.pop() + phases
@@ -52,7 +52,7 @@ def _feeds(writer: Group, reader: Group, kept: set[str], target: Target) -> bool
         and target.is_cpu(result.device)
         and writer.after == {reader}
         and isinstance(reader.work, Nest)
-        and not (reader.is_sealed or reader.work.tallies or reader.ends_tally)
+        and not (reader.is_sealed or reader.work.partial_sums or reader.ends_partial_sums)
         and any(  # and not as a table, which is the same for all rows
             each.buffer is result and not each.axes.isdisjoint(reader.work.outer[-2:-1])
             for each in reader.work.loads

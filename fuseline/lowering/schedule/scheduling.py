@@ -15,7 +15,7 @@ from fuseline.lowering.schedule.buffer_reuse import overwritten
 from fuseline.lowering.schedule.grouping import Group, group
 from fuseline.lowering.schedule.loops import tidy
 from fuseline.lowering.schedule.policy import Policy
-from fuseline.lowering.schedule.row_tiling import chained
+from fuseline.lowering.schedule.row_tiling import tile_rows
 from fuseline.lowering.schedule.storage import plan_storage
 from fuseline.lowering.uses import seen_outside_kernels
 
@@ -40,7 +40,7 @@ def schedule(graph: Graph, policy: Policy) -> Schedule:
             each.work = _without_spare_stores(each.work, needed, seen | in_place.keys(), memory)
 
     kept = needed if "prologue" in disabled else {*seen, *memory, *memory.values()}
-    kernels = chained(_as_phases(groups, seen, disabled), kept, target)
+    kernels = tile_rows(_as_phases(groups, seen, disabled), kept, target)
     if policy.reuses_memory:
         nests = ([each.work for each in phases if isinstance(each.work, Nest)] for phases, _ in kernels)
         apart = seen.union(memory, memory.values(), *(private for _, private in kernels))
@@ -96,11 +96,13 @@ def _as_phases(groups: Sequence[Group], seen: set[str], disabled: frozenset[str]
 def _finishes(phases: Sequence[Group], candidate: Group, disabled: frozenset[str]) -> bool:
     """Whether the candidate would have been a sweep of the same nest, had a reduction not been split."""
     last = phases[-1]
-    if candidate.ends_tally:
-        return any(isinstance(each.work, Nest) and each.work.tallies for each in candidate.before & {*phases})
+    if candidate.ends_partial_sums:
+        return any(
+            isinstance(each.work, Nest) and each.work.partial_sums for each in candidate.before & {*phases}
+        )
     if not all(isinstance(each.work, Nest) and not each.work.contracts for each in (last, candidate)):
         return False
-    if last.ends_tally and any(isinstance(each.work, Nest) and each.work.contracts for each in phases):
+    if last.ends_partial_sums and any(isinstance(each.work, Nest) and each.work.contracts for each in phases):
         return False
     is_split = candidate.is_split or any(each.is_split for each in phases)
     if is_split and last.origins[-1] == candidate.origins[-1]:

@@ -10,9 +10,9 @@ from operator import attrgetter
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.bands import bands_of
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.kernels import Block, Kernel, Storage
+from fuseline.ir.row_tiles import row_tiling_of
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Graph
 from fuseline.lowering.schedule.policy import Policy
@@ -29,7 +29,7 @@ def plan_storage(graph: Graph, steps: Sequence[Kernel | Call], policy: Policy) -
     tensors = {buffer.name: buffer for buffer in written if buffer.name in seen}
     placed = seen | {each.name for each in graph.signature.inputs}
     kernels = [step for step in steps if isinstance(step, Kernel)]
-    in_scratch = set(_banded_images(kernels)) if policy.reuses_memory else set()
+    in_scratch = set(_row_tiled_images(kernels)) if policy.reuses_memory else set()
     if graph.signature.takes_over:  # an arena would be at its largest while the gradients are too
         taken = placed | in_scratch
         tensors |= {name: each for name, each in _large_results(kernels) if name not in taken}
@@ -82,11 +82,11 @@ def _as_blocks(stacks: Sequence[list[_Temporary]]) -> tuple[dict[str, int], tupl
     return block_of, tuple(blocks)
 
 
-def _banded_images(kernels: Sequence[Kernel]) -> Iterator[str]:
+def _row_tiled_images(kernels: Sequence[Kernel]) -> Iterator[str]:
     """Those of which a few rows at a time lie in a thread's scratch."""
     for kernel in kernels:
-        if bands := bands_of(kernel.body):
-            images = {each.result for each in bands.phases[:-1]}
+        if tiling := row_tiling_of(kernel.body):
+            images = {each.result for each in tiling.phases[:-1]}
             yield from (name for name, parameter in kernel.written.items() if parameter in images)
 
 

@@ -1,6 +1,6 @@
 // The GEMM driver, built once for each floating-point type, FL_ELEMENT. See gemm/gemm.h for its contract.
 //
-// One operand is cut into *panels*, a few vectors wide. The other is read as *strands*, runs along k that
+// One operand is cut into *panels*, a few vectors wide. The other is read as *rows*, runs along k that
 // are broadcast from where they lie. A task goes through the depth in steps; each prefetches for the next.
 
 #include "gemm/copy.h"
@@ -33,7 +33,7 @@ struct Worker {
   TaskQueue queue{team, plan.tasks()};
   Step now{-1}, next;
   u64 held = 0;  // a bit for each part of the panels that this thread has had, in this matrix of the batch
-  Matrix strands;
+  Matrix broadcast;
   Lookahead lookahead;
 
   Worker(const Plan& plan, const i64* args, const Team& team) : plan(plan), args(args), team(team) {}
@@ -62,8 +62,8 @@ struct Worker {
     return step;
   }
 
-  bool needs_strands(const Step& step) const {
-    return step.product == 0 || plan.strands.slot[step.product] != plan.strands.slot[step.product - 1];
+  bool needs_rows(const Step& step) const {
+    return step.product == 0 || plan.broadcast.slot[step.product] != plan.broadcast.slot[step.product - 1];
   }
 
   bool needs_panels(const Step& step) const {
@@ -80,17 +80,17 @@ struct Worker {
 
   void look_ahead() {
     lookahead.clear();
-    auto add_strands = [&](const Step& step, Range down) {
-      const Place& place = plan.strands.operands[step.product]->place;
-      if (plan.prefetches_strands && needs_strands(step))
+    auto add_rows = [&](const Step& step, Range down) {
+      const Place& place = plan.broadcast.operands[step.product]->place;
+      if (plan.prefetches_rows && needs_rows(step))
         lookahead.add(region_of(place, args, {step.batch, down, step.depth}));
     };
-    // Long strands are too many to fetch a whole step ahead.
+    // Long broadcast rows are too many to fetch a whole step ahead.
     const i64 lead = plan.across.units > 1 ? GROUP : TALLEST;
-    if (plan.long_strands) add_strands(now, {now.down.begin + lead, now.down.end});
+    if (plan.long_rows) add_rows(now, {now.down.begin + lead, now.down.end});
     if (next.batch >= 0) {
       if (needs_panels(next)) lookahead.add(panels_of(next));
-      add_strands(next, plan.long_strands ? block_at(next.down.begin, lead, next.down.end) : next.down);
+      add_rows(next, plan.long_rows ? block_at(next.down.begin, lead, next.down.end) : next.down);
     }
     if (now.product || !plan.prefetches_result) return;
     const Range rows = plan.transposed ? now.across : now.down;
@@ -146,7 +146,7 @@ struct Worker {
     if (plan.holds_panels) {
       i64 before = plan.panels.slot[now.product] * plan.vectors * L + panel.begin;
       tile.keep += before * round_up(plan.depth, L) + (now.depth.begin >> __builtin_ctz(family.fold)) * width;
-    } else if (plan.long_strands) {
+    } else if (plan.long_rows) {
       tile.keep += (panel.begin - now.across.begin) * round_up(plan.depth_block, L);
     }
     tile.panel = tile.keep, tile.panel_stride = width;
@@ -174,19 +174,19 @@ struct Worker {
     return family_for(is_half ? plan.panel_width : width, plan.may_fold);
   }
 
-  // Spreads the prefetches over this step. Says whether that takes the hungry micro-kernel.
+  // Spreads the prefetches over this step. Says whether that takes the prefetch-heavy micro-kernel.
   bool start_lookahead(const Family& family, i64 panel_count) {
     const i64 tall_tiles = quotient(size(now.down) + 1, family.tall.height);
     const i64 rest = size(now.down) - tall_tiles * family.tall.height;
-    const f32 for_rest = rest > 0 ? family.for_strands(rest, false).prefetches_per_k : 0;
+    const f32 for_rest = rest > 0 ? family.for_rows(rest, false).prefetches_per_k : 0;
     auto prefetches = [&](const MicroKernel& tall) {
       return (tall_tiles * tall.prefetches_per_k + for_rest) * panel_count * size(now.depth);
     };
     // The hardware fills the gaps only in long rows.
     const i64 longest_pace = plan.panels.packed ? LONGEST_PACKED_PACE : 56;
-    const bool is_hungry = lookahead.bytes > longest_pace * prefetches(family.tall);
-    lookahead.start(prefetches(is_hungry ? family.hungry : family.tall));
-    return is_hungry;
+    const bool is_prefetch_heavy = lookahead.bytes > longest_pace * prefetches(family.tall);
+    lookahead.start(prefetches(is_prefetch_heavy ? family.prefetch_heavy : family.tall));
+    return is_prefetch_heavy;
   }
 
   void multiply() {
@@ -194,27 +194,27 @@ struct Worker {
     const Family& last = family_of(size(now.across) - (panel_count - 1) * plan.panel_width);
     const Family& full = panel_count > 1 ? family_of(plan.panel_width) : last;
 
-    const bool is_hungry = start_lookahead(full, panel_count);
+    const bool is_prefetch_heavy = start_lookahead(full, panel_count);
 
     Tile tile;
     tile.depth = size(now.depth), tile.pitch = pitch, tile.accumulate = now.depth.begin > 0;
     bool is_packed = !needs_panels(now);
     for (i64 s = now.down.begin; s < now.down.end; s += plan.group(), is_packed = true) {
       const Range group = block_at(s, plan.group(), now.down.end);
-      if (plan.long_strands || needs_strands(now))
-        strands = rows_of(*plan.strands.operands[now.product], group, last.fold, staged);
+      if (plan.long_rows || needs_rows(now))
+        broadcast = rows_of(*plan.broadcast.operands[now.product], group, last.fold, staged);
       T* group_sums = sums + now.product * sums_per_product + (s - now.down.begin) * pitch;
       for (i64 p = now.across.begin; p < now.across.end; p += plan.panel_width) {
         const Range panel = block_at(p, plan.panel_width, now.across.end);
         const Family& family = panel.end == now.across.end ? last : full;
         const MicroKernel* first = prepare(panel, family, is_packed, tile);
-        tile.strands = strands.at, tile.strand_stride = strands.row_stride, tile.strand_count = size(group);
+        tile.rows = broadcast.at, tile.row_stride = broadcast.row_stride, tile.row_count = size(group);
         tile.sums = group_sums + (p - now.across.begin);
         if (first) {
           first->run(tile, lookahead);
           tile.panel = tile.keep, tile.panel_stride = family.vectors * L;
         }
-        while (tile.strand_count > 0) family.for_strands(tile.strand_count, is_hungry).run(tile, lookahead);
+        while (tile.row_count > 0) family.for_rows(tile.row_count, is_prefetch_heavy).run(tile, lookahead);
       }
     }
   }

@@ -1,5 +1,5 @@
 // The GEMM driver for exact int32 sums of int8 products. See gemm/gemm.h for its contract, which it narrows:
-// all products share their left operand, which fills along k, and the right ones lie in panels of quads,
+// all products share their left operand, which fills along k, and the right ones lie in VNNI panels,
 //   element (outer, k) at ((outer / P * ceil(depth / 4) + k / 4) * P + outer % P) * 4 + k % 4.
 //
 // A thread stages a block of rows over the whole depth, and keeps it while one panel after another passes.
@@ -14,7 +14,7 @@ constexpr i64 HELD_ROWS = 96;        // in a task, if all panels stay in L2
 constexpr i64 FEW_ROWS = 48;         // fewer do not pay for streaming the panels once more
 constexpr i64 FEW_COLUMNS = 768;     // fewer do not pay for staging the same rows on one more thread
 
-static_assert(sizeof(Stage) + (MOST_STRANDS + 1) * (VECTORS + 1) * VECTOR_BYTES * GEMM_MAX_PRODUCTS <=
+static_assert(sizeof(Stage) + (MOST_ROWS + 1) * (VECTORS + 1) * VECTOR_BYTES * GEMM_MAX_PRODUCTS <=
               GEMM_SCRATCH_BYTES);
 
 // A task is one part of `down` by one part of `across`, in one matrix of the batch.
@@ -22,19 +22,19 @@ struct Plan {
   const Gemm<i32, i8>& gemm;
   const i64 threads;
 
-  const i64 panel_width = gemm.products[0].right->place.inner_stride, quads = ceil_div(gemm.depth, QUAD);
+  const i64 panel_width = gemm.products[0].right->place.inner_stride, words = ceil_div(gemm.depth, WORD);
   const i64 all_columns = gemm.columns * gemm.product_count;
   const bool holds_panels = all_columns * gemm.depth <= cached_bytes();
   const bool prefetches_result = gemm.batches * gemm.rows * all_columns > cached_bytes() / 8;
 
   const i64 stride = Stage::stride_for(gemm.depth);
-  const i64 tallest = lesser(quotient(STAGE_BYTES, stride) - 1, holds_panels ? HELD_ROWS : MOST_STRANDS);
+  const i64 tallest = lesser(quotient(STAGE_BYTES, stride) - 1, holds_panels ? HELD_ROWS : MOST_ROWS);
   Partition down = shared({gemm.rows, lesser(tallest, TALLEST), tallest}, row_blocks_wanted());
   const i64 widest = quotient(SUMS_SIZE, down.longest() * gemm.product_count);
   Partition across = shared({gemm.columns, panel_width, widest}, quotient_up(plenty(), down.parts));
   const i64 slices = ceil_div(gemm.depth, SLICE);
 
-  Range quads_of(i64 slice) const { return block_at(slice * SLICE / QUAD, SLICE / QUAD, quads); }
+  Range words_of(i64 slice) const { return block_at(slice * SLICE / WORD, SLICE / WORD, words); }
   i64 plenty() const { return threads > 1 ? quotient_up(8 * threads, gemm.batches) : 1; }
 
   i64 row_blocks_wanted() const {
@@ -59,7 +59,7 @@ struct Worker {
   Stage& stage = *(Stage*)team.scratch;
   i32* const sums = (i32*)(&stage + 1);
   const i64 pitch = plan.across.longest() | L, sums_per_product = (plan.down.longest() + 1) * pitch;
-  const i64 panel_stride = plan.panel_width * QUAD;
+  const i64 panel_stride = plan.panel_width * WORD;
 
   TaskQueue queue{team, gemm.batches * plan.down.parts * plan.across.parts};
   Lookahead lookahead;
@@ -86,7 +86,7 @@ struct Worker {
 
   const i8* panel_of(const Step& step) const {
     auto* panels = (const i8*)gemm.products[step.product].right->place.locate(args, step.task.batch, {});
-    return panels + step.column * plan.quads * QUAD + step.slice * SLICE * plan.panel_width;
+    return panels + step.column * plan.words * WORD + step.slice * SLICE * plan.panel_width;
   }
 
   static bool has_same_rows(const Block& a, const Block& b) {
@@ -112,25 +112,25 @@ struct Worker {
     };
     lookahead.clear();
     if (after.task.batch >= 0 && (!plan.holds_panels || is_cold))
-      lookahead.add({(const char*)panel_of(after), 1, size(plan.quads_of(after.slice)) * panel_stride});
+      lookahead.add({(const char*)panel_of(after), 1, size(plan.words_of(after.slice)) * panel_stride});
     if (next.batch >= 0 && !has_same_rows(next, now.task))
       lookahead.add(region_of(left.place, args, {next.batch, share_of(next.outer), {0, gemm.depth}}));
     if (plan.prefetches_result)
       for (const Place& place : gemm.touched)
         lookahead.add(region_of(place, args, {now.task.batch, share_of(now.task.outer), now.task.inner}));
-    lookahead.start(PREFETCHES * ceil_div(stage.height(), TALLEST) * size(plan.quads_of(now.slice)));
+    lookahead.start(PREFETCHES * ceil_div(stage.height(), TALLEST) * size(plan.words_of(now.slice)));
   }
 
   void multiply_step(const Step& step) {
-    const Range quads = plan.quads_of(step.slice);
+    const Range words = plan.words_of(step.slice);
     const i64 vectors = ceil_div(size(block_at(step.column, plan.panel_width, gemm.columns)), L);
-    Tile tile{stage.bytes + quads.begin * QUAD, plan.stride, size(quads), stage.run};
+    Tile tile{stage.bytes + words.begin * WORD, plan.stride, size(words), stage.run};
     tile.panel = panel_of(step), tile.panel_stride = panel_stride;
     tile.sums = sums + step.product * sums_per_product + (step.column - step.task.inner.begin);
     tile.pitch = pitch, tile.starts = step.slice ? nullptr : stage.starts;
     tile.outliers = stage.outliers_of_slice[step.slice];
     stage.multiply_block(tile, stage.height(), vectors, lookahead);
-    if (quads.end == plan.quads) stage.restore_centers(tile.sums, pitch, vectors);
+    if (words.end == plan.words) stage.restore_centers(tile.sums, pitch, vectors);
   }
 
   bool is_cold = true;  // until this thread has been through the panels once

@@ -1,4 +1,4 @@
-// The micro-kernels of the int8 driver. Each 32-bit lane holds a *quad*: four bytes along the depth.
+// The micro-kernels of the int8 driver. Each 32-bit lane holds a *word*: four bytes along the depth.
 #pragma once
 #include "gemm/lookahead.h"
 
@@ -6,7 +6,7 @@ extern "C" unsigned long getauxval(unsigned long type) noexcept;
 
 namespace fl::gemm {
 
-constexpr int QUAD = 4, L = VECTOR_BYTES / QUAD;
+constexpr int WORD = 4, L = VECTOR_BYTES / WORD;
 using V = Vec<i32, L>;
 using Bytes = Vec<i8, VECTOR_BYTES>;
 using Shorts = Vec<i16, 2 * L>;
@@ -16,7 +16,7 @@ constexpr int VECTORS = VECTOR_BYTES == 32 ? 2 : 4, TALLEST = VECTOR_REGISTERS *
 // From AVX2 on, one factor of a product of bytes is unsigned. So there the panels hold 128 more.
 constexpr int OFFSET = VECTOR_BYTES >= 32 ? 128 : 0;
 
-// Whether one instruction adds the products of a quad to its lane: VNNI, or NEON's sdot.
+// Whether one instruction adds the products of a word to its lane: VNNI, or NEON's sdot.
 inline bool detect_dot() {
 #if defined(FL_NO_DOT)  // to test the other ways on a machine that has it
   return false;
@@ -45,7 +45,7 @@ FL_INLINE V multiply_shorts(Shorts a, Shorts b) {
 #endif
 }
 
-// The products of a panel's quads with a quad whose even and odd bytes have been widened.
+// The products of a panel's words with a word whose even and odd bytes have been widened.
 FL_INLINE V multiply_widened(V panel, Shorts even, Shorts odd) {
   const auto pairs = Vec<Either<OFFSET != 0, u16, i16>, 2 * L>(panel);
   return multiply_shorts(Shorts(pairs << 8 >> 8), even) + multiply_shorts(Shorts(pairs >> 8), odd);
@@ -67,7 +67,7 @@ enum Method {
   HALVES,   // sums of 16 bits, two in each lane: for AVX2 and AVX-512, see gemm/int8_stage.h
 };
 
-template <Method METHOD> FL_INLINE V add_quads(V sums, V panel, V factor) {
+template <Method METHOD> FL_INLINE V add_words(V sums, V panel, V factor) {
 #if defined(__x86_64__) && !defined(FL_VECTOR_BYTES)
   if constexpr (METHOD == WIDENED) {
     sums += multiply_widened(panel, Shorts(factor) << 8 >> 8, Shorts(factor) >> 8);
@@ -91,60 +91,60 @@ template <Method METHOD> FL_INLINE V add_quads(V sums, V panel, V factor) {
   }
 #else
   for (int at = 0; at < VECTOR_BYTES; ++at)
-    sums[at / QUAD] += i8(Bytes(panel)[at] - OFFSET) * Bytes(factor)[at];
+    sums[at / WORD] += i8(Bytes(panel)[at] - OFFSET) * Bytes(factor)[at];
 #endif
   return sums;
 }
 
-// A quad that was taken out of its strand, with its bytes widened.
+// A word that was taken out of its row, with its bytes widened.
 struct Outlier {
-  u16 strand, quad;
+  u16 row, word;
   i16 even[2], odd[2];
 };
 
-// sums[s * pitch + p] grows by the products of `quads` quads of strand s and of the panel's column p.
+// sums[s * pitch + p] grows by the products of `words` words of row s and of the panel's column p.
 struct Tile {
-  const i8* strands;
-  i64 strand_stride, quads;
-  i64 run;  // the quads that are summed in registers at a time
+  const i8* rows;
+  i64 row_stride, words;
+  i64 run;  // the words that are summed in registers at a time
   const i8* panel;
   i64 panel_stride;
   i32* sums;
   i64 pitch;
-  const i32* starts;  // if not null, what the sums of each strand start from
-  const Outlier* outliers;  // for HALVES: in the order of the strands, and then one past all strands
-  i64 first_strand;
+  const i32* starts;  // if not null, what the sums of each row start from
+  const Outlier* outliers;  // for HALVES: in the order of the rows, and then one past all rows
+  i64 first_row;
 };
 
-constexpr int PREFETCHES = VECTORS / 2;  // for each quad of a tile
+constexpr int PREFETCHES = VECTORS / 2;  // for each word of a tile
 
-// Moves the tile on to the next strands.
+// Moves the tile on to the next rows.
 template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(Tile& tile, Lookahead& lookahead) {
-  const i64 pitch = tile.pitch, stride = tile.panel_stride, run = tile.run * QUAD;
+  const i64 pitch = tile.pitch, stride = tile.panel_stride, run = tile.run * WORD;
   i32* const sums = tile.sums;
   if (const i32* starts = tile.starts)
     FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
       const V start = splat<L>(starts[s]);
       FL_UNROLL for (int p = 0; p < WIDTH; ++p) write(sums + s * pitch + p * L, start);
     }
-  const i8 *panel = tile.panel, *strand_ends[HEIGHT];
+  const i8 *panel = tile.panel, *row_ends[HEIGHT];
   const char* ahead = lookahead.at;
-  i64 k = -tile.quads * QUAD;  // counts up to zero
-  FL_UNROLL for (int s = 0; s < HEIGHT; ++s) pin(strand_ends[s] = tile.strands + s * tile.strand_stride - k);
+  i64 k = -tile.words * WORD;  // counts up to zero
+  FL_UNROLL for (int s = 0; s < HEIGHT; ++s) pin(row_ends[s] = tile.rows + s * tile.row_stride - k);
   while (k) {
     V sum[HEIGHT][WIDTH] = {};
     auto advance = [&]() FL_LAMBDA {
       V across[WIDTH];
       FL_UNROLL for (int p = 0; p < WIDTH; ++p) across[p] = read<L>((const i32*)panel + p * L);
       FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
-        const V factor = splat<L>(read<1>((const i32*)(strand_ends[s] + k)));
-        FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = add_quads<METHOD>(sum[s][p], across[p], factor);
+        const V factor = splat<L>(read<1>((const i32*)(row_ends[s] + k)));
+        FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = add_words<METHOD>(sum[s][p], across[p], factor);
       }
       FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, pin(ahead += lookahead.pace))
         __builtin_prefetch(ahead, 0, 2);
       align_branch_on(ahead);
       if (__builtin_expect(ahead >= lookahead.row_end, 0)) ahead = lookahead.next_row();
-      pin(panel += stride), k += QUAD, align_branch_on(k);
+      pin(panel += stride), k += WORD, align_branch_on(k);
     };
     const i64 end = lesser(k + run, 0);
     advance();  // apart, since it need not add
@@ -163,36 +163,36 @@ template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(Tile& tile, L
   if constexpr (METHOD == HALVES) {
     const Outlier* each = tile.outliers;
     const i8* const origin = tile.panel;
-    for (const i64 first = tile.first_strand; each->strand - first < HEIGHT; ++each) {
+    for (const i64 first = tile.first_row; each->row - first < HEIGHT; ++each) {
       const Shorts even = Shorts(splat<L>(read<1>((const i32*)each->even)));
       const Shorts odd = Shorts(splat<L>(read<1>((const i32*)each->odd)));
-      const i32* from = (const i32*)(origin + each->quad * stride);
-      i32* to = sums + (each->strand - first) * pitch;
+      const i32* from = (const i32*)(origin + each->word * stride);
+      i32* to = sums + (each->row - first) * pitch;
       FL_UNROLL for (int p = 0; p < WIDTH * L; p += L)
         write(to + p, read<L>(to + p) + multiply_widened(read<L>(from + p), even, odd));
     }
     tile.outliers = each;
   }
 #endif
-  tile.first_strand += HEIGHT, tile.strands += HEIGHT * tile.strand_stride, tile.sums += HEIGHT * pitch;
+  tile.first_row += HEIGHT, tile.rows += HEIGHT * tile.row_stride, tile.sums += HEIGHT * pitch;
   if (tile.starts) tile.starts += HEIGHT;
 }
 
 // A block of any height and of up to WIDTH vectors, in the largest tiles that fit.
 template <Method METHOD, int WIDTH = VECTORS>
-void multiply(Tile tile, i64 strands, i64 vectors, Lookahead& lookahead) {
+void multiply(Tile tile, i64 rows, i64 vectors, Lookahead& lookahead) {
   constexpr int TALL = METHOD == WIDENED ? TALLEST * 2 / 3 : TALLEST;  // widened factors take more registers
   if (vectors >= WIDTH) {
     Tile part = tile;
-    while (part.first_strand + TALL <= strands) multiply_tile<METHOD, TALL, WIDTH>(part, lookahead);
-    while (part.first_strand + 2 <= strands) multiply_tile<METHOD, 2, WIDTH>(part, lookahead);
-    if (part.first_strand < strands) multiply_tile<METHOD, 1, WIDTH>(part, lookahead);
+    while (part.first_row + TALL <= rows) multiply_tile<METHOD, TALL, WIDTH>(part, lookahead);
+    while (part.first_row + 2 <= rows) multiply_tile<METHOD, 2, WIDTH>(part, lookahead);
+    if (part.first_row < rows) multiply_tile<METHOD, 1, WIDTH>(part, lookahead);
     vectors -= WIDTH, tile.panel += WIDTH * VECTOR_BYTES, tile.sums += WIDTH * L;
   }
   if constexpr (WIDTH > 1)
-    if (vectors) multiply<METHOD, WIDTH / 2>(tile, strands, vectors, lookahead);
+    if (vectors) multiply<METHOD, WIDTH / 2>(tile, rows, vectors, lookahead);
 }
 
-using Multiply = void (*)(Tile, i64 strands, i64 vectors, Lookahead&);
+using Multiply = void (*)(Tile, i64 rows, i64 vectors, Lookahead&);
 
 }  // namespace fl::gemm

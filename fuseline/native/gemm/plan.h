@@ -9,12 +9,12 @@ namespace fl::gemm {
 constexpr i64 PANELS_SIZE = (640 << 10) / sizeof(T), STAGE_SIZE = (448 << 10) / sizeof(T);
 constexpr i64 SUMS_SIZE = GEMM_SCRATCH_BYTES / sizeof(T) - PANELS_SIZE - 2 * STAGE_SIZE;
 
-// Each task stages its strands anew, which costs more than it does for so many sums to overflow a small L2.
+// Each task stages its rows anew, which costs more than it does for so many sums to overflow a small L2.
 constexpr i64 STAGED_SUMS_SIZE = (192 << 10) / sizeof(T);
-constexpr i64 SLICE_SIZE = (18 << 10) / sizeof(T);  // of a panel: it stays in L1 while the strands pass
-constexpr i64 GROUP = 48, MOST_STRANDS = 256;       // in a task; a group is whole tiles and whole vectors
-constexpr i64 STRAND_UNIT = 16;                     // whole vectors of any type
-constexpr i64 FEW_PANELS = 144;                     // the width that long strands meet at a time
+constexpr i64 SLICE_SIZE = (18 << 10) / sizeof(T);  // of a panel: it stays in L1 while the rows pass
+constexpr i64 GROUP = 48, MOST_ROWS = 256;       // in a task; a group is whole tiles and whole vectors
+constexpr i64 ROW_UNIT = 16;                     // whole vectors of any type
+constexpr i64 FEW_PANELS = 144;                     // the width that long broadcast rows meet at a time
 constexpr i64 MOST_HELD_PANELS = 64;
 
 // The left or the right operands of all products.
@@ -43,25 +43,25 @@ struct Side {
 // A task is one part of `across` by one part of `down`, in one matrix of the batch.
 struct Plan {
   const Gemm<T>& gemm;
-  const Side &panels, &strands;
+  const Side &panels, &broadcast;
   const bool transposed;  // the panels are the result's rows
 
   const i64 cached = cached_bytes() / sizeof(T);
   const i64 vectors = ceil_div(panels.extent, L), depth = greater(gemm.depth, 1);
-  const bool strands_in_place = !strands.computed && strands.along_k;
+  const bool rows_in_place = !broadcast.computed && broadcast.along_k;
 
   // All panels stay in L2 for one task after another, so that a thread packs each once.
-  const bool holds_panels = strands.extent >= lesser(panels.extent, MOST_STRANDS + 1) &&
+  const bool holds_panels = broadcast.extent >= lesser(panels.extent, MOST_ROWS + 1) &&
                             vectors * L * round_up(depth, L) * panels.distinct <= cached &&
                             vectors <= MOST_HELD_PANELS * lesser(BESIDE_SIX, 3);
   // Weights that are not packed come from memory best in a few long rows at a time, whichever way they lie.
-  const bool long_strands =
-      strands_in_place && !panels.packed && panels.extent <= lesser(strands.extent, MOST_STRANDS);
+  const bool long_rows =
+      rows_in_place && !panels.packed && panels.extent <= lesser(broadcast.extent, MOST_ROWS);
   const bool long_panel_rows = !holds_panels && !panels.packed && !panels.computed && panels.along_outer;
-  // The strands of one task stay in L2 for the next, while one panel after another streams past.
-  const i64 fitting_strands = quotient(cached * 7 / 8, depth * strands.distinct);
-  const bool holds_strands = !holds_panels && !long_strands && strands_in_place &&
-                             fitting_strands >= lesser(strands.extent, MOST_STRANDS / 2);
+  // The rows of one task stay in L2 for the next, while one panel after another streams past.
+  const i64 fitting_rows = quotient(cached * 7 / 8, depth * broadcast.distinct);
+  const bool holds_rows = !holds_panels && !long_rows && rows_in_place &&
+                             fitting_rows >= lesser(broadcast.extent, MOST_ROWS / 2);
 
   // These fix the order of summation, so they must not depend on the team.
   const i64 panel_width = panels.packed ? lesser(panels.operands[0]->place.inner_stride, PANEL)
@@ -69,41 +69,41 @@ struct Plan {
   const i64 depth_block = Partition(depth, gemm.depth_unit, lesser(deepest(), GEMM_MAX_DEPTH_UNIT)).longest();
   const bool may_fold = !panels.packed && (depth_block % L == 0 || depth_block >= depth);
 
-  Partition down{strands.extent, STRAND_UNIT, tallest()}, across{panels.extent, panel_width, widest()};
+  Partition down{broadcast.extent, ROW_UNIT, tallest()}, across{panels.extent, panel_width, widest()};
 
   // What is small has just been used, and costs more to prefetch than to miss.
-  const bool prefetches_strands = long_strands || gemm.batches * strands.extent * depth > cached * 7 / 8;
+  const bool prefetches_rows = long_rows || gemm.batches * broadcast.extent * depth > cached * 7 / 8;
   const bool prefetches_result = gemm.batches * gemm.rows * gemm.columns > cached / 2;
 
   i64 tasks() const { return gemm.batches * across.parts * down.parts; }
 
-  // The strands that pass all panels of a step together.
-  i64 group() const { return long_strands ? GROUP : strands.extent; }
+  // The rows that pass all panels of a step together.
+  i64 group() const { return long_rows ? GROUP : broadcast.extent; }
 
   i64 deepest() const {
-    if (long_strands) return quotient(cached / 4 * (holds_panels ? 4 : 3), lesser(vectors * L, FEW_PANELS));
+    if (long_rows) return quotient(cached / 4 * (holds_panels ? 4 : 3), lesser(vectors * L, FEW_PANELS));
     i64 slice = quotient(SLICE_SIZE, panel_width);
-    if (strands.computed && strands.along_k) slice *= 2;  // to fill or pack a block has a cost of its own
+    if (broadcast.computed && broadcast.along_k) slice *= 2;  // to fill or pack a block has a cost of its own
     if (!panels.packed) slice = greater(slice, 128);
-    if (long_panel_rows) return lesser(slice, round_up(strands.extent, 16));
-    return lesser(slice, greater(8 * strands.extent, 128));  // nothing hides the wait for the first block
+    if (long_panel_rows) return lesser(slice, round_up(broadcast.extent, 16));
+    return lesser(slice, greater(8 * broadcast.extent, 128));  // nothing hides the wait for the first block
   }
 
   i64 tallest() const {
-    if (long_strands) return !holds_panels ? MOST_STRANDS : depth > 256 ? GROUP : 2 * GROUP;
-    i64 height = holds_panels ? 2 * GROUP : MOST_STRANDS;
-    height = lesser(height, round_up(quotient(cached / 2, depth_block), STRAND_UNIT));  // met by each panel
-    if (holds_strands) height = lesser(round_up(fitting_strands, STRAND_UNIT), height);
+    if (long_rows) return !holds_panels ? MOST_ROWS : depth > 256 ? GROUP : 2 * GROUP;
+    i64 height = holds_panels ? 2 * GROUP : MOST_ROWS;
+    height = lesser(height, round_up(quotient(cached / 2, depth_block), ROW_UNIT));  // met by each panel
+    if (holds_rows) height = lesser(round_up(fitting_rows, ROW_UNIT), height);
     return lesser(height, quotient(STAGE_SIZE, depth_block + 3 * L) - 2 * L);
   }
 
   i64 widest() const {
-    const i64 sums = greater(cached * 3 / 8, strands_in_place ? 0 : STAGED_SUMS_SIZE);
+    const i64 sums = greater(cached * 3 / 8, rows_in_place ? 0 : STAGED_SUMS_SIZE);
     const i64 width = quotient(sums, (down.longest() + TALLEST) * gemm.product_count);
-    if (long_panel_rows && strands_in_place) return lesser(width, quotient(cached / 4, depth_block));
-    if (long_strands && !holds_panels)
+    if (long_panel_rows && rows_in_place) return lesser(width, quotient(cached / 4, depth_block));
+    if (long_rows && !holds_panels)
       return lesser(lesser(width, FEW_PANELS), quotient(PANELS_SIZE, depth_block + L));
-    return holds_strands ? lesser(width, 64) : width;
+    return holds_rows ? lesser(width, 64) : width;
   }
 
   // Roughly the instructions for each k of one matrix.
@@ -119,11 +119,11 @@ struct Plan {
     const Family& last = family_for(panels.extent - full_panels * panel_width, may_fold);
     f32 used = full_panels * panel_width / L + f32(last.vectors) / last.fold;
     f32 per_sum = 1.45f + 3.0f / depth_block + (transposed ? 8.0f / depth : 0);
-    f32 arithmetic = per_sum * used * round_up(strands.extent, 2) * gemm.product_count;
+    f32 arithmetic = per_sum * used * round_up(broadcast.extent, 2) * gemm.product_count;
     f32 to_pack = panels.packed ? 6 : (panels.along_outer ? 4 : 12) + (panels.computed ? 8 : 0);
     f32 packing = panels.distinct * (to_pack * used + (last.fold > 1 && panels.along_outer ? 12 : 0));
-    f32 to_stage = (strands.along_k ? 4 : 12) + (strands.computed ? 12 : 0);
-    f32 staging = strands.distinct * (holds_strands || long_strands ? 1 : to_stage) * strands.extent / L;
+    f32 to_stage = (broadcast.along_k ? 4 : 12) + (broadcast.computed ? 12 : 0);
+    f32 staging = broadcast.distinct * (holds_rows || long_rows ? 1 : to_stage) * broadcast.extent / L;
     return holds_panels ? Cost{arithmetic + packing, used, staging} : Cost{arithmetic, packing, staging};
   }
 
@@ -133,7 +133,7 @@ struct Plan {
     if (threads == 1 || tasks() >= plenty) return;
     Cost work = cost();
     if (long_panel_rows) work.each_part_across += 200, work.each_part_down += 24 * vectors;  // for memory
-    const i64 streaming = holds_panels || long_strands ? 0 : 36 * vectors * panels.distinct;
+    const i64 streaming = holds_panels || long_rows ? 0 : 36 * vectors * panels.distinct;
     auto time = [&] {
       f32 largest = across.largest_share() * down.largest_share();
       f32 earlier = f32(quotient_up(tasks(), threads) - 1) / (across.parts * down.parts);

@@ -9,15 +9,15 @@ using T = FL_ELEMENT;
 constexpr int L = VECTOR_BYTES / sizeof(T);
 using V = Vec<T, L>;
 
-// Of all tiles that fit, the widest needs the fewest loads for each FMA. With AVX2 that is 4 strands by 3
-// vectors, which takes every register. Otherwise it is 6 strands by BESIDE_SIX.
+// Of all tiles that fit, the widest needs the fewest loads for each FMA. With AVX2 that is 4 rows by 3
+// vectors, which takes every register. Otherwise it is 6 rows by BESIDE_SIX.
 constexpr int BESIDE_SIX = VECTOR_REGISTERS / 8, VECTORS = VECTOR_BYTES == 32 ? 3 : BESIDE_SIX;
 constexpr int PANEL = VECTORS * L, TALLEST = 8;
 
-// sums[s * pitch + p] becomes, or grows by, the sum over k of strands[s * strand_stride + k] * panel(p, k).
+// sums[s * pitch + p] becomes, or grows by, the sum over k of rows[s * row_stride + k] * panel(p, k).
 struct Tile {
-  const T* strands;
-  i64 strand_stride, strand_count, depth;
+  const T* rows;
+  i64 row_stride, row_count, depth;
   const void* panel;
   i64 panel_stride;
   T* sums;
@@ -78,28 +78,28 @@ constexpr int unroll(int fold) { return fold > 2 ? 1 : fold == 1 ? 8 / BESIDE_SI
 // independent sums: panel(p, k) is panel[k / FOLD * stride + p * FOLD + k % FOLD]. With FOLD = 1 these are
 // outer products, with FOLD = L dot products. The depth is rounded up to a multiple of FOLD.
 // With a type for Kept, the panel has elements of that type, and is packed on the way.
-// Moves the tile on, and goes on while the strands that are left nearly fill it.
+// Moves the tile on, and goes on while the rows that are left nearly fill it.
 template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Kept>
 void multiply_tiles(Tile& tile, Lookahead& lookahead) {
   constexpr int UNROLL = unroll(FOLD), RESULTS = (WIDTH + FOLD - 1) / FOLD;
   constexpr bool KEEPS = !same<Kept, void>, STREAMS = FOLD == 1 && PREFETCHES > 2 && !KEEPS;
   do {
     V sum[HEIGHT][WIDTH];
-    const T* strand_ends[HEIGHT];
+    const T* row_ends[HEIGHT];
     auto* panel = (const Either<KEEPS, Kept, T>*)tile.panel;
     T* keep = tile.keep;
     i64 stride = tile.panel_stride, k = -tile.depth & -FOLD;  // counts up to zero
-    const T *strand = tile.strands - k, *last = strand + (tile.strand_count - 1) * tile.strand_stride;
+    const T *row = tile.rows - k, *last = row + (tile.row_count - 1) * tile.row_stride;
     FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
-      pin(strand_ends[s] = strand < last ? strand : last);
-      strand += tile.strand_stride;
+      pin(row_ends[s] = row < last ? row : last);
+      row += tile.row_stride;
       FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = V{};
     }
     auto advance = [&](i64 at) FL_LAMBDA {
       V across[WIDTH];
       FL_UNROLL for (int p = 0; p < WIDTH; ++p) across[p] = unpack<L>(panel + p * L);
       FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
-        V factor = repeat<FOLD>(strand_ends[s] + at);
+        V factor = repeat<FOLD>(row_ends[s] + at);
         FL_UNROLL for (int p = 0; p < WIDTH; ++p) add_product(sum[s][p], across[p], factor);
       }
       FL_UNROLL for (int p = 0; p < (KEEPS ? WIDTH : 0); ++p, keep += L) write(keep, across[p]);
@@ -124,8 +124,8 @@ void multiply_tiles(Tile& tile, Lookahead& lookahead) {
         FL_UNROLL for (int p = 0; p < RESULTS; ++p) sum[s][p] += read<L>(earlier + p * L);
     FL_UNROLL for (int s = 0; s < HEIGHT; ++s, pin(sums += pitch))
       FL_UNROLL for (int p = 0; p < RESULTS; ++p) write(sums + p * L, sum[s][p]);
-    tile.sums = sums, tile.strands += HEIGHT * tile.strand_stride, tile.strand_count -= HEIGHT;
-  } while (!KEEPS && tile.strand_count >= HEIGHT - 1);
+    tile.sums = sums, tile.rows += HEIGHT * tile.row_stride, tile.row_count -= HEIGHT;
+  } while (!KEEPS && tile.row_count >= HEIGHT - 1);
 }
 
 struct MicroKernel {
@@ -141,17 +141,17 @@ constexpr MicroKernel MICRO_KERNEL{multiply_tiles<HEIGHT, WIDTH, FOLD, PREFETCHE
 // The micro-kernels for one shape of panel.
 struct Family {
   int vectors, fold;
-  MicroKernel tall, hungry, middle, low;  // `hungry` is as tall, and prefetches faster
+  MicroKernel tall, prefetch_heavy, middle, low;  // `prefetch_heavy` is as tall, and prefetches faster
   MicroKernel keeping, widening[2][2];    // the last by bfloat16 or float16, then by tall or low
 
-  const MicroKernel& for_strands(i64 count, bool is_hungry) const {
-    return count >= tall.height - 1 ? (is_hungry ? hungry : tall) : count > 2 ? middle : low;
+  const MicroKernel& for_rows(i64 count, bool is_prefetch_heavy) const {
+    return count >= tall.height - 1 ? (is_prefetch_heavy ? prefetch_heavy : tall) : count > 2 ? middle : low;
   }
 };
 
 template <int WIDTH, int FOLD> constexpr Family family() {
   constexpr int HEIGHT = WIDTH > BESIDE_SIX ? 4 : FOLD > 1 || WIDTH == BESIDE_SIX ? 6 : TALLEST;
-  if constexpr (FOLD > 1) {  // so few rows that the strands are all there is to prefetch
+  if constexpr (FOLD > 1) {  // so few rows that the rows are all there is to prefetch
     constexpr int LINES = ceil_div(HEIGHT * unroll(FOLD) * FOLD * sizeof(T), CACHE_LINE);
     constexpr MicroKernel ONLY = MICRO_KERNEL<HEIGHT, WIDTH, FOLD, LINES>;
     return {WIDTH, FOLD, ONLY, ONLY, ONLY, ONLY};

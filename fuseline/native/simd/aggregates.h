@@ -48,7 +48,7 @@ template <class V> struct LongSum {
 };
 
 // Each thread has `width` sums of its own. A team may be smaller than the `parts` that there is room for.
-FL_INLINE void clear_tallies(f64* sums, i64 width, i64 parts, const Team& team) {
+FL_INLINE void clear_partial_sums(f64* sums, i64 width, i64 parts, const Team& team) {
   for (i64 part = team.index; part < parts; part += team.count)
     __builtin_memset(sums + part * width, 0, width * sizeof(f64));
 }
@@ -67,7 +67,7 @@ template <int HALF, class V> FL_INLINE Vec<f64, LANES<V> / 2> widened_half(V x) 
 }
 
 // The sums have room for whole vectors.
-template <class V, class Live = All> FL_INLINE void tally(f64* sums, V x, Live live = {}) {
+template <class V, class Live = All> FL_INLINE void add_partial_sum(f64* sums, V x, Live live = {}) {
   constexpr int L = LANES<V>;
   x = where(live, x, V{});
   if constexpr (L * sizeof(f64) <= VECTOR_BYTES) write(sums, read<L>(sums) + convert<f64>(x));

@@ -127,8 +127,8 @@ template <class T, class V> FL_INLINE void pack(T* to, V x) {
 #if defined(__AVX2__)
     else if constexpr (sizeof(T) == 1 && L == 8) {
       using Bytes = Vec<char, 32>;
-      const auto quads = Vec<i32, L>(__builtin_ia32_pshufb256(Bytes(bits), Bytes(splat<L>(0x0c080400))));
-      write(to, Vec<i64, 4>(__builtin_ia32_permvarsi256(quads, Vec<i32, L>{0, 4}))[0]);
+      const auto words = Vec<i32, L>(__builtin_ia32_pshufb256(Bytes(bits), Bytes(splat<L>(0x0c080400))));
+      write(to, Vec<i64, 4>(__builtin_ia32_permvarsi256(words, Vec<i32, L>{0, 4}))[0]);
     }
 #endif
     else {

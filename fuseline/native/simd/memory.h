@@ -150,7 +150,7 @@ template <class T, int L> struct Tile {
 };
 
 // A tile of N vectors whose `step` is N too, so that it fills one stretch of memory: a few shuffles do.
-template <class T, int L, int N> struct Braid {
+template <class T, int L, int N> struct InterleavedTile {
   Register<T, L> vectors[N];
 
   // Takes from vector FROM the lanes that it gives to vector TO, and keeps the other lanes.

@@ -13,21 +13,21 @@ def normed(x, weight, bias, scale, shift):
 NORMED = ((3, 301, 70), (37, 70), 37, 37, 37)
 
 
-def tallies(fast, inputs):
-    return [sum(kernel.ir.count("tally(") for kernel in each) for each in kernels_of(fast, *inputs)]
+def partial_sums(fast, inputs):
+    return [sum(kernel.ir.count("partial_sum(") for kernel in each) for each in kernels_of(fast, *inputs)]
 
 
 def test_a_norm_gives_all_its_gradients_in_one_pass_on_any_number_of_threads():
     inputs = leaves(*NORMED)
     fast = check_gradients(normed, *inputs)
-    assert tallies(fast, inputs) == [0, 3]
+    assert partial_sums(fast, inputs) == [0, 3]
     results = on_threads(lambda: torch.autograd.grad(fast(*inputs).square().sum(), inputs))
     torch.testing.assert_close(results, [results[0]] * 3, rtol=1e-6, atol=1e-6)
 
 
 def test_symbolic_sizes():
     inputs = leaves(*NORMED)
-    assert tallies(check_gradients(normed, *inputs, dynamic=True), inputs) == [0, 3]
+    assert partial_sums(check_gradients(normed, *inputs, dynamic=True), inputs) == [0, 3]
 
 
 def test_a_grouped_convolution_gives_batch_norm_its_statistics():
@@ -35,10 +35,10 @@ def test_a_grouped_convolution_gives_batch_norm_its_statistics():
         return F.batch_norm(F.conv2d(x, weight, groups=2) + 100, None, None, scale, shift, training=True)
 
     inputs = leaves((3, 40, 9, 11), (42, 20, 2, 2), 42, 42)
-    assert tallies(check_gradients(unit, *inputs), inputs)[0] == 2
+    assert partial_sums(check_gradients(unit, *inputs), inputs)[0] == 2
 
 
 @deterministic(True)
 def test_deterministic_algorithms_keep_a_fixed_order():
     inputs = leaves(*NORMED)
-    assert tallies(check_gradients(normed, *inputs), inputs) == [0, 0]
+    assert partial_sums(check_gradients(normed, *inputs), inputs) == [0, 0]

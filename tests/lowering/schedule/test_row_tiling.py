@@ -1,4 +1,4 @@
-"""Chains of kernels that run band by band."""
+"""Chains of kernels that run in row tiles."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ def test_a_bottleneck_is_one_kernel():
     check(bottleneck, *inputs(1, 64, 45), kernels=1)
 
 
-def test_strided_bands_of_any_number_of_samples():
+def test_strided_row_tiles_of_any_number_of_samples():
     report = check(lambda *args: bottleneck(*args, stride=2), *inputs(2, 63, 50), more=[inputs(3, 63, 50)])
     assert "run_alone" in report.kernels[0].source
 
@@ -46,12 +46,12 @@ def test_an_image_that_is_wanted_whole_is_stored_whole():
     check(fn, *inputs(1, 64, 45), kernels=2)
 
 
-def test_bands_do_not_depend_on_the_thread_count():
+def test_row_tiles_do_not_depend_on_the_thread_count():
     fast, args = fuseline.compile(bottleneck, strict=True), inputs(1, 64, 45)
     assert torch.equal(*on_threads(lambda: fast(*args), (1, 3)))
 
 
-def test_a_band_may_overwrite_its_residual():
+def test_a_row_tile_may_overwrite_its_residual():
     def fn(x, widen, filters, narrow, square):
         shortcut = F.conv2d(x, square, padding=1).relu()
         mixed = F.conv2d(F.conv2d(x, widen).relu(), filters, padding=1, groups=96)
@@ -61,7 +61,7 @@ def test_a_band_may_overwrite_its_residual():
     assert "run_alone" in report.kernels[1].source
 
 
-def test_banded_images_take_no_room_in_the_arena(monkeypatch):
+def test_row_tiled_images_take_no_room_in_the_arena(monkeypatch):
     asked = spy(monkeypatch, ArenaPool, "take", at=1)
     check(bottleneck, *inputs(1, 64, 45))
     assert 0 < max(asked) < 64 * 45 * 96

@@ -19,7 +19,7 @@ FEWEST_TARGETS = 16  # to fill vectors
 NARROW_GROUP = range(4, 17)  # channels; the driver would make a tiny matrix product of each group
 
 
-def reduce_shallow_convolutions(graph: Graph) -> Graph:
+def use_direct_convolution(graph: Graph) -> Graph:
     return graph.expanded(_as_reduction)
 
 
@@ -29,7 +29,7 @@ def _as_reduction(stage: Define) -> list[Define]:
         return [stage]
     inside, element = unpadded(product.left)
     is_plain = isinstance(element, Load) and element.address.is_affine
-    if not is_plain or not _is_shallow(roles):
+    if not is_plain or not _has_few_terms(roles):
         return [stage]
     over = tuple(axis for axis in product.over if axis.extent != 1)
     axes = [axis for axis in (*stage.axes[:-1], *over, roles.target) if axis in product.right.axes]
@@ -38,7 +38,7 @@ def _as_reduction(stage: Define) -> list[Define]:
     return [filters, replace(stage, value=Reduce(product.dtype, "add", over, where(inside, term, 0)))]
 
 
-def _is_shallow(roles: Roles) -> bool:
+def _has_few_terms(roles: Roles) -> bool:
     terms, sources, targets = volume((*roles.taps, roles.source)), roles.source.extent, roles.target.extent
     if not isinstance(terms, int) or not isinstance(targets, int) or not 1 < terms <= LARGEST_WINDOW:
         return False

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import torch
 
-from fuseline.ir import quads
+from fuseline.ir import vnni
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import Axis, as_index, flat_index, make_axes, unravel, volume
-from fuseline.ir.quads import QUAD
 from fuseline.ir.rewrite import at, loads
 from fuseline.ir.sizes import rounded_up_quotient
 from fuseline.ir.stages import Define, Graph, is_fixed
 from fuseline.ir.values import Contract, Op, Value, at_least_zero, cast, inside, load, uncast, where
+from fuseline.ir.vnni import WORD
 from fuseline.target import Target
 
 Packed = dict[tuple[Value, tuple[Axis, ...]], Define]  # by value and axes: a weight may serve several layers
@@ -27,7 +27,7 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
 
     def expand(stage: Define) -> list[Define]:
         if _is_integer_product(stage):
-            return _in_quads(stage, vector_bytes, packed)
+            return _in_vnni_layout(stage, vector_bytes, packed)
         weight = _weight_of(stage, graph, vector_bytes)
         return _with_panels(stage, *weight, vector_bytes, packed) if weight else [stage]
 
@@ -81,30 +81,30 @@ def _is_integer_product(stage: Define) -> bool:
     return is_product and stage.buffer.device.type == "cpu"
 
 
-def _in_quads(stage: Define, vector_bytes: int, packed: Packed) -> list[Define]:
+def _in_vnni_layout(stage: Define, vector_bytes: int, packed: Packed) -> list[Define]:
     """As `_with_panels`, for an integer product."""
     product, column = stage.value, stage.axes[-1]
     assert isinstance(product, Contract)
     extents, depth = [axis.extent for axis in product.over], volume(product.over)
-    width = quads.panel_width(column.extent, vector_bytes)
+    width = vnni.panel_width(column.extent, vector_bytes)
     batch = [axis for axis in stage.axes[:-2] if axis in product.right.axes]
     shape = [*(axis.extent for axis in batch), rounded_up_quotient(column.extent, width)]
-    shape += [rounded_up_quotient(depth, QUAD), width, QUAD]
+    shape += [rounded_up_quotient(depth, WORD), width, WORD]
     own = make_axes("i", shape)
-    *own_batch, panel, quad, lane, byte = (axis.index for axis in own)
-    own_column, k = panel * width + lane, quad * QUAD + byte
+    *own_batch, panel, word, lane, byte = (axis.index for axis in own)
+    own_column, k = panel * width + lane, word * WORD + byte
     guard = [as_index(column.extent - 1) - own_column, as_index(depth - 1) - k]
     position = [*own_batch, own_column, *unravel(k, extents)]
     element = where(inside(guard), at(product.right, [*batch, column, *product.over], position, guard), 0)
-    element = cast(element + quads.OFFSET, torch.uint8) if vector_bytes >= 32 else cast(element, torch.int8)
+    element = cast(element + vnni.OFFSET, torch.uint8) if vector_bytes >= 32 else cast(element, torch.int8)
 
     buffer = contiguous(f"{stage.name}_panels", element.dtype, shape, stage.buffer.device)
     panels = packed.setdefault((element, own), Define(buffer, own, element, stage.origins))
     k = flat_index(product.over)
     position = [*(axis.index for axis in batch), column.index // width]
-    position += [k // QUAD, column.index % width, k % QUAD]
+    position += [k // WORD, column.index % width, k % WORD]
     right = cast(load(panels.buffer, position), product.dtype)
-    reader = replace(stage, value=quads.Quads(product.dtype, product.over, product.left, right))
+    reader = replace(stage, value=vnni.Vnni(product.dtype, product.over, product.left, right))
     return [panels, reader] if panels.buffer is buffer else [reader]
 
 

@@ -7,11 +7,11 @@ import torch
 from fuseline.ir.sizes import Size, rounded_up_quotient
 from fuseline.ir.values import Contract, Load, Value
 
-QUAD = 4  # values of the depth in one 32-bit lane
+WORD = 4  # values of the depth in one 32-bit lane
 OFFSET = 128  # that unsigned panels add to each element
 
 
-class Quads(Contract):
+class Vnni(Contract):
     """`right` is a widened load of bytes, from panels of `panel_width` columns."""
 
     @property
@@ -26,10 +26,10 @@ class Quads(Contract):
 
 
 def panel_width(columns: Size, vector_bytes: int) -> int:
-    lanes, widest = vector_bytes // QUAD, 2 if vector_bytes == 32 else 4
+    lanes, widest = vector_bytes // WORD, 2 if vector_bytes == 32 else 4
     return lanes * (min(rounded_up_quotient(columns, lanes), widest) if isinstance(columns, int) else widest)
 
 
 def run_together(products: Iterable[Contract]) -> bool:
-    """Whether those in quads share their left operand, and go through their panels in step."""
-    return len({(each.left, each.panels.address) for each in products if isinstance(each, Quads)}) <= 1
+    """Whether those in the VNNI layout share their left operand, and go through their panels in step."""
+    return len({(each.left, each.panels.address) for each in products if isinstance(each, Vnni)}) <= 1

@@ -1,8 +1,8 @@
-"""Phases that can run band by band, so that the images between them never leave a core's cache.
+"""Phases that can run in row tiles, so that the images between them never leave a core's cache.
 
-A band is a few rows of the last phase's result. Each earlier phase computes just the rows that the next
-one reads. Where windows overlap, neighbouring bands both compute those at their border. The shapes alone
-fix the bands, so results do not depend on the number of threads.
+A row tile is a few rows of the last phase's result. Each earlier phase computes just the rows that the next
+one reads. Where windows overlap, neighbouring tiles both compute those at their border. The shapes alone
+fix the tiles, so results do not depend on the number of threads.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -17,9 +17,9 @@ from fuseline.ir.rewrite import can_fault
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.values import Contract, Load
 
-CACHED_BYTES = 576 << 10  # what a band may keep in a core's cache
+CACHED_BYTES = 576 << 10  # what a row tile may keep in a core's cache
 UNCACHED_BYTES = 1 << 20  # a smaller image stays in the caches anyway
-FEWEST_BANDS = 8  # to keep threads busy
+FEWEST_TILES = 8  # to keep threads busy
 BYTE_COST, RESULT_COST = 4, 12  # in multiplications: of a byte written and read back, and of an epilogue
 
 
@@ -51,10 +51,10 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Bands:
+class RowTiling:
     phases: tuple[Rows, ...]
     links: tuple[Link, ...]  # between each phase and the next
-    heights: tuple[int, ...]  # the rows that each phase computes for one band
+    heights: tuple[int, ...]  # the rows that each phase computes for one row tile
 
     @property
     def count(self) -> int:
@@ -78,11 +78,11 @@ class Bands:
         return gain
 
 
-def bands_of(body: Body) -> Bands | None:
-    return find_bands(body.phases, body.private) if body.private else None
+def row_tiling_of(body: Body) -> RowTiling | None:
+    return find_row_tiling(body.phases, body.private) if body.private else None
 
 
-def find_bands(phases: Sequence[Nest], private: Container[Buffer]) -> Bands | None:
+def find_row_tiling(phases: Sequence[Nest], private: Container[Buffer]) -> RowTiling | None:
     """The best way to run the last few phases, if any pays. Only the next phase reads a private buffer."""
     gains, best = [0.0], None  # the most that can be gained before each phase
     for end in range(1, len(phases) + 1):
@@ -94,7 +94,7 @@ def find_bands(phases: Sequence[Nest], private: Container[Buffer]) -> Bands | No
     return best
 
 
-def _ending(phases: Sequence[Nest], private: Container[Buffer]) -> Iterator[Bands]:
+def _ending(phases: Sequence[Nest], private: Container[Buffer]) -> Iterator[RowTiling]:
     """The chains that end with the last phase."""
     for samples in (None, *(axis.extent for axis in _result_axes(phases[-1])[:1])):
         chain: list[Rows] = []
@@ -108,8 +108,8 @@ def _ending(phases: Sequence[Nest], private: Container[Buffer]) -> Iterator[Band
                     break
                 links.insert(0, link)
             chain.insert(0, rows)
-            if links and _are_independent(chain) and (bands := _tallest(tuple(chain), tuple(links))):
-                yield bands
+            if links and _are_independent(chain) and (tiling := _tallest(tuple(chain), tuple(links))):
+                yield tiling
 
 
 @lru_cache(maxsize=1 << 8)
@@ -187,7 +187,7 @@ def _lowest(index: Index) -> int:
 
 
 def _are_independent(chain: Sequence[Rows]) -> bool:
-    """Whether no band reads what another writes, and one driver serves all of the phases."""
+    """Whether no row tile reads what another writes, and one driver serves all of the phases."""
     written = {store.buffer for each in chain for store in each.nest.stores}
     allowed = [set(), *({each.result} for each in chain)]
     reads = [each.nest.loads for each in chain[:-1]] + [_without_residual(chain[-1].nest)]
@@ -198,24 +198,24 @@ def _are_independent(chain: Sequence[Rows]) -> bool:
 
 
 def _without_residual(last: Nest) -> list[Load]:
-    """Its loads, but for one of the element that it replaces. No two bands share a row of the last phase."""
+    """Its loads, but for one of the element that it replaces. No two tiles share a row of the last phase."""
     replaced = {(store.buffer, store.address) for store in last.stores}
     return [load for load in last.loads if (load.buffer, load.address) not in replaced]
 
 
-def _tallest(chain: tuple[Rows, ...], links: tuple[Link, ...]) -> Bands | None:
+def _tallest(chain: tuple[Rows, ...], links: tuple[Link, ...]) -> RowTiling | None:
     last = chain[-1]
     weights = {load.buffer for each in chain for load in each.nest.loads if each.row not in load.axes}
     room = CACHED_BYTES - sum(each.estimated_bytes for each in weights)
     samples = 1 if last.sample is None or not isinstance(last.sample.extent, int) else last.sample.extent
-    tallest = min(last.row.extent * samples // FEWEST_BANDS, last.row.extent, room // chain[-2].row_bytes)
+    tallest = min(last.row.extent * samples // FEWEST_TILES, last.row.extent, room // chain[-2].row_bytes)
     for height in range(tallest, 0, -1):
         heights = [height]
         for writer, link in zip(reversed(chain[:-1]), reversed(links), strict=True):
             heights.insert(
                 0, min(link.stride * (heights[0] - 1) + link.high - link.low + 1, writer.row.extent)
             )
-        bands = Bands(chain, links, tuple(heights))
-        if last.row.extent % height == 0 and sum(bands.slots) <= room:
-            return bands
+        tiling = RowTiling(chain, links, tuple(heights))
+        if last.row.extent % height == 0 and sum(tiling.slots) <= room:
+            return tiling
     return None
