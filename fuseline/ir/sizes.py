@@ -11,6 +11,9 @@ from typing import Any, TypeAlias
 
 import sympy
 
+from fuseline.plan import expressions
+from fuseline.plan.expressions import Expression
+
 Size: TypeAlias = int | sympy.Expr
 
 TYPICAL_SIZE = 256
@@ -145,6 +148,21 @@ def estimate(size: Size) -> int:
         evaluate(term, dict.fromkeys(symbols([size]), TYPICAL_SIZE)) for term in sympy.Add.make_args(size)
     ]
     return max(abs(sum(terms)), sum(map(abs, terms)) // 2, 1)  # in `s0 - s1` the guesses must not cancel
+
+
+@lru_cache(maxsize=1 << 14)
+def expression(size: Size) -> Expression:
+    """The size as a plan holds it."""
+    if isinstance(size, int) or size.is_Integer:
+        return int(size)
+    if size.is_Symbol:
+        return size.name
+    if size.is_Pow:
+        return expressions.product([expression(size.base)] * int(size.exp))
+    operands = [expression(operand) for operand in size.args]
+    if isinstance(size, ceil_div):
+        return expressions.apply("ceil_div", *operands)
+    return expressions.total(operands) if size.is_Add else expressions.product(operands)
 
 
 class _Printer(sympy.printing.StrPrinter):

@@ -1,0 +1,112 @@
+"""Sizes that are known only at run time, as small expression trees.
+
+An expression is a number, the name of a symbol, or an operation on expressions. Operations mean what they
+mean in Python. The native runner evaluates the common ones, and hands the others back.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Operation(NamedTuple):
+    name: str
+    operands: tuple["Expression", ...]
+
+
+Expression: TypeAlias = int | float | str | Operation
+Symbols = Mapping[str, Any]
+
+
+def ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
+_OPERATORS = (
+    *("add", "mul", "floordiv", "truediv", "mod", "pow", "lshift", "rshift", "and_", "or_", "xor", "not_"),
+    *("lt", "le", "eq", "ne", "ge", "gt"),
+)
+_MATH = (
+    *("floor", "ceil", "trunc", "sqrt", "exp", "log", "log2"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+)
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in _OPERATORS},
+    **{name: getattr(math, name) for name in _MATH},
+    **{function.__name__: function for function in (abs, max, min, float, round, ceil_div)},
+    "select": lambda condition, chosen, otherwise: chosen if condition else otherwise,
+}
+_INFIX = {
+    **{"add": "+", "mul": "*", "floordiv": "//", "truediv": "/", "mod": "%", "pow": "**"},
+    **{"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "ge": ">=", "gt": ">", "and_": "&", "or_": "|"},
+}
+
+
+def apply(name: str, *operands: Expression) -> Expression:
+    """One of `OPERATIONS`. On numbers alone it gives a number."""
+    if all(isinstance(operand, int | float) for operand in operands):
+        return OPERATIONS[name](*operands)
+    return Operation(name, operands)
+
+
+def total(terms: Iterable[Expression]) -> Expression:
+    return _combined("add", terms, identity=0)
+
+
+def product(factors: Iterable[Expression]) -> Expression:
+    return _combined("mul", factors, identity=1)
+
+
+def greatest(candidates: Iterable[Expression]) -> Expression:
+    """Among sizes that are not negative."""
+    return _combined("max", dict.fromkeys(candidates), identity=0)
+
+
+def rounded_up(size: Expression, unit: int) -> Expression:
+    return product([apply("ceil_div", size, unit), unit])
+
+
+def _combined(name: str, operands: Iterable[Expression], identity: int) -> Expression:
+    """The numbers are folded into one, and the tree is balanced so that it stays shallow."""
+    number, parts = identity, list[Expression]()
+    for operand in operands:
+        if isinstance(operand, int):
+            number = OPERATIONS[name](number, operand)
+        else:
+            parts.append(operand)
+    if number != identity or not parts:
+        parts.append(number)
+    while len(parts) > 1:
+        pairs = (tuple(parts[at : at + 2]) for at in range(0, len(parts), 2))
+        parts = [Operation(name, pair) if len(pair) == 2 else pair[0] for pair in pairs]
+    return parts[0]
+
+
+def evaluate(expression: Expression, symbols: Symbols) -> Any:
+    if type(expression) is str:
+        return symbols[expression]
+    if type(expression) is not Operation:
+        return expression
+    name, operands = expression
+    if name == "select":  # the other branch may divide by zero
+        return evaluate(operands[1 if evaluate(operands[0], symbols) else 2], symbols)
+    return OPERATIONS[name](*[evaluate(operand, symbols) for operand in operands])
+
+
+def symbols_in(expression: Expression) -> Iterator[str]:
+    if isinstance(expression, str):
+        yield expression
+    elif isinstance(expression, Operation):
+        for operand in expression.operands:
+            yield from symbols_in(operand)
+
+
+def text(expression: Expression) -> str:
+    """For people to read."""
+    if not isinstance(expression, Operation):
+        return str(expression)
+    operands = map(text, expression.operands)
+    if expression.name in _INFIX:
+        return f"({f' {_INFIX[expression.name]} '.join(operands)})"
+    return f"{expression.name}({', '.join(operands)})"
