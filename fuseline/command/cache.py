@@ -11,8 +11,8 @@ from fuseline.runtime.build import cache
 def info() -> str:
     files = cache.files()
     rows = {"folder": f"{cache.folder()}", "limit": scaled(cache.limit(), "B")}
-    for kind in sorted({each.kind for each in files}):
-        rows[kind] = _amount([each for each in files if each.kind == kind])
+    for kind in sorted({file.kind for file in files}):
+        rows[kind] = _amount([file for file in files if file.kind == kind])
     rows["total"] = _amount(files)
     if reason := problem():
         rows["problem"] = reason
@@ -35,8 +35,8 @@ def summary() -> str:
 def problem() -> str | None:
     """Why nothing new would be kept."""
     folder = cache.folder()
-    places = (folder, *{folder / each.kind for each in cache.files()})
-    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    places = (folder, *{folder / file.kind for file in cache.files()})
+    nearest = next(place for place in (folder, *folder.parents) if os.path.exists(place))
     if reason := next(filter(None, map(cache.objection, places)), None):
         return reason
     return None if nearest.is_dir() and os.access(nearest, os.W_OK) else f"{nearest} is not a writable folder"
@@ -44,4 +44,4 @@ def problem() -> str | None:
 
 def _amount(files: Sequence[cache.File]) -> str:
     noun = "entry" if len(files) == 1 else "entries"
-    return f"{len(files)} {noun}, {scaled(sum(each.size for each in files), 'B')}"
+    return f"{len(files)} {noun}, {scaled(sum(file.size for file in files), 'B')}"

@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help="info (the default) shows the folder and its size; clear deletes Fuseline's own files in it",
     )
     chosen = parser.parse_args(
-        [each.strip().lower() for each in (sys.argv[1:] if arguments is None else arguments)]
+        [word.strip().lower() for word in (sys.argv[1:] if arguments is None else arguments)]
     )
     try:
         if chosen.command == "doctor":

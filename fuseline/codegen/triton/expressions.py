@@ -85,7 +85,7 @@ class Expressions:
     def live(self, axes: Iterable[Axis], guard: Sequence[Index] = ()) -> str | None:
         """Which elements of the tile exist, if not all."""
         tests = sorted(self._masks[axis] for axis in axes if axis in self._masks)
-        return " & ".join(tests + [f"({self._test(each)})" for each in guard]) or None
+        return " & ".join(tests + [f"({self._test(index)})" for index in guard]) or None
 
     def value(self, root: Value) -> str:
         for value in walk([root], self.known):
@@ -164,9 +164,9 @@ class Expressions:
         is_position = isinstance(op.args[0], IndexValue) and op.args[0].index.is_nonnegative
         if name in _DIVISIONS and is_position and isinstance(last, Const) and last.number > 0:
             return f" {_DIVISIONS[name]} ".join(self._weakly_typed(op.args))
-        args = [self.value(each) for each in op.args]
+        args = [self.value(arg) for arg in op.args]
         if name == "cast":
-            return args[0] + "".join(f".to({type_text(each)})" for each in _casts(last.dtype, op.dtype))
+            return args[0] + "".join(f".to({type_text(dtype)})" for dtype in _casts(last.dtype, op.dtype))
         if name == "bitcast":
             return f"{args[0]}.to({type_text(op.dtype)}, bitcast=True)"
         if name == "bit_not":
@@ -183,12 +183,10 @@ class Expressions:
 
     def _weakly_typed(self, args: Sequence[Value]) -> list[str]:
         """An operator's operands. Beside a tensor, a number can stand as it is if Triton reads it exactly."""
-        has_tensor = not all(isinstance(each, Const) for each in args)
+        has_tensor = not all(isinstance(arg, Const) for arg in args)
         return [
-            repr(each.number)
-            if has_tensor and isinstance(each, Const) and _is_plain(each)
-            else self.value(each)
-            for each in args
+            repr(arg.number) if has_tensor and isinstance(arg, Const) and _is_plain(arg) else self.value(arg)
+            for arg in args
         ]
 
     def _atom(self, atom: Atom) -> str:

@@ -65,9 +65,9 @@ class _Loops:
     def _sweep(self, sweep: Sweep) -> None:
         """Values are computed again in each looped sweep: their inputs are likely still in cache."""
         code = self.code
-        roots = [each.body for each in sweep.reductions]
+        roots = [reduction.body for reduction in sweep.reductions]
         roots += [operand for store in sweep.stores for operand in store.operands]
-        scans = [each for each in walk(roots, code.known) if isinstance(each, Scan)]
+        scans = [value for value in walk(roots, code.known) if isinstance(value, Scan)]
         states: dict[Reduce | Scan, str] = {}
         if self.is_looped:
             for reduction in sweep.reductions:

@@ -47,9 +47,9 @@ class Plan:
 
 
 def plan(nest: Nest, deterministic: bool) -> Plan:
-    scatters = [each for each in nest.stores if each.combiner or each.address.indirects]
-    scatters += [each for each in nest.element_stores if not each.address.axes.issuperset(nest.inner)]
-    is_ordered = any(deterministic or not _has_atomic(each) for each in scatters)
+    scatters = [store for store in nest.stores if store.combiner or store.address.indirects]
+    scatters += [store for store in nest.element_stores if not store.address.axes.issuperset(nest.inner)]
+    is_ordered = any(deterministic or not _has_atomic(store) for store in scatters)
     has_aggregates = any(isinstance(value, Aggregate) for value in nest.values)
     if not has_aggregates and not (nest.inner and (nest.row_stores or is_ordered)):
         return _pointwise(nest, is_ordered)
@@ -57,8 +57,8 @@ def plan(nest: Nest, deterministic: bool) -> Plan:
     if is_ordered:
         tiles: tuple[Tile, ...] = (Tile(fitted(TRANSPOSED_SIDE, row.extent), 1, is_looped=True),)
     else:
-        nearest = [_nearest_axis(each) for each in _streamed(nest)]
-        is_across = sum(each in nest.outer for each in nearest) > sum(each in nest.inner for each in nearest)
+        nearest = [_nearest_axis(address) for address in _streamed(nest)]
+        is_across = sum(axis in nest.outer for axis in nearest) > sum(axis in nest.inner for axis in nearest)
         tiles = _row_tiles(row, column, is_across, is_reread=len(sweeps(nest)) > 1)
     return Plan(nest.rewritten((row,), (column,), moves), row, column, tiles, is_ordered)
 
@@ -85,7 +85,7 @@ def _pointwise(nest: Nest, is_ordered: bool) -> Plan:
     cut = min((axes.index(axis) + 1 for axis in nearest if axis is not axes[-1]), default=0)
     if cut:
         size, longest = LARGE_TILE, LARGE_TILE // fitted(TRANSPOSED_SIDE, volume(axes[:cut]))
-    elif axes and (snug := _snug_block(axes[-1])) and any(_is_per_row(each, axes[-1]) for each in nest.loads):
+    elif axes and (snug := _snug_block(axes[-1])) and any(_is_per_row(load, axes[-1]) for load in nest.loads):
         size, longest, cut = TILE, snug, len(axes) - 1
     else:
         size, longest = TILE, TILE
@@ -140,9 +140,9 @@ def _flattened(rows: Sequence[Axis], columns: Sequence[Axis]) -> tuple[Axis, Axi
 
 def _streamed(nest: Nest) -> list[Index]:
     """The addresses that make most of the traffic: not those of a bias or a scale."""
-    addresses = [each.address for each in nest.stores] + [each.address for each in nest.loads]
-    most = max(estimate(volume(each.axes)) for each in addresses)
-    return [each for each in addresses if estimate(volume(each.axes)) * 2 > most]
+    addresses = [access.address for access in nest.stores] + [access.address for access in nest.loads]
+    most = max(estimate(volume(address.axes)) for address in addresses)
+    return [address for address in addresses if estimate(volume(address.axes)) * 2 > most]
 
 
 def _nearest_axis(address: Index) -> Axis | None:

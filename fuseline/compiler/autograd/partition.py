@@ -76,8 +76,8 @@ def _save_unrepeatable(joint: GraphModule) -> None:
         if is_stale and (getattr(node.target, "is_view", False) or node.target is operator.getitem):
             written.add(node)
         elif must_recompute(node) and (is_stale or is_drawn):
-            for each in (node, *(user for user in node.users if user.target is operator.getitem)):
-                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            for result in (node, *(user for user in node.users if user.target is operator.getitem)):
+                result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _written(joint: GraphModule) -> set[Node]:
@@ -116,7 +116,7 @@ class _Planner:
         ]
         self.saved = {_base(node) for node in needed}
         # The caller may change these in place before the backward pass, unless eager saves them too.
-        self.exposed = {_base(each) for each in (*inputs, *results) if isinstance(each, Node)}
+        self.exposed = {_base(node) for node in (*inputs, *results) if isinstance(node, Node)}
         self.trained = {inputs[at] for at in trained}  # only an optimizer's step changes them
         self.chosen: dict[Node, None] = {}
         self.views = [node for node in needed if _base(node) is not node]
@@ -142,18 +142,19 @@ class _Planner:
             if (node is value or node not in self.saved) and node in self.forward and self._is_cheap(node):
                 if node not in steps:
                     steps[node] = None
-                    waiting += (each for each in node.all_input_nodes if not _is_size(each))
+                    waiting += (operand for operand in node.all_input_nodes if not _is_size(operand))
             elif _is_tensor(node) and node is not value and not must_recompute(node):
                 sources.add(node)
             else:
                 return None
         # Of the parameters only scales and biases: to round a whole weight again would take a kernel.
-        free = {each for each in sources & self.trained if _elements(each) < _elements(value)}
-        added = {each for each in sources if _base(each) not in self.saved} - free
+        free = {source for source in sources & self.trained if _elements(source) < _elements(value)}
+        added = {source for source in sources if _base(source) not in self.saved} - free
         pays = (
             sum(step is _base(step) for step in steps) <= MOST_OPS
-            and sum(_elements(each) for each in sources if not _is_seed(each)) <= MOST_READ * _elements(value)
-            and 2 * sum(_bytes(each) for each in added if not _is_seed(each)) <= _bytes(value)
+            and sum(_elements(source) for source in sources if not _is_seed(source))
+            <= MOST_READ * _elements(value)
+            and 2 * sum(_bytes(source) for source in added if not _is_seed(source)) <= _bytes(value)
             and self.exposed.isdisjoint(map(_base, added))
             and self.written.isdisjoint(map(_base, sources))
         )
@@ -169,7 +170,7 @@ class _Planner:
             return False
         if op is aten.clone.default and node.all_input_nodes[0].op == "placeholder":
             return False  # it may keep the old elements of an input that is about to change
-        is_listed = any(op.overloadpacket is each for each in _CHEAP)
+        is_listed = any(op.overloadpacket is cheap for cheap in _CHEAP)
         return _base(node) is not node or torch.Tag.pointwise in op.tags or is_listed
 
 
@@ -180,7 +181,7 @@ def _base(node: Any) -> Node:
         and node.target is not aten.as_strided.default
         and _is_tensor(node)
         and not node.meta.keys() & {"denied", "saved_tensor_with_no_vc_check"}
-        and not any("recompute" in each.meta for each in (node, node.all_input_nodes[0]))
+        and not any("recompute" in end.meta for end in (node, node.all_input_nodes[0]))
     ):
         node = node.all_input_nodes[0]
     return node

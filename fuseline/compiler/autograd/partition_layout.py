@@ -50,7 +50,7 @@ def _images(graph: Graph) -> set[Node]:
         if node.target is aten.convolution.default:
             ranks[node] = node.meta["val"].dim()
         elif node.target is operator.getitem or not getattr(node.target, "is_view", True):
-            for rank in (ranks[each] for each in node.all_input_nodes if each in ranks):
+            for rank in (ranks[operand] for operand in node.all_input_nodes if operand in ranks):
                 if isinstance(value, tuple) or (isinstance(value, torch.Tensor) and value.dim() == rank):
                     ranks[node] = rank
     return {node for node in ranks if isinstance(node.meta["val"], torch.Tensor)}

@@ -1,5 +1,9 @@
 """Gives the buffers that only kernels see the strides that their writers and readers want.
 
+    before:  y[n, c, h, w] = conv(x, ...)  with strides (C*H*W, H*W, W, 1), as eager has them
+    after:   y[n, c, h, w] = conv(x, ...)  with strides (H*W*C, 1, W*C, C)
+             and, only if PyTorch sees y, a copy with eager's strides
+
 A convolution writes its channels innermost, and wants to read them so. Any other stage has its channels
 where they come from, or else where they go. A graph without a convolution is left as it is.
 """
@@ -22,7 +26,7 @@ Dims = frozenset[int]
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    """Runs before inlining, which weighs each value by the loops that it will be computed in."""
+    """This runs before inlining, which weighs each value by the loops that it will be computed in."""
     channels = _channel_dims(list(graph.defines.values()))
     if not channels:
         return graph
@@ -31,7 +35,7 @@ def choose_layouts(graph: Graph) -> Graph:
     read = {name for stage in graph.stages if not isinstance(stage, Call) for name in stage.reads}
     movable = (channels.keys() & read) - scattered
     moved: dict[str, Buffer] = {}
-    rewriter = Rewriter(replace_load=lambda each: each.from_buffer(moved.get(each.buffer.name, each.buffer)))
+    rewriter = Rewriter(replace_load=lambda old: old.from_buffer(moved.get(old.buffer.name, old.buffer)))
     stages: list[Stage] = []
     for stage in graph.stages:
         if not isinstance(stage, Call) and not moved.keys().isdisjoint(stage.reads):
@@ -88,7 +92,7 @@ def _channel_dims(stages: list[Define]) -> dict[str, Dims]:
 def _whole_loads(stage: Define) -> Iterator[Load]:
     """The loads that are not broadcast."""
     axes = [axis for axis in stage.axes if axis.extent != 1]
-    return (each for each in stage.loads if each.axes.issuperset(axes))
+    return (source for source in stage.loads if source.axes.issuperset(axes))
 
 
 def _dims_along(source: Load, axes: Iterable[Axis]) -> Dims:

@@ -28,7 +28,7 @@ def _with_copies(stage: Define) -> list[Define]:
     if isinstance(stage.value, Contract):
         return _with_image(stage)
     if isinstance(stage.value, Reduce) or not isinstance(stage.value, Aggregate):
-        return [part for each in _by_columns(stage) for part in _with_tables(each)]
+        return [part for step in _by_columns(stage) for part in _with_tables(step)]
     return [stage]
 
 
@@ -66,8 +66,8 @@ def _with_image(stage: Define) -> list[Define]:
 def _lies_along(operand: Value, axis: Axis) -> bool:
     """Whether the operand is one load, at most padded and widened, that is contiguous along the axis."""
     values = walk([operand])
-    is_plain = all(each.name in ("where", "bit_and", "cast") for each in values if isinstance(each, Op))
-    addresses = [each.address for each in values if isinstance(each, Load)]
+    is_plain = all(value.name in ("where", "bit_and", "cast") for value in values if isinstance(value, Op))
+    addresses = [value.address for value in values if isinstance(value, Load)]
     return (
         is_plain
         and len(addresses) == 1
@@ -80,7 +80,7 @@ def _sliding(operand: Value, position: Axis, tap: Axis) -> tuple[Axis, Index] | 
     """The index through which the two axes reach the operand, and the one of them that moves it by 1."""
     if position.extent == 1 or tap.extent == 1:
         return (tap, tap.index) if position.extent == 1 else (position, position.index)
-    for form in (form for each in walk([operand]) for index in each.indices for form in index.linear_forms()):
+    for form in (form for part in walk([operand]) for index in part.indices for form in index.linear_forms()):
         for fine, coarse in ((tap, position), (position, tap)):
             steps = form.coefficient(coarse), form.coefficient(fine)
             if 0 not in steps and (ratio := sizes.exact_quotient(*steps)) and sizes.at_most(1, ratio):
@@ -104,10 +104,10 @@ def _by_columns(stage: Define) -> list[Define]:
     body = at(reduction.body, (group, member), unravel(column.index, (group.extent, member.extent)))
     others = [axis for axis in stage.axes if axis is not group]
     columns = stored(stage, "columns", [*others, column], Reduce(body.dtype, reduction.combiner, rows, body))
-    each = load(
+    partial = load(
         columns.buffer, [*(axis.index for axis in others), group.index * member.extent + member.index]
     )
-    total = replace(stage, value=Reduce(each.dtype, reduction.combiner, (member,), each))
+    total = replace(stage, value=Reduce(partial.dtype, reduction.combiner, (member,), partial))
     return [replace(step, is_split=True) for step in (columns, total)]
 
 
@@ -120,9 +120,11 @@ def _with_tables(stage: Define) -> list[Define]:
     copies: list[Define] = []
     tables: dict[Value, Value] = {}
     for operand in _reused(stage):
-        addresses = [each.address for each in loads([operand])]
-        is_divided = any(innermost in each.axes and each.coefficient(innermost) == 0 for each in addresses)
-        is_strided = bool(over) and any(each.coefficient(innermost) not in (0, 1) for each in addresses)
+        addresses = [source.address for source in loads([operand])]
+        is_divided = any(
+            innermost in address.axes and address.coefficient(innermost) == 0 for address in addresses
+        )
+        is_strided = bool(over) and any(address.coefficient(innermost) not in (0, 1) for address in addresses)
         if (is_divided or is_strided) and not can_fault([operand]):
             axes = [axis for axis in loops if axis in operand.axes]
             copies.append(stored(stage, f"table{len(copies)}", axes, operand))
@@ -134,11 +136,13 @@ def _streamed(stage: Define) -> list[Index]:
     """The addresses that move with every axis, reduced or not."""
     over = reduced_axes(stage.value)
     axes = [axis for axis in (*stage.axes, *over) if axis.extent != 1]
-    return [each.address for each in stage.loads if each.axes.issuperset(axes)]
+    return [source.address for source in stage.loads if source.axes.issuperset(axes)]
 
 
 def _axis_with_step(addresses: Sequence[Index], axes: Sequence[Axis], step: sizes.Size) -> Axis | None:
-    return next((axis for axis in axes if {each.coefficient(axis) for each in addresses} == {step}), None)
+    return next(
+        (axis for axis in axes if {address.coefficient(axis) for address in addresses} == {step}), None
+    )
 
 
 def _reused(stage: Define) -> Iterator[Value]:

@@ -38,9 +38,9 @@ def split_reduction(nest: Nest) -> list[Nest]:
 def runs_down_columns(nest: Nest) -> bool:
     """Whether a reduction's neighbours in memory belong to different results."""
     tidied = tidy(nest)
-    streamed = [each for each in tidied.loads if not each.axes.isdisjoint(tidied.outer)]
+    streamed = [source for source in tidied.loads if not source.axes.isdisjoint(tidied.outer)]
     across, down = (
-        {each.address.coefficient(axis) for each in streamed for axis in axes}
+        {source.address.coefficient(axis) for source in streamed for axis in axes}
         for axes in (tidied.outer, tidied.inner)
     )
     return 1 in across and 1 not in down and sizes.estimate(volume(nest.outer)) >= ENOUGH_ROWS
@@ -51,10 +51,10 @@ def _split(nest: Nest, points_in_chunk: int) -> list[Nest]:
     reduction = store.value
     assert isinstance(reduction, Reduce)
     axis = _axis_to_split(nest.inner)
-    others = tuple(each for each in nest.inner if each is not axis)
+    others = tuple(other for other in nest.inner if other is not axis)
     wanted = max(1, points_in_chunk // sizes.estimate(volume(nest.inner[nest.inner.index(axis) + 1 :])))
     factor = sizes.constant_factor(axis.extent)
-    length = next((each for each in range(wanted, wanted // 4, -1) if factor % each == 0), wanted)
+    length = next((length for length in range(wanted, wanted // 4, -1) if factor % length == 0), wanted)
     chunk, step = Axis("chunk", sizes.rounded_up_quotient(axis.extent, length)), Axis("step", length)
     position = chunk.index * length + step.index
     room = as_index(axis.extent - 1) - position
@@ -65,7 +65,7 @@ def _split(nest: Nest, points_in_chunk: int) -> list[Nest]:
         at(reduction.body, [axis], [position], [room]),
         identity(reduction.combiner, reduction.dtype),
     )
-    inner = tuple(step if each is axis else each for each in nest.inner if each in others or length > 1)
+    inner = tuple(step if old is axis else old for old in nest.inner if old in others or length > 1)
 
     outer = (chunk, *nest.outer)
     partials = contiguous(
