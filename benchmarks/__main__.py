@@ -108,7 +108,9 @@ def measure_first_calls(name: str, runners: Sequence[str]) -> dict[str, Any]:
 
 def main() -> int:
     arguments = parse_arguments()
-    names = [name for name in GROUP_OF if any(name in SETS.get(each, [each]) for each in arguments.names)]
+    names = [
+        name for name in GROUP_OF if any(name in SETS.get(wanted, [wanted]) for wanted in arguments.names)
+    ]
     runners = list(
         dict.fromkeys(arguments.runners if arguments.first_call else ["eager", *arguments.runners])
     )

@@ -20,10 +20,10 @@ BARS = {
 
 
 def speed_up(rounds: dict[str, list[float]], runner: str) -> float:
-    """Over eager, by way of each one's ratio to Fuseline, so that the bars compare as the tables do."""
+    """The speed-up over eager. It is derived from both ratios to Fuseline, so that it matches the tables."""
     eager, own = (
-        statistics.median(a / b for a, b in zip(rounds[each], rounds["fuseline_frozen"], strict=True))
-        for each in ("eager", runner)
+        statistics.median(a / b for a, b in zip(rounds[rival], rounds["fuseline_frozen"], strict=True))
+        for rival in ("eager", runner)
     )
     return eager / own
 
@@ -34,12 +34,12 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
     measured = json.loads(arguments.measurements.read_text())["workloads"]
-    models = {name: each["rounds_ms"] for name, each in measured.items() if name in SETS["models"]}
+    models = {name: result["rounds_ms"] for name, result in measured.items() if name in SETS["models"]}
 
     figure, axes = plt.subplots(figsize=(10, 3.4), layout="constrained")
     width = 0.84 / len(BARS)
     for at, (label, (runners, colour)) in enumerate(BARS.items()):
-        heights = [max(speed_up(rounds, each) for each in runners) for rounds in models.values()]
+        heights = [max(speed_up(rounds, runner) for runner in runners) for rounds in models.values()]
         places = [model + (at - len(BARS) // 2) * width for model in range(len(models))]
         axes.bar(places, heights, width, label=label, color=colour)
     axes.set_xticks(range(len(models)), models, fontsize=9)

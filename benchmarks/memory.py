@@ -10,7 +10,7 @@ M_MMAP_THRESHOLD = -3
 
 
 def return_freed_pages() -> None:
-    """So that the resident set follows what is allocated."""
+    """Makes malloc give freed memory back at once, so that the resident set follows what is allocated."""
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 16 << 10)
 
 
@@ -18,7 +18,7 @@ def peak_megabytes(call: Callable[[], object]) -> float:
     """Fuseline keeps its arenas between calls. They are dropped first, so that they count."""
     from fuseline.runtime.arena import ArenaPool
 
-    for pool in (each for each in gc.get_objects() if type(each) is ArenaPool):
+    for pool in (value for value in gc.get_objects() if type(value) is ArenaPool):
         pool._idle.clear()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)

@@ -13,9 +13,9 @@ from benchmarks.workloads import build
 
 
 def adamw(model: torch.nn.Module, **settings: bool) -> torch.optim.AdamW:
-    parameters = [torch.nn.Parameter(each.detach().clone()) for each in model.parameters()]
-    for each in parameters:
-        each.grad = torch.randn_like(each)
+    parameters = [torch.nn.Parameter(weight.detach().clone()) for weight in model.parameters()]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
     return torch.optim.AdamW(parameters, **settings)
 
 
@@ -29,8 +29,8 @@ def main() -> None:
     }
     rounds = [{name: time_block(step, ()) for name, step in steps.items()} for _ in range(ROUNDS)]
     for name in steps:
-        ratio = statistics.median(each[name] / each["fuseline"] for each in rounds)
-        print(f"{name:<10}{statistics.median(each[name] for each in rounds):7.1f} ms {ratio:6.2f}x")
+        ratio = statistics.median(times[name] / times["fuseline"] for times in rounds)
+        print(f"{name:<10}{statistics.median(times[name] for times in rounds):7.1f} ms {ratio:6.2f}x")
 
 
 if __name__ == "__main__":

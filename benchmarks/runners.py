@@ -24,7 +24,7 @@ def _fuseline(freeze: bool, workload: str, model: nn.Module, inputs: Inputs) -> 
 
 
 def _is_convnet(model: nn.Module) -> bool:
-    return sum(isinstance(each, nn.Conv2d) for each in model.modules()) > 1
+    return sum(isinstance(module, nn.Conv2d) for module in model.modules()) > 1
 
 
 def _fuseline_int8(workload: str, model: nn.Module, inputs: Inputs) -> Forward:
@@ -54,7 +54,7 @@ def _exported(workload: str, model: nn.Module, inputs: Inputs) -> Path:
 
 
 def _quantized(path: Path, inputs: Inputs, is_static: bool) -> Path:
-    """With weights of 7 bits, as ONNX Runtime's kernels saturate on 8 without VNNI."""
+    """The weights get 7 bits, because ONNX Runtime's kernels saturate on 8 without VNNI."""
     import onnx
     from onnxruntime import quantization
 
@@ -72,7 +72,7 @@ def _quantized(path: Path, inputs: Inputs, is_static: bool) -> Path:
 
 
 def _feed(names: Iterable[Any], inputs: Inputs) -> dict[str, Any]:
-    return {each.name: given.numpy() for each, given in zip(names, inputs, strict=True)}
+    return {port.name: given.numpy() for port, given in zip(names, inputs, strict=True)}
 
 
 def _ort(is_int8: bool, workload: str, model: nn.Module, inputs: Inputs) -> Forward:
@@ -94,7 +94,7 @@ def _openvino(workload: str, model: nn.Module, inputs: Inputs) -> Forward:
 
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
     compiled = openvino.Core().compile_model(_exported(workload, model, inputs), "CPU", settings)
-    request, arrays = compiled.create_infer_request(), [each.numpy() for each in inputs]
+    request, arrays = compiled.create_infer_request(), [tensor.numpy() for tensor in inputs]
     return lambda *_: torch.from_numpy(request.infer(arrays, share_inputs=True, share_outputs=True)[0])
 
 
@@ -113,7 +113,7 @@ RUNNERS: dict[str, Callable[[str, nn.Module, Inputs], Forward]] = {
 
 
 def as_training_step(forward: Forward, model: nn.Module) -> Forward:
-    """With a learning rate of zero, so that every runner sees the same weights."""
+    """The learning rate is zero, so that every runner sees the same weights."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
     def step(*inputs: torch.Tensor) -> torch.Tensor:

@@ -101,10 +101,10 @@ def onnx_runtime(model: torch.nn.Module, example: Request, folder: Path) -> Call
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    names = [each.name for each in session.get_inputs()]
+    names = [port.name for port in session.get_inputs()]
 
     def run(*request: torch.Tensor) -> torch.Tensor:
-        feed = {name: each.numpy() for name, each in zip(names, request, strict=True)}
+        feed = {name: tensor.numpy() for name, tensor in zip(names, request, strict=True)}
         return torch.from_numpy(session.run(None, feed)[0])
 
     return run

@@ -51,17 +51,21 @@ def _steady_row(result: dict[str, Any], subject: str, rivals: Sequence[str], cei
 
 
 def steady_table(results: Results, runners: Sequence[str], ceiling: Ceiling) -> str:
-    """With frozen weights in the race too, those runners get a table of their own."""
+    """If runners with frozen weights were measured too, they get a table of their own."""
     subjects = [runner for runner in runners if runner.startswith("fuseline")] or [runners[-1]]
     tables = []
     for subject in subjects:
         rivals = [runner for runner in runners if runner not in subjects]
         if len(subjects) > 1:
             rivals = [
-                each for each in rivals if each == "eager" or (each in PEERS) == subject.endswith("frozen")
+                rival
+                for rival in rivals
+                if rival == "eager" or (rival in PEERS) == subject.endswith("frozen")
             ]
         tables.append(
-            _markdown({name: _steady_row(each, subject, rivals, ceiling) for name, each in results.items()})
+            _markdown(
+                {name: _steady_row(result, subject, rivals, ceiling) for name, result in results.items()}
+            )
         )
     return "\n\n".join(tables) + (
         "\n\nSpeed-ups, relative L2 error against eager and share of the ceiling are the first runner's.\n"

@@ -18,7 +18,7 @@ def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: 
 
 
 def count_flops(model: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> int:
-    """Of matmul, convolution and attention, masked scores included; elementwise work counts as free."""
+    """Counts matmul, convolution and attention, masked scores included. Elementwise work counts as free."""
     cpu_attention = {aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
     with FlopCounterMode(display=False, custom_mapping=cpu_attention) as counter:
         model(*inputs)

@@ -28,7 +28,7 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 def keep_freed_pages() -> None:
-    """As jemalloc would: otherwise page faults swamp the kernels, at random."""
+    """Makes malloc keep freed memory, as jemalloc does. Otherwise page faults add noise to the timings."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
@@ -78,7 +78,9 @@ def steady_state(name: str, *runners: str) -> dict[str, Any]:
     if ours := [runner for runner in runners if runner.startswith("fuseline")]:
         import fuseline
 
-        result["kernels"] = {each: len(fuseline.explain(compiled[each], *inputs).kernels) for each in ours}
+        result["kernels"] = {
+            runner: len(fuseline.explain(compiled[runner], *inputs).kernels) for runner in ours
+        }
     return result
 
 

@@ -79,7 +79,7 @@ def _work(chosen: Sequence[Case], lap: range, taken, arguments: argparse.Namespa
         if place >= len(chosen):
             return
         case = chosen[place]
-        settled = {at for at, each in known[str(case)].items() if _stands(each, arguments.again)}
+        settled = {at for at, verdict in known[str(case)].items() if _stands(verdict, arguments.again)}
         if all(at in settled for at in lap):
             continue
         for at, make in enumerate(case.samples(seed=0)[lap.start : lap.stop], lap.start):

@@ -49,7 +49,7 @@ class Case:
         chance.shuffle(made)
         if self.fixed_layout:
             return made
-        pairs = [(each, partial(_with_gaps, each)) for each in made]
+        pairs = [(make, partial(_with_gaps, make)) for make in made]
         first = chance.randrange(2)
         return [pair[(first + lap + at) % 2] for lap in (0, 1) for at, pair in enumerate(pairs)]
 
@@ -108,7 +108,7 @@ def _module_samples(info: Any, training: bool) -> list[Callable[[], Sample]]:
     inputs = info.module_inputs_func(
         info, device="cpu", dtype=torch.float32, requires_grad=has_gradients, training=training
     )
-    return [partial(make, each) for each in inputs if each.forward_input is not None]
+    return [partial(make, sample) for sample in inputs if sample.forward_input is not None]
 
 
 def _op_cases() -> Iterator[Case]:
@@ -129,7 +129,12 @@ def _op_samples(info: Any, dtype: torch.dtype) -> list[Callable[[], Sample]]:
 
     return [
         partial(
-            Sample, call, (each.input, *each.args), each.kwargs, has_gradients, each.output_process_fn_grad
+            Sample,
+            call,
+            (sample.input, *sample.args),
+            sample.kwargs,
+            has_gradients,
+            sample.output_process_fn_grad,
         )
-        for each in info.sample_inputs_func(info, "cpu", dtype, has_gradients)
+        for sample in info.sample_inputs_func(info, "cpu", dtype, has_gradients)
     ]

@@ -15,7 +15,7 @@ from conformance import exclusions
 from conformance.catalogues import Case, Sample
 from fuseline.diagnostics.explain.recorder import Recorder, recording
 
-# Both relative and absolute.
+# Each tolerance is both relative and absolute.
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 ERROR_RATIO = 2  # how many times as far from the float64 answer as eager a result may also be
 
@@ -48,12 +48,12 @@ def judge(case: Case, make: Callable[[], Sample], **options: Any) -> Verdict:
         reason = exclusions.reason_for(case.name)
         is_excluded = reason is not None and (is_random or reason != exclusions.RANDOM)
         difference = _difference(sample, actual, expected, is_excluded)
-    fallbacks = tuple(dict.fromkeys((each.op, each.reason) for each in report.fallbacks))
+    fallbacks = tuple(dict.fromkeys((fallback.op, fallback.reason) for fallback in report.fallbacks))
     return Verdict("wrong" if difference else "excluded" if is_excluded else "agrees", difference, fallbacks)
 
 
 def _run_plainly(recorder: Recorder, source: Any, inputs: Any) -> Any:
-    """As an ordinary call does: `explain` would rehearse the graph, and time one kernel after another."""
+    """Runs the graph as an ordinary call does. `explain` would run it twice, and time each kernel."""
     return source.load(source.program, None)(*inputs)
 
 
@@ -67,7 +67,9 @@ def _observed(
         return plain.requires_grad_(x.requires_grad)
 
     given = tree_map_only(torch.Tensor, leaf, (sample.args, sample.kwargs))
-    sparse = {id(each): leaf(each.clone()) for each in _tensors(given) if each.layout != torch.strided}
+    sparse = {
+        id(tensor): leaf(tensor.clone()) for tensor in _tensors(given) if tensor.layout != torch.strided
+    }
     function, (args, kwargs) = copy.deepcopy((sample.function, given), sparse)
     module = function if isinstance(function, torch.nn.Module) else torch.nn.Module()
     module.double() if in_float64 else None
@@ -79,22 +81,25 @@ def _observed(
     gradients = _gradients(sample.differentiated(results), inputs) if sample.has_gradients else ()
     groups = {"output": tree_leaves(results), "input": inputs, "gradient": gradients}
     return {
-        f"{kind} {at}": each for kind, group in groups.items() for at, each in enumerate(group)
+        f"{kind} {at}": value for kind, group in groups.items() for at, value in enumerate(group)
     }, is_random
 
 
 def _gradients(results: Any, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    outputs = [_dense(each) for each in _tensors(results) if each.requires_grad]
-    inputs = [each for each in inputs if each.requires_grad]
+    outputs = [_dense(tensor) for tensor in _tensors(results) if tensor.requires_grad]
+    inputs = [tensor for tensor in inputs if tensor.requires_grad]
     if not outputs or not inputs:
         return []
     generator = torch.Generator().manual_seed(0)
-    # Eighths, which every type holds exactly.
+    # The gradients are multiples of 1/8, which every type holds exactly.
     slopes = [
-        (torch.randint(-12, 13, each.shape, generator=generator) / 8).to(each.dtype) for each in outputs
+        (torch.randint(-12, 13, output.shape, generator=generator) / 8).to(output.dtype) for output in outputs
     ]
     found = torch.autograd.grad(outputs, inputs, slopes, allow_unused=True)
-    return [torch.zeros_like(x) if each is None else each for x, each in zip(inputs, found, strict=True)]
+    return [
+        torch.zeros_like(x) if gradient is None else gradient
+        for x, gradient in zip(inputs, found, strict=True)
+    ]
 
 
 def _difference(sample: Sample, actual: dict[str, Any], expected: dict[str, Any], is_excluded: bool) -> str:
@@ -106,7 +111,7 @@ def _difference(sample: Sample, actual: dict[str, Any], expected: dict[str, Any]
             return f"{name} is {_form(got)}, and in eager {_form(wanted)}"
         if is_excluded or not isinstance(wanted, torch.Tensor | int | float | complex):
             continue
-        got, wanted = (_dense(torch.as_tensor(each)).detach() for each in (got, wanted))
+        got, wanted = (_dense(torch.as_tensor(value)).detach() for value in (got, wanted))
         tolerance = TOLERANCES.get(wanted.dtype.to_real(), 0)
         try:
             torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
@@ -143,7 +148,7 @@ def _form(value: Any) -> Any:
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:

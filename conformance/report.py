@@ -63,11 +63,11 @@ class _Standing:
 
     @property
     def agrees(self) -> bool:
-        return bool(self.verdicts) and not any(each.is_failure for each in self.verdicts)
+        return bool(self.verdicts) and not any(verdict.is_failure for verdict in self.verdicts)
 
     @property
     def fallbacks(self) -> list[tuple[str, str]]:
-        return [fallback for each in self.verdicts for fallback in each.fallbacks]
+        return [fallback for verdict in self.verdicts for fallback in verdict.fallbacks]
 
 
 def page(cases: Sequence[Case], results: Results) -> str:
@@ -76,26 +76,30 @@ def page(cases: Sequence[Case], results: Results) -> str:
         version=torch.__version__.partition("+")[0],
         capability=torch.backends.cpu.get_cpu_capability(),
         summary=summary(cases, results),
-        tolerances=", ".join(f"{each:g} in {str(dtype)[6:]}" for dtype, each in judge.TOLERANCES.items()),
+        tolerances=", ".join(
+            f"{tolerance:g} in {str(dtype)[6:]}" for dtype, tolerance in judge.TOLERANCES.items()
+        ),
         ratio=judge.ERROR_RATIO,
         exclusions=_table(("Reason", "Cases"), ((why, _listed(names)) for why, names in EXCLUSIONS.items())),
-        failures="\n## Disagreements\n\n" + "".join(f"- {each}\n" for each in failed) if failed else "",
+        failures="\n## Disagreements\n\n" + "".join(f"- {failure}\n" for failure in failed) if failed else "",
         fallbacks=_fallbacks(cases, results),
     )
 
 
 def summary(cases: Sequence[Case], results: Results) -> str:
     groups = defaultdict(list)
-    for each in _standings(cases, results):
-        groups[_TITLES[each.case.catalogue].format(each.case.variant)].append(each)
+    for standing in _standings(cases, results):
+        groups[_TITLES[standing.case.catalogue].format(standing.case.variant)].append(standing)
     totals = Counter(_TITLES[case.catalogue].format(case.variant) for case in cases)
     rows = []
     for title, group in groups.items():
-        verdicts = [verdict for each in group for verdict in each.verdicts]
-        agreeing = [each for each in group if each.agrees]
-        excluded = sum(any(verdict.outcome == "excluded" for verdict in each.verdicts) for each in agreeing)
-        compiled = sum(not each.fallbacks for each in agreeing)
-        invalid = sum(not each.verdicts for each in group)
+        verdicts = [verdict for standing in group for verdict in standing.verdicts]
+        agreeing = [standing for standing in group if standing.agrees]
+        excluded = sum(
+            any(verdict.outcome == "excluded" for verdict in standing.verdicts) for standing in agreeing
+        )
+        compiled = sum(not standing.fallbacks for standing in agreeing)
+        invalid = sum(not standing.verdicts for standing in group)
         ran = f"{len(group)} of {totals[title]}" if len(group) < totals[title] else len(group)
         counts = (len(verdicts), len(agreeing) - excluded, excluded, len(group) - len(agreeing) - invalid)
         rows.append((title, ran, *counts, invalid, f"{compiled} ({compiled / len(group):.0%})"))
@@ -114,7 +118,7 @@ def failures(cases: Sequence[Case], results: Results) -> list[str]:
 
 def _standings(cases: Sequence[Case], results: Results) -> list[_Standing]:
     return [
-        _Standing(case, [each for each in results[str(case)].values() if each.outcome != "invalid"])
+        _Standing(case, [verdict for verdict in results[str(case)].values() if verdict.outcome != "invalid"])
         for case in cases
         if results[str(case)]
     ]
@@ -122,11 +126,11 @@ def _standings(cases: Sequence[Case], results: Results) -> list[_Standing]:
 
 def _fallbacks(cases: Sequence[Case], results: Results) -> str:
     names = defaultdict(list)
-    for each in _standings(cases, results):
-        if each.fallbacks and (each.case.catalogue != "op_db" or each.case.variant == "float32"):
-            names[_cause(each.fallbacks)].append(each.case.name)
+    for standing in _standings(cases, results):
+        if standing.fallbacks and (standing.case.catalogue != "op_db" or standing.case.variant == "float32"):
+            names[_cause(standing.fallbacks)].append(standing.case.name)
     ranked = sorted(names.items(), key=lambda item: -len(item[1]))
-    return _table(("Cause", "Cases"), ((cause, _listed(each)) for cause, each in ranked))
+    return _table(("Cause", "Cases"), ((cause, _listed(affected)) for cause, affected in ranked))
 
 
 def _cause(fallbacks: Sequence[tuple[str, str]]) -> str:
@@ -134,7 +138,7 @@ def _cause(fallbacks: Sequence[tuple[str, str]]) -> str:
     if op == "uncaptured code":
         title = re.sub(r"^.*?(:\d+|not captured): ", "", reason).partition(". ")[0]
         return f"Not captured: {title[:80]}"
-    if "fft" in op or any("complex" in each for _, each in fallbacks):
+    if "fft" in op or any("complex" in message for _, message in fallbacks):
         return "Complex numbers"
     return reason[0].upper() + reason[1:]
 

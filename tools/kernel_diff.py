@@ -70,7 +70,7 @@ def kernels_of(tree: Path, folder: Path, names: list[str]) -> Path:
 
 
 def kernels_of_commit(revision: str) -> Path:
-    """They are kept, as a commit does not change."""
+    """A commit's kernels are written once and kept, because a commit does not change."""
     commit = subprocess.check_output(["git", "rev-parse", "--verify", f"{revision}^{{commit}}"], cwd=ROOT)
     if not (folder := RESULTS / commit.decode().strip()).exists():
         with tempfile.TemporaryDirectory() as tree:

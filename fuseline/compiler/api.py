@@ -1,4 +1,4 @@
-"""The public functions. Dynamo is imported when they are called, as it takes as long as torch."""
+"""The public functions. They import Dynamo only when called, since that is as slow as importing torch."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -100,8 +100,8 @@ def refresh(model: Callable[..., Any]) -> None:
     from fuseline.runtime.frozen import prepared, weight_watch
 
     weight_watch.forget_readings()
-    # Compiled code that cannot be found from here may be anywhere inside it.
-    for store in [each.weights for each in modules.backends_of(model)] or list(prepared.stores):
+    # If the model is not itself compiled, compiled code may be anywhere inside it, so all stores are cleared.
+    for store in [backend.weights for backend in modules.backends_of(model)] or list(prepared.stores):
         store.clear()
 
 
@@ -120,7 +120,7 @@ def _compile(model: Any, options: Options) -> Any:
     with collector.paused():
         from fuseline.compiler.capture import early_builds
 
-        # They build while Dynamo is imported.
+        # The drivers build in the background while Dynamo is imported.
         early_builds.start_for_call([model], host.target(options.target))
         from fuseline.compiler import modules, optimizers
         from fuseline.compiler.capture import frames

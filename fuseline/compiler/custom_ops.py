@@ -14,7 +14,7 @@ from fuseline.plan.program import BUILT_IN, OpName, resolved
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-# By the op itself: one that is defined again under the same name is another, and has no lowering yet.
+# The key is the op, not its name: an op that is defined again is a new one, and has no lowering yet.
 lowerings: dict[OpOverload, Callable[..., Any]] = {}
 
 
@@ -35,9 +35,9 @@ def register_lowering(op: Any, function: Any = None, /) -> Any:
     """
     found = _overload_of(op)
     schema = found._schema
-    if any(each.alias_info for each in (*schema.arguments, *schema.returns)):
+    if any(argument.alias_info for argument in (*schema.arguments, *schema.returns)):
         raise Error(f"{found} changes or aliases an argument: only functional ops can have a lowering.")
-    if not schema.returns or not all("Tensor" in str(each.type) for each in schema.returns):
+    if not schema.returns or not all("Tensor" in str(result.type) for result in schema.returns):
         raise Error(f"{found} must return only tensors to have a lowering, but it is {schema}.")
     return partial(_register, found) if function is None else _register(found, function)
 
@@ -67,8 +67,8 @@ def _overload_of(op: Any) -> OpOverload:
 
 
 def _named(wanted: str) -> Any:
-    known = {each.replace("::", "."): each for each in torch._C._dispatch_get_all_op_names()}
-    matches = [wanted] if wanted in known else [each for each in known if each.lower() == wanted.lower()]
+    known = {name.replace("::", "."): name for name in torch._C._dispatch_get_all_op_names()}
+    matches = [wanted] if wanted in known else [name for name in known if name.lower() == wanted.lower()]
     if len(matches) != 1:
         raise unknown_name("op", wanted, known, "register_lowering")
     return resolved(OpName(*(*matches[0].split("."), "default")[:3]))

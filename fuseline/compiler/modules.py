@@ -30,7 +30,7 @@ class _CompiledModule:
     _fuseline_options: ClassVar[Options]
 
     def __init_subclass__(cls) -> None:
-        """Keeps the subclass from the original's own hook, which might register it as a new model."""
+        """Skips the original class's `__init_subclass__`, which might register the subclass as a model."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if "_fuseline_class" not in vars(type(self)):  # the user's own subclass of a compiled class
@@ -118,7 +118,7 @@ def compile_class(cls: type[nn.Module], options: Options) -> type[nn.Module]:
     # A class that already has its name is in use: it must stay eager, as a module does.
     if getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls:
         return _compiled_subclass(cls, options)
-    # One being decorated must stay the same class, for `super(Name, self)` and for pickle.
+    # A class that is being decorated must stay the same class, for `super(Name, self)` and for pickle.
     cls.forward = frames.compile_function(_eager_forward(cls), options)
     return cls
 
@@ -142,10 +142,10 @@ def runs_compiled(model: Any) -> bool:
 
 
 def backends_of(model: Any) -> list[Backend]:
-    """Those of a result of `fuseline.compile`, or none if it is something else."""
+    """The back ends behind a result of `fuseline.compile`. Anything else has none."""
     forward = inspect.getattr_static(type(model), "forward", model)
     functions = (forward.compiled, forward.call_compiled) if isinstance(forward, _Forward) else (forward,)
-    return [backend for each in functions if (backend := frames.backend_of(each))]
+    return [backend for function in functions if (backend := frames.backend_of(function))]
 
 
 def _compiled_subclass(cls: type[nn.Module], options: Options) -> type[nn.Module]:

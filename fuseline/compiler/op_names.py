@@ -38,7 +38,9 @@ def parse(name: str, source: str) -> str:
     known = _known_names()
     normal = _normal_form(name)
     if normal not in known:
-        raise unknown_name("op", name, [each for each in known if "." not in each or "." in normal], source)
+        raise unknown_name(
+            "op", name, [choice for choice in known if "." not in choice or "." in normal], source
+        )
     return normal
 
 
@@ -70,7 +72,7 @@ def _normal_form(name: str) -> str:
 
 
 def _known_names() -> set[str]:
-    """Not cached, as libraries register ops whenever they are imported."""
+    """The result is not cached, because libraries register ops whenever they are imported."""
     names = set()
     for registered in torch._C._dispatch_get_all_op_names():
         packet, _, overload = registered.lower().partition(".")

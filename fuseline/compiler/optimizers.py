@@ -40,7 +40,7 @@ Changes = list[Callable[[], Any]]  # to the optimizer's state, made only once th
 
 
 def optimizer_of(step: Any) -> Optimizer | None:
-    """Whose step this is, if it is one that is compiled here."""
+    """The optimizer that `step` belongs to, if it is the unchanged step of SGD, Adam or AdamW."""
     optimizer = getattr(step, "__self__", None)
     if optimizer is None and hasattr(step, "_wrapped_by_lr_sched"):  # a scheduler replaces it by a closure
         cells = inspect.getclosurevars(step).nonlocals if inspect.isfunction(step) else {}
@@ -61,7 +61,7 @@ def is_compiled(step: Any) -> bool:
 
 
 def compile_step(eager: Any, optimizer: Optimizer, options: Options) -> Callable[..., Any]:
-    """A method, so that it can replace the optimizer's own before or after a scheduler is made."""
+    """Gives a bound method, which can replace the optimizer's own before or after a scheduler is made."""
     stepper = _Stepper(inspect.unwrap(eager), options)
 
     @functools.wraps(stepper.eager)
@@ -110,7 +110,7 @@ class _Stepper:
                 with torch.no_grad():
                     graph.run(optimizer)
                 return
-            graph.run(*(each for item in updates.items() for each in self._inputs(*item)))
+            graph.run(*(tensor for item in updates.items() for tensor in self._inputs(*item)))
             torch.autograd.graph.increment_version(written)
         for change in changes:
             change()
@@ -122,15 +122,15 @@ class _Stepper:
         for group in optimizer.param_groups:
             yield from (f"it is {name}" for name in ("differentiable", "capturable") if group.get(name))
         operands = list(_operands(optimizer))
-        counts, tensors = list(map(len, operands)), [each for row in operands for each in row]
+        counts, tensors = list(map(len, operands)), [tensor for row in operands for tensor in row]
         # In Python the checks take a fifth of the kernel's time, so Dynamo's guards repeat them.
         if not (self.fitting and self.fitting[0] == counts and self.fitting[1].check(*tensors)):
             yield from _misfits(operands)
-            if all(_local(each) is each for each in tensors):
+            if all(_local(tensor) is tensor for tensor in tensors):
                 guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
                 self.fitting = counts, guards
         filled = (row for row in operands if _local(row[0]).numel())
-        addresses = [_local(each).data_ptr() for row in filled for each in (row[0], *row[2:])]
+        addresses = [_local(tensor).data_ptr() for row in filled for tensor in (row[0], *row[2:])]
         if len({0, *addresses}) <= len(addresses):
             yield "parameters share memory, or have none"
 
@@ -159,11 +159,11 @@ class _Stepper:
     def _inputs(self, update: Update, rows: Sequence[Row]) -> list[Tensor]:
         counts = [tensors[0].numel() for tensors, _ in rows]
         if update not in self.pieces or self.pieces[update][0] != counts:
-            self.pieces[update] = counts, [_table(each, torch.int64, update) for each in _pieces(counts)]
-        tensors = [each for row, _ in rows for each in row]
-        addresses = np.array([each.data_ptr() for each in tensors]).reshape(len(rows), -1)
+            self.pieces[update] = counts, [_table(pieces, torch.int64, update) for pieces in _pieces(counts)]
+        tensors = [tensor for row, _ in rows for tensor in row]
+        addresses = np.array([tensor.data_ptr() for tensor in tensors]).reshape(len(rows), -1)
         offsets = _table((addresses - addresses.min()) // update.dtype.itemsize, torch.int64, update)
-        numbers = _table(np.array([each for _, each in rows], float), widened(update.dtype), update)
+        numbers = _table(np.array([settings for _, settings in rows], float), widened(update.dtype), update)
         return [tensors[addresses.argmin()], offsets, numbers, *self.pieces[update][1]]
 
 
@@ -172,7 +172,7 @@ def _table(array: np.ndarray, dtype: torch.dtype, update: Update) -> Tensor:
 
 
 def _pieces(counts: Sequence[int]) -> Iterator[np.ndarray]:
-    """For each length in turn, as many pieces as still fit in each parameter."""
+    """Cuts the parameters into pieces, longest first. Each length has a table of (parameter, offset)."""
     done = np.zeros(len(counts), np.int64)
     for length in PIECE_LENGTHS:
         fitting = (np.array(counts) - done) // length
@@ -185,7 +185,7 @@ def _pieces(counts: Sequence[int]) -> Iterator[np.ndarray]:
 def _sgd_rows(optimizer: Any, group: Group, changes: Changes) -> Iterator[Row]:
     sign, momentum = -1 if group["maximize"] else 1, group["momentum"]
     shared = (sign, float(group["weight_decay"]), float(group["lr"]), momentum, 1 - group["dampening"])
-    for parameter in (each for each in group["params"] if each.grad is not None):
+    for parameter in (weight for weight in group["params"] if weight.grad is not None):
         tensors, is_first = [parameter.grad, parameter], False
         if momentum != 0:
             state = optimizer.state[parameter]
@@ -218,20 +218,20 @@ def _operands(optimizer: Optimizer) -> Iterator[list[Tensor]]:
         for parameter in group["params"]:
             if (gradient := parameter.grad) is not None:
                 state = map(optimizer.state.get(parameter, {}).get, _STATE)
-                yield [parameter, gradient, *[each for each in state if each is not None]]
+                yield [parameter, gradient, *[tensor for tensor in state if tensor is not None]]
 
 
 def _misfits(operands: Iterable[list[Tensor]]) -> Iterator[str]:
     """What is wrong with the tensors' kinds and layouts."""
     for tensors in operands:
-        if len({getattr(each, "placements", None) for each in tensors}) > 1:
+        if len({getattr(tensor, "placements", None) for tensor in tensors}) > 1:
             yield "a parameter is sharded otherwise than its gradient"
         parameter, _, *state = tensors = list(map(_local, tensors))
         if not all(map(_is_plain, tensors)):
             yield "only plain strided tensors of real numbers are supported"
-        if len({(each.dtype, each.device, each.shape) for each in tensors}) > 1:
+        if len({(tensor.dtype, tensor.device, tensor.shape) for tensor in tensors}) > 1:
             yield "a parameter differs from its gradient or its state in type, device or shape"
-        if not (_is_dense(parameter) and all(_has_layout(each, parameter) for each in state)):
+        if not (_is_dense(parameter) and all(_has_layout(tensor, parameter) for tensor in state)):
             yield "a parameter has gaps, or is laid out otherwise than its state"
 
 

@@ -24,7 +24,7 @@ def explain_call(
     compile_plain: Callable[[Any], Callable[..., Any]],
 ) -> Report:
     found = list(reachable([model, *args, *kwargs.values()]))
-    uses_compiled_code = callable(model) and any(_is_compiled(each) for each, _ in found)
+    uses_compiled_code = callable(model) and any(_is_compiled(value) for value, _ in found)
     function = model if uses_compiled_code else compile_plain(model)
     with Snapshot() as snapshot, recording(_name(model), snapshot) as report:
         snapshot.keep(found)
@@ -32,7 +32,7 @@ def explain_call(
             report.fallbacks.append(Fallback("everything", "FUSELINE_DISABLE is set"))
         start = clock()
         function(
-            *map(_without_history, args), **{key: _without_history(each) for key, each in kwargs.items()}
+            *map(_without_history, args), **{key: _without_history(value) for key, value in kwargs.items()}
         )
         seconds_outside = clock() - start
     return replace(report, _seconds_outside=seconds_outside)
@@ -59,7 +59,7 @@ def _without_history(argument: Any) -> Any:
 
 
 class _Restart(torch.autograd.Function):
-    """The same memory, as a tensor that needs a gradient and is no leaf."""
+    """Gives a tensor's memory a new history, so that it needs a gradient and is no leaf."""
 
     @staticmethod
     def forward(context: Any, anchor: torch.Tensor, held: list[torch.Tensor]) -> torch.Tensor:

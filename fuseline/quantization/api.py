@@ -72,8 +72,8 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
         raise Error(f"`calibrate` takes a list of batches, not a {type(batches).__name__}: try `[batch]`.")
     count = 0
     try:
-        for each in prepared:
-            each.is_calibrating = True
+        for module in prepared:
+            module.is_calibrating = True
         with evaluating(model), torch.no_grad():
             for batch in batches:
                 count += 1
@@ -82,8 +82,8 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
                 else:
                     model(*batch if isinstance(batch, tuple | list) else [batch])
     finally:
-        for each in prepared:
-            each.is_calibrating = False
+        for module in prepared:
+            module.is_calibrating = False
     if not count:
         raise Error("`calibrate` got no batches.")
 
@@ -91,11 +91,13 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
 def convert(model: Model) -> Model:
     """A copy of a prepared model for inference, with int8 weights and with its scales fixed."""
     prepared = _prepared_modules("convert", model)
-    prepared = {name: each for name, each in prepared.items() if not getattr(each, "record_only", False)}
+    prepared = {
+        name: module for name, module in prepared.items() if not getattr(module, "record_only", False)
+    }
     for name, module in prepared.items():
-        if (bits := max(each.bits for each in module.quantizers.values())) > 8:
+        if (bits := max(quantizer.bits for quantizer in module.quantizers.values())) > 8:
             raise Error(f"{_named([name])} has {bits} bits, but `convert` makes int8, which holds 8 at most.")
-    learning = {name: states for name, each in prepared.items() if (states := _states(each))}
+    learning = {name: states for name, module in prepared.items() if (states := _states(module))}
     unseen = [name for name, states in learning.items() if not all(states)]
     layers = [name for name in learning if not isinstance(prepared[name], FakeQuantize)]
     if unseen and set(layers or learning) <= set(unseen):
@@ -134,7 +136,7 @@ def load(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
         prefix = f"{name}." if name else ""
         quantizers = getattr(module, "quantizers", None) if isinstance(module, FakeQuantize) else None
         quantizers = quantizers or quantizers_for(module, unset, unset)
-        keys = {tensor: f"{prefix}{each.prefix}format" for tensor, each in quantizers.items()}
+        keys = {tensor: f"{prefix}{quantizer.prefix}format" for tensor, quantizer in quantizers.items()}
         if any(key in state_dict for key in keys.values()):
             if not isinstance(module, FakeQuantize):
                 saved = {tensor: read_format(state_dict, key) for tensor, key in keys.items()}
@@ -145,7 +147,7 @@ def load(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
                 prepare_layer(module, quantizers)
             convert_module(module, rounded)
     try:
-        converted.load_state_dict(state_dict, assign=any(each.is_meta for each in model.parameters()))
+        converted.load_state_dict(state_dict, assign=any(weight.is_meta for weight in model.parameters()))
     except RuntimeError as mismatch:
         raise Error(f"The state_dict is not of this model. {mismatch}") from None
     return converted.requires_grad_(False)
@@ -153,17 +155,19 @@ def load(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
 
 def _require_float(function: str, model: nn.Module) -> None:
     require_module(function, model)
-    for name, each in model.named_modules():
-        if isinstance(each, Converted) or (isinstance(each, Scaled) and not isinstance(each, FakeQuantize)):
+    for name, module in model.named_modules():
+        if isinstance(module, Converted) or (
+            isinstance(module, Scaled) and not isinstance(module, FakeQuantize)
+        ):
             raise Error(f"`{function}` takes the original model, but {_named([name])} is quantized already.")
 
 
 def _prepared_modules(function: str, model: nn.Module) -> dict[str, Prepared]:
     require_module(function, model)
     found = {
-        name: each
-        for name, each in _unwrapped(model).named_modules()
-        if isinstance(each, Prepared) and not isinstance(each, Converted)
+        name: module
+        for name, module in _unwrapped(model).named_modules()
+        if isinstance(module, Prepared) and not isinstance(module, Converted)
     }
     if not found:
         raise Error(f"`{function}` takes the result of `prepare`, but this model has no fake quantization.")
@@ -171,9 +175,9 @@ def _prepared_modules(function: str, model: nn.Module) -> dict[str, Prepared]:
 
 
 def _states(module: Prepared) -> list[float]:
-    """Of its moving averages: zero for one that has seen nothing."""
-    states = (each.buffer(module, "state") for each in module.quantizers.values())
-    return [float(ranks.whole(each)) for each in states if each is not None]
+    """The `state` of each moving average in the module, which is zero if it has seen no input."""
+    states = (quantizer.buffer(module, "state") for quantizer in module.quantizers.values())
+    return [float(ranks.whole(state)) for state in states if state is not None]
 
 
 def _without_calibration(layers: Iterable[Prepared]) -> str:
@@ -181,15 +185,15 @@ def _without_calibration(layers: Iterable[Prepared]) -> str:
     settings = {
         f'weights="{CHANNEL_WISE}"' if is_weight(tensor) else f'activations="{TOKEN_WISE}"'
         for layer in layers
-        for tensor, each in layer.quantizers.items()
-        if each.scheme == MOVING_AVERAGE
+        for tensor, quantizer in layer.quantizers.items()
+        if quantizer.scheme == MOVING_AVERAGE
     }
     return f" With {' and '.join(sorted(settings))}, its layers need neither." if settings else ""
 
 
 def _require_sound_scales(name: str, module: Any) -> None:
-    for tensor, each in module.quantizers.items():
-        if (scale := each.buffer(module, "scale")) is None:
+    for tensor, quantizer in module.quantizers.items():
+        if (scale := quantizer.buffer(module, "scale")) is None:
             continue
         if (ranks.whole(scale) < 0).any():
             raise Error(f"The {tensor} of {_named([name])} has a negative scale, so its state is damaged.")
@@ -204,9 +208,9 @@ def _unwrapped(model: Any) -> Any:
 
 def _copied(model: Model) -> Model:
     """`deepcopy` alone refuses a weight that a hook has computed, as pruning's does."""
-    attributes = (value for each in model.modules() for value in vars(each).values())
-    computed = (each for each in attributes if isinstance(each, Tensor) and not each.is_leaf)
-    return copy.deepcopy(_unwrapped(model), {id(each): each.detach().clone() for each in computed})
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = (value for value in attributes if isinstance(value, Tensor) and not value.is_leaf)
+    return copy.deepcopy(_unwrapped(model), {id(value): value.detach().clone() for value in computed})
 
 
 def _named(names: list[str]) -> str:

@@ -60,7 +60,7 @@ def _resolved(name: str, known: Collection[str]) -> str:
         raise Error(f"`skip` names {name!r}, which is the whole model: nothing would be quantized.")
     if name in known:
         return name
-    alike = [each for each in known if _words(each) == _words(name)]
+    alike = [other for other in known if _words(other) == _words(name)]
     if len(alike) == 1:
         return alike[0]
     nearest = alike or difflib.get_close_matches(name, known)

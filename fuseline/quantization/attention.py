@@ -29,8 +29,7 @@ class ProjectedAttention(nn.MultiheadAttention):
         is_batched = query.dim() == 3
         batch_dim = int(is_batched and not self.batch_first)
         q, k, v = (
-            each.movedim(batch_dim, 0) if is_batched else each[None]
-            for each in self._projected(query, key, value)
+            x.movedim(batch_dim, 0) if is_batched else x[None] for x in self._projected(query, key, value)
         )
         keys = k.shape[1]
         if self.bias_k is not None and self.bias_v is not None:
@@ -38,7 +37,7 @@ class ProjectedAttention(nn.MultiheadAttention):
             v = torch.cat([v, self.bias_v.expand(len(v), -1, -1)], 1)
         if self.add_zero_attn:
             k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-        q, k, v = (each.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for each in (q, k, v))
+        q, k, v = (x.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for x in (q, k, v))
 
         mask = None
         if attn_mask is not None:
@@ -66,7 +65,7 @@ class ProjectedAttention(nn.MultiheadAttention):
         if self._qkv_same_embed_dim:
             weights = list(self.rounded_weight("in_proj_weight").chunk(3))
         else:
-            weights = [self.rounded_weight(f"{each}_proj_weight") for each in "qkv"]
+            weights = [self.rounded_weight(f"{role}_proj_weight") for role in "qkv"]
         biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
         inputs = [self.quantized("query", query), self.quantized("key", key), self.quantized("value", value)]
         return [F.linear(*operands) for operands in zip(inputs, weights, biases, strict=True)]
@@ -80,8 +79,8 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
 
 def leave_fast_paths(model: nn.Module) -> None:
     """An encoder's fast path reads its layers' weights and never calls them."""
-    for each in model.modules():
-        if isinstance(each, nn.TransformerEncoderLayer):
-            each.activation_relu_or_gelu = 0
-        elif isinstance(each, nn.TransformerEncoder):
-            each.use_nested_tensor = False
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False

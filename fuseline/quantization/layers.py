@@ -20,7 +20,7 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def quantizers_for(layer: Any, of_input: Quantizer, of_weight: Quantizer) -> dict[str, Quantizer]:
-    """By the name of the tensor, and fitted to the layer. Empty if it is not one that is quantized."""
+    """The layer's quantizers, by the name of the tensor. A kind of layer that is not quantized has none."""
     inputs, weights = ["input"], ["weight"]
     if isinstance(layer, _TRANSPOSED):
         of_weight = replace(of_weight, axis=1, groups=layer.groups)
@@ -28,13 +28,13 @@ def quantizers_for(layer: Any, of_input: Quantizer, of_weight: Quantizer) -> dic
         of_weight = replace(of_weight, axis=1)
     elif isinstance(layer, nn.MultiheadAttention):
         inputs = ["query", "key", "value"]
-        weights = [f"{each}_proj_weight" for each in (["in"] if layer.in_proj_weight is not None else "qkv")]
+        weights = [f"{role}_proj_weight" for role in (["in"] if layer.in_proj_weight is not None else "qkv")]
     elif not isinstance(layer, _DIRECT):
         return {}
     if isinstance(layer, nn.modules.conv._ConvNd):  # a whole sample is its token
         of_input = replace(of_input, token_dims=1 + len(layer.kernel_size))
     settings = dict.fromkeys(inputs, of_input) | dict.fromkeys(weights, of_weight)
-    return {name: replace(each, prefix=f"{name}_") for name, each in settings.items()}
+    return {name: replace(quantizer, prefix=f"{name}_") for name, quantizer in settings.items()}
 
 
 def is_weight(name: str) -> bool:
@@ -42,7 +42,7 @@ def is_weight(name: str) -> bool:
 
 
 def _is_transposed_linear(cls: type) -> bool:
-    """Hugging Face's, which GPT-2 uses."""
+    """Whether this is Hugging Face's `Conv1D`, a linear layer with a transposed weight that GPT-2 uses."""
     return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
 
 
@@ -54,7 +54,7 @@ class _Derived(Scaled):
     kind: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
-        """Keeps the new class from the layer's own hook, which might register it."""
+        """Skips the layer's own `__init_subclass__`, which might register the new class."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         plain = object.__new__(self.float_class)
@@ -84,7 +84,7 @@ class _Int8(_Derived, Converted):
 
 def _with_rounded_input(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The input is the first argument, which may come by the name that the layer's own class gives it."""
-    name = "" if args else next((each for each in layer.input_names if each in kwargs), "")
+    name = "" if args else next((keyword for keyword in layer.input_names if keyword in kwargs), "")
     x = args[0] if args else kwargs.get(name)
     if not isinstance(x, Tensor):
         raise Error(
@@ -96,16 +96,16 @@ def _with_rounded_input(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[
 
 
 def _input_names(float_class: type) -> tuple[str, ...]:
-    """Those of its bases too, as a subclass may hand its keywords on."""
-    forwards = (vars(each)["forward"] for each in float_class.__mro__ if "forward" in vars(each))
-    return tuple(name for each in forwards for name in list(inspect.signature(each).parameters)[1:2])
+    """The name of `forward`'s first argument in the class and its bases, to which it may pass keywords."""
+    forwards = (vars(cls)["forward"] for cls in float_class.__mro__ if "forward" in vars(cls))
+    return tuple(name for forward in forwards for name in list(inspect.signature(forward).parameters)[1:2])
 
 
 class _PreparedLayer(_Prepared):
     stand_in_class: ClassVar[Any]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """A stand-in runs it, so that `weight` stays the parameter for everyone else, other threads too."""
+        """Runs on a stand-in that has the rounded weight. Other code and threads still see the parameter."""
         stand_in = object.__new__(self.stand_in_class)
         for name in stand_in.copied:  # torch 2.11 cannot trace a copy of the whole dictionary
             if name in self.__dict__:
@@ -121,9 +121,9 @@ class _StandIn:
     weight = None  # hides a parametrization's property
 
     def __init_subclass__(cls) -> None:
-        """Does not call the layer's own hook, as for `_Derived`."""
-        own = [each for each in cls.__mro__ if each not in (_StandIn, *nn.Module.__mro__)]
-        names = {name for each in own for name in vars(each) if not name.startswith("__")}
+        """Skips the layer's own `__init_subclass__`, as `_Derived` does."""
+        own = [base for base in cls.__mro__ if base not in (_StandIn, *nn.Module.__mro__)]
+        names = {name for base in own for name in vars(base) if not name.startswith("__")}
         cls.copied = ("_parameters", "_buffers", "_modules", *sorted(names - {"forward"}))
 
     def __getattr__(self, name: str) -> Any:
@@ -135,7 +135,7 @@ class _StandIn:
 
 
 def _in_floating_point(name: str) -> Any:
-    """For the layer's `forward`, and for models that read a weight or cast their inputs to its type."""
+    """A property that dequantizes a weight, for `forward` and for models that read it or its type."""
     return property(lambda layer: layer.rounded_weight(name))
 
 

@@ -23,22 +23,24 @@ class Scaled(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Scales stay in float32 when the model goes to half precision."""
-        kept = [each.buffer(self, name) for each in self.quantizers.values() for name in STATISTICS]
+        kept = [quantizer.buffer(self, name) for quantizer in self.quantizers.values() for name in STATISTICS]
 
         def converted(tensor: Tensor) -> Tensor:
             result = fn(tensor)
-            is_narrowed = result.itemsize < 4 and any(tensor is each for each in kept)
+            is_narrowed = result.itemsize < 4 and any(tensor is scale for scale in kept)
             return tensor.to(result.device) if is_narrowed else result
 
         return super()._apply(converted, recurse)
 
     def extra_repr(self) -> str:
-        settings = (f"{name}={each.scheme}/{each.bits}" for name, each in self.quantizers.items())
+        settings = (
+            f"{name}={quantizer.scheme}/{quantizer.bits}" for name, quantizer in self.quantizers.items()
+        )
         return ", ".join(filter(None, [super().extra_repr(), *settings]))
 
 
 class Prepared(Scaled):
-    """It rounds in floating point, and learns its scales."""
+    """A module that rounds in floating point, and learns its scales."""
 
     is_calibrating = False
 
@@ -51,20 +53,23 @@ class Prepared(Scaled):
 
 
 class Converted(Scaled):
-    """It rounds to int8, and its scales no longer learn."""
+    """A module that rounds to int8, with fixed scales."""
 
     def quantized(self, name: str, x: Tensor) -> Tensor:
         return self.quantizers[name].through_int8(self, x)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        for each in self.quantizers.values():
-            key = f"{prefix}{each.prefix}format"
-            if key in state_dict and (saved := read_format(state_dict, key)) != (each.scheme, each.bits):
+        for quantizer in self.quantizers.values():
+            key = f"{prefix}{quantizer.prefix}format"
+            if key in state_dict and (saved := read_format(state_dict, key)) != (
+                quantizer.scheme,
+                quantizer.bits,
+            ):
                 raise Error(
                     f"{key!r} was saved as {saved[0]} with {saved[1]} bits, but this model has "
-                    f"{each.scheme} with {each.bits}. `quantization.load` takes the saved settings."
+                    f"{quantizer.scheme} with {quantizer.bits}. `quantization.load` takes the saved settings."
                 )
-            _require_sound(state_dict, prefix + each.prefix, each.levels)
+            _require_sound(state_dict, prefix + quantizer.prefix, quantizer.levels)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
@@ -87,14 +92,14 @@ def _require_sound(state_dict: Mapping[str, Any], prefix: str, levels: int) -> N
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module has its own mode again."""
-    modes = {each: each.training for each in model.modules()}
+    """Puts the model in evaluation mode. Afterwards each module gets its own mode back."""
+    modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
         yield
     finally:
-        for each, mode in modes.items():
-            each.training = mode
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def format_of(quantizer: Quantizer, device: torch.device | None) -> Tensor:
@@ -102,7 +107,7 @@ def format_of(quantizer: Quantizer, device: torch.device | None) -> Tensor:
 
 
 def read_format(state_dict: Mapping[str, Tensor], key: str) -> tuple[str, int]:
-    """The scheme and the bits."""
+    """The scheme and the number of bits that were saved under `key`."""
     if key not in state_dict:
         raise Error(f"The state_dict lacks {key!r}.")
     match ranks.whole(saved).tolist() if isinstance(saved := state_dict[key], Tensor) else None:

@@ -38,7 +38,7 @@ class Quantizer:
 
     @property
     def levels(self) -> int:
-        """On each side of zero."""
+        """The number of levels on each side of zero."""
         return (1 << self.bits - 1) - 1
 
     @property

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def whole(x: Any) -> Tensor:
-    """All of it, as a plain tensor."""
+    """Gathers a distributed tensor into a plain one."""
     return x.full_tensor() if _is_distributed(x) else x
 
 
@@ -16,11 +16,11 @@ def reduced(x: Any) -> Tensor:
         return x
     from torch.distributed.tensor import Replicate
 
-    return x.redistribute(placements=[Replicate() if each.is_partial() else each for each in x.placements])
+    return x.redistribute(placements=[Replicate() if place.is_partial() else place for place in x.placements])
 
 
 def store(buffer: Any, value: Tensor) -> None:
-    """Into a buffer that is plain or replicated."""
+    """Copies the value into a buffer that is plain or replicated."""
     (buffer.to_local() if _is_distributed(buffer) else buffer).copy_(whole(value))
 
 

@@ -13,7 +13,7 @@ from fuseline.quantization.layers import derived_class, is_weight
 from fuseline.quantization.modules import evaluating, format_of
 from fuseline.quantization.quantizer import MOVING_AVERAGE, STATISTICS, TOKEN_WISE, Quantizer, widened
 
-Rounded = dict[tuple[int, Quantizer], tuple[Tensor, Tensor]]  # by a weight's id: it, and its integers
+Rounded = dict[tuple[int, Quantizer], tuple[Tensor, Tensor]]  # by a weight's id: the weight and its integers
 
 
 def prepare_layer(layer: Any, quantizers: dict[str, Quantizer]) -> None:
@@ -23,11 +23,11 @@ def prepare_layer(layer: Any, quantizers: dict[str, Quantizer]) -> None:
     zero = torch.zeros((), dtype=torch.promote_types(first.dtype, torch.float32), device=first.device)
     layer.__class__ = derived_class("Prepared", layer.__class__)
     layer.quantizers = quantizers
-    for name, each in quantizers.items():
-        if name in weights and each.scheme != MOVING_AVERAGE:
-            layer.add_scale(each, ranks.whole(each.peak(weights[name])))
-        elif each.scheme != TOKEN_WISE:
-            layer.add_scale(each, zero)
+    for name, quantizer in quantizers.items():
+        if name in weights and quantizer.scheme != MOVING_AVERAGE:
+            layer.add_scale(quantizer, ranks.whole(quantizer.peak(weights[name])))
+        elif quantizer.scheme != TOKEN_WISE:
+            layer.add_scale(quantizer, zero)
 
 
 def restore_float(layer: Any) -> None:
@@ -38,28 +38,30 @@ def restore_float(layer: Any) -> None:
 
 
 def convert_module(module: Any, rounded: Rounded) -> None:
-    """Of a prepared layer or a `FakeQuantize`, in evaluation mode. Shared weights stay shared."""
+    """Converts a prepared layer or a `FakeQuantize`, in evaluation mode. Shared weights stay shared."""
     quantizers: dict[str, Quantizer] = module.quantizers
     scales = _take_scales(module)
     module.__class__ = getattr(module, "float_class", type(module))
     _settle_weights(module)
-    device = next((each.device for each in (*module.parameters(), *scales.values())), None)
-    for name, each in quantizers.items():
-        module.register_buffer(each.prefix + "format", format_of(each, device))
-        scale = scales[each.prefix + "scale"] if each.scheme == MOVING_AVERAGE else None
+    device = next((tensor.device for tensor in (*module.parameters(), *scales.values())), None)
+    for name, quantizer in quantizers.items():
+        module.register_buffer(quantizer.prefix + "format", format_of(quantizer, device))
+        scale = scales[quantizer.prefix + "scale"] if quantizer.scheme == MOVING_AVERAGE else None
         if is_weight(name):
             weight = getattr(module, name)
             delattr(module, name)
             if scale is None:
-                scale = each.peak(weight)
-                _, integers = rounded.setdefault((id(weight), each), (weight, _integers(each, weight, scale)))
+                scale = quantizer.peak(weight)
+                _, integers = rounded.setdefault(
+                    (id(weight), quantizer), (weight, _integers(quantizer, weight, scale))
+                )
             else:
-                integers = _integers(each, weight, ranks.whole(scale))
-            module.register_buffer(each.prefix + "int8", integers)
+                integers = _integers(quantizer, weight, ranks.whole(scale))
+            module.register_buffer(quantizer.prefix + "int8", integers)
             float_like = torch.empty(0, dtype=weight.dtype, device=device)
             module.register_buffer("float_like", float_like, persistent=False)
         if scale is not None:
-            module.register_buffer(each.prefix + "scale", scale)
+            module.register_buffer(quantizer.prefix + "scale", scale)
     module.__class__ = derived_class("Int8", module.__class__)
 
 
@@ -68,7 +70,7 @@ def _integers(quantizer: Quantizer, weight: Tensor, scale: Tensor) -> Tensor:
 
 
 def _take_scales(module: Any) -> dict[str, Tensor]:
-    names = [each.prefix + name for each in module.quantizers.values() for name in STATISTICS]
+    names = [quantizer.prefix + name for quantizer in module.quantizers.values() for name in STATISTICS]
     return {name: module._buffers.pop(name) for name in names if name in module._buffers}
 
 

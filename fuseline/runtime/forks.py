@@ -7,7 +7,7 @@ from fuseline.runtime import openmp
 
 
 def wait_for(lock: Any) -> None:
-    """Makes forks wait until a lock is free. They take first the lock that was given here last."""
+    """Makes forks wait until a lock is free. A fork takes the locks in the reverse order of these calls."""
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.utils._pytree import tree_leaves
 
-# By id. Each takes the sizes, and lives as long as the code that was compiled with it.
+# The functions, by id. Each takes the sizes, and lives as long as the code that was compiled with it.
 look_ups: weakref.WeakValueDictionary[int, Callable[..., object]] = weakref.WeakValueDictionary()
 
 

@@ -90,7 +90,7 @@ def _written_by(node: Node) -> list[Node]:
 
 
 def _named_arguments(node: Node) -> dict[str, Any]:
-    """Those given by position too, for the Python functions of `torch.nn.functional`."""
+    """The arguments by name. For a Python function, that includes the arguments given by position."""
     code = getattr(node.target, "__code__", None)
     return (
         dict(zip(code.co_varnames[: code.co_argcount] if code else (), node.args, strict=False)) | node.kwargs
@@ -100,7 +100,7 @@ def _named_arguments(node: Node) -> dict[str, Any]:
 def views_behind(node: Node) -> Iterator[tuple[Node, Node]]:
     """Each step from a view back to the tensor that owns its memory."""
     while (storage := _storage(node)) is not None:
-        base = next((each for each in node.all_input_nodes if _storage(each) == storage), None)
+        base = next((operand for operand in node.all_input_nodes if _storage(operand) == storage), None)
         if base is None:
             return
         yield node, base
@@ -124,6 +124,6 @@ def _name(node: Node) -> str:
 
 
 def _storage(node: Node) -> int | None:
-    """Of a tensor, or of the pieces of one."""
+    """The storage of the node's tensor, or of the first of its tensors if it gives several."""
     value = node.meta.get("example_value")
     return storage_id(value[0] if isinstance(value, list | tuple) and value else value)

@@ -77,7 +77,7 @@ class Bare:
 @dataclass(frozen=True)
 class Lowered:
     wrapped: Callable[..., Any]  # with AOTAutograd's handling of gradients, mutations and aliases
-    bare: tuple[Bare, CompiledGraph] | None  # if the graph needs none of that
+    bare: tuple[Bare, CompiledGraph] | None  # the same without those wrappers, if it needs none
     mutated: tuple[int, ...]  # the inputs that it is known to write
 
 
@@ -89,7 +89,7 @@ def lower(
     target: Target,
     load: Load,
 ) -> Lowered:
-    """An inference graph freezes those of the inputs at `weights` that it does not write."""
+    """Compiles Dynamo's graph. An inference graph freezes the inputs at `weights`, unless it writes them."""
     if reason := aliasing.hazard(captured):
         return Lowered(in_pytorch(captured, reason, options.strict), None, ())
     if reason := empty_operands.refusal(captured):  # PyTorch's own error says more than `strict` would
@@ -216,7 +216,7 @@ def _has_plain_tensors(captured: GraphModule) -> bool:
 
 
 def _mutated_inputs(module: GraphModule, count: int) -> tuple[int, ...] | None:
-    """None unless the ATen graph takes just the `count` inputs of Dynamo's graph, in their order."""
+    """The inputs that the ATen graph writes, or None if its inputs are not just those of Dynamo's graph."""
     descriptions = [node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder")]
     return _written_inputs(count) if descriptions == [PlainAOTInput(at) for at in range(count)] else None
 
@@ -225,17 +225,17 @@ def _written_inputs(count: int) -> tuple[int, ...] | None:
     effects = TracingContext.get().fw_metadata
     if effects is None or len(effects.input_info) != count:
         return None
-    kinds = (each.mutation_type for each in effects.input_info)
+    kinds = (info.mutation_type for info in effects.input_info)
     return tuple(at for at, kind in enumerate(kinds) if kind != MutationType.NOT_MUTATED)
 
 
 def _needs_no_wrappers() -> bool:
-    """Whether the graph that AOTAutograd is compiling does all by itself, but for counting versions."""
+    """Whether AOTAutograd's wrappers would do nothing for the current graph but raise version counters."""
     effects = TracingContext.get().fw_metadata
     return (
         effects is not None
         and effects.num_mutated_inp_runtime_indices == 0
-        and not any(each.mutates_metadata for each in effects.input_info)
+        and not any(info.mutates_metadata for info in effects.input_info)
         and effects.num_outputs_aliased == 0
         and effects.num_intermediate_bases == 0
         and effects.grad_enabled_mutation is None

@@ -71,17 +71,18 @@ class Backward:
             return self._versions.setdefault((missing, autocast), run)
 
     def _zeros(self, like: torch.Tensor, inputs: Sequence[Any]) -> torch.Tensor:
-        """Every symbol of a gradient's shape is an input too."""
+        """Zeros in place of a missing gradient. Its symbolic sizes are among the graph's inputs."""
         pairs = zip(self._examples, inputs, strict=True)
-        known = {each.node.expr: value for each, value in pairs if isinstance(each, torch.SymInt)}
+        known = {example.node.expr: value for example, value in pairs if isinstance(example, torch.SymInt)}
         shape = [
-            each if isinstance(each, int) else int(each.node.expr.xreplace(known)) for each in like.shape
+            extent if isinstance(extent, int) else int(extent.node.expr.xreplace(known))
+            for extent in like.shape
         ]
         return torch.zeros(shape, dtype=like.dtype, device=like.device)
 
 
 def _skip_unreached(module: GraphModule, missing: Collection[int]) -> None:
-    """Where eager would get no gradient from an autograd node, gives None or reads zeros."""
+    """Drops the ops that eager would skip for lack of a gradient. Their readers get None or zeros."""
     graph, gradients = module.graph, dict(_gradient_inputs(module))
     reached = _following([node for at, node in gradients.items() if at not in missing])
     # The ops of one autograd node run together, on zeros for the gradients that it did not get.
@@ -93,8 +94,8 @@ def _skip_unreached(module: GraphModule, missing: Collection[int]) -> None:
             skipped.add(node)
     output = graph.output_node()
     output.args = map_arg(output.args, lambda node: None if node in skipped else node)
-    for node in [each for each in graph.nodes if each in skipped]:
-        for user in [each for each in node.users if each not in skipped and _has_tensors(each)]:
+    for node in [other for other in graph.nodes if other in skipped]:
+        for user in [reader for reader in node.users if reader not in skipped and _has_tensors(reader)]:
             user.replace_input_with(node, Editor(node, user)(torch.ops.aten.zeros_like.default, node))
     graph.eliminate_dead_code()
     module.recompile()
@@ -115,7 +116,7 @@ def _carries(node: Node, gradients: set[Node]) -> bool:
 
 
 def _has_tensors(node: Node) -> bool:
-    return any(isinstance(each, torch.Tensor) for each in tree_leaves(node.meta.get("val")))
+    return any(isinstance(value, torch.Tensor) for value in tree_leaves(node.meta.get("val")))
 
 
 def _gradient_inputs(module: GraphModule) -> Iterator[tuple[int, Node]]:
@@ -124,10 +125,10 @@ def _gradient_inputs(module: GraphModule) -> Iterator[tuple[int, Node]]:
 
 
 def _nodes_behind(values: Sequence[Any]) -> Iterator[Any]:
-    """An input that the graph wrote to leads to the graph's node through a copy."""
-    for each in values:
-        if isinstance(each, torch.Tensor) and each.requires_grad and not each.is_leaf:
-            node: Any = (each if each._base is None else each._base).grad_fn
+    """The autograd nodes that made these values. For an input that was written, a copy's node is skipped."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and value.requires_grad and not value.is_leaf:
+            node: Any = (value if value._base is None else value._base).grad_fn
             if node is not None and node.name().endswith(("CopyBackwards", "CopySlices")):
                 node = node.next_functions[1][0]
             if node is not None:

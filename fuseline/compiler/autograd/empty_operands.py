@@ -1,4 +1,4 @@
-"""Tracing lets through calls that PyTorch refuses, such as the maximum of nothing. So PyTorch is asked."""
+"""Finds the calls on empty tensors that tracing accepts and eager refuses, such as the maximum of nothing."""
 
 import re
 import warnings
@@ -15,10 +15,10 @@ _OWN_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._n
 
 
 def refusal(captured: GraphModule) -> str | None:
-    """What PyTorch will say of a call in Dynamo's graph that makes something out of an empty tensor."""
+    """Tries in eager each call that makes elements out of an empty tensor, and gives the first error."""
     for node in filter(_fills_from_nothing, captured.graph.nodes):
         args, kwargs = torch.fx.node.map_arg(
-            (node.args, node.kwargs), lambda each: each.meta.get("example_value")
+            (node.args, node.kwargs), lambda operand: operand.meta.get("example_value")
         )
         try:
             with (
@@ -41,7 +41,7 @@ def _fills_from_nothing(node: Node) -> bool:
         any(map(_is_empty, operands))
         and _is_pytorchs_own(node)
         and (_convolves_mixed_types(node) or not all(map(_is_empty, _tensors(node))))
-        and all(each.layout == torch.strided and not has_free_unbacked_symbols(each) for each in operands)
+        and all(x.layout == torch.strided and not has_free_unbacked_symbols(x) for x in operands)
     )
 
 
@@ -53,7 +53,7 @@ def _convolves_mixed_types(node: Node) -> bool:
 
 
 def _is_pytorchs_own(node: Node) -> bool:
-    """Whatever else is called may have effects."""
+    """Only PyTorch's own functions are safe to try, since any other may have side effects."""
     if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(node.target).startswith("aten.")
     module = getattr(node.target, "__module__", None) or ""
@@ -62,7 +62,7 @@ def _is_pytorchs_own(node: Node) -> bool:
 
 def _tensors(*nodes: Node) -> list[torch.Tensor]:
     values = tree_leaves([node.meta.get("example_value") for node in nodes])
-    return [each for each in values if isinstance(each, torch.Tensor) and not each.is_nested]
+    return [value for value in values if isinstance(value, torch.Tensor) and not value.is_nested]
 
 
 def _is_empty(tensor: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Functional graphs take their inputs to be apart. A call in which they are not runs in PyTorch."""
+"""A functional graph assumes that its inputs do not overlap. A call in which they do runs in PyTorch."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -31,11 +31,11 @@ def unless_overlapping(
     written: Sequence[int],
     strict: bool,
 ) -> Callable[..., Any]:
-    """`run`, but for the calls in which an input that is written shares elements with another."""
-    tensors = [at for at, each in enumerate(examples) if _is_in_memory(each)]
+    """Wraps `run`, so that PyTorch takes the calls in which a written input shares elements with another."""
+    tensors = [at for at, value in enumerate(examples) if _is_in_memory(value)]
     if len(tensors) < 2 or not (changing := [tensors.index(at) for at in written if at in tensors]):
         return run
-    sizes = [at for at, each in enumerate(examples) if isinstance(each, torch.SymInt)]
+    sizes = [at for at, value in enumerate(examples) if isinstance(value, torch.SymInt)]
     reason = "an input that it writes shares elements with another input"
     exactly = cache(partial(in_pytorch, captured, reason, strict))
     chosen: dict[tuple[int, ...], Callable[..., Any]] = {}
@@ -65,7 +65,7 @@ def _overlap(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> bool:
     for start, at in sorted(starts):
         reaching = [(end, other) for end, other in reaching if end > start]
         rivals = (tensors[other] for _, other in reaching if at in changing or other in changing)
-        if any(_share_elements(tensors[at], each) for each in rivals):
+        if any(_share_elements(tensors[at], rival) for rival in rivals):
             return True
         reaching.append((start + elements_spanned(tensors[at]) * tensors[at].itemsize, at))
     return False

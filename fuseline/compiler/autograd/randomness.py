@@ -34,8 +34,8 @@ def seed_random_ops(nodes: Iterable[Node]) -> None:
             if (result := formula(source)) is not None:
                 source.finish(result)
                 draws += source.draws
-    for device in dict.fromkeys(each.args[1] for each in draws):
-        _merge([each for each in draws if each.args[1] == device])
+    for device in dict.fromkeys(draw.args[1] for draw in draws):
+        _merge([draw for draw in draws if draw.args[1] == device])
 
 
 def _is_ours(node: Node) -> bool:
@@ -55,15 +55,15 @@ def _result(node: Node) -> torch.Tensor:
 
 
 def _merge(draws: list[Node]) -> None:
-    """The seeds belong to no checkpoint: they are saved, and all that follows from them is pure."""
-    edit, counts = Editor(draws[0]), [len(each.meta["val"]) for each in draws]
+    """Draws all the seeds in one call. Even a checkpoint saves them, so that it replays exactly."""
+    edit, counts = Editor(draws[0]), [len(draw.meta["val"]) for draw in draws]
     made = [merged := edit(SEEDS, sum(counts), draws[0].args[1])]
     for at, draw in enumerate(draws):
         for seed in list(draw.users):
             made.append(edit(operator.getitem, merged, sum(counts[:at]) + seed.args[1]))  # type: ignore[operator]
             replace(seed, made[-1])
-    for each in made:
-        each.meta = {key: item for key, item in each.meta.items() if key not in ("recompute", "ac_graph_id")}
+    for node in made:
+        node.meta = {key: item for key, item in node.meta.items() if key not in ("recompute", "ac_graph_id")}
     for draw in draws:
         draw.graph.erase_node(draw)
 
@@ -86,15 +86,15 @@ class _Source(Editor):
         return self(RANDOM_BITS, self(operator.getitem, self.draws[-1], 0), shape)
 
     def whole(self, digits: int) -> Node:
-        """Below `2 ** digits`."""
+        """Uniform integers below `2 ** digits`."""
         bits = self.bits()
         if digits > 31:
-            high, low = (self.cast(each, torch.int64) for each in (bits, self.bits()))
+            high, low = (self.cast(half, torch.int64) for half in (bits, self.bits()))
             bits = self(aten.add.Tensor, self(aten.mul.Tensor, high, 2**32), low)
         return self(aten.bitwise_and.Scalar, bits, 2**digits - 1)
 
     def fraction(self, dtype: torch.dtype, *, may_be_zero: bool = True) -> Node:
-        """Below 1, on the finest even grid that `dtype` holds."""
+        """Uniform numbers below 1, on the finest evenly spaced grid that `dtype` holds."""
         digits = 1 - round(math.log2(torch.finfo(dtype).eps))
         whole = self.whole(digits)
         whole = whole if may_be_zero else self(aten.bitwise_or.Scalar, whole, 1)
@@ -125,7 +125,9 @@ class _Source(Editor):
             replace(self.node, self(aten.copy.default, empty, result))
 
     def _tensors_first(self, *names: str) -> list[Any]:
-        return sorted((self.given[name] for name in names), key=lambda each: not isinstance(each, Node))
+        return sorted(
+            (self.given[name] for name in names), key=lambda argument: not isinstance(argument, Node)
+        )
 
 
 # A formula gives None for the arguments that it leaves to PyTorch: above all, those that PyTorch refuses.

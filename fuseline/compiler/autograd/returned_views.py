@@ -1,4 +1,4 @@
-"""Mends the views that a graph returns of an input that it writes.
+"""Corrects the strides of the views that a graph returns of an input that it writes.
 
 With symbolic sizes AOTAutograd makes them anew with the strides of the input's new value, which need not be
 the input's. Dynamo traced the write in place, so its strides are right.
@@ -23,23 +23,23 @@ class _View:
     output: int
     input: int
     strides: tuple[Size, ...]
-    offset: Size  # from the input's own, which no guard fixes
+    offset: Size  # relative to the input's offset, which no guard fixes
 
 
 def corrected(run: Callable[..., Any], captured: GraphModule, written: Sequence[int]) -> Callable[..., Any]:
     inputs = captured.graph.find_nodes(op="placeholder")
-    numbers = {at: each for at, each in enumerate(map(_value, inputs)) if isinstance(each, torch.SymInt)}
-    symbols = {str(_size(each)): at for at, each in numbers.items()}
+    numbers = {at: value for at, value in enumerate(map(_value, inputs)) if isinstance(value, torch.SymInt)}
+    symbols = {str(_size(number)): at for at, number in numbers.items()}
     positions = {inputs[at]: at for at in written}
     outputs: Any = captured.graph.output_node().args[0] if symbols else ()
     views = []
     for place, node in enumerate(outputs):
-        # Not by the storage: inputs that share one now may lie apart in the next call.
+        # The owner is found through the graph. Inputs that share a storage now may not in the next call.
         owner = next((base for _, base in aliasing.views_behind(node) if base in positions), None)
         if owner is None or (view := _value(node)) is (base := _value(owner)) or view.dtype != base.dtype:
             continue
         offset = view.storage_offset() - base.storage_offset()
-        if all(each.name in symbols for each in free_symbols([*view.stride(), offset])):
+        if all(symbol.name in symbols for symbol in free_symbols([*view.stride(), offset])):
             views.append(_View(place, positions[owner], tuple(map(_size, view.stride())), _size(offset)))
     return partial(_run, run, views, symbols) if views else run
 
@@ -48,7 +48,7 @@ def _run(run: Callable[..., Any], views: Sequence[_View], symbols: Mapping[str, 
     outputs, values = list(run(*inputs)), {name: inputs[at] for name, at in symbols.items()}
     for view in views:
         made, base = outputs[view.output], inputs[view.input]
-        strides = tuple(sizes.evaluate(each, values) for each in view.strides)
+        strides = tuple(sizes.evaluate(stride, values) for stride in view.strides)
         offset = base.storage_offset() + sizes.evaluate(view.offset, values)
         if (made.stride(), made.storage_offset()) != (strides, offset):
             base = base if made.requires_grad else base.detach()

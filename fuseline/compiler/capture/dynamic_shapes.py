@@ -17,7 +17,7 @@ from fuseline.compiler.patches.replacing import replaced
 
 def cache_names(frame_locals: Mapping[str, Any]) -> list[str]:
     """The arguments that hold the key-value cache of a Hugging Face model, which is generating text."""
-    keywords = (each.items() for each in frame_locals.values() if type(each) is dict)
+    keywords = (value.items() for value in frame_locals.values() if type(value) is dict)
     named = (pair for pairs in (frame_locals.items(), *keywords) for pair in pairs)
     return [repr(name) for name, value in named if hasattr(type(value), "get_seq_length")]
 

@@ -1,6 +1,6 @@
 """Starts building the drivers that a model is likely to need, on the cores that tracing leaves idle.
 
-They are the longest builds. A wrong guess costs only time: what a program does need, loading starts.
+Drivers take the longest to build. A wrong guess costs only time, since loading builds whatever is missing.
 """
 
 import contextlib
@@ -30,18 +30,20 @@ _MOST_OBJECTS = 5000
 
 
 def start_for_call(parts: Iterable[Any], target: Target) -> None:
-    """Before tracing: a callable or an argument that leads to matrices of weights probably multiplies."""
+    """Guesses before tracing: if the callable or an argument holds weight matrices, it needs matmul."""
     with contextlib.suppress(Exception):  # the user's objects may refuse to be looked at
-        nearest = (each for each, _ in islice(reachable(parts), _MOST_OBJECTS))
-        if any(type(each) is torch.nn.Parameter and each.dim() > 1 and _is_native(each) for each in nearest):
+        nearest = (value for value, _ in islice(reachable(parts), _MOST_OBJECTS))
+        if any(
+            type(value) is torch.nn.Parameter and value.dim() > 1 and _is_native(value) for value in nearest
+        ):
             _start([_GEMM], target)
 
 
 def start_for_graph(captured: GraphModule, target: Target) -> None:
-    """Before AOTAutograd and lowering. The graph's calls must be tagged."""
+    """Guesses from Dynamo's graph, before AOTAutograd and lowering. The graph's calls must be tagged."""
     wanted: list[str] = []
     for node in captured.graph.nodes:
-        operands = (each.meta.get("example_value") for each in node.all_input_nodes)
+        operands = (operand.meta.get("example_value") for operand in node.all_input_nodes)
         if (origin := call_of(node)) and origin.call in _BY_CALL and any(map(_is_native, operands)):
             wanted += _BY_CALL[origin.call]
     _start(wanted, target)

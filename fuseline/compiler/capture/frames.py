@@ -37,14 +37,14 @@ from fuseline.plan.program import Fallback
 from fuseline.runtime import host
 from fuseline.runtime.frozen.prepared import Store
 
-# Neither marks the code object, which other models share.
+# Neither of these results marks the code object, which other models share.
 _RUN_FRAME_EAGERLY = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT), False)
 _RUN_CALLEES_EAGERLY_TOO = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # Generating text takes a graph for the prompt and one for each further token, for each kind of batch
 # and of cache. So it may compile this many times as often.
 _ALLOWANCE_FOR_GENERATION = 4
-_MOST_RETRIES = 100  # of a look-up; after that, it is no race
+_MOST_RETRIES = 100  # a look-up that misses more often than this has not merely lost a race
 
 _backends: weakref.WeakKeyDictionary[Callable[..., Any], Backend] = weakref.WeakKeyDictionary()
 
@@ -177,7 +177,7 @@ class _FrameCompiler:
             return self._compile(frame, cache_entry, frame_state, history)
 
     def follow(self, source: FunctionType) -> FunctionType:
-        """The entry for a function whose code or defaults were replaced, as by a notebook's autoreload."""
+        """Updates the entry after the function's code or defaults were replaced, as by autoreload."""
         if source.__code__ is not self.source_code:
             self.entry = _private_copy(source)
             self.source_code = source.__code__
@@ -246,7 +246,7 @@ class _FrameCompiler:
     def _trace(
         self, frame: Any, cache_entry: Any, frame_state: Any, history: _History
     ) -> tuple[Any, list[Fallback]]:
-        """Dynamo's result, and what it leaves uncaptured, which Dynamo tells only its statistics."""
+        """Gives Dynamo's result and the code that it left uncaptured, which only its statistics record."""
         code, is_entry = frame.f_code, frame.f_code is self.entry.__code__
         if is_entry:
             early_builds.start_for_call(frame.f_locals.values(), host.target(self._options.target))
@@ -307,7 +307,7 @@ def _plain_function(function: Any) -> Any:
 
 
 def _private_copy(source: FunctionType) -> FunctionType:
-    """Dynamo keeps versions, and its decisions to skip, on code objects. Those of a copy are ours alone."""
+    """Dynamo stores versions and skip marks on a code object. A copy keeps ours apart from any others."""
     code = source.__code__.replace()
     entry = FunctionType(code, source.__globals__, None, source.__defaults__, source.__closure__)
     entry.__kwdefaults__ = source.__kwdefaults__

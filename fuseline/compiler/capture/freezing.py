@@ -28,9 +28,9 @@ def weights_of(captured: GraphModule, example_inputs: Sequence[Any]) -> tuple[in
         source, module = next(iter(around), (None, None))
         if source is None or module is None or free_symbols(node.meta["example_value"]):
             continue
-        if any(value is each for each in (*module._parameters.values(), *module._buffers.values())):
+        if any(value is weight for weight in (*module._parameters.values(), *module._buffers.values())):
             install_guard(AttrSource(source, "training").make_guard(GuardBuilder.CONSTANT_MATCH))
-            is_training = module.training and not any(_is_exported(each) for _, each in around)
+            is_training = module.training and not any(_is_exported(parent) for _, parent in around)
             positions += [] if is_training else [at]
     return tuple(positions)
 

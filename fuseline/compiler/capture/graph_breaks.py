@@ -16,22 +16,22 @@ from fuseline.plan.program import Fallback
 
 @dataclass
 class GraphBreak:
-    """What runs in PyTorch when one version of a frame does."""
+    """The code that one version of a frame leaves to PyTorch: the rest after a break, or the whole frame."""
 
     fallbacks: Sequence[Fallback]
     strict: bool
-    versions: Sequence[Compilation]  # all of the frame's, which no graph may be there to tell of
+    versions: Sequence[Compilation]  # all of the frame's, for the report, as a frame may have no graph
     withdrawn: bool = False
 
     def admit(self, frame_locals: object = None) -> bool:
-        """Whether the frame may run this way now. If it may, it does: so this also reports it."""
+        """Whether this version may run now. It then does run, so this also adds it to `explain`'s report."""
         if self.withdrawn:
             return False
         if (recorder := current_recorder.get()) is None:
             return not self.strict
         # Each frame up the stack breaks for the same reason.
         reported = recorder.report.fallbacks
-        reported.extend(each for each in self.fallbacks if each not in reported)
+        reported.extend(fallback for fallback in self.fallbacks if fallback not in reported)
         recorder.report._versions.update(dict.fromkeys(self.versions))
         return True
 

@@ -25,7 +25,7 @@ class Read:
 
 
 def with_guarded_type(reads: Iterable[Read], output: Any) -> list[Read]:
-    """One for each object. The others were unused, or belong to an abandoned attempt at tracing."""
+    """One read for each object whose type Dynamo guards. Other reads were unused or abandoned."""
     kinds = (GuardBuilder.TYPE_MATCH, GuardBuilder.SEQUENCE_LENGTH)
     names = {guard.name for guard in output.guards if guard.create_fn in kinds}
     constants = {guard.name for guard in output.guards if guard.create_fn is GuardBuilder.CONSTANT_MATCH}
@@ -95,7 +95,7 @@ def add_in_python(reads: Sequence[Read], output: Any, manager: Any) -> None:
 
 
 def _finder(sources: Sequence[Source], output: Any) -> Callable[[Any], list[Any]]:
-    """From a frame's variables to the values of the sources, whose names are Python."""
+    """A function from a frame's variables to the sources' values. A source's name is a Python expression."""
     names = ", ".join(source.name for source in sources)
     return eval(f"lambda L: [{names}]", {**_get_closure_vars(), "G": output.global_scope})
 

@@ -10,13 +10,13 @@ from torch._dynamo.source import GlobalStateSource
 from torch.fx import Graph
 from torch.utils._pytree import tree_leaves
 
-# What `torch.library` registers, it registers for a user.
+# A kernel that was registered from `torch.library`'s own files is a user's.
 _TORCHS_OWN = re.compile(re.escape(os.path.dirname(torch.__file__) + os.sep) + "(?!_?library)")
 _KERNEL = re.compile(r"^(\w+)(?:\[alias\])?: registered at (.*):\d+ ::", re.MULTILINE)
 
 
 def current() -> frozenset[tuple[str, str]]:
-    """The name of each op, and the dispatch key. A meta kernel computes no value."""
+    """The op and the dispatch key of each overridden kernel. Meta kernels do not count."""
     entries = [entry.split("/") for entry in list(torch.library._impls) if entry.startswith("aten/")]
     kernels = {
         (f"aten::{name}", key or "CompositeImplicitAutograd") for _, name, key in entries if key != "Meta"
@@ -30,7 +30,7 @@ def current() -> frozenset[tuple[str, str]]:
 
 
 def guard() -> None:
-    """From now on, Dynamo compiles the frame again if they change."""
+    """From now on, Dynamo compiles the frame again if the set of overridden kernels changes."""
     install_guard(GlobalStateSource().make_guard(_guard_unchanged))
 
 
@@ -50,7 +50,7 @@ def _guard_unchanged(builder: Any, guard: Any) -> None:
 
 
 def leave_to_pytorch(graph: Graph) -> None:
-    """Our rule for such an op would compute what the original kernel does."""
+    """Denies each op whose kernel is overridden, since our rule would compute what the original does."""
     overridden = current()
     for node in graph.nodes if overridden else ():
         if isinstance(node.target, torch._ops.OpOverload):

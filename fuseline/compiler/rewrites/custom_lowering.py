@@ -66,7 +66,7 @@ def _is_custom(op: Any) -> bool:
 
 
 def _recompile_on_change() -> None:
-    """Any change counts: the gradient, which is compiled later, may use other ops."""
+    """Guards on all the lowerings, because the backward graph is compiled later and may use other ops."""
     known = dict(lowerings)
 
     def add_guard(builder: Any, guard: Any) -> None:
@@ -102,8 +102,8 @@ def _with_defaults(op: OpOverload, function: Callable[..., Any]) -> Callable[...
 
     def call(*args: Any, **kwargs: Any) -> Any:
         rest = op._schema.arguments[len(args) :]
-        given = {each.name: kwargs.get(each.name, each.default_value) for each in rest}
-        positional = [given.pop(each.name) for each in rest if not each.kwarg_only]
+        given = {argument.name: kwargs.get(argument.name, argument.default_value) for argument in rest}
+        positional = [given.pop(argument.name) for argument in rest if not argument.kwarg_only]
         with _WithoutMemory():
             result = function(*args, *positional, **given)
         if result is NotImplemented:
@@ -115,7 +115,7 @@ def _with_defaults(op: OpOverload, function: Callable[..., Any]) -> Callable[...
 
 def _fault(parts: GraphModule, node: Node) -> str | None:
     if any(
-        isinstance(each.target, OpOverload) and each.target._schema.is_mutable for each in parts.graph.nodes
+        isinstance(part.target, OpOverload) and part.target._schema.is_mutable for part in parts.graph.nodes
     ):
         return "changes an argument in place"
     if _unknowns(parts.graph.nodes) - _unknowns(node.all_input_nodes):
@@ -126,8 +126,8 @@ def _fault(parts: GraphModule, node: Node) -> str | None:
         is_single != isinstance(node.meta["val"], torch.Tensor)
         or len(results) != len(expected)
         or not all(map(splicing.agree, results, expected))
-        or [each.device for each in results if each is not None]
-        != [each.device for each in expected if each is not None]
+        or [result.device for result in results if result is not None]
+        != [result.device for result in expected if result is not None]
     ):
         ours = _describe(results[0] if is_single else results)
         return f"gives {ours}, but the op's fake implementation gives {_describe(node.meta['val'])}"
@@ -136,8 +136,8 @@ def _fault(parts: GraphModule, node: Node) -> str | None:
 
 def _unknowns(nodes: Iterable[Node]) -> set[Any]:
     """The numbers that depend on data."""
-    values = tree_leaves([each.meta.get("val") for each in nodes])
-    return set(free_unbacked_symbols([each for each in values if each is not None]))
+    values = tree_leaves([node.meta.get("val") for node in nodes])
+    return set(free_unbacked_symbols([value for value in values if value is not None]))
 
 
 def _describe(value: Any) -> str:
@@ -147,7 +147,7 @@ def _describe(value: Any) -> str:
 
 
 def _name_parts(parts: GraphModule, node: Node) -> None:
-    """They count as the custom op, except for one that must run in PyTorch: the report should name that."""
+    """Reports the parts under the custom op's name. A part that runs in PyTorch keeps its own name."""
     origin = node.meta["origin"]
     for part in parts.graph.nodes:
         is_left = isinstance(part.target, OpOverload) and not has_rule(part.target)

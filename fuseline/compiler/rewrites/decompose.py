@@ -35,7 +35,7 @@ def decompose(module: GraphModule) -> None:
     add_scalar_checks(module.graph)
     traces: dict[Hashable, GraphModule | None] = {}
     for node in list(module.graph.nodes):
-        if node.target is aten.view.dtype and not _shows_its_memory(node):
+        if node.target is aten.view.dtype and not _must_stay_a_view(node):
             node.target = aten.view_copy.dtype
         if node.meta.get("denied") or not _is_candidate(node):
             continue
@@ -46,13 +46,13 @@ def decompose(module: GraphModule) -> None:
             splicing.splice(module, node, parts)
 
 
-def _shows_its_memory(view: Node) -> bool:
+def _must_stay_a_view(view: Node) -> bool:
     """Whether anything could tell this view from a copy."""
     for user in view.users:
         op = user.target
         if not isinstance(op, OpOverload) or op._schema.is_mutable or "as_strided" in op.name():
             return True
-        if (op.is_view or op is aten._unsafe_view.default) and _shows_its_memory(user):
+        if (op.is_view or op is aten._unsafe_view.default) and _must_stay_a_view(user):
             return True
     return not view.meta["val"].is_contiguous()
 
@@ -79,7 +79,7 @@ def _is_candidate(node: Node) -> bool:
     result = node.meta.get("val")
     if node.target.overloadpacket in _WHOLE_IF_NARROW and node.meta["val"].itemsize == 2:
         return False
-    values = tree_leaves([result, *(each.meta.get("val") for each in node.all_input_nodes)])
+    values = tree_leaves([result, *(operand.meta.get("val") for operand in node.all_input_nodes)])
     return (
         node.target in _decompositions()
         and (isinstance(result, torch.Tensor) or all(user.target is operator.getitem for user in node.users))

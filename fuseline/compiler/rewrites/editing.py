@@ -14,13 +14,13 @@ _OF_THE_VALUE = ("val", "tensor_meta", "unbacked_bindings")
 
 
 class Editor:
-    """What it adds stands before `place`, and belongs to the same call and the same checkpoint as `node`."""
+    """Inserts ops before `place`. They belong to the same call and the same checkpoint as `node`."""
 
     def __init__(self, node: Node, place: Node | None = None) -> None:
         self.node, self.place = node, place or node
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        values, options = map_arg((args, kwargs), lambda each: each.meta["val"])
+        values, options = map_arg((args, kwargs), lambda operand: operand.meta["val"])
         with (
             fake_mode_of(tree_leaves(self.node.meta["val"])),
             torch.no_grad(),
@@ -30,7 +30,7 @@ class Editor:
             value = target(*values, **options)
         with self.node.graph.inserting_before(self.place):
             new = self.node.graph.call_function(target, args, kwargs)
-        new.meta = {key: each for key, each in self.node.meta.items() if key not in _OF_THE_VALUE}
+        new.meta = {key: entry for key, entry in self.node.meta.items() if key not in _OF_THE_VALUE}
         new.meta["val"] = value
         return new
 
@@ -54,5 +54,5 @@ def replace(old: Node, new: Node) -> None:
 
 def named_arguments(node: Node) -> dict[str, Any]:
     schema = node.target._schema.arguments  # type: ignore[union-attr]
-    given = dict(zip((each.name for each in schema), node.args, strict=False)) | dict(node.kwargs)
-    return {each.name: given.get(each.name, each.default_value) for each in schema}
+    given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}

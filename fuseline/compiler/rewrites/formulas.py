@@ -13,7 +13,7 @@ from fuseline.lowering.rules.reductions import AVERAGED
 
 aten = torch.ops.aten
 
-# Those that do to each tensor of their lists what the op of the same name does to one.
+# These `_foreach_` ops do to each tensor of their lists what the op of the same name does to one.
 _FOR_EACH = (
     *("add", "sub", "mul", "div", "pow", "addcmul", "addcdiv", "lerp"),
     *("clamp_min", "clamp_max", "copy", "zero"),
@@ -35,15 +35,17 @@ def own_decompositions() -> dict[OpOverload, Callable[..., Any]]:
     for name, single in singles.items():
         packet = getattr(aten, f"_foreach_{name}")
         scaled = partial(_scaled, single) if name.startswith("addc") else single
-        table |= {getattr(packet, each): partial(_for_each, scaled) for each in packet.overloads()}
+        table |= {getattr(packet, overload): partial(_for_each, scaled) for overload in packet.overloads()}
     return table
 
 
 def _for_each(single: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
-    lists = [each for each in args if isinstance(each, Sequence)]
-    if not next(each[0] for each in lists if isinstance(each[0], Tensor)).is_cpu:
+    lists = [argument for argument in args if isinstance(argument, Sequence)]
+    if not next(items[0] for items in lists if isinstance(items[0], Tensor)).is_cpu:
         raise NotImplementedError("on a GPU, PyTorch takes many tensors in one launch")
-    columns = (each if isinstance(each, Sequence) else [each] * len(lists[0]) for each in args)
+    columns = (
+        argument if isinstance(argument, Sequence) else [argument] * len(lists[0]) for argument in args
+    )
     return [single(*row, **kwargs) for row in zip(*columns, strict=True)]
 
 
@@ -61,10 +63,10 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
     letters = string.ascii_lowercase[: a.dim() + len(lacking[0])]
 
     def named(absent: Sequence[int]) -> str:
-        return "".join(each for dim, each in enumerate(letters) if dim not in absent)
+        return "".join(letter for dim, letter in enumerate(letters) if dim not in absent)
 
     first, second, third, result = map(named, (*lacking, summed))
-    between = "".join(each for each in letters if each in first + second and each in third + result)
+    between = "".join(letter for letter in letters if letter in first + second and letter in third + result)
     pairs = torch.einsum(f"{first},{second}->{between}", a, b)
     return torch.einsum(f"{between},{third}->{result}", pairs, c)
 

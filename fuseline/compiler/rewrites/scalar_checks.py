@@ -1,7 +1,7 @@
 """Has a graph refuse the scalars that eager's CPU kernels refuse, such as one that overflows a type.
 
-Tracing sees neither these checks nor a run-time scalar's value. So PyTorch is asked: now about a constant,
-and about any other in each call.
+Tracing sees neither these checks nor a run-time scalar's value. So the op is tried in eager on small tensors:
+once for a constant, and in each call for a run-time scalar.
 """
 
 from typing import Any
@@ -43,7 +43,7 @@ _HOLD_ANY_INTEGER = (torch.float32, torch.float64, torch.int64)
 
 
 def add_scalar_checks(graph: Graph) -> None:
-    """The nodes must have origins."""
+    """Inserts a check before the ops whose scalars eager might refuse. The nodes must have origins."""
     added: set[tuple[Any, ...]] = set()
     for node in list(graph.nodes):
         if not (scalars := _doubtful_scalars(node)):
@@ -65,7 +65,7 @@ def add_scalar_checks(graph: Graph) -> None:
 
 
 def _doubtful_scalars(node: Node) -> dict[str, Any]:
-    """By name, all the scalars that the op checks, unless it is sure to accept them."""
+    """The scalars that the op checks, by name. There are none if the op is sure to accept them."""
     result = node.meta.get("val")
     if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
         return {}

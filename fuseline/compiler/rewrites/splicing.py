@@ -16,14 +16,14 @@ aten = torch.ops.aten
 
 
 def signature_of(node: Node) -> Hashable:
-    """Nodes that have the same can share a trace."""
+    """Nodes that have the same signature can share a trace."""
     return node.target, repr(map_arg((node.args, node.kwargs), _describe))
 
 
 def trace_call(
     node: Node, function: Callable[..., Any], decompositions: Mapping[Any, Any] | None = None
 ) -> GraphModule:
-    """The function, on the node's arguments."""
+    """Traces the function on the node's arguments."""
 
     def call(*values: Any) -> Any:
         remaining = iter(values)
@@ -40,7 +40,7 @@ def trace_call(
 
 
 def results_of(parts: GraphModule) -> list[Any]:
-    return tree_leaves(map_arg(parts.graph.output_node().args[0], lambda each: each.meta.get("val")))
+    return tree_leaves(map_arg(parts.graph.output_node().args[0], lambda result: result.meta.get("val")))
 
 
 def splice(module: GraphModule, node: Node, parts: GraphModule) -> None:
@@ -72,7 +72,7 @@ def splice(module: GraphModule, node: Node, parts: GraphModule) -> None:
 
 
 def _unshared(value: Any) -> Any:
-    """Keeps the offset: lowering places a view by how far its offset is from its operand's."""
+    """The tensor on a new storage. It keeps its offset, as lowering places views by relative offsets."""
     if not isinstance(value, torch.Tensor):
         return value
     memory = torch.empty(
@@ -88,7 +88,7 @@ def agree(result: Any, expected: Any) -> bool:
 
 
 def _operands(node: Node) -> list[Node]:
-    """Unlike `all_input_nodes`, with repeats: one trace then serves both op(x, x) and op(x, y)."""
+    """Unlike `all_input_nodes`, this keeps repeats, so that one trace serves both op(x, x) and op(x, y)."""
     operands: list[Node] = []
     map_arg((node.args, node.kwargs), operands.append)
     return operands

@@ -15,15 +15,15 @@ _current: ContextVar[tuple[Compilation, str] | None] = ContextVar("fuseline_comp
 
 
 class Versions:
-    """Those of one piece of code, in one model."""
+    """The compiled versions that one model has of one code object."""
 
     def __init__(self) -> None:
         self.made: list[Compilation] = []
         self._guards: list[weakref.ref[Any]] = []
 
     def next(self, code: str, variables: Mapping[str, Any]) -> Compilation:
-        """Its reason lists, from the latest version back, the first guard that these variables fail."""
-        reasons = dict.fromkeys(_first_failure(each(), variables) for each in reversed(self._guards))
+        """Starts a compilation. Its reason lists the first guard that fails in each version, latest first."""
+        reasons = dict.fromkeys(_first_failure(guards(), variables) for guards in reversed(self._guards))
         return Compilation(code, "; ".join(reasons) or None, self.made)
 
     def add(self, compilation: Compilation, guards: Any) -> None:
@@ -43,7 +43,7 @@ def current() -> Compilation | None:
 
 @contextmanager
 def recorded(compilation: Compilation, first_step: str) -> Iterator[None]:
-    """Inside another compilation, it becomes part of that one."""
+    """Times a compilation. One that starts inside another becomes part of the outer one."""
     token = _current.set(_current.get() or (compilation, ""))
     try:
         with (
@@ -59,7 +59,7 @@ def recorded(compilation: Compilation, first_step: str) -> Iterator[None]:
 
 @contextmanager
 def step(name: str) -> Iterator[None]:
-    """Its time is taken out of the step around it."""
+    """Times a step of the current compilation. That time is subtracted from the enclosing step."""
     if (found := _current.get()) is None:
         yield
         return

@@ -53,9 +53,9 @@ class Slots(MutableMapping[Any, Any]):
         slot.__delete__(self._owner)
 
     def __iter__(self) -> Iterator[Any]:
-        classes = (vars(each) for each in type(self._owner).__mro__ if "__slots__" in vars(each))
-        members = (each for attributes in classes for each in attributes.values())
-        return (each for each in members if inspect.ismemberdescriptor(each) and each in self)
+        classes = (vars(cls) for cls in type(self._owner).__mro__ if "__slots__" in vars(cls))
+        members = (member for attributes in classes for member in attributes.values())
+        return (member for member in members if inspect.ismemberdescriptor(member) and member in self)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -78,22 +78,22 @@ class _Namespaces:
             self._spaces.append(thing)
         else:
             return []
-        return [each for space in spaces for name, each in list(vars(space).items()) if name in names]
+        return [value for space in spaces for name, value in list(vars(space).items()) if name in names]
 
 
 def reachable(roots: Iterable[Any]) -> Iterator[tuple[Any, Hold]]:
-    """Each object once, nearest first. An object's attributes come as its `__dict__` and its `Slots`."""
-    waiting = deque((each, Hold.HELD) for each in roots)
+    """Yields each object once, nearest first. An object's attributes come as its `__dict__` and `Slots`."""
+    waiting = deque((root, Hold.HELD) for root in roots)
     seen: dict[int, Any] = {}
     namespaces = _Namespaces()
     while waiting:
-        each, hold = waiting.popleft()
-        if id(each) not in seen:
-            seen[id(each)] = each
-            yield each, hold
-            parts, hold = _parts(each, hold)
+        value, hold = waiting.popleft()
+        if id(value) not in seen:
+            seen[id(value)] = value
+            yield value, hold
+            parts, hold = _parts(value, hold)
             waiting.extend((part, hold) for part in parts if type(part) not in _ATOMS)
-            waiting.extend((part, Hold.NAMED) for part in namespaces.meet(each))
+            waiting.extend((part, Hold.NAMED) for part in namespaces.meet(value))
 
 
 def _parts(whole: Any, hold: Hold) -> tuple[Iterable[Any], Hold]:
@@ -145,12 +145,14 @@ def _operands(code: CodeType, instructions: tuple[str, ...]) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1 << 10)
 def _named_in(code: CodeType) -> frozenset[tuple[str, str]]:
-    own = ((each.opname, each.argval) for each in dis.get_instructions(code) if each.opcode in dis.hasname)
-    return frozenset(own).union(*(_named_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+    own = ((step.opname, step.argval) for step in dis.get_instructions(code) if step.opcode in dis.hasname)
+    return frozenset(own).union(
+        *(_named_in(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    )
 
 
 def _is_users(space: type | ModuleType) -> bool:
-    """An installed package's code would lead to most of the package."""
+    """Installed packages do not count, because their code would lead to most of the package."""
     module = space if isinstance(space, ModuleType) else sys.modules.get(space.__module__)
     about = vars(module) if module else {}
     return not _is_library(about.get("__name__")) and not _INSTALLED.search(str(about.get("__file__")))

@@ -33,9 +33,9 @@ class Recorder:
         stopwatch = self._stopwatches[source]
         if self._snapshot is not None:  # these may be out of reach of the callable and its arguments
             self._snapshot.keep_tensors(
-                each
-                for at, each in enumerate(stopwatch.given(inputs))
-                if at in stopwatch.outline.written or isinstance(each, torch.nn.Parameter)
+                value
+                for at, value in enumerate(stopwatch.given(inputs))
+                if at in stopwatch.outline.written or isinstance(value, torch.nn.Parameter)
             )
         result, measures, unfused_bytes, rehearsed = stopwatch.run(inputs, self._spare_seconds)
         self._spare_seconds -= rehearsed
@@ -75,7 +75,7 @@ def recording(subject: str = "a call", snapshot: Snapshot | None = None) -> Iter
 
 
 def clock() -> float:
-    """Seconds that pass only outside compiled graphs and compilations."""
+    """A time in seconds that stands still during compiled graphs and compilations."""
     recorder = current_recorder.get()
     return time.perf_counter() - (recorder.seconds_off_the_clock if recorder else 0)
 

@@ -19,29 +19,33 @@ _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.Ra
 
 
 class Snapshot:
-    """A context that ends with all that it was given to keep as it was."""
+    """A context that, when it ends, restores everything that it was given to keep."""
 
     def __init__(self) -> None:
         self._tensors: dict[int, _KeptTensor] = {}
         self._containers: list[tuple[Any, Any, Hold]] = []  # each with a shallow copy
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        self._rewinds = [_rewind(each) for each in (torch.default_generator, *on_gpus, random, np.random)]
+        self._rewinds = [_rewind(source) for source in (torch.default_generator, *on_gpus, random, np.random)]
 
     def keep(self, found: Iterable[tuple[Any, Hold]]) -> None:
-        for each, hold in found:
-            if isinstance(each, Tensor):
-                self.keep_tensors([each])
-            elif isinstance(each, _GENERATORS) and not isinstance(each, random.SystemRandom):
-                self._rewinds.append(_rewind(each))
-            elif isinstance(each, dict | Slots) and hold is not Hold.NAMED:
-                self._containers.append((each, dict(each), hold))
-            elif isinstance(each, list | deque | set) and hold is not Hold.NAMED:
-                self._containers.append((each, list(each), hold))
+        for value, hold in found:
+            if isinstance(value, Tensor):
+                self.keep_tensors([value])
+            elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+                self._rewinds.append(_rewind(value))
+            elif isinstance(value, dict | Slots) and hold is not Hold.NAMED:
+                self._containers.append((value, dict(value), hold))
+            elif isinstance(value, list | deque | set) and hold is not Hold.NAMED:
+                self._containers.append((value, list(value), hold))
 
     def keep_tensors(self, tensors: Iterable[Tensor | None]) -> None:
-        for each in tensors:
-            if each is not None and id(each) not in self._tensors and not torch.nn.parameter.is_lazy(each):
-                kept = self._tensors[id(each)] = _KeptTensor(each)
+        for tensor in tensors:
+            if (
+                tensor is not None
+                and id(tensor) not in self._tensors
+                and not torch.nn.parameter.is_lazy(tensor)
+            ):
+                kept = self._tensors[id(tensor)] = _KeptTensor(tensor)
                 self.keep_tensors([kept.gradient])
 
     def __enter__(self) -> "Snapshot":
@@ -93,7 +97,7 @@ class _KeptTensor:
 
 
 def _rewind(generator: Any) -> Callable[[], Any]:
-    """What puts a random generator back to where it is now."""
+    """A function that puts a random generator back to its present state."""
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     if hasattr(generator, "getstate"):
@@ -104,7 +108,7 @@ def _rewind(generator: Any) -> Callable[[], Any]:
 
 
 def _memory(tensor: Tensor) -> Tensor | None:
-    """From its first element to its last, as integers, which compare bit by bit. None unless it is plain."""
+    """A plain tensor's span of memory as integers, which compare bit by bit. Other tensors give None."""
     is_wrapper = isinstance(tensor, FakeTensor) or hasattr(tensor, "__tensor_flatten__")
     if is_wrapper or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return None
@@ -112,7 +116,7 @@ def _memory(tensor: Tensor) -> Tensor | None:
         return None
     size = min(tensor.itemsize, 8)
     span = elements_spanned(tensor)
-    start, count = (int(each) * tensor.itemsize // size for each in (tensor.storage_offset(), span))
+    start, count = (int(length) * tensor.itemsize // size for length in (tensor.storage_offset(), span))
     flat = torch.empty(0, dtype=_INTEGERS[size], device=tensor.device)
     return flat.set_(tensor.untyped_storage(), start, (count,))  # type: ignore[call-overload]
 
@@ -121,20 +125,20 @@ def _has_changed(container: Any, before: Any) -> bool:
     if len(container) != len(before):
         return True
     if isinstance(before, dict):
-        return any(key not in container or container[key] is not each for key, each in before.items())
+        return any(key not in container or container[key] is not value for key, value in before.items())
     return any(now is not then for now, then in zip(container, before, strict=True))
 
 
 def _has_tensors(*containers: Any) -> bool:
-    """A key-value cache has, before or after the call. A progress bar or a logger has not."""
-    return any(isinstance(each, Tensor) for each, _ in reachable(containers))
+    """Tells model state, such as a key-value cache, from objects such as a progress bar or a logger."""
+    return any(isinstance(value, Tensor) for value, _ in reachable(containers))
 
 
 def _refill(container: Any, before: Any) -> None:
     container.clear()
     if isinstance(before, dict):
-        for key, each in before.items():
-            container[key] = each
+        for key, value in before.items():
+            container[key] = value
     elif isinstance(container, set):
         container.update(before)
     else:

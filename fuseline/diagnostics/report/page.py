@@ -39,7 +39,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     filters = (wording.counted, wording.figure, wording.printable, wording.scaled, wording.short)
-    environment.filters |= {each.__name__: each for each in filters}
+    environment.filters |= {function.__name__: function for function in filters}
     environment.filters["duration"] = lambda seconds: wording.duration(seconds).replace("us", "µs")
     environment.filters["percent"] = "{:.1%}".format
     return environment.get_template("page.html")

@@ -86,10 +86,10 @@ def draw(runs: Sequence[GraphRun], summary: Summary) -> Picture:
 
 
 def _lanes(readers: Mapping[int, Sequence[int]]) -> dict[int, int]:
-    """Counted from 1. Short edges take the inner lanes, so that few edges cross."""
+    """Each source's lane, counted from 1. Short edges take the inner lanes, so that few edges cross."""
     taken: dict[int, int] = defaultdict(int)  # a bit for each gap between steps that the lane passes
     lanes = {}
-    for source in sorted(readers, key=lambda each: readers[each][-1] - each):
+    for source in sorted(readers, key=lambda step: readers[step][-1] - step):
         gaps, lane = (1 << readers[source][-1]) - (1 << source), 1
         while taken[lane] & gaps:
             lane += 1

@@ -43,11 +43,11 @@ class Recompile:
 
 @dataclass(eq=False)
 class Compilation:
-    """The making of one version of some code."""
+    """The compilation of one version of a code object."""
 
     code: str
     reason: str | None = None  # why the earlier versions did not fit
-    versions: list[Compilation] = field(default_factory=list, repr=False)  # all of that code's, in order
+    versions: list[Compilation] = field(default_factory=list, repr=False)  # of the same code, in order
     seconds: dict[str, float] = field(default_factory=dict)  # by step
 
 

@@ -32,17 +32,19 @@ class Report:
     @property
     def graph_breaks(self) -> list[Fallback]:
         """Those of the fallbacks that are Python which was never captured."""
-        return [each for each in self.fallbacks if each.op == UNCAPTURED]
+        return [fallback for fallback in self.fallbacks if fallback.op == UNCAPTURED]
 
     @property
     def recompiles(self) -> list[Recompile]:
         """Each time so far that the code which ran was compiled again."""
-        versions = dict.fromkeys(each for ran in self._compilations for each in ran.versions)
-        return [Recompile(each.code, each.reason) for each in versions | self._versions if each.reason]
+        versions = dict.fromkeys(version for ran in self._compilations for version in ran.versions)
+        return [
+            Recompile(version.code, version.reason) for version in versions | self._versions if version.reason
+        ]
 
     @property
     def refused_fusions(self) -> list[RefusedFusion]:
-        return [each for run in self._runs for step, _ in run.steps for each in step.refused]
+        return [refusal for run in self._runs for step, _ in run.steps for refusal in step.refused]
 
     @property
     def bytes_before(self) -> int:
@@ -52,7 +54,7 @@ class Report:
     @property
     def bytes_after(self) -> int:
         """What the kernels and the ops left to PyTorch read and write."""
-        return sum(each.bytes for run in self._runs for each in run.measures)
+        return sum(measure.bytes for run in self._runs for measure in run.measures)
 
     @property
     def compile_seconds(self) -> dict[str, float]:

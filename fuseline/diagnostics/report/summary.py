@@ -6,7 +6,7 @@ from typing import Any
 
 from fuseline.diagnostics.report.records import GraphRun, Measure, billions_per_second
 from fuseline.diagnostics.report.report import UNCAPTURED, Report
-from fuseline.diagnostics.report.wording import figure, short, tally
+from fuseline.diagnostics.report.wording import figure, short, with_counts
 from fuseline.plan.program import Fallback, KernelReport
 from fuseline.plan.step_graph import RefusedFusion, Step
 
@@ -44,7 +44,7 @@ class Row:
 
     @property
     def ops(self) -> str:
-        return tally(map(short, self.code.ops)) if self.code else ""
+        return with_counts(map(short, self.code.ops)) if self.code else ""
 
     @property
     def bandwidth(self) -> str:
@@ -80,8 +80,8 @@ class Summary:
         self.notes = [INTERPRETER_NOTE] if any(run.is_interpreted for run in report._runs) else []
         self.notes += [] if report._runs or report.fallbacks else [IDLE_NOTE]
         self.refused = Counter(report.refused_fusions)
-        counts = Counter(each for each in report.fallbacks if each.op != UNCAPTURED)
-        self.left = [self._left(each, times) for each, times in counts.items()]
+        counts = Counter(fallback for fallback in report.fallbacks if fallback.op != UNCAPTURED)
+        self.left = [self._left(fallback, times) for fallback, times in counts.items()]
 
     def row_of(self, run: GraphRun, step: Step) -> Row:
         code = None if step.kernel is None else run.program.kernels[step.kernel]

@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from fuseline.diagnostics.report.report import Report
 from fuseline.diagnostics.report.summary import Summary
-from fuseline.diagnostics.report.wording import counted, duration, printable, scaled, short, tally
+from fuseline.diagnostics.report.wording import counted, duration, printable, scaled, short, with_counts
 
 _NUMERIC = frozenset({"runs", "times", "time", "share", "GB/s", "GFLOP/s"})
 _USUAL_SIZE = (110, 24)
@@ -29,15 +29,16 @@ def render(report: Report) -> str:
         ],
         ("times", "time", "in PyTorch", "reason"): [
             (
-                *(str(each.times), "" if each.seconds is None else duration(each.seconds), each.fallback.op),
-                [each.fallback.reason, _places(each.lines)],
+                *(str(left.times), "" if left.seconds is None else duration(left.seconds), left.fallback.op),
+                [left.fallback.reason, _places(left.lines)],
             )
-            for each in summary.left
+            for left in summary.left
         ],
-        ("graph breaks and other uncaptured code",): [(each.reason,) for each in report.graph_breaks],
-        ("recompiled", "reason"): [(each.code, each.reason) for each in report.recompiles],
+        ("graph breaks and other uncaptured code",): [(fallback.reason,) for fallback in report.graph_breaks],
+        ("recompiled", "reason"): [(event.code, event.reason) for event in report.recompiles],
         ("times", "refused fusions, by reason"): [
-            (str(len(pairs)), [reason, f"  {tally(pairs)}"]) for reason, pairs in _by_reason(report).items()
+            (str(len(pairs)), [reason, f"  {with_counts(pairs)}"])
+            for reason, pairs in _by_reason(report).items()
         ],
     }
     parts = (_table(header, rows) for header, rows in tables.items() if rows)
@@ -67,13 +68,13 @@ def _places(lines: Sequence[str]) -> str:
     numbers: dict[str, list[str]] = {}
     for file, _, number in (line.rpartition(":") for line in lines):
         numbers.setdefault(file, []).append(number)
-    return " ".join(f"{file}:{','.join(each)}" for file, each in numbers.items())
+    return " ".join(f"{file}:{','.join(listed)}" for file, listed in numbers.items())
 
 
 def _by_reason(report: Report) -> dict[str, list[str]]:
     pairs: dict[str, list[str]] = {}
-    for each in report.refused_fusions:
-        pairs.setdefault(each.reason, []).append(f"{short(each.first)}->{short(each.second)}")
+    for refusal in report.refused_fusions:
+        pairs.setdefault(refusal.reason, []).append(f"{short(refusal.first)}->{short(refusal.second)}")
     return pairs
 
 
@@ -102,8 +103,8 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> str:
 def _wrapped(paragraphs: Sequence[str], width: int) -> list[str]:
     return [
         line
-        for each in map(printable, paragraphs)
+        for paragraph in map(printable, paragraphs)
         for line in textwrap.wrap(
-            each, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+            paragraph, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
         )
     ]

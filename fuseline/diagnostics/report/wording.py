@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sized
 
 
 def figure(number: float) -> str:
-    """About three digits, and never an exponent."""
+    """Writes about three digits, and never an exponent."""
     return f"{number:.{0 if number >= 99.95 else 1 if number >= 9.995 else 2}f}"
 
 
@@ -26,7 +26,7 @@ def counted(items: Sized | int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def tally(names: Iterable[str]) -> str:
+def with_counts(names: Iterable[str]) -> str:
     return ", ".join(name if times == 1 else f"{name} x{times}" for name, times in Counter(names).items())
 
 
@@ -36,5 +36,5 @@ def short(op: str) -> str:
 
 
 def printable(text: str) -> str:
-    """On one line, and without what would steer a terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Escapes line breaks and a terminal's control characters."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

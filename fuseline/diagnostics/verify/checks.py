@@ -30,7 +30,7 @@ Known = dict[fx.Node, Any]
 
 
 class Verifier:
-    """Make it before the graph is decomposed: the reference is PyTorch's own kernel for each op."""
+    """Create it before the graph is decomposed, so that the reference is PyTorch's own kernel for each op."""
 
     def __init__(self, module: fx.GraphModule, target: Target) -> None:
         self._module, self._target = module, target
@@ -43,8 +43,8 @@ class Verifier:
         }
 
     def watch(self, stages: Graph, schedule: Schedule) -> Schedule:
-        """The same kernels, with checks between them and a tensor for each buffer."""
-        nodes, inputs = self._nodes(), [each.name for each in schedule.signature.inputs]
+        """Gives a schedule of the same kernels, with checks between them and a tensor for each buffer."""
+        nodes, inputs = self._nodes(), [buffer.name for buffer in schedule.signature.inputs]
         given = {name: nodes[name] for name in inputs if name in nodes}
         writes = {node.args[0]: node for node in self._originals.values() if _mutates(node)}
         start = partial(_start, self._constants, list(given.values()), frozenset(writes))
@@ -70,7 +70,7 @@ class Verifier:
         return replace(schedule, steps=tuple(steps), storage=_as_tensors(stages, schedule))
 
     def _nodes(self) -> dict[str, fx.Node]:
-        """By the names of their buffers. What replaces a decomposed node has taken over its example."""
+        """The original nodes, by buffer name. A decomposed node is found by its example value."""
         by_example = {id(node.meta["val"]): node for node in self._originals.values() if _has_example(node)}
         nodes: dict[str, fx.Node] = {}
         for node in self._module.graph.nodes:
@@ -129,9 +129,11 @@ class _Check:
 def _start(constants: Known, inputs: Sequence[fx.Node], written: frozenset[Any], *values: Any) -> Known:
     """Each input that lies where the graph will write is copied, as the reference needs its old elements."""
     known = constants | dict(zip(inputs, values, strict=True))
-    tensors = {node: each for node, each in known.items() if isinstance(each, Tensor) and _has_memory(each)}
+    tensors = {
+        node: value for node, value in known.items() if isinstance(value, Tensor) and _has_memory(value)
+    }
     changing = {tensors[node].untyped_storage().data_ptr() for node in written if node in tensors}
-    moving = (node for node, each in tensors.items() if each.untyped_storage().data_ptr() in changing)
+    moving = (node for node, tensor in tensors.items() if tensor.untyped_storage().data_ptr() in changing)
     return known | _copies({node: known[node] for node in moving})
 
 
@@ -140,7 +142,7 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def _copies(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-    """With their strides and offsets."""
+    """Copies the tensors with their strides and offsets."""
     return {
         key: x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
         for key, x in tensors.items()
@@ -148,7 +150,7 @@ def _copies(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
 
 
 def _adopt(node: fx.Node, known: Known, value: Any) -> None:
-    """What ran in PyTorch is right as it is, and may have effects: it must not run twice."""
+    """Takes a result of PyTorch's as the reference. Its op may have effects, so it must not run twice."""
     known[node] = value
 
 
@@ -158,17 +160,19 @@ def _call(name: str, function: Callable[..., Any], *args: Any) -> Call:
 
 def _written(kernel: Kernel) -> list[str]:
     pairs = zip(kernel.arguments, kernel.body.parameters, strict=True)
-    return [name for name, each in pairs if each in kernel.body.written and each not in kernel.body.private]
+    return [
+        name for name, buffer in pairs if buffer in kernel.body.written and buffer not in kernel.body.private
+    ]
 
 
 def _as_tensors(stages: Graph, schedule: Schedule) -> Storage:
-    """Each buffer as its stage lays it out, or flat if only a kernel knows of it."""
+    """Makes each buffer a tensor, with its stage's layout, or flat if it has no stage."""
     tensors: dict[str, Buffer] = {}
     for kernel in (step for step in schedule.steps if isinstance(step, Kernel)):
         pairs = zip(kernel.arguments, kernel.body.parameters, strict=True)
-        tensors |= {name: each.renamed(name) for name, each in pairs if each in kernel.body.written}
-    for each in schedule.signature.inputs:
-        tensors.pop(each.name, None)
+        tensors |= {name: buffer.renamed(name) for name, buffer in pairs if buffer in kernel.body.written}
+    for given in schedule.signature.inputs:
+        tensors.pop(given.name, None)
     laid_out = {stage.name: stage.buffer for stage in stages.stages if not isinstance(stage, Call)}
     tensors = {name: laid_out.get(name, flat) for name, flat in tensors.items()}
     return Storage({**schedule.storage.tensors, **tensors}, {}, ())
@@ -179,7 +183,7 @@ def _mutates(node: fx.Node) -> bool:
 
 
 def _is_unspecified(node: fx.Node) -> bool:
-    """The notes that `embedding_bag` keeps for its gradient, which eager fills only in some modes."""
+    """Eager fills the extra results of `embedding_bag`, which serve its gradient, only in some modes."""
     is_later_result = node.target is operator.getitem and bool(node.args[1])
     return is_later_result and "embedding_bag" in str(node.all_input_nodes[0].target)
 

@@ -89,10 +89,10 @@ class _Case:
 def report(launch: Launch, finding: Finding, actual: Tensor, segment: Segment, is_frozen: bool) -> Error:
     kernel = launch.kernel
     origins = [*kernel.origins, *(node.meta["origin"] for node in segment.nodes if _computes(node))]
-    places = ", ".join(dict.fromkeys(each.line for each in origins if each.line))
+    places = ", ".join(dict.fromkeys(origin.line for origin in origins if origin.line))
     lines = [
         f"Kernel {kernel.name} disagrees with PyTorch: {finding.describe(actual)}.",
-        f"  ops: {', '.join(dict.fromkeys(each.op for each in origins))}",
+        f"  ops: {', '.join(dict.fromkeys(origin.op for origin in origins))}",
         f"  source: {places or 'inside PyTorch'}",
     ]
     try:
@@ -146,5 +146,5 @@ def _expression(node: fx.Node) -> str:
         return f"{node.args[0]}[{node.args[1]}]"
     is_aten = isinstance(op, torch._ops.OpOverload)  # the rest is arithmetic on sizes
     function = f"torch.ops.{op}" if is_aten else f"{op.__module__.lstrip('_')}.{op.__name__}"
-    arguments = [*map(repr, node.args), *(f"{name}={each!r}" for name, each in node.kwargs.items())]
+    arguments = [*map(repr, node.args), *(f"{name}={value!r}" for name, value in node.kwargs.items())]
     return f"{function}({', '.join(arguments)})"

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 _TRIALS = 12  # pairs, with opposite noise
 _NOISE = 64  # in units of the last place of float32 or float64
-_FLOOR = 8  # the same, of a typical element: a tiny result may be the difference of two that are not
+_FLOOR = 8  # last places of a typical element, since a tiny result may be the difference of two large ones
 _MARGIN = 2
 
 # These only move, select or compare elements. To leave one out merely makes its check more lenient.
@@ -74,7 +74,9 @@ class Segment:
         found, waiting = set(results), list(results)
         while waiting:
             node = waiting.pop()
-            new = [] if node in known else [each for each in node.all_input_nodes if each not in found]
+            new = (
+                [] if node in known else [operand for operand in node.all_input_nodes if operand not in found]
+            )
             found.update(new)
             waiting += new
         order = sorted(found)
@@ -92,7 +94,7 @@ class Segment:
         allowed = list(map(_last_places, expected))
         if any("attention" in _name(node) for node in self.nodes):  # a masked block is skipped, NaNs and all
             allowed = [
-                each.masked_fill(e.isnan(), math.inf) for each, e in zip(allowed, expected, strict=True)
+                bound.masked_fill(e.isnan(), math.inf) for bound, e in zip(allowed, expected, strict=True)
             ]
         yield allowed
         noises: list[Run] = [_Noise(seed, sign) for seed in range(_TRIALS) for sign in (1, -1)]
@@ -104,7 +106,7 @@ class Segment:
 
 
 def distance(actual: Tensor, expected: Tensor) -> Tensor:
-    """Zero between two NaNs, and infinite between a NaN and a number."""
+    """The absolute difference. It is zero between two NaNs, and infinite between a NaN and a number."""
     if not expected.is_floating_point():
         return (actual.double() - expected.double()).abs().clamp_min(1) * (actual != expected)
     wide = torch.promote_types(expected.dtype, torch.float32)
@@ -140,16 +142,14 @@ def _may_round(node: Node) -> bool:
 
 
 def _floats(values: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, Tensor) and each.is_floating_point()]
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
 def _more_precisely(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Shows PyTorch's own error, which is large where it adds up many terms one by one."""
     result = _plainly(node, args, kwargs)
     if _may_round(node):
-        wide = tree_map_only(
-            Tensor, lambda each: each.double() if each.is_floating_point() else each, (args, kwargs)
-        )
+        wide = tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs))
         with contextlib.suppress(RuntimeError):  # not every op has a wider form
             precise = _plainly(node, *wide)
             return tree_map(lambda a, b: a.to(b.dtype) if isinstance(b, Tensor) else b, precise, result)
@@ -169,13 +169,13 @@ class _Noise:
         is_coarse = is_product and torch.backends.cuda.matmul.fp32_precision == "tf32"
         least = torch.finfo(torch.float16).eps if is_coarse else 0
         try:
-            noisy = tree_map_only(Tensor, lambda each: self._moved(each, least), (args, kwargs))
+            noisy = tree_map_only(Tensor, lambda x: self._moved(x, least), (args, kwargs))
             result = _plainly(node, *noisy)
         except RuntimeError:  # the noise has left the op's domain
             result = _plainly(node, args, kwargs)
         if "upsample" in _name(node) and "nearest" not in _name(node) and result.dtype == torch.uint8:
             return result + self._sign % 256  # PyTorch's weights for bytes are rounded
-        return tree_map_only(Tensor, lambda each: self._moved(each, 0, _typical(node, each, args)), result)
+        return tree_map_only(Tensor, lambda x: self._moved(x, 0, _typical(node, x, args)), result)
 
     def _moved(self, x: Tensor, least: float, typical: float = 0) -> Tensor:
         if not x.is_floating_point() or x.layout != torch.strided:

@@ -51,7 +51,7 @@ def folder() -> Path:
 
 
 def limit() -> int:
-    """In bytes."""
+    """The most bytes that the cache may hold."""
     text = os.environ.get("FUSELINE_CACHE_LIMIT", "").strip() or _DEFAULT_LIMIT
     if not (size := _SIZE.fullmatch(text.lower())):
         raise Error(f"FUSELINE_CACHE_LIMIT must be a size, such as 500MB or 2GiB, not {text!r}.")
@@ -77,7 +77,7 @@ def write(kind: str, key: str, data: bytes) -> None:
 
 
 def produce(entry: Path, make: Callable[[], bytes], stop: threading.Event | None = None) -> bytes:
-    """What is at a `path`, made if need be. Of the processes that want it at once, one makes it."""
+    """Reads an entry, or makes and writes it. If several processes want it at once, only one makes it."""
     if (data := _read(entry)) is None:
         with _turn_at(entry, stop or threading.Event()):
             if not entry.exists() or (data := _read(entry)) is None:
@@ -86,26 +86,26 @@ def produce(entry: Path, make: Callable[[], bytes], stop: threading.Event | None
 
 
 def files() -> list[File]:
-    """The entries, and what killed processes have left behind, the longest unused first."""
+    """The entries and the unfinished files of killed processes, least recently used first."""
     found = []
     for kind in _listing(folder()):
-        for each in _listing(kind.path) if kind.is_dir(follow_symlinks=False) else ():
-            if _OWN_NAME.fullmatch(each.name) and each.is_file(follow_symlinks=False):
+        for file in _listing(kind.path) if kind.is_dir(follow_symlinks=False) else ():
+            if _OWN_NAME.fullmatch(file.name) and file.is_file(follow_symlinks=False):
                 with suppress(FileNotFoundError):  # another process has evicted it
-                    status = each.stat()
-                    found.append(File(status.st_mtime, status.st_size, kind.name, each.path))
+                    status = file.stat()
+                    found.append(File(status.st_mtime, status.st_size, kind.name, file.path))
     return sorted(found)
 
 
 def shrink(size: float) -> None:
-    """Deletes the longest unused files until the rest take less than `size` bytes."""
+    """Deletes the least recently used files until the rest take less than `size` bytes."""
     present = files()
-    total = sum(each.size for each in present)
-    for each in present:
+    total = sum(file.size for file in present)
+    for file in present:
         if total < size:
             break
-        Path(each.path).unlink(missing_ok=True)
-        total -= each.size
+        Path(file.path).unlink(missing_ok=True)
+        total -= file.size
 
 
 def objection(place: Path) -> str | None:
@@ -160,7 +160,7 @@ def _keep_to_limit(written: int) -> None:
 
 @contextmanager
 def _turn_at(entry: Path, stop: threading.Event) -> Iterator[None]:
-    """The lock ends with its process, and no forked child inherits it. Going on without it is harmless."""
+    """Locks an entry if it can. The lock ends with its process, and no forked child inherits it."""
     lock, deadline = entry.with_suffix(_UNFINISHED), time.monotonic() + _PATIENCE
     with ExitStack() as cleanup:
         with suppress(OSError):
@@ -225,5 +225,5 @@ def _checksum(entry: Path, data: bytes) -> bytes:
 
 @cache
 def _own_code() -> str:
-    paths = (each for each in Path(__file__).parents[2].rglob("*") if each.suffix in (".py", ".h", ".cpp"))
-    return hashlib.sha256(b"".join(each.read_bytes() for each in sorted(paths))).hexdigest()
+    paths = (file for file in Path(__file__).parents[2].rglob("*") if file.suffix in (".py", ".h", ".cpp"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(paths))).hexdigest()

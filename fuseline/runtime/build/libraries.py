@@ -1,4 +1,4 @@
-"""Sources to loaded libraries: from memory, else from disk, else built, several at a time."""
+"""Turns sources into loaded libraries. Those that are not cached are built, several at a time."""
 
 import ctypes
 import logging
@@ -35,7 +35,7 @@ class Library:
 
 
 def library(source: str, headers: str, toolchain: Toolchain) -> Library:
-    """Starts on a source, unless that has been done."""
+    """Starts building or loading a source in the background, unless that has been done."""
     entry = cache.path("kernels", cache.digest(source, toolchain.fingerprint))
     _builders.start(wanted := Library(source, headers, toolchain, entry))
     return wanted
@@ -62,10 +62,10 @@ class _Builders:
         self.reset()
 
     def reset(self) -> None:
-        """Also after a fork, which keeps the libraries but neither the threads nor their work."""
+        """A forked child calls this too: it keeps the libraries, but neither the threads nor their work."""
         self._lock, self._stop, self._threads = threading.Lock(), threading.Event(), 0
         self._waiting: deque[tuple[Library, Future[ctypes.CDLL], threading.Event]] = deque()
-        self._started = {entry: each for entry, each in self._started.items() if each.done()}
+        self._started = {entry: future for entry, future in self._started.items() if future.done()}
 
     def start(self, wanted: Library) -> Future[ctypes.CDLL]:
         with self._lock:

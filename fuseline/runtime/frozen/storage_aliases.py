@@ -1,4 +1,4 @@
-"""Finds out whether a CPU storage's memory can be written without a word to the storage."""
+"""Finds out whether a CPU storage's memory can be written without going through the storage."""
 
 import gc
 from collections import defaultdict

@@ -42,7 +42,7 @@ class _Findings:
 
 
 def state(storage: UntypedStorage) -> memoryview:
-    """Live bytes that change with its mark, address and size. They may be read only while it lives."""
+    """A view of the storage's mark, address and size. It may be read only while the storage lives."""
     return memoryview(_fields(storage)).cast("B")[_Fields.data.offset :]
 
 
@@ -58,7 +58,7 @@ def is_borrowed(storage: UntypedStorage) -> bool:
 
 
 def mark(storage: UntypedStorage) -> bytes | None:
-    """Gives its state with the mark on, or None if it cannot be marked."""
+    """Marks the storage and gives its new `state`, or None if it cannot be marked."""
     fields, findings = _fields(storage), _findings()
     if not findings.is_laid_out_so:
         return None
@@ -104,7 +104,7 @@ def _tensor_on(storage: UntypedStorage) -> torch.Tensor:
 
 @contextmanager
 def _plainly() -> Iterator[None]:
-    """The caller's modes are not to see these ops."""
+    """Hides the ops inside from the caller's function and dispatch modes."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 

@@ -22,7 +22,7 @@ def drop_idle(captured: GraphModule) -> None:
         if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
     }
     # The mode that the call starts in is guarded, and any change of it is a node.
-    graphs = (each.graph for each in captured.modules() if isinstance(each, GraphModule))
+    graphs = (module.graph for module in captured.modules() if isinstance(module, GraphModule))
     may_record = torch.is_grad_enabled() or any(
         getattr(node.target, "__name__", "") in ("_set_grad_enabled", "_enter_inference_mode")
         for graph in graphs

@@ -31,7 +31,7 @@ def captured() -> Iterator[None]:
         is_indexing = target is operator.getitem or target is operator.setitem
         if not is_indexing or not isinstance(x := _value_of(args[0]), torch.Tensor):
             return create(graph, kind, target, args, *rest, **named)
-        if any(_is_scalar(each) and each.constant is None for each in map(_value_of, _parts(args[1]))):
+        if any(_is_scalar(part) and part.constant is None for part in map(_value_of, _parts(args[1]))):
             target = select if target is operator.getitem else assign
         proxy = create(graph, kind, target, args, *rest, **named)
         if target is select and all(map(_keeps_a_view, map(_value_of, _parts(args[1])))):
@@ -62,10 +62,10 @@ def assign(x: torch.Tensor, key: Any, value: Any) -> None:
 def hazard(module: GraphModule) -> str | None:
     graph = module.graph
     outside = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
-    for node in (each for each in graph.nodes if "version_of_base" in each.meta):
+    for node in (lookup for lookup in graph.nodes if "version_of_base" in lookup.meta):
         result, base = node.meta["example_value"], node.all_input_nodes[0].meta["example_value"]
-        values = [each for each in map(_value_of, outside) if isinstance(each, torch.Tensor)]
-        are_both_seen = all(any(_is_alias(x, each) for each in values) for x in (result, base))
+        values = [value for value in map(_value_of, outside) if isinstance(value, torch.Tensor)]
+        are_both_seen = all(any(_is_alias(x, value) for value in values) for x in (result, base))
         if are_both_seen or _version(result) or _version(base) != node.meta["version_of_base"]:
             return "it needs a view at a position that a tensor gives"
     return None
@@ -74,9 +74,9 @@ def hazard(module: GraphModule) -> str | None:
 def _first_scalar(x: torch.Tensor, key: Any) -> tuple[int, tuple[Any, ...], tuple[Any, ...]] | None:
     """The dimension that it indexes, a key that looks it up alone, and the key without it."""
     parts = _parts(key)
-    if (at := next((at for at, each in enumerate(parts) if _is_scalar(each)), None)) is None:
+    if (at := next((at for at, part in enumerate(parts) if _is_scalar(part)), None)) is None:
         return None
-    is_from_the_end = any(each is Ellipsis for each in parts[:at])
+    is_from_the_end = any(part is Ellipsis for part in parts[:at])
     dim = (
         x.dim() - sum(map(_dims_taken, parts[at:])) if is_from_the_end else sum(map(_dims_taken, parts[:at]))
     )

@@ -23,7 +23,7 @@ class _InFloat64(TorchFunctionMode):
         if function is torch.sign and args[0].is_floating_point():
             return torch.where(args[0].isnan(), args[0], function(*args, **kwargs))
         is_division = function in _DIVISIONS and not kwargs.get("rounding_mode")
-        is_choice = function is torch.where and any(isinstance(each, float) for each in pair)
+        is_choice = function is torch.where and any(isinstance(operand, float) for operand in pair)
         if (is_division or is_choice) and not any(map(_has_fractions, pair)):
             args = (*args[:-2], *map(_in_float64, pair))
         return function(*args, **kwargs)
@@ -41,8 +41,8 @@ def _in_float64(operand: Any) -> torch.Tensor:
 @contextmanager
 def corrected() -> Iterator[None]:
     with ExitStack() as stack:
-        for each in _CALLS:
-            stack.enter_context(replaced(each, "__call__", _correcting(each.__call__)))
+        for wrapper in _CALLS:
+            stack.enter_context(replaced(wrapper, "__call__", _correcting(wrapper.__call__)))
         yield
 
 

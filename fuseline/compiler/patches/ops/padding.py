@@ -34,7 +34,7 @@ def _laid_out(op: Any, grad: torch.Tensor, x: torch.Tensor, padding: Sequence[in
 
 
 def _padded(x: torch.Tensor, padding: Sequence[int]) -> torch.Tensor:
-    if any(each < 0 for each in padding):
+    if any(width < 0 for width in padding):
         return _PAD._op_dk(DispatchKey.CompositeImplicitAutograd, x, padding)
     for dim, before, after in zip(range(x.dim() - 1, -1, -1), padding[::2], padding[1::2], strict=False):
         x = torch.cat([x.narrow(dim, x.shape[dim] - before, before), x, x.narrow(dim, 0, after)], dim)

@@ -22,7 +22,7 @@ def corrected() -> Iterator[None]:
     }
     if hasattr(torch.ops.quantized_decomposed, "choose_qparams_per_token"):  # once its library is imported
         kernels[torch.ops.quantized_decomposed.choose_qparams_per_token.default] = _two_for_each_token
-    wanted = {op: op.py_kernels | {DispatchKey.Meta: each} for op, each in kernels.items()}
+    wanted = {op: op.py_kernels | {DispatchKey.Meta: kernel} for op, kernel in kernels.items()}
     backward = aten.fake_quantize_per_channel_affine_cachemask_backward.default  # it wants constant sizes
     wanted[backward] = backward.py_kernels | {DispatchKey.CompositeImplicitAutograd: torch.mul}
     with python_kernels.swapped(wanted):

@@ -44,7 +44,7 @@ def kept_whole() -> AbstractContextManager[None]:
 
 
 def _late_kernels(op: OpOverload) -> dict[DispatchKey, Callable[..., Any]]:
-    return {key: each for key, each in op.py_kernels.items() if key not in _EARLY}
+    return {key: kernel for key, kernel in op.py_kernels.items() if key not in _EARLY}
 
 
 def _with_output_size(op: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *settings: Any) -> Any:
