@@ -75,7 +75,7 @@ class Expressions:
 
     @contextmanager
     def block(self, head: str) -> Iterator[None]:
-        """What is computed inside is forgotten after it."""
+        """An indented block. Values that are computed inside it are not known after it."""
         outside = dict(self.known)
         self.line(f"{head}:")
         self._indent += "    "
@@ -89,7 +89,7 @@ class Expressions:
 
     def value(self, root: Value) -> str:
         for value in walk([root], self.known):
-            if value is root or not isinstance(value, Const):  # others may be written in place
+            if value is root or not isinstance(value, Const):  # other constants may become literals
                 self.known[value] = self._computed(value)
         return self.known[root]
 
@@ -102,7 +102,7 @@ class Expressions:
         return sum_text(index, self._atom)
 
     def load(self, load: Load, *, pads: bool = False) -> str:
-        """What is not read is zero if it `pads`, and under a guard, as it may yet be checked as an index."""
+        """Masked elements are zero with `pads`, and under a guard, as they may be checked as indices."""
         self._read.add(load.buffer)
         live = self.live(load.axes, load.guard)
         pointer = self._pointer(load.buffer.name, load.address)
@@ -112,7 +112,7 @@ class Expressions:
         return self.declare(load.buffer.name, f"tl.load({pointer}{f', {live}{padding}' if live else ''})")
 
     def store(self, stores: Sequence[Store], axes: Sequence[Axis], shape: str, *, atomic: bool) -> None:
-        """Writes at each point of these axes. All is computed first: a store may overwrite what is read."""
+        """Writes at each point of these axes. Values come first, as a store may overwrite their inputs."""
         values = [self.value(store.value) for store in stores]
         pointers = [self._pointer(store.buffer.name, store.address) for store in stores]
         if any(store.buffer in self._read for store in stores):
@@ -133,7 +133,7 @@ class Expressions:
             self.line(f"tl.store({pointer}, {value}{mask})")
 
     def _test(self, index: Index) -> str:
-        """That it is at least zero. Only if the left side rises does Triton see that neighbours agree."""
+        """Tests `index >= 0`. Triton vectorizes a masked access only if the left side rises."""
         varying = index - index.offset
         if varying.terms and all(sizes.at_most(factor, 0) for _, factor in varying.terms):
             return f"{self.index(varying * -1)} < {sizes.text(sizes.normal(index.offset + 1))}"

@@ -1,5 +1,9 @@
 """Splits a joint graph into forward and backward, and decides what is computed again instead of saved.
 
+    before:  y = gelu(x @ w), and the backward pass needs both x @ w and y
+    after:   the forward graph saves only x @ w,
+             and the backward graph computes y from it again
+
 It starts from what eager would save. A value is dropped from that if a few elementwise ops give it
 back from what stays, so the saved set only ever shrinks. PyTorch then cuts the graph accordingly.
 """
@@ -24,7 +28,7 @@ from fuseline.lowering.rules.random import RANDOM_BITS, SEEDS
 aten = torch.ops.aten
 
 MOST_OPS = 24  # in the recipe for one value
-MOST_READ = 2.25  # elements for each one made: two tensors, and some scales and biases
+MOST_READ = 2.25  # elements read for one that is recomputed: two tensors, and some scales and biases
 GUESSED_SIZE = 256
 
 _CHEAP = (
@@ -147,7 +151,7 @@ class _Planner:
                 sources.add(node)
             else:
                 return None
-        # Of the parameters only scales and biases: to round a whole weight again would take a kernel.
+        # Only scales and biases count as free: rounding a whole weight again would take a kernel.
         free = {source for source in sources & self.trained if _elements(source) < _elements(value)}
         added = {source for source in sources if _base(source) not in self.saved} - free
         pays = (
@@ -175,7 +179,7 @@ class _Planner:
 
 
 def _base(node: Any) -> Node:
-    """The tensor that a node is a view of, or the node itself. A checkpoint's views are its own affair."""
+    """The tensor that a node views, or else the node. It does not look through a checkpoint's views."""
     while (
         (getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default)
         and node.target is not aten.as_strided.default
@@ -206,7 +210,7 @@ def _is_seed(node: Node) -> bool:
 
 
 def _elements(node: Node) -> int:
-    """As elsewhere, the code does not depend on which shape came first."""
+    """Symbolic sizes are guessed, so that the code does not depend on which shape came first."""
     count = node.meta["val"].numel()
     if isinstance(count, int):
         return count

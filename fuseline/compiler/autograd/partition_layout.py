@@ -1,5 +1,9 @@
 """Saves the images around convolutions with their channels innermost, as both passes' kernels want them.
 
+    before:  the forward graph saves y
+    after:   it saves y.permute(0, 2, 3, 1).contiguous(),
+             and the backward graph permutes that back
+
 Only the backward pass ever sees a saved intermediate, so it need not have eager's strides.
 """
 
@@ -37,7 +41,7 @@ def save_channels_last(forward: Graph, backward: Graph, results: int) -> None:
 
 
 def _reordered(edit: Editor, tensor: Node, order: list[int]) -> Node:
-    """To kernels it is a mere change of indices."""
+    """A permuted copy, which fusion turns into a change of indices."""
     permuted = edit(aten.permute.default, tensor, order)
     return edit(aten.clone.default, permuted, memory_format=torch.contiguous_format)
 

@@ -1,5 +1,9 @@
 """Adds transposing stages, so that no stage reads its large operands with a stride.
 
+    before:  y[h, w, c] = sum(x[h + r, w + s, c] * filter[c, r, s] for r, s)
+    after:   table[r, s, c] = filter[c, r, s]
+             y[h, w, c] = sum(x[h + r, w + s, c] * table[r, s, c] for r, s)
+
 An operand that is read many times over, by a window or by broadcasting, is worth one pass that stores it
 in the order in which it is read.
 """
@@ -33,7 +37,7 @@ def _with_copies(stage: Define) -> list[Define]:
 
 
 def _with_image(stage: Define) -> list[Define]:
-    """A convolution's left operand, padding included, with its channels innermost."""
+    """Copies a convolution's left operand, padding included, with its channels innermost."""
     product = stage.value
     assert isinstance(product, Contract)
     roles = roles_of(product, stage.axes)
