@@ -155,7 +155,7 @@ def to_program(kernels: Schedule, target: Target) -> Program:
     sources = {kernel: _started(kernel, target) for kernel in launched if not _is_triton(kernel, target)}
     deterministic = torch.are_deterministic_algorithms_enabled()
     modules = {
-        kernel: triton.emit(kernel.body, kernel.name, deterministic)
+        kernel: triton.emit(kernel.body, kernel.name, deterministic, target.gpu)
         for kernel in launched
         if kernel not in sources
     }

@@ -162,6 +162,8 @@ def expression(size: Size) -> Expression:
     operands = [expression(operand) for operand in size.args]
     if isinstance(size, ceil_div):
         return expressions.apply("ceil_div", *operands)
+    if isinstance(size, sympy.Abs):
+        return expressions.apply("abs", *operands)
     return expressions.total(operands) if size.is_Add else expressions.product(operands)
 
 

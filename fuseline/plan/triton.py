@@ -1,10 +1,16 @@
-"""Triton kernels as plain data. A formula is Python over a kernel's symbols and `ceil_div`."""
+"""Triton kernels as plain data.
 
-from __future__ import annotations
+A kernel is a sequence of phases. A phase has one or more candidates that compute the same thing, and
+tuning picks among them. A candidate is a short sequence of launches and library calls.
+"""
 
 from dataclasses import dataclass
 
 import torch
+
+from fuseline.plan.expressions import Expression
+
+Condition = tuple[Expression, ...]  # it holds if none of the expressions is negative
 
 
 @dataclass(frozen=True)
@@ -12,10 +18,10 @@ class Tiling:
     """One way to launch a function."""
 
     blocks: tuple[tuple[str, int], ...]  # the lengths of a tile, by the names of their arguments
-    programs: str  # a formula
+    programs: Expression
     warps: int
     stages: int = 1
-    condition: str = "True"  # a formula: whether it suits the sizes
+    condition: Condition = ()
 
 
 @dataclass(frozen=True)
@@ -26,43 +32,54 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Pointer:
+class Launch:
+    """Launches the first tiling, of any of the functions, whose condition holds."""
+
+    functions: tuple[Function, ...]
+    pointers: tuple[str, ...]  # the parameters and temporaries that the functions take
+    reach: Expression  # no index or size is larger than this
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided tensor that lies in a parameter or a temporary. All numbers count elements."""
+
+    pointer: str
+    shape: tuple[Expression, ...]
+    strides: tuple[Expression, ...]
+    offset: Expression
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """Calls one of the `OPS` in `runtime/triton/library.py`, which wrap PyTorch's own kernels."""
+
+    op: str
+    arguments: tuple[View | None, ...]  # the op may read or write them
+    options: tuple[tuple[str, bool | int | float | str | None], ...] = ()  # its keyword arguments
+    results: tuple[View, ...] = ()  # where the tensors that it returns go
+
+
+@dataclass(frozen=True)
+class Temporary:
+    name: str
     dtype: torch.dtype
-    written: str | None  # a formula: the phase writes only below this many elements
+    elements: Expression
 
 
 @dataclass(frozen=True)
-class Matrix:
-    pointer: int  # past the kernel's own, a temporary one
-    layout: str  # a formula for the arguments of `as_strided`
-
-
-@dataclass(frozen=True)
-class Product:
-    """`result = left @ right + addend`."""
-
-    left: Matrix
-    right: Matrix
-    addend: Matrix | None
-    result: Matrix
-
-
-@dataclass(frozen=True)
-class Library:
-    """A phase as calls of PyTorch's matmul. With an epilogue, each fills a temporary that it then reads."""
-
-    products: tuple[Product, ...]
-    epilogue: Phase | None
+class Candidate:
+    name: str  # unique in its phase
+    steps: tuple[Launch | LibraryCall, ...]
+    temporaries: tuple[Temporary, ...] = ()  # they live only while the steps run, and start uninitialized
+    condition: Condition = ()
 
 
 @dataclass(frozen=True)
 class Phase:
-    """One step of a kernel. Where several ways to take it suit the sizes, tuning decides."""
-
-    pointers: tuple[Pointer, ...]
-    functions: tuple[Function, ...]
-    reach: str  # a formula: no index is larger than this
-    library: Library | None
+    name: str
+    candidates: tuple[Candidate, ...]  # where nothing can be timed, the first that suits the sizes runs
+    written: tuple[tuple[str, Expression], ...]  # it writes only below this element of these parameters
 
 
 @dataclass(frozen=True)
@@ -70,8 +87,10 @@ class Module:
     """The code of one kernel."""
 
     source: str
+    parameters: tuple[tuple[str, torch.dtype], ...]
     symbols: tuple[str, ...]
     phases: tuple[Phase, ...]
+    has_precision: bool  # whether any of its functions has
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,8 @@ from benchmarks import workloads
 from fuseline.compiler.autograd import aot
 from fuseline.compiler.options import Options
 from fuseline.runtime import host
-from fuseline.runtime.triton import steps
-from fuseline.runtime.triton.interpreter import Interpreter
 from fuseline.runtime.triton.launch import Runner
+from fuseline.runtime.triton.variants import Site
 
 INF, NAN = float("inf"), float("nan")
 
@@ -176,7 +175,7 @@ def test_every_kind_of_kernel_works_with_64_bit_indices(monkeypatch):
     def kinds(x, rows):
         return (x @ x.t()).relu(), x.cumsum(1), x.t().contiguous(), x.index_add(0, rows, x[rows] * 2)
 
-    monkeypatch.setattr(steps, "LARGEST_NARROW_INDEX", 0)
+    monkeypatch.setattr("fuseline.runtime.triton.variants.LARGEST_NARROW_INDEX", 0)
     variants = variants_of(kinds, sample(19, 37), torch.tensor([3, 3, 0]), dynamic=True)
     assert all(each.is_wide and each.name in targets.assembly(each) for each in variants)
 
@@ -316,9 +315,9 @@ def test_every_tile_of_a_large_matmul_fits_its_gpu():
         lambda x, w: [(x @ w.t()).relu()], ((4096, 768), "cuda:0"), ((3072, 768), "cuda:0")
     )
     ((module, _),) = program.triton_runs[0].kernels
-    site = steps.Site(Interpreter(), module, module.phases[0], (True,) * 3, (), "ieee")
-    with targets.bound_variants() as variants:
-        assert len([make() for make in site.candidates().values()]) == 4
+    choices = Site(module, module.phases[0], (True,) * 3, (), "ieee").choices
+    variants = [variant for choice in choices.values() for variant in choice.variants]
+    assert len(choices) == len(variants) == 4
     binaries = [targets.build(each, targets.ARCHITECTURES["sm_90"]) for each in variants]
     assert all(each.metadata.shared <= 227 << 10 for each in binaries)
     assert all("cp.async" in each.asm["ptx"] for each in binaries[:-1])  # the last is the library's epilogue

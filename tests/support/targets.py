@@ -11,7 +11,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpreterBuilder
 
-from fuseline.runtime.triton import launch
+from fuseline.runtime.triton import launch, steps
 from fuseline.runtime.triton.build import build
 from fuseline.runtime.triton.interpreter import Interpreter
 
@@ -44,10 +44,10 @@ def bound_variants():
     """Gives a list of the variants that the interpreter is asked for."""
     variants, bind = [], Interpreter.bind
 
-    def recording(self, variant, programs):
+    def recording(self, variant):
         if variant not in variants:  # `explain` binds them again
             variants.append(variant)
-        return bind(self, variant, programs)
+        return bind(self, variant)
 
     with mock.patch.object(Interpreter, "bind", recording):
         yield variants
@@ -56,7 +56,12 @@ def bound_variants():
 @contextmanager
 def bounds_checked():
     """Fails on an access outside a run's tensors, which the interpreter would make without a word."""
-    ranges, call = [], launch.Runner.__call__
+    ranges, call, allocate = [], launch.Runner.__call__, steps.allocate
+
+    def watched_allocation(*args):
+        temporary = allocate(*args)
+        ranges.append((temporary.data_ptr(), temporary.data_ptr() + temporary.nbytes))
+        return temporary.fill_(float("nan") if temporary.is_floating_point() else 1)
 
     def watched_call(self, addresses, sizes, owners):
         storages = (each.untyped_storage() for each in owners)
@@ -76,6 +81,7 @@ def bounds_checked():
 
     with (
         mock.patch.object(launch.Runner, "__call__", watched_call),
+        mock.patch.object(steps, "allocate", watched_allocation),
         watched("create_masked_load", 0),
         watched("create_masked_store", 1),
     ):

@@ -6,7 +6,7 @@ import torch
 
 from fuseline.codegen.triton.dots import SMALLEST_SIDE, dot_line, dot_side, narrowed
 from fuseline.codegen.triton.expressions import ACROSS, DOWN, Expressions, type_text
-from fuseline.codegen.triton.tiling import blocks_text, overhangs
+from fuseline.codegen.triton.tiling import block_count, overhangs
 from fuseline.ir import sizes
 from fuseline.ir.attention import NEGLIGIBLE, Visibility, is_per_row, sums_of, visibility
 from fuseline.ir.index import Axis, Index, unravel, volume
@@ -14,6 +14,7 @@ from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at, walk
 from fuseline.ir.values import Const, Contract, Load, Value, const
 from fuseline.plan.triton import Function, Tiling
+from fuseline.target import Gpu
 
 # Rows and keys, by the bytes in an operand's element: the candidates for tuning, the likeliest first.
 SHAPES = {
@@ -26,7 +27,7 @@ ACCUMULATOR_BYTES = 64 << 10
 _LOWEST = 'float("-inf")'
 
 
-def emit_attention(name: str, nest: Nest) -> tuple[Function, list[str]]:
+def emit_attention(name: str, nest: Nest, gpu: Gpu) -> tuple[Function, list[str]]:
     code = _Attention(nest)
     code.emit()
     return Function(name, code.tilings(), code.dtype == torch.float32 and code.itemsize > 2), code.lines
@@ -50,11 +51,11 @@ class _Attention(Expressions):
         self.shapes = [(rows, keys) for rows, keys in shapes if rows * self.row_bytes <= ACCUMULATOR_BYTES]
 
     def tilings(self) -> tuple[Tiling, ...]:
-        matrices = f"{sizes.text(volume(self.batch))} * {blocks_text(self.column, self.columns)}"
+        matrices = volume(self.batch) * block_count(self.column, self.columns)
         return tuple(
             Tiling(
                 (("ROWS", rows), ("KEYS", keys)),
-                f"{matrices} * {blocks_text(self.row, rows)}",
+                sizes.expression(matrices * block_count(self.row, rows)),
                 warps=8 if rows * self.row_bytes >= ACCUMULATOR_BYTES else 4,
                 stages=3 if self.columns * self.itemsize <= 256 else 2 if rows > SMALLEST_SIDE else 1,
             )
@@ -143,7 +144,8 @@ class _Attention(Expressions):
         keys = at(narrowed(dot.left, dot.right)[1], [depth], [down.index])
         product = self.declare("product", f"tl.zeros([ROWS, KEYS], {self.type})")
         piece = "0" if queries else "piece"
-        with nullcontext() if queries else self.block(f"for piece in range({blocks_text(depth, PIECE)})"):
+        pieces = sizes.text(block_count(depth, PIECE))
+        with nullcontext() if queries else self.block(f"for piece in range({pieces})"):
             left = queries or self._queries(dot, piece)
             self._bind_width(down, piece, DOWN)
             self._dot(product, left, self._operand(keys, self.key, down, f"[{_width(depth)}, KEYS]"), keys)

@@ -6,7 +6,7 @@ from fuseline.codegen.triton.expressions import type_text
 from fuseline.codegen.triton.tiling import fitted
 from fuseline.ir.index import Axis
 from fuseline.ir.scalar_ops import HALVES
-from fuseline.ir.values import Value, uncast
+from fuseline.ir.values import Const, Contract, Op, Value, cast, uncast, where
 
 SMALLEST_SIDE = 16
 
@@ -16,11 +16,32 @@ def dot_side(length: int, axis: Axis) -> int:
     return max(fitted(length, axis.extent), SMALLEST_SIDE)
 
 
+def operands(contract: Contract) -> tuple[Value, Value]:
+    """A product's two sides, in int8 or half precision if they were only widened from it."""
+    left, right = narrowed(*(cast(side, contract.factor_type) for side in contract.operands))
+    return left, right
+
+
 def narrowed(*sides: Value) -> tuple[Value, ...]:
-    """The operands of a product, in half precision if they were all only widened from it."""
-    narrow = tuple(map(uncast, sides))
-    dtypes = {each.dtype for each in narrow}
-    return narrow if sides[0].dtype == torch.float32 and len(dtypes) == 1 and dtypes <= HALVES else sides
+    """The float32 operands of a product, in half precision if that holds them all. Its products are exact."""
+    if sides[0].dtype == torch.float32 and not all(isinstance(side, Const) for side in sides):
+        for dtype in (torch.bfloat16, torch.float16):
+            narrow = tuple(filter(None, (exactly_as(side, dtype) for side in sides)))
+            if len(narrow) == len(sides):
+                return narrow
+    return sides
+
+
+def exactly_as(value: Value, dtype: torch.dtype) -> Value | None:
+    """The value in a narrower type, if it is made only of elements and constants of that type."""
+    if value.dtype == dtype:
+        return value
+    if isinstance(value, Const):
+        return cast(value, dtype) if cast(cast(value, dtype), value.dtype) is value else None
+    if isinstance(value, Op) and value.name == "where":
+        then, otherwise = (exactly_as(choice, dtype) for choice in value.args[1:])
+        return then and otherwise and where(value.args[0], then, otherwise)
+    return uncast(value) if uncast(value).dtype == dtype and dtype in HALVES else None
 
 
 def dot_line(total: str, left: str, right: str, factors: torch.dtype, sums: torch.dtype) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from fuseline.codegen.triton.expressions import ACROSS, DOWN, Expressions, constant_text
-from fuseline.codegen.triton.tiling import Plan, Tile, blocks_text, overhangs
+from fuseline.codegen.triton.tiling import Plan, Tile, block_count, overhangs
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis
 from fuseline.ir.rewrite import walk
@@ -39,9 +39,11 @@ class _Loops:
         return tuple(
             Tiling(
                 tuple((name, self._length(tile, axis)) for axis, name in self.lengths.items()),
-                " * ".join(blocks_text(axis, self._length(tile, axis)) for axis in self.nest.outer),
+                sizes.expression(
+                    sizes.product(block_count(axis, self._length(tile, axis)) for axis in self.nest.outer)
+                ),
                 tile.warps,
-                condition=tile.condition,
+                condition=tuple(map(sizes.expression, tile.condition)),
             )
             for tile in self.tiles
         )

@@ -4,15 +4,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fuseline.codegen.triton.dots import dot_line, dot_side, narrowed
+from fuseline.codegen.triton.dots import dot_line, dot_side, operands
 from fuseline.codegen.triton.expressions import ACROSS, DOWN, Expressions, type_text
-from fuseline.codegen.triton.tiling import blocks_text, overhangs
+from fuseline.codegen.triton.tiling import block_count, overhangs
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, as_one, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at
-from fuseline.ir.values import Contract, Load, Value, cast, const
+from fuseline.ir.values import Load, Value, const
 from fuseline.plan.triton import Function, Tiling
+from fuseline.target import Gpu
 
 # Rows, columns, and bytes along the depth; from the best for large products to the best for small.
 SHAPES = ((128, 256, 128), (128, 128, 128), (64, 128, 128), (64, 64, 128), (32, 32, 256))
@@ -29,14 +30,7 @@ class _Tile:
     depth: int
 
 
-def operands(contract: Contract) -> tuple[Value, Value]:
-    """Both sides, in int8 or half precision if they were only widened from it: their products are exact."""
-    left, right = narrowed(*(cast(each, contract.factor_type) for each in contract.operands))
-    return left, right
-
-
-def emit_matmul(name: str, nest: Nest) -> tuple[Function, list[str]]:
-    nest = _with_one_depth(nest)
+def emit_matmul(name: str, nest: Nest, gpu: Gpu) -> tuple[Function, list[str]]:
     *batch, row, column = nest.outer
     (depth,) = nest.inner
     tiles = _tiles(nest)
@@ -73,7 +67,7 @@ def emit_matmul(name: str, nest: Nest) -> tuple[Function, list[str]]:
     return Function(name, tuple(_tiling(nest, tile) for tile in tiles), has_precision), code.lines
 
 
-def _with_one_depth(nest: Nest) -> Nest:
+def with_one_depth(nest: Nest) -> Nest:
     """A convolution's taps and channels become one axis."""
     if len(nest.inner) == 1:
         return nest
@@ -121,7 +115,7 @@ def _tiling(nest: Nest, tile: _Tile) -> Tiling:
     stage_bytes = (lefts * tile.rows + rights * tile.columns) * tile.depth * _itemsize(nest)
     return Tiling(
         (("ROWS", tile.rows), ("COLUMNS", tile.columns), ("DEPTH", tile.depth)),
-        f"{sizes.text(volume(batch))} * {blocks_text(row, tile.rows)} * {blocks_text(column, tile.columns)}",
+        sizes.expression(volume(batch) * block_count(row, tile.rows) * block_count(column, tile.columns)),
         warps=8 if _accumulator_bytes(nest, tile) >= ACCUMULATOR_BYTES // 2 else 4,
         stages=min(max(STAGED_BYTES // stage_bytes, 2), 4),
     )

@@ -15,6 +15,7 @@ from fuseline.ir.scalar_ops import HALVES, NUMBERS
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.sweeps import sweeps
 from fuseline.ir.values import Aggregate, Load
+from fuseline.target import Gpu
 
 # In elements. A tile of 1024 gives each thread of 4 warps one 16-byte access in half precision.
 TILE, LARGE_TILE, TRANSPOSED_SIDE = 1024, 4096, 64
@@ -29,7 +30,7 @@ class Tile:
     rows: int
     columns: int
     is_looped: bool = False
-    condition: str = "True"  # Python over the symbols
+    condition: tuple[Size, ...] = ()  # it suits the sizes at which none of these is negative
 
     @property
     def warps(self) -> int:
@@ -46,7 +47,7 @@ class Plan:
     is_ordered: bool  # whether stores that may meet are made one by one, instead of atomically
 
 
-def plan(nest: Nest, deterministic: bool) -> Plan:
+def plan(nest: Nest, deterministic: bool, gpu: Gpu) -> Plan:
     scatters = [store for store in nest.stores if store.combiner or store.address.indirects]
     scatters += [store for store in nest.element_stores if not store.address.axes.issuperset(nest.inner)]
     is_ordered = any(deterministic or not _has_atomic(store) for store in scatters)
@@ -72,9 +73,8 @@ def overhangs(axis: Axis, lengths: Sequence[int]) -> bool:
     return any(sizes.exact_quotient(axis.extent, length) is None for length in lengths)
 
 
-def blocks_text(axis: Axis, length: int) -> str:
-    """Python for the number of blocks along an axis."""
-    return sizes.text(sizes.rounded_up_quotient(axis.extent, length))
+def block_count(axis: Axis, length: int) -> Size:
+    return sizes.rounded_up_quotient(axis.extent, length)
 
 
 def _pointwise(nest: Nest, is_ordered: bool) -> Plan:
@@ -116,7 +116,7 @@ def _row_tiles(row: Axis, column: Axis, is_across: bool, is_reread: bool) -> tup
     least_rows = fitted(min(max(most_rows, SHORTEST_BLOCK), TRANSPOSED_SIDE) if is_across else 1, row.extent)
     longest = (LARGEST_HELD_TILE if is_reread else LARGE_TILE) // least_rows
 
-    def whole(columns: int, condition: str = "True") -> Tile:
+    def whole(columns: int, *condition: Size) -> Tile:
         rows = min(TILE // columns, max(most_rows, 32 // columns))
         return Tile(fitted(max(rows, least_rows), row.extent), columns, False, condition)
 
@@ -124,12 +124,12 @@ def _row_tiles(row: Axis, column: Axis, is_across: bool, is_reread: bool) -> tup
         if column.extent <= longest:
             return (whole(fitted(longest, column.extent)),)
         return (Tile(least_rows, LARGE_TILE // least_rows, True),)
-    length = sizes.text(column.extent)
+    length = column.extent
     ladder = [1 << bits for bits in range(SHORTEST_BLOCK.bit_length(), longest.bit_length())]
     return (
-        whole(SHORTEST_BLOCK, f"{length} <= {SHORTEST_BLOCK}"),
-        *(whole(columns, f"{columns // 2} < {length} <= {columns}") for columns in ladder),
-        Tile(least_rows, LARGE_TILE // least_rows, True, f"{longest} < {length}"),
+        whole(SHORTEST_BLOCK, SHORTEST_BLOCK - length),
+        *(whole(columns, length - columns // 2 - 1, columns - length) for columns in ladder),
+        Tile(least_rows, LARGE_TILE // least_rows, True, (length - longest - 1,)),
     )
 
 

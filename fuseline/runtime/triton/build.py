@@ -1,4 +1,4 @@
-"""Generated source to Triton's functions, and those to GPU binaries."""
+"""Turns generated source into Triton's functions, and builds GPU binaries from them."""
 
 import functools
 import hashlib
@@ -9,6 +9,9 @@ import pickle
 import tempfile
 import threading
 import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,7 +65,7 @@ class Variant:
 
     @property
     def types(self) -> list[str]:
-        """Those of the arguments that a launch gives."""
+        """The types of the arguments that a launch gives."""
         sizes = ["i64" if self.is_wide else "i32"] * (len(self.multiples_of_16) - len(self.dtypes))
         return [f"*{_TYPE_NAMES[dtype]}" for dtype in self.dtypes] + sizes
 
@@ -75,11 +78,39 @@ class Variant:
 
 def build(variant: Variant, target: GPUTarget) -> CompiledKernel:
     """Needs no GPU."""
-    with LANGUAGE_LOCK:
-        function, constants = variant.function, variant.constants
-        types = variant.types + ["constexpr"] * len(constants)
-        hints = {(at,): [["tt.divisibility", 16]] for at, each in enumerate(variant.multiples_of_16) if each}
-        source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), constants, hints)
+    with _compiling():
+        return _binary(_source(variant), variant, target)
+
+
+def build_all(variants: Sequence[Variant], target: GPUTarget) -> dict[Variant, CompiledKernel]:
+    """Builds in threads, as Triton's passes and its assembler run without the GIL. Failures are left out."""
+    with _compiling():
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "fuseline-triton")
+        try:
+            builds = {
+                variant: pool.submit(_binary, _source(variant), variant, target) for variant in variants
+            }
+            return {variant: done.result() for variant, done in builds.items() if not done.exception()}
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    with LANGUAGE_LOCK, triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True  # Triton does not check what its own cache holds
+        yield
+
+
+def _source(variant: Variant) -> ASTSource:
+    function, constants = variant.function, variant.constants
+    types = variant.types + ["constexpr"] * len(constants)
+    aligned = (position for position, is_multiple in enumerate(variant.multiples_of_16) if is_multiple)
+    hints = {(position,): [["tt.divisibility", 16]] for position in aligned}
+    return ASTSource(function, dict(zip(function.arg_names, types, strict=True)), constants, hints)
+
+
+def _binary(source: ASTSource, variant: Variant, target: GPUTarget) -> CompiledKernel:
     setting = (triton.__version__, sorted(get_cache_invalidating_env_vars().items()), target, variant)
     entry = cache.path("triton", cache.digest(repr(setting)))
     identity, files = pickle.loads(cache.produce(entry, functools.partial(_compile, source, variant, target)))
@@ -92,9 +123,7 @@ def build(variant: Variant, target: GPUTarget) -> CompiledKernel:
 def _compile(source: ASTSource, variant: Variant, target: GPUTarget) -> bytes:
     start = time.perf_counter()
     options = {**_OPTIONS, "num_warps": variant.warps, "num_stages": variant.stages}
-    with LANGUAGE_LOCK, triton.knobs.compilation.scope():
-        triton.knobs.compilation.always_compile = True  # Triton does not check what its own cache holds
-        binary = triton.compile(source, target=target, options=options)
+    binary = triton.compile(source, target=target, options=options)
     log.info("built %s in %.2f s", variant.name, time.perf_counter() - start)
     files = {name: Path(path).read_bytes() for name, path in binary.metadata_group.items()}
     return pickle.dumps((binary.hash, files))

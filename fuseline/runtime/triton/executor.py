@@ -6,18 +6,21 @@ from typing import Any, Protocol
 
 from fuseline.runtime.triton.build import Variant
 
-Launch = Callable[[int, Sequence[int]], None]  # takes the stream, and the addresses and sizes
+Launcher = Callable[[int, int, Sequence[int]], None]  # takes the programs, the stream and the arguments
 
 
 class Executor(Protocol):
     name: str  # executors of one name have the same fastest kernels
 
     def current(self) -> AbstractContextManager[Any]:
-        """Inside this, the other methods may be called."""
+        """The other methods may be called only inside this context."""
 
     def stream(self) -> int: ...
 
-    def bind(self, variant: Variant, programs: int) -> Launch:
+    def build_ahead(self, variants: Sequence[Variant]) -> None:
+        """Builds them in parallel. Errors are left for `bind` to raise."""
+
+    def bind(self, variant: Variant) -> Launcher:
         """Raises Triton's OutOfResources if the device is too small for the variant."""
 
     def can_time(self) -> bool: ...

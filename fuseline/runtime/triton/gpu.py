@@ -1,8 +1,7 @@
 """A GPU as a place to run Triton kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,10 +11,11 @@ from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
 from fuseline.errors import Error
-from fuseline.runtime.triton.build import Variant, build
-from fuseline.runtime.triton.executor import Launch
+from fuseline.runtime.triton.build import Variant, build, build_all
+from fuseline.runtime.triton.executor import Launcher
 
 _ALREADY_CURRENT = nullcontext()
+_binaries: dict[tuple[Variant, int], CompiledKernel] = {}  # each device loads a copy of its own
 
 
 class Gpu:
@@ -32,10 +32,14 @@ class Gpu:
     def stream(self) -> int:
         return self._stream_of(self.index)
 
-    def bind(self, variant: Variant, programs: int) -> Launch:
+    def build_ahead(self, variants: Sequence[Variant]) -> None:
+        missing = [variant for variant in dict.fromkeys(variants) if (variant, self.index) not in _binaries]
+        built = build_all(missing, triton.runtime.driver.active.get_current_target())
+        _binaries.update(((variant, self.index), binary) for variant, binary in built.items())
+
+    def bind(self, variant: Variant) -> Launcher:
         try:
-            binary = _binary(variant, self.index)
-            run = binary.run  # loads it, which gives it its `function`
+            binary = _loaded(variant, self.index)
         except OutOfResources:
             raise
         except Exception as error:
@@ -44,10 +48,10 @@ class Gpu:
                 f"Triton cannot build or load {variant.name}: {error}\n"
                 "deny_ops runs chosen ops in PyTorch, and FUSELINE_DISABLE=1 everything."
             ) from error
-        # The launcher that Triton's JIT ends with, without the JIT's look at every argument or its hooks.
-        setup = (binary.function, binary.packed_metadata, None, None, None)
+        # This is the launcher that Triton's JIT ends with. We skip the JIT's look at every argument.
+        run, setup = binary.run, (binary.function, binary.packed_metadata, None, None, None)
         constants = tuple(variant.constants.values())
-        return lambda stream, arguments: run(programs, 1, 1, stream, *setup, *arguments, *constants)
+        return lambda programs, stream, arguments: run(programs, 1, 1, stream, *setup, *arguments, *constants)
 
     def can_time(self) -> bool:
         return not torch.cuda.is_current_stream_capturing()
@@ -56,7 +60,18 @@ class Gpu:
         return triton.testing.do_bench(work, warmup=2, rep=10, return_mode="median")
 
 
-@cache
-def _binary(variant: Variant, device_index: int) -> CompiledKernel:
-    """For the current device. Each device loads a copy of its own."""
-    return build(variant, triton.runtime.driver.active.get_current_target())
+def _loaded(variant: Variant, device_index: int) -> CompiledKernel:
+    """A binary on the current device.
+
+    Triton raises only the first time that a binary fails to load, and after that when it is launched.
+    So a binary that has failed is dropped.
+    """
+    key = variant, device_index
+    if (binary := _binaries.get(key)) is None:
+        binary = build(variant, triton.runtime.driver.active.get_current_target())
+    try:
+        _ = binary.run
+    except BaseException:
+        _binaries.pop(key, None)
+        raise
+    return _binaries.setdefault(key, binary)

@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 from fuseline.errors import DivisionByZeroError, IndexOutOfRangeError, InvalidValueError
 from fuseline.ir.scalar_ops import SCALAR_OPS
 from fuseline.runtime.triton.build import LANGUAGE_LOCK, Variant
-from fuseline.runtime.triton.executor import Launch
+from fuseline.runtime.triton.executor import Launcher
 
 _builder = interpreter.interpreter_builder
 _COMBINERS: dict[str, np.ufunc] = {
@@ -47,8 +47,11 @@ class Interpreter:
     def stream(self) -> int:
         return 0
 
-    def bind(self, variant: Variant, programs: int) -> Launch:
-        return lambda stream, arguments: _interpret(variant, programs, arguments)
+    def build_ahead(self, variants: Sequence[Variant]) -> None:
+        pass
+
+    def bind(self, variant: Variant) -> Launcher:
+        return lambda programs, stream, arguments: _interpret(variant, programs, arguments)
 
     def can_time(self) -> bool:
         return False  # it would say nothing about a GPU
@@ -120,8 +123,8 @@ def _assert(holds: tl.tensor, message: str) -> None:
 
 
 def _elementwise(reference: Callable[..., torch.Tensor], *args: tl.tensor) -> tl.tensor:
-    result = reference(*(torch.tensor(each.handle.data, device="cpu") for each in args)).numpy()
-    return _tensor(result if any(each.type.is_block() for each in args) else result.squeeze(), args[0].dtype)
+    result = reference(*(torch.tensor(arg.handle.data, device="cpu") for arg in args)).numpy()
+    return _tensor(result if any(arg.type.is_block() for arg in args) else result.squeeze(), args[0].dtype)
 
 
 def _reduce(terms: tl.tensor, axis: int, combine: Any, keep_dims: bool = False) -> tl.tensor:

@@ -1,115 +1,119 @@
-"""The ways to take one phase at given sizes, each ready to be launched again and again."""
+"""Turns a choice into a function that runs it. Only a little arithmetic is left for each new set of sizes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 
-from fuseline.plan.triton import Function, Library, Matrix, Module, Phase, Tiling
-from fuseline.runtime import formulas
+from fuseline.plan.expressions import Expression, Symbols, evaluate
+from fuseline.plan.triton import Launch, LibraryCall, Module, View
 from fuseline.runtime.tensor_memory import read_address
-from fuseline.runtime.triton.build import Variant
-from fuseline.runtime.triton.executor import Executor
+from fuseline.runtime.triton.executor import Executor, Launcher
+from fuseline.runtime.triton.library import OPS
+from fuseline.runtime.triton.variants import Choice
 
-LARGEST_NARROW_INDEX = 2**31 - 2**16  # leaves room for the overhang of a tile
+# It takes the stream, a kernel's addresses and sizes, and for each address the tensor that it lies in.
+Step = Callable[[int, Any, Any], None]
+Pick = Callable[[Sequence[Any]], Sequence[Any]]
+_Layout = tuple[list[int], list[int], int]  # the arguments of `as_strided`
 
-# Takes the stream, a kernel's addresses and sizes, and for each address the tensor that it lies in.
-Step = Callable[[int, Sequence[int], Sequence[torch.Tensor]], None]
+
+class Loaded:
+    """A choice whose variants are on the device. Raises Triton's OutOfResources if one does not fit."""
+
+    def __init__(self, executor: Executor, module: Module, choice: Choice) -> None:
+        self.condition, self.temporaries = choice.condition, choice.candidate.temporaries
+        # The temporaries' addresses and tensors are put in front of the kernel's own.
+        dtypes = {temporary.name: temporary.dtype for temporary in self.temporaries} | dict(module.parameters)
+        slots = {name: slot for slot, name in enumerate(dtypes)}
+        sizes = range(len(slots), len(slots) + len(module.symbols))
+        launches = zip(choice.variants, choice.programs, strict=True)
+        self.makers: list[Callable[[Symbols], Step]] = []
+        for step in choice.candidate.steps:
+            if isinstance(step, Launch):
+                variant, programs = next(launches)
+                arguments_of = picker([*(slots[pointer] for pointer in step.pointers), *sizes])
+                self.makers.append(partial(_launch_step, executor.bind(variant), programs, arguments_of))
+            else:
+                self.makers.append(_Library(step, slots, dtypes, len(self.temporaries)).step)
+
+    def step(self, symbols: Symbols) -> Step:
+        if len(self.makers) == 1 and not self.temporaries:
+            return self.makers[0](symbols)
+        steps = [make(symbols) for make in self.makers]
+        wanted = [(evaluate(temporary.elements, symbols), temporary.dtype) for temporary in self.temporaries]
+
+        def run(stream: int, arguments: Sequence[int], owners: Sequence[torch.Tensor]) -> None:
+            tensors = [allocate(owners[0], elements, dtype) for elements, dtype in wanted]
+            arguments = [*map(torch.Tensor.data_ptr, tensors), *arguments]
+            tensors += owners
+            for step in steps:
+                step(stream, arguments, tensors)
+
+        return run
 
 
-@dataclass(frozen=True)
-class Site:
-    """A phase, and all about a call that decides how to launch it."""
+def allocate(like: torch.Tensor, elements: int, dtype: torch.dtype) -> torch.Tensor:
+    """PyTorch's allocator reuses the memory only in the order of the stream, also in a CUDA graph."""
+    return like.new_empty(elements, dtype=dtype)
 
-    executor: Executor
-    module: Module
-    phase: Phase
-    is_aligned: tuple[bool, ...]
-    sizes: tuple[int, ...]
-    precision: str
 
-    def evaluate(self, formula: str) -> Any:
-        symbols = dict(zip(self.module.symbols, self.sizes, strict=True))
-        return eval(formula, {**formulas.NAMES, **symbols})
+def picker(slots: Sequence[int]) -> Pick:
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
 
-    def candidates(self) -> dict[str, Callable[[], Step]]:
-        """What builds each step that suits the sizes, by name, the likeliest to be fastest first."""
-        found: dict[str, Callable[[], Step]] = {
-            " ".join(f"{name}={length}" for name, length in tiling.blocks): partial(
-                self._kernel, function, tiling
-            )
-            for function in self.phase.functions
-            for tiling in function.tilings
-            if self.evaluate(tiling.condition)
-        }
-        if self.phase.library:
-            found["library"] = partial(self._library, self.phase.library)
-        return found
 
-    def _kernel(self, function: Function, tiling: Tiling) -> Step:
-        variant = Variant(
-            self.module.source,
-            function.name,
-            tuple(pointer.dtype for pointer in self.phase.pointers),
-            self.is_aligned + tuple(size % 16 == 0 for size in self.sizes),
-            tiling.blocks,
-            tiling.warps,
-            tiling.stages,
-            self.evaluate(self.phase.reach) > LARGEST_NARROW_INDEX,
-            self.precision if function.has_precision else None,
+def _launch_step(launcher: Launcher, programs: Expression, arguments_of: Pick, symbols: Symbols) -> Step:
+    count = evaluate(programs, symbols)
+    return lambda stream, arguments, owners: launcher(count, stream, arguments_of(arguments))
+
+
+class _Library:
+    def __init__(
+        self, call: LibraryCall, slots: Mapping[str, int], dtypes: Mapping[str, torch.dtype], temporaries: int
+    ) -> None:
+        self.call, self.op = call, partial(OPS[call.op], **dict(call.options))
+        self.slots, self.dtypes, self.temporaries = slots, dtypes, temporaries
+
+    def step(self, symbols: Symbols) -> Step:
+        operands = [view and self._place(view, symbols) for view in self.call.arguments]
+        results = [self._place(view, symbols) for view in self.call.results]
+
+        def run(stream: int, arguments: list[int], owners: list[torch.Tensor]) -> None:
+            returned = self.op(*[place and _tensor(*place, arguments, owners) for place in operands])
+            for tensor, (slot, dtype, layout) in zip(returned or (), results, strict=True):
+                if slot < self.temporaries and _can_replace(tensor, owners[slot], layout):
+                    owners[slot], arguments[slot] = tensor, tensor.data_ptr()
+                else:
+                    _tensor(slot, dtype, layout, arguments, owners).copy_(tensor)
+
+        return run
+
+    def _place(self, view: View, symbols: Symbols) -> tuple[int, torch.dtype, _Layout]:
+        shape = [evaluate(extent, symbols) for extent in view.shape]
+        strides = [evaluate(stride, symbols) for stride in view.strides]
+        return (
+            self.slots[view.pointer],
+            self.dtypes[view.pointer],
+            (shape, strides, evaluate(view.offset, symbols)),
         )
-        launch = self.executor.bind(variant, self.evaluate(tiling.programs))
-        return lambda stream, arguments, owners: launch(stream, arguments)
-
-    def _library(self, library: Library) -> Step:
-        count = len(self.phase.pointers)
-        products: list[list[Any]] = [
-            [
-                each and self._view(each)
-                for each in (product.left, product.right, product.addend, product.result)
-            ]
-            for product in library.products
-        ]
-        epilogue = None
-        if library.epilogue:
-            is_aligned = self.is_aligned + (True,) * len(products)
-            site = Site(self.executor, self.module, library.epilogue, is_aligned, self.sizes, self.precision)
-            (make,) = site.candidates().values()
-            epilogue = make()
-
-        def step(stream: int, arguments: Sequence[int], owners: Sequence[torch.Tensor]) -> None:
-            results = [_multiply(*(view and view(arguments, owners) for view in views)) for views in products]
-            if epilogue:
-                addresses = [result.data_ptr() for result in results]
-                epilogue(stream, (*arguments[:count], *addresses, *arguments[count:]), ())
-
-        return step
-
-    def _view(self, matrix: Matrix) -> Callable[..., torch.Tensor]:
-        """A temporary is allocated here: if the product did that, autocast could change its type."""
-        at = matrix.pointer
-        shape, strides, offset = self.evaluate(matrix.layout)
-        if at >= len(self.phase.pointers):
-            assert self.phase.library is not None and self.phase.library.epilogue is not None
-            wanted = self.phase.library.epilogue.pointers[at].dtype
-            return lambda _, owners: owners[0].new_empty_strided(shape, strides, dtype=wanted)
-        dtype = self.phase.pointers[at].dtype
-
-        def view(arguments: Sequence[int], owners: Sequence[torch.Tensor]) -> torch.Tensor:
-            owner = owners[at] if owners[at].dtype == dtype else owners[at].view(dtype)
-            start = owner.storage_offset() + (arguments[at] - read_address(owner)) // dtype.itemsize
-            return owner.as_strided(shape, strides, start + offset)
-
-        return view
 
 
-def _multiply(
-    left: Any, right: Any, addend: torch.Tensor | None, result: torch.Tensor | None
+def _tensor(
+    slot: int, dtype: torch.dtype, layout: _Layout, addresses: Sequence[int], owners: Sequence[torch.Tensor]
 ) -> torch.Tensor:
-    if addend is None:
-        return (torch.mm if left.dim() == 2 else torch.bmm)(left, right, out=result)
-    if addend.dim() == 2 and (addend.stride(0) == 0 or len(addend) == 1):
-        addend = addend[0]  # cuBLAS adds a bias itself only if it is given as a vector
-    return (torch.addmm if left.dim() == 2 else torch.baddbmm)(addend, left, right, out=result)
+    owner = owners[slot] if owners[slot].dtype == dtype else owners[slot].view(dtype)
+    shape, strides, offset = layout
+    start = owner.storage_offset() + (addresses[slot] - read_address(owner)) // dtype.itemsize
+    return owner.as_strided(shape, strides, start + offset)
+
+
+def _can_replace(tensor: torch.Tensor, temporary: torch.Tensor, layout: _Layout) -> bool:
+    """Whether a returned tensor is laid out as the whole temporary is, so that it need not be copied."""
+    shape, strides, offset = layout
+    return (
+        (tensor.dtype, tensor.numel(), list(tensor.shape)) == (temporary.dtype, temporary.numel(), shape)
+        and offset == tensor.data_ptr() % 16 == 0
+        and all(extent == 1 or a == b for extent, a, b in zip(shape, strides, tensor.stride(), strict=True))
+    )

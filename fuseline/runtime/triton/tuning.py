@@ -1,17 +1,22 @@
-"""Picks the fastest way to take a phase, once for each kind of GPU and each power of two of the sizes."""
+"""Picks a phase's fastest candidate, once for each kind of GPU and each power of two of the sizes."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 
 import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
 from fuseline.errors import Error
+from fuseline.plan.expressions import evaluate
 from fuseline.runtime.build import cache
-from fuseline.runtime.triton.steps import Site, Step
+from fuseline.runtime.triton.build import Variant
+from fuseline.runtime.triton.executor import Executor
+from fuseline.runtime.triton.library import Unsuitable
+from fuseline.runtime.triton.steps import Loaded, allocate
+from fuseline.runtime.triton.variants import Choice, Site
 
 log = logging.getLogger("fuseline.timing")
 
@@ -19,53 +24,72 @@ _KIND = "tuning"
 _winners: dict[str, str] = {}  # by their paths in the cache, which may not be writable
 
 
-def choose(site: Site, arguments: Sequence[int], owners: Sequence[torch.Tensor]) -> Step:
-    """The arguments must hold the phase's real inputs, as some may be indices. They are only read."""
-    candidates = site.candidates()
-    if len(candidates) == 1:
-        return next(_fitting(site, candidates))[1]
-    magnitudes = [size.bit_length() for size in site.sizes]
-    setting = (site.executor.name, torch.__version__, triton.__version__, site.precision, magnitudes)
-    key = cache.digest(site.module.source, repr(site.phase), repr(setting))
-    path = str(cache.path(_KIND, key))
-    if path not in _winners:
-        winner = (cache.read(_KIND, key) or b"").decode()
-        if winner not in candidates:
-            if not site.executor.can_time():
-                return next(_fitting(site, candidates))[1]
-            winner = _fastest(site, candidates, arguments, owners)
-            cache.write(_KIND, key, winner.encode())
-        _winners[path] = winner
-    # The shared memory that a tiling needs also depends on alignment, so even the winner may not fit.
-    return next(_fitting(site, {_winners[path]: candidates[_winners[path]], **candidates}))[1]
+class Tuner:
+    def __init__(self, executor: Executor, site: Site) -> None:
+        self.executor, self.site = executor, site
 
+    def variants(self) -> list[Variant]:
+        """What `choose` is going to need, so that it can be built ahead."""
+        choices = self._preferred()[: None if self._must_time() else 1]
+        return [variant for choice in choices for variant in choice.variants]
 
-def _fastest(
-    site: Site,
-    candidates: Mapping[str, Callable[[], Step]],
-    arguments: Sequence[int],
-    owners: Sequence[torch.Tensor],
-) -> str:
-    arguments, owners = list(arguments), list(owners)
-    for at, pointer in enumerate(site.phase.pointers):
-        if pointer.written:
-            owners[at] = owners[at].new_zeros(site.evaluate(pointer.written), dtype=pointer.dtype)
-            arguments[at] = owners[at].data_ptr()
-    stream = site.executor.stream()
-    times = {
-        name: site.executor.time(partial(step, stream, arguments, owners))
-        for name, step in _fitting(site, candidates)
-    }
-    log.info("tuned %s: %s", site.phase.functions[0].name, times)
-    return min(times, key=times.__getitem__)
+    def choose(self, arguments: Sequence[int], owners: Sequence[torch.Tensor]) -> Loaded:
+        """The arguments must hold the phase's real inputs, as some may be indices. They are only read."""
+        if self._must_time() and (times := self._times(arguments, owners)):
+            winner = _winners[self._path] = min(times, key=times.__getitem__)
+            cache.write(_KIND, self._key, winner.encode())
+        for _, loaded in self._fitting(self._preferred()):
+            return loaded
+        raise Error(f"{self.site.phase.name} needs more resources than the {self.executor.name} has")
 
+    def _must_time(self) -> bool:
+        return self._winner() is None and self.executor.can_time()
 
-def _fitting(site: Site, candidates: Mapping[str, Callable[[], Step]]) -> Iterator[tuple[str, Step]]:
-    """Builds the candidates one by one, and passes over those that the GPU is too small for."""
-    fits = False
-    for name, make in candidates.items():
-        with contextlib.suppress(OutOfResources):
-            yield name, make()
-            fits = True
-    if not fits:
-        raise Error(f"{site.phase.functions[0].name} needs more resources than the {site.executor.name} has")
+    def _preferred(self) -> list[Choice]:
+        """The winner is first. Shared memory also depends on alignment, so even it may not fit."""
+        winner = self._winner()
+        return sorted(self.site.choices.values(), key=lambda choice: choice.candidate.name != winner)
+
+    def _winner(self) -> str | None:
+        choices = self.site.choices
+        if len(choices) == 1:
+            return next(iter(choices))
+        if self._path not in _winners and (name := (cache.read(_KIND, self._key) or b"").decode()) in choices:
+            _winners[self._path] = name
+        return _winners.get(self._path)
+
+    @cached_property
+    def _key(self) -> str:
+        site = self.site
+        magnitudes = [size.bit_length() for size in site.sizes]
+        setting = (self.executor.name, torch.__version__, triton.__version__, site.precision, magnitudes)
+        return cache.digest(site.module.source, repr(site.phase), repr((setting, list(site.choices))))
+
+    @cached_property
+    def _path(self) -> str:
+        return str(cache.path(_KIND, self._key))
+
+    def _times(self, arguments: Sequence[int], owners: Sequence[torch.Tensor]) -> dict[str, float]:
+        site, arguments, owners = self.site, list(arguments), list(owners)
+        written = dict(site.phase.written)
+        for slot, (name, dtype) in enumerate(site.module.parameters):
+            if name in written:
+                owners[slot] = allocate(owners[slot], evaluate(written[name], site.symbols), dtype).zero_()
+                arguments[slot] = owners[slot].data_ptr()
+        stream, times = self.executor.stream(), {}
+        for name, loaded in self._fitting(site.choices.values()):
+            with suppress(Unsuitable, torch.OutOfMemoryError):
+                times[name] = self.executor.time(
+                    partial(loaded.step(site.symbols), stream, arguments, owners)
+                )
+        log.info("tuned %s: %s", site.phase.name, times)
+        return times
+
+    def _fitting(self, choices: Iterable[Choice]) -> Iterator[tuple[str, Loaded]]:
+        """Loads the choices one by one, and skips those that the GPU is too small for."""
+        for choice in choices:
+            try:
+                loaded = Loaded(self.executor, self.site.module, choice)
+            except OutOfResources:
+                continue
+            yield choice.candidate.name, loaded

@@ -70,11 +70,11 @@ def test_library_computes_the_same(timed, tmp_path, name, dtype):
     assert all(each.name in targets.assembly(each) for each in epilogues)
 
 
-def test_library_is_not_offered_where_it_would_differ(timed):
+def test_library_rounds_no_sooner_than_eager(timed, tmp_path):
     a, b = torch.full((1, 8, 32), 200.0).half(), torch.full((1, 32, 8), 200.0).half()
     check(lambda a, b: torch.baddbmm(a[..., :8], a, b, alpha=1e-3), a, b)  # the product alone overflows
-    check(lambda a, b: a.relu() @ b, sample(8, 32), sample(32, 8))
-    assert not timed
+    check(lambda a, b: a.float() @ b.float(), sample(8, 32).bfloat16(), sample(32, 8).bfloat16())
+    assert winners(tmp_path) == ["library"] * 2
 
 
 def test_tuning_leaves_the_callers_tensors_alone(timed):
@@ -115,15 +115,15 @@ def test_dynamic_sizes_are_tuned_once_for_each_power_of_two(timed, tmp_path):
 def test_tiles_that_do_not_fit_are_passed_over(timed, monkeypatch):
     bind, limit = Interpreter.bind, 32
 
-    def limited(self, variant, programs):
-        if dict(variant.blocks)["ROWS"] > limit:
+    def limited(self, variant):
+        if dict(variant.blocks).get("ROWS", 1) > limit:
             raise OutOfResources(2, 1, "shared memory")
-        return bind(self, variant, programs)
+        return bind(self, variant)
 
     monkeypatch.setattr(Interpreter, "bind", limited)
     inputs = sample(70, 24), sample(24, 40) / 5
     check(lambda x, w: x.relu() @ w, *inputs, dynamic=True)
-    assert len(timed) == 1
+    assert len(timed) == 2  # the smallest tile, and the library
     limit = 0
     with pytest.raises(fuseline.Error, match="more resources"):
         check(lambda x, w: x.abs() @ w, *inputs)
