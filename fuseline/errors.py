@@ -2,6 +2,8 @@
 
 import enum
 
+from fuseline.native.constants import FIRST_REQUIREMENT
+
 
 class Error(Exception):
     """The base of every error that Fuseline raises."""
@@ -52,4 +54,4 @@ class Requirement(enum.Enum):
 
     @property
     def bit(self) -> int:
-        return 4 << list(Requirement).index(self)  # a bad index and a zero divisor have the lowest two
+        return FIRST_REQUIREMENT << list(Requirement).index(self)

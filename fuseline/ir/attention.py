@@ -10,13 +10,19 @@ from fuseline.ir.index import Index, is_linear
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, walk
 from fuseline.ir.values import Attend, Const, Dot, IndexValue, Op, Value, cast, const, op, where
+from fuseline.native.constants import (
+    ATTENTION_MAX_DOTS,
+    ATTENTION_MAX_SUMS,
+    NEGLIGIBLE_IN_FLOAT32,
+    NEGLIGIBLE_IN_FLOAT64,
+)
 
-MOST_DOTS, MOST_SUMS = 2, 2  # in one nest
+MOST_DOTS, MOST_SUMS = ATTENTION_MAX_DOTS, ATTENTION_MAX_SUMS  # in one nest
 
 # A bias this low masks, as `finfo.min` is meant to: no product is taken to make up half of it.
 MASKING_BIAS = -1e30
 # By type, how far below its row's peak a score has no weight. Smaller weights would soon be denormal.
-NEGLIGIBLE = {torch.float32: 69, torch.float64: 600}
+NEGLIGIBLE = {torch.float32: NEGLIGIBLE_IN_FLOAT32, torch.float64: NEGLIGIBLE_IN_FLOAT64}
 
 
 def can_share_a_nest(attends: Collection[Attend]) -> bool:

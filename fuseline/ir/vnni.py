@@ -6,9 +6,10 @@ import torch
 
 from fuseline.ir.sizes import Size, rounded_up_quotient
 from fuseline.ir.values import Contract, Load, Value
+from fuseline.native.constants import VNNI_WORD, VNNI_ZERO_POINT
 
-WORD = 4  # values of the depth in one 32-bit lane
-OFFSET = 128  # that unsigned panels add to each element
+WORD = VNNI_WORD  # values of the depth in one 32-bit lane
+OFFSET = VNNI_ZERO_POINT  # that unsigned panels add to each element
 
 
 class Vnni(Contract):

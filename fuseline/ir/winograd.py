@@ -9,9 +9,10 @@ from fuseline.ir.rewrite import at, can_fault
 from fuseline.ir.scalar_ops import HALVES
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Contract, Load, Value, uncast
+from fuseline.native.constants import WINOGRAD_BLOCK, WINOGRAD_TAPS, WINOGRAD_TILE
 
-TAPS, TILE = 3, 4  # along each side of a filter, and of a tile of results
-BLOCK = 16  # output channels whose filters are read together
+TAPS, TILE = WINOGRAD_TAPS, WINOGRAD_TILE  # along each side of a filter, and of a tile of results
+BLOCK = WINOGRAD_BLOCK  # output channels whose filters are read together
 
 
 class Winograd(Contract):

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError, InvalidValueError, Requirement
+from fuseline.native.constants import INDEX_OUT_OF_RANGE
 from fuseline.plan.program import Phase, Program, resolved
 from fuseline.runtime import formulas, host, openmp, stepping
 from fuseline.runtime.arena import ArenaPool
@@ -18,7 +19,6 @@ from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
 from fuseline.runtime.tensor_memory import read_address
 
-_INDEX_OUT_OF_RANGE = 1  # as in runner/team.h
 _FRAME_HEADER = 4  # words before the slots, as in runner/runner.cpp
 _CPU = torch.device("cpu")
 
@@ -125,7 +125,7 @@ def _raise_fault(faults: int) -> NoReturn:
     for requirement in Requirement:  # first, as a refused value may go on to become a bad index
         if faults & requirement.bit:
             raise InvalidValueError(requirement.value)
-    if faults & _INDEX_OUT_OF_RANGE:
+    if faults & INDEX_OUT_OF_RANGE:
         raise IndexOutOfRangeError(
             "index out of range: an index is out of bounds for the dimension that it selects from"
         )

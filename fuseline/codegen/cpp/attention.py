@@ -19,10 +19,17 @@ from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Load, Value, const, load
+from fuseline.native.constants import (
+    ATTENTION_GROUP_ROWS,
+    ATTENTION_KEYS,
+    ATTENTION_MOST_LINES,
+    ATTENTION_RESULT_SPACING,
+    ATTENTION_TILE_SIZE,
+)
 
-TILE_SPACING, RESULT_SPACING = 8192, 64  # as in attention/attention.h
-ROWS_IN_SCRATCH = 288 + 128  # of each operand: a group's, and a block of keys
-LOOKAHEAD_BYTES = 32 << 10
+TILE_SPACING, RESULT_SPACING = ATTENTION_TILE_SIZE, ATTENTION_RESULT_SPACING
+ROWS_IN_SCRATCH = ATTENTION_GROUP_ROWS + ATTENTION_KEYS  # of each operand
+LOOKAHEAD_BYTES = 8 * ATTENTION_MOST_LINES
 MOST_PADDING = 96  # elements in a row of scratch
 
 _OUTER, _INNER = ("window.outer.begin", "window.outer.end"), ("window.inner.begin", "window.inner.end")

@@ -33,10 +33,10 @@ from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, at, walk
 from fuseline.ir.scalar_ops import widened
 from fuseline.ir.values import IndexValue, Load, Value, const, load
+from fuseline.native.constants import GEMM_MAX_DEPTH_UNIT
 
 FLAT_UNIT = 16  # whole vectors of any type
 LONGEST_RUN, LONGEST_INTERLEAVED = 64, 288
-LONGEST_UNIT = 1024  # GEMM_MAX_DEPTH_UNIT
 LONGEST_UNROLLED = 7
 
 OUTER: Range = ("block.outer.begin", "block.outer.end")
@@ -75,7 +75,7 @@ def with_depth(nest: Nest, is_flat: bool, may_reorder: bool) -> tuple[Nest, Dept
         # A filter that lies with its taps innermost is contiguous only over all taps of some channels.
         is_interleaved = (
             may_reorder
-            and sizes.at_most(volume(taps) * min(last.extent, FLAT_UNIT), LONGEST_UNIT)
+            and sizes.at_most(volume(taps) * min(last.extent, FLAT_UNIT), GEMM_MAX_DEPTH_UNIT)
             and any(each is not None and each.address.coefficient(taps[-1]) == 1 for each in operands)
         )
         longest = max(FLAT_UNIT, LONGEST_INTERLEAVED // volume(taps)) if is_interleaved else LONGEST_RUN

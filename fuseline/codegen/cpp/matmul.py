@@ -24,15 +24,17 @@ from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Load, Op, Value
 from fuseline.ir.vnni import Vnni, panel_width
-
-SCRATCH_BYTES = 2 << 20  # GEMM_SCRATCH_BYTES
-MOST_TOUCHED = 3  # GEMM_MAX_TOUCHED
+from fuseline.native.constants import GEMM_MAX_TOUCHED, GEMM_SCRATCH_BYTES
 
 _PANEL_ACCESS = {torch.bfloat16: "BF16_PANELS", torch.float16: "F16_PANELS"}
 
 
 def library(nest: Nest) -> str:
     return gemm_library(ELEMENT_TYPES[nest.contracts[0].dtype])
+
+
+def scratch_bytes(nest: Nest) -> Size:
+    return GEMM_SCRATCH_BYTES
 
 
 def gemm_library(element: str) -> str:
@@ -131,7 +133,7 @@ class _Description:
         streams = [each for each in distinct if {row, column} <= each[1].axes]
         places = (
             self._strided(f"result_{at}", *each, row, column)
-            for at, each in enumerate(streams[:MOST_TOUCHED])
+            for at, each in enumerate(streams[:GEMM_MAX_TOUCHED])
         )
         return list(filter(None, places))
 

@@ -60,7 +60,7 @@ def emit(body: Body, vector_bytes: int) -> Source:
         elif nest.contracts:
             lines += matmul.emit_matmul(name, nest, arguments, library, vector_bytes)
             libraries.append(matmul.library(nest))
-            scratch_bytes.append(matmul.SCRATCH_BYTES)
+            scratch_bytes.append(matmul.scratch_bytes(nest))
         else:
             loops = loops_for(Writer(arguments), nest, vector_bytes)
             loops.as_tasks()

@@ -26,6 +26,7 @@ from fuseline.ir.rewrite import Rewriter, can_fault, walk
 from fuseline.ir.sizes import estimate
 from fuseline.ir.sweeps import Sweep, sweeps
 from fuseline.ir.values import IndexValue, Load, Op, Reduce, Value, const, neutral
+from fuseline.native.constants import CACHE_LINE
 
 LARGEST_WINDOW = 256  # points
 SHORTEST_COLUMN = 32
@@ -35,7 +36,6 @@ MOST_UNROLLED_VALUES = 700  # bounds the time that a kernel takes to build
 LANE_BLOCK = 128  # elements
 TALLEST_STACK = 8
 MOST_PREFETCHED_LINES = 48
-LINE = 64  # bytes
 
 _TRUE = const(True, torch.bool)
 
@@ -87,7 +87,8 @@ def _in_wide_columns(code: Writer, nest: Nest, lanes: Lanes) -> Loops | None:
         if is_dense and run < vectors and each.buffer.estimated_bytes >= STREAMED_BYTES:
             first = corner + share + volume((lanes.axis, *nest.inner))
             ahead += [
-                (each.buffer, first + at) for at in range(0, run * lanes.count, LINE // each.dtype.itemsize)
+                (each.buffer, first + at)
+                for at in range(0, run * lanes.count, CACHE_LINE // each.dtype.itemsize)
             ]
     return WindowLoops(
         code, split, Window(Lanes(lane, lanes.count), vector, run, None, 1, ahead=tuple(ahead))
@@ -268,7 +269,7 @@ def _lines_of_next_run(nest: Nest, window: Window) -> Iterator[tuple[Buffer, Ind
     """Of an image that is broadcast to the lanes: so few loads are under way that each miss would stall."""
     moving = (window.along, *nest.inner)
     for image in nest.loads:
-        address, unit = image.address, LINE // image.dtype.itemsize
+        address, unit = image.address, CACHE_LINE // image.dtype.itemsize
         steps = [address.coefficient(axis) for axis in moving]
         extents = [window.run, *(axis.extent for axis in nest.inner)]
         if (

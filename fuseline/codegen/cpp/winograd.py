@@ -18,12 +18,7 @@ from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Value, load
 from fuseline.ir.winograd import filters_of, image_of, unwidened
-
-SCRATCH_BYTES, STEP_BYTES, DEPTH = (
-    1 << 20,
-    132 << 10,
-    32,
-)  # as in winograd.h and winograd.cpp
+from fuseline.native.constants import WINOGRAD_SCRATCH_BYTES, WINOGRAD_STEP, WINOGRAD_STEP_BYTES
 
 _BLOCK = block_buffer("block", torch.float32)
 
@@ -36,8 +31,8 @@ def library(nest: Nest) -> str:
 
 def scratch_bytes(nest: Nest) -> sizes.Size:
     roles = _roles(nest)
-    steps = 0 if roles.is_gradient else sizes.rounded_up_quotient(roles.source.extent, DEPTH)
-    return SCRATCH_BYTES + STEP_BYTES * steps
+    steps = 0 if roles.is_gradient else sizes.rounded_up_quotient(roles.source.extent, WINOGRAD_STEP)
+    return WINOGRAD_SCRATCH_BYTES + WINOGRAD_STEP_BYTES * steps
 
 
 def emit_winograd(

@@ -27,9 +27,9 @@ from fuseline.ir.rewrite import MOST_VALUES, Rewriter, can_fault
 from fuseline.ir.values import Contract, Load, Value
 from fuseline.ir.vnni import run_together
 from fuseline.ir.winograd import Winograd
+from fuseline.native.constants import GEMM_MAX_PRODUCTS
 
 MOST_BUFFERS = 48
-MOST_PRODUCTS = 4  # GEMM_MAX_PRODUCTS
 
 
 def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
@@ -69,7 +69,7 @@ def too_costly(fused: Nest) -> str | None:
     if len({load.buffer for load in fused.loads}) > MOST_BUFFERS:
         return "the kernel would read too many buffers at once"
     contracts = [] if fused.attends else fused.contracts
-    if len(contracts) > MOST_PRODUCTS:
+    if len(contracts) > GEMM_MAX_PRODUCTS:
         return "the kernel would hold too many matmuls"
     if len({each.left for each in contracts}) > 1 and len({each.right for each in contracts}) > 1:
         return "the matmuls share no operand"

@@ -12,7 +12,8 @@ namespace fl::attention {
 namespace {
 
 // The scratch that these take is reckoned in codegen/cpp/attention.py.
-constexpr i64 KEYS = 128, SINGLE_ROW_KEYS = 64, GROUP_ROWS = 288, MOST_PANELS = 16, MOST_LINES = 4096;
+constexpr i64 KEYS = ATTENTION_KEYS, SINGLE_ROW_KEYS = 64, GROUP_ROWS = ATTENTION_GROUP_ROWS, MOST_PANELS = 16;
+constexpr i64 MOST_LINES = ATTENTION_MOST_LINES;
 constexpr i64 LINE = CACHE_LINE / sizeof(T);
 static_assert(KEYS * PANEL + L <= TILE_SPACING);
 static_assert(PANEL <= RESULT_SPACING && MOST_SUMS * RESULT_SPACING <= KEYS);

@@ -6,9 +6,9 @@
 
 namespace fl::attention {
 
-constexpr int MOST_DOTS = 2, MOST_SUMS = 2;
-constexpr i64 TILE_SPACING = 8192;  // elements between the tiles of two products, or of two sums' weights
-constexpr i64 RESULT_SPACING = 64;  // rows between the results of two sums
+constexpr int MOST_DOTS = ATTENTION_MAX_DOTS, MOST_SUMS = ATTENTION_MAX_SUMS;
+constexpr i64 TILE_SPACING = ATTENTION_TILE_SIZE;  // elements between the tiles of two products, or of two sums' weights
+constexpr i64 RESULT_SPACING = ATTENTION_RESULT_SPACING;  // rows between the results of two sums
 
 // Part of one matrix of the batch. Each end of `inner` is a multiple of the lane count, or the matrix's own.
 struct Window {

@@ -10,7 +10,7 @@ using V = Vec<T, L>;
 
 constexpr int HEIGHT = VECTOR_REGISTERS / 4, VECTORS = 3, PANEL = VECTORS * L;  // a tile of sums in registers
 constexpr T INFINITE = __builtin_inf();
-constexpr T NEGLIGIBLE = sizeof(T) == 4 ? 69 : 600;  // as in ir/attention.py
+constexpr T NEGLIGIBLE = sizeof(T) == 4 ? NEGLIGIBLE_IN_FLOAT32 : NEGLIGIBLE_IN_FLOAT64;
 
 // Cache lines that are needed next. The products prefetch them one by one between their FMAs, since a burst
 // of misses would take all the fill buffers.

@@ -3,24 +3,18 @@
 #include "gemm/gemm.h"
 #include "gemm/lookahead.h"
 
-extern "C" long sysconf(int name) noexcept;
-
 namespace fl::gemm {
 
 // Older x86 divides 64 bits three times slower than 32, which tiny products would notice.
 FL_INLINE i64 quotient(u64 a, u64 b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
 FL_INLINE i64 quotient_up(i64 a, i64 b) { return quotient(a + b - 1, b); }
 
-// Half of L2: what is used again may take so much, while everything else passes through the rest.
-inline i64 cached_bytes() {
-  static i64 known;
-  if (i64 half = __atomic_load_n(&known, __ATOMIC_RELAXED)) return half;
-  constexpr int GLIBC_LEVEL2_CACHE_SIZE = 191;
-  i64 reported = sysconf(GLIBC_LEVEL2_CACHE_SIZE);
-  i64 bytes = reported > 0 ? lesser(greater(reported, 256 << 10), 1280 << 10) : 512 << 10;
-  __atomic_store_n(&known, bytes / 2, __ATOMIC_RELAXED);
-  return bytes / 2;
-}
+// Data that is used again may take half of L2, while everything else passes through the other half.
+// The upper limit keeps the blocks within the scratch.
+#if !defined(FL_LEVEL2_BYTES)  // the toolchain takes it from the target
+#define FL_LEVEL2_BYTES (512 << 10)
+#endif
+constexpr i64 CACHED_BYTES = lesser(greater(FL_LEVEL2_BYTES, 256 << 10), 1280 << 10) / 2;
 
 // An extent in parts of nearly equal length, cut at multiples of a unit.
 struct Partition {

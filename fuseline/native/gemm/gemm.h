@@ -6,9 +6,6 @@
 
 namespace fl {
 
-constexpr i64 GEMM_SCRATCH_BYTES = 2 << 20;  // of Team::scratch
-constexpr int GEMM_MAX_PRODUCTS = 4, GEMM_MAX_TOUCHED = 3, GEMM_MAX_DEPTH_UNIT = 1024;
-
 // A block of one matrix of the batch. An operand's `outer` is a row or a column and its `inner` is k;
 // the result's `outer` is a row and its `inner` a column.
 struct Block {

@@ -24,8 +24,8 @@ struct Plan {
 
   const i64 panel_width = gemm.products[0].right->place.inner_stride, words = ceil_div(gemm.depth, WORD);
   const i64 all_columns = gemm.columns * gemm.product_count;
-  const bool holds_panels = all_columns * gemm.depth <= cached_bytes();
-  const bool prefetches_result = gemm.batches * gemm.rows * all_columns > cached_bytes() / 8;
+  const bool holds_panels = all_columns * gemm.depth <= CACHED_BYTES;
+  const bool prefetches_result = gemm.batches * gemm.rows * all_columns > CACHED_BYTES / 8;
 
   const i64 stride = Stage::stride_for(gemm.depth);
   const i64 tallest = lesser(quotient(STAGE_BYTES, stride) - 1, holds_panels ? HELD_ROWS : MOST_ROWS);

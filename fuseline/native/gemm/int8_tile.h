@@ -6,7 +6,7 @@ extern "C" unsigned long getauxval(unsigned long type) noexcept;
 
 namespace fl::gemm {
 
-constexpr int WORD = 4, L = VECTOR_BYTES / WORD;
+constexpr int WORD = VNNI_WORD, L = VECTOR_BYTES / WORD;
 using V = Vec<i32, L>;
 using Bytes = Vec<i8, VECTOR_BYTES>;
 using Shorts = Vec<i16, 2 * L>;
@@ -14,7 +14,7 @@ using Shorts = Vec<i16, 2 * L>;
 constexpr int VECTORS = VECTOR_BYTES == 32 ? 2 : 4, TALLEST = VECTOR_REGISTERS * 3 / 4 / VECTORS;
 
 // From AVX2 on, one factor of a product of bytes is unsigned. So there the panels hold 128 more.
-constexpr int OFFSET = VECTOR_BYTES >= 32 ? 128 : 0;
+constexpr int OFFSET = VECTOR_BYTES >= 32 ? VNNI_ZERO_POINT : 0;
 
 // Whether one instruction adds the products of a word to its lane: VNNI, or NEON's sdot.
 inline bool detect_dot() {

@@ -46,7 +46,7 @@ struct Plan {
   const Side &panels, &broadcast;
   const bool transposed;  // the panels are the result's rows
 
-  const i64 cached = cached_bytes() / sizeof(T);
+  static constexpr i64 cached = CACHED_BYTES / sizeof(T);
   const i64 vectors = ceil_div(panels.extent, L), depth = greater(gemm.depth, 1);
   const bool rows_in_place = !broadcast.computed && broadcast.along_k;
 

@@ -10,11 +10,9 @@ struct alignas(128) Counter { i64 value; };  // on cache lines of its own
 struct Team {
   i64 index, count;  // this thread, of how many
   char* scratch;     // this thread's own; aligned to a page
-  i32* faults;       // shared; bits of Fault
+  i32* faults;       // shared; has the bits that constants.h names
   Counter* taken;    // shared; one for each thread, and zero when a phase begins
 };
-
-enum Fault : i32 { INDEX_OUT_OF_RANGE = 1, DIVISION_BY_ZERO = 2 };
 
 struct Range { i64 begin, end; };
 

@@ -13,6 +13,8 @@
 #include <arm_neon.h>
 #endif
 
+#include "constants.h"
+
 #define FL_INLINE inline __attribute__((always_inline))
 #define FL_EXPORT extern "C" __attribute__((visibility("default")))  // all else is private to its library
 #define FL_LAMBDA __attribute__((always_inline))
@@ -42,7 +44,6 @@ constexpr int VECTOR_BYTES = 16, VECTOR_REGISTERS = 32;
 #else
 constexpr int VECTOR_BYTES = 16, VECTOR_REGISTERS = 16;
 #endif
-constexpr int CACHE_LINE = 64;
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;

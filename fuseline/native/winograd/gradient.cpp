@@ -65,7 +65,7 @@ struct Scratch {
     };
   };
 };
-static_assert(sizeof(Scratch) <= SCRATCH_BYTES);
+static_assert(sizeof(Scratch) <= WINOGRAD_SCRATCH_BYTES);
 
 FL_INLINE void include(Range& channels, i64 vector) {
   channels = {lesser(channels.begin, vector * L), greater(channels.end, (vector + 1) * L)};

@@ -10,7 +10,8 @@ namespace fl::winograd {
 constexpr int L = VECTOR_BYTES / sizeof(f32);
 using V = Vec<f32, L>;
 
-constexpr int TILE = 4, TAPS = 3, SIDE = TILE + TAPS - 1, AREA = TAPS * TAPS, POINTS = SIDE * SIDE;
+constexpr int TILE = WINOGRAD_TILE, TAPS = WINOGRAD_TAPS;
+constexpr int SIDE = TILE + TAPS - 1, AREA = TAPS * TAPS, POINTS = SIDE * SIDE;
 constexpr f64 A = 1.5, B = 1 / A;
 
 FL_INLINE V scaled_plus(f32 factor, V x, V addend) { return fma(splat<L>(factor), x, addend); }

@@ -8,7 +8,7 @@
 // finite or may be mere rounding error. See winograd/checks.h.
 
 // Transforming the sums back magnifies their rounding errors, so each is kept short.
-#define FL_DEPTH 32
+#define FL_DEPTH WINOGRAD_STEP
 #include "winograd/filters.h"
 
 namespace fl::winograd {
@@ -32,7 +32,8 @@ struct Scratch {
   bool is_uneven[MOST_TILES];
   alignas(CACHE_LINE) Images images[][POINTS];  // for each step of the depth
 };
-static_assert(sizeof(Scratch) <= SCRATCH_BYTES && sizeof(Scratch::images[0]) <= STEP_BYTES);
+static_assert(sizeof(Scratch) <= WINOGRAD_SCRATCH_BYTES);
+static_assert(sizeof(Scratch::images[0]) <= WINOGRAD_STEP_BYTES);
 
 // A block of tiles of one group.
 struct TileBlock : Tiling {

@@ -6,9 +6,7 @@
 
 namespace fl::winograd {
 
-constexpr i64 BLOCK = 16;  // targets; filters come in whole blocks
-// Of Team::scratch: so much, and for winograd/winograd.cpp more for each step of 32 sources.
-constexpr i64 SCRATCH_BYTES = 1 << 20, STEP_BYTES = 132 << 10;
+constexpr i64 BLOCK = WINOGRAD_BLOCK;  // targets; filters come in whole blocks
 
 // The size of the result, and the channels in each group.
 struct Shape { i64 samples, groups, height, width, sources, targets; };

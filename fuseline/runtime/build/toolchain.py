@@ -54,7 +54,8 @@ class Toolchain:
     def flags(self) -> tuple[str, ...]:
         cpu = self.cpu
         instructions = (*(f"-m{feature}" for feature in cpu.features), *_NO_WIDER.get(cpu.vector_bytes, ()))
-        return (*self.chosen[1:], *_FLAGS, *instructions, *(["-DFL_AMD"] if cpu.is_amd else []))
+        tuning = (f"-DFL_LEVEL2_BYTES={cpu.level2_bytes}", *(["-DFL_AMD"] if cpu.is_amd else []))
+        return (*self.chosen[1:], *_FLAGS, *instructions, *tuning)
 
     @cached_property
     def fingerprint(self) -> str:

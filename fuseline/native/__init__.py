@@ -1,0 +1,1 @@
+"""The C++ library that generated kernels call."""

@@ -1,0 +1,40 @@
+// The numbers that the compiler and this library must agree on. constants.py reads them from this file, so
+// each has a line of its own, and is a literal or a shifted literal.
+#pragma once
+
+namespace fl {
+
+// The bits of a kernel's faults. Each `errors.Requirement` has one, from FIRST_REQUIREMENT upward.
+constexpr int INDEX_OUT_OF_RANGE = 1;
+constexpr int DIVISION_BY_ZERO = 2;
+constexpr int FIRST_REQUIREMENT = 4;
+
+constexpr int CACHE_LINE = 64;  // bytes
+
+constexpr int GEMM_SCRATCH_BYTES = 2 << 20;  // for each thread
+constexpr int GEMM_MAX_PRODUCTS = 4;         // in one kernel
+constexpr int GEMM_MAX_TOUCHED = 3;          // buffers of an epilogue that are prefetched
+constexpr int GEMM_MAX_DEPTH_UNIT = 1024;    // values of the depth that a fill computes together
+
+constexpr int VNNI_WORD = 4;          // values of the depth in one 32-bit lane
+constexpr int VNNI_ZERO_POINT = 128;  // what unsigned panels add to each element
+
+constexpr int ATTENTION_MAX_DOTS = 2;      // products in one kernel's scores
+constexpr int ATTENTION_MAX_SUMS = 2;      // weighted sums in one kernel
+constexpr int ATTENTION_KEYS = 128;        // in a block
+constexpr int ATTENTION_GROUP_ROWS = 288;  // that go through a block of keys together
+constexpr int ATTENTION_TILE_SIZE = 8192;  // elements of scratch for one block of products or of weights
+constexpr int ATTENTION_RESULT_SPACING = 64;
+constexpr int ATTENTION_MOST_LINES = 4096;
+// A score this far below its row's peak has no weight. Smaller weights would soon be denormal.
+constexpr int NEGLIGIBLE_IN_FLOAT32 = 69;
+constexpr int NEGLIGIBLE_IN_FLOAT64 = 600;
+
+constexpr int WINOGRAD_TAPS = 3;                 // along each side of a filter
+constexpr int WINOGRAD_TILE = 4;                 // results along each side of a tile
+constexpr int WINOGRAD_BLOCK = 16;               // output channels whose filters lie together
+constexpr int WINOGRAD_STEP = 32;                // input channels that a convolution sums in registers
+constexpr int WINOGRAD_SCRATCH_BYTES = 1 << 20;  // for each thread
+constexpr int WINOGRAD_STEP_BYTES = 132 << 10;   // further scratch for each step of a convolution
+
+}  // namespace fl
