@@ -101,10 +101,10 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         # An integer product reads 8-bit codes, and only now is it known which tensors end as codes.
         quantize_early,
         # It joins the projections that feed what `find_attention` found.
-        partial(join_projections, disabled=disabled),
+        partial(join_projections, target=target, disabled=disabled),
         # Inlining weighs a value by the loops that would compute it, and those follow the layouts.
         choose_layouts,
-        partial(inline, disabled=disabled),
+        partial(inline, target=target, disabled=disabled),
         # After inlining, the readers of an input's old elements are final.
         update_in_place,
         # After inlining, batch norm is one formula on a product, whose scale can move into the weights.
@@ -209,7 +209,7 @@ def _preparations(folded: Iterable[FoldedConstant], target: Target) -> tuple[Pre
     preparations = []
     for each in folded:
         if each.key not in programs:
-            stages = prune(inline(each.graph, frozenset()))
+            stages = prune(inline(each.graph, target, frozenset()))
             programs[each.key] = to_program(to_kernels(stages, Policy(target)), target)
         preparations.append(Preparation(programs[each.key], each.weights, each.key))
     return tuple(preparations)

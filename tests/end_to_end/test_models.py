@@ -52,7 +52,8 @@ def test_biased_projections_of_unequal_width_are_one_kernel(check, freeze):
             mixed = nn.functional.scaled_dot_product_attention(*heads, enable_gqa=True)
             return self.out(mixed.transpose(1, 2).flatten(2))
 
-    check(Attention().eval().requires_grad_(False), sample(2, 7, 24), kernels=3, freeze=freeze)
+    kernels = 3 if check.keywords["target"] == "cpp" else 4  # a GPU keeps the queries' projection apart
+    check(Attention().eval().requires_grad_(False), sample(2, 7, 24), kernels=kernels, freeze=freeze)
 
 
 def assert_same_gradients(model, loss, **options):

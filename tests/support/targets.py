@@ -14,6 +14,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 from fuseline.runtime.triton import launch, steps
 from fuseline.runtime.triton.build import build
 from fuseline.runtime.triton.interpreter import Interpreter
+from fuseline.runtime.triton.tuning import Tuner
 
 ARCHITECTURES = {
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -53,6 +54,28 @@ def bound_variants():
         yield variants
 
 
+def every_candidate(work):
+    """Calls `work`, which compiles and checks something, until each candidate of each phase has run.
+
+    Gives the names of the candidates.
+    """
+    turn, turns, names = 0, 1, set()
+
+    def in_turn(tuner):
+        nonlocal turns
+        choices = list(tuner.site.choices.values())
+        turns = max(turns, len(choices))
+        choice = choices[min(turn, len(choices) - 1)]
+        names.add(choice.candidate.name)
+        return [choice]
+
+    with mock.patch.object(Tuner, "_preferred", in_turn), bounds_checked():
+        while turn < turns:
+            work()
+            turn += 1
+    return names
+
+
 @contextmanager
 def bounds_checked():
     """Fails on an access outside a run's tensors, which the interpreter would make without a word."""
@@ -64,8 +87,8 @@ def bounds_checked():
         return temporary.fill_(float("nan") if temporary.is_floating_point() else 1)
 
     def watched_call(self, addresses, sizes, owners):
-        storages = (each.untyped_storage() for each in owners)
-        ranges[:] = {(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages}
+        storages = (owner.untyped_storage() for owner in owners)
+        ranges[:] = {(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages}
         call(self, addresses, sizes, owners)
 
     def watched(name, mask_at):
@@ -97,10 +120,12 @@ def relocated_to(device):
         there = runner(replace(run, device=device))
 
         def call(addresses, sizes, owners):
-            storages = [each.untyped_storage() for each in owners]
-            memories = {each.data_ptr(): torch.empty(0, dtype=torch.uint8).set_(each) for each in storages}
+            storages = [owner.untyped_storage() for owner in owners]
+            memories = {
+                storage.data_ptr(): torch.empty(0, dtype=torch.uint8).set_(storage) for storage in storages
+            }
             copies = {start: memory.to(device, copy=True) for start, memory in memories.items()}
-            starts = [each.data_ptr() for each in storages]
+            starts = [storage.data_ptr() for storage in storages]
             moved = (
                 copies[start].data_ptr() + at - start for at, start in zip(addresses, starts, strict=True)
             )

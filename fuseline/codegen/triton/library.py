@@ -46,7 +46,7 @@ class _Steps:
     def __init__(self, writer: Writer, name: str, nest: Nest) -> None:
         self.writer, self.name, self.nest = writer, name, nest
         self.prologues: list[Step] = []
-        self.elements: dict[Value, Load] = {}  # where each operand lies in memory
+        self.matrices: dict[tuple[Value, tuple[Axis, ...]], View] = {}  # products may share an operand
         self.stores = list(nest.stores)  # those that are left to the epilogue
         self.users: dict[Value, list[Value | Store]] = defaultdict(list)
         for user in (*nest.values, *nest.stores):
@@ -117,10 +117,11 @@ class _Steps:
                 return store
         return None
 
-    def _matrix(self, value: Value, axes: Sequence[Axis]) -> View:
-        if value not in self.elements:
-            self.elements[value] = self._in_memory(value, axes)
-        return view(self.elements[value].buffer, self.elements[value].address, axes)
+    def _matrix(self, value: Value, axes: tuple[Axis, ...]) -> View:
+        if (value, axes) not in self.matrices:
+            element = self._in_memory(value, axes)
+            self.matrices[value, axes] = view(element.buffer, element.address, axes)
+        return self.matrices[value, axes]
 
     def _in_memory(self, value: Value, axes: Sequence[Axis]) -> Load:
         (depth,) = self.nest.inner

@@ -1,4 +1,9 @@
-"""Decides which elementwise stages are recomputed where they are read, and prunes what nothing needs."""
+"""Decides which elementwise stages are recomputed where they are read, and prunes what nothing needs.
+
+before:  t[i] = x[i] * 2
+         y[i] = t[i] + b[i]
+after:   y[i] = x[i] * 2 + b[i]
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -6,13 +11,14 @@ from dataclasses import replace
 from fuseline.ir.buffers import nesting_order
 from fuseline.ir.index import MOST_DIVISIONS, Axis, substitute, volume
 from fuseline.ir.origin import merged_origins
-from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, own_cost, walk
-from fuseline.ir.scalar_ops import BYTES
+from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, loads, own_cost, walk
+from fuseline.ir.scalar_ops import BYTES, HALVES
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
-from fuseline.ir.values import Aggregate, Attend, Contract, Load, Value, reduced_axes
+from fuseline.ir.values import Aggregate, Attend, Contract, Dot, Load, Value, reduced_axes, uncast
 from fuseline.lowering.builder import is_free
 from fuseline.lowering.uses import Use, overwrites_input, seen_outside_kernels, uses_of
+from fuseline.target import Target
 
 LARGEST_INLINED = 64  # values; anything larger is stored, and may still join its reader's kernel
 CHEAP = 4  # additions that are worth repeating to save a trip through memory
@@ -20,6 +26,7 @@ LARGEST_PROLOGUE = 24  # additions; each thread computes a matmul's operand for 
 LARGEST_REPEATED_PROLOGUE = 12  # additions; a large operand is computed again for each tile of the result
 HELD_OPERAND, LONGEST_TILE = 1 << 16, 256  # elements
 LARGEST_OPERAND = 48  # additions; attention computes its keys again for each group of rows
+LONGEST_GPU_TILE = 128  # elements
 SHORTEST_HOISTED_LOOP = 8
 
 
@@ -35,7 +42,7 @@ def prune(graph: Graph) -> Graph:
     return replace(graph, stages=tuple(reversed(kept)))
 
 
-def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
+def inline(graph: Graph, target: Target, disabled: frozenset[str]) -> Graph:
     pinned, uses = seen_outside_kernels(graph), uses_of(graph)
     for stage in graph.stages:
         if isinstance(stage, Scatter):
@@ -53,12 +60,13 @@ def inline(graph: Graph, disabled: frozenset[str]) -> Graph:
             and not isinstance(stage.value, Aggregate)
             and all(_fusion_kind(stage, reader, kinds) not in disabled for reader, _ in uses[stage.name])
             and _is_worth_inlining(stage, uses[stage.name], stored)
+            and (target.is_cpu(stage.buffer.device) or _suits_gpu_loops(stage, uses[stage.name]))
             and _keeps_indices_short(stage, uses[stage.name])
         ):
-            # A mere reading of what its op has stored is no part of that op's work.
+            # A stage that only reads what its own op has stored does none of that op's work.
             owners = (stored.get(name) for name in stage.reads if is_free(stage.value))
             is_done = any(
-                isinstance(each, Define) and each.origins[-1] is stage.origins[-1] for each in owners
+                isinstance(owner, Define) and owner.origins[-1] is stage.origins[-1] for owner in owners
             )
             inlined[stage.name] = replace(stage, origins=()) if is_done else stage
         else:
@@ -75,7 +83,7 @@ def _with_producers(stage: Define | Scatter, inlined: dict[str, Define]) -> Defi
         producer = inlined.get(load.buffer.name)
         return load if producer is None else at(producer.value, producer.axes, load.position, load.guard)
 
-    origins = merged_origins(*(each.origins for each in producers), stage.origins)
+    origins = merged_origins(*(producer.origins for producer in producers), stage.origins)
     return replace(stage.rewritten(Rewriter(replace_load=computed)), origins=origins)
 
 
@@ -101,9 +109,9 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
     if is_dequantized(stage):
         return True
     if stage.buffer.dtype in BYTES and cost([stage.value]) > CHEAP:
-        return False  # it quantizes: if anything must be stored, let it be these bytes
+        return False  # the stage quantizes, and its bytes are the cheapest thing to store
     if len(readers) > 1 and any(_is_product(stored.get(name)) for name in stage.reads):
-        return False  # once, as an epilogue, is cheaper
+        return False  # computing it once, as the product's epilogue, is cheaper
     elements = estimate(volume(stage.axes))
     is_in_a_window = any(_slides(*use) for use in uses)
     is_padded = is_guarded and any(len(reader.loads) == 1 and len(reader.axes) > 3 for reader in readers)
@@ -128,24 +136,48 @@ def _suits_attention(
     stage: Define, readers: Collection[Define | Scatter], stored: Mapping[str, Stage]
 ) -> bool:
     """Whether to inline an elementwise stage that attention reads: a mask, or a rotary embedding."""
-    whole = [each for each in stage.loads if volume(each.axes) == volume(stage.axes)]
+    whole = [load for load in stage.loads if volume(load.axes) == volume(stage.axes)]
     source = stored.get(whole[0].buffer.name) if len(whole) == 1 and not whole[0].guard else None
     could_be_an_epilogue = isinstance(source, Define)
     return (
-        (not whole or all(isinstance(each.value, Attend) for each in readers))
-        and not any(isinstance(each.value, Contract) for each in readers)
+        (not whole or all(isinstance(reader.value, Attend) for reader in readers))
+        and not any(isinstance(reader.value, Contract) for reader in readers)
         and not could_be_an_epilogue
         and cost([stage.value]) <= LARGEST_OPERAND
         and not can_fault([stage.value])
     )
 
 
+def _suits_gpu_loops(stage: Define, uses: Sequence[Use]) -> bool:
+    """Whether the stage may be computed in the loop around `tl.dot` of each product that reads it.
+
+    A plain load is copied to shared memory while the tensor cores work. Anything else passes through
+    registers, again for each tile of the result. That pays only if it reads fewer bytes, or saves a launch.
+    """
+    source = uncast(stage.value)
+    is_widened = source.dtype in HALVES and stage.buffer.dtype.itemsize > 2 and is_free(source)
+    if is_free(stage.value) or is_widened or is_dequantized(stage):
+        return True
+    for reader, load in uses:
+        if isinstance(reader.value, Attend):
+            keys = [value.right for value in walk([reader.value]) if isinstance(value, Dot)]
+            if load in loads([*keys, reader.value.value]):
+                return False
+        elif isinstance(reader.value, Contract):
+            others = volume(axis for axis in reader.axes if axis not in load.axes)
+            is_read_once = isinstance(others, int) and others <= LONGEST_GPU_TILE
+            is_small = estimate(volume(load.axes)) <= HELD_OPERAND
+            if cost([stage.value]) > CHEAP or not (is_read_once or is_small):
+                return False
+    return True
+
+
 def is_dequantized(stage: Define) -> bool:
-    """Whether it is a few steps from one tensor of bytes, which is better read than a wider copy."""
-    whole = [each for each in stage.loads if each.axes and each.axes == stage.value.axes]
+    """Whether the stage cheaply widens one tensor of bytes. Reading those beats reading a wider copy."""
+    whole = [load for load in stage.loads if load.axes and load.axes == stage.value.axes]
     if len(whole) != 1 or whole[0].dtype not in BYTES or stage.buffer.dtype in BYTES:
         return False
-    steps = (each for each in walk([stage.value]) if each.axes == stage.value.axes)
+    steps = (value for value in walk([stage.value]) if value.axes == stage.value.axes)
     return not isinstance(stage.value, Aggregate) and sum(map(own_cost, steps)) <= CHEAP
 
 

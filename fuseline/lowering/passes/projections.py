@@ -1,6 +1,11 @@
 """Makes one wide product of attention's projections where their widths differ, as with grouped queries.
 
-Products of equal width need nothing of this: they fuse as siblings, each with its own epilogue.
+    before:  q = x @ wq; k = x @ wk; v = x @ wv
+    after:   joined = x @ cat(wq, wk, wv)
+             q, k, v = split(joined)
+
+Products of equal width do not need this: they fuse as siblings, each with its own epilogue. It is only for
+the CPU, which packs the weights anyway. For cuBLAS, a GPU would have to copy them in every call.
 """
 
 from collections import defaultdict
@@ -19,32 +24,37 @@ from fuseline.lowering.builder import Tensor
 from fuseline.lowering.passes.tables import stored
 from fuseline.lowering.rules.movement import joined
 from fuseline.lowering.uses import Use, seen_outside_kernels, uses_of
+from fuseline.target import Target
 
 
-def join_projections(graph: Graph, disabled: frozenset[str]) -> Graph:
+def join_projections(graph: Graph, target: Target, disabled: frozenset[str]) -> Graph:
     if "horizontal" in disabled:
         return graph
     uses, seen = uses_of(graph), seen_outside_kernels(graph)
-    given = {each.name for each in graph.signature.inputs}
+    given = {argument.name for argument in graph.signature.inputs}
     siblings: dict[tuple[object, ...], list[Define]] = defaultdict(list)
     for stage in graph.defines.values():
-        if type(stage.value) is Contract and len(stage.value.over) == 1:
-            weights = {each.buffer.name for each in loads([stage.value.right])}
+        if (
+            type(stage.value) is Contract
+            and len(stage.value.over) == 1
+            and target.is_cpu(stage.buffer.device)
+        ):
+            weights = {element.buffer.name for element in loads([stage.value.right])}
             if weights <= given and not can_fault([stage.value]) and _feeds_attention(stage, uses):
                 siblings[stage.value.left, stage.value.over, stage.axes[:-1]].append(stage)
 
     changed: dict[str, list[Stage]] = {}
     for products in siblings.values():
-        results = [_finished(each, uses, given) for each in products]
-        is_private = seen.isdisjoint(each.name for each in products + results)
-        is_alike = len({each.buffer.dtype for each in results}) == 1
-        if is_private and is_alike and len({each.axes[-1] for each in products}) > 1:
+        results = [_finished(product, uses, given) for product in products]
+        is_private = seen.isdisjoint(stage.name for stage in products + results)
+        is_alike = len({result.buffer.dtype for result in results}) == 1
+        if is_private and is_alike and len({product.axes[-1] for product in products}) > 1:
             changed |= _as_one(products, results)
     return graph.expanded(lambda stage: changed.get(stage.name, [stage]))
 
 
 def _feeds_attention(stage: Define, uses: Mapping[str, Sequence[Use]]) -> bool:
-    """Whether attention reads it with no other product in between."""
+    """Whether attention reads the stage with no other product in between."""
     waiting, visited = [stage.name], set()
     while waiting:
         for reader, _ in uses[waiting.pop()]:
@@ -71,18 +81,18 @@ def _finished(product: Define, uses: Mapping[str, Sequence[Use]], given: set[str
 
 
 def _as_one(products: Sequence[Define], results: Sequence[Define]) -> dict[str, list[Stage]]:
-    """The stages that take the place of each of these."""
+    """For each product and each result, the stages that replace it."""
     first = products[0]
     assert isinstance(first.value, Contract)
     over, left = first.value.over, first.value.left
-    weights = joined([Tensor(over + each.axes, each.value.operands[1]) for each in products], -1)
+    weights = joined([Tensor(over + product.axes, product.value.operands[1]) for product in products], -1)
     axes = weights.axes[len(over) :]
     added = [_stage("joined", axes, Contract(first.buffer.dtype, over, left, weights.value), products)]
-    starts = list(accumulate((each.axes[-1].extent for each in products[:-1]), initial=0))
+    starts = list(accumulate((product.axes[-1].extent for product in products[:-1]), initial=0))
     if results != products:
         pieces = map(partial(_piece, added[0]), products, results, starts)
         added.append(_stage("finished", axes, joined(list(pieces), -1).value, results))
-    changed: dict[str, list[Stage]] = {each.name: [] for each in products}
+    changed: dict[str, list[Stage]] = {product.name: [] for product in products}
     for product, result, start in zip(products, results, starts, strict=True):
         changed[result.name] = [replace(result, value=_part(added[-1], _reshaped(result, product), start))]
     return changed | {first.name: [*added, *changed[first.name]]}
@@ -92,7 +102,7 @@ def _piece(wide: Define, product: Define, result: Define, start: Size) -> Tensor
     """A result over its product's axes, made from the wide product."""
     element = _part(wide, product.position, start)
     if result is not product:
-        rewriter = Rewriter(replace_load=lambda each: element if each.buffer is product.buffer else each)
+        rewriter = Rewriter(replace_load=lambda read: element if read.buffer is product.buffer else read)
         element = rewriter.value(at(result.value, result.axes, _reshaped(product, result)))
     return Tensor(product.axes, element)
 
@@ -106,5 +116,5 @@ def _reshaped(stage: Define, other: Define) -> tuple[Index, ...]:
 
 
 def _stage(role: str, axes: tuple[Axis, ...], value: Value, parts: Sequence[Define]) -> Define:
-    origins = merged_origins(*(each.origins for each in parts))
+    origins = merged_origins(*(part.origins for part in parts))
     return replace(stored(parts[0], role, axes, value), origins=origins)

@@ -1,4 +1,9 @@
-"""Has a product store its result as the next matmul reads it, so that a head transpose costs nothing."""
+"""Makes a product store its result as the next matmul reads it, so that a head transpose costs nothing.
+
+before:  y[t, n] = sum(heads[k // 64, t, k % 64] * w[k, n] for k)
+after:   merged[t, k] = heads[k // 64, t, k % 64]
+         y[t, n] = sum(merged[t, k] * w[k, n] for k)
+"""
 
 from collections.abc import Mapping
 

@@ -179,7 +179,8 @@ def test_rotary_embeddings_and_head_transposes_are_part_of_it(check):
         return sdpa(rotated(q, cos, sin), k, v, is_causal=True).transpose(1, 2).reshape(2, 21, -1)
 
     inputs = sample(2, 21, 192), sample(2, 21, 64), sample(2, 21, 64), sample(21, 32), sample(21, 32)
-    check(attention, *inputs, kernels=1)
+    is_cpu = check.keywords["target"] == "cpp"
+    check(attention, *inputs, kernels=1 if is_cpu else 2)  # a GPU rotates the keys once, before their loop
 
 
 def test_a_transformer_encoder_layer():
