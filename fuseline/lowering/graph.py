@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View, contiguous, coordinates, nesting_order
@@ -79,10 +80,10 @@ class _Lowering:
     def run(self, graph: fx.Graph, frozen: Iterable[int]) -> Graph:
         for node in graph.find_nodes(op="placeholder"):
             self.symbols.bind(_name(node), node.meta.get("val"))
-        for node in graph.nodes:
-            self.symbols.settle_ones(node.meta.get("val"))
         for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
             self.overwritten.add(_name(node.all_input_nodes[0]))
+        if self.symbols.are_symbolic:
+            self._settle_sizes(graph)
         for node in graph.nodes:
             if node.op == "placeholder":
                 self.inputs.append(self._bind_result(node, node.meta.get("val")))
@@ -95,6 +96,23 @@ class _Lowering:
         weights = frozenset(each.name for each in map(self.inputs.__getitem__, frozen) if _is_static(each))
         signature = Signature(tuple(self.inputs), outputs, self.symbols.formulas, self.constants, weights)
         return Graph(signature, (*self.stages, *map(self._safe, self.mutations)))
+
+    def _settle_sizes(self, graph: fx.Graph) -> None:
+        """Guards on what kernels assume of symbolic shapes, and of the layouts that they write."""
+        tensors = [
+            (node, tensor)
+            for node in graph.nodes
+            for tensor in tree_leaves(node.meta.get("val"))
+            if isinstance(tensor, torch.Tensor) and not self._obstacle(tensor)
+        ]
+        extents = (
+            extent for _, tensor in tensors for extent in tensor.shape if isinstance(extent, torch.SymInt)
+        )
+        for extent in {extent.node.expr: extent for extent in extents}.values():
+            self.symbols.settle_extent(extent)
+        for node, tensor in tensors:
+            if _name(node) in self.overwritten or find_rule(node.target) is not None:
+                self.symbols.settle_strides(tensor)
 
     def _safe(self, mutation: Scatter | Call) -> Scatter | Call:
         """Leaves the overwriting of an input to PyTorch if we cannot tell who shares its elements."""
@@ -217,7 +235,7 @@ class _Lowering:
         )
         sees_storage = not is_aten or mutates or _is_view(node.target) or "as_strided" in str(node.target)
         args, kwargs = self._for_pytorch((node.args, node.kwargs), only_read=not sees_storage)
-        if node.target is aten.view.dtype:
+        if _is_view(node.target) and "as_strided" not in str(node.target):
             args = (self._apart_from_writes(node, args[0]), *args[1:])
         if _is_view(node.target):
             self.viewed_by_pytorch.update(references(args))

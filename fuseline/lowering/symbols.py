@@ -1,14 +1,20 @@
-"""PyTorch's symbolic integers as the IR's sizes, and how to compute each symbol from the inputs."""
+"""PyTorch's symbolic integers as the IR's sizes, and how to compute each symbol from the inputs.
+
+Tracing may spell one size in several ways, which its guards keep equal. Kernels compare sizes by their
+spelling, so an equality that they depend on is guarded here, and one symbol is eliminated by it.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_bool, has_free_unbacked_symbols
 from torch.utils._sympy.functions import Max
 from torch.utils._sympy.printers import PythonPrinter
 
 from fuseline.ir import sizes
+from fuseline.ir.buffers import nesting_order
 from fuseline.ir.sizes import Size
 
 
@@ -18,35 +24,71 @@ class Symbols:
         self._sources: dict[sympy.Expr, str] = {}
         self._known: dict[sympy.Expr, Size] = {}
         self._originals: dict[Size, sympy.Expr] = {}  # PyTorch's expression for each of our symbols
+        self._extents: set[sympy.Expr] = set()  # of the graph's tensors, less those known to be 0 or 1
         self._shapes: Any = None
+
+    @property
+    def are_symbolic(self) -> bool:
+        return self._shapes is not None
 
     def bind(self, name: str, example: Any) -> None:
         """Notes the symbols that can be read off an input."""
         found = [(example, name)]
         if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
-            found += [(each, f"{name}.size({dim})") for dim, each in enumerate(example.shape)]
-            found += [(each, f"{name}.stride({dim})") for dim, each in enumerate(example.stride())]
+            found += [(extent, f"{name}.size({dim})") for dim, extent in enumerate(example.shape)]
+            found += [(stride, f"{name}.stride({dim})") for dim, stride in enumerate(example.stride())]
             found.append((example.storage_offset(), f"{name}.storage_offset()"))
         for number, source in found:
             if isinstance(number, torch.SymInt):
                 self._sources.setdefault(number.node.expr, source)
                 self._shapes = number.node.shape_env
 
-    def settle_ones(self, example: Any) -> None:
-        """Tracing spells a derived size that comes out as 1 both ways. So it is fixed, under a guard."""
-        results = example if isinstance(example, list | tuple) else [example]
-        tensors = (each for each in results if isinstance(each, torch.Tensor) and not each.is_nested)
-        for size in (size for each in tensors for size in each.shape):
-            if isinstance(size, torch.SymInt) and size.node.hint == 1:
-                for part in _derived_parts(size.node.expr):
-                    self._known[part] = int(size.node.shape_env.evaluate_expr(part))
+    def settle_extent(self, extent: torch.SymInt) -> None:
+        """Makes a derived size a constant if it is 0 or 1 in this call, or else guards that it is not 0.
+
+        Dynamo does so for the sizes of inputs. Rules rely on it to broadcast, and to skip empty tensors.
+        """
+        example, size = extent.node.hint, self.size(extent)
+        if example is None or example > 1:
+            self._extents.add(extent.node.expr)
+            if example is not None and not sizes.at_most(1, size):
+                guard_bool(extent != 0)
+        elif size != example:
+            guard_bool(extent == example)
+            while (gap := sizes.normal(size - example)) != 0 and not self._eliminate(gap):
+                symbol = _symbols_of(gap)[-1]
+                value = int(self._shapes.evaluate_expr(self._original(symbol)))
+                self._eliminate(symbol - value)
+                size = _with(size, symbol, value)
+
+    def settle_strides(self, tensor: torch.Tensor) -> None:
+        """If no two elements share an address in this call, respells the strides so that this can be proved.
+
+        Each stride becomes the span of the dimensions inside it, plus a new symbol for any gap.
+        """
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        if nesting_order(tuple(map(self.size, shape)), tuple(map(self.stride, strides))) is not None:
+            return
+        order = None if has_free_unbacked_symbols(tensor) else nesting_order(_hints(shape), _hints(strides))
+        if order is None or 0 in _hints(shape):
+            return
+        inner: list[int] = []
+        for dim in reversed(order):
+            span = 1 + sum((self.size(shape[at]) - 1) * self.stride(strides[at]) for at in inner)
+            gap = sizes.normal(self.stride(strides[dim]) - span)
+            if not sizes.at_most(0, gap) and self.at_most(0, gap):
+                is_dense = self.at_most(gap, 0)
+                self._eliminate(
+                    gap if is_dense else gap - self._new_symbol(self._original(gap), is_nonnegative=True)
+                )
+            inner.append(dim)
 
     def at_most(self, lesser: Size, greater: Size) -> bool:
         """Whether `lesser <= greater` in this call. Dynamo then guards on the answer, if it could differ."""
         gap = sizes.normal(greater - lesser)
         if isinstance(gap, int) or sizes.at_most(0, gap):
             return sizes.at_most(0, gap)
-        return bool(self._shapes.evaluate_expr(sympy.Ge(gap.xreplace(self._originals), 0)))
+        return bool(self._shapes.evaluate_expr(sympy.Ge(self._original(gap), 0)))
 
     def storage_offset(self, name: str) -> Size:
         """That of an input, which may change from call to call even where its shape is static."""
@@ -55,20 +97,45 @@ class Symbols:
 
     def are_known(self, numbers: Iterable[int | torch.SymInt]) -> bool:
         """Whether the inputs' shapes decide all of these. The size of `x.nonzero()` is not known."""
-        return all(isinstance(each, int) or self._is_computable(each.node.expr) for each in numbers)
+        return all(isinstance(number, int) or self._is_computable(number.node.expr) for number in numbers)
 
     def size(self, number: int | torch.SymInt) -> Size:
         return number if isinstance(number, int) else self._polynomial(number.node.expr)
 
     def stride(self, number: int | torch.SymInt) -> Size:
-        """As `size`, but without the `max(1, extent)` that only matters for empty tensors."""
+        """As `size`, but each `max(1, extent)` is resolved, so that strides are products of sizes."""
         if isinstance(number, int):
             return number
         expression = number.node.expr
         if expression.has(Max):
-            is_floor = lambda part: isinstance(part, Max) and len(part.args) == 2 and part.args[0] == 1  # noqa: E731
-            expression = expression.replace(is_floor, lambda part: part.args[1])
+            expression = expression.replace(_is_at_least_one, self._resolved)
         return self._polynomial(expression)
+
+    def _resolved(self, at_least_one: sympy.Expr) -> sympy.Expr:
+        """The `max` may also be the program's own, as in `x[:: max(1, n // 10)]`, so it needs a guard."""
+        operand = Max(*at_least_one.args[1:])
+        if operand in self._extents:
+            return operand
+        if not self._is_computable(operand) or has_free_unbacked_symbols(operand):
+            return at_least_one
+        return operand if self.at_most(1, self._polynomial(operand)) else sympy.S.One
+
+    def _eliminate(self, zero: Size) -> bool:
+        """Given that this polynomial is 0, replaces one of its symbols everywhere. False if none can be."""
+        for sign in (
+            1,
+            -1,
+        ):  # `s0 = s1 + 1` keeps the knowledge that both are positive; `s1 = s0 - 1` does not
+            for symbol in _symbols_of(zero):
+                if symbol not in _symbols_of(value := sizes.normal(symbol - sign * zero)):
+                    self._known = {
+                        spelling: _with(size, symbol, value) for spelling, size in self._known.items()
+                    }
+                    return True
+        return False
+
+    def _original(self, size: Size) -> sympy.Expr:
+        return sympy.sympify(size).xreplace(self._originals)
 
     def _is_computable(self, expression: sympy.Expr) -> bool:
         if expression in self._sources or expression in self._known:
@@ -85,13 +152,16 @@ class Symbols:
             return int(expression)
         is_power = expression.is_Pow and expression.exp.is_Integer and expression.exp > 0
         is_arithmetic = expression.is_Add or expression.is_Mul or is_power
-        if is_arithmetic and all(each.is_integer and self._is_computable(each) for each in expression.args):
+        if is_arithmetic and all(part.is_integer and self._is_computable(part) for part in expression.args):
             return sizes.normal(expression.func(*map(self._polynomial, expression.args)))
-        # Anything else, such as s0 // 2, is computed in Python and is one more symbol to kernels.
+        return self._new_symbol(expression)
+
+    def _new_symbol(self, expression: sympy.Expr, *, is_nonnegative: bool = False) -> Size:
+        """An expression such as `s0 // 2` is computed before each call, and is one more symbol to kernels."""
         name = f"s{len(self.formulas)}"
         self.formulas[name] = self._sources.get(expression) or self._formula(expression)
-        signs = {"positive": bool(expression.is_positive), "nonnegative": bool(expression.is_nonnegative)}
-        symbol = sizes.symbol(name, **signs)
+        is_nonnegative |= bool(expression.is_nonnegative)
+        symbol = sizes.symbol(name, positive=bool(expression.is_positive), nonnegative=is_nonnegative)
         self._originals[symbol] = expression
         return symbol
 
@@ -100,8 +170,18 @@ class Symbols:
         return f"int({PythonPrinter().doprint(expression.xreplace(named))})"
 
 
-def _derived_parts(expression: sympy.Expr) -> list[sympy.Expr]:
-    """What a polynomial is made of besides symbols and numbers, such as `s0 // 2`."""
-    if expression.is_Add or expression.is_Mul:
-        return [part for each in expression.args for part in _derived_parts(each)]
-    return [] if expression.is_Atom else [expression]
+def _is_at_least_one(expression: sympy.Expr) -> bool:
+    return isinstance(expression, Max) and expression.args[0] == 1
+
+
+def _hints(numbers: Iterable[int | torch.SymInt]) -> tuple[int, ...]:
+    """Their values in this call."""
+    return tuple(number if isinstance(number, int) else number.node.hint for number in numbers)
+
+
+def _symbols_of(size: Size) -> list[sympy.Symbol]:
+    return [] if isinstance(size, int) else sorted(size.free_symbols, key=str)
+
+
+def _with(size: Size, symbol: sympy.Symbol, value: Size) -> Size:
+    return size if isinstance(size, int) else sizes.normal(size.xreplace({symbol: sympy.sympify(value)}))

@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, channels_last, sample
+from harness import assert_same, channels_last, layouts, sample, spy
 from torch import nn
 
 import fuseline
 from fuseline.codegen.cpp.writer import Writer
+from fuseline.compiler import pipeline
 
 
 @pytest.mark.parametrize("make_image", [sample, channels_last])
@@ -62,3 +63,77 @@ def test_a_value_that_only_an_else_needs_is_declared_before_its_if():
     with code.block("else"):
         code.line("second;", depth=0)
     assert code.blocks[0].lines == ["first;", "second;", "if (a) {", "}", "else {", "}"]
+
+
+@pytest.mark.parametrize(
+    ("function", "lengths"),
+    [
+        (lambda x: torch.sub(*x.chunk(2, 0)), (3, 2, 4, 6)),
+        (lambda x: x[len(x) // 2 * 2 :] * x, (5, 7, 9)),
+        (lambda x: x[len(x) // 2 * (len(x) // 3) - 1 :] * x, (6,)),
+        (lambda x: torch.cat([x[len(x) // 2 * 2 :], x.flip(0)]).cumsum(0), (4, 6, 7)),
+    ],
+    ids=["last chunk", "odd row", "product", "no row"],
+)
+def test_a_difference_of_sizes_that_is_one_or_zero(check, function, lengths):
+    first, *others = (sample(length, 1, 1) for length in lengths)
+    check(function, first, more=[(x,) for x in others], dynamic=True)
+
+
+def test_a_remainder_of_one_row_needs_no_graph_for_each_length(monkeypatch):
+    graphs = spy(monkeypatch, pipeline, "compile_graph")
+    fast = fuseline.compile(lambda x: x[len(x) // 2 * 2 :] - x, dynamic=True, strict=True)
+    for x in (sample(5, 3), sample(7, 3), sample(11, 3)):
+        assert_same(fast(x), x[-1:] - x)
+    assert len(graphs) == 1
+
+
+@torch.no_grad()
+def test_a_cached_graph_keeps_the_guards_before_one_with_an_or(check):
+    def shuffled(x):
+        x = x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+        return F.pixel_unshuffle(x.transpose(3, 0).reshape(x.shape), 2), layer(x)
+
+    layer = nn.Conv2d(4, 8, 1, 2)
+    check(shuffled, sample(1, 4, 16, 12), more=[(sample(1, 4, 22, 18),)], dynamic=True)
+
+
+def test_a_cached_graph_keeps_the_guards_on_a_size_that_equals_another(check):
+    def last_pieces(x, y):
+        return x.split(4)[-1].sum() + y.split(4)[-1].sum(), x + y
+
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        check(last_pieces, sample(7), sample(7), more=[(sample(11), sample(11))], dynamic=True)
+
+
+def test_an_input_is_overwritten_by_a_kernel_after_pytorch_has_viewed_it():
+    def doubled(x):
+        return x.transpose(0, 1)[::2].mul_(2) + x.transpose(0, 1)[-1]
+
+    x = sample(5, 7)
+    fast, ours, theirs = fuseline.compile(doubled, deny_ops="transpose"), x.clone(), x.clone()
+    assert_same((fast(ours), ours), (doubled(theirs), theirs))
+    assert {fallback.op for fallback in fuseline.explain(fast, x).fallbacks} == {"transpose"}
+
+
+def test_gradient_of_pooling_along_a_symbolic_diagonal():
+    def pooled(x):
+        return F.max_pool1d(x.diagonal(2, 2, 0), 3, 2, 1)
+
+    fast = fuseline.compile(pooled, dynamic=True, strict=True)
+    for x in (sample(5, 8, 9).requires_grad_(), sample(11, 14, 15).requires_grad_()):
+        assert_same(*(torch.autograd.grad(run(x).square().sum(), x) for run in (fast, pooled)))
+
+
+def test_an_input_with_symbolic_gaps_is_written_by_a_kernel(check):
+    first, *others = (list(layouts(sample(*shape)))[1] for shape in ((5, 7), (8, 3)))
+    more = [(x,) for x in (*others, sample(6, 20)[:, 1:9:2], sample(4, 6)[:, ::2])]
+    check(lambda x: x[1:].add_(x[:1].clone()).sum(0), first, more=more, dynamic=True)
+
+
+@pytest.mark.parametrize("lengths", [(25, 7), (7, 25)])
+def test_a_step_or_a_start_that_is_at_least_one(check, lengths):
+    def thinned(x):
+        return x[:: max(1, len(x) // 10)] * 2, x[max(1, len(x) - 9) :] + 1
+
+    check(thinned, sample(lengths[0], 3), more=[(sample(lengths[1], 3),)], dynamic=True)

@@ -73,8 +73,6 @@ def faults(program, back_end, **options):
     allowed = [*EXPECTED_FALLBACKS, *(["deny_ops"] if "deny_ops" in options else [])]
     if program.is_resized:
         allowed.append("the number of channels is not fixed")
-    if program.is_resized and not all(x.is_contiguous() for x in program.calls[0]):
-        allowed += ["elements may be shared", "elements may overlap"]  # its strides are unknown
     unexpected = [fallback for fallback in fallbacks if not re.search("|".join(allowed), fallback.reason)]
     return [
         *(f"{fallback.op} ran in PyTorch: {fallback.reason}" for fallback in dict.fromkeys(unexpected)),

@@ -24,6 +24,7 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch._dynamo.source import LocalSource
 from torch._functorch import config as aot_config
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
@@ -112,11 +113,7 @@ def store(key: Key, bare: Bare) -> None:
     if patch := _patch_under_decompositions():
         logs.logger("cache").info("graph is not stored, because %s is not PyTorch's own", patch)
         return
-    guards = None
-    if key.sizes:
-        shapes: Any = key.sizes[0].node.shape_env
-        guards = shapes.produce_guards_expression(key.sizes, guards=shapes.get_pruned_guards(key.sizes))
-    data = _in_memory[key.digest] = pickle.dumps((guards, bare))
+    data = _in_memory[key.digest] = pickle.dumps((_guards_on(key.sizes), bare))
     if len(_in_memory) > _MOST_IN_MEMORY:
         del _in_memory[next(iter(_in_memory))]
     cache.write(_KIND, key.digest, data)
@@ -129,6 +126,21 @@ def _patch_under_decompositions() -> str | None:
             members += [decomposition, *op.py_kernels.values()]
     patches = (member for member in members if isinstance(member, FunctionType) and is_patch(member))
     return next((patch.__qualname__ for patch in patches), None)
+
+
+def _guards_on(sizes: tuple[torch.SymInt, ...]) -> str | None:
+    """What tracing and lowering assumed about the sizes, as one Python expression.
+
+    PyTorch's own functions for this lose guards. They skip those on a symbol that was later found to equal
+    another, and they join the rest without parentheses, so that one `or` excuses all before it.
+    """
+    if not sizes:
+        return None
+    shapes: Any = sizes[0].node.shape_env
+    symbols = set(free_symbols(sizes))
+    guards = [guard for guard in shapes.guards if shapes.replace(guard.expr).free_symbols <= symbols]
+    sources = [LocalSource(f"t{position}") for position in range(len(sizes))]
+    return " and ".join(f"({test})" for test in shapes.produce_guards(sizes, sources, guards=guards)) or None
 
 
 def _replay(guards: str | None, sizes: tuple[torch.SymInt, ...]) -> bool:
