@@ -62,7 +62,7 @@ class Tensor:
         """One element. As in broadcasting, leading indices may be extra and length 1 ignores its index."""
         own = position[len(position) - self.rank :]
         indices = [
-            ZERO if axis.extent == 1 else as_index(each) for axis, each in zip(self.axes, own, strict=True)
+            ZERO if axis.extent == 1 else as_index(index) for axis, index in zip(self.axes, own, strict=True)
         ]
         return at(self.value, self.axes, indices, guard)
 
@@ -93,7 +93,7 @@ def widen(value: Value) -> Value:
 
 
 def require_same_type(*tensors: Tensor) -> None:
-    if len({each.dtype for each in tensors}) > 1:
+    if len({tensor.dtype for tensor in tensors}) > 1:
         raise CannotLower("its types differ")
 
 
@@ -119,7 +119,7 @@ def is_free(value: Value) -> bool:
 
 
 def replace_at(position: Sequence[Index | Axis], dim: int, index: Index) -> list[Index]:
-    replaced = [as_index(each) for each in position]
+    replaced = [as_index(coordinate) for coordinate in position]
     replaced[dim] = index
     return replaced
 
@@ -142,7 +142,7 @@ class Builder:
     @property
     def result(self) -> Buffer:
         """The first that is asked for."""
-        return next(each for each in self.results if each is not None)
+        return next(buffer for buffer in self.results if buffer is not None)
 
     @property
     def axes(self) -> tuple[Axis, ...]:

@@ -93,7 +93,9 @@ class _Lowering:
             elif node.op != "output":
                 self._lower_call(node)
         outputs = self._for_pytorch(tuple(graph.output_node().args[0]))  # type: ignore[arg-type]
-        weights = frozenset(each.name for each in map(self.inputs.__getitem__, frozen) if _is_static(each))
+        weights = frozenset(
+            weight.name for weight in map(self.inputs.__getitem__, frozen) if _is_static(weight)
+        )
         signature = Signature(tuple(self.inputs), outputs, self.symbols.formulas, self.constants, weights)
         return Graph(signature, (*self.stages, *map(self._safe, self.mutations)))
 
@@ -124,9 +126,9 @@ class _Lowering:
         ):
             return mutation
         staged = next(
-            each.buffer
-            for each in self.stages
-            if isinstance(each, Define) and each.name == f"{mutation.name}_new"
+            stage.buffer
+            for stage in self.stages
+            if isinstance(stage, Define) and stage.name == f"{mutation.name}_new"
         )
         args, reason = (View.of(mutation.base), View.of(staged)), "the input's elements may be shared"
         return Call(
@@ -154,15 +156,15 @@ class _Lowering:
             raise CannotLower("it has no lowering")
         is_many = isinstance(example, list | tuple)
         examples = list(example) if is_many else [example]
-        for each in [*examples, *(operand.meta.get("val") for operand in node.all_input_nodes)]:
-            if isinstance(each, torch.Tensor) and (obstacle := self._obstacle(each)):
+        for tensor in [*examples, *(operand.meta.get("val") for operand in node.all_input_nodes)]:
+            if isinstance(tensor, torch.Tensor) and (obstacle := self._obstacle(tensor)):
                 raise CannotLower(obstacle)
-        if any(each.dim() or each.device.type != "cpu" for each in _on_other_devices(node)):
+        if any(tensor.dim() or tensor.device.type != "cpu" for tensor in _on_other_devices(node)):
             raise CannotLower("its tensors are on different devices")
         if node.target is aten.copy_.default:
             results = [self._overwrite(node)]
         elif _is_view(node.target) and examples[0].dtype == node.all_input_nodes[0].meta["val"].dtype:
-            results = [self._view(node, each) for each in examples]
+            results = [self._view(node, piece) for piece in examples]
         else:
             results = self._apply_rule(node, examples)
         self.known[node] = results if is_many else results[0]
@@ -186,14 +188,15 @@ class _Lowering:
         names = [_part_name(node, at) for at in range(len(examples))] if is_many else [_name(node)]
         buffers = list(map(partial(self._own_buffer, node), names, examples))
         builder = self._builder(node, buffers)
-        if all(each is None or 0 in each.shape for each in buffers):
+        if all(buffer is None or 0 in buffer.shape for buffer in buffers):
             results: Any = [None] * len(buffers)
         else:
             args, kwargs = map_arg(with_constants(node), partial(self._for_rule, builder))
             results = rule(builder, *args, **kwargs)
             results = results if isinstance(results, tuple) else (results,)
         lowered = [
-            buffer and _finish(builder, buffer, each) for buffer, each in zip(buffers, results, strict=True)
+            buffer and _finish(builder, buffer, result)
+            for buffer, result in zip(buffers, results, strict=True)
         ]
         self.stages += builder.stages
         self.defined |= builder.newly_defined
@@ -201,7 +204,7 @@ class _Lowering:
 
     def _overwrite(self, node: fx.Node) -> _Lowered:
         """The mutation of an input. The new elements get a stage, which fusion removes where that is safe."""
-        destination, source = (self.known[each] for each in node.args[:2])  # type: ignore[index]
+        destination, source = (self.known[operand] for operand in node.args[:2])  # type: ignore[index]
         buffer: Buffer = destination.view.buffer
         if buffer not in self.inputs or destination.view != View.of(buffer) or _on_other_devices(node):
             raise CannotLower("it is not a plain overwrite of an input")
@@ -301,11 +304,11 @@ class _Lowering:
         return contiguous(name, buffer.dtype, buffer.shape, buffer.device)  # nothing depends on its strides
 
     def _builder(self, node: fx.Node, buffers: list[Buffer | None]) -> Builder:
-        operands = (self.known[each] for each in node.all_input_nodes)
+        operands = (self.known[source] for source in node.all_input_nodes)
         origins = merged_origins(
-            *(each.origins for each in operands if isinstance(each, _Lowered)), (_origin(node),)
+            *(operand.origins for operand in operands if isinstance(operand, _Lowered)), (_origin(node),)
         )
-        examples = map_arg(node.args, lambda each: each.meta.get("val"))
+        examples = map_arg(node.args, lambda operand: operand.meta.get("val"))
         is_written_back = any(
             user.target is aten.copy_.default and user.args[0] is node.args[0]
             for user in node.users
@@ -333,7 +336,7 @@ class _Lowering:
     def _for_pytorch(self, arguments: Any, *, only_read: bool = False) -> Any:
         def seen(known: Any) -> Any:
             if isinstance(known, list):
-                return [seen(each) for each in known]
+                return [seen(part) for part in known]
             if not isinstance(known, _Lowered):
                 return known
             return _without_copy(known) if only_read else known.view
@@ -370,7 +373,7 @@ def _finish(builder: Builder, buffer: Buffer, result: Value | Tensor | Scattered
             named = {axis.name: axis for axis in axes}
             result = Tensor(others, result).at([named[axis.name] for axis in others])
         value = builder.define(buffer, axes, cast(result, buffer.dtype))
-    is_forwarded = all(isinstance(each, Define) and is_free(each.value) for each in builder.stages)
+    is_forwarded = all(isinstance(stage, Define) and is_free(stage.value) for stage in builder.stages)
     tensor = Tensor(axes, value)
     return _Lowered(tensor, View.of(buffer), tensor, builder.origins if is_forwarded else ())
 
@@ -400,8 +403,12 @@ def _on_other_devices(node: fx.Node) -> list[torch.Tensor]:
     result = next(iter(example), None) if isinstance(example, list | tuple) else example
     if not isinstance(result, torch.Tensor):
         return []
-    operands = (each.meta.get("val") for each in node.all_input_nodes)
-    return [each for each in operands if isinstance(each, torch.Tensor) and each.device != result.device]
+    operands = (source.meta.get("val") for source in node.all_input_nodes)
+    return [
+        operand
+        for operand in operands
+        if isinstance(operand, torch.Tensor) and operand.device != result.device
+    ]
 
 
 def _is_scalar(example: Any) -> bool:

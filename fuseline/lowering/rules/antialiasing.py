@@ -53,7 +53,7 @@ class _Filter:
     def most(self, builder: Builder, *, of_inputs: bool) -> Size:
         """The inputs of one output, or the outputs of one input."""
         along, width = self.along, 2 * self.radius
-        spans = [sizes.normal(each - int(along.aligns_corners)) for each in (along.inputs, along.outputs)]
+        spans = [sizes.normal(length - int(along.aligns_corners)) for length in (along.inputs, along.outputs)]
         many, few = spans if of_inputs else spans[::-1]
         if along.factor and not along.aligns_corners:
             return math.ceil(width * max(1, 1 / along.factor if of_inputs else along.factor)) + 2
@@ -68,7 +68,7 @@ def _resize(radius: int, backward: bool, builder: Builder, x: Tensor, *settings:
     aligns_corners, *factors = settings[1 + backward :]
     if x.dtype not in FLOATS:
         raise CannotLower(f"it filters {x.dtype}")
-    if not all(isinstance(each, float | int | None) for each in factors):
+    if not all(isinstance(factor, float | int | None) for factor in factors):
         raise CannotLower("its scale is only known at run time")
     shapes: Sequence[Sequence[Size]] = (x.shape, builder.result.shape)[:: -1 if backward else 1]
     for dim in (2, 3) if backward else (3, 2):

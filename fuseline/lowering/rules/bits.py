@@ -30,7 +30,7 @@ def reinterpret(builder: Builder, x: Tensor, dtype: torch.dtype) -> Value:
 def next_after(builder: Builder, *operands: Tensor) -> Value:
     if builder.dtype not in NUMBERS:
         raise CannotLower("its steps are in half precision")
-    x, goal = (builder.element(each, builder.dtype) for each in operands)
+    x, goal = (builder.element(operand, builder.dtype) for operand in operands)
     bits = op("bitcast", op("abs", x))
     is_outward = where(x > 0, goal > x, goal < x) | op("eq", x, 0)
     size = op("bitcast", where(is_outward, bits + 1, bits - 1))
@@ -55,9 +55,9 @@ def fraction_and_exponent(builder: Builder, operand: Tensor) -> tuple[Value, Val
 def times_power_of_two(builder: Builder, x: Tensor, exponent: Tensor) -> Value:
     """An integer's power is applied in two halves, as it may be out of range where the result is not."""
     if exponent.dtype.is_floating_point or not x.dtype.is_floating_point:
-        base, power = (widen(builder.element(each, builder.dtype)) for each in (x, exponent))
+        base, power = (widen(builder.element(operand, builder.dtype)) for operand in (x, exponent))
         return base * widen(cast(op("pow", const(2, power.dtype), power), builder.dtype))
     whole = op("minimum", op("maximum", builder.element(exponent, torch.int64), -2044), 2046)
     half = op("shift_right", whole, 1)
-    first, second = (op("bitcast", (each + 1023) * 2**52) for each in (half, whole - half))
+    first, second = (op("bitcast", (part + 1023) * 2**52) for part in (half, whole - half))
     return builder.element(x, torch.float64) * first * second

@@ -99,9 +99,9 @@ def _checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Seq
     if x.rank != weight.rank or not 3 <= x.rank <= 5:
         raise CannotLower("its shapes do not fit")
     dims = x.rank - 2
-    if any(len(each) not in (1, dims) for each in settings):
+    if any(len(setting) not in (1, dims) for setting in settings):
         raise CannotLower("its strides, paddings or dilations do not fit")
-    return [_Window(*(int(each[dim % len(each)]) for each in settings)) for dim in range(dims)]
+    return [_Window(*(int(setting[dim % len(setting)]) for setting in settings)) for dim in range(dims)]
 
 
 def _settled(weight: Tensor, example: torch.Tensor) -> Tensor:

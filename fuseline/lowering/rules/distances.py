@@ -86,7 +86,7 @@ def own_distances(builder: Builder, x: Tensor, order: Operand = 2) -> Value:
     middle = cast(count, torch.float64) - 0.5
     row = cast(middle - op("sqrt", middle * middle - cast(pair, torch.float64) * 2 - 1), torch.int64)
     ends = (row, pair - _pairs_before(row, count) + row + 1)
-    first, second = (x.at([checked(builder.share(each), x.shape[0]), feature]) for each in ends)
+    first, second = (x.at([checked(builder.share(end), x.shape[0]), feature]) for end in ends)
     return const(0, x.dtype) if x.is_empty else norm(builder, first - second, order, [feature])
 
 

@@ -195,9 +195,9 @@ def _logic(name: str, dtype: torch.dtype | None, builder: Builder, *operands: Op
     """Bitwise ops, in the result's type; with `dtype`, logical ones."""
     if dtype is None and builder.dtype.is_floating_point:
         raise CannotLower("an operand is not an integer")
-    values = [builder.element(each, dtype or builder.dtype) for each in operands]
+    values = [builder.element(operand, dtype or builder.dtype) for operand in operands]
     is_wide = values[0].dtype in NUMBERS or values[0].dtype == torch.bool
-    return op(name, *(values if is_wide else (cast(each, torch.int32) for each in values)))
+    return op(name, *(values if is_wide else (cast(value, torch.int32) for value in values)))
 
 
 for _name in ("and", "or", "xor", "not"):
@@ -207,7 +207,7 @@ for _name in ("and", "or", "xor", "not"):
 
 @lowers(aten.where.self, torch.ops.prims.where)
 def select(builder: Builder, condition: Tensor, then: Operand, otherwise: Operand) -> Value:
-    chosen = (builder.element(each, builder.dtype) for each in (then, otherwise))
+    chosen = (builder.element(branch, builder.dtype) for branch in (then, otherwise))
     return where(builder.element(condition, torch.bool), *chosen)
 
 

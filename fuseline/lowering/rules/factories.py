@@ -35,7 +35,7 @@ def full(builder: Builder, *args: Any, **options: Any) -> Value:
 def arange(builder: Builder, *limits: Operand, **_: Any) -> Value:
     start = limits[0] if len(limits) > 1 else 0
     step = limits[2] if len(limits) > 2 else 1
-    is_whole = not builder.dtype.is_floating_point or all(isinstance(each, int) for each in (start, step))
+    is_whole = not builder.dtype.is_floating_point or all(isinstance(number, int) for number in (start, step))
     dtype = torch.int64 if is_whole else torch.float64
     return builder.element(start, dtype) + builder.element(step, dtype) * index_value(builder.axes[0], dtype)
 

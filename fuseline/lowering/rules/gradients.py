@@ -70,8 +70,8 @@ def group_norm(
 
     def group_mean(total: Value) -> Value:
         weighted = Tensor((sample, channel), affine(total, weight, None, [channel]))
-        each = weighted.at([sample, group.index * member.extent + member.index])
-        quotient = builder.reduce("add", each, [member]) / index_value(volume([member, *space]), slope.dtype)
+        term = weighted.at([sample, group.index * member.extent + member.index])
+        quotient = builder.reduce("add", term, [member]) / index_value(volume([member, *space]), slope.dtype)
         return Tensor((sample, group), quotient).at(own_group)
 
     centred = affine(slope, weight, None, [channel]) - group_mean(level) - normal * group_mean(tilt)
@@ -95,7 +95,7 @@ def batch_norm(
 ) -> tuple[Value, Tensor, Tensor]:
     channel, over, slope = x.axes[1], x.axes[:1] + x.axes[2:], widen(grad.at(x.axes))
     statistics = (saved_mean, saved_scale) if training else (running_mean, running_variance)
-    mean, inverse = (cast(each.at([channel]), slope.dtype) for each in statistics)
+    mean, inverse = (cast(statistic.at([channel]), slope.dtype) for statistic in statistics)
     inverse = inverse if training else inverse_deviation(builder, inverse, eps)
     deviation = widen(x.value) - mean
     level, tilt = (builder.reduce("add", body, over) for body in (slope, slope * deviation))
@@ -113,7 +113,7 @@ def weight_norm(
     builder: Builder, grad: Tensor, direction: Tensor, length: Tensor, norm: Tensor, dim: int
 ) -> tuple[Value, Tensor]:
     kept, slope, element = direction.axes[dim], widen(grad.at(direction.axes)), widen(direction.value)
-    size, gain = (cast(each.at([kept] * each.rank), slope.dtype) for each in (norm, length))
+    size, gain = (cast(tensor.at([kept] * tensor.rank), slope.dtype) for tensor in (norm, length))
     along = (
         builder.reduce("add", slope * element, [axis for axis in direction.axes if axis is not kept]) / size
     )

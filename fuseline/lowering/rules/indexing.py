@@ -124,7 +124,7 @@ def _advanced(
         raise CannotLower("a mask selects a number of elements that depends on data")
     rank = max(index.rank for index in given.values())
     padded = [(1,) * (rank - index.rank) + index.shape for index in given.values()]
-    shape = [next((each for each in extents if each != 1), 1) for extents in zip(*padded, strict=True)]
+    shape = [next((extent for extent in extents if extent != 1), 1) for extents in zip(*padded, strict=True)]
     sliced = [dim for dim in range(x.rank) if dim not in given]
     # The indices' dimensions stand where the indexed ones stood, unless those were apart.
     first = min(given) if max(given) - min(given) == len(given) - 1 else 0

@@ -35,7 +35,7 @@ def negative_log_likelihood(
     if reduction == UNREDUCED and x.rank > 1:
         return loss, const(0, loss.dtype)
     total, total_weight = (
-        builder.reduce("add", each, target.axes) for each in (loss, where(counts, share, 0))
+        builder.reduce("add", term, target.axes) for term in (loss, where(counts, share, 0))
     )
     return total / total_weight if reduction == AVERAGED else total, total_weight
 

@@ -53,7 +53,7 @@ def product_with_vector_plus(
 
 
 def _scaled_sum(builder: Builder, addend: Tensor, result: Value, beta: Operand, alpha: Operand) -> Value:
-    alpha_value, beta_value = (builder.element(each, result.dtype) for each in (alpha, beta))
+    alpha_value, beta_value = (builder.element(scalar, result.dtype) for scalar in (alpha, beta))
     if is_constant(alpha_value, 0) and builder.dtype.itemsize >= 4:  # BLAS then ignores the product, NaNs too
         result = alpha_value
     elif not is_constant(alpha_value, 1):

@@ -22,11 +22,13 @@ _MOST_PIECES = 8  # each piece costs a test for every element
 
 @lowers(aten.cat)
 def concatenate(builder: Builder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    pieces = [Tensor(each.axes, cast(each.value, builder.dtype)) for each in tensors if not each.is_empty]
+    pieces = [
+        Tensor(tensor.axes, cast(tensor.value, builder.dtype)) for tensor in tensors if not tensor.is_empty
+    ]
     dim %= len(builder.axes)
     while len(pieces) > _MOST_PIECES:
         groups = [joined(pieces[at : at + _MOST_PIECES], dim) for at in range(0, len(pieces), _MOST_PIECES)]
-        pieces = [Tensor(each.axes, builder.share(each.value)) for each in groups]
+        pieces = [Tensor(group.axes, builder.share(group.value)) for group in groups]
     return joined(pieces, dim)
 
 
@@ -95,8 +97,8 @@ def _pad_with_edges_backward(
                 margin = _padded_element(folded, axes, dim, edge + depth * outward + before, depth - 1)
             else:
                 step = Axis("step", width)
-                each = _padded_element(folded, axes, dim, edge + (step.index + 1) * outward + before)
-                margin = where(at_least_zero(depth * -1), builder.reduce("add", each, [step]), 0)
+                element = _padded_element(folded, axes, dim, edge + (step.index + 1) * outward + before)
+                margin = where(at_least_zero(depth * -1), builder.reduce("add", element, [step]), 0)
             total = total + margin
         folded = Tensor(axes, builder.share(total))
     return folded.value
@@ -155,8 +157,8 @@ def _slice_bound(builder: Builder, bound: Size, extent: Size) -> Size:
 @lowers(aten.select_scatter)
 def assign_element(builder: Builder, x: Tensor, source: Tensor, dim: int, index: Size) -> Value | Scattered:
     axis = builder.axes[dim]
-    others = [each for each in builder.axes if each is not axis]
-    builder.require_shape(source.shape, [each.extent for each in others])
+    others = [other for other in builder.axes if other is not axis]
+    builder.require_shape(source.shape, [other.extent for other in others])
     chosen, element = as_index(index if builder.at_most(0, index) else index + axis.extent), source.at(others)
     if builder.is_written_back:
         return Scattered(x, tuple(others), tuple(replace_at(builder.axes, dim, chosen)), element)
@@ -196,7 +198,7 @@ def assign_strided(
 ) -> Value | Scattered:
     example, window = builder.example_args[0], View(builder.result, tuple(shape), tuple(steps), start or 0)
     # Where an input lies in its storage may change from call to call.
-    is_placed = start is None or {each.buffer for each in loads([x.value])} <= set(builder.defined.values())
+    is_placed = start is None or {read.buffer for read in loads([x.value])} <= set(builder.defined.values())
     is_whole = bool(example.untyped_storage().nbytes() == example.numel() * example.itemsize)
     if not (is_placed and is_whole) or nesting_order(window.shape, window.strides) is None:
         raise CannotLower("it depends on how the storage is laid out")

@@ -42,7 +42,9 @@ def _statistics(builder: Builder, body: Value, over: Sequence[Axis], eps: Operan
     The second pass also corrects the mean, whose rounding error would be all that is left of equal elements.
     """
     rough = average(builder, body, over)
-    error, square = (average(builder, each, over) for each in (body - rough, (body - rough) * (body - rough)))
+    error, square = (
+        average(builder, moment, over) for moment in (body - rough, (body - rough) * (body - rough))
+    )
     return rough + error, inverse_deviation(builder, op("maximum", square - error * error, 0), eps)
 
 
@@ -51,7 +53,7 @@ def _moments(builder: Builder, body: Value, over: Sequence[Axis]) -> tuple[Value
     if body.dtype == torch.float64:
         return squared_deviations(builder, body, over)
     wide = cast(body, torch.float64)
-    total, squares = (builder.reduce("add", each, over) for each in (wide, wide * wide))
+    total, squares = (builder.reduce("add", moment, over) for moment in (wide, wide * wide))
     mean = total / index_value(volume(over), torch.float64)
     spread = op("maximum", squares - total * mean, 0)
     return builder.share(cast(mean, body.dtype)), cast(spread, body.dtype)
@@ -99,7 +101,7 @@ def group_norm(
     group, member = group_axes(channel, groups)
     body = widen(x.at([sample, group.index * member.extent + member.index, *space]))
     mean, scale = (
-        Tensor((sample, group), each) for each in _statistics(builder, body, [member, *space], eps)
+        Tensor((sample, group), statistic) for statistic in _statistics(builder, body, [member, *space], eps)
     )
     own_group = [sample.index, channel.index // member.extent]
     return (
@@ -122,7 +124,9 @@ def _batch_norm(
 ) -> tuple[Value | Tensor, ...]:
     """The result, the saved statistics, and the new running statistics if the op returns them."""
     channel, over, body = x.axes[1], x.axes[:1] + x.axes[2:], widen(x.value)
-    running = [cast(each.at([channel]), body.dtype) for each in (running_mean, running_variance) if each]
+    running = [
+        cast(tensor.at([channel]), body.dtype) for tensor in (running_mean, running_variance) if tensor
+    ]
     if training:
         mean, squares = _moments(builder, body, over)
         scale = builder.share(
@@ -136,7 +140,7 @@ def _batch_norm(
     result = affine(
         (body - mean) * builder.share(affine(scale, weight, None, [channel])), None, bias, [channel]
     )
-    per_channel = (Tensor((channel,), each) for each in (mean, scale, *running))
+    per_channel = (Tensor((channel,), statistic) for statistic in (mean, scale, *running))
     results: tuple[Value | Tensor, ...] = (result, *per_channel)
     return results[: len(builder.results)]
 

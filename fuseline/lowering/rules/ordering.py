@@ -53,8 +53,8 @@ def sort(
         raise CannotLower(f"without stable=True, eager orders ties by no rule in rows past {ALWAYS_STABLE}")
     position = tuple(replace_at(x.axes, dim, checked(_rank(builder, x, dim, descending), x.shape[dim])))
     return tuple(
-        Scattered(filled(x.shape, 0, each.dtype), x.axes, position, each)
-        for each in (x.value, index_value(x.axes[dim]))
+        Scattered(filled(x.shape, 0, carried.dtype), x.axes, position, carried)
+        for carried in (x.value, index_value(x.axes[dim]))
     )
 
 
@@ -71,7 +71,7 @@ def _median(skips_nan: bool, builder: Builder, x: Tensor, dim: int | None = None
         "maximum", where(op("eq", rank, wanted), index_value(axis, torch.int32), 0), [axis]
     )
     results = (x.at(replace_at(x.axes, dim, checked(chosen, axis.extent))), chosen)
-    return tuple(without(x, [axis], each) for each in results[: len(builder.results)])
+    return tuple(without(x, [axis], result) for result in results[: len(builder.results)])
 
 
 lowers(aten.median.default, aten.median.dim)(lambda *args: _median(False, *args))

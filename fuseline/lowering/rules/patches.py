@@ -29,14 +29,16 @@ def _windows(image: Pair, lengths: Pair, dilations: Pair, paddings: Pair, stride
 def unfold(builder: Builder, x: Tensor, *settings: Pair) -> Value:
     *batch, row, column = builder.axes
     windows = _windows(x.shape, *settings)
-    channel, *taps = unravel(row.index, [x.shape[-3], *(each.length for each in windows)])
-    outputs = unravel(column.index, [each.outputs for each in windows])
+    channel, *taps = unravel(row.index, [x.shape[-3], *(window.length for window in windows)])
+    outputs = unravel(column.index, [window.outputs for window in windows])
     position = [
-        each.start(output) + tap * each.dilation
-        for each, output, tap in zip(windows, outputs, taps, strict=True)
+        window.start(output) + tap * window.dilation
+        for window, output, tap in zip(windows, outputs, taps, strict=True)
     ]
     guard = [
-        index for at, each in zip(position, windows, strict=True) for index in range_guard(at, each.inputs)
+        index
+        for at, window in zip(position, windows, strict=True)
+        for index in range_guard(at, window.inputs)
     ]
     return where(inside(guard), x.at([*batch, channel, *position], guard), 0)
 
@@ -46,16 +48,16 @@ def fold(builder: Builder, x: Tensor, _size: Pair, *settings: Pair) -> Value:
     *batch, channel, _, _ = builder.axes
     windows = _windows(builder.result.shape, *settings)
     reaches, taps, guard = [], [], list[Index]()
-    for each, axis in zip(windows, builder.axes[-2:], strict=True):
-        reaches.append(reach := each.covering(axis.index, f"tap_{axis.name}"))
-        distance = axis.index - each.start(reach.index)
-        taps.append(distance // each.dilation)
-        guard += [*reach.guard, (distance % each.dilation) * -1]
-    row = row_major([channel.index, *taps], [channel.extent, *(each.length for each in windows)])
-    column = row_major((each.index for each in reaches), (each.outputs for each in windows))
-    builder.require_shape(x.shape[-2:-1], [product([channel.extent, *(each.length for each in windows)])])
+    for window, axis in zip(windows, builder.axes[-2:], strict=True):
+        reaches.append(reach := window.covering(axis.index, f"tap_{axis.name}"))
+        distance = axis.index - window.start(reach.index)
+        taps.append(distance // window.dilation)
+        guard += [*reach.guard, (distance % window.dilation) * -1]
+    row = row_major([channel.index, *taps], [channel.extent, *(window.length for window in windows)])
+    column = row_major((reach.index for reach in reaches), (window.outputs for window in windows))
+    builder.require_shape(x.shape[-2:-1], [product([channel.extent, *(window.length for window in windows)])])
     element = where(inside(guard), widen(x.at([*batch, row, column], guard)), 0)
-    return builder.reduce("add", element, [each.tap for each in reaches])
+    return builder.reduce("add", element, [reach.tap for reach in reaches])
 
 
 @lowers(aten.unfold_backward)

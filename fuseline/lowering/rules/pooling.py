@@ -112,11 +112,11 @@ def sliding(
     counts_padding: bool = True,
 ) -> list[Sliding]:
     lists = [
-        each if isinstance(each, Sequence) else [each]
-        for each in (length, stride or length, padding, dilation)
+        setting if isinstance(setting, Sequence) else [setting]
+        for setting in (length, stride or length, padding, dilation)
     ]
     return [
-        Sliding(counts_padding, inputs[dim], outputs[dim], *(each[dim % len(each)] for each in lists))
+        Sliding(counts_padding, inputs[dim], outputs[dim], *(values[dim % len(values)] for values in lists))
         for dim in range(-dims, 0)
     ]
 
@@ -131,11 +131,11 @@ def _gathered(
     """The taps of one element of the result, the position that they reach, and its guard."""
     own = [axis.index for axis in builder.axes]
     reaches = [
-        (each.covering if backward else each.window)(own[dim], f"tap{-dim}")
-        for dim, each in enumerate(windows, -len(windows))
+        (window.covering if backward else window.window)(own[dim], f"tap{-dim}")
+        for dim, window in enumerate(windows, -len(windows))
     ]
-    position = [*own[: -len(windows)], *(each.index for each in reaches)]
-    return [each.tap for each in reaches], position, [index for each in reaches for index in each.guard]
+    position = [*own[: -len(windows)], *(reach.index for reach in reaches)]
+    return [reach.tap for reach in reaches], position, [index for reach in reaches for index in reach.guard]
 
 
 def _place(position: Sequence[Index], plane: Sequence[Size]) -> Index:
@@ -163,7 +163,7 @@ def _maximum(
 def _maximum_gradient(builder: Builder, grad: Tensor, indices: Tensor, windows: Windows) -> Value:
     builder.require_shape(indices.shape, grad.shape)
     taps, position, guard = _gathered(builder, windows, backward=True)
-    place = index_value(_place([axis.index for axis in builder.axes], [each.inputs for each in windows]))
+    place = index_value(_place([axis.index for axis in builder.axes], [window.inputs for window in windows]))
     is_chosen = op("eq", cast(indices.at(position, guard), torch.int64), place)
     share = where(is_chosen, widen(grad.at(position, guard)), 0)
     return builder.reduce("add", where(inside(guard), share, 0), taps)
@@ -175,7 +175,7 @@ def _divided(total: Value, outputs: Sequence[Index], windows: Windows, divisor: 
     if divisor is not None:
         return total / index_value(divisor, total.dtype)
     first, *others = (
-        each.count(outputs[dim], total.dtype) for dim, each in enumerate(windows, -len(windows))
+        window.count(outputs[dim], total.dtype) for dim, window in enumerate(windows, -len(windows))
     )
     return total / math.prod(others, start=first)
 
@@ -254,7 +254,7 @@ def _fractional_max_pool(
     for dim, (tap, axis, extent) in enumerate(zip(taps, builder.axes[-dims:], x.shape[-dims:], strict=True)):
         phase = samples.at([ZERO, *plane, as_index(dim if dims == 3 else 1 - dim)])
         room, last, own = (
-            index_value(each, x.dtype) for each in (extent - tap.extent, axis.extent - 1, axis)
+            index_value(quantity, x.dtype) for quantity in (extent - tap.extent, axis.extent - 1, axis)
         )
         start = op("trunc", (own + phase) * (room / last)) - op("trunc", phase * (room / last))
         start = builder.share(cast(where(own < last, start, room), torch.int32))

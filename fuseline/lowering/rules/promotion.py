@@ -49,15 +49,15 @@ def apply_formula(
         stays_wide = scalars == "wide" and is_scalar and common.is_floating_point
         return cast(builder.element(operand, widened(common) if stays_wide else common), widened(common))
 
-    return formula(*map(converted, args), **{key: converted(each) for key, each in kwargs.items()})
+    return formula(*map(converted, args), **{key: converted(operand) for key, operand in kwargs.items()})
 
 
 def common_type(examples: tuple[Any, ...]) -> torch.dtype:
     stand_ins = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
     operands = [
-        torch.empty([0] * each.dim(), dtype=each.dtype, device="meta")
-        if isinstance(each, torch.Tensor)
-        else stand_ins.get(type(each), each)
-        for each in examples
+        torch.empty([0] * example.dim(), dtype=example.dtype, device="meta")
+        if isinstance(example, torch.Tensor)
+        else stand_ins.get(type(example), example)
+        for example in examples
     ]
     return torch.result_type(operands[0], operands[-1])

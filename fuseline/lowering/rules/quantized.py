@@ -44,7 +44,7 @@ def _rounded(x: Value) -> Value:
 
 
 def _clamped(builder: Builder, x: Value, low: Operand, high: Operand) -> Value:
-    low_value, high_value = (widen(_scalar(builder, each, x.dtype)) for each in (low, high))
+    low_value, high_value = (widen(_scalar(builder, bound, x.dtype)) for bound in (low, high))
     return op("minimum", op("maximum", widen(x), low_value), high_value)
 
 
@@ -94,9 +94,9 @@ def _in_float32(builder: Builder, x: Tensor) -> Value:
 
 
 def _require_range(dtype: torch.dtype, *limits: Operand) -> None:
-    known = [each for each in limits if isinstance(each, int)]
+    known = [limit for limit in limits if isinstance(limit, int)]
     if dtype.is_floating_point or not all(
-        torch.iinfo(dtype).min <= each <= torch.iinfo(dtype).max for each in known
+        torch.iinfo(dtype).min <= limit <= torch.iinfo(dtype).max for limit in known
     ):
         raise CannotLower(f"its range does not fit {dtype}")
 
@@ -142,7 +142,7 @@ def quantize_per_channel(
     builder: Builder, x: Tensor, scales: Tensor, zero_points: Tensor, axis: int, low: int, high: int, *_: Any
 ) -> Value:
     _require_range(builder.dtype, low, high)
-    scale, zero_point = (_of_channel(builder, x, axis, each) for each in (scales, zero_points))
+    scale, zero_point = (_of_channel(builder, x, axis, table) for table in (scales, zero_points))
     steps = _rounded(_promoted("mul", _in_float32(builder, x), _reciprocal(builder, scale)))
     return _clamped(builder, _promoted("add", steps, zero_point), low, high)
 
@@ -282,13 +282,13 @@ def fake_per_channel(
     takes_zero_points = zero_points.dtype in (torch.int32, torch.float32, torch.float16)
     if scales.dtype not in (torch.float32, torch.bfloat16) or not takes_zero_points:
         raise CannotLower("its scales or zero points are of another type")
-    for each in (scales, zero_points):
-        builder.require_shape(each.shape, x.shape[axis:][:1])
+    for table in (scales, zero_points):
+        builder.require_shape(table.shape, x.shape[axis:][:1])
     if not zero_points.dtype.is_floating_point:
         in_range = within(zero_points.value, low, high, Requirement.ZERO_POINT)
         zero_points = Tensor(zero_points.axes, builder.share(in_range))
     scale, shift = (
-        cast(_of_channel(builder, x, axis, each), torch.float32) for each in (scales, zero_points)
+        cast(_of_channel(builder, x, axis, table), torch.float32) for table in (scales, zero_points)
     )
     scaled = _scaled(builder, x, scale, low, high)
     shift = cast(shift, scaled.dtype)

@@ -97,7 +97,7 @@ def _spread(
     lost = builder.element(1 if correction is None else correction, torch.float64)
     variance = squares / op("maximum", index_value(volume(over), torch.float64) - lost, 0)
     results = (op("sqrt", variance) if takes_root else variance, mean)
-    return tuple(without(x, over, each) for each in results[: len(builder.results)])
+    return tuple(without(x, over, result) for result in results[: len(builder.results)])
 
 
 lowers(aten.var.correction, aten.var_mean.correction)(partial(_spread, False))

@@ -108,10 +108,10 @@ def _around(
     if dims == 3 and settings[1] != _ZEROS:  # in a volume, eager moves a NaN coordinate to the far edge
         coordinates = (where(_is_placed(given, settings[1]), given, 1) for given in coordinates)
     found = [
-        _neighbours(builder, each, x.shape[2 + dim], f"tap{dim}", *settings[:3])
-        for dim, each in enumerate(coordinates)
+        _neighbours(builder, coordinate, x.shape[2 + dim], f"tap{dim}", *settings[:3])
+        for dim, coordinate in enumerate(coordinates)
     ]
-    return axes, found, reduce(operator.and_, (each.is_inside for each in found))
+    return axes, found, reduce(operator.and_, (neighbours.is_inside for neighbours in found))
 
 
 def _weighted(element: Value, is_inside: Value, factors: Sequence[Value]) -> Value:
@@ -125,23 +125,23 @@ def _weighted(element: Value, is_inside: Value, factors: Sequence[Value]) -> Val
 @lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)
 def sample_grid(builder: Builder, x: Tensor, grid: Tensor, *settings: Any) -> Value:
     axes, around, is_inside = _around(builder, x, grid, settings)
-    element = x.at([*axes[:2], *(each.index for each in around)])
-    term = _weighted(element, is_inside, [each.weight for each in around])
-    return builder.reduce("add", term, [each.tap for each in around])
+    element = x.at([*axes[:2], *(neighbours.index for neighbours in around)])
+    term = _weighted(element, is_inside, [neighbours.weight for neighbours in around])
+    return builder.reduce("add", term, [neighbours.tap for neighbours in around])
 
 
 @lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
 def gradients(builder: Builder, grad: Tensor, x: Tensor, grid: Tensor, *settings: Any) -> tuple[Any, ...]:
     axes, around, is_inside = _around(builder, x, grid, settings)
     sample, channel, *points = axes
-    taps, weights = [each.tap for each in around], [each.weight for each in around]
-    position = (sample.index, channel.index, *(each.index for each in around))
+    taps, weights = [neighbours.tap for neighbours in around], [neighbours.weight for neighbours in around]
+    position = (sample.index, channel.index, *(neighbours.index for neighbours in around))
     share = where(is_inside, math.prod(weights, start=grad.at(axes)), 0)
     of_input = Scattered(filled(x.shape, 0, x.dtype), (*axes, *taps), position, share, "add")
 
     coordinate, of_grid = Axis("coordinate", len(around)), const(0, x.dtype)
-    for dim, each in enumerate(around if settings[0] != _NEAREST else ()):
-        factors = [*weights[:dim], builder.share(each.slope), *weights[dim + 1 :]]
+    for dim, neighbours in enumerate(around if settings[0] != _NEAREST else ()):
+        factors = [*weights[:dim], builder.share(neighbours.slope), *weights[dim + 1 :]]
         term = _weighted(x.at(position) * grad.at(axes), is_inside, factors)
         is_its = op("eq", index_value(coordinate), len(around) - 1 - dim)
         of_grid = where(is_its, builder.reduce("add", term, [channel, *taps]), of_grid)

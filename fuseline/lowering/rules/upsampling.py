@@ -80,7 +80,8 @@ class Resampling:
             return [(left, 1 - share), (op("minimum", left + 1, last), share)]
         weights = (far_cubic(share + 1), near_cubic(share), near_cubic(1 - share), far_cubic(1 - share + 1))
         return [
-            (op("minimum", op("maximum", left + at, 0), last), each) for at, each in enumerate(weights, -1)
+            (op("minimum", op("maximum", left + at, 0), last), weight)
+            for at, weight in enumerate(weights, -1)
         ]
 
     def first_reader(self, position: Value) -> Value:
@@ -96,7 +97,7 @@ class Resampling:
         if self.factor and not self.aligns_corners:
             return math.ceil(width * self.factor) + 2
         spans = [
-            sizes.normal(each - int(self.aligns_corners)) for each in (width * self.outputs, self.inputs)
+            sizes.normal(length - int(self.aligns_corners)) for length in (width * self.outputs, self.inputs)
         ]
         return self.outputs if spans[1] == 0 else sizes.normal(sizes.rounded_up_quotient(*spans) + 2)
 
@@ -121,7 +122,7 @@ def _resamplings(
     aligns_corners, *factors = settings if _NEIGHBOURS[mode] > 1 else (False, *settings)
     if _NEIGHBOURS[mode] > 1 and not dtype.is_floating_point:
         raise CannotLower("it interpolates integers")
-    if not all(isinstance(each, float | int | None) for each in factors):
+    if not all(isinstance(factor, float | int | None) for factor in factors):
         raise CannotLower("its scale is only known at run time")
     real = widened(dtype) if dtype.is_floating_point else torch.float32
     found = []
