@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
 EXECUTE := $(BIN)/jupyter nbconvert --to notebook --execute --ExecutePreprocessor.record_timing=False
 
-.PHONY: demo test test-sweeps test-builds test-arm kernel-diff fuzz conformance gpu lint bench tutorials tutorials-update
+.PHONY: demo test test-sweeps test-builds test-arm kernel-diff fuzz conformance gpu gpu-audit lint bench tutorials tutorials-update
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -42,10 +42,13 @@ fuzz: $(INSTALLED)
 conformance: $(INSTALLED)
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m conformance --jobs 2 --write docs/coverage.md $(ARGS)
 
-# The tests and the benchmark that need a GPU. Without a network: make gpu BIN=<folder of python> INSTALLED=
-gpu: $(INSTALLED)
-	$(BIN)/python -m pytest -n 8 -m "gpu and not sweep"
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+# All that needs a GPU, in 9 minutes. It installs nothing: without .venv it uses the Python that is there.
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS) --stages doctor benchmarks tests
+
+# Builds and checks the GPU's kernels, with no GPU. For example: make gpu-audit ARGS="bert --gpu sm_90"
+gpu-audit: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu $(ARGS) --audit
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuseline
-from benchmarks import gpu, workloads
+from benchmarks import workloads
+from benchmarks.gpu import models
 from fuseline.runtime import cuda_graphs
 from fuseline.runtime.triton import tuning
 from fuseline.runtime.triton.gpu import Gpu
@@ -41,7 +42,7 @@ def replays(monkeypatch):
 @pytest.mark.parametrize("name", [*workloads.FUSIONS, *workloads.BLOCKS])
 def test_workloads(name):
     model, inputs = workloads.build(name)
-    in_float32, in_bfloat16 = (model.cuda(), [x.cuda() for x in inputs]), gpu.build(name, fusion_bytes=1)
+    in_float32, in_bfloat16 = (model.cuda(), [x.cuda() for x in inputs]), models.build(name, fusion_bytes=1)
     for (model, inputs), tolerance in ((in_float32, 1e-5), (in_bfloat16, 2e-2)):
         with torch.no_grad():
             assert relative_error(compiled(model)(*inputs), model(*inputs)) < tolerance
