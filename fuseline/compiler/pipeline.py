@@ -56,6 +56,7 @@ class Role:
     frozen: tuple[int, ...] = ()  # the positions of the inputs that are the same in every call
     is_training: bool = False
     takes_over: bool = False  # see `Signature`
+    first_saved: int | None = None  # see `Replay`
     watch: Callable[[Graph, Schedule], Schedule] | None = None  # adds the checks of verify=True
 
 
@@ -82,6 +83,8 @@ def compile_graph(
     kernels = role.watch(stages, kernels) if role.watch else kernels
     outlined = outline(kernels, unfused)
     program = replace(to_program(kernels, target), preparations=preparations, outline=outlined)
+    if program.replay:
+        program = replace(program, replay=replace(program.replay, first_saved=role.first_saved))
     timing_log.info(
         "lowered %d ops to %d kernels in %.2f s",
         len(graph.nodes),

@@ -49,6 +49,7 @@ class Replay:
 
     device: torch.device
     mutated: tuple[int, ...]  # the inputs that it writes to
+    first_saved: int | None = None  # the results from this one on are only saved for the backward pass
 
 
 @dataclass(frozen=True)

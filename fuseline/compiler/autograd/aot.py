@@ -117,7 +117,8 @@ def lower(
         # Donating saved tensors would forbid retain_graph, and no kernel overwrites one.
         if (effects := TracingContext.get().fw_metadata) and effects.bw_donated_idxs:
             effects.bw_donated_idxs.clear()
-        return _boxed(_compile_aten(module, options, target, load, Role(is_training=True))[1])
+        role = Role(is_training=True, first_saved=effects.num_forward if effects else None)
+        return _boxed(_compile_aten(module, options, target, load, role)[1])
 
     def compile_backward(module: GraphModule) -> Callable[..., Any]:
         takes_over = not options.cuda_graphs  # a replay reads all its inputs at once

@@ -1,5 +1,8 @@
 """`cuda_graphs=True`, with a recorder that like CUDA's keeps to the addresses that it first saw."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import harness
 import pytest
 import torch
@@ -8,8 +11,17 @@ from harness import sample
 import fuseline
 from fuseline.compiler import pipeline
 from fuseline.compiler.capture.graphs import Backend
-from fuseline.runtime import launch
+from fuseline.runtime import cuda_graphs, launch
 from fuseline.runtime.cuda_graphs import Replayer
+
+
+def at_same_address(tensor):
+    """The same elements, without keeping their memory alive."""
+    storage = tensor.untyped_storage()
+    borrowed = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
+    return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 class FixedAddresses:
@@ -21,10 +33,11 @@ class FixedAddresses:
 
     def record(self, run, inputs):
         self.recordings += 1
-        before = [each.untyped_storage().clone() for each in inputs]
+        before = [tensor.untyped_storage().clone() for tensor in inputs]
         results = run(*inputs)
-        for each, memory in zip(inputs, before, strict=True):
-            each.untyped_storage().copy_(memory)
+        for tensor, memory in zip(inputs, before, strict=True):
+            tensor.untyped_storage().copy_(memory)
+        inputs = list(map(at_same_address, inputs))
 
         def replay():
             self.replays += 1
@@ -98,6 +111,73 @@ def test_gradients_of_calls_that_are_in_flight_together(recorder):
     harness.assert_same(*gradients)
 
 
+def deep(x, weight):
+    return ((x @ weight).tanh() @ weight).tanh() @ weight
+
+
+def test_saved_activations_are_never_copied(recorder, monkeypatch):
+    fast, weight = replayed(deep), sample(6, 6).requires_grad_()
+    copied_in = harness.spy(monkeypatch, cuda_graphs, "_like")
+    saved, gradient = [], sample(5, 6)
+    for x in [sample(5, 6)] * 4:
+        result = fast(x.normal_(), weight)
+        saved.append([tensor.data_ptr() for tensor in result.grad_fn.saved_tensors])
+        gradients = [torch.autograd.grad(y, weight, gradient) for y in (result, deep(x, weight))]
+        harness.assert_same(*gradients)
+    assert saved[1] == saved[2] == saved[3] and not copied_in
+    assert (recorder.recordings, recorder.replays) == (2, 6)
+
+
+@pytest.mark.parametrize("in_flight", [2, cuda_graphs.MOST_RECORDINGS + 2])
+def test_a_replay_leaves_alone_what_an_earlier_call_has_saved(recorder, in_flight):
+    fast, weight = replayed(deep), sample(6, 6).requires_grad_()
+    recordings = []
+    for _ in range(4):
+        inputs = [sample(5, 6) for _ in range(in_flight)]
+        losses = [sum(fn(x, weight).square().sum() for x in inputs) for fn in (fast, deep)]
+        for retain_graph in (True, False):
+            harness.assert_same(*(torch.autograd.grad(y, weight, retain_graph=retain_graph) for y in losses))
+            fast(sample(5, 6), weight)
+        recordings.append(recorder.recordings)
+    assert recordings[2] == recordings[3] <= 2 * cuda_graphs.MOST_RECORDINGS + 2
+
+
+def test_hooks_get_saved_tensors_of_their_own(recorder):
+    fast, inputs, packed = replayed(deep), (sample(5, 6), sample(6, 6).requires_grad_()), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: packed.append(tensor), lambda _: None):
+        for _ in range(3):
+            fast(*inputs)
+    assert not any(tensor.untyped_storage().data_ptr() in cuda_graphs._lenders for tensor in packed)
+    assert (recorder.recordings, recorder.replays) == (1, 2)
+
+
+class UnfinishedCaptures:
+    """As in torch 2.11, only a capture that ends well releases the generator and the allocator."""
+
+    def __init__(self):
+        self.generator_is_capturing, self.pools = False, set()
+
+    @contextmanager
+    def graph(self, graph, pool, stream, capture_error_mode):
+        self.generator_is_capturing = True
+        self.pools.add(pool)
+        yield
+        self.generator_is_capturing = False
+        self.pools.remove(pool)
+
+
+def test_a_failed_capture_releases_the_generator_and_the_allocator(monkeypatch):
+    cuda, fake = UnfinishedCaptures(), mock.MagicMock()
+    fake.cuda.graph = cuda.graph
+    fake._C._cuda_endAllocateToPool = lambda device, pool: cuda.pools.remove(pool)
+    monkeypatch.setattr(cuda_graphs, "torch", fake)
+    with pytest.raises(RuntimeError, match="not permitted"):
+        cuda_graphs.Recorder(torch.device("cuda", 0)).record(
+            mock.Mock(side_effect=RuntimeError("not permitted")), []
+        )
+    assert not cuda.generator_is_capturing and not cuda.pools
+
+
 def test_each_stream_has_its_own_recording(recorder):
     fast, inputs = replayed(layer), (sample(5, 6), sample(6, 7))
     for recorder.current in (0, 0, 1, None, 0, 1):
@@ -146,4 +226,4 @@ def test_reduce_overhead_asks_for_cuda_graphs(monkeypatch, mode, expected):
     backends = harness.spy(monkeypatch, Backend, "__call__")
     x = sample(3)
     harness.assert_same(torch.compile(lambda x: x.cos(), backend="fuseline", mode=mode)(x), x.cos())
-    assert [each.options.cuda_graphs for each in backends] == [expected]
+    assert [backend.options.cuda_graphs for backend in backends] == [expected]
