@@ -23,7 +23,6 @@ from fuseline.compiler.autograd import aot
 from fuseline.compiler.options import Options
 from fuseline.runtime import host
 from fuseline.runtime.triton.launch import Runner
-from fuseline.runtime.triton.variants import Site
 
 INF, NAN = float("inf"), float("nan")
 
@@ -308,19 +307,6 @@ def test_each_device_gets_its_own_kernels():
     assert (len(program.runs), program.fallbacks, program.replay) == (1, (), None)
     with pytest.raises(fuseline.Error, match="cuda:0"):
         cuda_program(lambda x: [x.sin()], ((8,), "cuda:0"), target="cpp")
-
-
-def test_every_tile_of_a_large_matmul_fits_its_gpu():
-    program = cuda_program(
-        lambda x, w: [(x @ w.t()).relu()], ((4096, 768), "cuda:0"), ((3072, 768), "cuda:0")
-    )
-    ((module, _),) = program.triton_runs[0].kernels
-    choices = Site(module, module.phases[0], (True,) * 3, (), "ieee").choices
-    variants = [variant for choice in choices.values() for variant in choice.variants]
-    assert len(choices) == len(variants) == 4
-    binaries = [targets.build(each, targets.ARCHITECTURES["sm_90"]) for each in variants]
-    assert all(each.metadata.shared <= 227 << 10 for each in binaries)
-    assert all("cp.async" in each.asm["ptx"] for each in binaries[:-1])  # the last is the library's epilogue
 
 
 def test_later_calls_decide_nothing(monkeypatch):

@@ -5,8 +5,7 @@ from functools import lru_cache
 
 from fuseline.codegen.triton.attention import emit_attention
 from fuseline.codegen.triton.candidates import Writer
-from fuseline.codegen.triton.library import library_candidates
-from fuseline.codegen.triton.matmul import emit_matmul, with_one_depth
+from fuseline.codegen.triton.matmul import matmul_candidates
 from fuseline.codegen.triton.reach import index_reach, largest
 from fuseline.ir.kernels import Body, Nest
 from fuseline.ir.sizes import expression
@@ -41,7 +40,5 @@ def _candidates(writer: Writer, name: str, nest: Nest) -> list[Candidate]:
     if nest.attends:
         return writer.per_tiling(writer.launch([emit_attention(name, nest, writer.gpu)], nest))
     if nest.contracts:
-        nest = with_one_depth(nest)
-        fused = writer.per_tiling(writer.launch([emit_matmul(name, nest, writer.gpu)], nest))
-        return [*fused, *library_candidates(writer, name, nest)]
+        return matmul_candidates(writer, name, nest)
     return [writer.candidate("loops", [writer.loops(name, nest)])]

@@ -33,7 +33,7 @@ def timed(monkeypatch, tmp_path):
 
 
 def winners(folder):
-    return [tuning.cache.read("tuning", each.stem).decode() for each in (folder / "tuning").iterdir()]
+    return [tuning.cache.read("tuning", entry.stem).decode() for entry in (folder / "tuning").iterdir()]
 
 
 def check(fn, *inputs, **options):
@@ -46,7 +46,7 @@ LIBRARY = {
     "plain": (lambda x, w, b: x @ w.t(), False),
     "bias": (F.linear, False),
     "three_products": (
-        lambda x, w, b: [F.linear(x, each, b[:8]) for each in (w[:8], w[8:16], w[16:24])],
+        lambda x, w, b: [F.linear(x, part, b[:8]) for part in (w[:8], w[8:16], w[16:24])],
         False,
     ),
     "batch": (lambda x, w, b: torch.baddbmm(b[:5], x.view(3, 7, 24), w[:15].view(3, 5, 24).mT), False),
@@ -65,9 +65,9 @@ def test_library_computes_the_same(timed, tmp_path, name, dtype):
         fn, sample(21, 24, dtype=dtype) / 5, sample(40, 24, dtype=dtype) / 2, sample(40, dtype=dtype)
     )
     assert "library" in winners(tmp_path)
-    epilogues = {each for each in variants if each.name.endswith("_epilogue")}
+    epilogues = {variant for variant in variants if variant.name.endswith("_epilogue")}
     assert len(epilogues) == has_epilogue
-    assert all(each.name in targets.assembly(each) for each in epilogues)
+    assert all(variant.name in targets.assembly(variant) for variant in epilogues)
 
 
 def test_library_rounds_no_sooner_than_eager(timed, tmp_path):
