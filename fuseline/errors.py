@@ -2,7 +2,7 @@
 
 import enum
 
-from fuseline.native.constants import FIRST_REQUIREMENT
+from fuseline.native.constants import FIRST_REQUIREMENT, INDEX_OUT_OF_RANGE
 
 
 class Error(Exception):
@@ -55,3 +55,15 @@ class Requirement(enum.Enum):
     @property
     def bit(self) -> int:
         return FIRST_REQUIREMENT << list(Requirement).index(self)
+
+
+def fault_error(faults: int) -> Error:
+    """The error for the bits of a kernel's faults."""
+    for requirement in Requirement:  # first, as a refused value may go on to become a bad index
+        if faults & requirement.bit:
+            return InvalidValueError(requirement.value)
+    if faults & INDEX_OUT_OF_RANGE:
+        return IndexOutOfRangeError(
+            "index out of range: an index is out of bounds for the dimension that it selects from"
+        )
+    return DivisionByZeroError("ZeroDivisionError: integer division by zero")

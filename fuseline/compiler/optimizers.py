@@ -21,7 +21,7 @@ from fuseline.compiler import pipeline
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.options import Options
 from fuseline.diagnostics.explain import compilations
-from fuseline.diagnostics.explain.step_graphs import outline
+from fuseline.diagnostics.explain.step_graphs import step_graph
 from fuseline.diagnostics.report.records import Compilation
 from fuseline.errors import Error
 from fuseline.ir.scalar_ops import widened
@@ -150,7 +150,7 @@ class _Stepper:
         with compilations.recorded(Compilation("the optimizer's step"), "building and loading"):
             program = pipeline.to_program(schedule, target)
             return CompiledGraph.of(
-                replace(program, outline=outline(schedule, None)),
+                replace(program, step_graph=step_graph(schedule, None)),
                 lambda program, around: launch.load(program, arenas, around=around),
                 (),
                 self.options.strict,

@@ -10,15 +10,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuseline.codegen import cpp, triton
-from fuseline.codegen.launcher import emit_launcher
-from fuseline.codegen.replay import plan_replay
 from fuseline.compiler import logs
-from fuseline.diagnostics.explain.step_graphs import outline
-from fuseline.errors import Error
+from fuseline.compiler.programs import to_program
+from fuseline.diagnostics.explain.step_graphs import step_graph
 from fuseline.ir.kernels import Kernel, Schedule
-from fuseline.ir.printer import body_text, graph_text
-from fuseline.ir.stages import Call, Graph
+from fuseline.ir.printer import graph_text
+from fuseline.ir.stages import Graph
 from fuseline.ir.verifier import verify_body, verify_graph
 from fuseline.lowering.graph import lower
 from fuseline.lowering.passes.attention import find_attention
@@ -38,13 +35,10 @@ from fuseline.lowering.passes.transposes import transpose_strided_operands
 from fuseline.lowering.passes.updates import update_in_place
 from fuseline.lowering.schedule.policy import Policy
 from fuseline.lowering.schedule.scheduling import schedule
-from fuseline.plan.program import Fallback, KernelReport, OpName, Phase, Preparation, Program
-from fuseline.plan.triton import Run
-from fuseline.runtime.build import libraries
-from fuseline.runtime.build.toolchain import Toolchain
+from fuseline.plan.program import Preparation, Program
 from fuseline.target import Target
 
-passes_log, ir_log, code_log, timing_log = map(logs.logger, ("passes", "ir", "code", "timing"))
+passes_log, ir_log, timing_log = map(logs.logger, ("passes", "ir", "timing"))
 
 Pass = Callable[[Graph], Graph]
 
@@ -81,8 +75,8 @@ def compile_graph(
     preparations = _preparations(folded, target)
     kernels = to_kernels(stages, policy)
     kernels = role.watch(stages, kernels) if role.watch else kernels
-    outlined = outline(kernels, unfused)
-    program = replace(to_program(kernels, target), preparations=preparations, outline=outlined)
+    described = step_graph(kernels, unfused)
+    program = replace(to_program(kernels, target), preparations=preparations, step_graph=described)
     if program.replay:
         program = replace(program, replay=replace(program.replay, first_saved=role.first_saved))
     timing_log.info(
@@ -152,120 +146,13 @@ def to_kernels(stages: Graph, policy: Policy) -> Schedule:
     return kernels
 
 
-@logs.timed("code generation")
-def to_program(kernels: Schedule, target: Target) -> Program:
-    launched = [step for step in kernels.steps if isinstance(step, Kernel)]
-    sources = {kernel: _started(kernel, target) for kernel in launched if not _is_triton(kernel, target)}
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    modules = {
-        kernel: triton.emit(kernel.body, kernel.name, deterministic, target.gpu)
-        for kernel in launched
-        if kernel not in sources
-    }
-    launcher = emit_launcher(
-        kernels,
-        [each for source in sources.values() for each in source.scratch_bytes],
-        list(dict.fromkeys(kernel.device for kernel in modules)),
-    )
-    triton_runs = tuple(
-        Run(run[0][0].device, tuple((modules[kernel], slots) for kernel, slots in run))
-        for run in launcher.triton_runs
-    )
-    positions = {kernel: at for at, kernel in enumerate(launched)}
-    runs = tuple(
-        tuple(
-            Phase(sources[kernel].text, function, library, slots, positions[kernel])
-            for kernel, slots in run
-            for function, library in zip(sources[kernel].functions, sources[kernel].libraries, strict=True)
-        )
-        for run in launcher.runs
-    )
-    reports = tuple(
-        _report(kernel, "//", sources[kernel].text)
-        if kernel in sources
-        else _report(kernel, "#", modules[kernel].source)
-        for kernel in launched
-    )
-    for report in reports:
-        ir_log.info("%s", report.ir)
-        code_log.info("%s", report.source)
-    code_log.info("%s", launcher.source)
-    constants = {name: _picklable(each) for name, each in launcher.constants.items()}
-    calls = (step for step in kernels.steps if isinstance(step, Call))
-    return Program(
-        target.cpu,
-        launcher.source,
-        constants,
-        runs,
-        cpp.RUNNER,
-        str(cpp.HEADERS),
-        triton_runs,
-        plan_replay(kernels),
-        reports,
-        _fallbacks(calls),
-    )
-
-
 def _preparations(folded: Iterable[FoldedConstant], target: Target) -> tuple[Preparation, ...]:
     """Equal layers share one program."""
     programs: dict[str, Program] = {}
     preparations = []
-    for each in folded:
-        if each.key not in programs:
-            stages = prune(inline(each.graph, target, frozenset()))
-            programs[each.key] = to_program(to_kernels(stages, Policy(target)), target)
-        preparations.append(Preparation(programs[each.key], each.weights, each.key))
+    for constant in folded:
+        if constant.key not in programs:
+            stages = prune(inline(constant.graph, target, frozenset()))
+            programs[constant.key] = to_program(to_kernels(stages, Policy(target)), target)
+        preparations.append(Preparation(programs[constant.key], constant.weights, constant.key))
     return tuple(preparations)
-
-
-def _is_triton(kernel: Kernel, target: Target) -> bool:
-    if target.back_end == "cpp" and kernel.device.type != "cpu":
-        raise Error(f'target="cpp" cannot compute on {kernel.device}: leave target out, or move the tensors.')
-    return not target.is_cpu(kernel.device)
-
-
-def _started(kernel: Kernel, target: Target) -> cpp.Source:
-    """A kernel's source, with its build under way."""
-    tools = Toolchain.of(target.cpu)
-    source = cpp.emit(kernel.body, target.cpu.vector_bytes)
-    for each in filter(None, (*source.libraries, cpp.RUNNER, source.text)):  # the longest first
-        libraries.library(each, str(cpp.HEADERS), tools)
-    return source
-
-
-def _report(kernel: Kernel, comment: str, source: str) -> KernelReport:
-    ops = tuple(origin.op for origin in kernel.origins)
-    return KernelReport(
-        kernel.name,
-        ops,
-        body_text(kernel.name, kernel.body),
-        _heading(kernel, comment) + source,
-    )
-
-
-def _heading(kernel: Kernel, comment: str) -> str:
-    """For users to read. It is not compiled, so that equal kernels still build once."""
-    lines = [
-        kernel.name,
-        *dict.fromkeys(f"  {origin.op}  {origin.line}".rstrip() for origin in kernel.origins),
-    ]
-    # A line break or a backslash in a file's name would end the comment, or extend it.
-    return "".join(f"{comment} {line.encode('unicode_escape').decode().rstrip(chr(92))}\n" for line in lines)
-
-
-def _fallbacks(calls: Iterable[Call]) -> tuple[Fallback, ...]:
-    """One for each op, except that all that derives from a denied call counts once, under its name."""
-    found = {
-        (call.origin.site, call.origin.call) if call.denied else call: Fallback(
-            call.origin.call if call.denied else call.origin.op, call.reason
-        )
-        for call in calls
-        if call.reason is not None
-    }
-    return tuple(found.values())
-
-
-def _picklable(constant: Any) -> Any:
-    if not hasattr(constant, "overloadpacket"):
-        return constant
-    return OpName(constant.namespace, *constant.__name__.split("."))

@@ -18,6 +18,7 @@ from fuseline.ir.rewrite import walk
 from fuseline.ir.scalar_ops import SCALAR_OPS
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Variable
 from fuseline.ir.values import Aggregate, Attend, Const, Contract, IndexValue, Load, Op, Reduce, Scan, Value
+from fuseline.plan import expressions
 
 _REDUCE: dict[str, Any] = {"add": torch.sum, "mul": torch.prod, "maximum": torch.amax, "minimum": torch.amin}
 _SCAN: dict[str, Any] = {
@@ -35,9 +36,7 @@ def interpret(program: Graph | Schedule, *inputs: Any) -> tuple[Any, ...]:
     machine = _Machine({each.name: given for each, given in zip(signature.inputs, inputs, strict=True)})
     machine.objects |= signature.constants
     for name, formula in signature.symbols.items():
-        machine.symbols[name] = eval(
-            formula, {"math": math, "torch": torch, **machine.objects, **machine.symbols}
-        )
+        machine.symbols[name] = expressions.evaluate(formula, machine.objects)
     if isinstance(program, Schedule):
         for buffer in program.storage.tensors.values():
             machine.allocate(buffer)

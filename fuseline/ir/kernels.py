@@ -15,9 +15,10 @@ from fuseline.ir.rewrite import Rewriter, own_cost, walk
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Signature
 from fuseline.ir.values import Attend, Contract, Load, Scan, Value
+from fuseline.plan import plan
 
 PARTIAL_SUM = "partial_sum"
-THREADS = sizes.symbol("threads", positive=True)  # the most that may run a kernel on the CPU
+THREADS = sizes.symbol(plan.THREADS, positive=True)
 
 
 class Store(Node):

@@ -11,6 +11,7 @@ from fuseline.ir.index import Axis, Index
 from fuseline.ir.origin import Origin
 from fuseline.ir.rewrite import Rewriter, loads, walk
 from fuseline.ir.values import Load, Value, load
+from fuseline.plan.expressions import Expression
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Signature:
 
     inputs: tuple[Buffer | Variable, ...]
     outputs: tuple[Any, ...]  # as a Call's arguments
-    symbols: Mapping[str, str] = field(default_factory=dict)  # Python over the inputs and earlier symbols
+    symbols: Mapping[str, Expression] = field(default_factory=dict)  # each over the inputs
     constants: Mapping[str, Any] = field(default_factory=dict)  # further inputs, by name
     frozen: frozenset[str] = frozenset()  # the inputs that are the same in every call
     takes_over: bool = False  # its inputs come in a list that it empties, to free each after its last use

@@ -19,6 +19,7 @@ from fuseline.ir.stages import Signature
 from fuseline.ir.values import Value, cast, indirect, load, op, where
 from fuseline.lowering.builder import widen
 from fuseline.lowering.rules.elementwise import interpolate
+from fuseline.plan.expressions import Expression, Operation
 
 PIECE_LENGTHS = (4096, 64, 1)
 _ADDRESS_SPACE = 2**57
@@ -68,13 +69,13 @@ def schedule_updates(updates: Sequence[Update]) -> Schedule:
     Offsets and numbers have a row for each parameter. A piece is a parameter's row and a position in it.
     """
     inputs: list[Buffer] = []
-    symbols: dict[str, str] = {}
+    symbols: dict[str, Expression] = {}
     kernels = []
     for at, update in enumerate(updates):
         tables = {"offsets": torch.int64, "numbers": widened(update.dtype)}
         tables |= {f"pieces_of_{length}": torch.int64 for length in PIECE_LENGTHS}
         rows = {name: sizes.symbol(f"{name}{at}_rows", nonnegative=True) for name in tables}
-        symbols |= {str(symbol): f"len({name}{at})" for name, symbol in rows.items()}
+        symbols |= {str(symbol): Operation("size", (f"{name}{at}", 0)) for name, symbol in rows.items()}
         # Like the memory, the tables are indexed by address alone.
         buffers = [
             contiguous(name, dtype, [_ADDRESS_SPACE], update.device)

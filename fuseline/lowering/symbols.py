@@ -11,17 +11,18 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_bool, has_free_unbacked_symbols
 from torch.utils._sympy.functions import Max
-from torch.utils._sympy.printers import PythonPrinter
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import nesting_order
 from fuseline.ir.sizes import Size
+from fuseline.lowering.formulas import formula_of, has_formula
+from fuseline.plan.expressions import Expression, Operation
 
 
 class Symbols:
     def __init__(self) -> None:
-        self.formulas: dict[str, str] = {}
-        self._sources: dict[sympy.Expr, str] = {}
+        self.formulas: dict[str, Expression] = {}
+        self._sources: dict[sympy.Expr, Expression] = {}
         self._known: dict[sympy.Expr, Size] = {}
         self._originals: dict[Size, sympy.Expr] = {}  # PyTorch's expression for each of our symbols
         self._extents: set[sympy.Expr] = set()  # of the graph's tensors, less those known to be 0 or 1
@@ -33,11 +34,13 @@ class Symbols:
 
     def bind(self, name: str, example: Any) -> None:
         """Notes the symbols that can be read off an input."""
-        found = [(example, name)]
+        found = [(example, Operation("value", (name,)))]
         if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
-            found += [(extent, f"{name}.size({dim})") for dim, extent in enumerate(example.shape)]
-            found += [(stride, f"{name}.stride({dim})") for dim, stride in enumerate(example.stride())]
-            found.append((example.storage_offset(), f"{name}.storage_offset()"))
+            found += [(extent, Operation("size", (name, dim))) for dim, extent in enumerate(example.shape)]
+            found += [
+                (stride, Operation("stride", (name, dim))) for dim, stride in enumerate(example.stride())
+            ]
+            found.append((example.storage_offset(), Operation("storage_offset", (name,))))
         for number, source in found:
             if isinstance(number, torch.SymInt):
                 self._sources.setdefault(number.node.expr, source)
@@ -92,7 +95,7 @@ class Symbols:
 
     def storage_offset(self, name: str) -> Size:
         """That of an input, which may change from call to call even where its shape is static."""
-        self.formulas[f"{name}_offset"] = f"{name}.storage_offset()"
+        self.formulas[f"{name}_offset"] = Operation("storage_offset", (name,))
         return sizes.symbol(f"{name}_offset", nonnegative=True)
 
     def are_known(self, numbers: Iterable[int | torch.SymInt]) -> bool:
@@ -140,7 +143,7 @@ class Symbols:
     def _is_computable(self, expression: sympy.Expr) -> bool:
         if expression in self._sources or expression in self._known:
             return True
-        return not expression.is_Symbol and all(map(self._is_computable, expression.args))
+        return has_formula(expression) and all(map(self._is_computable, expression.args))
 
     def _polynomial(self, expression: sympy.Expr) -> Size:
         if expression not in self._known:
@@ -159,15 +162,11 @@ class Symbols:
     def _new_symbol(self, expression: sympy.Expr, *, is_nonnegative: bool = False) -> Size:
         """An expression such as `s0 // 2` is computed before each call, and is one more symbol to kernels."""
         name = f"s{len(self.formulas)}"
-        self.formulas[name] = self._sources.get(expression) or self._formula(expression)
+        self.formulas[name] = formula_of(expression, self._sources)
         is_nonnegative |= bool(expression.is_nonnegative)
         symbol = sizes.symbol(name, positive=bool(expression.is_positive), nonnegative=is_nonnegative)
         self._originals[symbol] = expression
         return symbol
-
-    def _formula(self, expression: sympy.Expr) -> str:
-        named = {part: sympy.Symbol(source, **part.assumptions0) for part, source in self._sources.items()}
-        return f"int({PythonPrinter().doprint(expression.xreplace(named))})"
 
 
 def _is_at_least_one(expression: sympy.Expr) -> bool:

@@ -31,7 +31,15 @@ _MATH = (
     *("floor", "ceil", "trunc", "sqrt", "exp", "log", "log2"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
 )
+# These take the name of an input: a tensor, with a dimension for the first two, or an integer.
+READS: dict[str, Callable[..., int]] = {
+    "size": lambda tensor, dim: tensor.size(dim),
+    "stride": lambda tensor, dim: tensor.stride(dim),
+    "storage_offset": lambda tensor: tensor.storage_offset(),
+    "value": int,
+}
 OPERATIONS: dict[str, Callable[..., Any]] = {
+    **READS,
     **{name: getattr(operator, name) for name in _OPERATORS},
     **{name: getattr(math, name) for name in _MATH},
     **{function.__name__: function for function in (abs, max, min, float, round, ceil_div)},

@@ -3,12 +3,14 @@
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from fuseline.plan.step_graph import Outline
-from fuseline.plan.triton import Run
+from fuseline.plan.encoding import Phase
+from fuseline.plan.plan import Kernel, Plan
+from fuseline.plan.step_graph import StepGraph
+from fuseline.plan.triton import Module
 from fuseline.target import Cpu
 
 BUILT_IN = ("aten", "prims", "fuseline")  # the namespaces whose ops are the same in every process
@@ -33,17 +35,6 @@ class Fallback:
 
 
 @dataclass(frozen=True)
-class Phase:
-    """One native function of a run."""
-
-    source: str
-    function: str
-    library: str | None  # the source of the driver that it calls
-    slots: tuple[int, ...]  # where its arguments are in the run's frame
-    kernel: int  # a position among the program's kernels
-
-
-@dataclass(frozen=True)
 class Replay:
     """Says that every call makes the same launches on one device, and does nothing else."""
 
@@ -62,7 +53,7 @@ class OpName:
 
 
 def resolved(constant: Any) -> Any:
-    """One of a program's constants, as its launcher needs it."""
+    """One of a program's constants, as a call needs it."""
     if not isinstance(constant, OpName):
         return constant
     return getattr(getattr(getattr(torch.ops, constant.namespace), constant.name), constant.overload)
@@ -74,27 +65,31 @@ _PORTABLE = (float, complex, str, torch.dtype, torch.device, torch.layout, torch
 @dataclass(frozen=True)
 class Program:
     cpu: Cpu
-    launcher: str  # Python that defines `run`
-    constants: Mapping[str, Any]
-    runs: tuple[tuple[Phase, ...], ...]
-    runner: str  # the source of the native function that executes a run
-    headers: str  # the folder of what the sources include
-    triton_runs: tuple[Run, ...]
+    plan: Plan
+    constants: Mapping[str, Any]  # the objects that the plan names
+    code: tuple[tuple[Phase, ...] | Module, ...]  # of each distinct kernel: native, or Triton's
+    libraries: tuple[str, ...]  # the C++ sources of the native kernels and of their drivers
     replay: Replay | None
     kernels: tuple[KernelReport, ...]
     fallbacks: tuple[Fallback, ...]
-    preparations: tuple["Preparation", ...] = ()  # `run` takes their results after the graph's inputs
-    outline: Outline | None = None  # a preparation has none
+    preparations: tuple["Preparation", ...] = ()  # the plan takes their results after the graph's inputs
+    step_graph: StepGraph | None = None  # a preparation has none
+
+    def phases_of(self, kernel: Kernel) -> tuple[Phase, ...]:
+        return cast(tuple[Phase, ...], self.code[kernel.code])
+
+    def module_of(self, kernel: Kernel) -> Module:
+        return cast(Module, self.code[kernel.code])
 
     @property
     def portable(self) -> bool:
         """Whether it means the same in another process."""
-        return all(each.program.portable for each in self.preparations) and all(
-            isinstance(each, _PORTABLE)
-            or type(each) is torch.Tensor
-            or each is operator.getitem
-            or (isinstance(each, OpName) and each.namespace in BUILT_IN)
-            for each in self.constants.values()
+        return all(preparation.program.portable for preparation in self.preparations) and all(
+            isinstance(constant, _PORTABLE)
+            or type(constant) is torch.Tensor
+            or constant is operator.getitem
+            or (isinstance(constant, OpName) and constant.namespace in BUILT_IN)
+            for constant in self.constants.values()
         )
 
 

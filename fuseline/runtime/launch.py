@@ -1,49 +1,275 @@
-"""Makes a program callable: loads its native code and gives its launcher what it refers to."""
+"""Makes a program callable: turns each step of its plan into a function of one call's values and frame.
+
+The native runner computes the sizes, lays out the arena and runs the C++ kernels. Python is left with
+allocating tensors, with calls, and with launching Triton's kernels.
+"""
 
 import ctypes
 import importlib.util
-import struct
-from collections.abc import Callable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError, InvalidValueError, Requirement
-from fuseline.native.constants import INDEX_OUT_OF_RANGE
-from fuseline.plan.program import Phase, Program, resolved
-from fuseline.runtime import formulas, host, openmp, stepping
+from fuseline.errors import Error, fault_error
+from fuseline.plan import triton
+from fuseline.plan.encoding import Address, Encoder, Function, Slot
+from fuseline.plan.plan import Arena, Call, Layout, Plan, Run
+from fuseline.plan.program import Program, resolved
+from fuseline.runtime import host, runner
 from fuseline.runtime.arena import ArenaPool
+from fuseline.runtime.arguments import Arguments, Frame, Values, picker
 from fuseline.runtime.build import libraries
 from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
+from fuseline.runtime.sizes import size_computer
 from fuseline.runtime.tensor_memory import read_address
+from fuseline.runtime.tensors import conform, with_storage
 
-_FRAME_HEADER = 4  # words before the slots, as in runner/runner.cpp
-_CPU = torch.device("cpu")
+Launch = Callable[..., Any]
+# Stands around each kernel and each call. It gets their position in launch order, and must launch them.
+Around = Callable[[int, Callable[[], None]], None]
+_Step = Callable[[Values, Frame], int | None]  # gives the bits of any faults
 
 
 def load(
-    program: Program, arenas: ArenaPool, cuda_graphs: bool = False, around: stepping.Around | None = None
-) -> Callable[..., tuple[Any, ...]]:
-    """With `around`, kernels are launched one at a time, each by a call of it."""
-    namespace = {
-        **{name: resolved(each) for name, each in program.constants.items()},
-        **formulas.NAMES,
-        **{"allocate": _allocate, "conform": _conform, "with_storage": _with_storage},
-        "read_address": read_address,
-        **{"thread_count": torch.get_num_threads, "take_arena": arenas.take, "give_back": arenas.give_back},
-        **(_native_names(program, around) if program.runs else {}),
-        **(_triton_names(program, around) if program.triton_runs else {}),
-    }
-    exec(compile(program.launcher, "<fuseline launcher>", "exec"), namespace)
-    run = namespace.pop("run")  # left in, it would be a cycle that keeps the arenas alive
+    program: Program,
+    arenas: ArenaPool,
+    cuda_graphs: bool = False,
+    around: Around | None = None,
+    bound: Mapping[int, torch.Tensor] | None = None,
+) -> Launch:
+    """`bound` gives some inputs once, by position, and the result takes only the others.
+
+    Their addresses are read now, so the result serves only while their memory stays where it is.
+    """
+    run = _Linker(program, bound or {}, around).link(arenas)
     if cuda_graphs and not around and program.replay and program.replay.device.type == "cuda":
         return Replayer(run, program.replay, Recorder(program.replay.device))
     return run
 
 
-def _triton_names(program: Program, around: stepping.Around | None) -> dict[str, Any]:
+class _Linker:
+    def __init__(self, program: Program, bound: Mapping[int, torch.Tensor], around: Around | None) -> None:
+        self.program, self.plan, self.around = program, program.plan, around
+        plan = self.plan
+        self.passed = [given.name for at, given in enumerate(plan.inputs) if at not in bound]
+        self.bound = {plan.inputs[at].name: tensor for at, tensor in bound.items()}
+        self.fixed = self.bound | {name: resolved(value) for name, value in program.constants.items()}
+        self.positions = _Positions({name: at for at, name in enumerate(self.passed)})
+        self.encoder = Encoder(plan)
+        self.arguments = Arguments(self.positions, self.encoder)
+        self.launches = 0  # kernels and calls so far
+
+    def link(self, arenas: ArenaPool) -> Launch:
+        plan = self.plan
+        functions = _native_functions(self.program)
+        steps = list(self._steps())
+        outputs = self.arguments.getter(plan.outputs)
+        compute_sizes = size_computer(plan, self.encoder, self.positions)
+        for of, slot in self.encoder.addresses.items():
+            if isinstance(of, Function):
+                self.encoder.frame[slot] = functions(of)
+            elif of.buffer in self.bound:
+                self.encoder.frame[slot] = self._reader(of.buffer)(self.bound[of.buffer])
+        others = [self.fixed.get(name) for name in list(self.positions)[len(self.passed) :]]
+        run = _runner(array("q", self.encoder.frame), others, compute_sizes, steps, outputs, plan, arenas)
+        run.tensors = self.bound  # type: ignore[attr-defined]  # the frame has only their addresses
+        return run
+
+    def _steps(self) -> Iterator[_Step]:
+        plan, allocated = self.plan, set[str]()
+        for given in plan.inputs if plan.takes_over else ():
+            # No guard has seen it, and a hook may have laid it out anew. An effect's token is empty, or None.
+            if given.layout and 0 not in given.layout.shape:
+                yield self._conformer(given.name, given.layout)
+        for workspace in plan.workspaces:
+            yield self._allocator(
+                _name_of(workspace), Layout("uint8", (workspace.bytes,), (1,), workspace.device)
+            )
+        for step in plan.steps:
+            yield from (self._allocator(name, plan.tensors[name]) for name in step.allocates)
+            allocated.update(step.allocates)
+            if isinstance(step, Call):
+                yield self._watched(self._call(step))
+                if step.layout:
+                    yield self._conformer(step.result, step.layout)
+            else:
+                runs = (
+                    [replace(step, kernels=(kernel,)) for kernel in step.kernels] if self.around else [step]
+                )
+                yield from map(
+                    self._watched, map(self._native_run if step.is_native else self._triton_run, runs)
+                )
+            # The caller keeps its inputs alive, unless the plan takes them over.
+            owned = [name for name in step.frees if name not in self.fixed]
+            if freed := [
+                name for name in owned if plan.takes_over or self.positions[name] >= len(self.passed)
+            ]:
+                yield partial(_free, [self.positions[name] for name in freed])
+        yield from (
+            self._allocator(name, layout) for name, layout in plan.tensors.items() if name not in allocated
+        )
+
+    def _watched(self, step: _Step) -> _Step:
+        around, at = self.around, self.launches
+        if around is None:
+            return step
+        self.launches += 1
+
+        def launch(values: Values, frame: Frame) -> None:
+            if faults := step(values, frame):
+                raise fault_error(faults)
+
+        return lambda values, frame: around(at, partial(launch, values, frame))
+
+    def _allocator(self, name: str, layout: Layout) -> _Step:
+        at, dtype, device = self.positions[name], getattr(torch, layout.dtype), torch.device(layout.device)
+        shape, strides = self.arguments.sizes(layout.shape), self.arguments.sizes(layout.strides)
+
+        def allocate(values: Values, frame: Frame) -> None:
+            values[at] = torch.empty_strided(shape(frame), strides(frame), dtype=dtype, device=device)
+
+        return allocate
+
+    def _conformer(self, name: str, layout: Layout) -> _Step:
+        at, dtype = self.positions[name], getattr(torch, layout.dtype)
+        shape, strides = self.arguments.sizes(layout.shape), self.arguments.sizes(layout.strides)
+
+        def step(values: Values, frame: Frame) -> None:
+            values[at] = conform(values[at], shape(frame), strides(frame), dtype)
+
+        return step
+
+    def _call(self, call: Call) -> _Step:
+        at, function = self.positions[call.result], self.fixed[call.function]
+        args, kwargs = self.arguments.getter(call.args), self.arguments.getter(call.kwargs)
+
+        def step(values: Values, frame: Frame) -> None:
+            values[at] = function(*args(values, frame), **kwargs(values, frame))
+
+        return step
+
+    def _native_run(self, run: Run) -> _Step:
+        code = self.encoder.run_code(
+            run.is_parallel, ((kernel, self.program.phases_of(kernel)) for kernel in run.kernels)
+        )
+        reads = self._address_reads(run, self.plan.arena)
+        return runner.step("run_kernels", [(*read, with_storage) for read in reads], code)
+
+    def _triton_run(self, run: Run) -> _Step:
+        workspace = next((arena for arena in self.plan.workspaces if arena.device == run.device), None)
+        offsets = workspace.offsets if workspace else {}
+        # A place is a tensor and an offset in it. Buffers that share one are one pointer to the kernels.
+        places = {
+            name: (_name_of(workspace), offsets[name]) if workspace and name in offsets else (name, 0)
+            for kernel in run.kernels
+            for name in kernel.buffers
+        }
+        distinct = list(dict.fromkeys(places.values()))
+        symbols = list(dict.fromkeys(symbol for kernel in run.kernels for symbol in kernel.symbols))
+        slots = {argument: at for at, argument in enumerate([*distinct, *symbols])}
+        kernels = tuple(
+            (
+                self.program.module_of(kernel),
+                tuple(slots[argument] for argument in (*map(places.get, kernel.buffers), *kernel.symbols)),
+            )
+            for kernel in run.kernels
+        )
+        launch = _triton_runner(triton.Run(torch.device(run.device), kernels))
+        reads = self._address_reads(run, workspace)
+        bases = picker([self.encoder.address(Address(owner)) for owner, _ in distinct])
+        owners = picker([self.positions[owner] for owner, _ in distinct])
+        starts, sizes = (
+            self.arguments.sizes([offset for _, offset in distinct]),
+            self.arguments.sizes(symbols),
+        )
+
+        def step(values: Values, frame: Frame) -> None:
+            for slot, at, read in reads:
+                if not (address := read(values[at])):
+                    address = read(tensor := with_storage(values[at]))
+                    values[at] = tensor
+                frame[slot] = address
+            launch(tuple(map(int.__add__, bases(frame), starts(frame))), sizes(frame), owners(values))
+
+        return step
+
+    def _address_reads(self, run: Run, arena: Arena | None) -> list[tuple[int, int, Callable[[Any], int]]]:
+        """For each tensor whose address a run needs anew: its slot, its position and what reads it."""
+        offsets = arena.offsets if arena else {}
+        buffers = dict.fromkeys(name for kernel in run.kernels for name in kernel.buffers)
+        names = [name for name in buffers if name not in offsets and name not in self.bound]
+        if arena and not run.is_native and not buffers.keys().isdisjoint(offsets):
+            names.append(_name_of(arena))
+        return [
+            (self.encoder.address(Address(name)), self.positions[name], self._reader(name)) for name in names
+        ]
+
+    def _reader(self, name: str) -> Callable[[Any], int]:
+        """Asking for an address to write to tells frozen models of the write."""
+        return torch._C.TensorBase.data_ptr if name in self.plan.written else read_address
+
+
+def _runner(
+    first_frame: "array[int]",
+    others: Values,
+    compute_sizes: Callable[[Values, Frame], Frame] | None,
+    steps: Sequence[_Step],
+    outputs: Callable[[Values, Frame], Any],
+    plan: Plan,
+    arenas: ArenaPool,
+) -> Launch:
+    takes_over, has_arena = plan.takes_over, plan.arena is not None
+    take, give_back, thread_count = arenas.take, arenas.give_back, torch.get_num_threads
+    threads_at, arena_at, scratch_at, arena_bytes_at, scratch_bytes_at = map(int, Slot)
+
+    def run(*inputs: Any) -> Any:
+        if takes_over:
+            values = inputs[0] + others
+            inputs[0].clear()
+        else:
+            values = [*inputs, *others]
+        frame: Frame = first_frame[:]
+        frame[threads_at] = threads = thread_count()
+        if compute_sizes:
+            frame = compute_sizes(values, frame)
+        if has_arena:
+            arena = take(frame[arena_bytes_at], threads * frame[scratch_bytes_at])
+            if takes_over:  # the forward pass's part would lie idle beside the gradients
+                arena.shed(frame[arena_bytes_at])
+            frame[arena_at], frame[scratch_at] = arena.address, arena.sparse_address
+        for step in steps:
+            if faults := step(values, frame):
+                raise fault_error(faults)
+        if has_arena:
+            give_back(arena)
+        return outputs(values, frame)
+
+    return run
+
+
+class _Positions(dict[str, int]):
+    """Where each buffer is among a call's values. Only those that Python touches get a place."""
+
+    def __missing__(self, name: str) -> int:
+        return self.setdefault(name, len(self))
+
+
+def _native_functions(program: Program) -> Callable[[Function], int]:
+    """Builds or loads a program's libraries, and gives the address of any function in them."""
+    if program.libraries and (missing := host.lacks(program.cpu)):
+        raise Error(f"Cannot run code for {program.cpu.name}: this machine lacks {', '.join(missing)}.")
+    tools = Toolchain.of(program.cpu) if program.libraries else None
+    started = [libraries.library(source, tools) for source in program.libraries if tools]
+    loaded = [library.result() for library in started]
+    return lambda function: ctypes.cast(loaded[function.library][function.name], ctypes.c_void_p).value or 0
+
+
+def _triton_runner(run: triton.Run) -> Callable[..., None]:
     if importlib.util.find_spec("triton") is None:
         raise Error(
             'Fuseline needs Triton for CUDA tensors and for target="triton", but it is not installed. '
@@ -51,82 +277,14 @@ def _triton_names(program: Program, around: stepping.Around | None) -> dict[str,
         )
     from fuseline.runtime.triton.launch import Runner
 
-    runs = stepping.triton_runs(program, Runner, around) if around else map(Runner, program.triton_runs)
-    return {f"triton{at}": run for at, run in enumerate(runs)}
+    return Runner(run)
 
 
-def _native_names(program: Program, around: stepping.Around | None) -> dict[str, Any]:
-    if missing := host.lacks(program.cpu):
-        raise Error(f"Cannot run code for {program.cpu.name}: this machine lacks {', '.join(missing)}.")
-    tools = Toolchain.of(program.cpu)
-    sources = [
-        program.runner,
-        *(each for run in program.runs for phase in run for each in (phase.library, phase.source)),
-    ]
-    started = {
-        source: libraries.library(source, program.headers, tools)
-        for source in dict.fromkeys(sources)
-        if source
-    }
-    loaded = {source: each.result() for source, each in started.items()}
-    openmp.connect(loaded[program.runner])
-    run_kernels, tables = loaded[program.runner].fuseline_run, []
-
-    def framer(phases: Sequence[Phase], slots: int) -> Callable[..., bytes]:
-        tables.append(_phase_table(phases, loaded))
-        return partial(struct.Struct(f"{_FRAME_HEADER + slots}q").pack, ctypes.addressof(tables[-1]))
-
-    names: dict[str, Any] = {"run_kernels": run_kernels, "raise_fault": _raise_fault, "tables": tables}
-    for at, run in enumerate(program.runs):
-        frame_of = partial(framer, slots=1 + max(slot for phase in run for slot in phase.slots))
-        names[f"frame{at}"] = stepping.native_run(run, frame_of) if around else frame_of(run)
-    if around:
-        names["run_kernels"] = partial(stepping.run_frames, run_kernels, around, _raise_fault)
-    return names
+def _name_of(workspace: Arena) -> str:
+    """Triton's buffers lie in a tensor, as PyTorch's allocator knows about streams and CUDA graphs."""
+    return f"workspace on {workspace.device}"
 
 
-def _phase_table(run: Sequence[Phase], libraries: Mapping[str, ctypes.CDLL]) -> ctypes.Array[ctypes.c_int64]:
-    def address(source: str, function: str) -> int:
-        return ctypes.cast(getattr(libraries[source], function), ctypes.c_void_p).value or 0
-
-    words: list[int] = []
-    for phase in run:
-        driver = address(phase.library, "fuseline_driver") if phase.library else 0
-        words += [address(phase.source, phase.function), driver, len(phase.slots), *phase.slots]
-    return (ctypes.c_int64 * (len(words) + 1))(*words)
-
-
-def _allocate(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device = _CPU
-) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def _conform(
-    result: torch.Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
-) -> torch.Tensor:
-    """An op's result in the layout that tracing predicted, which is what kernels were built for."""
-    if result.shape != shape:
-        raise Error(f"an op gave shape {tuple(result.shape)}, but its fake implementation promised {shape}")
-    matters = [dim for dim, extent in enumerate(shape) if extent > 1 and 0 not in shape]
-    if result.dtype == dtype and all(result.stride(dim) == strides[dim] for dim in matters):
-        return result
-    return _allocate(shape, strides, dtype, result.device).copy_(result)
-
-
-def _with_storage(tensor: torch.Tensor) -> torch.Tensor:
-    """Autograd makes tensors of zeros that have no memory at all."""
-    if not tensor._is_zerotensor():
-        return tensor
-    return _allocate(tensor.shape, tensor.stride(), tensor.dtype, tensor.device).zero_()
-
-
-def _raise_fault(faults: int) -> NoReturn:
-    for requirement in Requirement:  # first, as a refused value may go on to become a bad index
-        if faults & requirement.bit:
-            raise InvalidValueError(requirement.value)
-    if faults & INDEX_OUT_OF_RANGE:
-        raise IndexOutOfRangeError(
-            "index out of range: an index is out of bounds for the dimension that it selects from"
-        )
-    raise DivisionByZeroError("ZeroDivisionError: integer division by zero")
+def _free(positions: Sequence[int], values: Values, frame: Frame) -> None:
+    for at in positions:
+        values[at] = None

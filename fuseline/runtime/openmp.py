@@ -20,7 +20,7 @@ _PAUSE_SOFT = 1
 def connect(runner: ctypes.CDLL) -> None:
     """Gives the runner its threads. If there is no runtime at all, kernels stay on the calling thread."""
     if runtime := _find(may_load=True):
-        addresses = (ctypes.c_void_p * len(_FUNCTIONS)).in_dll(runner, "fuseline_openmp")
+        addresses = (ctypes.c_void_p * len(_FUNCTIONS)).in_dll(runner, "fuseline_threads")
         addresses[:] = [ctypes.cast(runtime[name], ctypes.c_void_p).value for name in _FUNCTIONS]
 
 

@@ -1,21 +1,28 @@
 """Shows each kernel by name in `torch.profiler`."""
 
+from collections.abc import Callable
+
 from torch._C._profiler import _RecordFunctionFast
 
+from fuseline.plan.plan import Run
 from fuseline.plan.program import Program
-from fuseline.runtime.stepping import Around, Step
+from fuseline.runtime.launch import Around
 
 
 def is_unnamed(program: Program) -> bool:
     """The profiler itself names what runs on a GPU, also in a CUDA graph."""
-    return bool(program.runs) or any(run.device.type == "cpu" for run in program.triton_runs)
+    return any(run.device == "cpu" for run in program.plan.runs)
 
 
 def naming(program: Program) -> Around:
-    names = [f"fuseline::{each.name}" for each in program.kernels]
+    names: list[str | None] = []  # PyTorch's ops name themselves
+    for step in program.plan.steps:
+        names += [f"fuseline::{kernel.name}" for kernel in step.kernels] if isinstance(step, Run) else [None]
 
-    def launch_by_name(step: Step) -> None:
-        with _RecordFunctionFast(names[step.kernel]):
-            step.launch()
+    def launch_by_name(at: int, launch: Callable[[], None]) -> None:
+        if (name := names[at]) is None:
+            return launch()
+        with _RecordFunctionFast(name):
+            return launch()
 
     return launch_by_name

@@ -284,7 +284,7 @@ def cuda_program(fn, *shapes_and_devices, target=None, dtype=torch.bfloat16):
 def test_cuda_graph_needs_no_cpp_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     program = cuda_program(lambda x, w: [(x @ w).softmax(-1)], ((8, 16), "cuda:0"), ((16, 32), "cuda:0"))
-    assert (len(program.kernels), program.fallbacks, program.runs) == (2, (), ())
+    assert (len(program.kernels), program.fallbacks, program.libraries) == (2, (), ())
     assert program.replay.device == torch.device("cuda:0")
     assert program.portable and pickle.loads(pickle.dumps(program)) == program
     harness.check(torch.sin, sample(3), target="triton")
@@ -303,8 +303,12 @@ def test_each_device_gets_its_own_kernels():
         return [(x * scale).softmax(0).softmax(1), y.sin().sum(), z.softmax(0).softmax(1)]
 
     program = cuda_program(mixed, ((8, 8), "cuda:0"), ((9,), "cpu"), ((8, 8), "cuda:1"), ((), "cpu"))
-    assert {str(run.device) for run in program.triton_runs} == {"cuda:0", "cuda:1"}
-    assert (len(program.runs), program.fallbacks, program.replay) == (1, (), None)
+    assert {run.device: run.is_native for run in program.plan.runs} == {
+        "cuda:0": False,
+        "cpu": True,
+        "cuda:1": False,
+    }
+    assert (program.fallbacks, program.replay) == ((), None)
     with pytest.raises(fuseline.Error, match="cuda:0"):
         cuda_program(lambda x: [x.sin()], ((8,), "cuda:0"), target="cpp")
 

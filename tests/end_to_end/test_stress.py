@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_same, on_threads, sample, spy, threads
+from harness import assert_same, on_threads, sample, threads
 from processes import Child, compiler_that, wait_until
 from torch import nn
 from torch.utils.data import DataLoader
@@ -24,9 +24,8 @@ from torch.utils.data import DataLoader
 import fuseline
 from fuseline.compiler import pipeline
 from fuseline.compiler.autograd import aot
-from fuseline.compiler.capture import graph_cache
 from fuseline.compiler.guards import definitions
-from fuseline.runtime import arena, host, launch
+from fuseline.runtime import arena, host
 from fuseline.runtime.build import libraries
 from fuseline.runtime.build.toolchain import Toolchain
 
@@ -194,9 +193,7 @@ ODD = "a\"b'c */ /* é ??/ \n#error 1 / 0\r\\"
 
 
 @pytest.mark.parametrize("target", ["cpp", "triton"])
-def test_odd_names_stay_text(target, monkeypatch):
-    monkeypatch.setattr(graph_cache, "find", lambda key: None)
-    programs = spy(monkeypatch, launch, "load")
+def test_odd_names_stay_text(target):
 
     @torch.compiler.allow_in_graph
     def twice(x):
@@ -213,7 +210,7 @@ def test_odd_names_stay_text(target, monkeypatch):
 
     report = fuseline.explain(fast, x)
     assert report.kernels
-    for source in (*(each.launcher for each in programs), *(each.source for each in report.kernels)):
+    for source in (kernel.source for kernel in report.kernels):
         lines = [line.strip() for line in source.splitlines() if "error" in line and "def " not in line]
         assert all(line.startswith(("# ", "// ")) and not line.endswith("\\") for line in lines)
 

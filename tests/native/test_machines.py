@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from harness import check, cpu_that_runs_here, sample
 
 import fuseline
+from fuseline import native
 from fuseline.codegen import cpp
 from fuseline.runtime import host
 from fuseline.runtime.build.toolchain import Toolchain
@@ -109,12 +110,12 @@ def test_no_builtin_is_needed_that_new_clang_has_dropped():
     """Clang 22 has these only as `__builtin_elementwise_*`. Here g++ claims to have those too."""
     if platform.machine() != "x86_64" or not shutil.which("g++"):
         pytest.skip("needs g++ for x86")
-    files = [Path(cpp.HEADERS, "kernel.h"), *Path(cpp.HEADERS).rglob("*.cpp")]
+    files = [Path(native.FOLDER, "kernel.h"), *Path(native.FOLDER).rglob("*.cpp")]
     for cpu in (cpu for cpu in CPUS.values() if cpu.architecture == "x86_64"):
         options = [
             *Toolchain.of(cpu).flags,
             "-I",
-            cpp.HEADERS,
+            native.FOLDER,
             "-D__has_builtin(name)=1",
             "-w",
             "-E",

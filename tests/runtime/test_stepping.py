@@ -18,9 +18,9 @@ def test_each_kernel_is_launched_in_its_turn(target):
     _, schedule = lowered(fn, x)
     seen = []
 
-    def around(step):
-        step.launch()
-        seen.append(step.kernel)
+    def around(at, launch_kernel):
+        launch_kernel()
+        seen.append(at)
 
     run = launch.load(pipeline.to_program(schedule, host.target(target)), ArenaPool(), around=around)
     assert_same(run(x), [fn(x)])

@@ -6,31 +6,33 @@ sanitizes any test but those whose kernels reach beyond their buffers by design:
 """
 
 import ctypes
-import hashlib
 import os
 import shutil
 import struct
 import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import groupby
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from fuseline import native
 from fuseline.codegen import cpp
-from fuseline.compiler import pipeline
+from fuseline.compiler import programs
 from fuseline.compiler.capture import graph_cache
+from fuseline.errors import fault_error
 from fuseline.ir import sizes
-from fuseline.ir.kernels import Kernel
-from fuseline.runtime import host, launch, stepping
+from fuseline.plan import encoding
+from fuseline.plan.encoding import Slot
+from fuseline.plan.plan import THREADS
+from fuseline.runtime import host, launch, runner
 from fuseline.runtime.build import libraries
 from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.runtime.frozen import checksum
+from fuseline.runtime.tensors import with_storage
 from fuseline.target import CPUS
 
 
@@ -55,42 +57,50 @@ def sanitized():
 def running_on(machine):
     if missing := [each for each in (machine.compiler[0], *machine.emulator[:1]) if not shutil.which(each)]:
         pytest.skip(f"needs {missing[0]}")
-    to_program, kernels_of = pipeline.to_program, {}
     cpu = CPUS[machine.cpu] if machine.cpu else host.cpu()
+    make_plan, bodies_of = programs.make_plan, {}
+    runner.load()  # the host's own, which computes the sizes
+    checksum.load()
 
-    def recording(schedule, *args):
-        program = to_program(schedule, *args)
-        kernels_of[id(program.runs)] = program, [each for each in schedule.steps if isinstance(each, Kernel)]
-        return program
+    def recording(schedule, target, code_of, scratch_bytes):
+        planned = make_plan(schedule, target, code_of, scratch_bytes)
+        bodies_of[id(planned.plan)] = planned, {at: kernel.body for kernel, at in code_of.items()}
+        return planned
 
-    def names(program, around):
-        kernels, tools = kernels_of[id(program.runs)][1], Toolchain.of(cpu)
-        frames = {f"frame{at}": partial(lambda *all: all, run) for at, run in enumerate(program.runs)}
-        return {**frames, "run_kernels": partial(_run, machine, tools, kernels, around)}
+    def native_run(linker, run):
+        _, bodies = bodies_of[id(linker.plan)]
+        return _step(partial(_launch, machine, Toolchain.of(cpu)), bodies, linker, run)
 
     with (
         mock.patch.dict(os.environ, CXX=" ".join(machine.compiler), ASAN_OPTIONS="detect_leaks=0"),
         mock.patch.object(host, "cpu", lambda: cpu),
         mock.patch.object(graph_cache, "key_of", lambda *_: None),
         mock.patch.object(libraries, "library", lambda *_: None),
-        mock.patch.multiple(checksum, load=lambda: None, of=_checksums),
-        mock.patch.object(pipeline, "to_program", recording),
-        mock.patch.object(launch, "_native_names", names),
+        mock.patch.object(programs, "make_plan", recording),
+        mock.patch.object(launch, "_native_functions", lambda program: None),
+        mock.patch.object(launch._Linker, "_native_run", native_run),
     ):
         yield
 
 
-def _checksums(spans):
-    return b"".join(hashlib.sha256(ctypes.string_at(*span)).digest() for span in spans)
+def _step(launch_kernel, bodies, linker, run):
+    """Stands in for the native runner. A buffer's size may have symbols that no kernel takes."""
+    plan, slot = linker.plan, linker.encoder.slot
+    symbol_slots = {name: slot(name) for name in (*plan.sizes, THREADS)}
+    offsets = {name: slot(offset) for name, offset in plan.arena.offsets.items()}
+    buffers = {name for kernel in run.kernels for name in kernel.buffers}
+    positions = {name: linker.positions[name] for name in buffers - offsets.keys()}
 
+    def step(values, frame):
+        known = {name: frame[at] for name, at in symbol_slots.items()}
+        tensors = {name: with_storage(values[at]) for name, at in positions.items()}
+        addresses = {name: linker._reader(name)(tensor) for name, tensor in tensors.items()}
+        addresses |= {name: frame[Slot.ARENA] + frame[at] for name, at in offsets.items()}
+        for kernel in run.kernels:
+            arguments = [*map(addresses.get, kernel.buffers), *map(known.get, kernel.symbols)]
+            launch_kernel(bodies[kernel.code], known[THREADS], arguments, known)
 
-def _run(machine, tools, kernels, around, frame):
-    run, threads, _, _, *slots = frame
-    known = sys._getframe(1).f_locals  # the launcher's: a buffer's size may have symbols that no kernel takes
-    for at, phases in groupby(run, lambda phase: phase.kernel):
-        arguments = tuple(slots[slot] for slot in next(phases).slots)
-        start = partial(_launch, machine, tools, kernels[at].body, threads, arguments, known)
-        around(stepping.Step(at, start)) if around else start()
+    return step
 
 
 def _launch(machine, tools, body, threads, arguments, known):
@@ -112,7 +122,7 @@ def _launch(machine, tools, body, threads, arguments, known):
             ctypes.memmove(address, result.stdout[offset : offset + length], length)
         offset += length
     if faults := struct.unpack_from("q", result.stdout)[0]:
-        launch._raise_fault(faults)
+        raise fault_error(faults)
 
 
 def _words(*numbers):
@@ -128,7 +138,8 @@ def _folder():
 def _host(machine):
     path = Path(tempfile.mkdtemp(dir=_folder().name)) / "host"
     source = Path(__file__).with_name("kernel_host.cpp")
-    flags = ["-std=c++17", "-w", "-fopenmp", "-I", cpp.HEADERS]
+    flags = ["-std=c++17", "-w", "-fopenmp", "-I", native.FOLDER, "-include", path.with_suffix(".h")]
+    path.with_suffix(".h").write_text(encoding.declarations())
     subprocess.run([*machine.compiler, *flags, source, "-o", path, "-ldl"], check=True)
     return path
 
@@ -136,5 +147,5 @@ def _host(machine):
 @cache
 def _library(tools, source):
     path = Path(tempfile.mkdtemp(dir=_folder().name)) / "kernel.so"
-    path.write_bytes(tools.build(source, str(cpp.HEADERS)))
+    path.write_bytes(tools.build(source))
     return path

@@ -11,6 +11,7 @@
 
 #include <vector>
 
+// elsewhere.py declares Slot and Opcode ahead of this file.
 #include "runner/runner.cpp"
 
 extern "C" void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
@@ -44,24 +45,28 @@ int main(int count, char** arguments) {
   char* scratch = allocate(threads * stride, PAGE);
   for (i64 at = 0; at < threads; ++at) ASAN_POISON_MEMORY_REGION(scratch + at * stride + used, stride - used);
 
-  std::vector<i64> phases, sizes, frame{0, threads, (i64)scratch, stride};
+  // The frame has the runner's own slots, then the arguments, then whatever the code below refers to.
+  constexpr i64 FIRST = (i64)Slot::SCRATCH_BYTES + 1;
+  std::vector<i64> sizes, frame(FIRST);
+  frame[(i64)Slot::THREADS] = threads;
+  frame[(i64)Slot::SCRATCH] = (i64)scratch;
+  frame[(i64)Slot::SCRATCH_BYTES] = stride;
+  auto slot_of = [&](i64 value) { return frame.push_back(value), (i64)frame.size() - 1; };
   for (i64 at = 0; at < buffers; ++at) {
     sizes.push_back(next_word());
-    frame.push_back((i64)allocate(sizes[at], 64));
+    slot_of((i64)allocate(sizes[at], 64));
     receive((char*)frame.back(), sizes[at]);
   }
-  for (i64 at = 0; at < symbols; ++at) frame.push_back(next_word());
+  for (i64 at = 0; at < symbols; ++at) slot_of(next_word());
+  std::vector<i64> code{slot_of(true), (count - 2) / 2};
   for (int at = 2; at < count; at += 2) {
     const i64 driver = *arguments[at + 1] ? find(arguments[at + 1], "fuseline_driver") : 0;
-    phases.insert(phases.end(), {find(arguments[1], arguments[at]), driver, buffers + symbols});
-    for (i64 slot = 0; slot < buffers + symbols; ++slot) phases.push_back(slot);
+    code.insert(code.end(), {slot_of(find(arguments[1], arguments[at])), slot_of(driver), buffers + symbols});
+    for (i64 slot = 0; slot < buffers + symbols; ++slot) code.push_back(FIRST + slot);
   }
-  phases.push_back(0);
-  frame[0] = (i64)phases.data();
 
-  fuseline_openmp = {GOMP_parallel, omp_get_thread_num, omp_get_num_threads};
-  const Frame& filled = *(const Frame*)frame.data();
-  const i64 faults = fuseline_run(filled);
+  fuseline_threads = {GOMP_parallel, omp_get_thread_num, omp_get_num_threads};
+  const i64 faults = run_kernels(code.data(), frame.data());
   fwrite(&faults, sizeof faults, 1, stdout);
-  for (i64 at = 0; at < buffers; ++at) fwrite((char*)filled.slots[at], 1, sizes[at], stdout);
+  for (i64 at = 0; at < buffers; ++at) fwrite((char*)frame[FIRST + at], 1, sizes[at], stdout);
 }

@@ -6,7 +6,6 @@ last the address of the phase's library function.
 
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 
 from fuseline.codegen.cpp import attention, matmul, winograd
 from fuseline.codegen.cpp.expressions import partial_sums_width
@@ -17,9 +16,6 @@ from fuseline.ir.kernels import THREADS, Body
 from fuseline.ir.row_tiles import RowTiling, row_tiling_of
 from fuseline.ir.sizes import Size
 from fuseline.ir.winograd import Winograd
-
-HEADERS = Path(__file__).parents[2] / "native"
-RUNNER = '#include "runner/runner.cpp"\n'
 
 
 @dataclass(frozen=True)

@@ -58,4 +58,4 @@ def _is_native(value: Any) -> bool:
 def _start(sources: Iterable[str], target: Target) -> None:
     with contextlib.suppress(Error):  # the first kernel reports a misspelt CXX
         for source in dict.fromkeys(sources) if target.back_end != "triton" else ():
-            libraries.library(source, str(cpp.HEADERS), Toolchain.of(target.cpu))
+            libraries.library(source, Toolchain.of(target.cpu))

@@ -157,7 +157,6 @@ def _settings() -> tuple[object, ...]:
     """The global state that changes which ATen ops a call becomes."""
     cuda = torch.backends.cuda  # its switches govern attention on the CPU too
     return (
-        __file__,  # a program names the folder of this installation's headers
         (torch.__version__, torch.version.git_version, sys.version_info[:2]),
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         (torch.get_default_dtype(), torch.get_default_device()),

@@ -26,7 +26,7 @@ from fuseline.runtime import forks, host, launch
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.build import cache
 from fuseline.runtime.frozen import prepared
-from fuseline.runtime.stepping import Around
+from fuseline.runtime.launch import Around
 
 # With these a back end tells Dynamo to trace again, or to break the graph.
 _DYNAMO_SIGNALS = (TorchDynamoException, *exceptions_allowed_to_be_fallback)

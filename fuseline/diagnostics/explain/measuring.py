@@ -1,24 +1,26 @@
 """Runs a program for `explain`, timing each step. A short one is rehearsed, and the least times count."""
 
-import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fuseline.diagnostics.explain.snapshot import Snapshot
 from fuseline.diagnostics.report.records import Compilation, Measure
-from fuseline.plan.program import Program, resolved
-from fuseline.plan.step_graph import Amount, Outline
-from fuseline.runtime import formulas, stepping
+from fuseline.plan.expressions import Symbols, evaluate
+from fuseline.plan.plan import THREADS, Plan
+from fuseline.plan.program import Program
+from fuseline.plan.step_graph import StepGraph
+from fuseline.runtime.launch import Around
 
 MOST_REHEARSALS = 4
 REHEARSAL_SECONDS = 0.5  # for all the graphs of one call
 
-Load = Callable[[Program, stepping.Around | None], Callable[..., Any]]
+Load = Callable[[Program, Around | None], Callable[..., Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,53 +37,44 @@ class Stopwatch:
 
     def __init__(self, source: Source) -> None:
         program = source.program
-        assert program.outline is not None
-        self.outline: Outline = program.outline
-        self.is_interpreted = any(run.device.type == "cpu" for run in program.triton_runs)
-        self._gpu = next((run.device for run in program.triton_runs if run.device.type == "cuda"), None)
+        assert program.step_graph is not None
+        self.step_graph: StepGraph = program.step_graph
+        self._plan = program.plan
+        devices = [torch.device(run.device) for run in program.plan.runs if not run.is_native]
+        self.is_interpreted = any(device.type == "cpu" for device in devices)
+        self._gpu = next((device for device in devices if device.type == "cuda"), None)
         self._is_warm = False
-        self._laps: list[tuple[int, Any, Any]] = []  # a step, its start and its end
-        steps = list(enumerate(self.outline.steps))
-        self._step_of_kernel = {step.kernel: at for at, step in steps}
-        timed = {
-            step.constant: functools.partial(self._timed, at, resolved(program.constants[step.constant]))
-            for at, step in steps
-            if step.constant
-        }
-        self._launch = source.load(replace(program, constants={**program.constants, **timed}), self._around)
+        self._laps: list[tuple[int, Any, Any]] = []  # a launch, its start and its end
+        self._launch = source.load(program, self._timed)
 
     def run(self, inputs: Sequence[Any], spare_seconds: float) -> tuple[Any, list[Measure], int, float]:
         """The result, each step's measure, the bytes without fusion, and the seconds spent on rehearsals."""
-        outline, start = self.outline, time.perf_counter()
-        values = _symbols(outline, self.given(inputs))
+        graph, start = self.step_graph, time.perf_counter()
+        values = _symbols(self._plan, self.given(inputs))
         self._laps.clear()
-        for _ in range(MOST_REHEARSALS if outline.is_repeatable and not self.is_interpreted else 0):
+        for _ in range(MOST_REHEARSALS if graph.is_repeatable and not self.is_interpreted else 0):
             # The first run also pays for fresh memory and for tuning.
             if self._is_warm and time.perf_counter() - start > spare_seconds:
                 break
             with Snapshot() as snapshot:
-                snapshot.keep_tensors(self.given(inputs)[at] for at in outline.written)
-                self._launch(*([list(inputs[0])] if outline.takes_list else inputs))
+                snapshot.keep_tensors(self.given(inputs)[at] for at in graph.written)
+                self._launch(*([list(inputs[0])] if self._plan.takes_over else inputs))
             self._is_warm = True
         rehearsed = time.perf_counter() - start
         result = self._launch(*inputs)
         measures = [
-            Measure(seconds, _evaluate(step.bytes, values), _evaluate(step.flops, values))
-            for step, seconds in zip(outline.steps, self._least_seconds(), strict=True)
+            Measure(seconds, evaluate(step.bytes, values), evaluate(step.flops, values))
+            for step, seconds in zip(graph.steps, self._least_seconds(), strict=True)
         ]
-        return result, measures, _evaluate(outline.unfused_bytes, values), rehearsed
+        return result, measures, evaluate(graph.unfused_bytes, values), rehearsed
 
     def given(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        return inputs[0] if self.outline.takes_list else inputs
+        return inputs[0] if self._plan.takes_over else inputs
 
-    def _around(self, step: stepping.Step) -> None:
-        self._timed(self._step_of_kernel[step.kernel], step.launch)
-
-    def _timed(self, at: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _timed(self, at: int, launch: Callable[[], None]) -> None:
         start = self._now()
-        result = function(*args, **kwargs)
+        launch()
         self._laps.append((at, start, self._now()))
-        return result
 
     def _now(self) -> Any:
         if self._gpu is None:
@@ -91,28 +84,17 @@ class Stopwatch:
     def _least_seconds(self) -> list[float]:
         if self._gpu is not None:
             torch.cuda.synchronize(self._gpu)
-        least = [math.inf] * len(self.outline.steps)
+        least: dict[int, float] = {}
         for at, start, end in self._laps:
-            least[at] = min(least[at], end - start if self._gpu is None else start.elapsed_time(end) / 1e3)
-        return least
+            seconds = end - start if self._gpu is None else start.elapsed_time(end) / 1e3
+            least[at] = min(least.get(at, math.inf), seconds)
+        return [least[step.launch] for step in self.step_graph.steps]
 
 
-def _symbols(outline: Outline, inputs: Sequence[Any]) -> dict[str, Any]:
+def _symbols(plan: Plan, inputs: Sequence[Any]) -> Symbols:
     """Prepared weights follow the inputs, and no size depends on them."""
-    scope = {**formulas.NAMES, **dict(zip(outline.inputs, inputs, strict=False))}
-    for name, formula in outline.symbols.items():
-        scope[name] = _evaluate(formula, scope)
-    return {
-        **formulas.NAMES,
-        "threads": torch.get_num_threads(),
-        **{name: scope[name] for name in outline.symbols},
-    }
-
-
-def _evaluate(amount: Amount, values: Mapping[str, Any]) -> int:
-    return amount if isinstance(amount, int) else eval(_compiled(amount), {}, values)
-
-
-@functools.lru_cache(maxsize=1 << 12)
-def _compiled(formula: str) -> Any:
-    return compile(formula, "<fuseline outline>", "eval")
+    given = {declared.name: value for declared, value in zip(plan.inputs, inputs, strict=False)}
+    symbols = {THREADS: torch.get_num_threads()}
+    for name, size in plan.sizes.items():
+        symbols[name] = evaluate(size, ChainMap(symbols, given))
+    return symbols

@@ -35,7 +35,7 @@ class Recorder:
             self._snapshot.keep_tensors(
                 value
                 for at, value in enumerate(stopwatch.given(inputs))
-                if at in stopwatch.outline.written or isinstance(value, torch.nn.Parameter)
+                if at in stopwatch.step_graph.written or isinstance(value, torch.nn.Parameter)
             )
         result, measures, unfused_bytes, rehearsed = stopwatch.run(inputs, self._spare_seconds)
         self._spare_seconds -= rehearsed

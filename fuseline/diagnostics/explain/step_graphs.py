@@ -1,10 +1,9 @@
-"""Outlines a schedule for `explain`: which step feeds which, and how much each one moves and computes.
+"""Describes a schedule for `explain`: which step feeds which, and how much each one moves and computes.
 
 Traffic counts each byte that a step reads or writes once, as if no cache outlived the step.
 """
 
 import itertools
-import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fuseline.codegen.launcher import function_name
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View
 from fuseline.ir.index import Axis
@@ -21,24 +19,23 @@ from fuseline.ir.scalar_ops import SCALAR_OPS
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
 from fuseline.ir.values import Attend, Contract, Op, Reduce, Scan, Value
-from fuseline.plan.step_graph import Amount, Outline, RefusedFusion, Step
+from fuseline.plan import expressions
+from fuseline.plan.expressions import Expression
+from fuseline.plan.step_graph import RefusedFusion, Step, StepGraph
 
 _Access = tuple[Buffer, Iterable[Axis]]  # an element at each point of the axes
 _WRITE_BACK = str(torch.ops.aten.copy_.default)
 
 
-def outline(schedule: Schedule, unfused: Graph | None) -> Outline:
+def step_graph(schedule: Schedule, unfused: Graph | None) -> StepGraph:
     """`unfused` is what lowering gave. Kernels that come from no graph may write anywhere."""
     calls = [step for step in schedule.steps if isinstance(step, Call)]
     steps = tuple(_steps(schedule, _results(calls)))
     written = {name for step in schedule.steps for name in _written(step)}
-    inputs = tuple(each.name for each in schedule.signature.inputs)
-    return Outline(
+    inputs = tuple(given.name for given in schedule.signature.inputs)
+    return StepGraph(
         steps,
         _total(_unfused_bytes(unfused) if unfused else (step.bytes for step in steps)),
-        inputs,
-        schedule.signature.symbols,
-        schedule.signature.takes_over,
         tuple(at for at, name in enumerate(inputs) if name in written),
         unfused is not None and all(map(_is_repeatable, calls)),
     )
@@ -46,25 +43,25 @@ def outline(schedule: Schedule, unfused: Graph | None) -> Outline:
 
 def _steps(schedule: Schedule, results: dict[str, list[Buffer]]) -> Iterator[Step]:
     writers: dict[str, tuple[int, ...]] = {}
-    amounts: dict[Body, tuple[Amount, Amount]] = {}
+    amounts: dict[Body, tuple[Expression, Expression]] = {}
     count = kernels = 0
-    for step in schedule.steps:
+    for launch, step in enumerate(schedule.steps):
         sources = tuple(sorted({at for name in step.reads for at in writers.get(name, ())}))
         if isinstance(step, Kernel):
             if step.body not in amounts:
                 amounts[step.body] = _kernel_bytes(step.body), _kernel_flops(step.body)
-            yield _kernel_step(step, kernels, sources, *amounts[step.body])
+            yield _kernel_step(step, launch, kernels, sources, *amounts[step.body])
             kernels += 1
         elif step.reason is not None or (hasattr(step.function, "overloadpacket") and any(_views(step))):
             origin = step.origin
             yield Step(
+                launch,
                 "PyTorch",
                 (origin.line,) if origin.line else (),
                 sources,
                 _call_bytes(step, results),
                 op=origin.call if step.denied else origin.op,
                 reason=step.reason or "it is PyTorch's own work",
-                constant=function_name(step),
             )
         else:  # plain Python, such as unpacking a tuple
             writers[step.name] = sources
@@ -73,18 +70,21 @@ def _steps(schedule: Schedule, results: dict[str, list[Buffer]]) -> Iterator[Ste
         count += 1
 
 
-def _kernel_step(kernel: Kernel, at: int, sources: tuple[int, ...], moved: Amount, flops: Amount) -> Step:
+def _kernel_step(
+    kernel: Kernel, launch: int, at: int, sources: tuple[int, ...], moved: Expression, flops: Expression
+) -> Step:
     phases = kernel.body.phases
     kinds = {
-        "attention": any(each.attends for each in phases),
-        "matmul": any(each.contracts for each in phases),
-        "reduction": any(each.inner for each in phases),
+        "attention": any(nest.attends for nest in phases),
+        "matmul": any(nest.contracts for nest in phases),
+        "reduction": any(nest.inner for nest in phases),
     }
     refused = (
-        RefusedFusion(each.first.op, each.second.op, each.reason, each.second.line)
-        for each in kernel.refusals
+        RefusedFusion(refusal.first.op, refusal.second.op, refusal.reason, refusal.second.line)
+        for refusal in kernel.refusals
     )
     return Step(
+        launch,
         next((kind for kind, holds in kinds.items() if holds), "pointwise"),
         tuple(dict.fromkeys(origin.line for origin in kernel.origins if origin.line)),
         sources,
@@ -108,22 +108,22 @@ def _is_repeatable(call: Call) -> bool:
     return not is_collective and (is_random or not call.has_effects)
 
 
-def _kernel_bytes(body: Body) -> Amount:
-    reads = [(each.buffer, each.axes) for nest in body.phases for each in nest.loads]
-    writes = [(each.buffer, each.address.axes) for nest in body.phases for each in nest.stores]
+def _kernel_bytes(body: Body) -> Expression:
+    reads = [(load.buffer, load.axes) for nest in body.phases for load in nest.loads]
+    writes = [(store.buffer, store.address.axes) for nest in body.phases for store in nest.stores]
     return _total(
-        _bytes(each for each in accesses if each[0] not in body.private) for accesses in (reads, writes)
+        _bytes(access for access in accesses if access[0] not in body.private) for accesses in (reads, writes)
     )
 
 
-def _kernel_flops(body: Body) -> Amount:
+def _kernel_flops(body: Body) -> Expression:
     return _total(amount for nest in body.phases for amount in _nest_flops(nest))
 
 
-def _nest_flops(nest: Nest) -> Iterator[Amount]:
+def _nest_flops(nest: Nest) -> Iterator[Expression]:
     chunked, whole = _chunks(nest)
-    for axes, each in map(_flops, nest.values):
-        yield _points({*axes - chunked, *whole} if chunked <= axes else axes, each)
+    for axes, count in map(_flops, nest.values):
+        yield _points({*axes - chunked, *whole} if chunked <= axes else axes, count)
 
 
 def _chunks(nest: Nest) -> tuple[set[Axis], list[Axis]]:
@@ -146,7 +146,7 @@ def _flops(value: Value) -> tuple[set[Axis], int]:
     return set(), 0
 
 
-def _unfused_bytes(graph: Graph) -> Iterator[Amount]:
+def _unfused_bytes(graph: Graph) -> Iterator[Expression]:
     """The stages of one ATen op have the very same origin, also where it was decomposed."""
     ops: dict[int, list[Define | Scatter]] = defaultdict(list)
     readers: dict[str, set[int]] = defaultdict(set)
@@ -165,17 +165,17 @@ def _unfused_bytes(graph: Graph) -> Iterator[Amount]:
     outputs = set(references(graph.signature.outputs))
     for op, stages in ops.items():
         copies = {
-            each.base.name for each in stages if isinstance(each, Scatter) and each.name in written_back
+            part.base.name for part in stages if isinstance(part, Scatter) and part.name in written_back
         }
-        own = {each.name for each in stages}
-        stages = [each for each in stages if each.name not in copies]
-        loads = dict.fromkeys(load for each in stages for load in each.loads)
+        own = {part.name for part in stages}
+        stages = [part for part in stages if part.name not in copies]
+        loads = dict.fromkeys(load for part in stages for load in part.loads)
         yield _bytes((load.buffer, load.axes) for load in loads if load.buffer.name not in own)
-        bases = {each.base.name for each in stages if isinstance(each, Scatter)}
+        bases = {part.base.name for part in stages if isinstance(part, Scatter)}
         yield _bytes(
-            (each.buffer, each.axes)
-            for each in stages
-            if each.name in outputs or each.name in bases or readers[each.name] != {op}
+            (part.buffer, part.axes)
+            for part in stages
+            if part.name in outputs or part.name in bases or readers[part.name] != {op}
         )
 
 
@@ -189,10 +189,10 @@ def _results(stages: Iterable[Stage]) -> dict[str, list[Buffer]]:
 
 
 def _views(call: Call) -> list[View]:
-    return [each for each in tree_leaves((call.args, dict(call.kwargs))) if isinstance(each, View)]
+    return [leaf for leaf in tree_leaves((call.args, dict(call.kwargs))) if isinstance(leaf, View)]
 
 
-def _call_bytes(call: Call, results: dict[str, list[Buffer]]) -> Amount:
+def _call_bytes(call: Call, results: dict[str, list[Buffer]]) -> Expression:
     if getattr(call.function, "is_view", False):
         return 0
     views = [*_views(call), *map(View.of, results[call.name])]
@@ -205,32 +205,28 @@ def _call_bytes(call: Call, results: dict[str, list[Buffer]]) -> Amount:
     )
 
 
-def _bytes(accesses: Iterable[_Access]) -> Amount:
+def _bytes(accesses: Iterable[_Access]) -> Expression:
     """No buffer counts for more than its size, however often its elements are visited."""
-    visits: dict[Buffer, list[Amount]] = defaultdict(list)
+    visits: dict[Buffer, list[Expression]] = defaultdict(list)
     for buffer, axes in accesses:
         visits[buffer].append(_points(axes, buffer.dtype.itemsize))
     pairs = (
-        (_total(each), _product([buffer.span], buffer.dtype.itemsize)) for buffer, each in visits.items()
+        (_total(amounts), _product([buffer.span], buffer.dtype.itemsize))
+        for buffer, amounts in visits.items()
     )
-    return _total(
-        min(a, b) if isinstance(a, int) and isinstance(b, int) else f"min({a}, {b})" for a, b in pairs
-    )
+    return _total(expressions.apply("min", visited, whole) for visited, whole in pairs)
 
 
-def _points(axes: Iterable[Axis], factor: int) -> Amount:
+def _points(axes: Iterable[Axis], factor: int) -> Expression:
     return _product([axis.extent for axis in axes], factor)
 
 
-def _product(extents: Sequence[Size], factor: int) -> Amount:
-    """Text, since sympy's arithmetic would slow each compilation."""
-    fixed = factor * math.prod(each for each in extents if isinstance(each, int))
-    varying = sorted(sizes.text(each) for each in extents if not isinstance(each, int))
-    return "*".join([str(fixed), *varying]) if varying else fixed
+def _product(extents: Sequence[Size], factor: int) -> Expression:
+    """Not in sympy, whose arithmetic would slow each compilation."""
+    return expressions.product([factor, *map(sizes.expression, extents)])
 
 
-def _total(amounts: Iterable[Amount]) -> Amount:
-    counts = Counter(amounts)
-    fixed = sum(each * times for each, times in counts.items() if isinstance(each, int))
-    varying = "".join(f", {times}*{each}" for each, times in counts.items() if isinstance(each, str))
-    return f"sum(({fixed}{varying}))" if varying else fixed
+def _total(amounts: Iterable[Expression]) -> Expression:
+    return expressions.total(
+        expressions.product([times, amount]) for amount, times in Counter(amounts).items()
+    )

@@ -71,8 +71,8 @@ class GraphRun:
 
     @property
     def steps(self) -> list[tuple[Step, Measure]]:
-        assert self.program.outline is not None
-        return list(zip(self.program.outline.steps, self.measures, strict=True))
+        assert self.program.step_graph is not None
+        return list(zip(self.program.step_graph.steps, self.measures, strict=True))
 
 
 def billions_per_second(amount: int, seconds: float) -> float:

@@ -122,7 +122,8 @@ def _save(launch: Launch, finding: Finding, segment: Segment) -> Path:
     kernel = launch.kernel
     named = zip([*kernel.arguments, *kernel.body.symbols], launch.arguments, strict=True)
     arguments = {name: value for name, value in named if name != str(THREADS)}
-    alone = Schedule(Signature(tuple(map(Variable, arguments)), ()), (kernel,), Storage({}, {}, ()))
+    symbols = {name: arguments.pop(name) for name in kernel.body.symbols if name in arguments}
+    alone = Schedule(Signature(tuple(map(Variable, arguments)), (), symbols), (kernel,), Storage({}, {}, ()))
     program = pipeline.to_program(alone, launch.target)
     inputs = list(segment.given.values())
     case = _Case(program, list(arguments.values()), torch.get_num_threads(), finding, launch.target, inputs)

@@ -1,5 +1,5 @@
-// Runs a sequence of kernels in one parallel region of the OpenMP runtime that PyTorch has loaded.
-// Calling that runtime directly, without -fopenmp, keeps Clang from starting a second thread pool.
+// Runs a plan, as plan/encoding.py encodes it: computes its sizes, and runs its kernels on a team of threads.
+// Whoever includes this file first declares `Slot` and `Opcode`, and then fills in `fuseline_threads`.
 #include "runner/team.h"
 
 using namespace fl;
@@ -9,33 +9,72 @@ int sched_yield() noexcept;
 int usleep(unsigned microseconds);
 }
 
-// Filled in by runtime/openmp.py, unless there is no runtime.
-struct OpenMP {
+// These are OpenMP's functions where PyTorch is loaded, so that there is only one pool of threads.
+// Calling them directly, without -fopenmp, keeps Clang from starting a second one.
+struct Threads {
   void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
   int (*thread_number)();
   int (*thread_count)();
 };
-FL_EXPORT OpenMP fuseline_openmp;
-OpenMP fuseline_openmp;
+FL_EXPORT Threads fuseline_threads;
+Threads fuseline_threads;
 
 namespace {
 
-// What the launcher packs for each call.
-struct Frame {
-  // For each phase of each kernel: its function, the address of its library function, the number
-  // of its arguments, and the slot of each. A null function ends the list.
-  const i64* phases;
-  i64 threads;
-  char* scratch;
-  i64 scratch_bytes;  // for each thread
-  i64 slots[];        // addresses and sizes
-};
+i64 floor_quotient(i64 a, i64 b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+
+bool set_float(i64& slot, double value) {
+  __builtin_memcpy(&slot, &value, sizeof slot);
+  return true;
+}
+
+bool set_whole(i64& slot, double value) {
+  if (!(__builtin_fabs(value) < 0x1p63)) return false;
+  slot = (i64)value;
+  return true;
+}
+
+// False if the result would differ from Python's, which has integers of any length and raises errors.
+bool compute(Opcode opcode, i64 a, i64 b, i64& result) {
+  constexpr i64 LEAST = i64(1ul << 63), LARGEST_EXACT_FLOAT = 1l << 53;
+  const bool divides = b != 0 && a != LEAST;
+  double x, y;
+  __builtin_memcpy(&x, &a, sizeof x), __builtin_memcpy(&y, &b, sizeof y);
+  switch (opcode) {
+    case Opcode::ADD: return !__builtin_add_overflow(a, b, &result);
+    case Opcode::MUL: return !__builtin_mul_overflow(a, b, &result);
+    case Opcode::FLOORDIV: return divides && (result = floor_quotient(a, b), true);
+    case Opcode::CEIL_DIV: return divides && (result = -floor_quotient(-a, b), true);
+    case Opcode::MOD: return divides && (result = a - b * floor_quotient(a, b), true);
+    case Opcode::MAX: return result = greater(a, b), true;
+    case Opcode::MIN: return result = lesser(a, b), true;
+    case Opcode::LT: return result = a < b, true;
+    case Opcode::LE: return result = a <= b, true;
+    case Opcode::EQ: return result = a == b, true;
+    case Opcode::NE: return result = a != b, true;
+    case Opcode::GE: return result = a >= b, true;
+    case Opcode::GT: return result = a > b, true;
+    case Opcode::TO_FLOAT: return -LARGEST_EXACT_FLOAT <= a && a <= LARGEST_EXACT_FLOAT && set_float(result, a);
+    case Opcode::FLOAT_ADD: return set_float(result, x + y);
+    case Opcode::FLOAT_MUL: return set_float(result, x * y);
+    case Opcode::FLOAT_TRUEDIV: return y != 0 && set_float(result, x / y);
+    case Opcode::FLOAT_SQRT: return x >= 0 && set_float(result, __builtin_sqrt(x));
+    case Opcode::TRUNC: return set_whole(result, x);
+    case Opcode::FLOOR: return set_whole(result, __builtin_floor(x));
+    case Opcode::CEIL: return set_whole(result, __builtin_ceil(x));
+    case Opcode::ROUND: return set_whole(result, __builtin_nearbyint(x));
+    default: return false;
+  }
+}
 
 struct Run {
-  const Frame& frame;
+  const i64 *phases, *frame;
+  i64 phase_count;
   Counter* taken;  // for each thread in even phases, then in odd ones
   i32 faults;
   Counter arrivals;
+
+  i64 operator[](Slot slot) const { return frame[(i64)slot]; }
 };
 
 // OpenMP's barrier makes a system call each time, which costs as much as a small kernel.
@@ -52,35 +91,45 @@ void wait_for(Counter& arrivals, i64 wanted) {
 }
 
 void run_phases(Run& run, i64 index, i64 count) {
-  const Frame& frame = run.frame;
-  Team team{index, count, frame.scratch + index * frame.scratch_bytes, &run.faults};
-  const i64* phase = frame.phases;
-  for (i64 number = 0; *phase; ++number) {
+  const i64 *frame = run.frame, *phase = run.phases;
+  Team team{index, count, (char*)run[Slot::SCRATCH] + index * run[Slot::SCRATCH_BYTES], &run.faults};
+  for (i64 number = 0; number < run.phase_count; ++number) {
+    if (count > 1 && number) wait_for(run.arrivals, number * count);
     team.taken = run.taken + number % 2 * count;
     run.taken[(number + 1) % 2 * count + index].value = 0;
     const i64 arguments = phase[2];
     i64 args[arguments + 1];
-    for (i64 at = 0; at < arguments; ++at) args[at] = frame.slots[phase[3 + at]];
-    args[arguments] = phase[1];
+    for (i64 at = 0; at < arguments; ++at) {
+      const i64 slot = phase[3 + at];
+      args[at] = slot < 0 ? run[Slot::ARENA] + frame[~slot] : frame[slot];
+    }
+    args[arguments] = frame[phase[1]];
     // After a fault nothing more is written, but every thread must still reach every barrier.
     if (!__atomic_load_n(&run.faults, __ATOMIC_RELAXED))
-      ((void (*)(const i64*, const Team&))*phase)(args, team);
+      ((void (*)(const i64*, const Team&))frame[phase[0]])(args, team);
     phase += 3 + arguments;
-    if (count > 1 && *phase) wait_for(run.arrivals, (number + 1) * count);
   }
 }
 
-}  // namespace
+// Fills the frame with the sizes that follow from those of the inputs. False if one cannot be computed here.
+bool compute_sizes(const i64* code, i64* frame) {
+  for (; (Opcode)code[0] != Opcode::END; code += 4)
+    if (!compute((Opcode)code[0], frame[code[2]], frame[code[3]], frame[code[1]])) return false;
+  return true;
+}
 
-// Returns the bits of Fault.
-FL_EXPORT i32 fuseline_run(const Frame& frame) {
-  Counter taken[2 * frame.threads];
-  for (i64 at = 0; at < frame.threads; ++at) taken[at].value = 0;
-  Run run{frame, taken};
+// Runs kernels in one parallel region, and returns the bits of their faults.
+i32 run_kernels(const i64* code, const i64* frame) {
+  const i64 threads = frame[code[0]] && fuseline_threads.parallel ? frame[(i64)Slot::THREADS] : 1;
+  Counter taken[2 * threads];
+  for (i64 at = 0; at < threads; ++at) taken[at].value = 0;
+  Run run{code + 2, frame, code[1], taken};
   auto in_team = [](void* run) {
-    run_phases(*(Run*)run, fuseline_openmp.thread_number(), fuseline_openmp.thread_count());
+    run_phases(*(Run*)run, fuseline_threads.thread_number(), fuseline_threads.thread_count());
   };
-  if (frame.threads == 1 || !fuseline_openmp.parallel) run_phases(run, 0, 1);
-  else fuseline_openmp.parallel(in_team, &run, frame.threads, 0);
+  if (threads == 1) run_phases(run, 0, 1);
+  else fuseline_threads.parallel(in_team, &run, threads, 0);
   return run.faults;
 }
+
+}  // namespace

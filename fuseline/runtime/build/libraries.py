@@ -23,7 +23,6 @@ _MOST_BUILDERS = 16  # a container may see many more cores than it may use
 @dataclass(frozen=True)
 class Library:
     source: str
-    headers: str
     toolchain: Toolchain
     entry: Path  # in the cache
 
@@ -34,10 +33,10 @@ class Library:
                     return _builders.start(self).result()
 
 
-def library(source: str, headers: str, toolchain: Toolchain) -> Library:
+def library(source: str, toolchain: Toolchain) -> Library:
     """Starts building or loading a source in the background, unless that has been done."""
     entry = cache.path("kernels", cache.digest(source, toolchain.fingerprint))
-    _builders.start(wanted := Library(source, headers, toolchain, entry))
+    _builders.start(wanted := Library(source, toolchain, entry))
     return wanted
 
 
@@ -110,7 +109,7 @@ os.register_at_fork(after_in_child=_builders.reset)
 def _load(wanted: Library, stop: threading.Event) -> ctypes.CDLL:
     def build() -> bytes:
         start = time.perf_counter()
-        data = wanted.toolchain.build(wanted.source, wanted.headers, stop)
+        data = wanted.toolchain.build(wanted.source, stop)
         log.info("built %s in %.2f s", wanted.entry.stem, time.perf_counter() - start)
         return data
 

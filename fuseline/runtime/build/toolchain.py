@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from fuseline import native
 from fuseline.errors import Error
 from fuseline.runtime import forks, host
 from fuseline.target import Cpu
@@ -78,14 +79,24 @@ class Toolchain:
             raise Error(f"Fuseline needs a C++ compiler, but {problem}. {_ADVICE}")
         return (compiler, *self.flags)
 
-    def build(self, source: str, headers: str, stop: threading.Event | None = None) -> bytes:
+    def build(self, source: str, stop: threading.Event | None = None) -> bytes:
         """The shared object for a source. Setting `stop` ends the compiler and raises CancelledError."""
         # Not a TemporaryDirectory: a forked child would delete that when it exits.
         folder = Path(tempfile.mkdtemp(prefix="fuseline"))
         try:
             text, output = folder / "kernel.cpp", folder / "kernel.so"
             text.write_text(source, "utf-8")
-            command = [*self.command, "-I", headers, "-x", "c++", "-", "-o", str(output), *_LIBRARIES]
+            command = [
+                *self.command,
+                "-I",
+                str(native.FOLDER),
+                "-x",
+                "c++",
+                "-",
+                "-o",
+                str(output),
+                *_LIBRARIES,
+            ]
             status, messages = _run(command, text, stop or threading.Event())
             if status == 0 and output.exists():
                 return output.read_bytes()
@@ -93,7 +104,7 @@ class Toolchain:
             shutil.rmtree(folder, ignore_errors=True)
         if source == _TRIAL:
             raise Error(f"{self.command[0]} cannot build C++. {_ADVICE}\n{messages}")
-        self.build(_TRIAL, headers, stop)  # tells a broken compiler from a bug of ours
+        self.build(_TRIAL, stop)  # tells a broken compiler from a bug of ours
         error = BuildError(f"{self.command[0]} failed with status {status}:\n{messages[:2000]}")
         error.add_note(source)
         raise error

@@ -55,7 +55,7 @@ _Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_long, ctypes.c_char
 
 @cache
 def load() -> Any:
-    return _Function(("checksums", libraries.library(_SOURCE, ".", Toolchain.of(host.cpu())).result()))
+    return _Function(("checksums", libraries.library(_SOURCE, Toolchain.of(host.cpu())).result()))
 
 
 def of(spans: Sequence[Span]) -> bytes:

@@ -47,7 +47,7 @@ def key(name):
 def answer_of(number):
     """Builds and calls a tiny library."""
     source = f'extern "C" __attribute__((visibility("default"))) int answer() {{ return {number}; }}'
-    return libraries.library(source, ".", Toolchain.of(host.cpu())).result().answer()
+    return libraries.library(source, Toolchain.of(host.cpu())).result().answer()
 
 
 def model(x):

@@ -135,4 +135,4 @@ def test_libraries_in_memory_are_told_apart(tmp_path):
     for number in (1, 2):
         source = f'extern "C" __attribute__((visibility("default"))) int number() {{ return {number}; }}'
         entry = tmp_path / cache.digest(source)
-        assert loader._from_memory(Toolchain.of(host.cpu()).build(source, "."), entry).number() == number
+        assert loader._from_memory(Toolchain.of(host.cpu()).build(source), entry).number() == number

@@ -19,13 +19,13 @@ def plan_replay(schedule: Schedule) -> Replay | None:
     signature = schedule.signature
     calls = [step for step in schedule.steps if isinstance(step, Call)]
     devices = set(_devices(schedule))
-    is_static = not signature.symbols and all(isinstance(each, Buffer) for each in signature.inputs)
+    is_static = not signature.symbols and all(isinstance(given, Buffer) for given in signature.inputs)
     if not (schedule.steps and is_static and len(devices) == 1 and all(map(_only_launches, calls))):
         return None
     written = {name for call in calls if call.mutates for name in references(call.args[:1])}
     written |= {name for step in schedule.steps if isinstance(step, Kernel) for name in step.written}
     return Replay(
-        devices.pop(), tuple(at for at, each in enumerate(signature.inputs) if each.name in written)
+        devices.pop(), tuple(at for at, given in enumerate(signature.inputs) if given.name in written)
     )
 
 
@@ -35,11 +35,11 @@ def _devices(schedule: Schedule) -> Iterator[torch.device]:
         mentioned += (
             [step] if isinstance(step, Kernel) else tree_leaves((step.result, step.args, step.kwargs))
         )
-    for each in mentioned:
-        if isinstance(each, Buffer | Kernel | View):
-            yield (each.buffer if isinstance(each, View) else each).device
-        elif isinstance(each, torch.device) and each.type == "cpu":
-            yield each
+    for item in mentioned:
+        if isinstance(item, Buffer | Kernel | View):
+            yield (item.buffer if isinstance(item, View) else item).device
+        elif isinstance(item, torch.device) and item.type == "cpu":
+            yield item
 
 
 def _only_launches(call: Call) -> bool:

@@ -1,0 +1,126 @@
+"""The last step of the pipeline: from scheduled kernels to their source, a plan, and a program of both."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fuseline.codegen import cpp, triton
+from fuseline.compiler import logs
+from fuseline.errors import Error
+from fuseline.ir.kernels import Kernel, Schedule
+from fuseline.ir.printer import body_text
+from fuseline.ir.stages import Call
+from fuseline.lowering.schedule.planning import make_plan
+from fuseline.lowering.schedule.replay import plan_replay
+from fuseline.plan.encoding import Function, Phase
+from fuseline.plan.printer import plan_text
+from fuseline.plan.program import Fallback, KernelReport, OpName, Program
+from fuseline.plan.triton import Module
+from fuseline.runtime import runner
+from fuseline.runtime.build import libraries
+from fuseline.runtime.build.toolchain import Toolchain
+from fuseline.target import Target
+
+ir_log, code_log = map(logs.logger, ("ir", "code"))
+
+
+@logs.timed("code generation")
+def to_program(schedule: Schedule, target: Target) -> Program:
+    """Each C++ kernel starts to build as soon as it is written, while the later ones are."""
+    kernels = [step for step in schedule.steps if isinstance(step, Kernel)]
+    sources: dict[str, int] = {}  # of the libraries, with their positions
+    emitted = {kernel: _emit(kernel, target, sources) for kernel in kernels}
+    distinct = list({id(code): code for code in emitted.values()}.values())
+    positions = {id(code): at for at, code in enumerate(distinct)}
+    planned = make_plan(
+        schedule,
+        target,
+        {kernel: positions[id(code)] for kernel, code in emitted.items()},
+        [size for code in distinct if isinstance(code, cpp.Source) for size in code.scratch_bytes],
+    )
+    reports = tuple(
+        _report(kernel, "#", code.source) if isinstance(code, Module) else _report(kernel, "//", code.text)
+        for kernel, code in emitted.items()
+    )
+    for report in reports:
+        ir_log.info("%s", report.ir)
+        code_log.info("%s", report.source)
+    if code_log.isEnabledFor(logging.INFO):
+        code_log.info("%s", plan_text(planned.plan))
+    return Program(
+        target.cpu,
+        planned.plan,
+        {name: _picklable(constant) for name, constant in planned.constants.items()},
+        tuple(code if isinstance(code, Module) else _phases(code, sources) for code in distinct),
+        tuple(sources),
+        plan_replay(schedule),
+        reports,
+        _fallbacks(step for step in schedule.steps if isinstance(step, Call)),
+    )
+
+
+def _emit(kernel: Kernel, target: Target, sources: dict[str, int]) -> cpp.Source | Module:
+    if not target.is_cpu(kernel.device):
+        if target.back_end == "cpp":
+            raise Error(
+                f'target="cpp" cannot compute on {kernel.device}: leave target out, or move the tensors.'
+            )
+        return triton.emit(kernel.body, kernel.name, torch.are_deterministic_algorithms_enabled(), target.gpu)
+    code = cpp.emit(kernel.body, target.cpu.vector_bytes)
+    if not sources:
+        runner.start_build()
+    for source in (*code.libraries, code.text):  # the drivers take longest
+        if source and source not in sources:
+            sources[source] = len(sources)
+            libraries.library(source, Toolchain.of(target.cpu))
+    return code
+
+
+def _phases(code: cpp.Source, sources: dict[str, int]) -> tuple[Phase, ...]:
+    return tuple(
+        Phase(
+            Function(sources[code.text], name),
+            Function(sources[driver], "fuseline_driver") if driver else None,
+        )
+        for name, driver in zip(code.functions, code.libraries, strict=True)
+    )
+
+
+def _report(kernel: Kernel, comment: str, source: str) -> KernelReport:
+    ops = tuple(origin.op for origin in kernel.origins)
+    return KernelReport(
+        kernel.name,
+        ops,
+        body_text(kernel.name, kernel.body),
+        _heading(kernel, comment) + source,
+    )
+
+
+def _heading(kernel: Kernel, comment: str) -> str:
+    """For users to read. It is not compiled, so that equal kernels still build once."""
+    lines = [
+        kernel.name,
+        *dict.fromkeys(f"  {origin.op}  {origin.line}".rstrip() for origin in kernel.origins),
+    ]
+    # A line break or a backslash in a file's name would end the comment, or extend it.
+    return "".join(f"{comment} {line.encode('unicode_escape').decode().rstrip(chr(92))}\n" for line in lines)
+
+
+def _fallbacks(calls: Iterable[Call]) -> tuple[Fallback, ...]:
+    """One for each op, except that all that derives from a denied call counts once, under its name."""
+    found = {
+        (call.origin.site, call.origin.call) if call.denied else call: Fallback(
+            call.origin.call if call.denied else call.origin.op, call.reason
+        )
+        for call in calls
+        if call.reason is not None
+    }
+    return tuple(found.values())
+
+
+def _picklable(constant: Any) -> Any:
+    if not hasattr(constant, "overloadpacket"):
+        return constant
+    return OpName(constant.namespace, *constant.__name__.split("."))

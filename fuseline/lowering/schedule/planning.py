@@ -1,0 +1,188 @@
+"""Turns a schedule into a plan: kernels are gathered into runs, and each buffer gets a place and a life."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import sympy
+import torch
+
+from fuseline.ir import sizes
+from fuseline.ir.buffers import Buffer, View
+from fuseline.ir.kernels import Kernel, Schedule
+from fuseline.ir.sizes import Size
+from fuseline.ir.stages import Call, Variable, references
+from fuseline.plan import expressions, plan
+from fuseline.plan.expressions import Expression
+from fuseline.target import Target
+
+LEAST_PARALLEL_WORK = 1 << 17  # below it, waking the other threads takes longer than they save
+LEAST_TURNOVER = 1 << 20  # bytes allocated or freed, that are worth a return to Python
+ALIGNMENT, PAGE = 64, 4096
+SKEW = 5 * ALIGNMENT  # between blocks, or equal sizes would put their elements in the same cache sets
+GPU_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: plan.Plan
+    constants: dict[str, Any]  # the objects that it refers to by name
+
+
+def make_plan(
+    schedule: Schedule, target: Target, code_of: Mapping[Kernel, int], scratch_bytes: Iterable[Size]
+) -> Planned:
+    """`code_of` gives the position of each kernel's code, and `scratch_bytes` what each C++ phase needs."""
+    return _Planner(schedule, target, code_of).make(scratch_bytes)
+
+
+class _Planner:
+    def __init__(self, schedule: Schedule, target: Target, code_of: Mapping[Kernel, int]) -> None:
+        self.schedule, self.target, self.code_of = schedule, target, code_of
+        signature = schedule.signature
+        self.sizes = dict(signature.symbols)
+        self.constants = dict(signature.constants)
+        self.constant_names = {id(value): name for name, value in self.constants.items()}
+        self.unallocated = dict(schedule.storage.tensors)
+        lasting = {*references(signature.outputs), *signature.constants, *schedule.storage.block_of}
+        self.last_use = {name: step for step in schedule.steps for name in step.reads if name not in lasting}
+
+    def make(self, scratch_bytes: Iterable[Size]) -> Planned:
+        signature, storage = self.schedule.signature, self.schedule.storage
+        kernels = [step for step in self.schedule.steps if isinstance(step, Kernel)]
+        devices = dict.fromkeys(kernel.device for kernel in kernels)
+        arenas = {device: self._arena(device) for device in devices}
+        steps = tuple(self._steps())
+        outputs = self._argument(signature.outputs)
+        needed = {*references(signature.outputs), *(name for step in steps for name in step.allocates)}
+        made = plan.Plan(
+            inputs=tuple(plan.Input(given.name, _layout_of(given)) for given in signature.inputs),
+            sizes=self.sizes,
+            tensors={name: _layout(buffer) for name, buffer in storage.tensors.items() if name in needed},
+            written=frozenset(name for kernel in kernels for name in kernel.written),
+            steps=steps,
+            outputs=outputs,
+            arena=next((arena for device, arena in arenas.items() if self.target.is_cpu(device)), None),
+            scratch_bytes=expressions.rounded_up(
+                expressions.greatest(map(sizes.expression, scratch_bytes)), PAGE
+            ),
+            workspaces=tuple(
+                arena for device, arena in arenas.items() if arena.offsets and not self.target.is_cpu(device)
+            ),
+            takes_over=signature.takes_over,
+            constants=tuple(self.constants),
+        )
+        return Planned(made, self.constants)
+
+    def _arena(self, device: torch.device) -> plan.Arena:
+        """Each block starts where the last of those beneath it ends."""
+        alignment, gap = (ALIGNMENT, SKEW) if self.target.is_cpu(device) else (GPU_ALIGNMENT, 0)
+        storage = self.schedule.storage
+        starts: dict[int, Expression] = {}
+        ends: dict[int, Expression] = {}
+        for at, block in enumerate(storage.blocks):
+            if block.device == device:
+                beneath = expressions.greatest(ends[other] for other in sorted(block.above))
+                starts[at] = self._named(f"start{at}", beneath)
+                size = expressions.rounded_up(sizes.expression(block.size + gap), alignment)
+                ends[at] = self._named(f"end{at}", expressions.total([starts[at], size]))
+        offsets = {name: starts[at] for name, at in storage.block_of.items() if at in starts}
+        return plan.Arena(str(device), expressions.greatest(ends.values()), offsets)
+
+    def _named(self, name: str, size: Expression) -> Expression:
+        """A symbol keeps the expressions that build on this one small."""
+        if isinstance(size, expressions.Operation):
+            self.sizes[name] = size
+            return name
+        return size
+
+    def _steps(self) -> Iterator[plan.Step]:
+        for device, group in groupby(self.schedule.steps, lambda step: getattr(step, "device", None)):
+            steps: list[Any] = list(group)
+            yield from map(self._call, steps) if device is None else map(self._run, self._runs(steps))
+
+    def _runs(self, kernels: Iterable[Kernel]) -> Iterator[list[Kernel]]:
+        """All in one, unless inputs can be freed on the way, so that later results take their place."""
+        signature = self.schedule.signature
+        if not signature.takes_over:
+            yield list(kernels)
+            return
+        tensors = {given.name: given for given in signature.inputs if isinstance(given, Buffer)}
+        tensors |= self.schedule.storage.tensors
+        run, turnover = [], 0
+        for kernel in kernels:
+            run.append(kernel)
+            changing = [tensors.get(name) for name in self._freed([kernel])]
+            changing += map(self.unallocated.get, kernel.reads)
+            turnover += sum(buffer.estimated_bytes for buffer in changing if buffer)
+            if turnover >= LEAST_TURNOVER:
+                yield run
+                run, turnover = [], 0
+        if run:
+            yield run
+
+    def _run(self, kernels: Sequence[Kernel]) -> plan.Run:
+        device = kernels[0].device
+        work = sizes.normal(sum(phase.work for kernel in kernels for phase in kernel.body.phases))
+        return plan.Run(
+            str(device),
+            self.target.is_cpu(device),
+            tuple(
+                plan.Kernel(kernel.name, self.code_of[kernel], kernel.arguments, tuple(kernel.body.symbols))
+                for kernel in kernels
+            ),
+            expressions.apply("ge", sizes.expression(work), LEAST_PARALLEL_WORK),
+            self._allocated(kernels),
+            self._freed(kernels),
+        )
+
+    def _call(self, call: Call) -> plan.Call:
+        function = self._constant(call.function, call.origin.op)
+        args, kwargs = self._argument(call.args), self._argument(call.kwargs)
+        allocates, frees = self._allocated([call]), self._freed([call])
+        return plan.Call(call.name, function, args, kwargs, _layout_of(call.result), allocates, frees)
+
+    def _allocated(self, steps: Sequence[Kernel | Call]) -> tuple[str, ...]:
+        return tuple(name for step in steps for name in step.reads if self.unallocated.pop(name, None))
+
+    def _freed(self, steps: Sequence[Kernel | Call]) -> tuple[str, ...]:
+        return tuple(name for step in steps for name in step.reads if self.last_use.get(name) is step)
+
+    def _argument(self, item: Any) -> plan.Argument:
+        if isinstance(item, Variable):
+            return plan.Reference(item.name)
+        if isinstance(item, View):
+            if item == View.of(item.buffer):
+                return plan.Reference(item.buffer.name)
+            return plan.View(
+                item.buffer.name, _sizes(item.shape), _sizes(item.strides), sizes.expression(item.offset)
+            )
+        if isinstance(item, Mapping):
+            return {key: self._argument(value) for key, value in item.items()}
+        if isinstance(item, list | tuple):
+            return (list if isinstance(item, list) else tuple)(map(self._argument, item))
+        if item is None or type(item) in (int, bool):
+            return item
+        if isinstance(item, sympy.Expr):
+            return plan.Size(sizes.expression(item))
+        return plan.Reference(self._constant(item, type(item).__name__))
+
+    def _constant(self, value: Any, stem: str) -> str:
+        if id(value) not in self.constant_names:
+            name = self.constant_names[id(value)] = f"{stem}#{len(self.constants)}"
+            self.constants[name] = value
+        return self.constant_names[id(value)]
+
+
+def _layout_of(value: Buffer | Variable) -> plan.Layout | None:
+    return _layout(value) if isinstance(value, Buffer) else None
+
+
+def _layout(buffer: Buffer) -> plan.Layout:
+    dtype = str(buffer.dtype).removeprefix("torch.")
+    return plan.Layout(dtype, _sizes(buffer.shape), _sizes(buffer.strides), str(buffer.device))
+
+
+def _sizes(extents: Iterable[Size]) -> tuple[Expression, ...]:
+    return tuple(map(sizes.expression, extents))

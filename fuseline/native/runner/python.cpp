@@ -1,0 +1,144 @@
+// The runner as Python functions (see runtime/runner.py). Each is made from a table of words, which is a
+// `bytes`. The few functions of CPython that it needs are declared here, as Python.h may not be installed.
+#include "runner/runner.cpp"
+
+struct Object;
+struct Buffer {  // Py_buffer
+  void* start;
+  void* rest[9];
+};
+struct Method {  // PyMethodDef
+  const char* name;
+  Object* (*function)(Object* table, Object* const* args, i64 count);
+  int flags;
+  const char* documentation;
+};
+
+extern "C" {
+void Py_IncRef(Object*);
+void Py_DecRef(Object*);
+Object* PyErr_Occurred();
+void PyErr_Clear();
+int PyErr_ExceptionMatches(Object*);
+extern Object* PyExc_Exception;
+Object* PyLong_FromLong(i64);
+i64 PyLong_AsLongAndOverflow(Object*, int* overflow);
+Object* PyBool_FromLong(i64);
+char* PyBytes_AsString(Object*);
+Object* PyList_GetItem(Object*, i64);
+int PyList_SetItem(Object*, i64, Object*);
+Object* PyObject_Vectorcall(Object* function, Object* const* args, u64 count, Object* names);
+int PyObject_GetBuffer(Object*, Buffer*, int flags);
+void PyBuffer_Release(Buffer*);
+Object* PyCFunction_NewEx(Method*, Object* self, Object* module);
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+}
+
+namespace {
+
+constexpr int WRITABLE = 1, FASTCALL = 0x80;
+
+const i64* words_of(Object* table) { return (const i64*)PyBytes_AsString(table); }
+
+Object* call(i64 function, Object* argument) { return PyObject_Vectorcall((Object*)function, &argument, 1, 0); }
+
+// Takes over the reference. False, with no error set, if the number needs more than 64 bits.
+bool to_word(Object* number, i64& word) {
+  if (!number) return false;
+  int overflow;
+  word = PyLong_AsLongAndOverflow(number, &overflow);
+  Py_DecRef(number);
+  return !overflow && !(word == -1 && PyErr_Occurred());
+}
+
+// Reads sizes or addresses of a call's values into its frame, and moves the table past them.
+// The table has their number, and for each: its slot, its value's position, the function that reads it, and
+// any function that gives a replacement for a value that reads as zero.
+bool read_values(const i64*& table, Object* values, i64* frame) {
+  for (i64 left = *table++; left; --left, table += 4) {
+    const i64 slot = table[0], position = table[1], reader = table[2], replacer = table[3];
+    Object* value = PyList_GetItem(values, position);
+    if (!value || !to_word(call(reader, value), frame[slot])) return false;
+    if (frame[slot] || !replacer) continue;
+    if (!(value = call(replacer, value)) || PyList_SetItem(values, position, value)) return false;
+    if (!to_word(call(reader, value), frame[slot])) return false;
+  }
+  return true;
+}
+
+// A step takes a call's values and its frame.
+template <i64 (*work)(const i64* code, i64* frame)>
+Object* step(Object* words, Object* const* args, i64) {
+  Buffer frame;
+  if (PyObject_GetBuffer(args[1], &frame, WRITABLE)) return nullptr;
+  const i64* table = words_of(words);
+  const i64 status = read_values(table, args[0], (i64*)frame.start) ? work(table, (i64*)frame.start) : -1;
+  PyBuffer_Release(&frame);
+  return status == -1 && PyErr_Occurred() ? nullptr : PyLong_FromLong(status);
+}
+
+i64 sizes(const i64* code, i64* frame) { return compute_sizes(code, frame) ? 0 : -1; }
+
+i64 kernels(const i64* code, i64* frame) {
+  void* thread = PyEval_SaveThread();
+  const i32 faults = run_kernels(code, frame);
+  PyEval_RestoreThread(thread);
+  return faults;
+}
+
+// After a call's kernels all of this has left the caches, so each entry is fetched ahead.
+constexpr i64 AHEAD = 12;
+
+struct Answer {  // function(arguments) is `object`, or if that is null, equals `number`
+  Object *function, *arguments[2], *object;
+  i64 number;
+};
+
+struct Bytes {
+  const char *now, *before;
+  i64 count;
+};
+
+bool is_unchanged(const Answer& answer) {
+  Object* result = PyObject_Vectorcall(answer.function, answer.arguments, 1 + !!answer.arguments[1], nullptr);
+  if (i64 number; !answer.object) return to_word(result, number) && number == answer.number;
+  Py_DecRef(result);
+  return result == answer.object;
+}
+
+// The table has the numbers of `Answer`s and of `Bytes`, and then those. Each may rely on all before it.
+Object* snapshot(Object* words, Object* const*, i64) {
+  const i64* table = words_of(words);
+  const Answer *answer = (const Answer*)(table + 2), *answers_end = answer + table[0];
+  const Bytes *bytes = (const Bytes*)answers_end, *bytes_end = bytes + table[1];
+  for (const Bytes* ahead = bytes; ahead < bytes_end; ++ahead)
+    for (i64 at = 0; at < ahead->count; at += 64) __builtin_prefetch(ahead->now + at, 0, 2);
+  for (; answer < answers_end; ++answer) {
+    if (answers_end - answer > AHEAD) {
+      __builtin_prefetch(answer[AHEAD].arguments[0]);
+      __builtin_prefetch((const char*)answer[AHEAD].arguments[0] + 32);
+      __builtin_prefetch(answer[AHEAD].object);
+    }
+    if (is_unchanged(*answer)) continue;
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+    PyErr_Clear();
+    return PyBool_FromLong(false);
+  }
+  while (bytes < bytes_end && !__builtin_memcmp(bytes->now, bytes->before, bytes->count)) ++bytes;
+  return PyBool_FromLong(bytes == bytes_end);
+}
+
+Method methods[] = {
+    {"compute_sizes", step<sizes>, FASTCALL},
+    {"run_kernels", step<kernels>, FASTCALL},
+    {"check_snapshot", snapshot, FASTCALL},
+};
+
+}  // namespace
+
+FL_EXPORT Object* fuseline_function(const char* name, Object* table) {
+  Method* method = methods;
+  while (__builtin_strcmp(method->name, name)) ++method;
+  return PyCFunction_NewEx(method, table, nullptr);
+}

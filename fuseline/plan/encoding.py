@@ -1,0 +1,175 @@
+"""A plan as the 64-bit words that the native runner reads (see native/runner/runner.cpp).
+
+A call has a *frame*: an array of slots, which hold its sizes and addresses. Instructions refer to slots.
+"""
+
+import enum
+import struct
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from fuseline.plan.expressions import READS, Expression, Operation
+from fuseline.plan.plan import THREADS, Kernel, Plan
+
+# The first slots of each frame. The caller fills the first three, and the runner the others.
+Slot = enum.IntEnum("Slot", "THREADS ARENA SCRATCH ARENA_BYTES SCRATCH_BYTES", start=0)
+
+_ON_INTEGERS = ("add", "mul", "floordiv", "ceil_div", "mod", "max", "min", "lt", "le", "eq", "ne", "ge", "gt")
+_ON_FLOATS = ("add", "mul", "truediv", "sqrt")
+_TO_INTEGER = ("trunc", "floor", "ceil", "round")
+Opcode = enum.IntEnum(  # type: ignore[misc]
+    "Opcode",
+    [
+        "END",
+        "TO_FLOAT",
+        *(name.upper() for name in (*_ON_INTEGERS, *_TO_INTEGER)),
+        *(f"FLOAT_{name.upper()}" for name in _ON_FLOATS),
+    ],
+    start=0,
+)
+
+
+def declarations() -> str:
+    """C++ for the names above."""
+    enums = (
+        f"enum class {kind.__name__} : long {{ {', '.join(kind.__members__)} }};" for kind in (Slot, Opcode)
+    )
+    return "".join(f"{line}\n" for line in enums)
+
+
+@dataclass(frozen=True)
+class Function:
+    """A native function, by the position of its library among those of a program."""
+
+    library: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Address:
+    """Of a buffer that does not lie in the arena."""
+
+    buffer: str
+
+
+@dataclass(frozen=True)
+class Phase:
+    function: Function
+    driver: Function | None
+
+
+class Encoder:
+    """Gives slots to a plan's sizes and addresses as they are asked for."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.frame = [0] * len(Slot)  # as each call starts with it
+        self.reads: dict[Operation, int] = {}  # the caller puts these sizes of the inputs in their slots
+        self.addresses: dict[Address | Function, int] = {}  # and these
+        self.computed: dict[int, Expression] = {}  # the sizes that were asked for and vary, by slot
+        self.is_complete = True  # False if the runner lacks an operation, so that the caller must compute
+        self._code: list[int] = []
+        self._slots: dict[Hashable, int] = {THREADS: Slot.THREADS}
+        self._floats: set[int] = set()
+        for name, size in plan.sizes.items():
+            self._slots[name] = self._slot(size)
+        for slot, size in (
+            (Slot.ARENA_BYTES, plan.arena.bytes if plan.arena else 0),
+            (Slot.SCRATCH_BYTES, plan.scratch_bytes),
+        ):
+            if isinstance(size, int):
+                self.frame[slot] = size
+            else:
+                self._code += [Opcode["ADD"], slot, self._slot(size), self._slot(0)]
+                self.computed[slot] = size
+
+    @property
+    def size_code(self) -> list[int]:
+        """For each instruction: its opcode, the slot of its result, and those of two operands."""
+        return [*self._code, Opcode["END"]]
+
+    def run_code(
+        self, is_parallel: Expression, kernels: Iterable[tuple[Kernel, Sequence[Phase]]]
+    ) -> list[int]:
+        """The slot that says whether to use threads, the number of phases, and then each phase.
+
+        A phase is the slots of its function and of its driver, the number of its arguments, and their slots.
+        The complement of a slot stands for that offset in the arena.
+        """
+        count, words = 0, list[int]()
+        offsets = self._plan.arena.offsets if self._plan.arena else {}
+        for kernel, phases in kernels:
+            arguments = [
+                ~self.slot(offsets[name]) if name in offsets else self.address(Address(name))
+                for name in kernel.buffers
+            ]
+            arguments += map(self.slot, kernel.symbols)
+            for phase in phases:
+                driver = self.address(phase.driver) if phase.driver else self.slot(0)
+                words += [self.address(phase.function), driver, len(arguments), *arguments]
+            count += len(phases)
+        return [self.slot(is_parallel), count, *words]
+
+    def address(self, of: Address | Function) -> int:
+        if of not in self.addresses:
+            self.addresses[of] = self._new_slot()
+        return self.addresses[of]
+
+    def slot(self, size: Expression) -> int:
+        """Of an integer."""
+        slot = self._slot(size)
+        if size != THREADS and (not isinstance(size, int) or size.bit_length() >= 64):
+            self.computed.setdefault(slot, size)
+        return slot
+
+    def _slot(self, size: Expression) -> int:
+        key = _key(size)
+        if key not in self._slots:
+            self._slots[key] = self._encoded(size)
+        return self._slots[key]
+
+    def _encoded(self, size: Expression) -> int:
+        assert not isinstance(size, str), f"the plan does not define {size}"
+        if isinstance(size, float):
+            self._floats.add(slot := self._new_slot(*struct.unpack("q", struct.pack("d", size))))
+        elif isinstance(size, int) and size.bit_length() < 64:
+            slot = self._new_slot(size)
+        elif isinstance(size, Operation) and size.name in READS:
+            slot = self.reads[size] = self._new_slot()
+        else:
+            slot = self._instruction(size)
+        return slot
+
+    def _instruction(self, size: int | Operation) -> int:
+        name, operands = size if isinstance(size, Operation) else ("", ())
+        slots = list(map(self._slot, operands))
+        has_floats = not self._floats.isdisjoint(slots)
+        if name == "float":
+            return self._as_float(slots[0])
+        if name in _TO_INTEGER and len(slots) == 1:
+            return self._emit(name.upper(), slots) if has_floats else slots[0]
+        if name in _ON_INTEGERS and len(slots) == 2 and not has_floats:
+            return self._emit(name.upper(), slots)
+        if name in _ON_FLOATS:
+            self._floats.add(slot := self._emit(f"FLOAT_{name.upper()}", list(map(self._as_float, slots))))
+            return slot
+        self.is_complete = False
+        return self._new_slot()
+
+    def _as_float(self, slot: int) -> int:
+        if slot not in self._floats:
+            self._floats.add(slot := self._emit("TO_FLOAT", [slot]))
+        return slot
+
+    def _emit(self, opcode: str, operands: Sequence[int]) -> int:
+        self._code += [Opcode[opcode], result := self._new_slot(), operands[0], operands[-1]]
+        return result
+
+    def _new_slot(self, value: int = 0) -> int:
+        self.frame.append(int(value))
+        return len(self.frame) - 1
+
+
+def _key(size: Expression) -> Hashable:
+    """To Python 2 and 2.0 are equal, also inside a tuple."""
+    return size if type(size) in (int, str) else repr(size)

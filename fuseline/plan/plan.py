@@ -1,0 +1,117 @@
+"""A plan says how to run a graph: its sizes, its memory and its steps. It is plain data.
+
+Buffers go by name. Each is an input, a constant of the program, a tensor that the plan allocates, a place
+in an arena, or the result of a call.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from fuseline.plan.expressions import Expression
+
+THREADS = "threads"  # the symbol for the most threads that may run a kernel on the CPU
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: str  # as PyTorch names it, such as "float32"
+    shape: tuple[Expression, ...]
+    strides: tuple[Expression, ...]
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    layout: Layout | None  # None if no kernel looks into it
+
+
+@dataclass(frozen=True)
+class Arena:
+    """One allocation for all the buffers of a device that only kernels see."""
+
+    device: str
+    bytes: Expression
+    offsets: Mapping[str, Expression]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A buffer, or a constant of the program."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor in a buffer's memory. The offset counts elements from the buffer's first."""
+
+    name: str
+    shape: tuple[Expression, ...]
+    strides: tuple[Expression, ...]
+    offset: Expression
+
+
+@dataclass(frozen=True)
+class Size:
+    expression: Expression
+
+
+# A Reference, a View, a Size, an integer, a boolean or None; or a list, tuple or dictionary of arguments.
+Argument: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    code: int  # a position in the program's code, which equal kernels share
+    buffers: tuple[str, ...]
+    symbols: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Kernels that follow each other on one device, with no return to the caller between them."""
+
+    device: str
+    is_native: bool  # or else they are Triton's
+    kernels: tuple[Kernel, ...]
+    is_parallel: Expression
+    allocates: tuple[str, ...] = ()  # before it
+    frees: tuple[str, ...] = ()  # after it
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function that the runner hands back to Python, such as an op that is left to PyTorch."""
+
+    result: str
+    function: str  # a constant of the program
+    args: tuple[Argument, ...]
+    kwargs: Mapping[str, Argument]
+    layout: Layout | None  # that kernels expect of its result
+    allocates: tuple[str, ...] = ()
+    frees: tuple[str, ...] = ()
+
+
+Step: TypeAlias = Run | Call
+
+
+@dataclass(frozen=True)
+class Plan:
+    inputs: tuple[Input, ...]
+    sizes: Mapping[str, Expression]  # each over the inputs and the earlier symbols
+    tensors: Mapping[str, Layout]  # those that it allocates; any that no step does are allocated last
+    written: frozenset[str]  # the buffers that kernels write
+    steps: tuple[Step, ...]
+    outputs: tuple[Argument, ...]
+    arena: Arena | None = None  # of the native kernels
+    scratch_bytes: Expression = 0  # that each of their threads needs
+    workspaces: tuple[Arena, ...] = ()  # of Triton's kernels
+    takes_over: bool = False  # its inputs come in a list that it empties, to free each after its last use
+    constants: tuple[str, ...] = ()
+
+    @property
+    def runs(self) -> list[Run]:
+        return [step for step in self.steps if isinstance(step, Run)]
