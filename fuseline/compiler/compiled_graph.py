@@ -10,6 +10,7 @@ from torch.autograd import profiler
 from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
+from fuseline.compiler.patches.python.failed_graphs import undoing_writes
 from fuseline.diagnostics.explain import compilations
 from fuseline.diagnostics.explain.measuring import Load, Source
 from fuseline.diagnostics.explain.recorder import current_recorder
@@ -56,7 +57,7 @@ class CompiledGraph:
 
 def in_pytorch(captured: GraphModule, reason: str, strict: bool) -> Callable[..., Any]:
     _LazyGraphModule.force_recompile(captured)  # called as a module, it would print each error it raises
-    return CompiledGraph(lambda: captured.forward, (Fallback("whole graph", reason),), strict).run
+    return CompiledGraph(lambda: undoing_writes(captured), (Fallback("whole graph", reason),), strict).run
 
 
 def after_fault(run_in_pytorch: Callable[..., Any], fault: Exception, strict: bool) -> CompiledGraph:

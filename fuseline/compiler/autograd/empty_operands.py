@@ -36,11 +36,12 @@ def refusal(captured: GraphModule) -> str | None:
 
 
 def _fills_from_nothing(node: Node) -> bool:
-    operands = _tensors(*node.all_input_nodes)
+    operands, results = _tensors(*node.all_input_nodes), _tensors(node)
+    lacks_classes = node.target is torch._C._nn.one_hot and any(map(_is_empty, results))
     return (
-        any(map(_is_empty, operands))
+        (any(map(_is_empty, operands)) or lacks_classes)
         and _is_pytorchs_own(node)
-        and (_convolves_mixed_types(node) or not all(map(_is_empty, _tensors(node))))
+        and (lacks_classes or _convolves_mixed_types(node) or not all(map(_is_empty, results)))
         and all(x.layout == torch.strided and not has_free_unbacked_symbols(x) for x in operands)
     )
 

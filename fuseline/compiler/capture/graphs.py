@@ -19,6 +19,7 @@ from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.guards.callees import Callees
 from fuseline.compiler.options import Options
 from fuseline.compiler.patches.dynamo import hook_guards
+from fuseline.compiler.patches.python.failed_graphs import undoing_writes
 from fuseline.compiler.rewrites import origins
 from fuseline.errors import Error
 from fuseline.plan.program import Program
@@ -54,7 +55,7 @@ class Backend:
         except _DYNAMO_SIGNALS:
             raise
         except Exception as fault:
-            return after_fault(captured, fault, self.options.strict).run
+            return after_fault(undoing_writes(captured), fault, self.options.strict).run
 
     def release(self) -> None:
         """Frees the memory. A graph that runs after this, such as a pending backward, loads again."""

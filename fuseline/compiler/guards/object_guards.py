@@ -12,6 +12,7 @@ from torch._dynamo.source import DictGetItemSource
 from torch._guards import ChainedSource, Guard, Source
 
 from fuseline.compiler.patches.dynamo.dictionary_reads import DictionaryReads
+from fuseline.compiler.patches.python.containers import is_compared
 
 _MODULE_TABLES = frozenset({"__dict__", *vars(nn.Module())})
 _CONTAINERS = (dict, list, set)
@@ -113,10 +114,10 @@ def _containers_like_written_ones(reads: Sequence[Read]) -> list[Source]:
     containers = [
         read for read in reads if isinstance(read.value, _CONTAINERS) and not _is_module_table(read.source)
     ]
-    written = {type(read.value) for read in containers if _may_be_written(read.variable)}
+    written = {type(read.value) for read in containers if _identity_matters(read.variable)}
     alike = [read.source for read in containers if type(read.value) in written]
     return alike if len(alike) > len(written) else []
 
 
-def _may_be_written(variable: Any) -> bool:
-    return getattr(variable.mutation_type, "is_modified", True)
+def _identity_matters(variable: Any) -> bool:
+    return getattr(variable.mutation_type, "is_modified", True) or is_compared(variable)

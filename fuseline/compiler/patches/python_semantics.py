@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from fuseline.compiler.patches.python import (
     caught_errors,
+    collectives,
     containers,
     data_assignment,
     failed_graphs,
@@ -22,6 +23,7 @@ def preserved() -> Iterator[None]:
     with (
         graph_breaks.explained(),
         caught_errors.left_to_python(),
+        collectives.run_once(),
         containers.tracked(),
         data_assignment.checked(),
         failed_graphs.run_again_in_python(),

@@ -17,6 +17,7 @@ from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
 from fuseline.ir.values import Aggregate, Attend, Contract, Dot, Load, Value, reduced_axes, uncast
 from fuseline.lowering.builder import is_free
+from fuseline.lowering.passes.updates import checks_before_updates
 from fuseline.lowering.uses import Use, overwrites_input, seen_outside_kernels, uses_of
 from fuseline.target import Target
 
@@ -43,7 +44,7 @@ def prune(graph: Graph) -> Graph:
 
 
 def inline(graph: Graph, target: Target, disabled: frozenset[str]) -> Graph:
-    pinned, uses = seen_outside_kernels(graph), uses_of(graph)
+    pinned, uses = seen_outside_kernels(graph) | checks_before_updates(graph, target), uses_of(graph)
     for stage in graph.stages:
         if isinstance(stage, Scatter):
             # An input's new elements must not be computed from its old ones while those are overwritten.

@@ -15,6 +15,7 @@ from fuseline.lowering.schedule.loops import nest_of
 from fuseline.lowering.schedule.partial_sums import as_partial_sums
 from fuseline.lowering.schedule.policy import Policy
 from fuseline.lowering.schedule.splitting import split_reduction
+from fuseline.lowering.uses import may_raise
 
 log = logging.getLogger("fuseline.fusion")
 
@@ -33,6 +34,8 @@ class Group:
     members: int  # a bit for each stage
     is_sealed: bool  # fuses with nothing
     is_split: bool = False  # holds part of a split reduction
+    may_raise: bool = False
+    writes_input: bool = False
     upstream: int = 0  # the members of every group that must run before it
     before: set["Group"] = field(default_factory=set)
     after: set["Group"] = field(default_factory=set)
@@ -47,8 +50,9 @@ def group(graph: Graph, in_place: Mapping[str, str], policy: Policy) -> list[Gro
     """The graph's stages, fused, in an order that they can run in."""
     grouper = _Grouper(in_place, policy.disabled)
     for stage in graph.stages:
+        raises = bool(in_place) and may_raise(stage, policy.target)
         if isinstance(stage, Call):
-            grouper.add(stage, (stage.origin,), is_sealed=True)
+            grouper.add(stage, (stage.origin,), is_sealed=True, may_raise=raises)
         elif volume(stage.axes) != 0:
             base = stage.base.name if isinstance(stage, Scatter) else None
             nest = nest_of(stage)
@@ -59,7 +63,14 @@ def group(graph: Graph, in_place: Mapping[str, str], policy: Policy) -> list[Gro
             is_sealed = isinstance(stage, Scatter) and not (stage.name in in_place and stage.is_whole)
             is_split = len(nests) > 1 or (isinstance(stage, Define) and stage.is_split)
             for nest in nests:
-                grouper.add(nest, stage.origins, is_sealed=is_sealed, is_split=is_split, overwritten=base)
+                grouper.add(
+                    nest,
+                    stage.origins,
+                    is_sealed=is_sealed,
+                    is_split=is_split,
+                    may_raise=raises,
+                    overwritten=base,
+                )
     grouper.settle_refusals()
     return _in_order(grouper.groups)
 
@@ -71,6 +82,7 @@ class _Grouper:
         self.absorbed_by: dict[Group, Group] = {}
         self.writers: dict[str, Group] = {}
         self.readers: dict[str, list[Group]] = defaultdict(list)
+        self.checks: list[Group] = []  # the groups that may raise
         self.last_effect: Group | None = None
         self.last_barrier: Group | None = None
 
@@ -81,6 +93,7 @@ class _Grouper:
         *,
         is_sealed: bool,
         is_split: bool = False,
+        may_raise: bool = False,
         overwritten: str | None = None,
     ) -> None:
         position = len(self.groups) + len(self.absorbed_by)
@@ -94,6 +107,11 @@ class _Grouper:
         earlier = [*producers, self.last_barrier]
         if overwritten is not None:
             earlier += [self.writers.get(overwritten), *self.readers[overwritten]]
+        new.may_raise, new.writes_input = may_raise, overwritten in self.in_place.values()
+        if new.writes_input:  # a graph that raises must not have made a write that eager never reaches
+            earlier += self.checks
+        if may_raise:
+            self.checks.append(new)
         if isinstance(work, Call) and work.mutates:
             earlier, self.last_barrier = list(self.groups), new
         if isinstance(work, Call) and work.has_effects:
@@ -160,6 +178,8 @@ class _Grouper:
         new.sites |= other.sites
         new.refusals = other.refusals | new.refusals
         new.is_split |= other.is_split
+        new.may_raise |= other.may_raise
+        new.writes_input |= other.writes_input
         new.members |= other.members
         new.upstream = (new.upstream | other.upstream) & ~new.members
         for neighbours, theirs in ((new.before, other.before), (new.after, other.after)):
@@ -183,6 +203,8 @@ class _Grouper:
         for a, b in ((first, second), (second, first)):
             if any(between.upstream & a.members for between in b.before - {a}):
                 return _NOT_ADJACENT
+            if a.may_raise and b.writes_input:
+                return "an input is only written once all checks have passed"
         is_sibling = first not in second.before
         kind = _kind(first.work, second.work, is_sibling)
         if kind in self.disabled and first.sites.isdisjoint(second.sites):

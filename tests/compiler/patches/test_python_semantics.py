@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 import random
 import sys
 import time
@@ -228,6 +229,30 @@ def test_equal_keys_and_varying_floats_share_a_graph(compile):
 def test_a_memoized_table_of_a_symbolic_size_keeps_its_changes(compile):
     total = functools.cache(lambda length: torch.zeros(length))
     return thrice(compile(lambda x: total(len(x)).add_(x) + 1, dynamic=True))
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [lambda n, step: n * step, lambda n, step: torch.ones(n * step), lambda n, step: step / n],
+    ids=["integer", "shape", "float"],
+)
+def test_a_cache_by_size_keeps_the_results_for_an_earlier_state(compute):
+    def story(compile):
+        settings = types.SimpleNamespace(step=2.0 if isinstance(compute(1, 1), float) else 2)
+        memoized = functools.cache(lambda n: compute(n, settings.step))
+        scaled = compile(lambda x: (x[:, None] * memoized(len(x) + 1)).sum(1), dynamic=True)
+        results = [scaled(torch.ones(n)) for n in (3, 4)]
+        settings.step += 1
+        return results, [scaled(torch.ones(n)) for n in (5, 4, 3, 6)]
+
+    as_in_eager(story)()
+
+
+@as_in_eager_and_one_graph
+def test_a_memoized_number_of_a_size_and_a_global_stays_in_the_graph(compile):
+    memoized = functools.cache(lambda n: n // 2 + counter)
+    scaled = compile(lambda x: x * memoized(len(x)), dynamic=True)
+    return [scaled(torch.ones(n)) for n in range(3, 20)]
 
 
 @as_in_eager
@@ -458,6 +483,16 @@ def test_an_assertion_on_a_tensor_raises_an_assertion_error(compile):
     exec("def checked(x):\n assert (x >= 0).all(), 'negative'\n return x + 1", scope := {})
     checked = compile(scope["checked"])
     return checked(ramp()), outcome(checked, -ramp())
+
+
+@pytest.mark.parametrize("make", [list, dict, set, lambda: [ramp()], lambda: (ramp(),), collections.deque])
+@pytest.mark.parametrize("is_same", [lambda a, b: a is b, operator.is_not], ids=["is", "is_not"])
+def test_two_containers_become_one(make, is_same):
+    def story(compile):
+        choose, a, b = compile(lambda x, a, b: x + 1 if is_same(a, b) else x - 1), make(), make()
+        return [choose(ramp(), *pair) for pair in ((a, b), (a, a), (b, a))]
+
+    as_in_eager(story)()
 
 
 # Side effects

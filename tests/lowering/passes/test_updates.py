@@ -38,8 +38,9 @@ def arguments():
 
 @pytest.mark.parametrize("update", [copy_rows, put_rows, add_rows, assign_slice, assign_row])
 def test_only_the_new_elements_are_written(check, update):
-    write, _ = check(update, *arguments(), kernels=2).kernels
-    assert "< 50" not in write.ir and "< 2400" not in write.ir
+    *writes, _ = check(update, *arguments()).kernels
+    assert len(writes) <= 1 + (update is add_rows)  # on the CPU, a sum's indices are checked first
+    assert not any("< 50" in write.ir or "< 2400" in write.ir for write in writes)
 
 
 def test_old_elements_that_are_still_needed_survive(check):

@@ -41,7 +41,7 @@ def left_to_python() -> AbstractContextManager[None]:
 def can_fail(target: Any, args: Any, kwargs: Any) -> bool:
     """Whether the op refuses some values. A custom op may."""
     name = nodes.name_of(target)
-    if _CHECKS_VALUES.search(name) or nodes.namespace_of(target) not in (None, "aten", "prims"):
+    if not checks_only_integers(target):
         return True
     if _CHECKS_LATER_INTEGERS.search(name):
         args = args[1:]
@@ -49,6 +49,12 @@ def can_fail(target: Any, args: Any, kwargs: Any) -> bool:
         return False
     tensors = nodes.tensors_in((args, kwargs))
     return any(not (tensor.is_floating_point() or tensor.dtype is torch.bool) for tensor in tensors)
+
+
+def checks_only_integers(target: Any) -> bool:
+    """Whether no floating-point value can make the op fail."""
+    is_custom = nodes.namespace_of(target) not in (None, "aten", "prims")
+    return not is_custom and not _CHECKS_VALUES.search(nodes.name_of(target))
 
 
 def handlers_of(tracer: Any) -> Iterator[Instruction]:

@@ -1,11 +1,13 @@
-"""Lists, deques and dictionaries that come from outside a frame, and that it changes."""
+"""Lists, deques and dictionaries that come from outside a frame, and that it changes or compares."""
 
+import operator
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from torch._dynamo import variables
+from torch._dynamo import symbolic_convert, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource
@@ -14,20 +16,43 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable
 
 from fuseline.compiler.patches.python import graph_breaks, side_effects
-from fuseline.compiler.patches.replacing import wrapped
+from fuseline.compiler.patches.replacing import replaced, wrapped
 
 _OrderedDictVariable = getattr(variables.dicts, "OrderedDictVariable", variables.ConstDictVariable)
 
 
 @contextmanager
 def tracked() -> Iterator[None]:
+    handlers = symbolic_convert.compare_op_handlers
+    identity = {name: partial(_noting_identities, handlers[name]) for name in ("is", "is not")}
     with (
+        replaced(symbolic_convert, "compare_op_handlers", handlers | identity),
+        wrapped(variables.BuiltinVariable, "call_function", _noting_operator_is),
         wrapped(VariableBuilder, "wrap_listlike", _with_its_bound),
         wrapped(_OrderedDictVariable, "call_method", _checking_order),
         wrapped(variables.ListVariable, "call_method", _with_constant_positions),
         wrapped(SideEffects, "prune_dead_object_new", _preparing_the_replay),
     ):
         yield
+
+
+def is_compared(variable: Any) -> bool:
+    """Whether the frame asks if this container is the same object as another from outside."""
+    return getattr(variable.mutation_type, "is_compared", False)
+
+
+def _noting_identities(compare: Any, tracer: Any, operands: Any, kwargs: Any) -> Any:
+    result = compare(tracer, operands, kwargs)
+    if all(operand.is_realized() and side_effects.is_from_outside(operand) for operand in operands):
+        for operand in operands:
+            operand.mutation_type.is_compared = True
+    return result
+
+
+def _noting_operator_is(call: Any, builtin: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+    if builtin.fn is operator.is_ or builtin.fn is operator.is_not:
+        return _noting_identities(partial(call, builtin), tracer, args, kwargs)
+    return call(builtin, tracer, args, kwargs)
 
 
 def _with_its_bound(wrap: Any, builder: Any, value: Any) -> Any:

@@ -2,7 +2,8 @@
 
 The function is traced first, to see that it is pure. The graph then takes what the real cache holds, as an
 input that the guards look up on each call. With a symbolic size among the arguments, an op of the graph
-looks it up and copies it, provided that nobody could tell the copy from the original.
+looks it up and copies it, provided that nobody could tell the copy from the original. Numbers and shapes
+then come from the trace, so a guard checks that the cache has no others, left from before some state changed.
 """
 
 import functools
@@ -12,23 +13,35 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.source import CallFunctionNoArgsSource, GlobalSource
+from torch._dynamo.source import CallFunctionNoArgsSource, GlobalSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import is_safe_constant
-from torch._dynamo.variables import SymNodeVariable, TupleVariable, UserDefinedObjectVariable, VariableTracker
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    PythonModuleVariable,
+    SymNodeVariable,
+    TorchInGraphFunctionVariable,
+    TupleVariable,
+    UserDefinedObjectVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.functions import BaseUserFunctionVariable, WrapperUserFunctionVariable
 from torch._dynamo.variables.lists import SizeVariable
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import ShapeGuardPythonPrinter
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from fuseline.compiler.patches.python import graph_breaks, nodes, side_effects
 from fuseline.compiler.patches.replacing import wrapped
 from fuseline.runtime.memoized import MEMOIZED, look_ups
 
 _SIZE = -(2**63)  # stands for a symbolic size among the arguments. A torch.Size holds only integers
+_MOST_SIZES = 1024  # for which a guard remembers the function's own result
+_CODE = (BaseUserFunctionVariable, BuiltinVariable, PythonModuleVariable, TorchInGraphFunctionVariable)
 
 
 @contextmanager
@@ -56,7 +69,7 @@ def _call(inline: Any, function: Any, tracer: Any, args: Any, kwargs: Any) -> An
     if not sizes and key in served:
         return served[key]
 
-    traced, inputs = _trace_if_pure(tracer, cache.__wrapped__, args, kwargs, reason)
+    traced, inputs, reads_state = _trace_if_pure(tracer, cache.__wrapped__, args, kwargs, reason)
     with _RefusingDraws(f"{reason}, as its result varies"):
         fresh = cache.__wrapped__(*values, **named)
     if not _agree(traced, fresh):
@@ -64,6 +77,10 @@ def _call(inline: Any, function: Any, tracer: Any, args: Any, kwargs: Any) -> An
     if sizes:
         if not set(inputs) <= set(sizes) or not _is_made_of_tensors_and_numbers(traced):
             graph_breaks.refuse(f"{reason}, as its arguments vary")
+        if reads_state:
+            if _outline(cache(*values, **named)) != _outline(fresh):
+                graph_breaks.refuse(f"{reason}, as its cache holds results for an earlier state")
+            _guard_current_results(output, cache, args, kwargs, reason)
         return _looked_up_by_size(tracer, cache, args, kwargs, traced, (site, reason))
     if function.source is not None and not function.self_args():
         install_guard(function.source.make_guard(GuardBuilder.ID_MATCH))
@@ -80,8 +97,7 @@ def _looked_up_by_size(tracer: Any, cache: Any, args: Any, kwargs: Any, traced: 
         return traced
     if any(size.python_type() is not int for size in sizes):
         graph_breaks.refuse(f"{place[1]}, as its arguments vary")
-    patterns = [_value_of(argument, place[1], size=_SIZE) for argument in (*args, *kwargs.values())]
-    look_up = functools.partial(_call_with_sizes, cache, tuple(patterns), tuple(kwargs))
+    look_up = _taking_sizes(cache, args, kwargs, place[1])
     output.install_global("__memoized", look_up)
     look_ups[id(look_up)] = look_up
     blanks = [VariableTracker.build(tracer, torch.empty_like).call_function(tracer, [x], {}) for x in tensors]
@@ -91,6 +107,44 @@ def _looked_up_by_size(tracer: Any, cache: Any, args: Any, kwargs: Any, traced: 
     for table in tables:
         table.as_proxy().node.meta["memoized_at"] = place
     return _with_tensors(traced, iter(tables))
+
+
+def _guard_current_results(output: Any, cache: Any, args: Any, kwargs: Any, reason: str) -> None:
+    """In each call, the cache must give the numbers and shapes that the function itself gives now."""
+    cached, computed = (_taking_sizes(call, args, kwargs, reason) for call in (cache, cache.__wrapped__))
+    expected = functools.lru_cache(_MOST_SIZES)(lambda sizes: _outline(computed(sizes)))
+    formulas = "".join(f"{_formula(size.sym_num.node)}, " for size in _sizes_in((*args, *kwargs.values())))
+    find_sizes = eval(f"lambda L: ({formulas})", {**_get_closure_vars(), "G": output.global_scope})
+
+    def is_current(frame_locals: Any) -> bool:
+        try:
+            return _outline(cached(sizes := find_sizes(frame_locals))) == expected(sizes)
+        except Exception:  # the guards on shapes may not have run yet
+            return False
+
+    def add(builder: Any, _: Any) -> None:
+        builder.guard_manager.root.add_epilogue_lambda_guard(
+            is_current, [f"{cache.__name__} is current"], None
+        )
+
+    install_guard(GlobalStateSource().make_guard(add))
+
+
+def _formula(size: Any) -> str:
+    """Python for a symbolic number, in terms of the frame's variables."""
+    sources = size.shape_env.var_to_sources
+    return ShapeGuardPythonPrinter(sources, lambda source: source.name, sources).doprint(size.expr)
+
+
+def _outline(result: Any) -> str:
+    """All but the elements of its tensors."""
+    return repr(tree_map_only(torch.Tensor, lambda tensor: (tensor.shape, tensor.dtype), result))
+
+
+def _taking_sizes(function: Any, args: Any, kwargs: Any, reason: str) -> Any:
+    """The call, as a function of the symbolic sizes among its arguments."""
+    patterns = [_value_of(argument, reason, size=_SIZE) for argument in (*args, *kwargs.values())]
+    return functools.partial(_call_with_sizes, function, tuple(patterns), tuple(kwargs))
 
 
 def _call_with_sizes(cache: Any, patterns: Any, keywords: Sequence[str], sizes: Sequence[int]) -> Any:
@@ -142,8 +196,10 @@ def _guard_same_key(builder: Any, guard: Any) -> None:
     )
 
 
-def _trace_if_pure(tracer: Any, function: Any, args: Any, kwargs: Any, reason: str) -> tuple[Any, list[Node]]:
-    """The function's result, and the nodes that it reads from the rest of the graph."""
+def _trace_if_pure(
+    tracer: Any, function: Any, args: Any, kwargs: Any, reason: str
+) -> tuple[Any, list[Node], bool]:
+    """The function's result, the nodes that it reads, and whether it reads data besides its arguments."""
 
     def allowing_new_objects(check: Any, effects: Any, variable: Any) -> Any:
         if side_effects.is_from_outside(variable):
@@ -164,7 +220,7 @@ def _trace_if_pure(tracer: Any, function: Any, args: Any, kwargs: Any, reason: s
     ):
         result = VariableTracker.build(tracer, function).call_function(tracer, args, kwargs)
     # The cache is filled now, before the changes that the frame has made so far take effect.
-    read = (variable.unwrap() for variable in seen if variable is not None and variable.is_realized())
+    read = [variable.unwrap() for variable in seen if variable is not None and variable.is_realized()]
     if any(map(output.side_effects.is_modified, filter(side_effects.is_from_outside, read))):
         graph_breaks.refuse(f"{reason}, as it reads what was just changed")
     added = takewhile(lambda node: node is not last, reversed(output.graph.nodes))
@@ -172,7 +228,11 @@ def _trace_if_pure(tracer: Any, function: Any, args: Any, kwargs: Any, reason: s
     inputs = [node for op in ops for node in op.all_input_nodes if node not in ops]
     if any(map(nodes.write_count, inputs)) or len(output.random_calls) > draw_count:
         graph_breaks.refuse(f"{reason}, as its result varies")
-    return result, inputs
+    given = {argument.source for argument in (*args, *kwargs.values())}
+    outside = (
+        variable for variable in seen if variable is not None and variable.source not in (None, *given)
+    )
+    return result, inputs, any(not isinstance(variable.unwrap(), _CODE) for variable in outside)
 
 
 class _RefusingDraws(TorchDispatchMode):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.output_graph import OutputGraph
-from torch.fx import Node, Proxy
+from torch.fx import GraphModule, Node, Proxy
 from torch.fx.node import map_aggregate
 
 from fuseline.compiler.patches.replacing import wrapped
@@ -74,3 +74,20 @@ def write_count(node: Node) -> int:
     """How often the ops that were traced so far change the tensor in place."""
     tensor = tensor_of(node)
     return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def written_inputs(output: OutputGraph) -> list[Node]:
+    """The input tensors that the ops which were traced so far may change."""
+    subgraphs = [module.graph for module in output.nn_modules.values() if isinstance(module, GraphModule)]
+    ops = (node for graph in (output.graph, *subgraphs) for node in graph.nodes if node.op.startswith("call"))
+    unseen = {operand for op in ops if _writes_unseen(op) for operand in op.all_input_nodes}
+    inputs = (node for node in output.graph.find_nodes(op="placeholder") if tensor_of(node) is not None)
+    return [node for node in inputs if write_count(node) or node in unseen]
+
+
+def _writes_unseen(op: Node) -> bool:
+    """Version counters miss running statistics, and writes through `.data`."""
+    name = name_of(op.target)
+    if name in ("batch_norm", "instance_norm"):
+        return any(argument is True for argument in (*op.args, *op.kwargs.values()))
+    return name == "_get_data_attr"

@@ -6,11 +6,13 @@ That is right as long as the number only scales or shifts a tensor, or is not us
 
 import operator
 import random
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from torch._dynamo import output_graph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import np
 from torch._dynamo.variables import UnspecializedPythonVariable, misc, user_defined
@@ -26,6 +28,8 @@ _ARITHMETIC = (
     *(operator.iadd, operator.isub, operator.imul, operator.itruediv),
 )
 
+_latest = threading.local()  # how to undo the draws that this thread made for its latest graph
+
 
 @contextmanager
 def as_in_python() -> Iterator[None]:
@@ -37,8 +41,31 @@ def as_in_python() -> Iterator[None]:
         wrapped(user_defined, "call_random_fn", partial(_draw, after_a_draw)),
         wrapped(misc.NumpyVariable, "call_function", _drawing_from_numpy),
         nodes.before_each_op(_checking_ops),
+        wrapped(output_graph, "_get_gen_rand_values_fn", _remembering_the_state),
     ):
         yield
+
+
+def rewind() -> None:
+    """Takes back the draws for a graph that has raised, as its frame is about to make them again."""
+    for restore, state in _latest.states:
+        restore(state)
+
+
+def _remembering_the_state(make_drawer: Any, calls: Any) -> Callable[[], list[Any]]:
+    draw = make_drawer(calls)
+    generators = {
+        (owner.getstate, owner.setstate)
+        if isinstance(owner := getattr(function, "__self__", None), random.Random)
+        else (np.random.get_state, np.random.set_state)
+        for function, _, _ in calls
+    }
+
+    def remember_and_draw() -> list[Any]:
+        _latest.states = [(restore, save()) for save, restore in generators]
+        return draw()
+
+    return remember_and_draw
 
 
 def _draw(patches: ExitStack, draw: Any, tracer: Any, function: Any, args: Any, kwargs: Any) -> Any:
