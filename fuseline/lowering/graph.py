@@ -107,7 +107,7 @@ class _Lowering:
             for tensor in tree_leaves(node.meta.get("val"))
             if isinstance(tensor, torch.Tensor) and not self._obstacle(tensor)
         ]
-        extents = (
+        extents: Iterable[Any] = (
             extent for _, tensor in tensors for extent in tensor.shape if isinstance(extent, torch.SymInt)
         )
         for extent in {extent.node.expr: extent for extent in extents}.values():

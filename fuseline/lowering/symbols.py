@@ -46,7 +46,7 @@ class Symbols:
                 self._sources.setdefault(number.node.expr, source)
                 self._shapes = number.node.shape_env
 
-    def settle_extent(self, extent: torch.SymInt) -> None:
+    def settle_extent(self, extent: Any) -> None:
         """Makes a derived size a constant if it is 0 or 1 in this call, or else guards that it is not 0.
 
         Dynamo does so for the sizes of inputs. Rules rely on it to broadcast, and to skip empty tensors.
@@ -173,7 +173,7 @@ def _is_at_least_one(expression: sympy.Expr) -> bool:
     return isinstance(expression, Max) and expression.args[0] == 1
 
 
-def _hints(numbers: Iterable[int | torch.SymInt]) -> tuple[int, ...]:
+def _hints(numbers: Iterable[Any]) -> tuple[int, ...]:
     """Their values in this call."""
     return tuple(number if isinstance(number, int) else number.node.hint for number in numbers)
 
