@@ -98,7 +98,7 @@ def require_same_type(*tensors: Tensor) -> None:
 
 
 def require_fitting(dtype: torch.dtype, *scalars: Any) -> None:
-    """For the ops that refuse a scalar which their type cannot hold."""
+    """Leaves the op to PyTorch, which raises, if the type cannot hold one of the scalars."""
     try:
         for scalar in scalars:
             if isinstance(scalar, int | float):
@@ -134,14 +134,14 @@ class Builder:
     results: Sequence[Buffer | None]  # shaped and laid out as eager's
     example_args: tuple[Any, ...]
     at_most: Callable[[Size, Size], bool]  # decides by this call's sizes, and guards on the answer
-    defined: dict[Definition, Buffer]  # by earlier nodes
+    defined: dict[Definition, Buffer]  # the stages of earlier nodes, which are not computed again
     is_written_back: bool = False  # whether the result replaces the first operand, an input of the graph
     newly_defined: dict[Definition, Buffer] = field(default_factory=dict)
     stages: list[Stage] = field(default_factory=list)
 
     @property
     def result(self) -> Buffer:
-        """The first that is asked for."""
+        """The first of the op's results that is needed."""
         return next(buffer for buffer in self.results if buffer is not None)
 
     @property
@@ -172,7 +172,7 @@ class Builder:
     def require_shape(
         self, shape: Sequence[Size], expected: Sequence[Size], *, broadcasts: bool = False
     ) -> None:
-        """Tracing lets some wrong shapes through. PyTorch then raises, where a kernel would read astray."""
+        """Tracing lets some wrong shapes through. PyTorch then raises, where a kernel would overrun."""
         if broadcasts:
             expected = [*[1] * len(shape), *expected][len(expected) :]
         if len(shape) != len(expected) or not all(

@@ -1,5 +1,8 @@
 """Lowers an ATen FX graph to stages, node by node.
 
+before:  y = aten.add(aten.t(x), 1)
+after:   y[i0, i1] = x[i1, i0] + 1
+
 Every buffer is laid out as eager would lay it out. So a view needs no rule of its own: its sizes,
 strides and offset say which element of its base each of its elements is.
 """
@@ -72,9 +75,9 @@ class _Lowering:
         self.inputs: list[Buffer | Variable] = []
         self.constants: dict[str, Any] = {}
         self.stages: list[Stage] = []
-        self.mutations: list[Scatter | Call] = []  # of inputs; they come after everything else
+        self.mutations: list[Scatter | Call] = []  # the writes of inputs, which come last
         self.defined: dict[Definition, Buffer] = {}
-        self.overwritten: set[str] = set()  # inputs
+        self.overwritten: set[str] = set()  # the inputs that the graph writes
         self.viewed_by_pytorch: set[str] = set()
 
     def run(self, graph: fx.Graph, frozen: Iterable[int]) -> Graph:
@@ -256,7 +259,7 @@ class _Lowering:
         (self.mutations if mutates else self.stages).append(call)
 
     def _apart_from_writes(self, node: fx.Node, view: View | Variable) -> View | Variable:
-        """A copy, if it is of an input that will be overwritten: kernels cannot tell who reads an alias."""
+        """Copies a view of an input that will be overwritten, as kernels cannot tell who reads an alias."""
         if isinstance(view, Variable) or view.buffer.name not in self.overwritten:
             return view
         if nesting_order(view.shape, view.strides) is None:

@@ -94,7 +94,7 @@ class Symbols:
         return bool(self._shapes.evaluate_expr(sympy.Ge(self._original(gap), 0)))
 
     def storage_offset(self, name: str) -> Size:
-        """That of an input, which may change from call to call even where its shape is static."""
+        """An input's storage offset, which may change from call to call even where its shape is static."""
         self.formulas[f"{name}_offset"] = Operation("storage_offset", (name,))
         return sizes.symbol(f"{name}_offset", nonnegative=True)
 
@@ -174,7 +174,7 @@ def _is_at_least_one(expression: sympy.Expr) -> bool:
 
 
 def _hints(numbers: Iterable[Any]) -> tuple[int, ...]:
-    """Their values in this call."""
+    """The numbers' values in this call."""
     return tuple(number if isinstance(number, int) else number.node.hint for number in numbers)
 
 

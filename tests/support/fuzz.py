@@ -82,7 +82,7 @@ def faults(program, back_end, **options):
 
 @contextmanager
 def _fallbacks():
-    """Gives a list of those in each graph that runs. A graph that failed to compile is one."""
+    """Gives a list of the fallbacks in each graph that runs. A graph that failed to compile counts."""
     found, run = [], CompiledGraph.run
 
     def recording(graph, *inputs):
@@ -196,30 +196,30 @@ def campaign(seeds, jobs, most_steps=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=1000, help="of programs")
-    parser.add_argument("--jobs", type=int, default=1, help="processes")
+    parser.add_argument("--count", type=int, default=1000, help="the number of programs")
+    parser.add_argument("--jobs", type=int, default=1, help="the number of processes")
     parser.add_argument("--steps", type=int, help="cuts each program short, to narrow a fault down")
     arguments = parser.parse_args()
     seeds = range(arguments.first, arguments.first + arguments.count)
-    left, failing, tally, start = set(seeds), [], Counter(), time.monotonic()
+    left, failing, counts, start = set(seeds), [], Counter(), time.monotonic()
     torch.set_num_threads(1)  # OpenMP's threads would not survive a fork
     gc.freeze()
     try:
         for seed, program, found in campaign(seeds, arguments.jobs, arguments.steps):
             left.remove(seed)
-            tally[back_end_of(seed)] += 1
+            counts[back_end_of(seed)] += 1
             if found:
                 failing.append(seed)
                 heading = f"Seed {seed} fails on {back_end_of(seed)}, with the options {options_of(seed)}:"
                 print("", heading, program, *found, "", sep="\n", flush=True)
-            if left and tally.total() % 100 == 0:
+            if left and counts.total() % 100 == 0:
                 print(
-                    f"{tally.total()} done and {len(failing)} failed. Next is seed {min(left)}.", flush=True
+                    f"{counts.total()} done and {len(failing)} failed. Next is seed {min(left)}.", flush=True
                 )
     except KeyboardInterrupt:
         print(f"Stopped. To resume, start from seed {min(left, default=seeds.stop)}.")
-    shares = ", ".join(f"{count} on {back_end}" for back_end, count in tally.most_common())
-    print(f"{tally.total()} programs from seed {seeds.start} in {time.monotonic() - start:.0f} s: {shares}.")
+    shares = ", ".join(f"{count} on {back_end}" for back_end, count in counts.most_common())
+    print(f"{counts.total()} programs from seed {seeds.start} in {time.monotonic() - start:.0f} s: {shares}.")
     print(f"{len(failing)} failed: {sorted(failing)}" if failing else "None failed.")
     return int(bool(failing or left))
 

@@ -139,7 +139,7 @@ FAMILIES = {
 
 @dataclass(frozen=True)
 class Program:
-    calls: list[list[torch.Tensor]]  # the inputs of each; before the second, some weights are negated
+    calls: list[list[torch.Tensor]]  # each call's inputs; some weights are negated between calls
     has_gradients: bool
     is_training: bool
     is_frozen: bool
@@ -174,7 +174,7 @@ class Program:
         return "\n    ".join([*lines, f"return [{', '.join(f'v{at}' for at in self.outputs)}]"])
 
     def module(self, watch=None):
-        """With weights of its own. `watch` is given each step's number and value, and returns the value."""
+        """A module with weights of its own. `watch` maps each step's number and value to a value."""
         exec(self.source(watch is not None), scope := {"torch": torch, "F": F, "watch": watch})
         module = type("Model", (nn.Module,), {"forward": scope["forward"]})()
         for name, layer in self.layers.items():
@@ -244,7 +244,7 @@ def _sharing(outcome):
 
 
 def random_program(seed, most_steps=None):
-    """With `most_steps`, the same program cut short."""
+    """The program for a seed. With `most_steps` it is the same program, cut short."""
     draw = random.Random(seed)
     is_on_images, length = draw.random() < 0.45, draw.randint(4, 15)
     program = _empty_program(draw, is_on_images)

@@ -21,7 +21,7 @@ _SHARPNESS = -0.5
 
 @dataclass(frozen=True)
 class _Filter:
-    """Along one dimension. Positions are whole floats."""
+    """The filter along one dimension. Its positions are whole numbers, held as floats."""
 
     along: Resampling
     radius: int  # before it is widened
@@ -31,7 +31,7 @@ class _Filter:
         return op("maximum", self.along.step, 1)
 
     def weight(self, output: Value, position: Value) -> Value:
-        """Not yet normalized."""
+        """The weight of an input in an output, before the weights are normalized."""
         distance = op("abs", (position - self.along.step * (output + 0.5) + 0.5) / self.widening)
         if self.radius == 1:
             return op("maximum", 1 - distance, 0)
@@ -51,7 +51,7 @@ class _Filter:
         return where(edge > 0.5, op("floor", edge - 0.5), 0)
 
     def most(self, builder: Builder, *, of_inputs: bool) -> Size:
-        """The inputs of one output, or the outputs of one input."""
+        """An upper bound on the inputs that one output reads, or on the outputs that read one input."""
         along, width = self.along, 2 * self.radius
         spans = [sizes.normal(length - int(along.aligns_corners)) for length in (along.inputs, along.outputs)]
         many, few = spans if of_inputs else spans[::-1]

@@ -26,7 +26,7 @@ _SUM, _MEAN, _MAX = range(3)
 
 @dataclass(frozen=True)
 class _Members:
-    """Along `axis`, each lookup's row and bag. One that does not count has bag 0."""
+    """The row and the bag of each lookup along `axis`. A lookup that does not count has bag 0."""
 
     axis: Axis
     row: Index

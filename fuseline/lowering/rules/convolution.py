@@ -63,7 +63,7 @@ def convolution(builder: Builder, x: Tensor, weight: Tensor, bias: Tensor | None
 def gradients(
     builder: Builder, gradient: Tensor, x: Tensor, weight: Tensor, *_: object
 ) -> tuple[Tensor | None, ...]:
-    """Those of the input, the weight and the bias."""
+    """The gradients of the input, the weight and the bias."""
     _, _, example, _, stride, padding, dilation, transposed, _, groups, _ = builder.example_args
     windows = _checked_windows(builder, x, weight, stride, padding, dilation)
     require_same_type(x, gradient)
@@ -85,9 +85,9 @@ def gradients(
 
 
 def _checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Sequence[int]) -> list[_Window]:
-    """From this call's strides, paddings and dilations, which Dynamo then guards on.
+    """The windows for this call's strides, paddings and dilations, which Dynamo then guards on.
 
-    What is irregular is left to PyTorch, which may refuse it.
+    Irregular arguments are left to PyTorch, which may refuse them.
     """
     if builder.device.type != "cpu":
         raise CannotLower("on a GPU, convolution is left to cuDNN")

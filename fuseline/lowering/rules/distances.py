@@ -33,7 +33,7 @@ def norm(builder: Builder, x: Value, order: Operand, over: Sequence[Axis]) -> Va
 
 
 def _slope(difference: Value, distance: Value, order: Operand) -> Value:
-    """Of the distance, along one coordinate."""
+    """The derivative of the distance with respect to one coordinate."""
     p, size = _known(order), op("abs", difference)
     if p == 0:
         return const(0, size.dtype)
@@ -75,7 +75,7 @@ def cross_gradient(builder: Builder, grad: Tensor, a: Tensor, b: Tensor, order: 
 
 
 def _pairs_before(row: Value, count: Value) -> Value:
-    """In the upper triangle without its diagonal."""
+    """The number of pairs before a row, in the upper triangle without its diagonal."""
     return op("shift_right", row * (count * 2 - row - 1), 1)
 
 

@@ -192,7 +192,7 @@ def interpolate(start: Value, end: Value, weight: Value) -> Value:
 
 
 def _logic(name: str, dtype: torch.dtype | None, builder: Builder, *operands: Operand) -> Value:
-    """Bitwise ops, in the result's type; with `dtype`, logical ones."""
+    """The rule for a bitwise op in the result's type, or with `dtype` for a logical op."""
     if dtype is None and builder.dtype.is_floating_point:
         raise CannotLower("an operand is not an integer")
     values = [builder.element(operand, dtype or builder.dtype) for operand in operands]

@@ -19,7 +19,7 @@ def on_interval(function: Function, x: Value, low: float, high: float) -> Value:
 
 
 def on_half_line(function: Function, x: Value, middle: float) -> Value:
-    """From zero to infinity, where the function must have a limit. Half the nodes lie below `middle`."""
+    """Fits a function on [0, inf], where it must have a limit. Half the nodes lie below `middle`."""
     return _summed(_coefficients(function, -1, 1, middle, x.dtype), 1 - 2 * middle / (x + middle))
 
 
@@ -39,7 +39,7 @@ def _coefficients(
 
 
 def _summed(coefficients: list[float], t: Value) -> Value:
-    """By Clenshaw's recurrence."""
+    """Sums a Chebyshev series by Clenshaw's recurrence."""
     twice = t * 2
     current = previous = const(0, t.dtype)
     for coefficient in reversed(coefficients[1:]):

@@ -48,7 +48,7 @@ def _inverse_power(exponent: int, x: Value) -> Value:
 def _continued_zeta(
     s: Value | int, q: Value, inverse_power: Callable[[Value], Value], sign: Value | int
 ) -> Value:
-    """For a whole s and any q. With `sign`, (-1) ** s, the negative terms are a difference of two sums."""
+    """Zeta for a whole s and any q. `sign` is (-1) ** s: the negative terms are a difference of two sums."""
     fraction = q - op("floor", q)
     positive = _zeta(s, where(q > 0, q, fraction), inverse_power)
     negative = _zeta(s, 1 - fraction, inverse_power) - _zeta(s, 1 - q, inverse_power)
@@ -65,7 +65,7 @@ def zeta(exponent: Value, shift: Value) -> Value:
 
 
 def _angle(x: Value) -> Value:
-    """Pi times x, less whole turns of the tangent."""
+    """Pi times x, reduced by whole periods of the tangent."""
     return (x - op("round", x)) * math.pi
 
 

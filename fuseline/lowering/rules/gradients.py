@@ -1,4 +1,4 @@
-"""The gradients of softmax and the norms, as plain sweeps."""
+"""The gradients of softmax and the norms, as plain reductions and elementwise ops."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ def log_softmax(builder: Builder, grad: Tensor, y: Tensor, dim: int, _: torch.dt
 
 
 def _summed(builder: Builder, at: int, body: Value, axes: Sequence[Axis], kept: Sequence[Axis]) -> Any:
-    """A weight's or a bias's gradient, if the op's result of this number is wanted."""
+    """A weight's or a bias's gradient, if the op's result at position `at` is wanted."""
     if builder.results[at] is None:
         return None
     return Tensor(tuple(kept), builder.reduce("add", body, [axis for axis in axes if axis not in kept]))

@@ -65,7 +65,7 @@ def flattened(x: Tensor) -> Tensor:
 
 
 def after_scatter(builder: Builder, update: Scattered) -> Tensor:
-    """A scatter that is not the rule's result, but a step towards it."""
+    """Adds the stages of an intermediate scatter, and gives its result."""
     base = update.base
     buffer = contiguous(f"{builder.fresh_name()}_table", base.dtype, base.shape, builder.device)
     return Tensor(make_axes("i", base.shape), builder.scatter(buffer, update))
@@ -159,7 +159,7 @@ def index_put(
 def _put_under_mask(
     builder: Builder, x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: bool
 ) -> Value:
-    """For values that are the same for each selected element, however many those are."""
+    """Assigns under a mask, if the values do not depend on how many elements the mask selects."""
     end = dim + mask.rank
     builder.require_shape(mask.shape, x.shape[dim:end])
     axes = [*[Axis("selected", 1)] * values.rank, *x.axes[:dim], Axis("selected", 1), *x.axes[end:]]

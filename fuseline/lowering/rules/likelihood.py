@@ -51,7 +51,7 @@ def likelihood_gradient(
     ignore_index: Size,
     total_weight: Tensor,
 ) -> Value:
-    """A comparison instead of a scatter, so that log softmax's gradient takes it in."""
+    """It uses a comparison instead of a scatter, so that it fuses into log softmax's gradient."""
     category = x.axes[min(1, x.rank - 1)]
     position = [Axis("i", 1), *(axis for axis in x.axes if axis is not category)]
     label, slope = cast(target.at(position), torch.int64), widen(grad.at(position))

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def _as_matrix(x: Tensor) -> Tensor:
-    """A row for each sample and a column for each class."""
+    """The scores, with a row for each sample and a column for each class."""
     if x.rank > 2 or x.is_empty:
         raise CannotLower("its shapes do not fit")
     axes = make_axes("i", (1, 1, *x.shape)[-2:])

@@ -92,7 +92,7 @@ def _pad_with_edges_backward(
         for width, edge, outward in ((before, ZERO, -1), (after, end, 1)):
             if builder.at_most(width, 0):
                 continue
-            depth = (edge - own) * outward  # of the element, from this edge
+            depth = (edge - own) * outward  # the element's distance from this edge
             if mirrors:
                 margin = _padded_element(folded, axes, dim, edge + depth * outward + before, depth - 1)
             else:

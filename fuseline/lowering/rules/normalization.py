@@ -1,4 +1,4 @@
-"""Softmax and the norms. Each is plain sweeps: fusion knows none of them."""
+"""Softmax and the norms. They are plain reductions and elementwise ops, with no pattern in fusion."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -49,7 +49,7 @@ def _statistics(builder: Builder, body: Value, over: Sequence[Axis], eps: Operan
 
 
 def _moments(builder: Builder, body: Value, over: Sequence[Axis]) -> tuple[Value, Value]:
-    """As `squared_deviations`, but in one pass where float64 has the digits for what then cancels."""
+    """Like `squared_deviations`, but in one pass if float64 has enough digits for the cancellation."""
     if body.dtype == torch.float64:
         return squared_deviations(builder, body, over)
     wide = cast(body, torch.float64)
@@ -85,7 +85,7 @@ def layer_norm(
 
 
 def group_axes(channel: Axis, groups: Size) -> tuple[Axis, Axis]:
-    """One over the groups, and one over the channels in each."""
+    """An axis over the groups, and an axis over the channels in a group."""
     members = sizes.exact_quotient(channel.extent, groups)
     if members is None:
         raise CannotLower("the number of channels is not fixed")

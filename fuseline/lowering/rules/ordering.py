@@ -122,14 +122,14 @@ def bucketize(builder: Builder, x: Operand, boundaries: Tensor, **options: Any) 
 
 
 def _bit_length(builder: Builder, length: Size) -> int:
-    """For a size that varies, rounded up so that one graph serves many."""
+    """The bits of a length. A symbolic length's are rounded up, so that one graph serves many lengths."""
     if isinstance(length, int):
         return length.bit_length()
     return next(bits for bits in (8, 16, 32, 63) if builder.at_most(length, 2**bits - 1))
 
 
 def run_numbers(builder: Builder, starts: Tensor, length: Size) -> Value:
-    """Over the axis `i0` of this length, how many of the runs have started."""
+    """How many of the runs have started, at each point of an axis `i0` of this length."""
     axis, room = Axis("i0", length), sizes.normal(length + 1)
     marks = occurrences(builder, [room], starts.axes, checked(starts.value, room))
     return builder.scan("add", marks.at([axis]), axis)

@@ -1,4 +1,4 @@
-"""Sliding windows copied out side by side, and summed back. Both gather."""
+"""`im2col` copies sliding windows out side by side, and `col2im` sums them back. Both are gathers."""
 
 from collections.abc import Sequence
 

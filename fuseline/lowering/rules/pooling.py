@@ -23,7 +23,7 @@ Setting = Size | Sequence[Size]
 
 @dataclass(frozen=True)
 class Reach:
-    """Along one dimension: `index` runs over a window as `tap` does, wherever `guard` holds."""
+    """A window along one dimension: `index` runs over it as `tap` does, wherever `guard` holds."""
 
     tap: Axis
     index: Index
@@ -139,7 +139,7 @@ def _gathered(
 
 
 def _place(position: Sequence[Index], plane: Sequence[Size]) -> Index:
-    """What the indices of max pooling hold."""
+    """An element's flat position in its plane, which the indices of max pooling hold."""
     return row_major(position[-len(plane) :], plane)
 
 
@@ -263,7 +263,7 @@ def _fractional_max_pool(
 
 
 def _unpooled(dims: int, combiner: str | None, builder: Builder, x: Tensor, indices: Tensor) -> Any:
-    """Each element at the place in its plane that its index names."""
+    """Scatters each element to the place in its plane that its index names."""
     builder.require_shape(indices.shape, x.shape)
     zeros, plane = filled(builder.result.shape, 0, builder.dtype), builder.result.shape[-dims:]
     place = checked(indices.at(x.axes), sizes.product(plane))

@@ -23,12 +23,12 @@ aten = torch.ops.aten
 
 
 def _decomposed(*names: str) -> Any:
-    """By name, as the ops only exist once something has imported their library."""
+    """The ops' full names. The ops themselves only exist once something has imported their library."""
     return lowers(*(f"quantized_decomposed.{name}" for name in names))
 
 
 def _promoted(name: str, a: Value, b: Value) -> Value:
-    """As eager computes it for two tensors."""
+    """A binary op, with the type promotion that eager applies to two tensors."""
     dtype = torch.promote_types(a.dtype, b.dtype)
     return cast(op(name, widen(cast(a, dtype)), widen(cast(b, dtype))), dtype)
 

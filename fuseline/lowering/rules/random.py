@@ -24,7 +24,7 @@ _library.define("random_bits(Tensor seed, SymInt[] shape) -> Tensor")
 
 
 def _draw_seeds(count: int, device: torch.device) -> Sequence[torch.Tensor]:
-    """Each is a tensor of its own to kernels: an offset in one would make equal layers differ."""
+    """Kernels see each seed as a tensor of its own. With offsets into one, equal layers would differ."""
     rows = torch.randint(-(2**31), 2**31, (count, SEED_WORDS), dtype=torch.int32, device=device)
     return torch._foreach_mul(rows.unbind(), 1)  # an op's results may not share memory
 
@@ -58,7 +58,7 @@ def bits_at(builder: Builder, seed: Tensor, position: Sequence[Index | Axis], sh
 
 
 def threshold(probability: float) -> int:
-    """What `bits >> 1` is below with this probability. The halving leaves room for both 0 and 1."""
+    """The bound that `bits >> 1` is below with this probability. Halving lets it express both 0 and 1."""
     return round(probability * 2**31) - 2**30
 
 
@@ -73,6 +73,6 @@ def random_bits(builder: Builder, seed: Tensor, _: Sequence[Size]) -> Value:
 
 @lowers(torch.ops.aten.native_dropout_backward)
 def masked_and_scaled(builder: Builder, x: Tensor, mask: Tensor, scale: Operand) -> Value:
-    """Also dropout itself. It multiplies, so that a dropped NaN stays one, as in eager."""
+    """Dropout and its gradient. It multiplies by the mask, so that a dropped NaN stays NaN, as in eager."""
     value = widen(x.at(builder.axes))
     return value * where(builder.element(mask, torch.bool), builder.element(scale, value.dtype), 0)

@@ -45,7 +45,7 @@ def required(x: Value, holds: Value, requirement: Requirement) -> Value:
 
 
 def within(x: Value, low: Value | float, high: Value | float, requirement: Requirement) -> Value:
-    """A NaN is in no range."""
+    """`x`, but computing it is a fault unless it lies in the range. A NaN lies in no range."""
     return required(x, (x >= low) & (x <= high), requirement)
 
 

@@ -27,7 +27,7 @@ _NEIGHBOURS = {_LINEAR: 2, _NEAREST: 1, _CUBIC: 4}
 
 @dataclass(frozen=True)
 class _Neighbours:
-    """Of a point, along one dimension: at each `tap`."""
+    """A point's neighbours along one dimension, one at each `tap`."""
 
     tap: Axis
     index: Index
@@ -88,7 +88,7 @@ def _cubic(offset: Value, is_near: Value, is_ahead: Value) -> tuple[Value, Value
 
 
 def _is_placed(coordinate: Value, padding: int) -> Value:
-    """Reflection turns an infinity into a NaN."""
+    """Whether a coordinate leads to a place in the image. Reflection turns an infinity into a NaN."""
     return op("eq", coordinate, coordinate) if padding == _BORDER else op("abs", coordinate) < math.inf
 
 

@@ -92,7 +92,7 @@ elementwise(aten.special_i1, aten.special_modified_bessel_i1)(partial(_modified_
 
 @cache
 def _modified_parts(order: int) -> tuple[Function, Function]:
-    """Of K: what is left near zero without its logarithm and its pole, and the scaled tail in 1 / x."""
+    """Two smooth parts of K: near zero, K less its logarithm and pole; beyond, its scaled tail in 1 / x."""
     first, second, scaled = (
         getattr(special, f"{name}{order}") for name in ("i", "modified_bessel_k", "scaled_modified_bessel_k")
     )

@@ -34,18 +34,18 @@ CUBIC_SHARPNESS = -0.75
 
 @dataclass(frozen=True)
 class Resampling:
-    """Along one dimension."""
+    """How outputs map to inputs along one dimension."""
 
     mode: str
     inputs: Size
     outputs: Size
     aligns_corners: bool
-    factor: float | None  # as the user gave it
+    factor: float | None  # the scale factor, as the user gave it
     dtype: torch.dtype
 
     @property
     def repeats(self) -> Size | None:
-        """How many outputs are copies of each input, if that is all there is to it."""
+        """How many outputs copy each input, if the resampling only repeats inputs."""
         ratio = sizes.exact_quotient(self.outputs, self.inputs)
         if _NEIGHBOURS[self.mode] > 1:
             return 1 if ratio == 1 and self.mode == "linear" else None
@@ -85,14 +85,14 @@ class Resampling:
         ]
 
     def first_reader(self, position: Value) -> Value:
-        """No output before this one is made of the input."""
+        """A lower bound on the first output that reads the input at this position."""
         radius = _NEIGHBOURS[self.mode] // 2
         edge = position - radius + (self.centre if radius else 0)
         return where(edge > 0, op("maximum", op("floor", edge / self.step - self.centre), 0), 0)
 
     @property
     def most_readers(self) -> Size:
-        """Of one input, counted from `first_reader`."""
+        """An upper bound on the outputs that read one input, counted from `first_reader`."""
         width = _NEIGHBOURS[self.mode]
         if self.factor and not self.aligns_corners:
             return math.ceil(width * self.factor) + 2
@@ -118,7 +118,7 @@ def _resamplings(
     dtype: torch.dtype,
     settings: Sequence[Any],
 ) -> list[tuple[int, Resampling]]:
-    """The last dimension comes first, as in eager's sums."""
+    """A resampling for each dimension. The last dimension comes first, as in eager's sums."""
     aligns_corners, *factors = settings if _NEIGHBOURS[mode] > 1 else (False, *settings)
     if _NEIGHBOURS[mode] > 1 and not dtype.is_floating_point:
         raise CannotLower("it interpolates integers")
@@ -142,7 +142,7 @@ def rounded_index(builder: Builder, position: Value, extent: Size) -> Index:
 
 
 def weighted_sum(builder: Builder, element: Value, weight: Value, counts: Value, tap: Axis) -> Value:
-    """Over the taps that count. As in eager, one whose weight is zero still passes on a NaN."""
+    """Sums over the taps that count. As in eager, a tap whose weight is zero still passes on a NaN."""
     weight = builder.share(where(counts, weight, math.nan))  # so that one table says both
     return builder.reduce("add", where(op("eq", weight, weight), element * weight, 0), [tap])
 
@@ -153,7 +153,7 @@ def _upsample(mode: str, builder: Builder, x: Tensor, _: Sequence[Size], *settin
         if along.repeats:
             x = Tensor(axes, x.at(replace_at(axes, dim, axes[dim].index // along.repeats)))
             continue
-        if builder.result.strides[-1] == 1:  # with lanes along a row, each lookup is a slow one
+        if builder.result.strides[-1] == 1:  # with lanes along a row, each lookup would be a gather
             x = Tensor(x.axes, builder.share(x.value))
         terms = []
         for position, weight in along.neighbours(index_value(axes[dim], along.dtype)):

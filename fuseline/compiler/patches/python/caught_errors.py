@@ -1,6 +1,6 @@
 """An op that can fail on its operands' values runs in Python if the program would catch the error.
 
-A graph has no handlers. Those that only clean up or raise again need no graph break: see `failed_graphs`.
+A graph has no handlers. One that only cleans up or raises again needs no graph break: see `failed_graphs`.
 """
 
 import builtins
@@ -39,7 +39,7 @@ def left_to_python() -> AbstractContextManager[None]:
 
 
 def can_fail(target: Any, args: Any, kwargs: Any) -> bool:
-    """Whether the op refuses some values. A custom op may."""
+    """Whether the op refuses some values. Any custom op is assumed to."""
     name = nodes.name_of(target)
     if not checks_only_integers(target):
         return True
@@ -106,7 +106,7 @@ def _recovers(tracer: Any, start: Instruction) -> bool:
 
 
 def _matches(tracer: Any, end: int) -> bool:
-    """Whether the `except` clause that ends here takes an op's error. If it is computed, it may."""
+    """Whether the `except` clause that ends here takes an op's error. A computed type may."""
     start = end
     while tracer.instructions[start - 1].opname in ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE"):
         start -= 1

@@ -51,7 +51,7 @@ def _checking_op(output: Any, target: Any, args: Any, kwargs: Any) -> None:
 
 
 def _check_of(target: Any, operands: Any) -> Any:
-    """It is equal for ops that fail together, as the updates of all layers' key-value caches do."""
+    """A key that is equal for ops that fail together, as the updates of all layers' key-value caches do."""
     if not caught_errors.checks_only_integers(target):
         return object()
     return target, *(

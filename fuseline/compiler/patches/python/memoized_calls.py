@@ -137,7 +137,7 @@ def _formula(size: Any) -> str:
 
 
 def _outline(result: Any) -> str:
-    """All but the elements of its tensors."""
+    """A description of a result that leaves out only the elements of its tensors."""
     return repr(tree_map_only(torch.Tensor, lambda tensor: (tensor.shape, tensor.dtype), result))
 
 
@@ -172,7 +172,7 @@ def _with_tensors(variable: Any, tensors: Iterator[Any]) -> Any:
 
 
 def _value_of(argument: Any, reason: str, size: Any = None) -> Any:
-    """The argument in the call that is being traced. Guards keep it so, but for its symbolic sizes."""
+    """The argument's value in the call that is being traced. Guards fix all of it but symbolic sizes."""
     if isinstance(argument, SymNodeVariable) and argument.sym_num.node.has_hint():
         return size or argument.sym_num.node.hint
     if type(argument.realize()) in (TupleVariable, SizeVariable):
