@@ -7,7 +7,7 @@ from fuseline.codegen.triton.tiling import block_count
 from fuseline.ir import sizes
 from fuseline.ir.index import volume
 from fuseline.ir.kernels import Nest
-from fuseline.ir.rewrite import loads
+from fuseline.ir.rewrite import loads, own_cost, walk
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Load
 from fuseline.plan.triton import Tiling
@@ -19,6 +19,7 @@ SHAPES = ((128, 256, 128), (128, 128, 128), (64, 128, 128), (64, 64, 128), (32, 
 FEW_ROWS, FEW_ROWS_SHAPES = 32, ((32, 128, 256), (32, 64, 256), (32, 32, 256))
 SMALLEST_DEPTH_BYTES = 32  # that tl.dot takes
 ACCUMULATOR_BYTES = 128 << 10  # half of a multiprocessor's registers
+CHEAP_EPILOGUE = 12  # additions
 FEWEST_STAGES, MOST_STAGES = 3, 4
 MOST_CANDIDATES = 3
 USUAL_SPLITS, MOST_SPLITS, SHORTEST_SPLIT = 4, 32, 256
@@ -84,8 +85,10 @@ def _fitting_tiles(nest: Nest, gpu: Gpu) -> list[Tile]:
     """The shapes, cut down to the nest and to the GPU's registers and shared memory. The largest is first."""
     *_, row, column = nest.outer
     itemsize = max(operands(contract)[0].dtype.itemsize for contract in nest.contracts)
-    # Without tensor cores a thread holds its operands too, and long unrolled tiles build slowly.
-    room = ACCUMULATOR_BYTES // (1 if itemsize <= 2 else 2)
+    if itemsize > 2:  # without tensor cores a thread holds its operands too, and long tiles build slowly
+        room = ACCUMULATOR_BYTES // 2
+    else:
+        room = ACCUMULATOR_BYTES if _needs_few_registers(nest) else ACCUMULATOR_BYTES * 3 // 4
     shallowest = max(SMALLEST_DEPTH_BYTES // itemsize, SMALLEST_SIDE)
     tiles: dict[tuple[int, int], Tile] = {}
     shapes = FEW_ROWS_SHAPES if itemsize <= 2 and sizes.at_most(row.extent, FEW_ROWS) else SHAPES
@@ -101,6 +104,15 @@ def _fitting_tiles(nest: Nest, gpu: Gpu) -> list[Tile]:
         if _fits(nest, tile, gpu) and _accumulator_bytes(nest, tile) <= room:
             tiles[tile.rows, tile.columns] = tile
     return list(tiles.values()) or [tile]
+
+
+def _needs_few_registers(nest: Nest) -> bool:
+    """Whether it is one product of plain loads, with a cheap epilogue that moves at most two tiles."""
+    (contract, *others), whole = nest.contracts, set(nest.outer[-2:])
+    epilogue = walk((operand for store in nest.stores for operand in store.operands), nest.contracts)
+    tiles = len(nest.stores) + sum(isinstance(value, Load) and value.axes >= whole for value in epilogue)
+    is_plain = not others and all(isinstance(side, Load) for side in operands(contract))
+    return is_plain and tiles <= 2 and sum(map(own_cost, epilogue)) <= CHEAP_EPILOGUE
 
 
 def _fits(nest: Nest, tile: Tile, gpu: Gpu) -> bool:
