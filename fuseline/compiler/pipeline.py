@@ -100,7 +100,7 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         # It joins the projections that feed what `find_attention` found.
         partial(join_projections, target=target, disabled=disabled),
         # Inlining weighs a value by the loops that would compute it, and those follow the layouts.
-        choose_layouts,
+        partial(choose_layouts, target=target),
         partial(inline, target=target, disabled=disabled),
         # After inlining, the readers of an input's old elements are final.
         partial(update_in_place, target=target),
@@ -112,7 +112,7 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
     copies: list[Pass] = [
         # These add copies on purpose, which inlining would have removed again.
         partial(store_as_read, disabled=disabled),
-        transpose_strided_operands,
+        partial(transpose_strided_operands, target=target),
     ]
     for_cpu_drivers: list[Pass] = [
         # Winograd's algorithm reads filters in a layout of its own, so it chooses before they are packed.

@@ -145,9 +145,10 @@ def test_long_rows_are_looped(check_triton):
     x = sample(9, 20_000)
     (variant,) = variants_of(lambda x: x.softmax(1) * 1e4, x)
     assert variant.name.endswith("_looped")
+    x = x.mul(4).round()  # a GPU scans in float32, as eager does there, and these sums are exact in it
     x[3, 17_000] = NAN
     check_triton(lambda x: (x.cumsum(1), *x.cummax(1), x.argmin(1), x[0].cumsum(0)), x)
-    check_triton(lambda x: (x.cumsum(0), x.log_softmax(0)), sample(1100, 19))
+    check_triton(lambda x: (x.mul(4).round().cumsum(0), x.log_softmax(0)), sample(1100, 19))
 
 
 def test_rows_of_any_length_share_one_kernel():

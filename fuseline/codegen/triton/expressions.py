@@ -65,12 +65,18 @@ class Expressions:
             self.line(f"{self._masks[axis]} = {axis.name} < {sizes.text(axis.extent)}")
 
     @contextmanager
-    def loop(self, axes: Sequence[Axis], length: str, roots: Iterable[Value]) -> Iterator[None]:
-        """`step` counts the blocks of equally long axes. What does not vary with them is computed first."""
+    def loop(
+        self, axes: Sequence[Axis], length: str, roots: Iterable[Value], bounds: str = ""
+    ) -> Iterator[None]:
+        """`step` counts the blocks of equally long axes. What does not vary with them is computed first.
+
+        `bounds` are the arguments of `range`, if the loop takes only some of the blocks.
+        """
         for value in walk(roots, self.known):
             if value.axes.isdisjoint(axes) and not isinstance(value, Const):
                 self.value(value)
-        with self.block(f"for step in range(ceil_div({sizes.text(axes[0].extent)}, {length}))"):
+        bounds = bounds or f"ceil_div({sizes.text(axes[0].extent)}, {length})"
+        with self.block(f"for step in range({bounds})"):
             yield
 
     @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from fuseline.codegen.triton.expressions import ACROSS, DOWN, Expressions, constant_text
-from fuseline.codegen.triton.tiling import Plan, Tile, block_count, overhangs
+from fuseline.codegen.triton.tiling import Chunks, Plan, Tile, block_count, overhangs
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis
 from fuseline.ir.rewrite import walk
@@ -18,7 +18,7 @@ def emit_loops(name: str, plan: Plan) -> list[tuple[Function, list[str]]]:
     functions = []
     for is_looped in dict.fromkeys(tile.is_looped for tile in plan.tiles):
         loops = _Loops(plan, [tile for tile in plan.tiles if tile.is_looped == is_looped])
-        function = Function(f"{name}_looped" if is_looped else name, loops.tilings())
+        function = Function(f"{name}_looped" if is_looped and not plan.chunks else name, loops.tilings())
         functions.append((function, loops.emit()))
     return functions
 
@@ -34,6 +34,7 @@ class _Loops:
         self.shape = f"[{', '.join(self.lengths.values())}]"
         self.is_flat = len(self.axes) < 2
         self.is_looped = tiles[0].is_looped and self.column in self.axes
+        self.bounds = ""  # of the loops, if they do not take whole rows
 
     def tilings(self) -> tuple[Tiling, ...]:
         return tuple(
@@ -52,7 +53,9 @@ class _Loops:
         code, nest = self.code, self.nest
         parallel = [axis for axis in self.axes if axis in nest.outer]
         blocks = ["tl.program_id(0)"] * len(parallel)
-        if len(parallel) == 2:
+        if self.plan.chunks:
+            blocks = self._bind_chunk(self.plan.chunks)[: len(parallel)]
+        elif len(parallel) == 2:
             code.line(f"across = ceil_div({sizes.text(self.column.extent)}, COLUMNS)")
             blocks = [f"{blocks[0]} // across", f"{blocks[1]} % across"]
         for axis, block in zip(parallel, blocks, strict=True):
@@ -63,6 +66,15 @@ class _Loops:
             self._sweep(sweep)
         code.store(nest.row_stores, parallel, self._row_shape(), atomic=not self.plan.is_ordered)
         return code.lines
+
+    def _bind_chunk(self, chunks: Chunks) -> list[str]:
+        """Gives the block of rows, which varies fastest among the programs."""
+        code, chunk, steps = self.code, chunks.axis.name, sizes.text(chunks.steps)
+        code.line(f"down = {sizes.text(block_count(self.row, self.tiles[0].rows))}")
+        code.line(f"{chunk} = tl.program_id(0).to(INDEX) // down")
+        end = f"ceil_div({sizes.text(self.column.extent)}, COLUMNS)"
+        self.bounds = f"{chunk} * {steps}, tl.minimum(({chunk} + 1) * {steps}, {end})"
+        return ["tl.program_id(0) % down"]
 
     def _sweep(self, sweep: Sweep) -> None:
         """Values are computed again in each looped sweep: their inputs are likely still in cache."""
@@ -76,7 +88,7 @@ class _Loops:
                 states[reduction] = code.declare("partial", constant_text(neutral(reduction), self.shape))
             for scan in scans:
                 states[scan] = code.declare("carry", constant_text(neutral(scan), self._row_shape()))
-        with code.loop([self.column], "COLUMNS", roots) if self.is_looped else nullcontext():
+        with code.loop([self.column], "COLUMNS", roots, self.bounds) if self.is_looped else nullcontext():
             if self.is_looped:
                 self._bind(self.column, "step")
             for scan in scans:
@@ -125,7 +137,7 @@ class _Loops:
             self.code.bind(axis, block, self.lengths[axis], orientation, overhangs=overhangs(axis, lengths))
 
     def _length(self, tile: Tile, axis: Axis) -> int:
-        return tile.rows if axis is self.row else tile.columns
+        return {self.row: tile.rows, self.column: tile.columns}.get(axis, 1)
 
     def _row_shape(self) -> str:
         """The shape of what has one element for each point of the outer axes."""

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from fuseline.codegen.triton.attention import emit_attention
 from fuseline.codegen.triton.candidates import Writer
+from fuseline.codegen.triton.chunks import loop_candidates
 from fuseline.codegen.triton.matmul import matmul_candidates
 from fuseline.codegen.triton.reach import index_reach, largest
 from fuseline.ir.kernels import Body, Nest
@@ -41,4 +42,4 @@ def _candidates(writer: Writer, name: str, nest: Nest) -> list[Candidate]:
         return writer.per_tiling(writer.launch([emit_attention(name, nest, writer.gpu)], nest))
     if nest.contracts:
         return matmul_candidates(writer, name, nest)
-    return [writer.candidate("loops", [writer.loops(name, nest)])]
+    return loop_candidates(writer, name, nest)

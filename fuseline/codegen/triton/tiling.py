@@ -21,7 +21,6 @@ from fuseline.target import Gpu
 TILE, LARGE_TILE, TRANSPOSED_SIDE = 1024, 4096, 64
 LARGEST_HELD_TILE = 16384  # what a program keeps in registers between sweeps
 SHORTEST_BLOCK = 16  # across unit strides: a 32-byte sector of half-precision elements
-ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 LONGEST_NEAR_STRIDE = 4
 
 
@@ -39,12 +38,22 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class Chunks:
+    """Each program loops over only one chunk of its rows."""
+
+    axis: Axis  # counts the chunks, and is the nest's last outer axis
+    steps: Size  # the tiles in a chunk
+
+
+@dataclass(frozen=True)
 class Plan:
     nest: Nest  # over `row` and `column`, which is an outer axis if it is parallel
     row: Axis
     column: Axis
     tiles: tuple[Tile, ...]  # for any sizes, the condition of exactly one holds
     is_ordered: bool  # whether stores that may meet are made one by one, instead of atomically
+    is_across: bool = False  # whether neighbours in memory are in different rows, as in a sum over columns
+    chunks: Chunks | None = None
 
 
 def plan(nest: Nest, deterministic: bool, gpu: Gpu) -> Plan:
@@ -55,13 +64,13 @@ def plan(nest: Nest, deterministic: bool, gpu: Gpu) -> Plan:
     if not has_aggregates and not (nest.inner and (nest.row_stores or is_ordered)):
         return _pointwise(nest, is_ordered)
     row, column, moves = _flattened(nest.outer, nest.inner)
+    nearest = [_nearest_axis(address) for address in _streamed(nest)]
+    is_across = sum(axis in nest.outer for axis in nearest) > sum(axis in nest.inner for axis in nearest)
     if is_ordered:
         tiles: tuple[Tile, ...] = (Tile(fitted(TRANSPOSED_SIDE, row.extent), 1, is_looped=True),)
     else:
-        nearest = [_nearest_axis(address) for address in _streamed(nest)]
-        is_across = sum(axis in nest.outer for axis in nearest) > sum(axis in nest.inner for axis in nearest)
-        tiles = _row_tiles(row, column, is_across, is_reread=len(sweeps(nest)) > 1)
-    return Plan(nest.rewritten((row,), (column,), moves), row, column, tiles, is_ordered)
+        tiles = _row_tiles(row, column, gpu, is_across, is_reread=len(sweeps(nest)) > 1)
+    return Plan(nest.rewritten((row,), (column,), moves), row, column, tiles, is_ordered, is_across)
 
 
 def fitted(length: int, extent: Size) -> int:
@@ -97,7 +106,7 @@ def _pointwise(nest: Nest, is_ordered: bool) -> Plan:
 
 
 def _is_per_row(load: Load, column: Axis) -> bool:
-    """Such as a channel's scale, or a token's id. In a flat tile, each element would redo its work."""
+    """Whether a row shares the load, as it does a channel's scale. A flat tile would repeat it."""
     return bool(load.axes) and column not in load.axes
 
 
@@ -109,9 +118,8 @@ def _snug_block(axis: Axis) -> int | None:
     return next((length for length in lengths if -axis.extent % length <= axis.extent // 8), None)
 
 
-def _row_tiles(row: Axis, column: Axis, is_across: bool, is_reread: bool) -> tuple[Tile, ...]:
-    """`is_across` says that neighbours in memory are in different rows, as in a sum over columns."""
-    plenty = max(estimate(row.extent) // ENOUGH_PROGRAMS, 1)
+def _row_tiles(row: Axis, column: Axis, gpu: Gpu, is_across: bool, is_reread: bool) -> tuple[Tile, ...]:
+    plenty = max(estimate(row.extent) // (2 * gpu.multiprocessors), 1)
     most_rows = 1 << (plenty.bit_length() - 1)  # with more, there would be too few programs
     least_rows = fitted(min(max(most_rows, SHORTEST_BLOCK), TRANSPOSED_SIDE) if is_across else 1, row.extent)
     longest = (LARGEST_HELD_TILE if is_reread else LARGE_TILE) // least_rows

@@ -156,7 +156,7 @@ def lower(
                 lambda module, _: Backward(module, compile_backward, is_lazy=not is_symbolic)
             ),
             inference_compiler=compile_inference,  # type: ignore[arg-type]
-            partition_fn=partial(partition, options=options),
+            partition_fn=partial(partition, options=options, target=target),
             keep_inference_input_mutations=True,
         )
     run = partial(run_forward, wrapped, has_plain_tensors) if has_backward else wrapped

@@ -24,6 +24,7 @@ from fuseline.compiler.rewrites import origins
 from fuseline.compiler.rewrites.editing import Editor, named_arguments, replace
 from fuseline.lowering.graph import has_rule
 from fuseline.lowering.rules.random import RANDOM_BITS, SEEDS
+from fuseline.target import Target
 
 aten = torch.ops.aten
 
@@ -38,7 +39,7 @@ _CHEAP = (
 _BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
 
 
-def partition(joint: GraphModule, inputs: Any, *, options: Options, **layout: Any) -> Any:
+def partition(joint: GraphModule, inputs: Any, *, options: Options, target: Target, **layout: Any) -> Any:
     """AOTAutograd's `partition_fn`."""
     origins.assign_origins(joint.graph, options)
     seed_random_ops(_forward(joint))
@@ -57,7 +58,7 @@ def partition(joint: GraphModule, inputs: Any, *, options: Options, **layout: An
     for node in joint.graph.nodes:
         node.meta.pop("denied", None)  # a saved value shares its metadata with a placeholder
     forward, backward = default_partition(joint, inputs, **layout)
-    save_channels_last(forward.graph, backward.graph, layout["num_fwd_outputs"])
+    save_channels_last(forward.graph, backward.graph, layout["num_fwd_outputs"], target)
     return forward, backward
 
 

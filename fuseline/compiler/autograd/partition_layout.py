@@ -4,7 +4,8 @@
     after:   it saves y.permute(0, 2, 3, 1).contiguous(),
              and the backward graph permutes that back
 
-Only the backward pass ever sees a saved intermediate, so it need not have eager's strides.
+Only the backward pass ever sees a saved intermediate, so it need not have eager's strides. On a GPU it
+keeps them: convolutions run in cuDNN there, and a transposed copy would only add traffic.
 """
 
 import operator
@@ -14,11 +15,12 @@ import torch
 from torch.fx import Graph, Node
 
 from fuseline.compiler.rewrites.editing import Editor
+from fuseline.target import Target
 
 aten = torch.ops.aten
 
 
-def save_channels_last(forward: Graph, backward: Graph, results: int) -> None:
+def save_channels_last(forward: Graph, backward: Graph, results: int, target: Target) -> None:
     """Edits both graphs. The forward graph's outputs after the first `results` are what it saves."""
     output, images = forward.output_node(), _images(forward)
     outputs: list[Any] = list(output.args[0])  # type: ignore[arg-type]
@@ -27,7 +29,7 @@ def save_channels_last(forward: Graph, backward: Graph, results: int) -> None:
     for at, node in enumerate(outputs):
         if at < results or node not in images or node in outputs[:results] or node.name not in inputs:
             continue
-        if not node.meta["val"].is_contiguous():
+        if not (target.is_cpu(node.meta["val"].device) and node.meta["val"].is_contiguous()):
             continue
         positions = range(2, node.meta["val"].dim())
         outputs[at] = _reordered(Editor(node, output), node, [0, *positions, 1])

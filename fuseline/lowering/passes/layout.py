@@ -5,7 +5,8 @@
              and, only if PyTorch sees y, a copy with eager's strides
 
 A convolution writes its channels innermost, and wants to read them so. Any other stage has its channels
-where they come from, or else where they go. A graph without a convolution is left as it is.
+where they come from, or else where they go. A graph without a convolution is left as it is, and
+so is one for a GPU, where cuDNN takes convolutions in eager's layouts.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,15 +20,18 @@ from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage
 from fuseline.ir.values import Contract, Load, load
 from fuseline.lowering.uses import seen_outside_kernels
+from fuseline.target import Target
 
 FEWEST_CHANNELS = 8  # fewer would leave most of a vector idle
 
 Dims = frozenset[int]
 
 
-def choose_layouts(graph: Graph) -> Graph:
+def choose_layouts(graph: Graph, target: Target) -> Graph:
     """This runs before inlining, which weighs each value by the loops that it will be computed in."""
-    channels = _channel_dims(list(graph.defines.values()))
+    channels = _channel_dims(
+        [stage for stage in graph.defines.values() if target.is_cpu(stage.buffer.device)]
+    )
     if not channels:
         return graph
     seen = seen_outside_kernels(graph)

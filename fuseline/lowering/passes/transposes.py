@@ -5,7 +5,8 @@
              y[h, w, c] = sum(x[h + r, w + s, c] * table[r, s, c] for r, s)
 
 An operand that is read many times over, by a window or by broadcasting, is worth one pass that stores it
-in the order in which it is read.
+in the order in which it is read. That holds on the CPU, whose vectors cannot gather cheaply. A GPU gets no
+copies, only the two-step reduction of `_by_columns`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,14 +19,17 @@ from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
 from fuseline.ir.stages import Define, Graph
 from fuseline.ir.values import Aggregate, Contract, Load, Op, Reduce, Value, cast, load, reduced_axes
 from fuseline.lowering.passes.tables import stored
+from fuseline.target import Target
 
 FEWEST_REUSES = 16
 FEWEST_ROWS = 32
 LINE = 16  # elements in a cache line
 
 
-def transpose_strided_operands(graph: Graph) -> Graph:
-    return graph.expanded(_with_copies)
+def transpose_strided_operands(graph: Graph, target: Target) -> Graph:
+    return graph.expanded(
+        lambda stage: _with_copies(stage) if target.is_cpu(stage.buffer.device) else _by_columns(stage)
+    )
 
 
 def _with_copies(stage: Define) -> list[Define]:

@@ -11,7 +11,7 @@ from fuseline.ir.index import Axis, Index, volume
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, cast, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, widen
-from fuseline.lowering.rules.reductions import average, squared_deviations, without
+from fuseline.lowering.rules.reductions import average, corrected_variance, squared_deviations, without
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
@@ -36,22 +36,25 @@ def log_softmax(builder: Builder, x: Tensor, dim: int, half_to_float: bool) -> V
     return shifted - op("log", builder.reduce("add", op("exp", shifted), over))
 
 
-def _statistics(builder: Builder, body: Value, over: Sequence[Axis], eps: Operand) -> tuple[Value, Value]:
-    """The mean and the inverse standard deviation.
-
-    The second pass also corrects the mean, whose rounding error would be all that is left of equal elements.
-    """
+def _mean_and_variance(builder: Builder, body: Value, over: Sequence[Axis]) -> tuple[Value, Value]:
     rough = average(builder, body, over)
-    error, square = (
-        average(builder, moment, over) for moment in (body - rough, (body - rough) * (body - rough))
-    )
-    return rough + error, inverse_deviation(builder, op("maximum", square - error * error, 0), eps)
+    error, variance = corrected_variance(builder, body - rough, over)
+    return rough + error, variance
+
+
+def _statistics(builder: Builder, body: Value, over: Sequence[Axis], eps: Operand) -> tuple[Value, Value]:
+    """The mean and the inverse standard deviation."""
+    mean, variance = _mean_and_variance(builder, body, over)
+    return mean, inverse_deviation(builder, variance, eps)
 
 
 def _moments(builder: Builder, body: Value, over: Sequence[Axis]) -> tuple[Value, Value]:
     """Like `squared_deviations`, but in one pass if float64 has enough digits for the cancellation."""
     if body.dtype == torch.float64:
         return squared_deviations(builder, body, over)
+    if not builder.target.is_cpu(builder.device):  # most GPUs are slow in float64
+        mean, variance = _mean_and_variance(builder, body, over)
+        return builder.share(mean), variance * index_value(volume(over), body.dtype)
     wide = cast(body, torch.float64)
     total, squares = (builder.reduce("add", moment, over) for moment in (wide, wide * wide))
     mean = total / index_value(volume(over), torch.float64)

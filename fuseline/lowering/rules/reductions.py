@@ -35,6 +35,15 @@ def squared_deviations(builder: Builder, body: Value, over: Sequence[Axis]) -> t
     return mean, builder.reduce("add", (body - mean) * (body - mean), over)
 
 
+def corrected_variance(builder: Builder, deviation: Value, over: Sequence[Axis]) -> tuple[Value, Value]:
+    """From the deviations around a rounded mean, that mean's error and the variance.
+
+    Without the correction, the rounding error would be all that is left of equal elements.
+    """
+    error, square = (average(builder, term, over) for term in (deviation, deviation * deviation))
+    return error, op("maximum", square - error * error, 0)
+
+
 def _reduce(combiner: str, builder: Builder, x: Tensor, dims: Dims = None, *_: Any, **__: Any) -> Tensor:
     over = x.along(dims)
     return without(x, over, builder.reduce(combiner, widen(cast(x.value, builder.dtype)), over))
@@ -92,8 +101,16 @@ def _spread(
     **_: Any,
 ) -> tuple[Tensor, ...]:
     over = x.along(dims)
-    # As in eager, float64 keeps the squares of very large and very small numbers.
-    mean, squares = squared_deviations(builder, cast(x.value, torch.float64), over)
+    if builder.target.is_cpu(builder.device) or x.dtype == torch.float64:
+        # As in eager, float64 keeps the squares of very large and very small numbers.
+        mean, squares = squared_deviations(builder, cast(x.value, torch.float64), over)
+    else:  # Most GPUs are slow in float64, so the elements are scaled into range instead.
+        body = widen(x.value)
+        unit = op("maximum", builder.reduce("maximum", op("abs", body), over), torch.finfo(body.dtype).tiny)
+        mean = average(builder, body, over)
+        _, scaled = corrected_variance(builder, (body - mean) * (1 / unit), over)
+        unit, scaled = cast(unit, torch.float64), cast(scaled, torch.float64)
+        squares = scaled * unit * unit * index_value(volume(over), torch.float64)
     lost = builder.element(1 if correction is None else correction, torch.float64)
     variance = squares / op("maximum", index_value(volume(over), torch.float64) - lost, 0)
     results = (op("sqrt", variance) if takes_root else variance, mean)
@@ -106,8 +123,8 @@ lowers(aten.std.correction, aten.std_mean.correction)(partial(_spread, True))
 
 def _accumulate(combiner: str, builder: Builder, x: Tensor, dim: int, **_: Any) -> Value:
     body = widen(cast(x.value, builder.dtype))
-    if builder.dtype == torch.float32:
-        body = cast(body, torch.float64)  # as eager does on the CPU
+    if builder.dtype == torch.float32 and builder.target.is_cpu(builder.device):
+        body = cast(body, torch.float64)  # as eager does there
     return builder.scan(combiner, body, x.axes[dim]) if x.rank else body
 
 

@@ -59,7 +59,11 @@ def group(graph: Graph, in_place: Mapping[str, str], policy: Policy) -> list[Gro
             by_thread = (
                 as_partial_sums(nest, policy.target) if policy.reorders_sums and not policy.disabled else None
             )
-            nests = by_thread if by_thread and grouper.has_host(by_thread[0]) else split_reduction(nest)
+            nests = (
+                by_thread
+                if by_thread and grouper.has_host(by_thread[0])
+                else split_reduction(nest, policy.target)
+            )
             is_sealed = isinstance(stage, Scatter) and not (stage.name in in_place and stage.is_whole)
             is_split = len(nests) > 1 or (isinstance(stage, Define) and stage.is_split)
             for nest in nests:

@@ -1,6 +1,11 @@
-"""Splits a long reduction into partial results and their combination.
+"""Splits a long reduction on the CPU into partial results and their combination.
 
-The chunks are fixed by the shape, so the result does not depend on the number of threads.
+    before:  total = sum(x[j] for j < 65536)
+    after:   partial[chunk] = sum(x[8192 * chunk + step] for step < 8192)
+             total = sum(partial[chunk] for chunk < 8)
+
+The chunks are fixed by the shape, so the result does not depend on the number of threads. A GPU's
+reductions are split after fusion, in `codegen/triton/chunks.py`, where each call's sizes can decide.
 """
 
 from fuseline.ir import sizes
@@ -11,6 +16,7 @@ from fuseline.ir.rewrite import at, can_fault
 from fuseline.ir.scalar_ops import identity
 from fuseline.ir.values import Reduce, at_least_zero, load, where
 from fuseline.lowering.schedule.loops import tidy
+from fuseline.target import Target
 
 ENOUGH_ROWS = 8  # to keep threads busy
 LONG_ROW, ROW_CHUNK = 1 << 16, 1 << 13
@@ -18,9 +24,11 @@ LONG_COLUMN, COLUMN_CHUNK = 1 << 11, 1 << 7  # a column is read with a stride, s
 NARROW, LONG_NARROW_COLUMN = 1 << 10, 1 << 9  # threads do better to share out the rows of a narrow table
 
 
-def split_reduction(nest: Nest) -> list[Nest]:
+def split_reduction(nest: Nest, target: Target) -> list[Nest]:
     """The nest itself, or the nest of its partial results and the nest that combines them."""
     if len(nest.row_stores) != 1 or not isinstance(nest.row_stores[0].value, Reduce):
+        return [nest]
+    if not target.is_cpu(nest.row_stores[0].buffer.device):
         return [nest]
     length = volume(nest.inner)
     is_few_rows = sizes.at_most(volume(nest.outer), ENOUGH_ROWS - 1)
