@@ -15,7 +15,7 @@ from fuseline.compiler.suggestions import unknown_name
 from fuseline.errors import Error
 from fuseline.target import CPUS, GPUS
 
-FUSIONS = ("pointwise", "reduction", "epilogue", "prologue", "attention", "horizontal")
+FUSIONS = ("pointwise", "reduction", "epilogue", "prologue", "attention", "horizontal", "row_tiles")
 TARGETS = ("cpp", "triton", *CPUS, *GPUS)
 _PREFIX = "FUSELINE_"
 _VARIABLES = (

@@ -108,7 +108,7 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         fold_scales,
     ]
     # It turns some convolutions into reductions, which changes how their operands are best laid out.
-    direct_convolution: list[Pass] = [use_direct_convolution]
+    direct_convolution: list[Pass] = [partial(use_direct_convolution, target=target)]
     copies: list[Pass] = [
         # These add copies on purpose, which inlining would have removed again.
         partial(store_as_read, disabled=disabled),
@@ -116,8 +116,8 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
     ]
     for_cpu_drivers: list[Pass] = [
         # Winograd's algorithm reads filters in a layout of its own, so it chooses before they are packed.
-        use_winograd,
-        transpose_filters,
+        partial(use_winograd, target=target),
+        partial(transpose_filters, target=target),
         # It is last because no other pass can read a packed operand.
         partial(pack_weights, target=target),
     ]

@@ -1,10 +1,10 @@
-"""What the axes of a convolution's `Contract` stand for."""
+"""A convolution's axes by name, from the roles that its `Contract` records."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fuseline.ir.index import Axis
-from fuseline.ir.values import Contract
+from fuseline.ir.values import Contract, Role
 
 
 @dataclass(frozen=True)
@@ -13,20 +13,24 @@ class Roles:
 
     sample: Axis
     group: Axis
+    phases: tuple[Axis, ...]  # of a transposed convolution: outputs that are a stride apart share a phase
     positions: tuple[Axis, ...]
     taps: tuple[Axis, ...]
-    source: Axis
-    target: Axis
+    source: Axis  # the input channel within a group
+    target: Axis  # the output channel within a group
     is_gradient: bool  # of the filters: the sum runs over samples and positions, not over taps and sources
 
 
 def roles_of(product: Contract, axes: Sequence[Axis]) -> Roles | None:
-    """None for a matrix product."""
-    dims = len(product.over) - 1
-    if dims == 0 or len(axes) < dims + 3:
+    """`axes` are those around the product. A plain matrix product has no roles."""
+    if not product.roles:
         return None
-    # Only the filters of a transposed convolution vary with its phases, which lie where these taps do.
-    if len(axes) == dims + 4 and axes[0].extent == 1 and axes[2] not in product.right.axes:
-        return Roles(product.over[0], axes[1], product.over[1:], tuple(axes[2:-2]), axes[-2], axes[-1], True)
-    positions = tuple(axes[-1 - dims : -1])
-    return Roles(axes[0], axes[1], positions, product.over[:-1], product.over[-1], axes[-1], False)
+    pairs = list(zip(product.roles, (*axes, *product.over), strict=True))
+
+    def playing(wanted: Role) -> tuple[Axis, ...]:
+        return tuple(axis for role, axis in pairs if role == wanted)
+
+    (sample,), (group,) = playing("sample"), playing("group")
+    (source,), (target,) = playing("source"), playing("target")
+    spatial = playing("phase"), playing("position"), playing("tap")
+    return Roles(sample, group, *spatial, source, target, is_gradient=sample in product.over)

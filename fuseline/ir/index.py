@@ -7,14 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import Any
 
 from fuseline.ir import sizes
 from fuseline.ir.node import Node
 from fuseline.ir.sizes import Size, at_most, normal
-
-if TYPE_CHECKING:
-    from fuseline.ir.values import Value
 
 Bounds = tuple[Size, Size] | None  # the least and the greatest value; None when unknown
 
@@ -47,7 +44,7 @@ class Remainder(Node):
 class Indirect(Node):
     """An index computed from data. One outside [0, bound) is a fault, and then stands for 0."""
 
-    value: Value
+    value: Any  # a `Value`, which is built on indices and so cannot be named here
     bound: Size
     wraps: bool  # whether a negative value counts from the end
 
@@ -206,6 +203,11 @@ def is_linear(index: Index, *axes: Axis) -> bool:
 def range_guard(index: Index, extent: Size) -> list[Index]:
     """A guard that holds where `0 <= index < extent`."""
     return [index, as_index(extent - 1) - index]
+
+
+def start_of(address: Index, axes: Iterable[Axis]) -> Index:
+    """The address where all of these axes are zero."""
+    return substitute(address, dict.fromkeys(axes, ZERO))
 
 
 def memory_order(axes: Iterable[Axis], address: Index) -> list[Axis]:

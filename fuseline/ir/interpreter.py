@@ -177,7 +177,7 @@ class _Grid:
         if isinstance(value, Attend):
             return self._attended(value, *args)
         assert isinstance(value, Reduce | Scan | Contract)
-        body = self._spread(self.value(value.term) if isinstance(value, Contract) else args[0], value.over)
+        body = self._spread(args[0] * args[1] if isinstance(value, Contract) else args[0], value.over)
         dims = [self.axes.index(axis) for axis in value.over]
         last = list(range(len(self.axes) - len(dims), len(self.axes)))
         moved = body.movedim(dims, last)

@@ -8,7 +8,7 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
-from fuseline.ir.index import Axis, Index, volume
+from fuseline.ir.index import Axis, Index, always_equal, flat_index, substitute, volume
 from fuseline.ir.node import Node
 from fuseline.ir.origin import Origin, Refusal
 from fuseline.ir.rewrite import Rewriter, own_cost, walk
@@ -112,10 +112,47 @@ class Nest(Node):
     ) -> "Nest":
         """The same nest over other axes; `moves` gives the old axes in terms of the new."""
         rewriter = Rewriter(moves, over=inner)
+        for product in self.contracts:
+            if product.roles or any(product.formats):
+                forgotten = self._outdated_records(outer, inner, moves)
+                rewriter.done[product] = rewriter.value(product).replaced(**forgotten)
         element_stores = tuple(store.rewritten(rewriter) for store in self.element_stores)
         return Nest(
             outer, inner, element_stores, tuple(store.rewritten(rewriter) for store in self.row_stores)
         )
+
+    def _outdated_records(
+        self, outer: tuple[Axis, ...], inner: tuple[Axis, ...], moves: Mapping[Axis, Index]
+    ) -> dict[str, object]:
+        """The fields of a contraction that no longer hold over other axes, each with its blank value."""
+
+        def is_renamed(old: Axis, new: Axis) -> bool:
+            return old.extent == new.extent and moves.get(old, old.index) is new.index
+
+        is_same_rank = (len(self.outer), len(self.inner)) == (len(outer), len(inner))
+        keeps_axes = is_same_rank and all(map(is_renamed, self.outer + self.inner, outer + inner))
+        outdated: dict[str, object] = {} if keeps_axes else {"roles": (), "algorithm": "matmul"}
+        keeps_depth = always_equal(substitute(flat_index(self.inner), moves), flat_index(inner))
+        for field, at in (("left_format", -2), ("right_format", -1)):
+            if not (keeps_depth and is_renamed(self.outer[at], outer[at])):
+                outdated[field] = None
+        return outdated
+
+
+class RowTile(Node):
+    """The part of a phase that one tile of its kernel computes: `height` points of `row`, in one sample.
+
+    The tiles of the last phase lie side by side. Those of an earlier phase hold just the rows that the next
+    phase reads, from `stride * first + lead` on, where `first` is the next phase's first row.
+    """
+
+    sample: Axis | None
+    row: Axis
+    height: int
+    pitch: int  # the elements in a row of the phase's result
+    stride: int = 1
+    lead: int = 0
+    offset: int = 0  # in bytes: where those rows lie in a thread's scratch
 
 
 class Body(Node):
@@ -123,7 +160,16 @@ class Body(Node):
 
     parameters: tuple[Buffer, ...]
     phases: tuple[Nest, ...]  # each ends before the next begins
-    private: frozenset[Buffer] = frozenset()  # read by the phase after their writer, and by nothing else
+    row_tiles: tuple[RowTile, ...] = ()  # for the last few phases, if they run tile by tile
+
+    @property
+    def tiled_phases(self) -> tuple[Nest, ...]:
+        return self.phases[len(self.phases) - len(self.row_tiles) :]
+
+    @cached_property
+    def private(self) -> frozenset[Buffer]:
+        """The images between tiled phases. Only a tile's rows of them exist at a time, in scratch."""
+        return frozenset(phase.stores[0].buffer for phase in self.tiled_phases[:-1])
 
     @cached_property
     def symbols(self) -> list[str]:

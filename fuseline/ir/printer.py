@@ -8,8 +8,9 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View
+from fuseline.ir.formats import Format
 from fuseline.ir.index import Atom, Axis, Index, Indirect, Quotient
-from fuseline.ir.kernels import Body, Nest, Store
+from fuseline.ir.kernels import Body, Nest, RowTile, Store
 from fuseline.ir.rewrite import walk
 from fuseline.ir.stages import Call, Define, Graph, Stage, Variable
 from fuseline.ir.sweeps import sweeps
@@ -36,8 +37,9 @@ def sum_text(index: Index, atom_text: Callable[[Atom], str]) -> str:
 
 def body_text(name: str, body: Body) -> str:
     lines = [f"kernel {name}({', '.join(map(_buffer_text, body.parameters))}):"]
-    for phase in body.phases:
-        lines += (f"  {line}" for line in _nest_lines(phase))
+    tiles = [*[None] * (len(body.phases) - len(body.row_tiles)), *body.row_tiles]
+    for phase, tile in zip(body.phases, tiles, strict=True):
+        lines += (f"  {line}" for line in _nest_lines(phase, tile))
     return "\n".join(lines)
 
 
@@ -113,15 +115,19 @@ class _Lines:
         if isinstance(value, Attend):
             shown = args[:1] if value.is_statistic else args
             return f"attend_{value.kind}({', '.join(map(_bare, shown))} for {_axes_text(value.over)})"
-        assert isinstance(value, Reduce | Scan | Contract)
-        name = type(value).__name__.lower() if isinstance(value, Contract) else _AGGREGATE[value.combiner]
-        name = f"running_{name}" if isinstance(value, Scan) else name
+        if isinstance(value, Contract):
+            name = type(value).__name__.lower() if value.algorithm == "matmul" else value.algorithm
+            args = list(map(_in_format, args, value.formats))
+        else:
+            assert isinstance(value, Reduce | Scan)
+            name = f"{'running_' if isinstance(value, Scan) else ''}{_AGGREGATE[value.combiner]}"
         return f"{name}({', '.join(map(_bare, args))} for {_axes_text(value.over)})"
 
 
-def _nest_lines(nest: Nest) -> list[str]:
+def _nest_lines(nest: Nest, tile: RowTile | None) -> list[str]:
     printer = _Lines([operand for store in nest.stores for operand in store.operands])
-    lines = [f"for {_axes_text(nest.outer)}:"]
+    tiling = f" in row tiles of {tile.height} along {tile.row.name}" if tile else ""
+    lines = [f"for {_axes_text(nest.outer)}{tiling}:"]
     for sweep in sweeps(nest):
         lines.append(f"  sweep {_axes_text(nest.inner)}:")
         earlier = set(printer.texts)
@@ -160,6 +166,12 @@ def _stage_lines(stage: Stage) -> list[str]:
 def _bare(text: str) -> str:
     """Drops the brackets around a whole expression: only infix ops and indices begin with one."""
     return text[1:-1] if text.startswith("(") else text
+
+
+def _in_format(operand: str, format: Format | None) -> str:
+    if format is None:
+        return operand
+    return f"{'panels' if format.interleave == 1 else 'vnni'}{format.panel_width}({_bare(operand)})"
 
 
 def _axes_text(axes: Sequence[Axis]) -> str:

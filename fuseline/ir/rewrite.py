@@ -108,7 +108,7 @@ class Rewriter:
             if isinstance(value, Attend):
                 return Attend(value.dtype, value.kind, over, *(self.done[each] for each in value.operands))
             if isinstance(value, Contract):
-                return type(value)(value.dtype, over, self.done[value.left], self.done[value.right])
+                return value.replaced(over=over, left=self.done[value.left], right=self.done[value.right])
             return type(value)(value.dtype, value.combiner, over, self.done[value.body])
         return value
 

@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import torch
+
 from fuseline.ir.buffers import Buffer, View
 from fuseline.ir.index import Axis, Index
 from fuseline.ir.origin import Origin
@@ -154,9 +156,16 @@ class Graph:
                 fixed.add(stage.name)
         return frozenset(fixed)
 
-    def expanded(self, expand: Callable[[Define], Iterable[Stage]]) -> "Graph":
-        """With each `Define`, in order, replaced by the stages that `expand` gives for it."""
-        parts = (expand(stage) if isinstance(stage, Define) else [stage] for stage in self.stages)
+    def expanded(
+        self,
+        expand: Callable[[Define], Iterable[Stage]],
+        on_device: Callable[[torch.device], bool] = lambda _: True,
+    ) -> "Graph":
+        """Replaces each `Define` on a chosen device, in order, by the stages that `expand` gives for it."""
+        parts = (
+            expand(stage) if isinstance(stage, Define) and on_device(stage.buffer.device) else [stage]
+            for stage in self.stages
+        )
         return replace(self, stages=tuple(chain.from_iterable(parts)))
 
 

@@ -9,17 +9,20 @@ import operator
 import struct
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache, reduce
+from typing import Literal
 
 import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
+from fuseline.ir.formats import Format
 from fuseline.ir.index import Axis, Index, Indirect, as_index
 from fuseline.ir.node import Node
 from fuseline.ir.scalar_ops import FLOATS, HALVES, INTEGERS, SCALAR_OPS, identity
 from fuseline.ir.sizes import Size
 
 Number = bool | int | float
+Role = Literal["sample", "group", "phase", "position", "tap", "source", "target"]  # see `convolution.Roles`
 
 
 class Value(Node):
@@ -178,11 +181,17 @@ class Contract(Value):
     with the second (the column). Any axes before them are the batch.
 
     One of type int32 is exact, and the values of its operands fit int8.
+
+    The fields after `right` record what earlier steps know or have chosen. None changes its meaning.
     """
 
     over: tuple[Axis, ...]
     left: Value
     right: Value
+    roles: tuple[Role, ...] = ()  # of a convolution: one for each axis around it, then for each of `over`
+    left_format: Format | None = None
+    right_format: Format | None = None
+    algorithm: Literal["matmul", "winograd"] = "matmul"  # the latter is for 3 by 3 filters of stride 1
 
     @cached_property
     def operands(self) -> tuple[Value, ...]:
@@ -198,9 +207,8 @@ class Contract(Value):
         return torch.int8 if self.dtype == torch.int32 else self.dtype
 
     @property
-    def term(self) -> Value:
-        """What is summed."""
-        return self.left * self.right
+    def formats(self) -> tuple[Format | None, Format | None]:
+        return self.left_format, self.right_format
 
 
 class Dot(Contract):
@@ -330,6 +338,11 @@ def cast(value: Value, dtype: torch.dtype) -> Value:
 def uncast(value: Value) -> Value:
     """The operand of a cast, and any other value as it is."""
     return value.args[0] if isinstance(value, Op) and value.name == "cast" else value
+
+
+def unwidened(value: Value) -> Value:
+    """A half-precision value as it was before it became float32, and any other value as it is."""
+    return uncast(value) if value.dtype == torch.float32 and uncast(value).dtype in HALVES else value
 
 
 _SMALL = (torch.bool, torch.uint8, torch.int8, torch.int16)

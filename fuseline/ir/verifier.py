@@ -1,13 +1,13 @@
 """Checks that IR is well formed, so that a faulty pass fails loudly instead of computing nonsense."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
 from fuseline.ir.attention import can_share_a_nest
-from fuseline.ir.index import Axis, Index
+from fuseline.ir.index import Axis, Index, always_equal, flat_index, start_of, volume
 from fuseline.ir.kernels import Body, Nest
-from fuseline.ir.rewrite import walk
+from fuseline.ir.rewrite import loads, walk
 from fuseline.ir.scalar_ops import COMBINERS, DTYPES, FLOATS, NUMBERS, SCALAR_OPS
 from fuseline.ir.stages import Call, Define, Graph, references
 from fuseline.ir.values import Aggregate, Attend, Contract, Dot, Load, Op, Reduce, Scan, Value
@@ -32,6 +32,8 @@ def verify_graph(graph: Graph) -> None:
             len(stage.position) == len(stage.buffer.shape), f"{stage.name} is written with the wrong rank"
         )
         _verify_scope([stage.value, *stage.position], stage.axes)
+        if isinstance(stage.value, Contract):
+            _verify_records(stage.value, stage.axes)
         below_top = values[:-1] if isinstance(stage, Define) else values
         for each in below_top:
             is_allowed = isinstance(each, Dot) and isinstance(stage.value, Attend)
@@ -47,6 +49,22 @@ def verify_body(body: Body) -> None:
             _require(
                 buffer in body.parameters and buffer.strides == (1,), f"{buffer.name} is not a parameter"
             )
+    for nest, tile in zip(body.tiled_phases, body.row_tiles, strict=True):
+        is_known = tile.row in nest.outer and tile.sample in (None, *nest.outer)
+        _require(is_known and 0 < tile.height <= tile.row.extent, "a row tile does not fit its phase")
+
+
+def _verify_records(product: Contract, axes: Sequence[Axis]) -> None:
+    """Back ends trust a contraction's roles and formats, and do not look at its addresses again."""
+    _require(len(product.roles) in (0, len(axes) + len(product.over)), "an axis has no role")
+    for operand, format, outer in zip(product.operands, product.formats, axes[-2:], strict=True):
+        if format is None:
+            continue
+        stored = loads([operand])
+        _require([load.dtype for load in stored] == [format.dtype], "an operand is not of its format's type")
+        start = start_of(stored[0].address, (outer, *product.over))
+        offset = format.offset(outer.index, flat_index(product.over), outer.extent, volume(product.over))
+        _require(always_equal(stored[0].address, start + offset), "an operand does not lie in its format")
 
 
 def _verify_nest(nest: Nest) -> None:

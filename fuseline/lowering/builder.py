@@ -21,6 +21,7 @@ from fuseline.ir.values import (
     Load,
     Number,
     Reduce,
+    Role,
     Scan,
     Value,
     cast,
@@ -206,9 +207,11 @@ class Builder:
         scan = Scan(body.dtype, combiner, (axis,), body)
         return body if axis.extent == 1 else self.stage(_sorted(scan.axes), (), scan)
 
-    def contract(self, left: Value, right: Value, axes: Sequence[Axis], *over: Axis) -> Value:
+    def contract(
+        self, left: Value, right: Value, axes: Sequence[Axis], *over: Axis, roles: Sequence[Role] = ()
+    ) -> Value:
         """The matrix product over the batch, row and column `axes`."""
-        return self.stage(tuple(axes), over, Contract(left.dtype, over, left, right))
+        return self.stage(tuple(axes), over, Contract(left.dtype, over, left, right, tuple(roles)))
 
     def define(self, buffer: Buffer, axes: tuple[Axis, ...], value: Value) -> Value:
         """Adds a stage. Returns the cheapest way to its element at `axes`."""

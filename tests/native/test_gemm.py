@@ -1,5 +1,6 @@
 """The CPU's matmul driver: packed weights, operands that are filled, and the sharing of tasks."""
 
+import harness
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +8,7 @@ from harness import assert_same, channels_last, on_threads, sample
 from torch import nn
 
 import fuseline
+from fuseline.runtime import host
 
 
 class Weighted(nn.Module):
@@ -63,6 +65,19 @@ def test_packed_siblings_are_one_kernel():
 
     (source,) = check_frozen(gated, [scaled(100, 150), scaled(100, 150)], (sample(9, 150),))
     assert source.count("Access::PANELS") == 2
+
+
+def test_a_matrix_that_is_one_panel_as_it_lies_is_not_copied():
+    columns = host.cpu().vector_bytes // 2
+    (kernel,) = harness.check(torch.matmul, sample(3, 21, 50), sample(3, 50, columns), kernels=1).kernels
+    assert f"panels{columns}(" in kernel.ir and "Access::PANELS" in kernel.source
+
+
+def test_a_sibling_that_moves_to_other_axes_forgets_its_format():
+    def siblings(x, grouped, plain):
+        return x[None] @ grouped, x @ plain
+
+    check_frozen(siblings, [scaled(2, 40, 48), scaled(40, 96)], (sample(21, 40),))
 
 
 @pytest.mark.parametrize("transposed", [False, True])

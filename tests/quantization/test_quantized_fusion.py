@@ -183,7 +183,7 @@ def test_a_nan_reaches_what_it_does_in_floating_point(name):
     x[1, 3].view(-1)[0] = torch.nan
     assert torch.equal(converted(x).isnan(), model(x).isnan())
     assert_close(fast(x), converted(x), rtol=0, atol=0.02, equal_nan=True)
-    assert any("vnni(" in kernel.ir for kernel in fuseline.explain(fast, x).kernels)
+    assert any("vnni" in kernel.ir for kernel in fuseline.explain(fast, x).kernels)
 
 
 def test_batch_norm_and_the_scales_are_one_multiply_add():

@@ -83,4 +83,5 @@ def test_gpt2_trains_converts_and_loads():
     expected = prepared.eval()(ids).logits
     fast = fuseline.compile(load(model, converted.state_dict()), strict=True, freeze=True)
     assert_close(fast(ids).logits, expected, rtol=0, atol=0.01)
-    assert not any("contract(" in kernel.ir for kernel in fuseline.explain(fast, ids).kernels)
+    ir = "".join(kernel.ir for kernel in fuseline.explain(fast, ids).kernels)
+    assert ir.count("vnni") == ir.count("contract(") > 0

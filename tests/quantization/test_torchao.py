@@ -70,4 +70,4 @@ def test_pt2e_models(network, shape, make_quantizer, settings):
         actual, expected, report = fast(x), converted(x), fuseline.explain(fast, x)
     assert (actual - expected).norm() < 0.005 * expected.norm()
     ir = "\n".join(kernel.ir for kernel in report.kernels)
-    assert ir.count("vnni(") == 4 and "contract(" not in ir
+    assert ir.count("vnni") == ir.count("contract(") == 4

@@ -13,17 +13,17 @@ from fuseline.codegen.cpp.expressions import Expressions
 from fuseline.codegen.cpp.fills import INNER, OUTER, Depth, Fill, in_memory_order, with_depth
 from fuseline.codegen.cpp.lanes import choose_block_lanes
 from fuseline.codegen.cpp.loops import Loops, declare_batch
-from fuseline.codegen.cpp.matrices import as_matrices, epilogue, packed_axis, sides
-from fuseline.codegen.cpp.operands import largest_load, panels, pieces, strides
+from fuseline.codegen.cpp.matrices import as_matrices, epilogue, packed_side, sides
+from fuseline.codegen.cpp.operands import largest_load, pieces, strides
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
+from fuseline.ir.formats import Format
 from fuseline.ir.index import ZERO, Axis, Index, as_one, is_linear, substitute, volume
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.rewrite import Rewriter
+from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Load, Op, Value
-from fuseline.ir.vnni import Vnni, panel_width
 from fuseline.native.constants import GEMM_MAX_TOUCHED, GEMM_SCRATCH_BYTES
 
 _PANEL_ACCESS = {torch.bfloat16: "BF16_PANELS", torch.float16: "F16_PANELS"}
@@ -46,12 +46,11 @@ def emit_matmul(
 ) -> list[str]:
     """The functions of one phase. `driver` is the driver's address."""
     nest = as_matrices(nest, vector_bytes)
-    packed = packed_axis(nest, vector_bytes)
+    packed = packed_side(nest)
     k, moves = as_one("k", nest.inner)
     flat = sides(nest.rewritten(nest.outer, (k,), moves))
-    is_flat = all(pieces(value, outer, k) for outer in flat if outer is not packed for value in flat[outer])
-    nest, depth = with_depth(nest, is_flat, may_reorder=packed is None)
-    packed = packed_axis(nest, vector_bytes)  # the new axes may hide a layout that the old ones showed
+    is_flat = all(pieces(value, outer, k) for outer in flat if outer not in packed for value in flat[outer])
+    nest, depth = with_depth(nest, is_flat, may_reorder=not packed)
     return _Description(name, nest, depth, packed, arguments, vector_bytes).emit(driver)
 
 
@@ -60,7 +59,7 @@ class _Description:
     name: str
     nest: Nest
     depth: Depth
-    packed: Axis | None  # the row or the column, if the operands along it lie in panels
+    packed: Mapping[Axis, Format]  # the row or the column, if the operands along it lie in panels
     arguments: Mapping[str, str]
     vector_bytes: int
     helpers: list[str] = field(default_factory=list)
@@ -92,20 +91,16 @@ class _Description:
         return self.helpers + main.phase(self.name)
 
     def _operand(self, name: str, value: Value, outer: Axis) -> str:
-        is_integer = isinstance(self.nest.contracts[0], Vnni)
-        if outer is self.packed and is_integer:
-            steps = volume(self.depth.axes), panel_width(outer.extent, self.vector_bytes)
-            return f"Access::PANELS, {self._place(name, value, outer, self.depth.axes, steps)}"
-        if outer is self.packed and (found := panels(value, outer, self.depth.axes, self.vector_bytes)):
-            source, width = found
-            place = self._place(name, source, outer, self.depth.axes, (volume(self.depth.axes), width))
-            return f"Access::{_PANEL_ACCESS.get(source.dtype, 'PANELS')}, {place}"
+        if format := self.packed.get(outer):
+            (stored,), steps = loads([value]), (volume(self.depth.axes), format.panel_width)
+            place = self._place(name, stored, outer, self.depth.axes, steps)
+            return f"Access::{_PANEL_ACCESS.get(format.dtype, 'PANELS')}, {place}"
         k, moves = as_one("k", self.depth.axes)
         flat = Rewriter(moves).value(value)
         if parts := pieces(flat, outer, k):
             outer_step, step = strides(parts[0].address, outer, k)
             access, place = "STRIDED", self._place(name, flat, outer, (k,), (outer_step, step))
-            if len(parts) == 1 and not parts[0].guard and (step == 1 or not is_integer):
+            if len(parts) == 1 and not parts[0].guard and (step == 1 or value.dtype.is_floating_point):
                 return f"Access::{access}, {place}"
         else:
             access, place = "COMPUTED", self._source(name, value, outer)

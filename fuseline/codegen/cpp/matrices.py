@@ -1,15 +1,14 @@
 """A nest with contractions as a batch of matrix products: one axis each for rows, columns and depth."""
 
+import itertools
 from collections.abc import Sequence
-from itertools import product
 
 from fuseline.codegen.cpp.drivers import block_address, block_buffer, block_cost
-from fuseline.codegen.cpp.operands import panels
+from fuseline.ir.formats import Format
 from fuseline.ir.index import Axis, as_one
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Contract, Value, cast, load
-from fuseline.ir.vnni import Vnni
 
 TOLERATED_COST = 1.5  # of an epilogue, against the cheapest, for the sake of larger matrices
 
@@ -22,13 +21,13 @@ def as_matrices(nest: Nest, vector_bytes: int) -> Nest:
     *batch, row, column = nest.outer
     lefts = frozenset().union(*(each.left.axes for each in nest.contracts))
     rights = frozenset().union(*(each.right.axes for each in nest.contracts))
-    packed = packed_axis(nest, vector_bytes)
-    rows = [axis for axis in batch if axis in lefts - rights and row is not packed] + [row]
-    columns = [axis for axis in batch if axis in rights - lefts and column is not packed] + [column]
+    packed = packed_side(nest)
+    rows = [axis for axis in batch if axis in lefts - rights and row not in packed] + [row]
+    columns = [axis for axis in batch if axis in rights - lefts and column not in packed] + [column]
     choices = []
-    for row_start, column_start in product(range(len(rows)), range(len(columns))):
+    for row_start, column_start in itertools.product(range(len(rows)), range(len(columns))):
         joined = _joined(nest, rows[row_start:], columns[column_start:])
-        ways = [joined] if isinstance(nest.contracts[0], Vnni) else [joined, _transposed(joined)]
+        ways = [joined, _transposed(joined)] if nest.contracts[0].dtype.is_floating_point else [joined]
         choices.append(min(ways, key=lambda each: _epilogue_cost(each, vector_bytes)))
     limit = TOLERATED_COST * min(_epilogue_cost(each, vector_bytes) for each in choices)
     return next(each for each in choices if _epilogue_cost(each, vector_bytes) <= limit)
@@ -38,21 +37,18 @@ def sides(nest: Nest) -> dict[Axis, list[Value]]:
     """The operands that vary with the row, and those that vary with the column."""
     row, column = nest.outer[-2:]
     return {
-        row: [cast(each.left, each.factor_type) for each in nest.contracts],
-        column: [each.panels if isinstance(each, Vnni) else each.right for each in nest.contracts],
+        row: [cast(product.left, product.factor_type) for product in nest.contracts],
+        column: [cast(product.right, product.factor_type) for product in nest.contracts],
     }
 
 
-def packed_axis(nest: Nest, vector_bytes: int) -> Axis | None:
-    """The row or the column, if all operands along it lie in panels of one kind."""
-    if isinstance(nest.contracts[0], Vnni):
-        return nest.outer[-1]
-    found = []
-    for outer, values in sides(nest).items():
-        layouts = (panels(value, outer, nest.inner, vector_bytes) for value in values)
-        kinds = {each and (each[0].dtype, each[1]) for each in layouts}
-        found += [outer] if len(kinds) == 1 and None not in kinds else []
-    return max(found, key=lambda axis: axis.extent, default=None)
+def packed_side(nest: Nest) -> dict[Axis, Format]:
+    """The row or the column with its format, if all operands along it have the same one."""
+    by_side = zip(*(product.formats for product in nest.contracts), strict=True)
+    for outer, (format, *others) in zip(nest.outer[-2:], by_side, strict=True):
+        if format and all(other is format for other in others):
+            return {outer: format}
+    return {}
 
 
 def epilogue(nest: Nest) -> Nest:
@@ -81,7 +77,8 @@ def _joined(nest: Nest, rows: Sequence[Axis], columns: Sequence[Axis]) -> Nest:
 def _transposed(nest: Nest) -> Nest:
     *batch, row, column = nest.outer
     swapped: dict[Value, Value] = {
-        each: Contract(each.dtype, each.over, each.right, each.left) for each in nest.contracts
+        old: Contract(old.dtype, old.over, old.right, old.left, (), old.right_format, old.left_format)
+        for old in nest.contracts
     }
     rewriter = Rewriter(done=swapped)
     return Nest(

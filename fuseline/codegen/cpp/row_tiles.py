@@ -1,67 +1,81 @@
-"""A kernel whose last phases run in row tiles (see `ir.row_tiles`), each row tile on one thread.
+"""A kernel whose last phases run in row tiles, as its `Body.row_tiles` say.
 
 Those phases are emitted as usual, but for a few rows from a first one that is a symbol. The images between
-them lie in the thread's scratch, behind pointers that are shifted so that their addresses stay as they are.
+them lie in a thread's scratch, behind pointers that are shifted so that their addresses stay as they are.
 """
 
-from itertools import accumulate
+from collections.abc import Sequence
 
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, as_index
-from fuseline.ir.kernels import Body, Nest
-from fuseline.ir.row_tiles import Rows, RowTiling
+from fuseline.ir.kernels import Body, Nest, RowTile
+from fuseline.native.constants import CACHE_LINE, ROW_TILE_STATE_BYTES
 
-ALIGNMENT = 64
-
-
-def one_row_tile(body: Body, tiling: RowTiling) -> Body:
-    ahead = body.phases[: -len(tiling.phases)]
-    return Body(body.parameters, (*ahead, *map(_cut, tiling.phases, tiling.heights, _firsts(tiling))))
+FUNCTION = "row_tiles"
 
 
-def emit_row_tiles(
-    body: Body, tiling: RowTiling, functions: tuple[str, ...], scratch: int
-) -> tuple[str, int]:
-    """The function that runs every row tile, and its scratch. The phases' `functions` need `scratch`."""
-    last, firsts, own = tiling.phases[-1], _firsts(tiling), one_row_tile(body, tiling)
-    *slots, end = accumulate(sizes.rounded_up(size, ALIGNMENT) for size in (scratch, *tiling.slots))
-    tasks = sizes.text(sizes.normal(tiling.count * (last.sample.extent if last.sample else 1)))
+def one_tile(body: Body) -> Body:
+    """The body with its tiled phases cut down to a single tile."""
+    ahead = body.phases[: -len(body.row_tiles)]
+    return Body(body.parameters, (*ahead, *map(_cut, body.tiled_phases, body.row_tiles, _firsts(body))))
+
+
+def emit_row_tiles(body: Body, functions: Sequence[str], scratch: int) -> tuple[str, int]:
+    """The function that runs every tile, and the scratch that it needs.
+
+    `functions` are those of the tiled phases in `one_tile`, which need `scratch` bytes themselves.
+    """
+    last, firsts = body.row_tiles[-1], _firsts(body)
+    in_sample = last.row.extent // last.height
     inside = [
-        f"const i64 sample = task / {tiling.count};",
-        f"const i64 {firsts[-1]} = task % {tiling.count} * {tiling.heights[-1]};",
+        f"const i64 sample = tile / {in_sample};",
+        f"const i64 {firsts[-1]} = tile % {in_sample} * {last.height};",
     ]
-    pointers = {each: f"args[{at}]" for at, each in enumerate(body.parameters)}
-    for at, link in reversed(list(enumerate(tiling.links))):
-        rows, latest = tiling.phases[at], tiling.phases[at].row.extent - tiling.heights[at]
-        wanted = f"{link.stride} * {firsts[at + 1]} + {link.low}"
+    pointers = {parameter: f"args[{at}]" for at, parameter in enumerate(body.parameters)}
+    image_bytes = 0
+    for at, tile in reversed(list(enumerate(body.row_tiles[:-1]))):
+        image = body.tiled_phases[at].stores[0].buffer
+        row_bytes = tile.pitch * image.dtype.itemsize
+        wanted, latest = f"{tile.stride} * {firsts[at + 1]} + {tile.lead}", tile.row.extent - tile.height
         inside.append(f"const i64 {firsts[at]} = greater(0, lesser({wanted}, {latest}));")
-        skipped = f"(sample * {rows.row.extent} + {firsts[at]}) * {rows.row_bytes}"
-        pointers[rows.result] = f"i64(team.scratch) + {slots[at % 2]} - {skipped}"
+        skipped = f"(sample * {tile.row.extent} + {firsts[at]}) * {row_bytes}"
+        pointers[image] = f"i64(images) + {tile.offset} - {skipped}"
+        image_bytes = max(image_bytes, tile.offset + tile.height * row_bytes)
     library = f"args[{len(body.parameters) + len(body.symbols)}]"
-    inside.append(f"const i64 own[] = {{{', '.join([*pointers.values(), *own.symbols, library])}}};")
-    inside += [f"run_alone({function}, own, team);" for function in functions]
+    inside.append(
+        f"const i64 own[] = {{{', '.join([*pointers.values(), *one_tile(body).symbols, library])}}};"
+    )
+    inside.append("PHASES[phase](own, sharers);")
+
+    start = sizes.rounded_up(scratch, ROW_TILE_STATE_BYTES)
+    tiles = sizes.text(sizes.normal(in_sample * (last.sample.extent if last.sample else 1)))
+    head = "[&](i64 tile, i64 phase, char* images, const Team& sharers)"
     lines = [
+        f"static constexpr PhaseFunction PHASES[] = {{{', '.join(functions)}}};",
         *(f"const i64 {name} = args[{at}];" for at, name in enumerate(body.symbols, len(body.parameters))),
-        f"TaskQueue queue{{team, {tasks}}};",
-        "for (i64 task = queue.take(); task >= 0; task = queue.take()) {",
+        f"run_row_tiles(team, {tiles}, {len(functions)}, {start}, {head} {{",
         *(f"  {line}" for line in inside),
-        "}",
+        "});",
     ]
-    head = '#include "runner/row_tiles.h"\n\nFL_EXPORT void row_tiles(const i64* args, const Team& team) {'
-    return "\n".join([head, *(f"  {line}" for line in lines), "}", ""]), end
+    opening = (
+        f'#include "driver/row_tiles.h"\n\nFL_EXPORT void {FUNCTION}(const i64* args, const Team& team) {{'
+    )
+    text = "\n".join([opening, *(f"  {line}" for line in lines), "}", ""])
+    return text, start + ROW_TILE_STATE_BYTES + sizes.rounded_up(image_bytes, CACHE_LINE)
 
 
-def _cut(rows: Rows, height: int, first: str) -> Nest:
-    nest, axes = rows.nest, {rows.row: Axis(rows.row.name, height)}
-    moves = {rows.row: axes[rows.row].index + sizes.symbol(first, nonnegative=True)}
-    if rows.sample:
-        axes[rows.sample] = Axis(rows.sample.name, 1)
-        moves[rows.sample] = as_index(sizes.symbol("sample", nonnegative=True))
+def _cut(nest: Nest, tile: RowTile, first: str) -> Nest:
+    axes = {tile.row: Axis(tile.row.name, tile.height)}
+    moves = {tile.row: axes[tile.row].index + sizes.symbol(first, nonnegative=True)}
+    if tile.sample:
+        axes[tile.sample] = Axis(tile.sample.name, 1)
+        moves[tile.sample] = as_index(sizes.symbol("sample", nonnegative=True))
     outer = (axes.get(axis, axis) for axis in nest.outer)
     return nest.rewritten(
         tuple(axis for axis in outer if nest.contracts or axis.extent != 1), nest.inner, moves
     )
 
 
-def _firsts(tiling: RowTiling) -> list[str]:
-    return [f"first{at}" for at in range(len(tiling.phases))]
+def _firsts(body: Body) -> list[str]:
+    """The symbol for each tiled phase's first row."""
+    return [f"first{at}" for at in range(len(body.row_tiles))]

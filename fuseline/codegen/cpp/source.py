@@ -7,15 +7,12 @@ last the address of the phase's library function.
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fuseline.codegen.cpp import attention, matmul, winograd
+from fuseline.codegen.cpp import attention, matmul, row_tiles, winograd
 from fuseline.codegen.cpp.expressions import partial_sums_width
-from fuseline.codegen.cpp.row_tiles import emit_row_tiles, one_row_tile
 from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir.kernels import THREADS, Body
-from fuseline.ir.row_tiles import RowTiling, row_tiling_of
 from fuseline.ir.sizes import Size
-from fuseline.ir.winograd import Winograd
 
 
 @dataclass(frozen=True)
@@ -28,8 +25,8 @@ class Source:
 
 @lru_cache(maxsize=1 << 10)
 def emit(body: Body, vector_bytes: int) -> Source:
-    if tiling := row_tiling_of(body):
-        return _in_row_tiles(body, tiling, vector_bytes)
+    if body.row_tiles:
+        return _in_row_tiles(body, vector_bytes)
     arguments = {}
     for at, parameter in enumerate(body.parameters):
         pointer = f"{'' if parameter in body.written else 'const '}{ELEMENT_TYPES[parameter.dtype]}*"
@@ -49,7 +46,7 @@ def emit(body: Body, vector_bytes: int) -> Source:
             lines += attention.emit_attention(name, nest, arguments, library, vector_bytes)
             libraries.append(attention.library(nest))
             scratch_bytes.append(attention.scratch_bytes(nest))
-        elif Winograd in map(type, nest.contracts):
+        elif any(product.algorithm == "winograd" for product in nest.contracts):
             lines += winograd.emit_winograd(name, nest, arguments, library, vector_bytes)
             libraries.append(winograd.library(nest))
             scratch_bytes.append(winograd.scratch_bytes(nest))
@@ -74,14 +71,16 @@ def emit(body: Body, vector_bytes: int) -> Source:
     return Source("\n".join(lines), functions, tuple(libraries), tuple(scratch_bytes))
 
 
-def _in_row_tiles(body: Body, tiling: RowTiling, vector_bytes: int) -> Source:
+def _in_row_tiles(body: Body, vector_bytes: int) -> Source:
     """The phases ahead of the row tiles stay as they are, and one more function runs all the others."""
-    ahead = len(body.phases) - len(tiling.phases)
-    source = emit(one_row_tile(body, tiling), vector_bytes)
-    text, scratch = emit_row_tiles(body, tiling, source.functions[ahead:], max(source.scratch_bytes[ahead:]))
+    ahead = len(body.phases) - len(body.row_tiles)
+    source = emit(row_tiles.one_tile(body), vector_bytes)
+    text, scratch = row_tiles.emit_row_tiles(
+        body, source.functions[ahead:], max(source.scratch_bytes[ahead:])
+    )
     return Source(
         f"{source.text}\n{text}",
-        (*source.functions[:ahead], "row_tiles"),
+        (*source.functions[:ahead], row_tiles.FUNCTION),
         (*source.libraries[:ahead], next(filter(None, source.libraries[ahead:]), None)),
         (*source.scratch_bytes[:ahead], scratch),
     )

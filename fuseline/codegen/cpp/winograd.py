@@ -13,12 +13,17 @@ from fuseline.codegen.cpp.loops import Loops
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
 from fuseline.ir.convolution import Roles, roles_of
-from fuseline.ir.index import Axis, Index, as_one
+from fuseline.ir.index import ZERO, Axis, Index, as_one, substitute
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.rewrite import Rewriter
-from fuseline.ir.values import Value, load
-from fuseline.ir.winograd import filters_of, image_of, unwidened
-from fuseline.native.constants import WINOGRAD_SCRATCH_BYTES, WINOGRAD_STEP, WINOGRAD_STEP_BYTES
+from fuseline.ir.rewrite import Rewriter, at
+from fuseline.ir.values import Load, Value, load, unwidened
+from fuseline.native.constants import (
+    WINOGRAD_BLOCK,
+    WINOGRAD_SCRATCH_BYTES,
+    WINOGRAD_STEP,
+    WINOGRAD_STEP_BYTES,
+    WINOGRAD_TAPS,
+)
 
 _BLOCK = block_buffer("block", torch.float32)
 
@@ -40,8 +45,7 @@ def emit_winograd(
 ) -> list[str]:
     """The functions of one phase. `driver` is the driver's address."""
     (product,), roles = nest.contracts, _roles(nest)
-    image = image_of(product, roles)
-    assert image is not None
+    image = _image(product.left, roles)
     result = (roles.sample, roles.group, *roles.positions)
     if roles.is_gradient:
         epilogues = [_epilogue(nest, *_filter_rows(roles, by_tap)) for by_tap in (False, True)]
@@ -50,12 +54,8 @@ def emit_winograd(
         callbacks = {"image": _filling(*image), "epilogue": epilogue, "gradient": gradient}
         kind, last = "Gradient", str(epilogue is epilogues[1]).lower()
     else:
-        filters = filters_of(product, roles)
-        assert filters is not None
         callbacks = {"image": _filling(*image), "epilogue": _epilogue(nest, nest.outer, {})}
-        steps = (filters.group, filters.block, filters.target, filters.source, filters.tap)
-        first = f"{filters.load.buffer.name} + {sizes.text(filters.load.address.offset)}"
-        kind, last = "Convolution", f"{{{first}, {', '.join(map(sizes.text, steps))}}}"
+        kind, last = "Convolution", _filters(product.right, roles)
 
     lines = ['#include "winograd/winograd.h"', ""]
     for role, rows in callbacks.items():
@@ -72,6 +72,28 @@ def _roles(nest: Nest) -> Roles:
     roles = roles_of(nest.contracts[0], nest.outer)
     assert roles is not None
     return roles
+
+
+def _image(operand: Value, roles: Roles) -> tuple[tuple[Axis, ...], Value]:
+    """The left operand as a padded image, over the sum of each position and its tap."""
+    padded = [
+        Axis(f"{axis.name}_padded", sizes.normal(axis.extent + WINOGRAD_TAPS - 1)) for axis in roles.positions
+    ]
+    image = at(operand, [*roles.positions, *roles.taps], [*(axis.index for axis in padded), ZERO, ZERO])
+    return (roles.sample, roles.group, *padded, roles.source), image
+
+
+def _filters(operand: Value, roles: Roles) -> str:
+    """The driver's `Filters`: where the first lies, and the strides."""
+    stored, target = unwidened(operand), roles.target
+    assert isinstance(stored, Load)
+    block = Axis("block", sizes.rounded_up_quotient(target.extent, WINOGRAD_BLOCK))
+    lane = Axis("lane", WINOGRAD_BLOCK)
+    address = substitute(stored.address, {target: block.index * WINOGRAD_BLOCK + lane.index})
+    steps = map(address.coefficient, (roles.group, block, lane, roles.source, roles.taps[-1]))
+    return (
+        f"{{{stored.buffer.name} + {sizes.text(stored.address.offset)}, {', '.join(map(sizes.text, steps))}}}"
+    )
 
 
 def _filter_rows(roles: Roles, by_tap: bool) -> tuple[tuple[Axis, ...], dict[Axis, Index]]:

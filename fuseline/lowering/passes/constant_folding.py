@@ -10,7 +10,7 @@ from fuseline.ir.origin import Origin
 from fuseline.ir.printer import graph_text
 from fuseline.ir.rewrite import Rewriter, loads, walk
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, fixed_values
-from fuseline.ir.values import Op, Value
+from fuseline.ir.values import Contract, Op, Value
 from fuseline.lowering.passes.inlining import prune
 from fuseline.lowering.passes.tables import stored
 from fuseline.lowering.uses import seen_outside_kernels
@@ -61,7 +61,10 @@ def _with_fixed_parts_apart(graph: Graph) -> Graph:
 
 def _fixed_parts(root: Value, names: Container[str]) -> list[Value]:
     fixed = fixed_values(root, names)
-    parts = (each for value in walk([root], fixed) for each in value.operands if each in fixed)
+    parts = [operand for value in walk([root], fixed) for operand in value.operands if operand in fixed]
+    if isinstance(root, Contract):  # an operand that has a format stays in it
+        packed = [operand for operand, format in zip(root.operands, root.formats, strict=True) if format]
+        parts = [part for part in parts if part not in packed]
     return [part for part in dict.fromkeys(map(_narrowest, parts)) if _is_worth_storing(part)]
 
 

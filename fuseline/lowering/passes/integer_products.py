@@ -131,12 +131,12 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
         result = sum_of("sums", where(left.inside, term, 0))
     elif (lefts := left.signed()) and (rights := right.signed()):
         (a, a_zero), (b, b_zero), axes = lefts, rights, stage.axes
-        weights_come_first = len(total.over) == 1 and all(each.buffer.name in fixed for each in loads([a]))
+        weights_come_first = not total.roles and all(each.buffer.name in fixed for each in loads([a]))
         if weights_come_first:  # back ends stream the right operand
             (a, a_zero), (b, b_zero), axes = rights, lefts, (*axes[:-2], axes[-1], axes[-2])
         a, b = looked_up("left", a), looked_up("right", b)
         wide = partial(cast, dtype=torch.int32 if is_bounded else torch.float64)
-        result = wide(stored_as("sums", axes, Contract(torch.int32, total.over, a, b)))
+        result = wide(stored_as("sums", axes, Contract(torch.int32, total.over, a, b, total.roles)))
         if b_zero is not _NO_ZERO:
             result -= wide(b_zero) * wide(sum_of("left_sums", a))
         if a_zero is not _NO_ZERO:

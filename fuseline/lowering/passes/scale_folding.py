@@ -51,9 +51,7 @@ def _folded(
         return None
     scale = at(scale, [channel], [row_major((total.axes[dim].index for dim in dims), extents)])
     left, right = (each * scale if each is weight else each for each in product.operands)
-    scaled = (
-        Contract(product.dtype, product.over, left, right) if isinstance(product, Contract) else left * right
-    )
+    scaled = product.replaced(left=left, right=right) if isinstance(product, Contract) else left * right
     scaled = Rewriter(done={product: scaled}).value(total.value)
     buffer = total.buffer.renamed(f"{total.name}_scaled")  # it no longer holds its op's result
     element = element.from_buffer(buffer)
@@ -79,7 +77,7 @@ def _with_one_scale(reader: Define, element: Load, fixed: Container[str]) -> Def
 
 def _product(total: Value) -> Value | None:
     """If it is a sum of products, the value whose operands are their factors."""
-    if type(total) is Contract:
+    if isinstance(total, Contract):
         return total
     if not isinstance(total, Reduce) or total.combiner != "add":
         return None

@@ -68,7 +68,7 @@ def _with_image(stage: Define) -> list[Define]:
         return [stage]
     copy = stored(stage, "image", axes, cast(image, product.factor_type))
     left = cast(load(copy.buffer, reached), product.dtype)
-    return [copy, replace(stage, value=Contract(product.dtype, product.over, left, product.right))]
+    return [copy, replace(stage, value=product.replaced(left=left))]
 
 
 def _lies_along(operand: Value, axis: Axis) -> bool:

@@ -2,7 +2,7 @@
 
 A dense one is a contraction with the axes (sample, group, *positions, output channel), over
 (*taps, input channel). With one input channel in each group it is a reduction over the taps.
-The weight's gradient has the axes (1, group, *taps, input channel, output channel), and runs over
+The weight's gradient has the axes (group, *taps, input channel, output channel), and runs over
 (sample, *positions).
 """
 
@@ -16,11 +16,13 @@ import torch
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index, as_index, make_axes, volume
 from fuseline.ir.rewrite import at
-from fuseline.ir.values import Value, const, inside, where
+from fuseline.ir.values import Role, Value, const, inside, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, require_same_type, widen
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
+
+_Axes = dict[Role, Sequence[Axis]]  # in their order
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,8 @@ def _gathered(
     reached = list(map(_Window.reached, windows, positions, taps))
     patch = _patch_at(x, sample, _within(group, source), reached)
     factor = widen(weight.at([_within(group, target), source, *taps]))
-    own, over = (sample, group, *positions, target), (*taps, source)
+    own: _Axes = {"sample": [sample], "group": [group], "position": positions, "target": [target]}
+    over: _Axes = {"tap": taps, "source": [source]}
     return _summed(builder, patch, factor, own, over, channel, is_depthwise=source.extent == 1)
 
 
@@ -141,8 +144,15 @@ def _spread(
         patch = _patch_at(x, sample, _within(group, source), [part.reached for part in parts])
         factor = widen(weight.at([_within(group, source), target, *(part.filter_tap for part in parts)]))
         phases = [part.phase for part in parts if part.phase.extent != 1]
-        own = (sample, group, *phases, *(part.step for part in parts), target)
-        over = (*(part.tap for part in parts), source)
+        steps = [part.step for part in parts]
+        own: _Axes = {
+            "sample": [sample],
+            "group": [group],
+            "phase": phases,
+            "position": steps,
+            "target": [target],
+        }
+        over: _Axes = {"tap": [part.tap for part in parts], "source": [source]}
         total = _summed(builder, patch, factor, own, over, channel, is_depthwise=source.extent == 1)
         moves = {axis: index for part in parts for axis, index in part.of_output.items()}
         guard = [index for part in parts for index in part.guard]
@@ -156,10 +166,11 @@ def _correlated(
     """The element at `axes` of the sum of all windows of `x`, each times its element of `other`."""
     channel, source, *taps = axes
     group, target = Axis("group", groups), Axis("target", channel.extent // groups)
-    sample, *positions = over = make_axes("over", other.shape[:1] + other.shape[2:])
+    sample, *positions = make_axes("over", other.shape[:1] + other.shape[2:])
     patch = _patch_at(x, sample, _within(group, source), list(map(_Window.reached, windows, positions, taps)))
     factor = widen(other.at([sample, _within(group, target), *positions]))
-    own = (Axis("one", 1), group, *taps, source, target)
+    own: _Axes = {"group": [group], "tap": taps, "source": [source], "target": [target]}
+    over: _Axes = {"sample": [sample], "position": positions}
     return _summed(builder, patch, factor, own, over, channel, is_depthwise=source.extent == 1)
 
 
@@ -205,19 +216,21 @@ def _summed(
     builder: Builder,
     patch: _Patch,
     factor: Value,
-    axes: Sequence[Axis],
-    over: Sequence[Axis],
+    own: _Axes,
+    summed: _Axes,
     channel: Axis,
     *,
     is_depthwise: bool,
 ) -> Value:
-    """The sum of the products, with `channel` in place of the group and the last axis among `axes`."""
-    group, target = axes[1], axes[-1]
+    """The sum of the products, with `channel` in place of the group and the target."""
+    (group,), (target,) = own["group"], own["target"]
+    axes, over = (list(itertools.chain(*by_role.values())) for by_role in (own, summed))
+    roles = [role for role, playing in (own | summed).items() for _ in playing]
     split = [channel.index // target.extent, channel.index % target.extent]
     if volume(over) == 1 or (is_depthwise and group.extent != 1):
         term = where(patch.is_inside, patch.element * factor, 0)
         return builder.reduce("add", at(term, [group, target], split), over)
-    product = builder.contract(where(patch.is_inside, patch.element, 0), factor, axes, *over)
+    product = builder.contract(where(patch.is_inside, patch.element, 0), factor, axes, *over, roles=roles)
     return at(product, [group, target], split)
 
 

@@ -25,8 +25,6 @@ from fuseline.ir.index import (
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import MOST_VALUES, Rewriter, can_fault
 from fuseline.ir.values import Contract, Load, Value
-from fuseline.ir.vnni import run_together
-from fuseline.ir.winograd import Winograd
 from fuseline.native.constants import GEMM_MAX_PRODUCTS
 
 MOST_BUFFERS = 48
@@ -46,7 +44,8 @@ def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
         )
     if first.inner and second.inner and bool(first.contracts) != bool(second.contracts):
         return "a matmul computes tiles, not whole rows"
-    if first.inner and second.inner and Winograd in map(type, first.contracts + second.contracts):
+    products = first.contracts + second.contracts
+    if first.inner and second.inner and any(product.algorithm == "winograd" for product in products):
         return "a Winograd convolution has tiles of its own"
     reason = "their loops do not match"
     for moved_first, moved_second in _alignments(first, second):
@@ -73,7 +72,7 @@ def too_costly(fused: Nest) -> str | None:
         return "the kernel would hold too many matmuls"
     if len({each.left for each in contracts}) > 1 and len({each.right for each in contracts}) > 1:
         return "the matmuls share no operand"
-    if any(type(each) is Contract and _scatters_filters(each, fused) for each in contracts):
+    if any(product.algorithm == "matmul" and _scatters_filters(product, fused) for product in contracts):
         return "the kernel would scatter the filters' gradient, tap by tap"
     return None
 
@@ -215,11 +214,17 @@ def _can_hold_partial_sums(nest: Nest) -> bool:
 
 def _is_matrix_product(nest: Nest) -> bool:
     """Whether its contractions, if any, still have a row operand and a column operand of one type."""
-    is_alike = len({each.dtype for each in nest.contracts}) <= 1 and run_together(nest.contracts)
+    is_alike = len({each.dtype for each in nest.contracts}) <= 1 and _are_in_step(nest.contracts)
     return is_alike and all(
         nest.outer[-1] not in each.left.axes and nest.outer[-2] not in each.right.axes
         for each in nest.contracts
     )
+
+
+def _are_in_step(products: Sequence[Contract]) -> bool:
+    """Products in the VNNI layout must share their left operand, and have panels of one kind."""
+    is_vnni = any(product.right_format and product.right_format.interleave > 1 for product in products)
+    return not is_vnni or len({(product.left, product.right_format) for product in products}) == 1
 
 
 def _hazard(nest: Nest, in_place: Mapping[str, str]) -> str | None:

@@ -49,6 +49,7 @@ class Group:
 def group(graph: Graph, in_place: Mapping[str, str], policy: Policy) -> list[Group]:
     """The graph's stages, fused, in an order that they can run in."""
     grouper = _Grouper(in_place, policy.disabled)
+    has_partial_sums = policy.reorders_sums and "reduction" not in policy.disabled
     for stage in graph.stages:
         raises = bool(in_place) and may_raise(stage, policy.target)
         if isinstance(stage, Call):
@@ -56,14 +57,9 @@ def group(graph: Graph, in_place: Mapping[str, str], policy: Policy) -> list[Gro
         elif volume(stage.axes) != 0:
             base = stage.base.name if isinstance(stage, Scatter) else None
             nest = nest_of(stage)
-            by_thread = (
-                as_partial_sums(nest, policy.target) if policy.reorders_sums and not policy.disabled else None
-            )
-            nests = (
-                by_thread
-                if by_thread and grouper.has_host(by_thread[0])
-                else split_reduction(nest, policy.target)
-            )
+            by_thread = as_partial_sums(nest, policy.target) if has_partial_sums else None
+            has_host = by_thread and grouper.has_host(by_thread[0], stage.origins[-1].site)
+            nests = by_thread if by_thread and has_host else split_reduction(nest, policy.target)
             is_sealed = isinstance(stage, Scatter) and not (stage.name in in_place and stage.is_whole)
             is_split = len(nests) > 1 or (isinstance(stage, Define) and stage.is_split)
             for nest in nests:
@@ -145,11 +141,13 @@ class _Grouper:
             settled = {self._current([other])[0]: refusal for other, refusal in each.refusals.items()}
             each.refusals = {other: refusal for other, refusal in settled.items() if other is not each}
 
-    def has_host(self, nest: Nest) -> bool:
-        """Whether the nest, if it were added, would join an earlier one."""
+    def has_host(self, nest: Nest, site: str) -> bool:
+        """Whether the nest of the user's call `site`, if it were added, would join an earlier one."""
         producers = self._current(self.writers.get(each.buffer.name) for each in nest.loads)
         for host in producers + self._siblings(nest):
             if isinstance(host.work, Nest) and not host.is_sealed:
+                if _kind(host.work, nest, host not in producers) in self.disabled and site not in host.sites:
+                    continue
                 fused = fuse(host.work, nest, self.in_place)
                 is_next = not any(each.upstream & host.members for each in producers)
                 if is_next and isinstance(fused, Nest) and not too_costly(fused):

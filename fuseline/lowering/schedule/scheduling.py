@@ -15,7 +15,7 @@ from fuseline.lowering.schedule.buffer_reuse import overwritten
 from fuseline.lowering.schedule.grouping import Group, group
 from fuseline.lowering.schedule.loops import tidy
 from fuseline.lowering.schedule.policy import Policy
-from fuseline.lowering.schedule.row_tiling import tile_rows
+from fuseline.lowering.schedule.row_tiling import Phases, tile_rows
 from fuseline.lowering.schedule.storage import plan_storage
 from fuseline.lowering.uses import seen_outside_kernels
 
@@ -25,7 +25,6 @@ _HEAVY = re.compile(r"mm\.|mv\.|convolution|attention")
 
 
 def schedule(graph: Graph, policy: Policy) -> Schedule:
-    disabled, target = policy.disabled, policy.target
     scatters = [stage for stage in graph.stages if isinstance(stage, Scatter)]
     in_place = {each.name: each.base.name for each in scatters if each.base in graph.signature.inputs}
     bases = {each.base.name: each.name for each in scatters if each.name not in in_place}
@@ -39,15 +38,13 @@ def schedule(graph: Graph, policy: Policy) -> Schedule:
         if isinstance(each.work, Nest):
             each.work = _without_spare_stores(each.work, needed, seen | in_place.keys(), memory)
 
-    kept = needed if "prologue" in disabled else {*seen, *memory, *memory.values()}
-    kernels = tile_rows(_as_phases(groups, seen, disabled), kept, target)
+    kernels = tile_rows(_as_phases(groups, seen, policy.disabled), seen, memory, policy)
     if policy.reuses_memory:
-        nests = ([each.work for each in phases if isinstance(each.work, Nest)] for phases, _ in kernels)
-        apart = seen.union(memory, memory.values(), *(private for _, private in kernels))
-        memory |= overwritten(list(filter(None, nests)), apart, target)
+        apart = seen.union(memory, memory.values(), *(phases.images for phases in kernels))
+        memory |= overwritten([phases.nests for phases in kernels if phases.nests], apart, policy.target)
     steps = [
-        phases[0].work if isinstance(phases[0].work, Call) else _kernel(phases, private, memory)
-        for phases, private in kernels
+        first if isinstance(first := phases.groups[0].work, Call) else _kernel(phases, memory)
+        for phases in kernels
     ]
     return Schedule(graph.signature, tuple(steps), plan_storage(graph, steps, policy))
 
@@ -128,8 +125,8 @@ def _prepares_for(candidate: Group, seen: set[str]) -> Group | None:
     return reader if estimate(volume(nest.outer)) * PREPARATION_SHARE <= estimate(volume(points)) else None
 
 
-def _kernel(phases: Sequence[Group], private: set[str], memory: Mapping[str, str]) -> Kernel:
-    nests = [each.work for each in phases if isinstance(each.work, Nest)]
+def _kernel(phases: Phases, memory: Mapping[str, str]) -> Kernel:
+    groups, nests = phases.groups, phases.nests
     written = {memory.get(store.buffer.name, store.buffer.name) for nest in nests for store in nest.stores}
     parameters: dict[str, Buffer] = {}
 
@@ -146,13 +143,13 @@ def _kernel(phases: Sequence[Group], private: set[str], memory: Mapping[str, str
         moved = [store.rewritten(rewriter) for store in stores]
         return tuple(Store(parameter(each.buffer), each.address, each.value, each.combiner) for each in moved)
 
-    bodies = tuple(
-        tidy(Nest(nest.outer, nest.inner, renamed(nest.element_stores), renamed(nest.row_stores)))
-        for nest in nests
-    )
-    origins = merged_origins(*(each.origins for each in phases))
-    body = Body(tuple(parameters.values()), bodies, frozenset(parameters[name] for name in private))
-    refusals = (why for each in phases for other, why in each.refusals.items() if other not in phases)
+    own = [
+        Nest(nest.outer, nest.inner, renamed(nest.element_stores), renamed(nest.row_stores)) for nest in nests
+    ]
+    untiled = len(own) - len(phases.row_tiles)
+    body = Body(tuple(parameters.values()), (*map(tidy, own[:untiled]), *own[untiled:]), phases.row_tiles)
+    origins = merged_origins(*(member.origins for member in groups))
+    refusals = (why for member in groups for other, why in member.refusals.items() if other not in groups)
     return Kernel(_name(origins), body, tuple(parameters), origins, tuple(refusals))
 
 

@@ -12,7 +12,6 @@ import torch
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
 from fuseline.ir.kernels import Block, Kernel, Storage
-from fuseline.ir.row_tiles import row_tiling_of
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Graph
 from fuseline.lowering.schedule.policy import Policy
@@ -83,11 +82,9 @@ def _as_blocks(stacks: Sequence[list[_Temporary]]) -> tuple[dict[str, int], tupl
 
 
 def _row_tiled_images(kernels: Sequence[Kernel]) -> Iterator[str]:
-    """Those of which a few rows at a time lie in a thread's scratch."""
+    """The buffers of which only a few rows at a time exist, in a thread's scratch."""
     for kernel in kernels:
-        if tiling := row_tiling_of(kernel.body):
-            images = {each.result for each in tiling.phases[:-1]}
-            yield from (name for name, parameter in kernel.written.items() if parameter in images)
+        yield from (name for name, parameter in kernel.written.items() if parameter in kernel.body.private)
 
 
 def _large_results(kernels: Sequence[Kernel]) -> Iterator[tuple[str, Buffer]]:

@@ -1,5 +1,6 @@
 """Sums down columns that another kernel keeps as it goes."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from harness import deterministic, on_threads
@@ -14,7 +15,7 @@ NORMED = ((3, 301, 70), (37, 70), 37, 37, 37)
 
 
 def partial_sums(fast, inputs):
-    return [sum(kernel.ir.count("partial_sum(") for kernel in each) for each in kernels_of(fast, *inputs)]
+    return [sum(kernel.ir.count("partial_sum(") for kernel in graph) for graph in kernels_of(fast, *inputs)]
 
 
 def test_a_norm_gives_all_its_gradients_in_one_pass_on_any_number_of_threads():
@@ -42,3 +43,9 @@ def test_a_grouped_convolution_gives_batch_norm_its_statistics():
 def test_deterministic_algorithms_keep_a_fixed_order():
     inputs = leaves(*NORMED)
     assert partial_sums(check_gradients(normed, *inputs), inputs) == [0, 0]
+
+
+@pytest.mark.parametrize(("disabled", "count"), [("attention", 3), ("reduction", 0)])
+def test_only_a_switch_that_concerns_them_turns_them_off(disabled, count):
+    inputs = leaves(*NORMED)
+    assert partial_sums(check_gradients(normed, *inputs, disable_fusions=disabled), inputs) == [0, count]

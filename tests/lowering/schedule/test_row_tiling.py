@@ -1,12 +1,26 @@
 """Chains of kernels that run in row tiles."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import channels_last, check, on_threads, sample, spy
+from harness import channels_last, check, lowered, on_threads, sample, spy
 
 import fuseline
+from fuseline.runtime import host
 from fuseline.runtime.arena import ArenaPool
+
+
+def use_level2(monkeypatch, kilobytes):
+    cpu = replace(host.cpu(), level2_bytes=kilobytes << 10)
+    monkeypatch.setattr(host, "cpu", lambda: cpu)
+
+
+@pytest.fixture(autouse=True)
+def small_cache(monkeypatch):
+    """The images of these tests are too large for it, whatever this machine has."""
+    use_level2(monkeypatch, 512)
 
 
 def bottleneck(x, widen, filters, narrow, stride=1):
@@ -28,7 +42,7 @@ def test_a_bottleneck_is_one_kernel():
 
 def test_strided_row_tiles_of_any_number_of_samples():
     report = check(lambda *args: bottleneck(*args, stride=2), *inputs(2, 63, 50), more=[inputs(3, 63, 50)])
-    assert "run_alone" in report.kernels[0].source
+    assert "run_row_tiles" in report.kernels[0].source
 
 
 @pytest.mark.sweep
@@ -48,7 +62,27 @@ def test_an_image_that_is_wanted_whole_is_stored_whole():
 
 def test_row_tiles_do_not_depend_on_the_thread_count():
     fast, args = fuseline.compile(bottleneck, strict=True), inputs(1, 64, 45)
-    assert torch.equal(*on_threads(lambda: fast(*args), (1, 3)))
+    alone, *others = on_threads(lambda: fast(*args), (1, 3, 17, 40))  # with 8 tiles, the last two share each
+    assert all(torch.equal(alone, other) for other in others)
+
+
+def test_the_cache_of_the_target_decides_the_tiles(monkeypatch):
+    def heights(kilobytes):
+        use_level2(monkeypatch, kilobytes)
+        _, schedule = lowered(bottleneck, *inputs(1, 64, 45))
+        return [tile.height for kernel in schedule.steps for tile in kernel.body.row_tiles[-1:]]
+
+    assert [heights(kilobytes) for kilobytes in (256, 512, 4096)] == [[4], [8], []]
+
+
+@pytest.mark.parametrize(("disabled", "is_tiled"), [("row_tiles", False), ("prologue", True)])
+def test_only_its_own_switch_turns_it_off(disabled, is_tiled):
+    report = check(bottleneck, *inputs(1, 64, 45), disable_fusions=disabled)
+    assert any("in row tiles" in kernel.ir for kernel in report.kernels) == is_tiled
+
+
+def test_no_tile_overwrites_an_input_that_its_neighbour_reads():
+    check(lambda x, *weights: x.copy_(bottleneck(x, *weights)), *inputs(1, 64, 45))
 
 
 def test_a_row_tile_may_overwrite_its_residual():
@@ -58,7 +92,7 @@ def test_a_row_tile_may_overwrite_its_residual():
         return F.conv2d((F.conv2d(mixed, narrow) + shortcut).relu(), square, dilation=20)
 
     report = check(fn, *inputs(1, 128, 70), sample(8, 8, 3, 3) / 8)
-    assert "run_alone" in report.kernels[1].source
+    assert "run_row_tiles" in report.kernels[1].source
 
 
 def test_row_tiled_images_take_no_room_in_the_arena(monkeypatch):

@@ -1,5 +1,9 @@
 """Turns a convolution with few terms in each sum into a plain reduction.
 
+    before:  y = contract(x, w for tap, source)
+    after:   t[tap, source, target] = w
+             y = sum(x * t[tap, source, target] for tap, source)
+
 Its time goes into writing results rather than into sums. The ordinary loops finish each result in a register
 and read the image as it lies, where the matmul driver would pass both through memory of its own.
 """
@@ -11,6 +15,7 @@ from fuseline.ir.index import volume
 from fuseline.ir.stages import Define, Graph
 from fuseline.ir.values import Contract, Load, Reduce, unpadded, where
 from fuseline.lowering.passes.tables import stored
+from fuseline.target import Target
 
 MOST_TERMS = 32
 FEW_SOURCES = 4  # as in a network's first layer
@@ -19,8 +24,8 @@ FEWEST_TARGETS = 16  # to fill vectors
 NARROW_GROUP = range(4, 17)  # channels; the driver would make a tiny matrix product of each group
 
 
-def use_direct_convolution(graph: Graph) -> Graph:
-    return graph.expanded(_as_reduction)
+def use_direct_convolution(graph: Graph, target: Target) -> Graph:
+    return graph.expanded(_as_reduction, target.is_cpu)
 
 
 def _as_reduction(stage: Define) -> list[Define]:

@@ -1,6 +1,10 @@
-"""Transposes, once in each call, the filters of a transposed convolution. Frozen ones are packed instead.
+"""Transposes the filters of a transposed convolution, once in each call. Frozen ones are packed instead.
 
-They lie by source, target and tap. A phase reads only some of the taps, so it would gather every element.
+    before:  y = contract(x, w[source, target, tap] for tap, source)
+    after:   t[source, tap, target] = w[source, target, tap]
+             y = contract(x, t[source, tap, target] for tap, source)
+
+A phase of the output reads only some of the taps, so without the copy it would gather every element.
 """
 
 from collections.abc import Container
@@ -11,18 +15,20 @@ from fuseline.ir.buffers import Buffer, contiguous
 from fuseline.ir.convolution import roles_of
 from fuseline.ir.index import make_axes
 from fuseline.ir.stages import Define, Graph
-from fuseline.ir.values import Contract, Load, Value, cast, load
-from fuseline.ir.winograd import unwidened
+from fuseline.ir.values import Contract, Load, Value, cast, load, unwidened
+from fuseline.target import Target
 
 
-def transpose_filters(graph: Graph) -> Graph:
+def transpose_filters(graph: Graph, target: Target) -> Graph:
     copies: dict[Value, Buffer] = {}  # all phases share one
-    return graph.expanded(lambda stage: _with_copy(stage, graph.fixed, copies))
+    return graph.expanded(lambda stage: _with_copy(stage, graph.fixed, copies), target.is_cpu)
 
 
 def _with_copy(stage: Define, fixed: Container[str], copies: dict[Value, Buffer]) -> list[Define]:
     product = stage.value
-    if type(product) is not Contract or not (roles := roles_of(product, stage.axes)) or roles.is_gradient:
+    if not isinstance(product, Contract) or product.algorithm != "matmul":
+        return [stage]
+    if not (roles := roles_of(product, stage.axes)) or roles.is_gradient:
         return [stage]
     weight = unwidened(product.right)
     if not isinstance(weight, Load) or weight.guard or weight.buffer.name in fixed:
@@ -41,5 +47,5 @@ def _with_copy(stage: Define, fixed: Container[str], copies: dict[Value, Buffer]
     fresh = contiguous(f"{stage.name}_filters", weight.dtype, shape, stage.buffer.device)
     copy = copies.setdefault(element, fresh)
     right = cast(load(copy, [source, tap, target.index]), product.dtype)
-    reader = replace(stage, value=Contract(product.dtype, product.over, product.left, right))
+    reader = replace(stage, value=product.replaced(right=right))
     return [Define(copy, axes, element, stage.origins), reader] if copy is fresh else [reader]

@@ -1,111 +1,150 @@
-"""Lays each frozen operand of a contraction out in the panels that the CPU's matmul driver streams.
+"""Chooses a `Format` for the operands that the CPU's matmul drivers stream, and lays them out in it.
 
-The layout follows from the weight's shape alone, so graphs for any number of rows share one copy.
-The integer driver reads only panels: a right operand that is not frozen is laid out for it in each call.
+    before:  y[i, j] = contract(x[i, k], w[j, k] for k)
+    after:   p[panel, k, lane] = w[48*panel + lane, k]
+             y[i, j] = contract(x[i, k], panels48(p[j // 48, k, j % 48]) for k)
+
+The format follows from the weight's shape alone, so graphs for any number of rows share one copy.
+The integer driver reads only panels, so a right operand that is not frozen is packed for it in each call.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
-from fuseline.ir import vnni
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, as_index, flat_index, make_axes, unravel, volume
+from fuseline.ir.formats import Format
+from fuseline.ir.index import Axis, always_equal, as_index, flat_index, make_axes, start_of, unravel, volume
 from fuseline.ir.rewrite import at, loads
-from fuseline.ir.sizes import rounded_up_quotient
+from fuseline.ir.sizes import Size, rounded_up_quotient
 from fuseline.ir.stages import Define, Graph, is_fixed
-from fuseline.ir.values import Contract, Op, Value, at_least_zero, cast, inside, load, uncast, where
-from fuseline.ir.vnni import WORD
+from fuseline.ir.values import Contract, Load, Op, Value, cast, inside, load, uncast, unwidened, where
+from fuseline.native.constants import VNNI_WORD, VNNI_ZERO_POINT
 from fuseline.target import Target
 
-Packed = dict[tuple[Value, tuple[Axis, ...]], Define]  # by value and axes: a weight may serve several layers
+# By the bytes in a vector, the vectors in a panel that the driver can read: of its own type, and of halves.
+_READABLE_VECTORS = {64: ((1, 2, 3, 4), (3, 4)), 32: ((1, 2, 3), (2, 3)), 16: ((1, 2, 4), (4,))}
+
+Packings = dict[tuple[Value, tuple[Axis, ...]], Define]  # by value and axes: layers may share a weight
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """One side of the product that a stage computes."""
+
+    stage: Define
+    product: Contract
+    is_left: bool
+
+    @property
+    def value(self) -> Value:
+        return self.product.left if self.is_left else self.product.right
+
+    @property
+    def outer(self) -> Axis:
+        """The row or the column."""
+        return self.stage.axes[-2 if self.is_left else -1]
+
+    def replaced(self, value: Value, format: Format) -> Define:
+        """The stage, with this value and format on this side."""
+        side = "left" if self.is_left else "right"
+        return replace(self.stage, value=self.product.replaced(**{side: value, f"{side}_format": format}))
 
 
 def pack_weights(graph: Graph, target: Target) -> Graph:
     vector_bytes = target.cpu.vector_bytes
-    packed: Packed = {}
+    packings: Packings = {}
 
     def expand(stage: Define) -> list[Define]:
-        if _is_integer_product(stage):
-            return _in_vnni_layout(stage, vector_bytes, packed)
-        weight = _weight_of(stage, graph, vector_bytes)
-        return _with_panels(stage, *weight, vector_bytes, packed) if weight else [stage]
-
-    return graph.expanded(expand)
-
-
-def _weight_of(stage: Define, graph: Graph, vector_bytes: int) -> tuple[Value, Axis] | None:
-    """The operand that is worth packing, and its row or column axis."""
-    product = stage.value
-    if type(product) is not Contract or stage.name in graph.fixed or stage.buffer.device.type != "cpu":
-        return None
-    for value, outer in ((product.right, stage.axes[-1]), (product.left, stage.axes[-2])):
-        axes = [axis for axis in (outer, *product.over) if axis.extent != 1]
+        product = stage.value
+        if not isinstance(product, Contract) or product.algorithm != "matmul":
+            return [stage]
+        left, right = _Operand(stage, product, True), _Operand(stage, product, False)
+        if product.dtype == torch.int32:
+            return _packed(right, _vnni_format(right.outer.extent, vector_bytes), packings)
+        if stage.name in graph.fixed:
+            return [stage]
+        weight = next((operand for operand in (right, left) if _is_frozen(operand, graph)), None)
         # For a few columns the driver does better than to pad them to a vector.
-        if is_fixed(value, graph.fixed, axes) and value.axes.issuperset(axes) and loads([value]):
-            return (value, outer) if 2 * outer.extent * value.dtype.itemsize > vector_bytes else None
-    return None
+        if weight and 2 * weight.outer.extent * product.dtype.itemsize > vector_bytes:
+            return _packed(weight, _float_format(weight, vector_bytes), packings)
+        ready = {side: format for side in (left, right) if (format := _format_in_place(side, vector_bytes))}
+        if widest := max(ready, key=lambda side: side.outer.extent, default=None):
+            return [widest.replaced(widest.value, ready[widest])]
+        return [stage]
+
+    return graph.expanded(expand, target.is_cpu)
 
 
-def _with_panels(
-    stage: Define, weight: Value, outer: Axis, vector_bytes: int, packed: Packed
-) -> list[Define]:
-    """The stage that makes the panels, unless there is one already, and the stage reading from them."""
-    product = stage.value
-    assert isinstance(product, Contract)
-    dtype = _stored_type(weight)
-    width = _panel_width(outer.extent, weight.dtype, dtype, vector_bytes)
-    batch = [axis for axis in stage.axes[:-2] if axis in weight.axes]
-    shape = [*(axis.extent for axis in batch), rounded_up_quotient(outer.extent, width)]
-    shape += [*(axis.extent for axis in product.over), width]
+def _is_frozen(operand: _Operand, graph: Graph) -> bool:
+    axes = [axis for axis in (operand.outer, *operand.product.over) if axis.extent != 1]
+    value = operand.value
+    return is_fixed(value, graph.fixed, axes) and value.axes.issuperset(axes) and bool(loads([value]))
+
+
+def _packed(operand: _Operand, format: Format, packings: Packings) -> list[Define]:
+    """The stage that makes the panels, unless there is one already, and the stage that reads them."""
+    stage, value, outer, over = operand.stage, operand.value, operand.outer, operand.product.over
+    batch, depth = [axis for axis in stage.axes[:-2] if axis in value.axes], volume(over)
+    shape = [*(axis.extent for axis in batch), *format.shape(outer.extent, depth)]
     own = make_axes("i", shape)
-    panel, lane = own[len(batch)], own[-1]
-    column = panel.index * width + lane.index
-    room = as_index(outer.extent - 1) - column
-    position = [column if axis is panel else axis.index for axis in own[:-1]]
-    element = at(weight, [*batch, outer, *product.over], position, [room])
-    element = cast(where(at_least_zero(room), element, 0), dtype)
+    *own_batch, panel, step, lane, neighbour = (axis.index for axis in own)
+    own_outer, k = panel * format.panel_width + lane, step * format.interleave + neighbour
+    guard = [as_index(outer.extent - 1) - own_outer, as_index(depth - 1) - k]
+    position = [*own_batch, own_outer, *unravel(k, (axis.extent for axis in over))]
+    element = where(inside(guard), at(value, [*batch, outer, *over], position, guard), 0)
+    element = cast(element + format.zero_point if format.zero_point else element, format.dtype)
 
-    buffer = contiguous(f"{stage.name}_panels", dtype, shape, stage.buffer.device)
-    panels = packed.setdefault((element, own), Define(buffer, own, element, stage.origins))
-    position = [*(axis.index for axis in batch), outer.index // width]
-    position += [*(axis.index for axis in product.over), outer.index % width]
-    operand = cast(load(panels.buffer, position), weight.dtype)
-    sides = (product.left, operand) if outer is stage.axes[-1] else (operand, product.right)
-    reader = replace(stage, value=Contract(product.dtype, product.over, *sides))
-    return [panels, reader] if panels.buffer is buffer else [reader]
+    buffer = contiguous(f"{stage.name}_panels", format.dtype, shape, stage.buffer.device)
+    packing = packings.setdefault((element, own), Define(buffer, own, element, stage.origins))
+    position = [*(axis.index for axis in batch), *format.position(outer.index, flat_index(over))]
+    stored = cast(load(packing.buffer, position), value.dtype)
+    reader = operand.replaced(stored - format.zero_point if format.zero_point else stored, format)
+    return [packing, reader] if packing.buffer is buffer else [reader]
 
 
-def _is_integer_product(stage: Define) -> bool:
-    is_product = isinstance(stage.value, Contract) and stage.value.dtype == torch.int32
-    return is_product and stage.buffer.device.type == "cpu"
+def _format_in_place(operand: _Operand, vector_bytes: int) -> Format | None:
+    """The format of an operand whose matrices are each one panel as they lie, and so need no copy."""
+    stored, outer = unwidened(operand.value), operand.outer
+    over = [axis for axis in operand.product.over if axis.extent != 1]
+    if not isinstance(stored, Load) or stored.guard or stored.operands or not over:
+        return None
+    lanes, is_half = vector_bytes // operand.value.dtype.itemsize, stored is not operand.value
+    width = stored.address.coefficient(over[-1])
+    if width not in (vectors * lanes for vectors in _READABLE_VECTORS[vector_bytes][is_half]):
+        return None
+    if not isinstance(outer.extent, int) or not (0 if is_half else width - lanes) < outer.extent <= width:
+        return None
+    start = start_of(stored.address, (outer, *over))
+    is_panel = always_equal(stored.address, start + flat_index(over) * width + outer.index)
+    is_padded = (start + (width * volume(over) - 1)).within(stored.buffer.span)
+    return Format(stored.dtype, width) if is_panel and is_padded else None
 
 
-def _in_vnni_layout(stage: Define, vector_bytes: int, packed: Packed) -> list[Define]:
-    """As `_with_panels`, for an integer product."""
-    product, column = stage.value, stage.axes[-1]
-    assert isinstance(product, Contract)
-    extents, depth = [axis.extent for axis in product.over], volume(product.over)
-    width = vnni.panel_width(column.extent, vector_bytes)
-    batch = [axis for axis in stage.axes[:-2] if axis in product.right.axes]
-    shape = [*(axis.extent for axis in batch), rounded_up_quotient(column.extent, width)]
-    shape += [rounded_up_quotient(depth, WORD), width, WORD]
-    own = make_axes("i", shape)
-    *own_batch, panel, word, lane, byte = (axis.index for axis in own)
-    own_column, k = panel * width + lane, word * WORD + byte
-    guard = [as_index(column.extent - 1) - own_column, as_index(depth - 1) - k]
-    position = [*own_batch, own_column, *unravel(k, extents)]
-    element = where(inside(guard), at(product.right, [*batch, column, *product.over], position, guard), 0)
-    element = cast(element + vnni.OFFSET, torch.uint8) if vector_bytes >= 32 else cast(element, torch.int8)
+def _float_format(weight: _Operand, vector_bytes: int) -> Format:
+    """Panels of three vectors are the fastest with AVX2. With AVX-512 they match four, in finer tasks."""
+    dtype, stored = weight.value.dtype, _stored_type(weight.value)
+    lanes = vector_bytes // dtype.itemsize
+    vectors = rounded_up_quotient(weight.outer.extent, lanes)
+    if vector_bytes >= 32 and vectors % 3 == 0:
+        return Format(stored, 3 * lanes)
+    is_narrow = vectors <= 2 and stored == dtype
+    return Format(stored, (vectors if is_narrow else _widest(vector_bytes)) * lanes)
 
-    buffer = contiguous(f"{stage.name}_panels", element.dtype, shape, stage.buffer.device)
-    panels = packed.setdefault((element, own), Define(buffer, own, element, stage.origins))
-    k = flat_index(product.over)
-    position = [*(axis.index for axis in batch), column.index // width]
-    position += [k // WORD, column.index % width, k % WORD]
-    right = cast(load(panels.buffer, position), product.dtype)
-    reader = replace(stage, value=vnni.Vnni(product.dtype, product.over, product.left, right))
-    return [panels, reader] if panels.buffer is buffer else [reader]
+
+def _vnni_format(columns: Size, vector_bytes: int) -> Format:
+    """From AVX2 on, the instructions that multiply bytes take one factor unsigned."""
+    lanes, vectors = vector_bytes // VNNI_WORD, _widest(vector_bytes)
+    if isinstance(columns, int):
+        vectors = min(rounded_up_quotient(columns, lanes), vectors)
+    if vector_bytes >= 32:
+        return Format(torch.uint8, vectors * lanes, VNNI_WORD, VNNI_ZERO_POINT)
+    return Format(torch.int8, vectors * lanes, VNNI_WORD)
+
+
+def _widest(vector_bytes: int) -> int:
+    """The vectors across a register tile of six rows."""
+    return 2 if vector_bytes == 32 else 4
 
 
 def _stored_type(weight: Value) -> torch.dtype:
@@ -119,12 +158,3 @@ def _stored_type(weight: Value) -> torch.dtype:
             sources.add(uncast(value).dtype)
     is_half = weight.dtype == torch.float32 and sources in ({torch.bfloat16}, {torch.float16})
     return sources.pop() if is_half else weight.dtype
-
-
-def _panel_width(columns: int, dtype: torch.dtype, stored: torch.dtype, vector_bytes: int) -> int:
-    """Tiles of three vectors are the fastest with AVX2, and with AVX-512 as fast as four, in finer tasks."""
-    lanes = vector_bytes // dtype.itemsize
-    vectors, widest = rounded_up_quotient(columns, lanes), 2 if vector_bytes == 32 else 4
-    if vector_bytes >= 32 and vectors % 3 == 0:
-        return 3 * lanes
-    return (vectors if vectors <= 2 and stored == dtype else widest) * lanes
