@@ -137,3 +137,29 @@ def test_a_step_or_a_start_that_is_at_least_one(check, lengths):
         return x[:: max(1, len(x) // 10)] * 2, x[max(1, len(x) - 9) :] + 1
 
     check(thinned, sample(lengths[0], 3), more=[(sample(lengths[1], 3),)], dynamic=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_select_scatter_refuses_a_row_that_is_not_there(dynamic):
+    fast = fuseline.compile(lambda x, row: x.copy_(x.select_scatter(x[0] * 2, 0, row)), dynamic=dynamic)
+    for good, bad in ((4, 6), (-6, -7)):
+        assert_same(fast(torch.ones(6, 3), good)[good], torch.full([3], 2.0))
+        with pytest.raises(IndexError):
+            fast(torch.ones(6, 3), bad)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x[:n].max(0)[0],
+        lambda x, n: F.interpolate(x[None, None], (n, 4), mode="bicubic"),
+        lambda x, n: F.conv1d(x.T[None], x[:2].T[None], dilation=n),
+    ],
+    ids=["maximum", "size", "dilation"],
+)
+def test_a_symbolic_zero_that_eager_refuses(function):
+    fast, x = fuseline.compile(function, dynamic=True), sample(7, 3)
+    assert_same(fast(x, 4), function(x, 4))
+    with pytest.raises((RuntimeError, IndexError)):
+        fast(x, 0)
+    assert not fuseline.explain(fast, x, 4).fallbacks

@@ -15,8 +15,8 @@ _OWN_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._n
 
 
 def refusal(captured: GraphModule) -> str | None:
-    """Tries in eager each call that makes elements out of an empty tensor, and gives the first error."""
-    for node in filter(_fills_from_nothing, captured.graph.nodes):
+    """PyTorch's error for a call that makes something out of an empty tensor, or the reverse."""
+    for node in filter(_is_doubtful, captured.graph.nodes):
         args, kwargs = torch.fx.node.map_arg(
             (node.args, node.kwargs), lambda operand: operand.meta.get("example_value")
         )
@@ -35,14 +35,18 @@ def refusal(captured: GraphModule) -> str | None:
     return None
 
 
-def _fills_from_nothing(node: Node) -> bool:
+def _is_doubtful(node: Node) -> bool:
     operands, results = _tensors(*node.all_input_nodes), _tensors(node)
-    lacks_classes = node.target is torch._C._nn.one_hot and any(map(_is_empty, results))
+    if any(map(_is_empty, operands)):
+        is_doubtful = _convolves_mixed_types(node) or not all(map(_is_empty, results))
+    else:
+        is_doubtful = bool(operands) and any(map(_is_empty, results))
+    values = tree_leaves([operand.meta.get("example_value") for operand in node.all_input_nodes])
     return (
-        (any(map(_is_empty, operands)) or lacks_classes)
+        is_doubtful
         and _is_pytorchs_own(node)
-        and (lacks_classes or _convolves_mixed_types(node) or not all(map(_is_empty, results)))
-        and all(x.layout == torch.strided and not has_free_unbacked_symbols(x) for x in operands)
+        and all(x.layout == torch.strided for x in operands)
+        and not has_free_unbacked_symbols([x for x in values if isinstance(x, (torch.Tensor, *py_sym_types))])
     )
 
 
@@ -67,7 +71,8 @@ def _tensors(*nodes: Node) -> list[torch.Tensor]:
 
 
 def _is_empty(tensor: torch.Tensor) -> bool:
-    return any(isinstance(extent, int) and extent == 0 for extent in tensor.shape)
+    """A symbolic size that is 0 gets a guard."""
+    return any(_stand_in(extent) == 0 and extent == 0 for extent in tensor.shape)
 
 
 def _stand_in(value: Any) -> Any:

@@ -149,8 +149,10 @@ def _replay(guards: str | None, sizes: tuple[torch.SymInt, ...]) -> bool:
         return True
     shapes: Any = sizes[0].node.shape_env
     evaluate = shapes.evaluate_guards_expression
-    # Plain integers first: evaluating on symbols adds guards, whatever the outcome.
-    return bool(evaluate(guards, [size.node.hint for size in sizes]) and evaluate(guards, sizes))
+    try:  # plain integers first: evaluating on symbols adds guards, whatever the outcome
+        return bool(evaluate(guards, [size.node.hint for size in sizes]) and evaluate(guards, sizes))
+    except ArithmeticError:  # the range that keeps a divisor from 0 is only tested after the division
+        return False
 
 
 def _settings() -> tuple[object, ...]:

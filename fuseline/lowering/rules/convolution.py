@@ -103,7 +103,10 @@ def _checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Seq
     dims = x.rank - 2
     if any(len(setting) not in (1, dims) for setting in settings):
         raise CannotLower("its strides, paddings or dilations do not fit")
-    return [_Window(*(int(setting[dim % len(setting)]) for setting in settings)) for dim in range(dims)]
+    windows = [_Window(*(int(setting[dim % len(setting)]) for setting in settings)) for dim in range(dims)]
+    if any(window.stride < 1 or window.padding < 0 or window.dilation < 1 for window in windows):
+        raise CannotLower("its strides, paddings or dilations do not fit")
+    return windows
 
 
 def _settled(weight: Tensor, example: torch.Tensor) -> Tensor:

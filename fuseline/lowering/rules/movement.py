@@ -159,6 +159,8 @@ def assign_element(builder: Builder, x: Tensor, source: Tensor, dim: int, index:
     axis = builder.axes[dim]
     others = [other for other in builder.axes if other is not axis]
     builder.require_shape(source.shape, [other.extent for other in others])
+    if not (builder.at_most(-axis.extent, index) and builder.at_most(index + 1, axis.extent)):
+        raise CannotLower("its index is out of range")
     chosen, element = as_index(index if builder.at_most(0, index) else index + axis.extent), source.at(others)
     if builder.is_written_back:
         return Scattered(x, tuple(others), tuple(replace_at(builder.axes, dim, chosen)), element)
