@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
 EXECUTE := $(BIN)/jupyter nbconvert --to notebook --execute --ExecutePreprocessor.record_timing=False
 
-.PHONY: demo test test-sweeps test-builds test-arm kernel-diff fuzz conformance gpu gpu-audit lint bench tutorials tutorials-update
+.PHONY: demo test test-versions test-sweeps test-builds test-arm kernel-diff fuzz conformance gpu gpu-audit lint bench tutorials tutorials-update
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,25 @@ demo: $(INSTALLED)
 # For example: make test ARGS="-k softmax"
 test: $(INSTALLED)
 	$(PYTEST) $(ARGS)
+
+# The tests on the oldest and on the newest torch and Python. For one of them: make test-versions ENDS=newest
+VERSIONS ?= build/versions
+ENDS ?= oldest newest
+PYTHON_oldest := 3.11
+TORCH_oldest := 2.11
+PYTHON_newest := 3.14
+TORCH_newest := 2.14
+test-versions: $(ENDS:%=$(VERSIONS)/%/.installed)
+	status=0; for end in $(ENDS); do \
+	  PYTHONPATH=$(CURDIR) OMP_WAIT_POLICY=PASSIVE $(VERSIONS)/$$end/bin/python -m pytest -n 2 $(ARGS) || status=1; \
+	done; exit $$status
+
+# If there is no such Python on PATH, micromamba fetches it.
+$(VERSIONS)/%/.installed: pyproject.toml
+	test -x $(@D)/bin/pip || python$(PYTHON_$*) -m venv $(@D) \
+	  || micromamba create --yes --prefix $(abspath $(@D)) --channel conda-forge python=$(PYTHON_$*) python-gil pip
+	$(@D)/bin/python -m pip install --disable-pip-version-check --no-compile "torch==$(TORCH_$*).*" --editable ".[models,dev]"
+	touch $@
 
 # The long tests that `test` leaves out.
 test-sweeps: $(INSTALLED) build/extras
