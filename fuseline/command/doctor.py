@@ -6,10 +6,10 @@ import subprocess
 import tempfile
 import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
-from unittest.mock import patch
 
 import torch
 
@@ -84,6 +84,18 @@ def _variables() -> str:
     return "\n".join(f"{name}={os.environ[name]}" for name in names) or "none"
 
 
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def _trial(device: str) -> str:
     if is_disabled():
         raise Error("FUSELINE_DISABLE is set, so everything runs in PyTorch.")
@@ -95,7 +107,7 @@ def _trial(device: str) -> str:
     # An empty cache makes the compiler run. The user's choice of ops is for their models, not for this.
     with (
         tempfile.TemporaryDirectory() as empty,
-        patch.dict(os.environ, FUSELINE_CACHE_DIR=empty, FUSELINE_ALLOW_OPS="", FUSELINE_DENY_OPS=""),
+        _environment(FUSELINE_CACHE_DIR=empty, FUSELINE_ALLOW_OPS="", FUSELINE_DENY_OPS=""),
     ):
         torch.testing.assert_close(api.compile(trial, strict=True)(x), trial(x))
     return f"ok: compiled in {time.perf_counter() - start:.1f} s, and agrees with PyTorch"

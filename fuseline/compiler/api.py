@@ -6,6 +6,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from fuseline.compiler import torch_internals
 from fuseline.compiler.options import GraphPass, Options, is_disabled, warn_of_unknown_variables
 from fuseline.compiler.patches import collector
 from fuseline.diagnostics.report.report import Report
@@ -83,7 +84,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     What uses no compiled code is compiled with the default options. A strict model reports its
     fallbacks instead of raising.
     """
-    with collector.paused():
+    with collector.paused(), torch_internals.relied_on():
         from fuseline.compiler.trial_call import explain_call
 
     return explain_call(model, args, kwargs, partial(_compile, options=Options()))
@@ -122,8 +123,9 @@ def _compile(model: Any, options: Options) -> Any:
 
         # The drivers build in the background while Dynamo is imported.
         early_builds.start_for_call([model], host.target(options.target))
-        from fuseline.compiler import modules, optimizers
-        from fuseline.compiler.capture import frames
+        with torch_internals.relied_on():
+            from fuseline.compiler import modules, optimizers
+            from fuseline.compiler.capture import frames
 
     if is_module_class:
         return modules.compile_class(model, options)

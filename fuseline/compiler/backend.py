@@ -1,15 +1,17 @@
 """The back end of `torch.compile(model, backend="fuseline")`. The package's entry point names this module."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule
 
-from fuseline.compiler.capture import graph_breaks, settings
+from fuseline.compiler.capture import graph_breaks
 from fuseline.compiler.capture.graphs import Backend
 from fuseline.compiler.compiled_graph import CompiledGraph, raising
 from fuseline.compiler.options import Options, is_disabled, parse_choices, warn_of_unknown_variables
-from fuseline.compiler.patches.dynamo import torch_compile
+from fuseline.compiler.patches import catalog
+from fuseline.compiler.patches.dynamo import lasting
 from fuseline.diagnostics.explain import compilations
 from fuseline.diagnostics.report.records import Compilation
 from fuseline.errors import Error
@@ -50,4 +52,4 @@ def dynamo_backend(
     return compiled
 
 
-torch_compile.trace_within(settings.faithful, dynamo_backend)
+lasting.trace_within(partial(catalog.applied, catalog.DYNAMO), dynamo_backend)

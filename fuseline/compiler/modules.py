@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from fuseline.compiler.capture import frames
 from fuseline.compiler.capture.graphs import Backend
 from fuseline.compiler.options import Options, is_disabled
+from fuseline.compiler.patches.dynamo.lasting import never_capture
 from fuseline.errors import Error
 
 _STORED_FORMAT = 1
@@ -45,8 +46,10 @@ class _Forward:
     """The `forward` of a compiled subclass. Unlike a function, it also wins over an instance's own."""
 
     def __init__(self, cls: type[nn.Module], options: Options) -> None:
-        self.cls, self.eager = cls, _eager_forward(cls)
-        self.compiled = frames.compile_function(self.eager, options)
+        is_method = isinstance(inspect.getattr_static(cls, "forward"), FunctionType)
+        self.cls = cls
+        self.eager: Any = cls.forward if is_method else None
+        self.compiled = frames.compile_function(cls.forward, options)
         self.call_compiled = frames.compile_function(_call, options)
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -101,9 +104,9 @@ def _run_wrapped_module(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     return forward.call_compiled(wrapper.module, wrapper.module, *args, **kwargs)
 
 
-frames.never_capture(_run_wrapped_module)
-frames.never_capture(_Forward.__get__)
-frames.never_capture(_follow_parametrizations)
+never_capture(_run_wrapped_module)
+never_capture(_Forward.__get__)
+never_capture(_follow_parametrizations)
 
 
 def compile_module(module: nn.Module, options: Options) -> nn.Module:
@@ -119,7 +122,7 @@ def compile_class(cls: type[nn.Module], options: Options) -> type[nn.Module]:
     if getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls:
         return _compiled_subclass(cls, options)
     # A class that is being decorated must stay the same class, for `super(Name, self)` and for pickle.
-    cls.forward = frames.compile_function(_eager_forward(cls), options)
+    cls.forward = _compiled_forward(cls, options)
     return cls
 
 
@@ -175,16 +178,15 @@ def _copy_eager_and_compile(module: _CompiledModule, memo: dict[int, Any]) -> nn
     return compile_module(eager, module._fuseline_options)
 
 
-def _eager_forward(cls: type[nn.Module]) -> Callable[..., Any]:
-    """The class's `forward` as a function whose first argument is the module."""
-    forward = inspect.getattr_static(cls, "forward")
-    if isinstance(forward, FunctionType):
-        return forward
-
-    def bind_and_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return forward.__get__(module, cls)(*args, **kwargs)
-
-    return bind_and_call
+def _compiled_forward(cls: type[nn.Module], options: Options) -> Any:
+    """The class's `forward`, compiled, as the same kind of method."""
+    stored = inspect.getattr_static(cls, "forward")
+    if isinstance(stored, staticmethod | classmethod):
+        return type(stored)(frames.compile_function(stored.__func__, options))
+    if not callable(cls.forward):
+        raise Error(f"The forward of {cls.__name__} is no function: compile an instance, not the class.")
+    compiled = frames.compile_function(cls.forward, options)
+    return compiled if hasattr(type(stored), "__get__") else staticmethod(compiled)
 
 
 def _sharing_state(module: Any, cls: type[nn.Module]) -> nn.Module:

@@ -20,6 +20,7 @@ from torch.optim import SGD, Adam, Optimizer
 from fuseline.compiler import pipeline
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.options import Options
+from fuseline.compiler.torch_internals import spelled
 from fuseline.diagnostics.explain import compilations
 from fuseline.diagnostics.explain.step_graphs import step_graph
 from fuseline.diagnostics.report.records import Compilation
@@ -34,6 +35,10 @@ from fuseline.runtime.arena import ArenaPool
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _STATE = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
+# A scheduler replaces the optimizer's step by a closure, and marks that.
+_SCHEDULERS_MARK = spelled("_wrapped_by_lr_sched", "optim/lr_scheduler.py")
+_SCHEDULERS_OPTIMIZER = spelled("opt_ref", "optim/lr_scheduler.py", "{}()")
+
 Group = dict[str, Any]
 Row = tuple[list[Tensor], Sequence[float]]  # what a formula takes for one parameter
 Changes = list[Callable[[], Any]]  # to the optimizer's state, made only once the step has been taken
@@ -42,9 +47,9 @@ Changes = list[Callable[[], Any]]  # to the optimizer's state, made only once th
 def optimizer_of(step: Any) -> Optimizer | None:
     """The optimizer that `step` belongs to, if it is the unchanged step of SGD, Adam or AdamW."""
     optimizer = getattr(step, "__self__", None)
-    if optimizer is None and hasattr(step, "_wrapped_by_lr_sched"):  # a scheduler replaces it by a closure
+    if optimizer is None and hasattr(step, _SCHEDULERS_MARK):
         cells = inspect.getclosurevars(step).nonlocals if inspect.isfunction(step) else {}
-        optimizer = cells["opt_ref"]() if "opt_ref" in cells else None
+        optimizer = cells[_SCHEDULERS_OPTIMIZER]() if _SCHEDULERS_OPTIMIZER in cells else None
     known = (inspect.unwrap(SGD.step), inspect.unwrap(Adam.step))
     innermost = inspect.unwrap(step, stop=_is_users_wrapper)
     return optimizer if isinstance(optimizer, SGD | Adam) and innermost in known else None
@@ -74,8 +79,8 @@ def compile_step(eager: Any, optimizer: Optimizer, options: Options) -> Callable
 
     function: Any = torch.compiler.disable(Optimizer.profile_hook_step(step))
     function._fuseline_step = True
-    if hasattr(eager, "_wrapped_by_lr_sched"):
-        function._wrapped_by_lr_sched = True
+    if hasattr(eager, _SCHEDULERS_MARK):
+        setattr(function, _SCHEDULERS_MARK, True)
     return MethodType(function, optimizer)
 
 

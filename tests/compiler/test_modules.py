@@ -231,3 +231,16 @@ def test_hugging_face_generate():
     )
     assert torch.equal(fast.generate(prompt, **settings), model.generate(prompt, **settings))
     assert fuseline.explain(fast.generate, prompt, **settings).kernels
+
+
+@pytest.mark.parametrize("is_decorated", [False, True])
+@pytest.mark.parametrize(
+    "forward",
+    [staticmethod(lambda x: x.tanh()), classmethod(lambda cls, x: x.tanh()), torch.tanh],
+    ids=["static", "class", "builtin"],
+)
+def test_a_forward_that_is_no_plain_method(forward, is_decorated):
+    cls, x = type("Layer", (nn.Module,), {"forward": forward}), torch.randn(5)
+    fast = fuseline.compile(cls, strict=True)() if is_decorated else fuseline.compile(cls(), strict=True)
+    torch.testing.assert_close(fast(x), x.tanh())
+    assert len(fuseline.explain(fast, x).kernels) == 1

@@ -4,20 +4,16 @@ Such a graph runs in PyTorch as Dynamo captured it, unless the view can be trace
 """
 
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fuseline.compiler.patches.dynamo import scalar_indices
-from fuseline.compiler.patches.ops import python_kernels
 from fuseline.runtime.tensor_memory import storage_id
 
-_EXPAND = torch.ops.aten.expand.default
 _IN_PLACE_OPERATORS = frozenset(
     getattr(operator, name)
     for name in (
@@ -39,21 +35,6 @@ def hazard(captured: GraphModule) -> str | None:
                 if _cannot_be_undone(view, base):
                     return f"it writes through {_name(view)}, a view with gaps or repeats"
     return scalar_indices.hazard(captured)
-
-
-def without_idle_expansions() -> AbstractContextManager[None]:
-    """A write through `expand` becomes `base + (new - base)`, which rounds, even if nothing is repeated."""
-    return python_kernels.swapped({_EXPAND: _EXPAND.py_kernels | {DispatchKey.Autograd: _expanded}})
-
-
-def _expanded(x: torch.Tensor, shape: Sequence[Any], **options: Any) -> torch.Tensor:
-    added = len(shape) - x.dim()
-    pairs = zip(shape, [1] * added + list(x.shape), strict=False)
-    if added < 0 or not all(guard_or_false(new == -1) or guard_or_false(new == old) for new, old in pairs):
-        return _EXPAND._op_dk(DispatchKey.Autograd, x, shape, **options)
-    for _ in range(added):
-        x = x.unsqueeze(0)
-    return x if added else torch.ops.aten.alias(x)
 
 
 def detach_stale_views(captured: GraphModule) -> None:

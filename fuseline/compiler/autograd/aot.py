@@ -30,7 +30,6 @@ from fuseline.compiler.autograd import (
     aliasing,
     backward_autocast,
     empty_operands,
-    overlapping_inputs,
     returned_views,
 )
 from fuseline.compiler.autograd.backward import Backward, run_forward
@@ -39,18 +38,9 @@ from fuseline.compiler.autograd.randomness import seed_random_ops
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, in_pytorch
 from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.options import Options
-from fuseline.compiler.patches.aot import overlapping_outputs
-from fuseline.compiler.patches.numpy import dtypes
-from fuseline.compiler.patches.ops import (
-    arithmetic,
-    composites,
-    layouts,
-    padding,
-    quantized_shapes,
-    whole_attention,
-    whole_ops,
-)
+from fuseline.compiler.patches import catalog
 from fuseline.compiler.pipeline import Role
+from fuseline.compiler.programs import to_program
 from fuseline.compiler.rewrites import origins
 from fuseline.compiler.rewrites.custom_lowering import apply_lowerings
 from fuseline.compiler.rewrites.decompose import decompose
@@ -114,9 +104,7 @@ def lower(
     def compile_forward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal has_backward, mutated
         has_backward, mutated = True, _written_inputs(len(example_inputs))
-        # Donating saved tensors would forbid retain_graph, and no kernel overwrites one.
-        if (effects := TracingContext.get().fw_metadata) and effects.bw_donated_idxs:
-            effects.bw_donated_idxs.clear()
+        effects = TracingContext.get().fw_metadata
         role = Role(is_training=True, first_saved=effects.num_forward if effects else None)
         return _boxed(_compile_aten(module, options, target, load, role)[1])
 
@@ -135,17 +123,7 @@ def lower(
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
         config.patch(backward_pass_autocast="off"),
-        overlapping_inputs.taken_as_apart(),
-        overlapping_outputs.with_contiguous_gradients(),
-        aliasing.without_idle_expansions(),
-        whole_ops.kept_whole(),
-        padding.corrected(),
-        arithmetic.as_in_python(),
-        dtypes.corrected(),
-        quantized_shapes.corrected(),
-        layouts.corrected(),
-        composites.checks_kept(),
-        whole_attention.kept_whole(options),
+        catalog.applied(catalog.AOT, options=options, target=target),
         logs.timed("AOTAutograd"),
     ):
         wrapped = aot_module_simplified(
@@ -186,7 +164,7 @@ def _to_program(module: GraphModule, options: Options, target: Target, role: Rol
     overridden_kernels.leave_to_pytorch(module.graph)
     seed_random_ops(module.graph.nodes)
     if options.verify:
-        role = replace(role, watch=Verifier(module, target).watch)
+        role = replace(role, watch=Verifier(module, target, to_program).watch)
     with logs.timed("decomposition"):
         apply_lowerings(module)
         decompose(module)

@@ -18,9 +18,14 @@ from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler.autograd import backward_autocast
 from fuseline.compiler.rewrites.editing import Editor
+from fuseline.compiler.torch_internals import spelled
 from fuseline.errors import SecondDerivativeError
 
 Boxed = Callable[[list[Any]], Any]
+
+_FUNCTION = spelled("CompiledFunction", "_functorch/_aot_autograd/runtime_wrappers.py", "class {}(")
+_NODE_NAME = f"{_FUNCTION}Backward"
+_GRADIENT_NAME = re.compile(spelled("tangents", "_functorch/_aot_autograd/utils.py") + r"_\d+")
 
 _running = threading.local()  # what the hook of a node tells the backward graph that runs next
 
@@ -30,7 +35,7 @@ def run_forward(run: Callable[..., Any], takes_none: bool, *inputs: Any) -> Any:
     first = torch.autograd._get_sequence_nr()
     results = run(*inputs)
     for node in set(_nodes_behind((*results, *inputs))):
-        if node.name() == "CompiledFunctionBackward" and node._sequence_nr() >= first:
+        if node.name() == _NODE_NAME and node._sequence_nr() >= first:
             node.register_prehook(_before_backward)
             node.set_materialize_grads(not takes_none)
     return results
@@ -121,7 +126,7 @@ def _has_tensors(node: Node) -> bool:
 
 def _gradient_inputs(module: GraphModule) -> Iterator[tuple[int, Node]]:
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
-    return ((at, node) for at, node in inputs if re.fullmatch(r"tangents_\d+", node.name))
+    return ((at, node) for at, node in inputs if _GRADIENT_NAME.fullmatch(node.name))
 
 
 def _nodes_behind(values: Sequence[Any]) -> Iterator[Any]:

@@ -1,27 +1,19 @@
 """A functional graph assumes that its inputs do not overlap. A call in which they do runs in PyTorch."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch._functorch._aot_autograd import runtime_wrappers
 from torch.fx import GraphModule
 
 from fuseline.compiler.compiled_graph import in_pytorch
-from fuseline.compiler.patches.replacing import replaced
 from fuseline.runtime.tensor_memory import elements_spanned, read_address
 
 _MOST_REMEMBERED = 256  # sets of addresses
 _MOST_WORK = 10_000  # for NumPy to decide whether two strided tensors share an element
-
-
-def taken_as_apart() -> AbstractContextManager[Any]:
-    """AOTAutograd would build on how the first call's inputs overlap, and never check it again."""
-    return replaced(runtime_wrappers, "compute_overlapping_inputs", lambda *_: set())
 
 
 def unless_overlapping(

@@ -22,6 +22,7 @@ from fuseline.compiler.autograd.randomness import seed_random_ops
 from fuseline.compiler.options import Options
 from fuseline.compiler.rewrites import origins
 from fuseline.compiler.rewrites.editing import Editor, named_arguments, replace
+from fuseline.compiler.torch_internals import spelled
 from fuseline.lowering.graph import has_rule
 from fuseline.lowering.rules.random import RANDOM_BITS, SEEDS
 from fuseline.target import Target
@@ -32,6 +33,10 @@ MOST_OPS = 24  # in the recipe for one value
 MOST_READ = 2.25  # elements read for one that is recomputed: two tensors, and some scales and biases
 GUESSED_SIZE = 256
 
+_TAG, _IS_FORWARD, _MUST_BE_FORWARD = (
+    spelled(name, "_functorch/partitioners.py")
+    for name in ("partitioner_tag", "is_forward", "must_be_in_forward")
+)
 _CHEAP = (
     *(aten._to_copy, aten.native_dropout_backward, aten.native_layer_norm, RANDOM_BITS.overloadpacket),
     *(aten.gelu, aten.leaky_relu, aten.hardswish, aten._unsafe_view),
@@ -64,9 +69,7 @@ def partition(joint: GraphModule, inputs: Any, *, options: Options, target: Targ
 
 def _forward(joint: GraphModule) -> list[Node]:
     nodes = list(joint.graph.nodes)
-    last = max(
-        (at for at, node in enumerate(nodes) if node.meta.get("partitioner_tag") == "is_forward"), default=-1
-    )
+    last = max((at for at, node in enumerate(nodes) if node.meta.get(_TAG) == _IS_FORWARD), default=-1)
     return nodes[: last + 1]
 
 
@@ -194,7 +197,7 @@ def _base(node: Any) -> Node:
 
 def _reads(user: Node) -> bool:
     """Whether a node that is not part of the forward pass reads its operands in the backward pass."""
-    is_last_write = user.meta.get("partitioner_tag") == "must_be_in_forward"
+    is_last_write = user.meta.get(_TAG) == _MUST_BE_FORWARD
     return user.op != "output" and not is_last_write and not _is_size(user)
 
 

@@ -1,57 +1,64 @@
-"""Makes sizes symbolic before they have changed, where they surely will.
+"""Chooses the sizes to make symbolic before they have changed, because they surely will.
 
 Dynamo waits for each size to change, and compiles again each time. For text that takes too many graphs.
+A wrong choice costs only time, since guards check whatever stays constant.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._dynamo.pgo import FrameStateSizeEntry, auto_dynamic
-from torch._dynamo.variables import builder
 
-from fuseline.compiler.patches.replacing import replaced
+from fuseline.compiler.capture import huggingface
 
 
-def cache_names(frame_locals: Mapping[str, Any]) -> list[str]:
-    """The arguments that hold the key-value cache of a Hugging Face model, which is generating text."""
-    keywords = (value.items() for value in frame_locals.values() if type(value) is dict)
-    named = (pair for pairs in (frame_locals.items(), *keywords) for pair in pairs)
-    return [repr(name) for name, value in named if hasattr(type(value), "get_seq_length")]
+class Forecast:
+    """The choices for one trace of a frame. Values are identified by the names of Dynamo's sources."""
+
+    def __init__(self, variables: Mapping[str, Any], earlier_versions: int) -> None:
+        arguments = list(_arguments(variables))
+        self.is_generating = huggingface.is_generating(arguments)
+        self._keeps_changing = earlier_versions >= 2
+        self._texts = [x for x in arguments if isinstance(x, torch.Tensor) and _may_be_text(x)]
+        self._caches: list[str] = []
+        self._lengths: set[str] = set()
+
+    def note(self, source: str, value: Any) -> None:
+        """Tracing reads an object before it reads the object's attributes."""
+        if self.is_generating and huggingface.is_cache(value):
+            self._caches.append(source)
+            self._lengths.update(f"{source}.{name}" for name in huggingface.length_attributes(value))
+
+    def number_varies(self, source: str) -> bool:
+        return source in self._lengths
+
+    def varying_dims(self, source: str, tensor: torch.Tensor, has_changed: bool) -> Collection[int]:
+        """Tokens and masks have no size that the weights fix. Dynamo still sets apart a size of 1."""
+        rank = tensor.dim()
+        if not self.is_generating:
+            is_text = rank <= 2 and (_holds_integers(tensor) or self._masks_a_text(tensor))
+            return range(rank) if self._keeps_changing and has_changed and is_text else ()
+        if _holds_integers(tensor):
+            return range(rank)
+        if rank == 3 or any(cache in source for cache in self._caches):
+            return {0, max(rank - 2, 0)}  # the batch and the length
+        is_attention_mask = rank == 4 and tensor.shape[1] == 1  # all heads share it
+        return range(rank) if is_attention_mask or rank == 2 else ()
+
+    def _masks_a_text(self, tensor: torch.Tensor) -> bool:
+        """A mask has a number for each position of another argument, which holds tokens or embeddings."""
+        return any(tensor.shape == text.shape[:2] for text in self._texts)
 
 
-@contextmanager
-def anticipated(caches: list[str], versions: int) -> Iterator[None]:
-    """For tracing a frame that has been compiled `versions` times."""
-    record_tensor, record = builder.record_automatic_dynamic, builder.process_automatic_dynamic
+def _arguments(variables: Mapping[str, Any]) -> Iterator[Any]:
+    """A frame's variables, with what is in its `*args` and `**kwargs`."""
+    for value in variables.values():
+        yield from value.values() if type(value) is dict else value if type(value) is tuple else [value]
 
-    def is_cached(name: str) -> bool:
-        return any(cache in name for cache in caches)
 
-    def record_number(tx: Any, name: str, seen: FrameStateSizeEntry, **options: Any) -> FrameStateSizeEntry:
-        entry = record(tx, name, seen, **options)
-        return replace(entry, scalar=auto_dynamic) if is_cached(name) and "len" in name else entry
+def _may_be_text(tensor: torch.Tensor) -> bool:
+    return not tensor.is_nested and tensor.dim() == (2 if _holds_integers(tensor) else 3)
 
-    def record_sizes(tx: Any, name: str, tensor: torch.Tensor) -> FrameStateSizeEntry:
-        entry, rank = record_tensor(tx, name, tensor), tensor.dim()
-        if not isinstance(entry.size, tuple):
-            return entry
-        # Tokens and masks have no size that the weights fix. Dynamo still sets apart a size of 1.
-        is_text = not (tensor.is_floating_point() or tensor.is_complex()) or "mask" in name
-        is_text = is_text and (rank <= 2 or bool(caches))
-        if is_text and (caches or (versions >= 2 and auto_dynamic in entry.size)):
-            varying = set(range(rank))
-        elif caches and (rank == 3 or is_cached(name)):
-            varying = {0, rank - 2}  # the batch and the length
-        else:
-            return entry
-        sizes = tuple(auto_dynamic if dim in varying else size for dim, size in enumerate(entry.size))
-        return replace(entry, size=sizes)
 
-    with (
-        replaced(builder, "record_automatic_dynamic", record_sizes),
-        replaced(builder, "process_automatic_dynamic", record_number),
-    ):
-        yield
+def _holds_integers(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())

@@ -26,11 +26,14 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fuseline.compiler import logs
-from fuseline.compiler.capture import dynamic_shapes, early_builds, graph_breaks, settings
+from fuseline.compiler.capture import early_builds, graph_breaks, huggingface, settings
+from fuseline.compiler.capture.dynamic_shapes import Forecast
 from fuseline.compiler.capture.graph_breaks import GraphBreak
 from fuseline.compiler.capture.graphs import Backend
 from fuseline.compiler.compiled_graph import refusal
 from fuseline.compiler.options import Options
+from fuseline.compiler.patches.dynamo import lasting
+from fuseline.compiler.torch_internals import spelled
 from fuseline.diagnostics.explain import compilations
 from fuseline.errors import Error, Unsupported
 from fuseline.plan.program import Fallback
@@ -41,9 +44,8 @@ from fuseline.runtime.frozen.prepared import Store
 _RUN_FRAME_EAGERLY = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT), False)
 _RUN_CALLEES_EAGERLY_TOO = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-# Generating text takes a graph for the prompt and one for each further token, for each kind of batch
-# and of cache. So it may compile this many times as often.
-_ALLOWANCE_FOR_GENERATION = 4
+_TORCH_COMPILES_WRAPPER = spelled("compile_wrapper", "_dynamo/eval_frame.py", "def {}(")
+_REFUSALS = spelled("unimplemented", "_dynamo/exc.py", 'category: str = "{}"')  # a key of Dynamo's counters
 _MOST_RETRIES = 100  # a look-up that misses more often than this has not merely lost a race
 
 _backends: weakref.WeakKeyDictionary[Callable[..., Any], Backend] = weakref.WeakKeyDictionary()
@@ -97,7 +99,7 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
             new_breaks.clear()
             set_eval_frame(outer)
 
-    never_capture(call_compiled)
+    lasting.never_capture(call_compiled)
     _backends[call_compiled] = backend
     release_with(call_compiled, call_compiled)
     return call_compiled
@@ -115,12 +117,7 @@ def backend_of(function: Any) -> Backend | None:
 def is_compiled(function: Any) -> bool:
     """Whether this is a result of `compile_function` or of `torch.compile`."""
     code = getattr(function, "__code__", None)
-    return _is_our_call(code) or (code is not None and code.co_name == "compile_wrapper")
-
-
-def never_capture(function: Any) -> None:
-    """Dynamo may inline the function, but will not compile it as a frame of its own."""
-    eval_frame.skip_code(function.__code__)
+    return _is_our_call(code) or (code is not None and code.co_name == _TORCH_COMPILES_WRAPPER)
 
 
 @dataclass
@@ -139,7 +136,7 @@ class _FrameCompiler:
     """Dynamo's frame callback, with a recompile limit and a shape history for each model."""
 
     def __init__(self, source: FunctionType, backend: Backend) -> None:
-        settings.prepare_torch()
+        lasting.prepare_torch()
         self._options = backend.options
         self.source_code, self.entry = source.__code__, _private_copy(source)
         hooks = Hooks()
@@ -171,10 +168,11 @@ class _FrameCompiler:
                 return _RUN_CALLEES_EAGERLY_TOO
             if not frame_state:  # Dynamo knows nothing of this code, as after torch.compiler.reset()
                 del history.versions[code]
-            allowance = _ALLOWANCE_FOR_GENERATION if dynamic_shapes.cache_names(frame.f_locals) else 1
-            if history.versions[code] >= (limit := allowance * config.recompile_limit):
+            forecast = Forecast(frame.f_locals, history.versions[code])
+            limit = config.recompile_limit * (huggingface.RECOMPILE_FACTOR if forecast.is_generating else 1)
+            if history.versions[code] >= limit:
                 return self._give_up(code, history, limit)
-            return self._compile(frame, cache_entry, frame_state, history)
+            return self._compile(frame, cache_entry, frame_state, history, forecast)
 
     def follow(self, source: FunctionType) -> FunctionType:
         """Updates the entry after the function's code or defaults were replaced, as by autoreload."""
@@ -218,12 +216,14 @@ class _FrameCompiler:
         )
         return _RUN_CALLEES_EAGERLY_TOO
 
-    def _compile(self, frame: Any, cache_entry: Any, frame_state: Any, history: _History) -> Any:
+    def _compile(
+        self, frame: Any, cache_entry: Any, frame_state: Any, history: _History, forecast: Forecast
+    ) -> Any:
         code = frame.f_code
         start = time.perf_counter()
         compilation = history.versions_made[code].next(graph_breaks.describe_code(code), frame.f_locals)
         with compilations.recorded(compilation, "Dynamo"):
-            result, fallbacks = self._trace(frame, cache_entry, frame_state, history)
+            result, fallbacks = self._trace(frame, cache_entry, frame_state, history, forecast)
         if result.guarded_code is None and not fallbacks:
             return result  # library code, or a frame without tensors
         graph_break = GraphBreak(fallbacks, self._options.strict, compilation.versions)
@@ -244,21 +244,17 @@ class _FrameCompiler:
         return result
 
     def _trace(
-        self, frame: Any, cache_entry: Any, frame_state: Any, history: _History
+        self, frame: Any, cache_entry: Any, frame_state: Any, history: _History, forecast: Forecast
     ) -> tuple[Any, list[Fallback]]:
         """Gives Dynamo's result and the code that it left uncaptured, which only its statistics record."""
         code, is_entry = frame.f_code, frame.f_code is self.entry.__code__
         if is_entry:
             early_builds.start_for_call(frame.f_locals.values(), host.target(self._options.target))
-        break_count, refusals = len(utils.graph_break_reasons), utils.counters["unimplemented"].copy()
+        break_count, refusals = len(utils.graph_break_reasons), utils.counters[_REFUSALS].copy()
         # The graph is traced again after the user's passes, which a run-time float does not survive.
         floats_vary = history.versions[code] > 0 and not self._options.passes
-        caches = dynamic_shapes.cache_names(frame.f_locals)
         try:
-            with (
-                settings.applied(self._options.dynamic, history.shapes, is_entry, floats_vary),
-                dynamic_shapes.anticipated(caches, history.versions[code]),
-            ):
+            with settings.applied(self._options.dynamic, history.shapes, forecast, is_entry, floats_vary):
                 result = self._convert(frame, cache_entry, frame_state)
         except exc.Unsupported as error:
             raise GraphBreakError(f"Cannot capture {code.co_name} as one graph: {error}") from None
@@ -281,7 +277,7 @@ class _FrameCompiler:
         if result.guarded_code is not None:
             breaks = utils.graph_break_reasons[break_count:]
             return result, list(dict.fromkeys(map(graph_breaks.describe_break, breaks)))
-        messages = list(utils.counters["unimplemented"] - refusals)
+        messages = list(utils.counters[_REFUSALS] - refusals)
         if is_entry:
             messages.append("Dynamo skipped it")
         elif code.co_flags & _RESUMABLE:  # generators are only ever captured as part of their caller
@@ -311,7 +307,7 @@ def _private_copy(source: FunctionType) -> FunctionType:
     code = source.__code__.replace()
     entry = FunctionType(code, source.__globals__, None, source.__defaults__, source.__closure__)
     entry.__kwdefaults__ = source.__kwdefaults__
-    eval_frame.always_optimize_code_objects[code] = True
+    lasting.always_capture(code)
     return entry
 
 

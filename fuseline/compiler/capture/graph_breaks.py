@@ -8,10 +8,13 @@ from types import CodeType
 
 from torch._dynamo.output_graph import GraphCompileReason
 
+from fuseline.compiler.torch_internals import spelled
 from fuseline.diagnostics.explain.recorder import current_recorder
+from fuseline.diagnostics.report.findings import UNCAPTURED
 from fuseline.diagnostics.report.records import Compilation
-from fuseline.diagnostics.report.report import UNCAPTURED
 from fuseline.plan.program import Fallback
+
+_BRANCH = spelled("generic_jump", "_dynamo/symbolic_convert.py", 'f"{} ')  # starts the reason for its break
 
 
 @dataclass
@@ -37,7 +40,7 @@ class GraphBreak:
 
 
 def describe_break(reason: GraphCompileReason) -> Fallback:
-    is_branch = reason.reason.startswith("generic_jump")
+    is_branch = reason.reason.startswith(_BRANCH)
     cause = "a branch depends on a tensor's value" if is_branch else _summary(reason.reason)
     places = [f" at {os.path.basename(frame.filename)}:{frame.lineno}" for frame in reason.user_stack]
     return Fallback(UNCAPTURED, f"graph break{''.join(places[-1:])}: {cause}")

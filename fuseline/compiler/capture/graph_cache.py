@@ -86,7 +86,7 @@ def key_of(
             raise _OpaqueError("overridden kernels")
         numbers = {node: at for at, node in enumerate(captured.graph.nodes)}
         parts = [*_describe_inputs(inputs, sizes), *(_describe_node(node, numbers) for node in numbers)]
-        parts += [f"{binding} {_describe_callee(binding.value)}" for binding in callees.bindings]
+        parts += [f"{lookup} {_describe_callee(lookup.value)}" for lookup in callees.reached]
     except _OpaqueError as error:
         logs.logger("cache").info("graph is not cached, because of its %s", error)
         return None

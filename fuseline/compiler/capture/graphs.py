@@ -18,7 +18,6 @@ from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.guards.callees import Callees
 from fuseline.compiler.options import Options
-from fuseline.compiler.patches.dynamo import hook_guards
 from fuseline.compiler.patches.python.failed_graphs import undoing_writes
 from fuseline.compiler.rewrites import origins
 from fuseline.errors import Error
@@ -76,7 +75,6 @@ class Backend:
 
     def _compile(self, captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         origins.tag_calls(captured)
-        hook_guards.drop_idle(captured)
         weights = freezing.weights_of(captured, example_inputs) if self.options.freeze else ()
         callees = Callees.of(captured)
         callees.guard()

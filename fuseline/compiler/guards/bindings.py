@@ -17,12 +17,14 @@ import torch
 from torch._dynamo.source import GlobalSource
 from torch._guards import ChainedSource, Source
 
+from fuseline.compiler.torch_internals import guard_kinds
+
 UNKNOWN: Any = object()
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
 _DEFINITIONS = (FunctionType, BuiltinFunctionType, CodeType, CellType, ModuleType, type)
-ON_IDENTITY = ("ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "FUNCTION_MATCH", "BUILTIN_MATCH")
-_ON_CONSTANT = ("BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "NONE_MATCH", "TYPE_MATCH")
+ON_IDENTITY = guard_kinds("ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "FUNCTION_MATCH", "BUILTIN_MATCH")
+_ON_CONSTANT = guard_kinds("BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "NONE_MATCH", "TYPE_MATCH")
 _STORED = {
     FunctionType: ("__code__", "__defaults__", "__closure__", "__name__"),
     CellType: ("cell_contents",),

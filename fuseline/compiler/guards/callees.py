@@ -11,16 +11,17 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardManagerType, install_guard
+from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch.fx import GraphModule
+
+from fuseline.compiler.guards import lookups
+from fuseline.compiler.guards.lookups import ABSENT, Lookup
 
 TRUSTED = frozenset({"torch", "fuseline", "typing_extensions", *sys.stdlib_module_names})
 
@@ -37,39 +38,15 @@ _OPERATORS = {
     **{"BINARY_SLICE": "getitem", "STORE_SUBSCR": "setitem", "STORE_SLICE": "setitem"},
 }
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
-_LITERALS = (int, float, str)
 _MOST_ITEMS = 32  # a longer dictionary is a table, not settings
-_ABSENT = object()
-
-
-@dataclass(frozen=True, eq=False)
-class Binding:
-    """An item of a dictionary, or an attribute of anything else."""
-
-    owner: Any
-    name: str
-
-    @property
-    def value(self) -> Any:
-        if type(self.owner) is dict:
-            return self.owner.get(self.name, _ABSENT)
-        with suppress(Exception):  # a property or an empty cell may raise anything
-            return getattr(self.owner, self.name)
-        return _ABSENT
-
-    def __str__(self) -> str:
-        owner = (
-            self.owner.get("__name__") if type(self.owner) is dict else getattr(self.owner, "__name__", None)
-        )
-        return f"{owner or type(self.owner).__name__}.{self.name}"
 
 
 class Callees:
-    """The Python functions that some calls reach, and the bindings that lead to them, in a fixed order."""
+    """The Python functions that some calls reach, and the look-ups that lead to them, in a fixed order."""
 
     def __init__(self) -> None:
         self.functions: dict[FunctionType, None] = {}
-        self._bindings: dict[tuple[int, str], Binding] = {}
+        self._lookups: dict[tuple[int, str], Lookup] = {}
 
     @classmethod
     def of(cls, captured: GraphModule) -> "Callees":
@@ -85,8 +62,8 @@ class Callees:
         return callees
 
     @property
-    def bindings(self) -> list[Binding]:
-        return list(self._bindings.values())
+    def reached(self) -> list[Lookup]:
+        return list(self._lookups.values())
 
     def add_call(self, function: Any) -> None:
         if getattr(function, "__module__", None) == operator.add.__module__:
@@ -97,14 +74,14 @@ class Callees:
 
     def _add_method(self, name: Any) -> None:
         if callable(getattr(torch.Tensor, name, None)) or name in vars(torch.Tensor):
-            self._bind(torch.Tensor, name, is_direct=True)
+            self._add(torch.Tensor, name, is_direct=True)
 
-    def _bind(self, owner: Any, name: str, is_direct: bool = False) -> None:
-        binding = Binding(owner, name)
-        if (id(owner), name) in self._bindings or not _is_lasting(binding):
+    def _add(self, owner: Any, name: str, is_direct: bool = False) -> None:
+        lookup = Lookup(owner, name)
+        if (id(owner), name) in self._lookups or not _is_lasting(lookup):
             return
-        self._bindings[id(owner), name] = binding
-        self._enter(binding.value, is_direct)
+        self._lookups[id(owner), name] = lookup
+        self._enter(lookup.value, is_direct)
 
     def _enter(self, function: Any, is_direct: bool) -> None:
         """Another library's function counts if PyTorch calls it directly. Its own callees do not."""
@@ -117,12 +94,11 @@ class Callees:
             return
         self.functions[function] = None
         for cell in function.__closure__ or ():
-            self._bind(cell, "cell_contents", is_own)
+            self._add(cell, "cell_contents", is_own)
         if is_own and not _COMPUTING.fullmatch(str(function.__globals__.get("__name__"))):
             return
-        for part in ("__code__", "__defaults__", "__kwdefaults__"):
-            if getattr(function, part) is not None:
-                self._bind(function, part)
+        for part in lookups.parts_of(function):
+            self._add(function, part.name)
         paths, attributes = _names_in(function.__code__)
         for path in paths:
             (self._follow_in_torch if is_own else self._follow_in_patch)(function, path)
@@ -132,35 +108,33 @@ class Callees:
     def _follow_in_torch(self, function: FunctionType, path: tuple[str, ...]) -> None:
         owner: Any = function.__globals__
         for name in path:
-            value = Binding(owner, name).value
+            value = Lookup(owner, name).value
             if callable(value):
-                self._bind(owner, name, is_direct=True)
+                self._add(owner, name, is_direct=True)
             if not isinstance(value, ModuleType) or value.__name__.partition(".")[0] != "torch":
                 return
             owner = value
 
     def _follow_in_patch(self, function: FunctionType, path: tuple[str, ...]) -> None:
-        """A patch may read switches too, so its data counts as well."""
+        """A user's patch may read settings, so the data on the path is guarded too, not only functions."""
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         root, *rest = path
-        binding = (
-            Binding(cells[root], "cell_contents") if root in cells else Binding(function.__globals__, root)
-        )
+        lookup = Lookup(cells[root], "cell_contents") if root in cells else Lookup(function.__globals__, root)
         while True:
-            self._bind(binding.owner, binding.name)
-            value = binding.value
+            self._add(lookup.owner, lookup.name)
+            value = lookup.value
             if type(value) is dict and len(value) <= _MOST_ITEMS:
                 for key in [key for key in value if isinstance(key, str)]:
-                    self._bind(value, key)
-            if not rest or value is _ABSENT or type(value) is dict or isinstance(value, torch.Tensor):
+                    self._add(value, key)
+            if not rest or value is ABSENT or type(value) is dict or isinstance(value, torch.Tensor):
                 return
-            binding = Binding(value, rest.pop(0))
+            lookup = Lookup(value, rest.pop(0))
 
     def guard(self) -> None:
-        """From now on, Dynamo compiles the frame again if one of the bindings changes."""
-        if self._bindings:
+        """From now on, Dynamo compiles the frame again if one of the look-ups changes."""
+        if self._lookups:
             install_guard(
-                GlobalStateSource().make_guard(functools.partial(_guard_bindings, bindings=self.bindings))
+                GlobalStateSource().make_guard(functools.partial(_guard_unchanged, reached=self.reached))
             )
 
 
@@ -178,28 +152,15 @@ def _is_ours(value: Any) -> bool:
     return isinstance(value, FunctionType) and value.__code__.co_filename.startswith(_OUR_FOLDER)
 
 
-def _is_lasting(binding: Binding) -> bool:
+def _is_lasting(lookup: Lookup) -> bool:
     """A bound method is new at each look-up, and a patch of our own ends with the trace."""
-    value = binding.value
-    return value is not _ABSENT and value is binding.value and not _is_ours(value)
+    value = lookup.value
+    return value is not ABSENT and value is lookup.value and not _is_ours(value)
 
 
-def _guard_bindings(builder: Any, guard: Any, bindings: list[Binding]) -> None:
-    """One comparison for each, in Dynamo's C++ tree of guards."""
-    kind = GuardManagerType.GUARD_MANAGER
-    bindings = list(filter(_is_lasting, bindings))
-    # Holding the values keeps their addresses from being reused.
-    held: dict[Any, Any] = {id(binding.owner): binding.owner for binding in bindings}
-    held[object()] = [binding.value for binding in bindings]
-    root = builder.guard_manager.root.globals_dict_manager(held, "callees", held, kind)
-    for binding in bindings:
-        value, owner = binding.value, root.dict_getitem_manager(id(binding.owner), "callees", None, kind)
-        reach = owner.dict_getitem_manager if type(binding.owner) is dict else owner.getattr_manager
-        manager, claim = reach(binding.name, str(binding), None, kind), [f"{binding} is as it was"]
-        if type(value) in _LITERALS and value == value:
-            manager.add_equals_match_guard(value, claim, None)
-        else:
-            manager.add_id_match_guard(id(value), claim, None)
+def _guard_unchanged(builder: Any, guard: Any, reached: list[Lookup]) -> None:
+    lasting = filter(_is_lasting, reached)
+    lookups.guard(builder.guard_manager.root, [(lookup, lookup.value) for lookup in lasting])
 
 
 def _methods_of(operation: str) -> tuple[str, ...]:
@@ -210,7 +171,7 @@ def _methods_of(operation: str) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1 << 10)
 def _names_in(code: CodeType) -> tuple[tuple[tuple[str, ...], ...], tuple[str, ...]]:
-    """Its dotted names that start outside it, and the attributes and operators of any other value."""
+    """The code's dotted names that start at a global or a closure, and the other attributes it reads."""
     paths: list[list[str]] = []
     attributes: list[str] = []
     is_in_path = False

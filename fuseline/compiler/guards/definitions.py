@@ -16,13 +16,13 @@ from typing import Any
 from torch import nn
 from torch._C._dynamo.guards import dict_version
 
+from fuseline.compiler.guards import lookups
 from fuseline.compiler.guards.shortcuts import Shortcut, Variables
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 # Dynamo patches these on nn.Module as soon as anyone calls torch.compile.
 _CONSTRUCTORS = ("__init__", "__setstate__")
 _LITERALS = (bool, int, float, complex, str, bytes, type(None))
-_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Used:
 
 
 class Unchanged(Shortcut):
-    """Holds the definitions weakly, as a method's closure may hold a model. A dead one cannot be called."""
+    """The guard. It refers to definitions weakly, because a method's closure may hold a whole model."""
 
     def __init__(self, manager: Any, used: Used) -> None:
         super().__init__(manager, "the classes and functions that it calls are as they were")
@@ -54,7 +54,7 @@ class Unchanged(Shortcut):
         living = [(found, summary) for ref, summary in self._summaries if (found := ref()) is not None]
         definitions = [definition for definition, _ in living]
         methods = (member for definition in definitions for member in list(vars(definition).values()))
-        # It is read first, as another thread may be patching.
+        # The state is read before the summaries, as another thread may be patching.
         state = _State([*definitions, *filter(self._is_replaceable, methods)])
         is_same = all(self._summary(definition) == summary for definition, summary in living)
         self._known = state if is_same else None
@@ -63,7 +63,7 @@ class Unchanged(Shortcut):
     def _summary(self, definition: Any) -> Any:
         """All of a class or function that a trace can depend on, without holding any of it."""
         if isinstance(definition, FunctionType):
-            code, defaults, keyword_defaults = (getattr(definition, name) for name in _PARTS)
+            code, defaults, keyword_defaults = (getattr(definition, name) for name in lookups.FUNCTION_PARTS)
             return _identity(
                 (code, defaults, tuple((keyword_defaults or {}).items()), definition.__globals__)
             )
@@ -76,7 +76,7 @@ class Unchanged(Shortcut):
         return _identity(definition.__mro__), members, self._virtual_subclasses(definition)
 
     def _virtual_subclasses(self, cls: type) -> list[Any]:
-        """Those that `register` has given an abstract class, among the classes that tracing met."""
+        """The classes that tracing met and that `register` has made subclasses of this abstract class."""
         if type(cls).__subclasscheck__ is not abc.ABCMeta.__subclasscheck__:
             return []
         classes = (found for ref in self._classes if (found := ref()) is not None)
@@ -93,7 +93,7 @@ class Unchanged(Shortcut):
 
 
 class _State:
-    """It changes with any write to the definitions, also one that does not matter, as of a counter."""
+    """A quick check that fails after any write to the definitions, even a harmless one such as a counter."""
 
     def __init__(self, definitions: Sequence[Any]) -> None:
         classes = [cls for cls in definitions if isinstance(cls, type)]
@@ -104,8 +104,7 @@ class _State:
         self._versions = list(map(dict_version, self._dictionaries))
         bases = {base for cls in classes for base in cls.__mro__[1:]}
         watched: list[tuple[Any, str]] = [(cls, "__mro__") for cls in classes if cls not in bases]
-        # Defaults that a function did not have cannot change a call that went without them.
-        watched += [(function, name) for function in functions for name in _PARTS if getattr(function, name)]
+        watched += [(function, part.name) for function in functions for part in lookups.parts_of(function)]
         self._owners, self._attributes = [owner for owner, _ in watched], [name for _, name in watched]
         self._registrations = abc.get_cache_token()
         self._values = list(map(getattr, self._owners, self._attributes))

@@ -19,10 +19,15 @@ from torch._dynamo import source as sources
 from torch._guards import ChainedSource, Source
 
 from fuseline.compiler.guards.bindings import ON_IDENTITY, UNKNOWN, Bindings, is_constant
+from fuseline.compiler.torch_internals import guard_kinds
 
-_ON_TYPE = ("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT", "DISTINCT")
-_ON_KEYS = ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "DICT_KEYS_MATCH", "EMPTY_NN_MODULE_HOOKS_DICT")
-_ON_VALUE = ("BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "NONE_MATCH", "SEQUENCE_LENGTH")
+# DISTINCT is our own kind of guard, and torch 2.11 has no DICT_NOT_CONTAINS.
+_ON_TYPE = (*guard_kinds("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT"), "DISTINCT")
+_ON_KEYS = (
+    *guard_kinds("DICT_CONTAINS", "DICT_KEYS_MATCH", "EMPTY_NN_MODULE_HOOKS_DICT"),
+    "DICT_NOT_CONTAINS",
+)
+_ON_VALUE = guard_kinds("BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "NONE_MATCH", "SEQUENCE_LENGTH")
 
 
 class Reader:

@@ -11,8 +11,7 @@ from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.source import DictGetItemSource
 from torch._guards import ChainedSource, Guard, Source
 
-from fuseline.compiler.patches.dynamo.dictionary_reads import DictionaryReads
-from fuseline.compiler.patches.python.containers import is_compared
+from fuseline.compiler.guards.dictionary_uses import DictionaryUses
 
 _MODULE_TABLES = frozenset({"__dict__", *vars(nn.Module())})
 _CONTAINERS = (dict, list, set)
@@ -36,7 +35,7 @@ def with_guarded_type(reads: Iterable[Read], output: Any) -> list[Read]:
     return list({id(read.value): read for read in reads if read.source.name in names}.values())
 
 
-def add_to_dynamos(reads: Sequence[Read], dictionaries: DictionaryReads, output: Any) -> None:
+def add_to_dynamos(reads: Sequence[Read], dictionaries: DictionaryUses, output: Any) -> None:
     guards = list(output.guards)
     with_all_keys = {guard.name for guard in guards if guard.create_fn is GuardBuilder.DICT_KEYS_MATCH}
     with_some_keys = {name for guard in guards for name in _dictionaries_indexed(guard)}
@@ -119,5 +118,11 @@ def _containers_like_written_ones(reads: Sequence[Read]) -> list[Source]:
     return alike if len(alike) > len(written) else []
 
 
+def note_compared(variable: Any) -> None:
+    """Notes that the frame asks whether this container is the same object as another from outside."""
+    variable.mutation_type.is_compared = True
+
+
 def _identity_matters(variable: Any) -> bool:
-    return getattr(variable.mutation_type, "is_modified", True) or is_compared(variable)
+    state = variable.mutation_type
+    return getattr(state, "is_modified", True) or getattr(state, "is_compared", False)

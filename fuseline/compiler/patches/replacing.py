@@ -6,11 +6,15 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any
 
+_ABSENT = object()
+
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Raises AttributeError if the attribute is gone, so that a new PyTorch cannot undo a patch unnoticed."""
-    original, is_own = inspect.getattr_static(owner, name), name in vars(owner)
+    original, is_own = inspect.getattr_static(owner, name, _ABSENT), name in vars(owner)
+    if original is _ABSENT:
+        raise AttributeError(f"{owner!r} has no attribute {name!r}")
     setattr(owner, name, value)
     try:
         yield
@@ -22,6 +26,6 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Meanwhile a call of the function or plain method goes to `wrapper`, with the original first."""
+    """Sends the calls of a function or a plain method to `wrapper`, which gets the original first."""
     original = getattr(owner, name)
     return replaced(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))

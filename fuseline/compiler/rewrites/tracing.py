@@ -10,14 +10,14 @@ from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fuseline.compiler.patches.replacing import replaced
+from fuseline.compiler.patches.ops import constants
 
 
 @contextmanager
 def fake_mode_of(values: Sequence[Any]) -> Iterator[None]:
     mode = detect_fake_mode(values)
     assert mode is not None, "graphs are compiled within Dynamo's tracing context"
-    with mode, replaced(mode, "allow_non_fake_inputs", True):  # for the graph's constants
+    with mode, constants.allowed_in(mode):
         yield
 
 

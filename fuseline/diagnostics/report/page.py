@@ -7,11 +7,11 @@ from collections import defaultdict
 import jinja2
 
 from fuseline.diagnostics.report import picture, summary, wording
+from fuseline.diagnostics.report.findings import Findings
 from fuseline.diagnostics.report.records import GraphRun
-from fuseline.diagnostics.report.report import Report
 
 
-def render(report: Report, is_document: bool) -> str:
+def render(report: Findings, is_document: bool) -> str:
     """A whole document, or a part of one whose styles and names reach nothing else in a notebook."""
     totals = summary.Summary(report)
     graphs: dict[int, list[GraphRun]] = defaultdict(list)

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from fuseline.diagnostics.report.findings import UNCAPTURED, Findings
 from fuseline.diagnostics.report.records import GraphRun, Measure, billions_per_second
-from fuseline.diagnostics.report.report import UNCAPTURED, Report
 from fuseline.diagnostics.report.wording import figure, short, with_counts
 from fuseline.plan.program import Fallback, KernelReport
 from fuseline.plan.step_graph import RefusedFusion, Step
@@ -66,7 +66,7 @@ class Left:
 
 
 class Summary:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Findings) -> None:
         self._rows: dict[Any, Row] = {}
         for run in report._runs:
             for step, measure in run.steps:

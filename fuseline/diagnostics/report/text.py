@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from fuseline.diagnostics.report.report import Report
+from fuseline.diagnostics.report.findings import Findings
 from fuseline.diagnostics.report.summary import Summary
 from fuseline.diagnostics.report.wording import counted, duration, printable, scaled, short, with_counts
 
@@ -16,7 +16,7 @@ _LEAST_LAST_WIDTH = 30
 Cell = str | Sequence[str]  # or several paragraphs
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     summary = Summary(report)
     tables: dict[tuple[str, ...], Sequence[Sequence[Cell]]] = {
         ("runs", "time", "share", "GB/s", "GFLOP/s", "kernel, its ops and its source lines"): [
@@ -45,7 +45,7 @@ def render(report: Report) -> str:
     return "\n\n".join(["\n".join([*_headline(report, summary), *summary.notes]), *parts])
 
 
-def _headline(report: Report, summary: Summary) -> Iterator[str]:
+def _headline(report: Findings, summary: Summary) -> Iterator[str]:
     yield f"{counted(report.kernels, 'kernel')}, {counted(report.fallbacks, 'fallback')}"
     if not summary.rows:
         return
@@ -71,7 +71,7 @@ def _places(lines: Sequence[str]) -> str:
     return " ".join(f"{file}:{','.join(listed)}" for file, listed in numbers.items())
 
 
-def _by_reason(report: Report) -> dict[str, list[str]]:
+def _by_reason(report: Findings) -> dict[str, list[str]]:
     pairs: dict[str, list[str]] = {}
     for refusal in report.refused_fusions:
         pairs.setdefault(refusal.reason, []).append(f"{short(refusal.first)}->{short(refusal.second)}")

@@ -32,8 +32,8 @@ Known = dict[fx.Node, Any]
 class Verifier:
     """Create it before the graph is decomposed, so that the reference is PyTorch's own kernel for each op."""
 
-    def __init__(self, module: fx.GraphModule, target: Target) -> None:
-        self._module, self._target = module, target
+    def __init__(self, module: fx.GraphModule, target: Target, to_program: mismatch.ToProgram) -> None:
+        self._module, self._launch = module, partial(mismatch.Launch, target, to_program)
         self._originals: dict[fx.Node, fx.Node] = {}
         fx.Graph().graph_copy(module.graph, self._originals)
         self._constants = {
@@ -63,7 +63,7 @@ class Verifier:
                 continue
             done = [name for name in _written(step) if name in results and last_writer[name] is step]
             check = _Check(
-                step, {name: results[name] for name in done}, self._target, stages.signature.frozen
+                step, {name: results[name] for name in done}, self._launch, stages.signature.frozen
             )
             steps += check.around(filled.intersection(_written(step)))
             filled.update(_written(step))
@@ -83,7 +83,7 @@ class Verifier:
 class _Check:
     kernel: Kernel
     results: Mapping[str, fx.Node]  # the arguments that are final once it has run
-    target: Target
+    launch: Callable[[Kernel, Sequence[Any]], mismatch.Launch]
     frozen: frozenset[str]
 
     def around(self, overwritten: set[str]) -> Iterator[Kernel | Call]:
@@ -115,7 +115,7 @@ class _Check:
             else:
                 at = wrong[0]
                 position = self.kernel.arguments.index(list(self.results)[at])
-                launch = mismatch.Launch(self.kernel, self.target, [*(arguments | before).values(), *symbols])
+                launch = self.launch(self.kernel, [*(arguments | before).values(), *symbols])
                 finding = mismatch.Finding(position, expected[at], allowed[at])
                 segment = Segment.leading_to([segment.results[at]], known)
                 raise mismatch.report(launch, finding, actual[at], segment, bool(self.frozen))

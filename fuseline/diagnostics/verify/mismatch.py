@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fuseline.compiler import api, pipeline
 from fuseline.diagnostics.verify.reference import Segment, distance
 from fuseline.errors import Error
 from fuseline.ir.kernels import THREADS, Kernel, Schedule, Storage
@@ -37,6 +36,7 @@ from pathlib import Path
 import torch
 from torch import device
 
+import fuseline
 from fuseline.diagnostics.verify.mismatch import reproduce
 
 
@@ -44,14 +44,17 @@ def ops({inputs}):
 {lines}
 
 
-reproduce(Path(__file__).with_name("case.pt"), ops, recompile="--recompile" in sys.argv)
+reproduce(Path(__file__).with_name("case.pt"), ops, fuseline.compile if "--recompile" in sys.argv else None)
 '''
+
+ToProgram = Callable[[Schedule, Target], Program]  # the end of the compiler's pipeline
 
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Kernel
     target: Target
+    to_program: ToProgram
+    kernel: Kernel
     arguments: Sequence[Any]  # the tensors as the kernel found them, then the value of each symbol
 
 
@@ -104,13 +107,13 @@ def report(launch: Launch, finding: Finding, actual: Tensor, segment: Segment, i
     return Error("\n".join(lines))
 
 
-def reproduce(path: Path, ops: Callable[..., Tensor], recompile: bool) -> None:
-    """What a saved script calls. It raises if the kernel is wrong."""
+def reproduce(path: Path, ops: Callable[..., Tensor], compile: Callable[..., Any] | None) -> None:
+    """A saved script calls this, with `fuseline.compile` to compile anew. It raises if a kernel is wrong."""
     case: _Case = torch.load(path, weights_only=False)
     torch.set_num_threads(case.threads)
     with torch.no_grad():
-        if recompile:
-            api.compile(ops, target=case.target.back_end, verify=True)(*case.inputs)
+        if compile:
+            compile(ops, target=case.target.back_end, verify=True)(*case.inputs)
         else:
             launching.load(case.program, ArenaPool())(*case.arguments)
             if problem := case.finding.describe(case.arguments[case.finding.position]):
@@ -124,7 +127,7 @@ def _save(launch: Launch, finding: Finding, segment: Segment) -> Path:
     arguments = {name: value for name, value in named if name != str(THREADS)}
     symbols = {name: arguments.pop(name) for name in kernel.body.symbols if name in arguments}
     alone = Schedule(Signature(tuple(map(Variable, arguments)), (), symbols), (kernel,), Storage({}, {}, ()))
-    program = pipeline.to_program(alone, launch.target)
+    program = launch.to_program(alone, launch.target)
     inputs = list(segment.given.values())
     case = _Case(program, list(arguments.values()), torch.get_num_threads(), finding, launch.target, inputs)
 

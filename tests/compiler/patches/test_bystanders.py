@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import Distribution, Normal
 
 import fuseline
-from fuseline.compiler.capture import settings
+from fuseline.compiler.patches.dynamo import lasting
 
 
 def during_a_trace(work):
@@ -54,7 +54,7 @@ def test_another_threads_python_random_numbers_do_not_come_again():
 
 def test_distributions_still_validate(monkeypatch):
     monkeypatch.setattr(Distribution, "_validate_args", True)  # torch.compile, in other tests, turns it off
-    settings.prepare_torch.cache_clear()
+    lasting.prepare_torch.cache_clear()
     fuseline.compile(lambda x: x + 1)(torch.ones(3))
     with pytest.raises(ValueError, match="scale"):
         Normal(0, -1)

@@ -1,1 +1,1 @@
-"""Patches to AOTAutograd, for graphs whose inputs and outputs share memory."""
+"""Patches to AOTAutograd: tensors that share memory, saved tensors, and Python floats."""

@@ -1,6 +1,6 @@
-"""Notes how tracing uses each dictionary, so that its keys and their order are guarded only if they matter.
+"""Reports each use of a dictionary during a trace. This is a part of `missing_guards.reads_guarded`.
 
-Dynamo keeps the entries in the `items` of its model of a dictionary, so every use shows as a read of that.
+Dynamo keeps the entries in the `items` of its variable for a dictionary, so every use reads that attribute.
 """
 
 import sys
@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch._dynamo.variables import ConstantVariable, ConstDictVariable
+from torch._dynamo.variables import ConstDictVariable
+
+from fuseline.compiler.guards.dictionary_uses import DictionaryUses
 
 # These look up single keys, or hand the entries to another dictionary. Any other reader may see the order.
 _BLIND_TO_ORDER = frozenset(
@@ -22,43 +24,27 @@ _BLIND_TO_ORDER = frozenset(
 )
 
 
-class DictionaryReads:
-    """While it watches, it is the descriptor of `items`."""
+@contextmanager
+def noted_in(uses: DictionaryUses) -> Iterator[None]:
+    kind: Any = ConstDictVariable
+    if "items" not in kind.__init__.__code__.co_names:
+        raise AttributeError("ConstDictVariable no longer keeps its entries in `items`")
+    outer = vars(kind).get("items")
+    kind.items = _Items(uses)
+    try:
+        yield
+    finally:
+        if outer is None:
+            del kind.items
+        else:
+            kind.items = outer
 
-    def __init__(self) -> None:
-        self._is_walked: dict[Any, bool] = {}  # by each model that was read
-        self._walked_keys: set[frozenset[Any]] = set()
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        kind: Any = ConstDictVariable
-        outer = vars(kind).get("items")
-        kind.items = self
-        try:
-            yield
-        finally:
-            if outer is None:
-                del kind.items
-            else:
-                kind.items = outer
+class _Items:
+    """A descriptor that tells from the name of the reading method whether the order can show."""
 
-    def note_walk(self, variable: Any) -> None:
-        """Only literal keys count, as Dynamo itself guards on the order of a dictionary with others."""
-        self._is_walked[variable] = True
-        if isinstance(items := vars(variable)["items"], dict):
-            self._walked_keys.add(
-                frozenset(key.vt.value for key in items if type(key.vt) is ConstantVariable)
-            )
-
-    def is_untouched(self, variable: Any) -> bool:
-        return type(variable) is ConstDictVariable and variable not in self._is_walked
-
-    def is_walked(self, variable: Any) -> bool:
-        return self._is_walked.get(variable, False)
-
-    def may_show_order(self, dictionary: dict[Any, Any]) -> bool:
-        """A copy, or the `**keywords` of a callee, can show the order only if it has two of the same keys."""
-        return any(len(keys.intersection(dict.keys(dictionary))) > 1 for keys in self._walked_keys)
+    def __init__(self, uses: DictionaryUses) -> None:
+        self._uses = uses
 
     def __get__(self, variable: Any, kind: type) -> Any:
         if variable is None:
@@ -67,9 +53,9 @@ class DictionaryReads:
         if frame.f_code.co_name == "__getattr__":  # a lazy variable passes the read on
             frame = sys._getframe(2)
         reader = frame.f_locals.get("name") if frame.f_code.co_name == "call_method" else frame.f_code.co_name
-        self._is_walked.setdefault(variable, False)
+        self._uses.note_read(variable)
         if reader not in _BLIND_TO_ORDER:
-            self.note_walk(variable)
+            self._uses.note_walk(variable)
         return vars(variable)["items"]
 
     def __set__(self, variable: Any, items: Any) -> None:

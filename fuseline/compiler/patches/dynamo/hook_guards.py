@@ -1,10 +1,15 @@
-"""Drops the guards on hooks that could not change a result. Six for each submodule would be half of all."""
+"""Drops the guards on hooks that could not change a result. Each submodule has six, which is half of all."""
+
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
+
+from fuseline.compiler.patches.replacing import wrapped
 
 # These only say how to call the hooks in another table.
 _NOTES_ON = {
@@ -14,8 +19,17 @@ _NOTES_ON = {
 _BACKWARD = ("_backward_hooks", "_backward_pre_hooks")
 
 
-def drop_idle(captured: GraphModule) -> None:
-    guards = InstructionTranslator.current_tx().output.guards
+def idle_ones_dropped() -> AbstractContextManager[None]:
+    """Dynamo's `guard_filter_fn` could do this too, but then it builds all the guards twice."""
+    return wrapped(OutputGraph, "call_user_compiler", _compile_without_them)
+
+
+def _compile_without_them(compile_graph: Any, output: Any, captured: GraphModule, *rest: Any) -> Any:
+    _drop_idle(output.guards, captured)
+    return compile_graph(output, captured, *rest)
+
+
+def _drop_idle(guards: Any, captured: GraphModule) -> None:
     empty = {
         guard.originating_source: guard
         for guard in guards

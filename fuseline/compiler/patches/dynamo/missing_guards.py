@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo import config, convert_frame
 from torch._dynamo.exc import ObservedAttributeError
-from torch._dynamo.guards import GuardBuilder, GuardManagerType, install_guard
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GlobalSource, LocalSource, SkipGuardSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
@@ -27,9 +27,10 @@ from torch._dynamo.variables import (
 )
 from torch._guards import ChainedSource, Guard, Source
 
-from fuseline.compiler.guards import definitions, guard_locks, object_guards
+from fuseline.compiler.guards import definitions, guard_locks, lookups, object_guards
 from fuseline.compiler.guards.callees import TRUSTED
-from fuseline.compiler.patches.dynamo.dictionary_reads import DictionaryReads
+from fuseline.compiler.guards.dictionary_uses import DictionaryUses
+from fuseline.compiler.patches.dynamo import dictionary_reads
 from fuseline.compiler.patches.replacing import replaced, wrapped
 
 _CONFIG = {
@@ -44,38 +45,20 @@ _HASATTR_TAKES_A_NAME = "attr" in inspect.signature(GuardBuilder.HASATTR).parame
 _TYPE_CACHES = ("torch._dynamo.variables.base", "torch._dynamo.variables.object_protocol")
 
 
-@contextmanager
-def added() -> Iterator[None]:
-    reads = _Reads()
-    with (
-        _slots_read_anew(),
-        config.patch(_CONFIG),
-        reads.dictionaries.watching(),
-        # It keeps the signature that a function had before it was reloaded.
-        replaced(functions, "_spec_cache", weakref.WeakKeyDictionary()),
-        wrapped(builder.VariableBuilder, "_wrap", reads.value),
-        wrapped(UserDefinedObjectVariable, GETATTR, reads.attribute),
-        wrapped(UserFunctionVariable, "bind_args", reads.call),
-        wrapped(InstructionTranslatorBase, "load_builtin_from_argval", reads.builtin),
-        wrapped(convert_frame, "CheckFunctionManager", reads.build_guards),
-        wrapped(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_absent_key),
-        wrapped(ConstDictVariable, "as_python_constant", reads.folded_dictionary),
-        wrapped(PythonModuleVariable, GETATTR, _guard_absent_attribute),
-        wrapped(PythonModuleVariable, "call_obj_hasattr", _guard_presence),
-        wrapped(UserFunctionVariable, GETATTR, _guard_absent_attribute),
-        wrapped(UserFunctionVariable, "call_obj_hasattr", _guard_presence),
-        wrapped(builder, "make_dupe_guard", _guard_sameness),
-        wrapped(GuardBuilder, "EQUALS_MATCH", _guard_constant),
-    ):
-        yield
+def caches_emptied() -> AbstractContextManager[None]:
+    """Dynamo keeps the signature that a function had before it was reloaded."""
+    return replaced(functions, "_spec_cache", weakref.WeakKeyDictionary())
 
 
 @contextmanager
-def _slots_read_anew() -> Iterator[None]:
+def slots_read_anew() -> Iterator[None]:
     """Dynamo would remember for ever which operators each class has, and keep the class alive."""
-    modules = filter(None, map(sys.modules.get, _TYPE_CACHES))
-    members = (member for module in modules for member in vars(module).values())
-    caches = [m for m in members if hasattr(m, "cache_clear") and m.__module__ in _TYPE_CACHES]
+    members = (member for name in _TYPE_CACHES for member in vars(sys.modules[name]).values())
+    caches = [
+        cache for cache in members if hasattr(cache, "cache_clear") and cache.__module__ in _TYPE_CACHES
+    ]
+    if not caches:
+        raise AttributeError(f"there are no caches in {' or '.join(_TYPE_CACHES)}")
     for cache in caches:
         cache.cache_clear()
     try:
@@ -85,6 +68,44 @@ def _slots_read_anew() -> Iterator[None]:
             cache.cache_clear()
 
 
+@contextmanager
+def reads_guarded() -> Iterator[None]:
+    """Notes the classes, functions, objects and builtins that a frame reads, and guards on them."""
+    reads = _Reads()
+    with (
+        config.patch(_CONFIG),
+        dictionary_reads.noted_in(reads.dictionaries),
+        wrapped(builder.VariableBuilder, "_wrap", reads.value),
+        wrapped(UserDefinedObjectVariable, GETATTR, reads.attribute),
+        wrapped(UserFunctionVariable, "bind_args", reads.call),
+        wrapped(InstructionTranslatorBase, "load_builtin_from_argval", reads.builtin),
+        wrapped(ConstDictVariable, "as_python_constant", reads.folded_dictionary),
+        wrapped(convert_frame, "CheckFunctionManager", reads.build_guards),
+    ):
+        yield
+
+
+@contextmanager
+def absences_guarded() -> Iterator[None]:
+    """Guards on the keys and attributes that the traced code looked for and may not have found."""
+    with (
+        wrapped(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_absent_key),
+        wrapped(PythonModuleVariable, GETATTR, _guard_absent_attribute),
+        wrapped(PythonModuleVariable, "call_obj_hasattr", _guard_presence),
+        wrapped(UserFunctionVariable, GETATTR, _guard_absent_attribute),
+        wrapped(UserFunctionVariable, "call_obj_hasattr", _guard_presence),
+    ):
+        yield
+
+
+def aliases_guarded() -> AbstractContextManager[None]:
+    return wrapped(builder, "make_dupe_guard", _guard_sameness)
+
+
+def constants_compared_exactly() -> AbstractContextManager[None]:
+    return wrapped(GuardBuilder, "EQUALS_MATCH", _guard_constant)
+
+
 class _Reads:
     """Notes what the tracing of one frame reads. Each method wraps one of Dynamo's."""
 
@@ -92,8 +113,8 @@ class _Reads:
         self._used = definitions.Used(names={"forward", "_call_impl"})
         self._guarded_functions: set[FunctionType] = set()
         self._objects: list[object_guards.Read] = []
-        self._builtins: dict[tuple[int, str], dict[str, Any]] = {}  # the globals that lack each name
-        self.dictionaries = DictionaryReads()
+        self._builtins: dict[tuple[int, str], lookups.Lookup] = {}  # each among the globals that lack it
+        self.dictionaries = DictionaryUses()
 
     def value(self, wrap: Callable[..., Any], reader: Any, value: Any) -> Any:
         kind = type(value)
@@ -106,7 +127,7 @@ class _Reads:
             _guard_method(value, reader.source)
         elif value is os.environ:  # Dynamo takes all the standard library's globals for constants
             reader.source = AttrSource(reader.tx.import_source("os"), "environ")
-        elif kind is tuple and _has_mutable_part(value):  # and so a module's tuple of lists of literals
+        elif kind is tuple and _has_mutable_part(value):  # Dynamo takes this for a constant too
             with replaced(ConstantVariable, "is_literal", lambda *_: False):
                 return wrap(reader, value)
         variable = wrap(reader, value)
@@ -133,7 +154,7 @@ class _Reads:
 
     def builtin(self, load: Callable[..., Any], tx: Any, name: str) -> Any:
         if name not in tx.f_globals and str(tx.f_globals.get("__name__")).partition(".")[0] not in TRUSTED:
-            self._builtins[id(tx.f_globals), name] = tx.f_globals
+            self._builtins[id(tx.f_globals), name] = lookups.Lookup(tx.f_globals, name)
         return load(tx, name)
 
     def folded_dictionary(self, fold: Callable[..., Any], dictionary: Any) -> Any:
@@ -152,21 +173,10 @@ class _Reads:
         built = build(code, output, *args, **kwargs)
         object_guards.add_in_python(objects, output, built.guard_manager)
         definitions.Unchanged(built.guard_manager, self._used)
-        _guard_builtins(self._builtins, built.guard_manager)
+        # A global that is defined later, as in a notebook, would hide the builtin of its name.
+        lookups.guard(built.guard_manager.root, [(name, lookups.ABSENT) for name in self._builtins.values()])
         guard_locks.managers.add(built.guard_manager)
         return built
-
-
-def _guard_builtins(scopes: dict[tuple[int, str], dict[str, Any]], manager: Any) -> None:
-    """A global that is defined later, as in a notebook, hides the builtin of its name."""
-    if not scopes:
-        return
-    held: dict[Any, Any] = {object(): None, **{address: scope for (address, _), scope in scopes.items()}}
-    kind = GuardManagerType.GUARD_MANAGER
-    root = manager.root.globals_dict_manager(held, "scopes", held, kind)
-    for address, name in scopes:
-        scope = root.dict_getitem_manager(address, "scope", held[address], kind)
-        scope.add_dict_contains_guard(False, name, [f"no global hides the builtin {name}"], None)
 
 
 def _has_mutable_part(value: Any) -> bool:

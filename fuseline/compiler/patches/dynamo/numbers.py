@@ -13,21 +13,16 @@ from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVa
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.overrides import TorchFunctionMode
 
-from fuseline.compiler.patches.numpy import calls, dtypes
-from fuseline.compiler.patches.ops import arithmetic
 from fuseline.compiler.patches.replacing import wrapped
 
 
 @contextmanager
 def preserved() -> Iterator[None]:
     with (
-        arithmetic.as_in_python(),
         wrapped(VariableBuilder, "wrap_symfloat", _symbolic_if_real),
         wrapped(VariableBuilder, "wrap_unspecialized_primitive", _in_full_precision),
         wrapped(BuiltinVariable, "_call_min_max_binary", _keeping_its_type),
         wrapped(BuiltinVariable, "call_function", _dividing_with_remainder),
-        dtypes.corrected(),
-        calls.checked(),
     ):
         yield
 

@@ -3,7 +3,7 @@
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,18 +44,23 @@ class _NeverRewound:
         return getattr(torch.default_generator, name)
 
 
+def generator_not_rewound() -> AbstractContextManager[None]:
+    return replaced(torch.random, "default_generator", _NeverRewound())
+
+
 @contextmanager
-def undisturbed() -> Iterator[None]:
+def random_not_rewound() -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(replaced(torch.random, "default_generator", _NeverRewound()))
-        if hasattr(torch.compiler, "_compile_session_context"):  # torch 2.11 does not raise the flag
-            stack.enter_context(replaced(torch.compiler, "_compile_session_context", _compiling_here))
         if _REWINDS_IN_PYTHON:
             stand_in = SimpleNamespace(getstate=random.getstate, setstate=lambda state: None)
             stack.enter_context(replaced(convert_frame, "random", stand_in))
         else:
             stack.callback(_skip_next_rewind)
         yield
+
+
+def not_told_of_compiling() -> AbstractContextManager[None]:
+    return replaced(torch.compiler, "_compile_session_context", _compiling_here)
 
 
 def _skip_next_rewind() -> None:

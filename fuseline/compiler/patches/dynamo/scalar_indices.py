@@ -5,8 +5,7 @@ a copy where eager's is a view: `hazard` finds the graphs in which that would sh
 """
 
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,32 +13,29 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Proxy
 
-from fuseline.compiler.patches.replacing import replaced
+from fuseline.compiler.patches.replacing import wrapped
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)  # bytes are a mask
 
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
-@contextmanager
-def captured() -> Iterator[None]:
-    create = OutputGraph.create_proxy
+def captured() -> AbstractContextManager[None]:
+    return wrapped(OutputGraph, "create_proxy", _create_proxy)
 
-    def create_proxy(
-        graph: OutputGraph, kind: str, target: Any, args: Any, *rest: Any, **named: Any
-    ) -> Proxy:
-        is_indexing = target is operator.getitem or target is operator.setitem
-        if not is_indexing or not isinstance(x := _value_of(args[0]), torch.Tensor):
-            return create(graph, kind, target, args, *rest, **named)
-        if any(_is_scalar(part) and part.constant is None for part in map(_value_of, _parts(args[1]))):
-            target = select if target is operator.getitem else assign
-        proxy = create(graph, kind, target, args, *rest, **named)
-        if target is select and all(map(_keeps_a_view, map(_value_of, _parts(args[1])))):
-            proxy.node.meta["version_of_base"] = _version(x)
-        return proxy
 
-    with replaced(OutputGraph, "create_proxy", create_proxy):
-        yield
+def _create_proxy(
+    create: Any, graph: OutputGraph, kind: str, target: Any, args: Any, *rest: Any, **named: Any
+) -> Proxy:
+    is_indexing = target is operator.getitem or target is operator.setitem
+    if not is_indexing or not isinstance(x := _value_of(args[0]), torch.Tensor):
+        return create(graph, kind, target, args, *rest, **named)
+    if any(_is_scalar(part) and part.constant is None for part in map(_value_of, _parts(args[1]))):
+        target = select if target is operator.getitem else assign
+    proxy = create(graph, kind, target, args, *rest, **named)
+    if target is select and all(map(_keeps_a_view, map(_value_of, _parts(args[1])))):
+        proxy.node.meta["version_of_base"] = _version(x)
+    return proxy
 
 
 def select(x: torch.Tensor, key: Any) -> torch.Tensor:
@@ -60,6 +56,7 @@ def assign(x: torch.Tensor, key: Any, value: Any) -> None:
 
 
 def hazard(module: GraphModule) -> str | None:
+    """Why the graph must run in PyTorch: a write could show that a result of `select` is a copy."""
     graph = module.graph
     outside = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
     for node in (lookup for lookup in graph.nodes if "version_of_base" in lookup.meta):
@@ -72,7 +69,7 @@ def hazard(module: GraphModule) -> str | None:
 
 
 def _first_scalar(x: torch.Tensor, key: Any) -> tuple[int, tuple[Any, ...], tuple[Any, ...]] | None:
-    """The dimension that it indexes, a key that looks it up alone, and the key without it."""
+    """For the key's first scalar: the dimension that it indexes, a key for it alone, and the other parts."""
     parts = _parts(key)
     if (at := next((at for at, part in enumerate(parts) if _is_scalar(part)), None)) is None:
         return None

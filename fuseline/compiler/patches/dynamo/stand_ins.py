@@ -13,7 +13,7 @@ StandIns = Mapping[Callable[..., Any], Any]
 
 
 def traced(stand_ins: StandIns, callers: str = "") -> AbstractContextManager[None]:
-    """In the modules whose names start with `callers`. A stand-in may call the function that it replaces."""
+    """Applies to calls from modules whose names start with `callers`. A stand-in may call the original."""
     return wrapped(UserFunctionVariable, "call_function", partial(_call, stand_ins, callers))
 
 

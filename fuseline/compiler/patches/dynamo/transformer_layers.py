@@ -27,7 +27,7 @@ def opened() -> Iterator[None]:
 def _encode(
     encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool | None = None
 ) -> torch.Tensor:
-    """Where eager drops the padding before the layers, and puts zeros in its place after them."""
+    """Imitates eager's fast path, which drops the padding before the layers and gives zeros in its place."""
     padding = src_key_padding_mask
     if padding is None or mask is not None or not _may_drop_padding(encoder, src, padding):
         return _ENCODER_FORWARD(encoder, src, mask, padding, is_causal)

@@ -32,11 +32,11 @@ def _call(
 
 
 def _leads_to_patch(function: FunctionType) -> Callees | None:
-    """A patched method stays a node even so, and so does a function that the user allowed in the graph."""
+    """What the function calls, if that includes a patch. Patched methods of tensors do not count."""
     callees = Callees()
     if is_patch(function):
         members = (*vars(torch).values(), *vars(torch.nn.functional).values())
         return callees if any(member is function for member in members) else None
     callees.add_call(function)
-    values = (binding.value for binding in callees.bindings if binding.owner is not torch.Tensor)
+    values = (lookup.value for lookup in callees.reached if lookup.owner is not torch.Tensor)
     return callees if any(isinstance(value, FunctionType) and is_patch(value) for value in values) else None

@@ -63,7 +63,7 @@ def _create_checked(
 
 
 def _tried(output: OutputGraph, call: Any, arguments: Any) -> tuple[Any, dict[str, Any]]:
-    """The node's target, and what is known of its result."""
+    """Compares the call with NumPy's on samples. Gives the target to trace, and the node's `meta`."""
     if getattr(call, "op", None) in _IN_PLACE and any(map(is_scalar, nodes_in(arguments[0][0]))):
         call = utils.numpy_operator_wrapper(_IN_PLACE[call.op])  # a scalar never changes
     name, real = call.__name__.removeprefix("wrapped_"), _in_numpy(call)

@@ -104,7 +104,7 @@ def _guard_bytes(builder: Any, guard: Any, expected: bytes) -> None:
 
 
 def known_result(function: Callable[..., Any], arguments: Any) -> dict[str, Any]:
-    """What to add to the `meta` of a NumPy call that gives a scalar."""
+    """The `meta` that records a NumPy call's scalar result, if all its operands are known while tracing."""
     operands = {node: _known(node) for node in nodes_in(arguments)}
     known = {node: operand for node, operand in operands.items() if operand}
     if len(known) == len(operands):
@@ -118,7 +118,7 @@ def known_result(function: Callable[..., Any], arguments: Any) -> dict[str, Any]
 
 
 def _known(node: Node) -> _Known | None:
-    """A symbolic number, or a shape, is known too."""
+    """The node's value while tracing, if it has one. Symbolic numbers and shapes have one too."""
     value: Any = node.meta.get("example_value")
     numbers = value if isinstance(value, tuple) else [value]
     symbols = [number for number in numbers if not isinstance(number, int)]
@@ -128,7 +128,7 @@ def _known(node: Node) -> _Known | None:
 
 
 def for_pytorch(create: Callable[..., Proxy], kind: str, target: Any, arguments: Any) -> Any:
-    """An op's arguments and keywords. A scalar stays a run-time value if the op takes its tensor alike."""
+    """Converts the scalars among an op's arguments. One stays a tensor if that gives the same result type."""
     if not any(map(is_scalar, nodes_in(arguments))) or target in _TAKING_TENSORS:
         return arguments
     is_own_method = kind == "call_method" and any(map(is_scalar, nodes_in(arguments[0][0])))  # as `item`
@@ -201,7 +201,7 @@ def _hint(number: Any) -> Any:
 
 
 def mapped(function: Callable[[Node], Any], arguments: Any) -> Any:
-    """FX would make lists and dictionaries immutable ones."""
+    """Applies the function to each node in the arguments. FX's own map would make containers immutable."""
     if isinstance(arguments, Proxy):
         return function(arguments.node)
     if isinstance(arguments, dict):

@@ -61,7 +61,7 @@ def numpy_type(dtype: torch.dtype) -> Any:
 
 
 def run(function: Callable[..., Any], arguments: Any) -> Trial | None:
-    """None if NumPy takes none of the samples."""
+    """Calls NumPy on samples until it accepts one. The result is None if it accepts none."""
     for described, kind in product(_small_and_whole(arguments), _KINDS):
         operands = tree_map_only(torch.dtype, numpy_type, _sampled(described, kind))
         try:
@@ -101,7 +101,7 @@ def _sample(operand: Operand, kind: str, generator: Any) -> Any:
 
 
 def _values(ranks: Any, dtype: Any, kind: str) -> Any:
-    """They are distinct if they can be, since the order of equal ones is often unspecified."""
+    """Sample values. They are distinct if possible, since the order of equal ones is often unspecified."""
     count = len(ranks)
     if kind == "zeros":
         return 0 * ranks

@@ -95,7 +95,7 @@ def _product(multiply: Any, a: SymNode, b: SymNode) -> SymNode:
 
 
 def _are_floats(a: SymNode, b: SymNode) -> bool:
-    """A tracer first records the op, and then calls it again."""
+    """This is false while a tracer records the op, which it then calls again for the result."""
     return a.is_float() and a.has_hint() and b.has_hint() and not get_proxy_mode()
 
 
@@ -117,7 +117,7 @@ def _float(op: type[_FloatOp], a: Any, b: Any) -> Any:
 
 
 def _dispatch(binary: Callable[..., Any], order: int, method: Any, number: Any, other: Any) -> Any:
-    """No guard can be put on a number that depends on data."""
+    """Calls our version of an operator, unless an operand depends on data and so cannot be guarded."""
     original = partial(method, number, other)
     is_known = all(isinstance(_hint(operand), int | float) for operand in (number, other))
     return binary(original, *(number, other)[::order]) if is_known else original()

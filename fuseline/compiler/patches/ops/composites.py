@@ -1,7 +1,7 @@
-"""Mends the ops that PyTorch takes apart in one way for a real tensor, and in another while it traces."""
+"""Corrects the ops that PyTorch takes apart in one way for a real tensor, and in another while it traces."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from fuseline.compiler.patches.ops.python_kernels import Kernels
+from fuseline.compiler.patches.ops import python_kernels
 from fuseline.errors import Requirement
 from fuseline.lowering.rules.requirements import WITHIN
 
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
-def kernels() -> dict[OpOverload, Kernels]:
+def corrected() -> AbstractContextManager[None]:
     mended: list[tuple[OpOverload, DispatchKey, Callable[..., torch.Tensor]]] = [
         (aten.max_pool1d.default, _COMPOSITE, _max_pool1d),
         (aten.one_hot.default, _COMPOSITE, _one_hot),
@@ -26,7 +26,8 @@ def kernels() -> dict[OpOverload, Kernels]:
         *((op.default, _COMPOSITE, _quantile) for op in (aten.quantile, aten.nanquantile)),
         *((op.default, DispatchKey.Autograd, _chosen_element) for op in (aten.max, aten.min)),
     ]
-    return {op: op.py_kernels | {key: partial(kernel, op)} for op, key, kernel in mended}
+    wanted = {op: op.py_kernels | {key: partial(kernel, op)} for op, key, kernel in mended}
+    return python_kernels.swapped(wanted)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ The layouts follow no rule that holds across ops and releases. So the op runs on
 An op in place is traced as one with a new result, which gets the layout of the tensor that it replaces.
 """
 
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -53,6 +54,8 @@ class _Blank:
 
 @contextmanager
 def corrected() -> Iterator[None]:
+    for name in _MISPREDICTED:
+        operator.attrgetter(name)(torch.ops.aten)  # raises if the op has been renamed
     with (
         wrapped(FakeTensorMode, "dispatch", _dispatch),
         wrapped(FunctionalTensorMode, "__torch_dispatch__", _functionalize),

@@ -1,4 +1,4 @@
-"""Mends how padding is traced.
+"""Corrects how padding is traced.
 
 Circular padding becomes concatenation, which a convolution reads through: PyTorch assigns slice after slice
 of an empty tensor. The gradient of a mirrored or repeated edge keeps an image's layout, as it does in eager.

@@ -14,7 +14,7 @@ Kernels = Mapping[DispatchKey, Callable[..., Any]]
 
 @contextmanager
 def swapped(wanted: Mapping[OpOverload, Kernels]) -> Iterator[None]:
-    """Meanwhile each op has just these kernels."""
+    """Gives each op exactly these Python kernels, until the context ends."""
     with ExitStack() as stack:
         for op, kernels in wanted.items():
             stack.callback(op._dispatch_cache.clear)

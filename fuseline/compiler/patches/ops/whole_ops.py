@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fuseline.compiler.patches.ops import composites, python_kernels
+from fuseline.compiler.patches.ops import python_kernels
 from fuseline.lowering.rules.antialiasing import ANTIALIASED
 from fuseline.lowering.rules.upsampling import MODES
 
@@ -40,7 +40,7 @@ def kept_whole() -> AbstractContextManager[None]:
     for name in (*MODES, *ANTIALIASED):
         backward = getattr(aten, f"{name}_backward").default
         wanted[backward] = {DispatchKey.Meta: _gradient_shape} | backward.py_kernels
-    return python_kernels.swapped(composites.kernels() | wanted)
+    return python_kernels.swapped(wanted)
 
 
 def _late_kernels(op: OpOverload) -> dict[DispatchKey, Callable[..., Any]]:
@@ -48,7 +48,7 @@ def _late_kernels(op: OpOverload) -> dict[DispatchKey, Callable[..., Any]]:
 
 
 def _with_output_size(op: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *settings: Any) -> Any:
-    """As PyTorch's own overload does in C++, where it cannot take symbolic sizes."""
+    """Computes the output's size from the scales. PyTorch's own overload cannot take symbolic sizes."""
     *flags, scales = settings
     size = upsample_compute_output_size(x.size(), size, scales)
     if statically_known_true(x.shape[0] == 0):  # PyTorch's shape function fails on an empty batch
@@ -73,6 +73,6 @@ def _multi_margin_loss(
     weight: Any = None,
     reduction: int = _MEAN,
 ) -> torch.Tensor:
-    """Likewise. It goes on to autograd's own kernel."""
+    """Reduces a lone sample's loss, so that tracing knows it for a scalar, and calls autograd's kernel."""
     settings = (p, margin, weight, reduction if target.dim() else _MEAN)
     return aten.multi_margin_loss.default._op_dk(DispatchKey.Autograd, x, target, *settings)

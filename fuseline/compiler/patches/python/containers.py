@@ -15,6 +15,7 @@ from torch._dynamo.utils import specialize_symnode
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable
 
+from fuseline.compiler.guards import object_guards
 from fuseline.compiler.patches.python import graph_breaks, side_effects
 from fuseline.compiler.patches.replacing import replaced, wrapped
 
@@ -36,16 +37,11 @@ def tracked() -> Iterator[None]:
         yield
 
 
-def is_compared(variable: Any) -> bool:
-    """Whether the frame asks if this container is the same object as another from outside."""
-    return getattr(variable.mutation_type, "is_compared", False)
-
-
 def _noting_identities(compare: Any, tracer: Any, operands: Any, kwargs: Any) -> Any:
     result = compare(tracer, operands, kwargs)
     if all(operand.is_realized() and side_effects.is_from_outside(operand) for operand in operands):
         for operand in operands:
-            operand.mutation_type.is_compared = True
+            object_guards.note_compared(operand)
     return result
 
 

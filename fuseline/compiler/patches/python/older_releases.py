@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
@@ -15,14 +14,9 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from fuseline.compiler.patches.python import graph_breaks
 from fuseline.compiler.patches.replacing import wrapped
 
-_IS_NEEDED = torch.__version__ < "2.14"
-
 
 @contextmanager
 def corrected() -> Iterator[None]:
-    if not _IS_NEEDED:
-        yield
-        return
     with (
         wrapped(variables.UserDefinedObjectVariable, "method_setattr_standard", _through_properties),
         wrapped(variables.UserDefinedClassVariable, "var_getattr", _guarding_constants),

@@ -1,0 +1,171 @@
+"""The list of patches that hold while a graph is traced.
+
+A patch is a function that gives a context manager. Its parameters name the facts that it wants from the
+caller of `applied`. Each patch has a program in tests/compiler/patches/test_catalog.py that fails without it.
+"""
+
+import enum
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fuseline.compiler import torch_internals
+from fuseline.compiler.guards import model_guards
+from fuseline.compiler.patches import collector
+from fuseline.compiler.patches.aot import aliases, donation, floats
+from fuseline.compiler.patches.dynamo import (
+    distributions,
+    hook_guards,
+    missing_guards,
+    numbers,
+    other_threads,
+    overheads,
+    scalar_indices,
+    symbolic_sizes,
+    transformer_layers,
+    users_patches,
+)
+from fuseline.compiler.patches.numpy import calls, dtypes
+from fuseline.compiler.patches.ops import (
+    arithmetic,
+    composites,
+    layouts,
+    padding,
+    quantized_shapes,
+    whole_attention,
+    whole_ops,
+)
+from fuseline.compiler.patches.python import (
+    caught_errors,
+    collectives,
+    containers,
+    data_assignment,
+    failed_graphs,
+    graph_breaks,
+    iterators,
+    memoized_calls,
+    older_releases,
+    random_draws,
+    side_effects,
+)
+
+
+class Stage(enum.Flag):
+    """When a patch holds."""
+
+    DYNAMO = enum.auto()  # while Dynamo traces a frame for our back end, also under `torch.compile`
+    OWN_FRAME = enum.auto()  # the same, but only under `fuseline.compile`
+    AOT = enum.auto()  # while AOTAutograd traces a graph
+
+
+@dataclass(frozen=True)
+class Patch:
+    apply: Callable[..., AbstractContextManager[Any]]
+    stages: Stage
+    reason: str  # what happens without it
+    since: tuple[int, int] = (2, 11)  # an earlier release of torch may lack its target
+    fixed_in: tuple[int, int] | None = None  # from this release on, it is not applied
+    is_optional: bool = False  # it only saves time or noise, so a missing target is no error
+
+    @property
+    def name(self) -> str:
+        module = self.apply.__module__.removeprefix("fuseline.compiler.").removeprefix("patches.")
+        return f"{module}.{self.apply.__name__}"
+
+    @cached_property
+    def facts(self) -> list[str]:
+        return list(inspect.signature(self.apply).parameters)
+
+
+DYNAMO, OWN_FRAME, AOT = Stage
+
+# Where two patches wrap the same function, the later one is called first.
+# fmt: off
+PATCHES = (
+    # The cost of tracing. The collector stops first, or setting up the rest would start a collection.
+    Patch(collector.paused, OWN_FRAME, "Python collects again and again, and finds no garbage"),
+    Patch(overheads.without_tokenizing, OWN_FRAME, "source files are parsed for a log", is_optional=True),
+    Patch(overheads.without_timing_guards, OWN_FRAME, "guards are timed for a log", is_optional=True),
+    Patch(overheads.without_tracebacks, OWN_FRAME, "a bad input's error is printed twice", is_optional=True),
+    Patch(overheads.breaking_at_once, OWN_FRAME, "`requires_grad_()` restarts long traces", since=(2, 14)),
+
+    # Which sizes and numbers are symbolic.
+    Patch(symbolic_sizes.history_of_one_model, OWN_FRAME, "one model's sizes make another's symbolic"),
+    Patch(symbolic_sizes.anticipated, OWN_FRAME, "text compiles again for each size that changes"),
+    Patch(symbolic_sizes.floats_of_one_frame, OWN_FRAME, "one frame's constant float fixes the next one's"),
+    Patch(floats.at_run_time, OWN_FRAME, "most ops compile again for each value of a float"),
+
+    # Guards. `reads_guarded` comes after `kept_apart`, so that it sees the guards before they are split.
+    Patch(model_guards.kept_apart, DYNAMO, "each call walks thousands of guards on the model"),
+    Patch(hook_guards.idle_ones_dropped, DYNAMO, "half of all guards are on hooks that cannot matter"),
+    Patch(missing_guards.caches_emptied, DYNAMO, "a reloaded function keeps its old signature"),
+    Patch(missing_guards.slots_read_anew, DYNAMO, "a class keeps its old operators", since=(2, 14)),
+    Patch(missing_guards.reads_guarded, DYNAMO, "changed methods, hooks, keys and builtins go unnoticed"),
+    Patch(missing_guards.absences_guarded, DYNAMO, "a new key or attribute goes unnoticed"),
+    Patch(missing_guards.aliases_guarded, DYNAMO, "an argument stays the same object as a global"),
+    Patch(missing_guards.constants_compared_exactly, DYNAMO, "the code for 0.0 serves -0.0"),
+
+    # Other threads.
+    Patch(other_threads.generator_not_rewound, DYNAMO, "their random tensors come again"),
+    Patch(other_threads.random_not_rewound, DYNAMO, "their numbers from `random` come again"),
+    Patch(other_threads.not_told_of_compiling, DYNAMO, "they find `is_compiling()` true", since=(2, 14)),
+
+    # PyTorch's library code, numbers and NumPy.
+    Patch(transformer_layers.opened, DYNAMO, "an encoder layer is one opaque op"),
+    Patch(distributions.validated_in_the_graph, DYNAMO, "each check of a parameter breaks the graph"),
+    Patch(arithmetic.as_in_python, DYNAMO | AOT, "symbolic numbers round and divide unlike Python's"),
+    Patch(numbers.preserved, DYNAMO, "`max`, `divmod` and floats such as -0.0 differ from Python's"),
+    Patch(dtypes.corrected, DYNAMO | AOT, "NumPy's division of integers breaks the graph"),
+    Patch(calls.checked, DYNAMO, "NumPy calls give PyTorch's results"),
+    Patch(users_patches.inlined, DYNAMO, "a user's patch of a PyTorch function loses its side effects"),
+
+    # The meaning of Python.
+    Patch(graph_breaks.explained, DYNAMO, "valid Python crashes Dynamo, and breaks lose their cause"),
+    Patch(caught_errors.left_to_python, DYNAMO, "`except` misses an op's error"),
+    Patch(collectives.run_once, DYNAMO, "a graph with a collective cannot run again after an error"),
+    Patch(containers.tracked, DYNAMO, "changes to deques and ordered dictionaries come out wrong"),
+    Patch(data_assignment.checked, DYNAMO, "old views follow a tensor whose `.data` is assigned"),
+    Patch(failed_graphs.run_again_in_python, DYNAMO, "a graph that raises drops its frame's side effects"),
+    Patch(iterators.kept_lazy, DYNAMO, "a generator that leaves the graph runs to its end"),
+    Patch(memoized_calls.served_by_their_caches, DYNAMO, "`functools.cache` is ignored"),
+    Patch(older_releases.corrected, DYNAMO, "setters run late, and class counters stick", fixed_in=(2, 14)),
+    Patch(random_draws.as_in_python, DYNAMO, "Python's and NumPy's generators give other numbers"),
+    Patch(side_effects.kept, DYNAMO, "changes to classes, globals and settings are lost"),
+
+    # Single ops.
+    Patch(quantized_shapes.corrected, DYNAMO | AOT, "quantization ops cannot be traced, or get wrong types"),
+    Patch(layouts.corrected, DYNAMO | AOT, "some results get other strides than eager's"),
+    Patch(scalar_indices.captured, DYNAMO, "indexing by a tensor of no dimensions breaks the graph"),
+    Patch(whole_ops.kept_whole, AOT, "upsampling and margin losses get slow or wrong gradients"),
+    Patch(composites.corrected, AOT, "some composite ops lose their checks or their layout"),
+    Patch(composites.checks_kept, AOT, "a singular matrix raises no error", fixed_in=(2, 14)),
+    Patch(padding.corrected, AOT, "circular padding becomes a series of writes"),
+    Patch(whole_attention.kept_whole, AOT, "attention with dropout stores its scores"),
+
+    # AOTAutograd's handling of memory.
+    Patch(aliases.inputs_taken_as_apart, AOT, "the way that the first call's inputs overlap is built in"),
+    Patch(aliases.with_contiguous_gradients, AOT, "overlapping windows overwrite each other's gradients"),
+    Patch(aliases.without_idle_expansions, AOT, "a write through `expand` is rounded"),
+    Patch(donation.turned_off, AOT, "`retain_graph=True` is refused"),
+)
+# fmt: on
+
+
+@contextmanager
+def applied(stages: Stage, **facts: Any) -> Iterator[None]:
+    """Applies the patches of these stages. It raises if one of them does not fit this release of torch."""
+    release = torch_internals.RELEASE
+    with ExitStack() as stack:
+        for patch in PATCHES:
+            if not patch.stages & stages or (patch.fixed_in and release >= patch.fixed_in):
+                continue
+            arguments = [facts[name] for name in patch.facts]
+            try:
+                stack.enter_context(patch.apply(*arguments))
+            except torch_internals.MISSING as error:
+                if not patch.is_optional and release >= patch.since:
+                    raise torch_internals.misfit(f"patch {patch.name}", error) from error
+        yield

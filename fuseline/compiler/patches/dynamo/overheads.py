@@ -1,0 +1,34 @@
+"""Turns off work of Dynamo's that only costs time or makes noise."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch._dynamo import convert_frame, guards, symbolic_convert
+from torch._subclasses import fake_tensor
+
+from fuseline.compiler.patches.replacing import replaced
+
+
+def without_tokenizing() -> AbstractContextManager[None]:
+    """Dynamo tokenizes each source file, only to word messages for its debug log."""
+    return replaced(symbolic_convert, "get_funcname", lambda filename, line: None)
+
+
+def without_timing_guards() -> AbstractContextManager[None]:
+    """Dynamo flushes the processor's caches, only to log how long the guards take."""
+    return replaced(guards, "profile_guard_manager", lambda *_: 0.0)
+
+
+def without_tracebacks() -> AbstractContextManager[None]:
+    """Fake tensors log a traceback for a bad input, before the call raises its own error."""
+    return replaced(fake_tensor.log, "exception", fake_tensor.log.debug)
+
+
+def breaking_at_once() -> AbstractContextManager[None]:
+    """Breaks the graph at `requires_grad_()`, which checkpointed models call on their embeddings.
+
+    Dynamo would find that it must break there only at the end of the model, and again in each outer frame.
+    """
+    make_log: Any = symbolic_convert.SpeculationLog
+    make_log.graph_break_on_requires_grad_  # noqa: B018  (raises if the field is gone)
+    return replaced(convert_frame, "SpeculationLog", lambda: make_log(graph_break_on_requires_grad_=True))

@@ -1,0 +1,58 @@
+"""Takes over Dynamo's records of which sizes and numbers vary, which it keeps for the whole process."""
+
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch._dynamo import pgo, symbolic_convert
+from torch._dynamo.variables import builder
+
+from fuseline.compiler.patches.replacing import replaced, wrapped
+
+
+class Forecast(Protocol):
+    """Says what will vary in later calls. A source is the Python expression that reaches a value."""
+
+    def note(self, source: str, value: Any) -> None: ...
+    def number_varies(self, source: str) -> bool: ...
+    def varying_dims(self, source: str, tensor: torch.Tensor, has_changed: bool) -> Collection[int]: ...
+
+
+def history_of_one_model(shape_history: dict[Any, Any]) -> AbstractContextManager[None]:
+    """Dynamo remembers sizes by code object, which all the instances of a class share."""
+    return replaced(pgo, "_CODE_STATE", shape_history)
+
+
+def floats_of_one_frame() -> AbstractContextManager[None]:
+    """Dynamo lists the floats that must be constants by position, so the list would bind later frames."""
+    return replaced(symbolic_convert.TensorifyState, "force_specializations", set())
+
+
+@contextmanager
+def anticipated(forecast: Forecast) -> Iterator[None]:
+    """Tells Dynamo that the sizes and numbers in the forecast have changed already."""
+
+    def note(wrap: Any, reader: Any, value: Any) -> Any:
+        forecast.note(reader.source.name, value)
+        return wrap(reader, value)
+
+    def record_number(record: Any, tracer: Any, source: str, seen: Any, **options: Any) -> Any:
+        entry = record(tracer, source, seen, **options)
+        return replace(entry, scalar=pgo.auto_dynamic) if forecast.number_varies(source) else entry
+
+    def record_sizes(record: Any, tracer: Any, source: str, tensor: torch.Tensor) -> Any:
+        entry = record(tracer, source, tensor)
+        if not isinstance(entry.size, tuple):
+            return entry
+        varying = forecast.varying_dims(source, tensor, pgo.auto_dynamic in entry.size)
+        sizes = tuple(pgo.auto_dynamic if dim in varying else size for dim, size in enumerate(entry.size))
+        return replace(entry, size=sizes) if varying else entry
+
+    with (
+        wrapped(builder.VariableBuilder, "_wrap", note),
+        wrapped(builder, "process_automatic_dynamic", record_number),
+        wrapped(builder, "record_automatic_dynamic", record_sizes),
+    ):
+        yield

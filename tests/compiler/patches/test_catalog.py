@@ -1,0 +1,608 @@
+"""Each patch is still needed, and none can stop working unnoticed.
+
+A probe is a small program that passes with all the patches and fails without one of them. If a new release of
+torch passes a probe without its patch, give that patch a `fixed_in`.
+"""
+
+import collections
+import functools
+import gc
+import logging
+import math
+import random
+import re
+import subprocess
+import sys
+import types
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from harness import assert_same, channels_last, twin
+from torch import nn
+from torch._dynamo import convert_frame, eval_frame, guards, symbolic_convert
+from torch._subclasses import fake_tensor
+
+import fuseline
+from fuseline.compiler import torch_internals
+from fuseline.compiler.capture import graph_cache
+from fuseline.compiler.guards import model_state
+from fuseline.compiler.patches import catalog
+from fuseline.compiler.patches.ops import constants
+from fuseline.compiler.rewrites.tracing import fake_mode_of
+
+NEWEST = (2, 14)  # on this release and later ones, each patch without a `fixed_in` must still be needed
+PROBES = {}
+X = torch.arange(1.0, 5.0)
+SHARED = [1.0]
+
+
+def probe(name):
+    return functools.partial(PROBES.__setitem__, name)
+
+
+def compiled(function, **options):
+    """The graph's ops run in PyTorch, since only tracing matters here."""
+    return fuseline.compile(function, allow_ops="erfinv", **options)
+
+
+def agree(function, *calls, **options):
+    """Each call is a tuple of arguments, or a change to make before the next call."""
+    fast = compiled(function, **options)
+    for call in calls or [(X,)]:
+        if callable(call):
+            call()
+        else:
+            assert_same(fast(*map(twin, call)), function(*map(twin, call)), exact=True)
+
+
+def agree_in_effects(make, *inputs):
+    """`make` gives a new function with state of its own."""
+    fast, plain = compiled(make()), make()
+    for _ in range(2):
+        assert_same(fast(*inputs), plain(*inputs))
+
+
+def count_graphs(function, *calls, **options):
+    fast = compiled(function, **options)
+    for call in calls:
+        fast(*call)
+    return 1 + len(fuseline.explain(fast, *calls[-1]).recompiles)
+
+
+def traced_ops(function, *inputs):
+    names = []
+
+    def stop(module):
+        names.extend(str(node.target) for node in module.graph.nodes)
+        raise InterruptedError
+
+    with pytest.raises(fuseline.Error, match="InterruptedError"):
+        fuseline.compile(function, passes=[stop])(*inputs)
+    return " ".join(names)
+
+
+def during_a_trace(work):
+    """What `work()` gives in another thread, while this one is in the middle of compiling."""
+    results = []
+
+    def meanwhile(module):
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(work).result())
+
+    compiled(lambda x: x + 1, passes=[meanwhile])(X)
+    return results[0]
+
+
+def count_calls(owner, name, work):
+    calls, original = [], getattr(owner, name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs))
+        work()
+    return len(calls)
+
+
+def guard_tree(model):
+    """The text of the guards that Dynamo walks in each call."""
+    trees, build = [], convert_frame.CheckFunctionManager
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        patch.setattr(
+            convert_frame, "CheckFunctionManager", lambda *a, **k: trees.append(build(*a, **k)) or trees[-1]
+        )
+        compiled(model)(X)
+    return str(trees[0].guard_manager)
+
+
+@probe("collector.paused")
+def _():
+    assert not during_a_trace(gc.isenabled)
+
+
+@probe("dynamo.overheads.without_tokenizing")
+def _():
+    def double(x):
+        return x * 2
+
+    assert count_calls(symbolic_convert, "get_funcname", lambda: agree(lambda x: double(x))) == 0
+
+
+@probe("dynamo.overheads.without_timing_guards")
+def _():
+    assert count_calls(guards, "profile_guard_manager", lambda: agree(lambda x: x * 2)) == 0
+
+
+@probe("dynamo.overheads.without_tracebacks")
+def _():
+    def fail():
+        with pytest.raises(RuntimeError):
+            compiled(nn.Linear(8, 8))(torch.ones(3, 9))
+
+    assert count_calls(logging.getLogger(fake_tensor.__name__), "handle", fail) == 0
+
+
+@probe("dynamo.overheads.breaking_at_once")
+def _():
+    def function(x):
+        y = (x + 1).requires_grad_()
+        for _ in range(5):
+            y = y.sin()
+        return y
+
+    assert count_calls(torch._dynamo.output_graph.OutputGraph, "create_proxy", lambda: agree(function)) < 10
+
+
+@probe("dynamo.symbolic_sizes.history_of_one_model")
+def _():
+    class Double(nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    compiled(Double())(torch.ones(3))
+    assert count_graphs(Double(), (torch.ones(4),), (torch.ones(5),)) == 2
+
+
+@probe("dynamo.symbolic_sizes.anticipated")
+def _():
+    class Cache:
+        def get_seq_length(self):
+            return 0
+
+    calls = [(torch.ones(2, length, dtype=torch.int64), Cache()) for length in (3, 4)]
+    assert count_graphs(lambda tokens, cache: tokens + 1, *calls) == 1
+
+
+@probe("dynamo.symbolic_sizes.floats_of_one_frame")
+def _():
+    agree(lambda x, rate: x.clamp(max=rate), (X, 1.5), dynamic=True)
+    assert count_graphs(lambda x, rate: x * rate, (X, 1.5), (X, 2.5), dynamic=True) == 1
+
+
+@probe("aot.floats.at_run_time")
+def _():
+    assert count_graphs(lambda x, rate: x.clamp(max=rate), (X, 1.5), (X, 2.5), (X, 3.5)) == 2
+
+
+@probe("guards.model_guards.kept_apart")
+def _():
+    if not model_state.versions_follow_attributes():
+        pytest.skip("this Python does not count the writes to an object's attributes")
+    assert guard_tree(nn.Sequential(*(nn.PReLU() for _ in range(30)))).count("TENSOR_MATCH") == 1
+
+
+@probe("dynamo.hook_guards.idle_ones_dropped")
+def _():
+    tables = re.findall(r"\['0'\]\.(\w+_hooks\w*)", guard_tree(nn.Sequential(nn.ReLU())))
+    assert set(tables) == {"_forward_hooks", "_forward_pre_hooks"}
+
+
+@probe("dynamo.missing_guards.caches_emptied")
+def _():
+    def scale(x, factor=2):
+        return x * factor
+
+    def reloaded(x, factor=2, offset=1):
+        return x * factor + offset
+
+    def reload():
+        scale.__code__, scale.__defaults__ = reloaded.__code__, reloaded.__defaults__
+
+    agree(lambda x: scale(x), (X,), reload, (X,), fullgraph=True)
+
+
+@probe("dynamo.missing_guards.slots_read_anew")
+def _():
+    class Box:
+        pass
+
+    box = Box()
+    agree(lambda x: x + bool(box), (X,), lambda: setattr(Box, "__bool__", lambda self: False), (X,))
+
+
+@probe("dynamo.missing_guards.reads_guarded")
+def _():
+    model = nn.Sequential(nn.ReLU())
+    agree(model, (X,), lambda: model[0].register_forward_hook(lambda *args: args[-1] * 2), (X,))
+
+
+@probe("dynamo.missing_guards.absences_guarded")
+def _():
+    settings = types.ModuleType("settings")
+    agree(lambda x: x * getattr(settings, "gain", 1), (X,), lambda: setattr(settings, "gain", 2), (X,))
+
+
+@probe("dynamo.missing_guards.aliases_guarded")
+def _():
+    agree(lambda x, items: x + (items is SHARED), (X, SHARED), (X, [1.0]))
+
+
+@probe("dynamo.missing_guards.constants_compared_exactly")
+def _():
+    agree(lambda x, zero: 1 / (x * zero), (X, 0.0), (X, -0.0))
+
+
+@probe("dynamo.other_threads.generator_not_rewound")
+def _():
+    assert during_a_trace(lambda: torch.rand(())) != torch.rand(())
+
+
+@probe("dynamo.other_threads.random_not_rewound")
+def _():
+    assert during_a_trace(random.random) != random.random()
+
+
+@probe("dynamo.other_threads.not_told_of_compiling")
+def _():
+    assert not during_a_trace(lambda: bool(torch.compiler.is_compiling()))
+
+
+@probe("dynamo.transformer_layers.opened")
+def _():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    with torch.no_grad():
+        assert "layer_norm" in traced_ops(layer, torch.ones(2, 3, 8))
+
+
+@probe("dynamo.distributions.validated_in_the_graph")
+def _():
+    agree(lambda x: torch.distributions.Normal(x, x, validate_args=True).mean + 1, fullgraph=True)
+
+
+@probe("ops.arithmetic.as_in_python")
+def _():
+    agree(lambda x, count: x * round(count, -1), (X, 17), dynamic=True)
+
+
+@probe("dynamo.numbers.preserved")
+def _():
+    agree(lambda x, count: x.long() * max(count, 0.5), (X, 2), dynamic=True)
+
+
+@probe("numpy.dtypes.corrected")
+def _():
+    agree(lambda x: torch.from_numpy(np.where(x.numpy() > 2, 0.1, 0.2)), fullgraph=True)
+
+
+@probe("numpy.calls.checked")
+def _():
+    def function(x):
+        array = x.numpy()
+        first = array[0]
+        array += 1
+        return x + float(first)
+
+    agree(function)
+
+
+@probe("dynamo.users_patches.inlined")
+def _():
+    gains, relu = [2], torch.relu
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "relu", lambda x: relu(x) * gains[0])
+        agree(lambda x: F.relu(x), (X,), lambda: gains.insert(0, 3), (X,))
+
+
+@probe("python.graph_breaks.explained")
+def _():
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):  # of a crash in Dynamo
+        agree(lambda x: (x + 1, len(x) in range(9), "a".ljust(len(x)), math.comb(len(x), 2)), dynamic=True)
+
+
+@probe("python.caught_errors.left_to_python")
+def _():
+    def function(x, at):
+        try:
+            x[at]  # a graph would drop this as dead code
+        except IndexError:
+            return -x
+        return x + 1
+
+    agree(function, (X, torch.tensor([9])))
+
+
+@probe("python.collectives.run_once")
+def _():
+    def function(x, at):
+        dist.all_reduce(x)
+        log.append("reduced")
+        return x[at]
+
+    log = []
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    try:
+        count_collectives = dist.group.WORLD._get_sequence_number_for_group
+        before = count_collectives()
+        with pytest.raises(IndexError):
+            compiled(function)(X.clone(), torch.tensor([9]))
+        assert (log, count_collectives() - before) == (["reduced"], 1)
+    finally:
+        dist.destroy_process_group()
+
+
+@probe("python.containers.tracked")
+def _():
+    def make():
+        table = collections.OrderedDict(a=1, b=2, c=3)
+
+        def function(x):
+            first = next(iter(table))
+            table.move_to_end(first)
+            return x * table[first]
+
+        return function
+
+    agree_in_effects(make, X)
+
+
+@probe("python.data_assignment.checked")
+def _():
+    def function(front, back):
+        old = front.data
+        front.data = back + 1
+        return old
+
+    agree(function, (X, X))
+
+
+@probe("python.failed_graphs.run_again_in_python")
+def _():
+    log = []
+    with pytest.raises(IndexError):
+        compiled(lambda x, at: (log.append("before"), x[at]))(X, torch.tensor([9]))
+    assert log == ["before"]
+
+
+@probe("python.iterators.kept_lazy")
+def _():
+    def first(x):
+        def items():
+            try:
+                yield x + 1
+            finally:
+                log.append("closed")
+
+        item = next(items())
+        log.append("went on")
+        return item
+
+    log = []
+    compiled(first)(X)
+    assert log == ["closed", "went on"]
+
+
+@probe("python.memoized_calls.served_by_their_caches")
+def _():
+    table = functools.cache(lambda: torch.ones(4))
+    table().add_(1)
+    agree(lambda x: x * table())
+
+
+@probe("python.older_releases.corrected")
+def _():
+    def make():
+        items = [1]
+        alias = items
+
+        def function(x):
+            own = items
+            own *= 2
+            return x * len(alias)
+
+        return function
+
+    agree_in_effects(make, X)
+
+
+@probe("python.random_draws.as_in_python")
+def _():
+    results = []
+    for wrap in (compiled, lambda function: function):
+        np.random.seed(0)
+        results.append(wrap(lambda x: x * np.random.rand())(X))
+    assert_same(*results)
+
+
+@probe("python.side_effects.kept")
+def _():
+    def make():
+        class Counter:
+            count = 0
+
+        counter = Counter()
+
+        def function(x):
+            Counter.count += 1
+            return x * counter.count
+
+        return function
+
+    agree_in_effects(make, X)
+
+
+@probe("ops.quantized_shapes.corrected")
+def _():
+    def function(x):
+        return torch.fake_quantize_per_tensor_affine(x, 0.5, 0, -8, 7)
+
+    agree(function, dynamic=True, fullgraph=True)
+
+
+@probe("ops.layouts.corrected")
+def _():
+    agree(lambda x: (y := F.group_norm(x, 2), y.stride()), (channels_last(2, 4, 3, 5),))
+
+
+@probe("dynamo.scalar_indices.captured")
+def _():
+    agree(lambda x: x[x.argmax()] + 1, strict=False)
+    assert fuseline.explain(compiled(lambda x: x[x.argmax()] + 1), X).graph_breaks == []
+
+
+@probe("ops.whole_ops.kept_whole")
+def _():
+    upsample = functools.partial(F.interpolate, scale_factor=2, mode="bilinear")
+    assert "upsample_bilinear2d" in traced_ops(upsample, torch.ones(1, 2, 3, 3))
+
+
+@probe("ops.composites.corrected")
+def _():
+    fast = compiled(lambda x, q: x.quantile(q))
+    with pytest.raises(RuntimeError):
+        fast(X, torch.tensor(-0.1))
+
+
+@probe("ops.composites.checks_kept")
+def _():
+    fast = compiled(torch.linalg.inv)
+    with pytest.raises(torch.linalg.LinAlgError):
+        fast(torch.zeros(2, 2))
+
+
+@probe("ops.padding.corrected")
+def _():
+    assert "aten.cat" in traced_ops(lambda x: F.pad(x, (1, 1), "circular"), torch.ones(1, 2, 4))
+
+
+@probe("ops.whole_attention.kept_whole")
+def _():
+    attend = functools.partial(F.scaled_dot_product_attention, dropout_p=0.5)
+    assert "attention" in traced_ops(attend, *torch.ones(3, 1, 2, 4, 8))
+
+
+@probe("aot.aliases.inputs_taken_as_apart")
+def _():
+    fast, shared = compiled(lambda a, b: a.add_(1) + b), torch.zeros(5)
+    fast(shared[:4], shared[1:])
+    assert_same(fast(torch.zeros(5)[:4], torch.zeros(5)[1:]), torch.ones(4))
+
+
+@probe("aot.aliases.with_contiguous_gradients")
+def _():
+    def function(x):
+        return (x * 2).unfold(0, 2, 1)
+
+    x, weights = X.clone().requires_grad_(), torch.arange(6.0).view(3, 2)
+    assert_same(*(torch.autograd.grad(run(x), x, weights) for run in (compiled(function), function)))
+
+
+@probe("aot.aliases.without_idle_expansions")
+def _():
+    def function(x):
+        y = x * 1e20
+        y.expand(1, 4).fill_(1)
+        return y
+
+    agree(function)
+
+
+@probe("aot.donation.turned_off")
+def _():
+    x = X.clone().requires_grad_()
+    loss = compiled(lambda x: (x @ x.outer(x).tanh()).sin().sum(), dynamic=True)(x)
+    loss.backward(retain_graph=True)
+
+
+@pytest.fixture
+def fresh_traces(monkeypatch):
+    """Nothing that was traced with a patch may serve without it, or the other way round."""
+    monkeypatch.setattr(graph_cache, "key_of", lambda *_: None)
+    yield fake_tensor.FakeTensorMode.cache_clear
+    fake_tensor.FakeTensorMode.cache_clear()
+    symbolic_convert.TensorifyState.clear()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("patch", catalog.PATCHES, ids=lambda patch: patch.name)
+def test_a_patch_is_still_needed(patch, fresh_traces, monkeypatch):
+    PROBES[patch.name]()
+    release = torch_internals.RELEASE
+    if release < patch.fixed_in if patch.fixed_in else release >= NEWEST:
+        monkeypatch.setattr(catalog, "PATCHES", [other for other in catalog.PATCHES if other is not patch])
+        fresh_traces()
+        with pytest.raises((Exception, pytest.fail.Exception)):
+            PROBES[patch.name]()
+
+
+def test_rewrites_still_need_real_constants_allowed(monkeypatch):
+    fake = fake_tensor.FakeTensorMode().from_tensor(X)
+    with fake_mode_of([fake]):
+        assert (fake + X).shape == X.shape
+    monkeypatch.setattr(constants, "allowed_in", lambda mode: nullcontext())
+    with fake_mode_of([fake]), pytest.raises(AssertionError, match="allow_non_fake_inputs"):
+        fake + X
+
+
+def test_dynamo_would_still_turn_validation_off(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    eval_frame.TorchPatcher.patch.__wrapped__()
+    assert torch.distributions.Normal(0, -1).scale == -1
+
+
+def test_torch_compile_still_needs_to_be_handed_the_patches(monkeypatch):
+    def signs():
+        fast = torch.compile(lambda x, zero: 1 / (x * zero), backend="fuseline", dynamic=False)
+        results = [fast(X, zero)[0].sign().item() for zero in (0.0, -0.0)]
+        torch.compiler.reset()
+        return results
+
+    assert signs() == [1, -1]
+    converter = convert_frame.ConvertFrameAssert
+    monkeypatch.setattr(converter, "__call__", converter.__call__.__wrapped__)
+    assert signs() == [1, 1]
+
+
+@pytest.mark.parametrize("compile", [fuseline.compile, functools.partial(torch.compile, backend="fuseline")])
+def test_a_missing_target_names_the_patch_and_the_release(compile, monkeypatch):
+    monkeypatch.delattr("torch._dynamo.variables.builder.make_dupe_guard")
+    with pytest.raises(fuseline.Error, match=r"missing_guards\.aliases_guarded.*make_dupe_guard") as caught:
+        compile(lambda x: x + 1)(X)
+    assert f"torch {torch.__version__}" in str(caught.value)
+
+
+def test_a_missing_target_in_aot_autograd_is_no_fallback(fresh_traces, monkeypatch):
+    monkeypatch.delattr("torch._functorch._aot_autograd.runtime_wrappers.compute_overlapping_inputs")
+    with pytest.raises(fuseline.Error, match="inputs_taken_as_apart"):
+        agree(lambda x: x + 1)
+
+
+def test_an_optional_patch_may_lose_its_target(monkeypatch):
+    monkeypatch.delattr(guards, "profile_guard_manager")
+    with catalog.applied(catalog.OWN_FRAME, shape_history={}, forecast=None, floats_vary=False):
+        assert symbolic_convert.get_funcname(__file__, 50) is None
+
+
+def test_a_string_that_pytorch_no_longer_has_is_refused():
+    assert torch_internals.guard_kinds("ID_MATCH") == ("ID_MATCH",)
+    with pytest.raises(fuseline.Error, match=rf"'GONE_MATCH'.*torch {torch.__version__[:4]}"):
+        torch_internals.guard_kinds("GONE_MATCH")
+
+
+@pytest.mark.sweep
+def test_a_missing_import_names_our_file():
+    program = "import torch._dynamo.source as s, fuseline; del s.SkipGuardSource; fuseline.compile(abs)"
+    errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert f"missing_guards.py does not fit torch {torch.__version__}" in errors
