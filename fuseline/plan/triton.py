@@ -74,12 +74,17 @@ class Candidate:
     temporaries: tuple[Temporary, ...] = ()  # they live only while the steps run, and start uninitialized
     condition: Condition = ()
 
+    @property
+    def calls_library(self) -> bool:
+        return any(isinstance(step, LibraryCall) for step in self.steps)
+
 
 @dataclass(frozen=True)
 class Phase:
     name: str
     candidates: tuple[Candidate, ...]  # where nothing can be timed, the first that suits the sizes runs
     written: tuple[tuple[str, Expression], ...]  # it writes only below this element of these parameters
+    without_library: str | None = None  # why PyTorch's own kernel cannot be a candidate at some or all sizes
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,11 @@ def bounds_checked():
         ranges.append((temporary.data_ptr(), temporary.data_ptr() + temporary.nbytes))
         return temporary.fill_(float("nan") if temporary.is_floating_point() else 1)
 
+    def watched_replacement(result, *args, can_replace=steps._can_replace):
+        if is_adopted := can_replace(result, *args):  # a library's result becomes a temporary
+            ranges.append((result.data_ptr(), result.data_ptr() + result.nbytes))
+        return is_adopted
+
     def watched_call(self, addresses, sizes, owners):
         storages = (owner.untyped_storage() for owner in owners)
         ranges[:] = {(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages}
@@ -105,6 +110,7 @@ def bounds_checked():
     with (
         mock.patch.object(launch.Runner, "__call__", watched_call),
         mock.patch.object(steps, "allocate", watched_allocation),
+        mock.patch.object(steps, "_can_replace", watched_replacement),
         watched("create_masked_load", 0),
         watched("create_masked_store", 1),
     ):

@@ -56,7 +56,9 @@ def programs(kernel: Kernel, binaries: Binaries, gpu: Gpu) -> Iterator[str]:
 
 
 def library(kernel: Kernel, binaries: Binaries, gpu: Gpu) -> Iterator[str]:
-    if kernel.work.flops and not any(candidate.calls_library for candidate in kernel.candidates):
+    """A kernel may go without one only if its emitter says what PyTorch's kernels lack."""
+    has_library = any(candidate.calls_library for candidate in kernel.candidates)
+    if kernel.work.flops and not has_library and not kernel.without_library:
         yield "PyTorch's own kernel is not among its candidates"
 
 

@@ -17,6 +17,7 @@ import fuseline
 from benchmarks.gpu.audit.binaries import standalone
 from benchmarks.gpu.audit.cases import Case
 from fuseline.codegen import triton as emitter
+from fuseline.codegen.triton.attention.phases import phase_nests
 from fuseline.codegen.triton.candidates import Writer
 from fuseline.compiler.capture.graphs import Backend
 from fuseline.ir import sizes
@@ -64,6 +65,7 @@ class Kernel:
     kind: str
     work: Work
     candidates: tuple[Candidate, ...]
+    without_library: str | None = None  # the emitter's reason, if PyTorch has no kernel that could compete
 
 
 @dataclass(frozen=True)
@@ -130,11 +132,13 @@ def _emitted() -> Iterator[dict[Body, Emitted]]:
 def _kernels(emitted: Emitted, symbolic_size: int | None) -> Iterator[Kernel]:
     module = emitted.module
     assert symbolic_size or not module.symbols, "the case must say what its symbolic sizes are"
-    for phase, nest in zip(module.phases, emitted.body.phases, strict=True):
+    for phase, nests in zip(module.phases, phase_nests(emitted.body.phases), strict=True):
         is_aligned, values = (True,) * len(module.parameters), (symbolic_size,) * len(module.symbols)
         site = Site(module, phase, is_aligned, values, "ieee")
         candidates = tuple(_candidate(choice, emitted, site.symbols) for choice in site.choices.values())
-        yield Kernel(phase.name.removeprefix("fuseline_"), _kind(nest), _work(nest, site.symbols), candidates)
+        work = Work(*map(sum, zip(*(_work(nest, site.symbols) for nest in nests), strict=True)))
+        name = phase.name.removeprefix("fuseline_")
+        yield Kernel(name, _kind(nests[-1]), work, candidates, phase.without_library)
 
 
 def _candidate(choice: Choice, emitted: Emitted, symbols: Mapping[str, int]) -> Candidate:

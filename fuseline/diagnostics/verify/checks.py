@@ -183,9 +183,13 @@ def _mutates(node: fx.Node) -> bool:
 
 
 def _is_unspecified(node: fx.Node) -> bool:
-    """Eager fills the extra results of `embedding_bag`, which serve its gradient, only in some modes."""
+    """Eager fills the extra results of `embedding_bag`, which serve its gradient, only in some modes.
+
+    Of attention's two statistics of a row, only the sum is specified.
+    """
     is_later_result = node.target is operator.getitem and bool(node.args[1])
-    return is_later_result and "embedding_bag" in str(node.all_input_nodes[0].target)
+    op = str(node.all_input_nodes[0].target) if is_later_result else ""
+    return "embedding_bag" in op or op == "fuseline.attention.default"
 
 
 def _has_example(node: fx.Node) -> bool:

@@ -15,7 +15,20 @@ from fuseline.ir.index import Axis, Index, volume
 from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, is_too_large, loads, walk
 from fuseline.ir.stages import Define, Graph, Stage, references
-from fuseline.ir.values import Aggregate, Attend, Const, Contract, Dot, Load, Op, Reduce, Value, const, load
+from fuseline.ir.values import (
+    Aggregate,
+    Attend,
+    Const,
+    Contract,
+    Dot,
+    Load,
+    Op,
+    Reduce,
+    Value,
+    const,
+    load,
+    uncast,
+)
 from fuseline.lowering.passes.tables import stored
 
 
@@ -216,11 +229,10 @@ def _without_divisions(score: Value) -> Value:
     scaled: dict[Value, Value] = {}
     for node in walk([score]):
         match node:
-            case Op(
-                name="div", args=((Dot() | Op(name="mul", args=(Dot(), _))) as product, Const(number=by))
-            ):
-                if 1e-30 < abs(by) < 1e30:
-                    scaled[node] = product * (1 / by)
+            case Op(name="div", args=(product, Const(number=by))) if 1e-30 < abs(by) < 1e30:
+                match uncast(uncast(product)):  # it may have been rounded to half precision
+                    case Dot() | Op(name="mul", args=(Dot(), _)):
+                        scaled[node] = product * (1 / by)
     return Rewriter(done=scaled).value(score)
 
 

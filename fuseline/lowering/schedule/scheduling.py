@@ -11,6 +11,7 @@ from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Graph, Scatter
 from fuseline.ir.values import Value
+from fuseline.lowering.schedule.attention_gradients import join_attention_gradients
 from fuseline.lowering.schedule.buffer_reuse import overwritten
 from fuseline.lowering.schedule.grouping import Group, group
 from fuseline.lowering.schedule.loops import tidy
@@ -38,7 +39,8 @@ def schedule(graph: Graph, policy: Policy) -> Schedule:
         if isinstance(each.work, Nest):
             each.work = _without_spare_stores(each.work, needed, seen | in_place.keys(), memory)
 
-    kernels = tile_rows(_as_phases(groups, seen, policy.disabled), seen, memory, policy)
+    joined = join_attention_gradients(_as_phases(groups, seen, policy.disabled), policy.target)
+    kernels = tile_rows(joined, seen, memory, policy)
     if policy.reuses_memory:
         apart = seen.union(memory, memory.values(), *(phases.images for phases in kernels))
         memory |= overwritten([phases.nests for phases in kernels if phases.nests], apart, policy.target)

@@ -9,6 +9,10 @@ from fuseline.runtime.triton.build import Variant
 Launcher = Callable[[int, int, Sequence[int]], None]  # takes the programs, the stream and the arguments
 
 
+class Unsuitable(Exception):
+    """A library op raises this if PyTorch has no kernel for its arguments. The candidate is skipped."""
+
+
 class Executor(Protocol):
     name: str  # executors of one name have the same fastest kernels
 

@@ -6,8 +6,8 @@ class only evaluate a few expressions, and the most recent sizes skip even that.
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import reduce
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
 from operator import or_
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 
 from fuseline.plan.triton import Module, Phase, Run
 from fuseline.runtime.build import progress
-from fuseline.runtime.triton.executor import Executor
+from fuseline.runtime.triton.executor import Executor, Unsuitable
 from fuseline.runtime.triton.gpu import Gpu
 from fuseline.runtime.triton.steps import Loaded, Pick, Step, picker
 from fuseline.runtime.triton.tuning import Tuner
@@ -30,6 +30,7 @@ _Call = tuple[tuple[int, ...], tuple[bool, ...] | None, str]  # sizes, alignment
 class _PhaseState:
     """What has been chosen for a phase. Equal layers share it."""
 
+    executor: Executor
     module: Module
     phase: Phase
     loaded: dict[Any, list[Loaded]] = field(default_factory=dict)  # by the class of the call
@@ -40,7 +41,8 @@ class _PhaseState:
         symbols = dict(zip(self.module.symbols, sizes, strict=True))
         for loaded in self.loaded.get((size_class(sizes), alignments, precision), ()):
             if holds(loaded.condition, symbols):
-                return loaded.step(symbols)
+                step = loaded.step(symbols)
+                return partial(self._unless_refused, step, call) if loaded.calls_library else step
         return None
 
     def site(self, call: _Call) -> Site:
@@ -53,6 +55,21 @@ class _PhaseState:
         sizes, alignments, precision = call
         self.loaded.setdefault((size_class(sizes), alignments, precision), []).append(loaded)
 
+    def _unless_refused(self, step: Step, call: _Call, stream: int, arguments: Any, owners: Any) -> None:
+        """A library that won can still refuse a later call, for its sizes or because a setting changed."""
+        try:
+            return step(stream, arguments, owners)
+        except (Unsuitable, torch.OutOfMemoryError):
+            others = self._without_library
+        while (other := others.step(call)) is None:
+            others.remember(call, Tuner(self.executor, others.site(call)).choose(arguments, owners))
+        return other(stream, arguments, owners)
+
+    @cached_property
+    def _without_library(self) -> "_PhaseState":
+        candidates = tuple(candidate for candidate in self.phase.candidates if not candidate.calls_library)
+        return _PhaseState(self.executor, self.module, replace(self.phase, candidates=candidates))
+
 
 class Runner:
     def __init__(self, run: Run) -> None:
@@ -62,7 +79,8 @@ class Runner:
         shared: dict[tuple[int, int], _PhaseState] = {}
         for module, slots in run.kernels:
             for phase in module.phases:
-                self.states.append(shared.setdefault((id(module), id(phase)), _PhaseState(module, phase)))
+                state = _PhaseState(self.executor, module, phase)
+                self.states.append(shared.setdefault((id(module), id(phase)), state))
                 self.pickers.append((picker(slots), picker(slots[: len(module.parameters)])))
         self.has_precision = any(state.module.has_precision for state in shared.values())
         self.recent: OrderedDict[_Call, list[Step]] = OrderedDict()

@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-
-class Unsuitable(Exception):
-    """An op raises this if PyTorch has no kernel for its arguments. Tuning then skips the candidate."""
+from fuseline.runtime.triton.attention import attention, attention_backward
+from fuseline.runtime.triton.executor import Unsuitable
 
 
 def matmul(
@@ -44,4 +43,8 @@ def _unless_refused(function: Callable[..., object], *args: object, **kwargs: ob
         raise Unsuitable(str(error)) from error
 
 
-OPS: dict[str, Callable[..., Sequence[torch.Tensor] | None]] = {"matmul": matmul}
+OPS: dict[str, Callable[..., Sequence[torch.Tensor] | None]] = {
+    "matmul": matmul,
+    "attention": attention,
+    "attention_backward": attention_backward,
+}

@@ -25,6 +25,7 @@ class Loaded:
 
     def __init__(self, executor: Executor, module: Module, choice: Choice) -> None:
         self.condition, self.temporaries = choice.condition, choice.candidate.temporaries
+        self.calls_library = choice.candidate.calls_library
         # The temporaries' addresses and tensors are put in front of the kernel's own.
         dtypes = {temporary.name: temporary.dtype for temporary in self.temporaries} | dict(module.parameters)
         slots = {name: slot for slot, name in enumerate(dtypes)}

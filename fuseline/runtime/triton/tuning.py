@@ -13,8 +13,7 @@ from fuseline.errors import Error
 from fuseline.plan.expressions import evaluate
 from fuseline.runtime.build import cache
 from fuseline.runtime.triton.build import Variant
-from fuseline.runtime.triton.executor import Executor
-from fuseline.runtime.triton.library import Unsuitable
+from fuseline.runtime.triton.executor import Executor, Unsuitable
 from fuseline.runtime.triton.steps import Loaded, allocate
 from fuseline.runtime.triton.variants import Choice, Site
 

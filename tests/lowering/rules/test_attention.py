@@ -27,11 +27,6 @@ def soft_capped(q, k, v):
     return scores.masked_fill(ahead > 0, -math.inf).softmax(-1) @ v
 
 
-def is_cpp(check):
-    """C++ looks for NaNs in the blocks that it skips. Triton does not read them."""
-    return check.keywords["target"] == "cpp"
-
-
 def biased(q, k, v, bias):
     return (q @ k.mT * 0.25 + bias).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
 
@@ -126,7 +121,7 @@ def test_a_nan_in_a_masked_block(check, filler):
     bias[:, 128:256] = bias[:, 384:] = filler
     poisoned = v.masked_fill(bias[0, :, None] != 0, math.nan)
     fast = fuseline.compile(biased, strict=True, **check.keywords)
-    harness.assert_same(fast(q, k, poisoned, bias), biased(q, k, poisoned if is_cpp(check) else v, bias))
+    harness.assert_same(fast(q, k, poisoned, bias), biased(q, k, poisoned, bias))
     harness.assert_same(fast(q, k, v, bias), biased(q, k, v, bias))
 
 
@@ -139,7 +134,7 @@ def test_a_sliding_window(check, rows):
     q, k, v = qkv((), rows, 500, 8)
     poisoned = v.index_fill(0, torch.tensor([0, 499]), math.nan)
     fast = fuseline.compile(attention, strict=True, **check.keywords)
-    harness.assert_same(fast(q, k, poisoned), attention(q, k, poisoned if is_cpp(check) else v))
+    harness.assert_same(fast(q, k, poisoned), attention(q, k, poisoned))
     harness.assert_same(fast(q, k, v), attention(q, k, v))
 
 

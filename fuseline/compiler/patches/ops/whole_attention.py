@@ -20,6 +20,7 @@ from fuseline.compiler.patches.ops import python_kernels
 from fuseline.lowering.graph import DEVICE_TYPES
 from fuseline.lowering.rules.attention_ops import ATTENTION, dimension_order
 from fuseline.lowering.rules.random import SEEDS
+from fuseline.target import GPUS
 
 _OP = torch.ops.aten.scaled_dot_product_attention.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -31,16 +32,17 @@ def kept_whole(options: Options) -> AbstractContextManager[None]:
     is_allowed = not options.allow_ops or any("attention" in name for name in options.allow_ops)
     if not is_allowed or any("attention" in name for name in options.deny_ops):
         return nullcontext()
-    tracer = threading.get_ident()
+    tracer, is_triton = threading.get_ident(), options.target in ("triton", *GPUS)
 
     def kernel(*args: Any, **kwargs: Any) -> torch.Tensor:
-        result = _attention(*args, **kwargs) if threading.get_ident() == tracer else None
+        result = _attention(is_triton, *args, **kwargs) if threading.get_ident() == tracer else None
         return _OP._op_dk(_COMPOSITE, *args, **kwargs) if result is None else result
 
     return python_kernels.swapped({_OP: _OP.py_kernels | {_COMPOSITE: kernel}})
 
 
 def _attention(
+    is_triton: bool,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -52,8 +54,9 @@ def _attention(
     """Traces our op, or gives None if PyTorch should choose the implementation."""
     operands = [query, key, value]
     needs_gradients = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
+    is_cpp = query.device.type == "cpu" and not is_triton
     if (
-        (query.device.type == "cpu" and not needs_gradients and not dropout_p)  # all lower to one kernel
+        (is_cpp and not needs_gradients and not dropout_p)  # all lower to one kernel
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or not all(map(_is_ordinary, operands if attn_mask is None else [*operands, attn_mask]))

@@ -1,0 +1,95 @@
+"""What attention's kernels need of a GPU, read from binaries that are built without one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.gpu.audit import checks
+from benchmarks.gpu.audit.binaries import examine
+from benchmarks.gpu.audit.cases import CASES, Case
+from benchmarks.gpu.audit.kernels import compile_case
+from benchmarks.workloads import Call
+from fuseline.target import GPUS, Gpu
+
+
+def attention_case(width, rows=1024, keys=1024, mask=None, dtype=torch.bfloat16, **options):
+    def attention(qkv, bias):
+        q, k, v = qkv[:, :32, :rows], qkv[:, 32:40], qkv[:, 40:]
+        return F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=True, **options)
+
+    def build(_):
+        bias = mask and torch.empty(1, 1, rows, keys, dtype=mask)
+        return Call(attention), (torch.empty(1, 48, keys, width, dtype=dtype), bias)
+
+    return Case(build)
+
+
+def attention_kernels(case, direction, architecture):
+    kernels = compile_case(case, "bfloat16", direction, architecture)
+    return [kernel for kernel in kernels if kernel.kind == "attention"]
+
+
+def key_loops(candidates):
+    launches = (launch for candidate in candidates for launch in candidate.launches)
+    return [launch for launch in launches if "KEYS" in dict(launch.variant.blocks)]
+
+
+def assert_sound(kernels, architecture, candidates=None):
+    """The first so many candidates of each kernel pass the audit, and their loops are pipelined."""
+    assert kernels
+    for kernel in kernels:
+        variants = (launch.variant for launch in key_loops(kernel.candidates[:candidates]))
+        binaries = {variant: examine(variant, architecture) for variant in variants}
+        assert not checks.faults(kernel, binaries, GPUS[architecture])
+        assert all(binary.asynchronous_loads for binary in binaries.values())
+
+
+@pytest.mark.parametrize(("width", "architecture"), [(128, "sm_90"), (256, "sm_89")])
+def test_masked_loops_are_pipelined_and_fit(width, architecture):
+    kernels = attention_kernels(attention_case(width, mask=torch.bool), "training", architecture)
+    assert [kernel.candidates[-1].name for kernel in kernels] == ["library", "library"]
+    assert_sound(kernels, architecture, candidates=1)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90"])
+@pytest.mark.parametrize("width", [64, 80, 96, 128, 256])
+@pytest.mark.parametrize(
+    "options", [{"is_causal": True}, {"mask": torch.bfloat16}, {"mask": torch.bool, "dropout_p": 0.1}]
+)
+def test_every_tile_fits(options, width, architecture):
+    assert_sound(attention_kernels(attention_case(width, **options), "training", architecture), architecture)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model", ["bert", "llama_prompt"])
+def test_hugging_faces_masked_loops_are_pipelined(model):
+    kernels = attention_kernels(CASES[model], "training", "sm_80")
+    assert_sound(kernels, "sm_80", candidates=1)
+    assert [kernel.without_library is None for kernel in kernels] == [model != "bert"] * 2
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_decoding_fills_the_gpu(architecture):
+    case = attention_case(128, rows=1, keys=32768, mask=torch.bool)
+    (kernel,) = attention_kernels(case, "inference", architecture)
+    multiprocessors = GPUS[architecture].multiprocessors
+    programs = {launch.programs for launch in key_loops(kernel.candidates)}
+    assert programs and all(multiprocessors <= count <= 2 * multiprocessors + 8 for count in programs)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype"), [(GPUS["sm_89"], torch.float32), (Gpu("sm_75", 40, 64 << 10), torch.float16)]
+)
+def test_products_without_tensor_cores_are_short(monkeypatch, gpu, dtype):
+    """Triton unrolls them, so their number in one step decides the time to build and the registers."""
+    monkeypatch.setitem(GPUS, "sm_89", gpu)
+    (kernel,) = attention_kernels(attention_case(128, dtype=dtype, is_causal=True), "inference", "sm_89")
+    binary = examine(key_loops(kernel.candidates)[0].variant, gpu.name)
+    assert binary.spills == 0 and binary.registers < 255 and binary.shared_bytes <= gpu.shared_memory_bytes
+
+
+def test_large_attention_with_dropout_says_why_it_has_no_library():
+    for kernel in attention_kernels(attention_case(64, 4096, 4096, dropout_p=0.1), "training", "sm_80"):
+        assert "dropout" in kernel.without_library
+        assert not any(candidate.calls_library for candidate in kernel.candidates)
