@@ -1,4 +1,4 @@
-"""Attention's candidates on a GPU: each gives eager's answer, and the generated ones skip and split their work."""
+"""Attention's candidates on a GPU: each gives eager's answer, and ours skip and split their work."""
 
 import math
 from contextlib import contextmanager

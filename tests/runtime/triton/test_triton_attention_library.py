@@ -1,4 +1,4 @@
-"""The calls of PyTorch's CUDA attention, on fake tensors: their schemas, and the layouts that the kernels need."""
+"""The calls of PyTorch's CUDA attention, on fake tensors: their schemas, and the layouts they need."""
 
 import pytest
 import torch

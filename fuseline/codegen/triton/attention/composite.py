@@ -2,14 +2,14 @@
 
 import math
 
-from fuseline.codegen.triton.attention.terms import summed_operand, used_type
+from fuseline.codegen.triton.attention.terms import store_to, summed_operand, used_type
 from fuseline.codegen.triton.candidates import Step, Writer
 from fuseline.codegen.triton.library import library_candidates
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, volume
-from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter
-from fuseline.ir.values import Contract, Load, Reduce, Value, cast, const, op, where
+from fuseline.ir.values import Contract, Reduce, Value, cast, const, op, where
 
 # The fused kernel needs no memory for scores, and a model that fits with it must fit with this too.
 MOST_BYTES = 256 << 20
@@ -30,7 +30,7 @@ def composite_steps(writer: Writer, name: str, nest: Nest) -> list[Step]:
     for position, dot in enumerate(nest.contracts):
         scores = writer.table("scores", used_type(dot, nest), (*rows, key))
         product = cast(Contract(dot.dtype, dot.over, dot.left, dot.right), scores.dtype)
-        product_nest = Nest((*rows, key), dot.over, (), (_store(scores, product),))
+        product_nest = Nest((*rows, key), dot.over, (), (store_to(scores, product),))
         steps += _multiplied(writer, f"{name}_scores{position}", product_nest)
         from_scores.done[dot] = cast(scores, dot.dtype)
 
@@ -39,13 +39,13 @@ def composite_steps(writer: Writer, name: str, nest: Nest) -> list[Step]:
     for node in nest.attends:
         if node.is_statistic:
             results.done[node] = statistic = writer.table(node.kind, node.dtype, rows)
-            row_stores.append(_store(statistic, statistics[node.kind]))
+            row_stores.append(store_to(statistic, statistics[node.kind]))
             continue
         stored = writer.table("weights", summed_operand(node, nest).dtype, (*rows, key))
         weighted = (
             weights if node.factor is const(1, node.dtype) else weights * from_scores.value(node.factor)
         )
-        element_stores.append(_store(stored, cast(weighted, stored.dtype)))
+        element_stores.append(store_to(stored, cast(weighted, stored.dtype)))
         results.done[node] = Contract(node.dtype, (key,), cast(stored, node.dtype), node.value)
     softmax = Nest(
         tuple(axis for axis in rows if axis.extent != 1), (key,), tuple(element_stores), tuple(row_stores)
@@ -71,7 +71,3 @@ def _softmax(kind: str, score: Value, key: Axis) -> tuple[Value, dict[str, Value
 
 def _multiplied(writer: Writer, name: str, nest: Nest) -> list[Step]:
     return list(library_candidates(writer, name, nest)[0].steps)
-
-
-def _store(element: Load, value: Value) -> Store:
-    return Store(element.buffer, element.address, value, None)

@@ -8,11 +8,11 @@ import math
 from dataclasses import dataclass
 
 from fuseline.codegen.triton.attention.kernel import Span
-from fuseline.codegen.triton.attention.terms import sharing_keys, with_head_groups
+from fuseline.codegen.triton.attention.terms import sharing_keys, store_to, with_head_groups
 from fuseline.codegen.triton.candidates import Writer
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, as_one, volume
-from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.sizes import Size, rounded_up_quotient
 from fuseline.ir.values import Attend, Load, Reduce, Value, const, index_value, op, where
@@ -57,7 +57,7 @@ def split_keys(writer: Writer, nest: Nest) -> Split:
     def stored(kind: str, factor: Value, value: Value, axes: tuple[Axis, ...]) -> Load:
         element = writer.table(f"chunk_{kind}", attend.dtype, (chunk, *axes))
         part = Attend(attend.dtype, kind, attend.over, attend.score, factor, value)
-        stores.append(Store(element.buffer, element.address, part, None))
+        stores.append(store_to(element, part))
         return element
 
     def combined(combiner: str, term: Value) -> Value:

@@ -113,7 +113,7 @@ def backward_steps(writer: Writer, name: str, row_means: Nest | None, nests: Seq
     score, statistics = unnormalized(attend)
     formula, is_transposed = read_formula(score), _is_transposed(nest)
     order = slice(None, None, -1 if is_transposed else 1)
-    frame = _Frame(*nest.outer[:2], *(nest.outer[2], nest.inner[0])[order])
+    frame = _Frame(*nest.outer[:2], *[nest.outer[2], *nest.inner][order])
     match attend.factor:
         case Op(name="mul", args=(Op(name="sub", args=(Dot() as of_weights, Load() as mean)), _)):
             (depth,), (width,) = formula.dot.over, of_weights.over

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from fuseline.codegen.triton.attention.terms import store_to
 from fuseline.codegen.triton.attention.tiles import SLICE, Tiles, pieces
 from fuseline.codegen.triton.candidates import Writer
 from fuseline.codegen.triton.dots import dot_line, exactly_as, operands
@@ -16,7 +17,7 @@ from fuseline.codegen.triton.tiling import block_count, fitted, overhangs
 from fuseline.ir import sizes
 from fuseline.ir.attention import is_per_row
 from fuseline.ir.index import Axis, unravel, volume
-from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.values import Attend, Const, Contract, Load, Value, cast, const
 from fuseline.plan.triton import Function, Launch, Tiling
@@ -55,7 +56,8 @@ def launch_attention(writer: Writer, name: str, nest: Nest, tiles: Tiles, work: 
     function = Function(name, code.tilings(), code.has_precision)
     roots = [*sum((*work.always, *work.unless_alarmed), ()), *(alarm.flag for alarm in work.alarms)]
     tables = loads([*roots, *filter(None, [work.known_result])])
-    accesses = (*nest.stores, *(Store(table.buffer, table.address, table, None) for table in tables))
+    # The launch passes the buffers that its nest touches, so the tables are added to that nest.
+    accesses = (*nest.stores, *(store_to(table, table) for table in tables))
     return writer.launch([(function, code.lines)], Nest(nest.outer, nest.inner, (), accesses))
 
 

@@ -14,16 +14,22 @@ from functools import reduce
 import torch
 
 from fuseline.codegen.triton.attention.kernel import Alarm, Span
-from fuseline.codegen.triton.attention.terms import causal_test, key_operands, row_operands, unnormalized
+from fuseline.codegen.triton.attention.terms import (
+    causal_test,
+    key_operands,
+    row_operands,
+    store_to,
+    unnormalized,
+)
 from fuseline.codegen.triton.candidates import Step, Writer
 from fuseline.ir import sizes
 from fuseline.ir.attention import MASKING_BIAS, Visibility, visibility
 from fuseline.ir.index import Axis
-from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter, at
 from fuseline.ir.scalar_ops import widened
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Load, Reduce, Value, cast, index_value, op, where
+from fuseline.ir.values import Reduce, Value, cast, index_value, op, where
 
 # With fewer scores in a matrix, the kernels that come first would cost more than skipping saves.
 FEWEST_SCORES_BY_POSITION, FEWEST_SCORES_BY_DATA = 256**2, 1024**2
@@ -58,8 +64,8 @@ def visible_span(writer: Writer, name: str, nest: Nest) -> tuple[list[Step], Spa
     """The keys that the mask leaves to each row. If positions do not say, a kernel reads the mask first."""
     visible = _visibility(nest)
     if visible.firsts or visible.lasts or visible.ceiling is None:
-        ends = (index_value(last + 1) for last in visible.lasts)
-        return [], Span(tuple(map(index_value, visible.firsts)), tuple(ends))
+        limits = tuple(index_value(last + 1) for last in visible.lasts)
+        return [], Span(tuple(map(index_value, visible.firsts)), limits)
     # A finite bias hides a key only behind other keys, and a gradient's weights are normalized already.
     is_gradient = nest.attends[0].kind == "exp"
     is_hidden = visible.ceiling <= (-math.inf if is_gradient else MASKING_BIAS)
@@ -70,7 +76,7 @@ def visible_span(writer: Writer, name: str, nest: Nest) -> tuple[list[Step], Spa
     if not is_gradient:
         start, end = where(op("eq", end, 0), 0, start), where(op("eq", end, 0), count, end)
     starts, ends = (writer.table(role, torch.int32, axes) for role in ("starts", "ends"))
-    stores = (_store(starts, start), _store(ends, end))
+    stores = (store_to(starts, start), store_to(ends, end))
     return [writer.loops(f"{name}_bounds", Nest(axes, (key,), (), stores))], Span((starts,), (ends,))
 
 
@@ -87,7 +93,7 @@ def find_non_finite(writer: Writer, name: str, nests: Sequence[Nest]) -> tuple[l
         is_bad = reduce(operator.or_, map(is_not_finite, matrices))
         axes = tuple(axis for axis in (*nests[0].outer[:-2], position) if axis in is_bad.axes)
         flags = writer.table("non_finite", torch.int32, axes)
-        store = _store(flags, Reduce(torch.int32, "maximum", (width,), cast(is_bad, torch.int32)))
+        store = store_to(flags, Reduce(torch.int32, "maximum", (width,), cast(is_bad, torch.int32)))
         steps.append(writer.loops(f"{name}_check{len(steps)}", Nest(axes, (width,), (), (store,))))
         alarms.append(Alarm(op("ne", flags, 0), position))
     return steps, tuple(alarms)
@@ -113,7 +119,3 @@ def _visibility(nest: Nest) -> Visibility:
     return visibility(
         Nest(nest.outer, nest.inner, (), tuple(store.rewritten(rewriter) for store in nest.stores))
     )
-
-
-def _store(element: Load, value: Value) -> Store:
-    return Store(element.buffer, element.address, value, None)

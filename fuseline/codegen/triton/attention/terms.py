@@ -8,10 +8,14 @@ from fuseline.codegen.triton.dots import narrowed, operands
 from fuseline.ir import sizes
 from fuseline.ir.attention import sums_of
 from fuseline.ir.index import Axis, Index, Quotient, Remainder
-from fuseline.ir.kernels import Nest
+from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import walk
 from fuseline.ir.scalar_ops import HALVES
-from fuseline.ir.values import Attend, Dot, IndexValue, Op, Value, cast, const
+from fuseline.ir.values import Attend, Dot, IndexValue, Load, Op, Value, cast, const
+
+
+def store_to(element: Load, value: Value) -> Store:
+    return Store(element.buffer, element.address, value, None)
 
 
 def has_dot(value: Value) -> bool:
