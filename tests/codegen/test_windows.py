@@ -111,4 +111,4 @@ def test_direct_convolutions_need_no_driver(channels, filters, groups, stride):
         return F.conv2d(x, weight, bias, stride, filters[-1] // 2, 1, groups).relu()
 
     report = check(fn, image(2, channels, 9, 21), sample(*filters), sample(filters[0]), kernels=1)
-    assert "contract" not in report.kernels[0].ir
+    assert "sum(" in report.kernels[0].ir  # a driver's product would be a `contract`

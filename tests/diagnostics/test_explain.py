@@ -17,6 +17,7 @@ from torch import nn
 
 import fuseline
 from fuseline.diagnostics.explain import recorder
+from fuseline.diagnostics.report.summary import IDLE_NOTE
 
 
 @torch.library.custom_op("explained::opaque", mutates_args=())
@@ -191,7 +192,7 @@ def test_a_call_that_fuseline_has_no_part_in_says_so():
     assert all(
         "ran nothing that Fuseline has compiled" in each for each in (str(report), report._repr_html_())
     )
-    assert "ran nothing" not in str(fuseline.explain(lambda x: x.tanh(), torch.randn(7)))
+    assert IDLE_NOTE not in str(fuseline.explain(lambda x: x.tanh(), torch.randn(7)))
 
 
 @torch._dynamo.config.patch(recompile_limit=2)

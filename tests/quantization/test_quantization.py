@@ -71,7 +71,7 @@ def test_layers_round_inputs_and_weights_and_pass_gradients_through(name):
         torch.autograd.grad(expected, (rounded_x, reference.weight), gradient),
     )
     assert_close(convert(prepared)(x), expected)
-    assert isinstance(prepared, type(layer)) and "Prepared" not in type(layer).__name__
+    assert isinstance(prepared, type(layer)) and type(prepared) is not type(layer)
     assert_close(layer.state_dict(), before)
 
 

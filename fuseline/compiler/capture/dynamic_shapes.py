@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._guards import Source
 
 from fuseline.compiler.capture import huggingface
 
@@ -23,11 +24,11 @@ class Forecast:
         self._caches: list[str] = []
         self._lengths: set[str] = set()
 
-    def note(self, source: str, value: Any) -> None:
+    def note(self, source: Source, value: Any) -> None:
         """Tracing reads an object before it reads the object's attributes."""
         if self.is_generating and huggingface.is_cache(value):
-            self._caches.append(source)
-            self._lengths.update(f"{source}.{name}" for name in huggingface.length_attributes(value))
+            self._caches.append(source.name)
+            self._lengths.update(f"{source.name}.{name}" for name in huggingface.length_attributes(value))
 
     def number_varies(self, source: str) -> bool:
         return source in self._lengths

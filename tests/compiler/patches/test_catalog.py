@@ -332,7 +332,9 @@ def _():
         return x[at]
 
     log = []
-    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
     try:
         count_collectives = dist.group.WORLD._get_sequence_number_for_group
         before = count_collectives()

@@ -721,7 +721,7 @@ def test_a_constraint_on_a_weight_breaks_no_graph():
         weight.data = weight.data + 1
         return x + weight
 
-    assert not any("break" in fallback.reason for fallback in fuseline.explain(constrain, ramp()).fallbacks)
+    assert fuseline.explain(constrain, ramp()).graph_breaks == []
     start = weight.detach().clone()
     assert_same(thrice(fuseline.compile(constrain)), [ramp() + start + step for step in (1, 2, 3)])
 

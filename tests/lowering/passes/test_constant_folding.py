@@ -1,11 +1,19 @@
 """What the compiler moves out of a call when weights are frozen."""
 
+import re
+
 import pytest
 import torch.nn.functional as F
 from harness import assert_same, check, sample
 from torch import nn
 
 import fuseline
+
+
+def functions_in(report):
+    """The names that the kernels' IR calls, without a width such as that of `panels16`."""
+    bodies = (kernel.ir.partition("\n")[2] for kernel in report.kernels)
+    return {name for body in bodies for name in re.findall(r"([a-z_]+)\w*\(", body)}
 
 
 def with_statistics(module):
@@ -29,7 +37,7 @@ def with_statistics(module):
 def test_batch_norm_becomes_part_of_the_weights(layer, shape):
     model = with_statistics(nn.Sequential(layer(), nn.BatchNorm1d(12), nn.ReLU()))
     report = check(model, sample(*shape), freeze=True)
-    assert all("sqrt" not in kernel.ir for kernel in report.kernels)
+    assert {"where"} < functions_in(report) <= {"where", "contract", "sum", "panels"}
     assert sum(kernel.ir.count(" * ") for kernel in report.kernels) <= 1  # a depthwise sum's own product
 
 
@@ -59,7 +67,7 @@ class Tables(nn.Module):
 
 def test_work_on_weights_alone_leaves_the_call(check):
     report = check(with_statistics(Tables()), sample(3, 6, 10), freeze=True)
-    assert all("exp" not in kernel.ir.partition("\n")[2] for kernel in report.kernels)
+    assert sum(kernel.ir.count(" * ") for kernel in report.kernels) == 2 and functions_in(report) == set()
 
 
 def test_a_result_of_weights_alone_is_new_in_each_call():

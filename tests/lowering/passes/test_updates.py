@@ -40,7 +40,8 @@ def arguments():
 def test_only_the_new_elements_are_written(check, update):
     *writes, _ = check(update, *arguments()).kernels
     assert len(writes) <= 1 + (update is add_rows)  # on the CPU, a sum's indices are checked first
-    assert not any("< 50" in write.ir or "< 2400" in write.ir for write in writes)
+    cache = arguments()[0]
+    assert 0 < sum(write.bytes for write in writes) < cache.nbytes / 5
 
 
 def test_old_elements_that_are_still_needed_survive(check):

@@ -69,7 +69,7 @@ def test_degenerate_sizes(rows, keys):
 
 def test_a_soft_cap_and_alibi(check):
     report = check(soft_capped, *qkv((2, 2), 131, 131, 16), kernels=1)
-    assert str(131 * 131) not in report.kernels[0].ir
+    assert report.kernels[0].bytes == 4 * sample(2, 2, 131, 16).nbytes  # three operands and the result
 
 
 def test_softmax_in_float32_between_half_products(check):
@@ -207,7 +207,7 @@ def test_the_heads_are_merged_for_the_next_product(attention):
         return attention(q, k, v).transpose(1, 2).reshape(2, 9, 24) @ weight
 
     report = harness.check(block, *qkv((2, 3), 9, 9, 8), sample(24, 5), kernels=2)
-    assert "//" not in report.kernels[1].ir
+    assert "in0[24*i0 + r0]" in report.kernels[1].ir  # a plain matrix, with the heads side by side
 
 
 def test_groups_of_a_symbolic_size():

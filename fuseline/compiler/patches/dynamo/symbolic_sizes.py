@@ -8,14 +8,15 @@ from typing import Any, Protocol
 import torch
 from torch._dynamo import pgo, symbolic_convert
 from torch._dynamo.variables import builder
+from torch._guards import Source
 
 from fuseline.compiler.patches.replacing import replaced, wrapped
 
 
 class Forecast(Protocol):
-    """Says what will vary in later calls. A source is the Python expression that reaches a value."""
+    """Says what will vary in later calls. A source's name is the Python that reaches a value."""
 
-    def note(self, source: str, value: Any) -> None: ...
+    def note(self, source: Source, value: Any) -> None: ...
     def number_varies(self, source: str) -> bool: ...
     def varying_dims(self, source: str, tensor: torch.Tensor, has_changed: bool) -> Collection[int]: ...
 
@@ -35,7 +36,7 @@ def anticipated(forecast: Forecast) -> Iterator[None]:
     """Tells Dynamo that the sizes and numbers in the forecast have changed already."""
 
     def note(wrap: Any, reader: Any, value: Any) -> Any:
-        forecast.note(reader.source.name, value)
+        forecast.note(reader.source, value)
         return wrap(reader, value)
 
     def record_number(record: Any, tracer: Any, source: str, seen: Any, **options: Any) -> Any:
