@@ -1,3 +1,4 @@
+import os
 from functools import partial
 
 import harness
@@ -55,10 +56,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory, worker_id):
+def private_cache(tmp_path_factory):
     """New for each run, and shared by its workers."""
     own = tmp_path_factory.getbasetemp()
-    folder = own if worker_id == "master" else own.parent
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSELINE_CACHE_DIR", str(folder / "kernels"))
         patch.setenv("TRITON_CACHE_DIR", str(folder / "triton"))

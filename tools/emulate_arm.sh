@@ -16,7 +16,7 @@ if [ ! -e "$place/installed" ]; then
     --channel conda-forge python=3.11
   # pip takes only the platforms that are named, and the wheels ask for many versions of glibc.
   "${pip[@]}" install --no-compile --target "$place/packages" --python-version 3.11 --only-binary :all: \
-    --platform=manylinux{2014,_2_{17..36}}_aarch64 "torch>=2.11,<2.15" numpy platformdirs
+    --platform=manylinux{2014,_2_{17..36}}_aarch64 "torch>=2.11,<2.15" numpy
   touch "$place/installed"
 fi
 

@@ -18,9 +18,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+ROOT = Path(__file__).parents[2]
 FOLDER_VARIABLE = "SHARED_TESTS_FOLDER"
 LONGEST_TEST_SECONDS = 150
-FIRST = "test_gpu"  # the files that test what only a GPU has
+FIRST = "test_gpu.py"  # it tests what only a GPU has
 _RANKS = ("passed", "skipped", "failed")
 
 
@@ -41,8 +42,11 @@ def run(arguments: Sequence[str], folder: Path, jobs: int, deadline: float) -> d
         command = [sys.executable, "-m", "pytest", "-p", __name__, "-p", "no:cacheprovider", "-q", *arguments]
         command += ["--continue-on-collection-errors", "--tb=short", f"--basetemp={folder}/temp{started}"]
         environment = os.environ | {FOLDER_VARIABLE: str(folder), "OMP_NUM_THREADS": "1"}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         with (log := folder / f"log{started}").open("w") as file:
-            process = subprocess.Popen(command, env=environment, stdout=file, stderr=file, process_group=0)
+            process = subprocess.Popen(
+                command, cwd=ROOT, env=environment, stdout=file, stderr=file, process_group=0
+            )
         running[process] = log
 
     try:
@@ -99,15 +103,16 @@ _reports: list[Any] = []
 
 
 def pytest_runtestloop(session: Any) -> bool:
-    """After the first files the order is mixed, so that a run that is cut short still samples everything."""
-    items = sorted(session.items, key=lambda item: (FIRST not in item.path.name, _key(item.nodeid)))
+    """After the first file the order is mixed, so that a run that is cut short still samples everything."""
+    items = sorted(session.items, key=lambda item: (item.path.name != FIRST, _key(item.nodeid)))
     _publish("collected", [item.nodeid for item in items])
+    log = os.dup(2)  # pytest redirects the standard error during a test
     for item in items:
         name, claim = f"claims/{_key(item.nodeid)}", {"test": item.nodeid, "process": os.getpid()}
         if not _publish(name, claim | Outcome("unfinished")._asdict(), exclusive=True):
             continue
         _reports.clear()
-        faulthandler.dump_traceback_later(LONGEST_TEST_SECONDS, exit=True, file=sys.__stderr__)
+        faulthandler.dump_traceback_later(LONGEST_TEST_SECONDS, exit=True, file=log)
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=session)  # keeps the session's fixtures
         worst = max(_reports, key=lambda report: _RANKS.index(report.outcome))
         is_usable = device_is_usable()

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.gpu import shared_tests, timing
+from benchmarks.gpu.shared_tests import ROOT
 
-ROOT = Path(__file__).parents[2]
 TESTS = ("-m", "gpu and not sweep")
 MOST_PRINTED = 10  # problems of one stage; the report has them all
 
@@ -31,9 +31,9 @@ class Stage(NamedTuple):
 def stages(names: Sequence[str], device: str, jobs: int, tests: Sequence[str] = TESTS) -> list[Stage]:
     """They run one after another, as tests would disturb tuning and timing."""
     return [
-        Stage("Doctor", 0.1, doctor),
-        Stage("Benchmarks", 0.45, lambda deadline: benchmarks(names, device, jobs, deadline)),
-        Stage("Tests", 0.45, lambda deadline: run_tests(tests, jobs, deadline)),
+        Stage("Doctor", 0.12, doctor),
+        Stage("Benchmarks", 0.55, lambda deadline: benchmarks(names, device, jobs, deadline)),
+        Stage("Tests", 0.33, lambda deadline: run_tests(tests, jobs, deadline)),
     ]
 
 

@@ -39,7 +39,7 @@ GOALS = (
 def measure_all(names: Sequence[str], device: str, jobs: int, deadline: float) -> dict[str, Row | Failure]:
     if device == "cuda":
         jobs = min(jobs, max(int(torch.cuda.get_device_properties().total_memory // WORKLOAD_BYTES), 1))
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         return take_turns(partial(_measurement, device, folder), names, jobs, deadline)
 
 

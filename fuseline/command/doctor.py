@@ -3,42 +3,39 @@
 import os
 import platform
 import subprocess
-import tempfile
 import textwrap
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
+from importlib import metadata
 
 import torch
 
-from fuseline.command import cache
-from fuseline.compiler import api
-from fuseline.compiler.options import Options, is_disabled, unknown_variables
+from fuseline.command import cache, trials
+from fuseline.compiler.options import Options, unknown_variables
 from fuseline.errors import Error
 from fuseline.runtime import host
 from fuseline.runtime.build.toolchain import Toolchain
 
-_NAME_WIDTH = 14
+_NAME_WIDTH = 15
+_LEAST_GPU = (8, 0)  # as Triton itself asks
 
 
 def examine() -> bool:
     """Prints each finding as it is made, and says whether all is well."""
     checks: dict[str, Callable[[], str]] = {
-        "Fuseline": lambda: f"{version('fuseline')}, on Python {platform.python_version()}",
+        "Fuseline": lambda: f"{own_version()}, on Python {platform.python_version()}",
         "PyTorch": lambda: torch.__version__,
         "compiler": _compiler,
         "vector width": _vector_width,
         "threads": lambda: f"{torch.get_num_threads()}, on {len(os.sched_getaffinity(0))} available cores",
         "Triton": _triton,
-        "GPU": lambda: ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))) or "none",
+        "GPU": lambda: "\n".join(map(_gpu, range(torch.cuda.device_count()))) or "none",
         "cache": _cache,
         "variables": _variables,
-        "trial kernel": partial(_trial, "cpu"),
+        "trial kernel": trials.on_cpu,
     }
-    if torch.cuda.is_available():
-        checks["trial on GPU"] = partial(_trial, "cuda")
+    if device := gpu_device():
+        checks |= {f"GPU {name}": partial(trials.on_gpu, name, device) for name in trials.GPU_TRIALS}
     is_well = True
     for name, check in checks.items():
         try:
@@ -47,6 +44,27 @@ def examine() -> bool:
             is_well, finding = False, f"FAILED: {error}"
         print(name.ljust(_NAME_WIDTH) + textwrap.indent(finding, " " * _NAME_WIDTH).strip(), flush=True)
     return is_well
+
+
+def own_version() -> str:
+    try:
+        return metadata.version("fuseline")
+    except metadata.PackageNotFoundError:
+        return "from a checkout that is not installed"
+
+
+def gpu_device() -> str | None:
+    return "cuda" if torch.cuda.is_available() else None
+
+
+def _gpu(index: int) -> str:
+    card, gpu = torch.cuda.get_device_properties(index), host.gpu(torch.device("cuda", index))
+    is_old = torch.version.hip is None and (card.major, card.minor) < _LEAST_GPU
+    return (
+        f"{card.name} ({gpu.name}): {gpu.multiprocessors} multiprocessors, "
+        f"{gpu.shared_memory_bytes >> 10} KiB of shared memory for a program"
+        + (". It is older than sm_80, the least that is supported." if is_old else "")
+    )
 
 
 def _compiler() -> str:
@@ -82,32 +100,3 @@ def _variables() -> str:
     if messages := unknown_variables():
         raise Error("\n".join(messages))
     return "\n".join(f"{name}={os.environ[name]}" for name in names) or "none"
-
-
-@contextmanager
-def _environment(**variables: str) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
-
-
-def _trial(device: str) -> str:
-    if is_disabled():
-        raise Error("FUSELINE_DISABLE is set, so everything runs in PyTorch.")
-
-    def trial(x: torch.Tensor) -> torch.Tensor:
-        return (x * 2 + 1).softmax(-1)
-
-    x, start = torch.randn(512, 500, device=device), time.perf_counter()  # enough for all the threads
-    # An empty cache makes the compiler run. The user's choice of ops is for their models, not for this.
-    with (
-        tempfile.TemporaryDirectory() as empty,
-        _environment(FUSELINE_CACHE_DIR=empty, FUSELINE_ALLOW_OPS="", FUSELINE_DENY_OPS=""),
-    ):
-        torch.testing.assert_close(api.compile(trial, strict=True)(x), trial(x))
-    return f"ok: compiled in {time.perf_counter() - start:.1f} s, and agrees with PyTorch"

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from fuseline.command import cache, doctor
 from fuseline.errors import Error
@@ -11,9 +10,9 @@ from fuseline.errors import Error
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fuseline", description="Fuseline, a JIT compiler for PyTorch.")
-    parser.add_argument("--version", action="version", version=f"fuseline {version('fuseline')}")
+    parser.add_argument("--version", action="version", version=f"fuseline {doctor.own_version()}")
     commands = parser.add_subparsers(dest="command")
-    commands.add_parser("doctor", help="check this installation, and run a trial kernel")
+    commands.add_parser("doctor", help="check this installation, and run trial kernels")
     commands.add_parser("cache", help="show or empty the cache of compiled code").add_argument(
         "action",
         choices=("info", "clear"),

@@ -2,11 +2,16 @@
 
 import runpy
 import sys
+from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from fuseline.command import doctor, trials
 from fuseline.command.main import main
 from fuseline.runtime.build import cache
+from fuseline.runtime.triton import interpreter
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +50,37 @@ def test_doctor_names_what_is_wrong(capsys, monkeypatch, variable, value, row, m
     monkeypatch.setenv(variable, value)
     assert main(["doctor"]) == 1
     assert message in rows(capsys)[row]
+
+
+@pytest.fixture
+def stand_in_gpu(monkeypatch):
+    """Triton's interpreter runs the GPU's trials."""
+    card = SimpleNamespace(
+        name="T4", major=7, minor=5, multi_processor_count=40, shared_memory_per_block=1 << 16
+    )
+    monkeypatch.setattr(doctor, "gpu_device", lambda: "cpu")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(trials, "on_cpu", lambda: "ok")
+
+
+def test_doctor_checks_a_gpu_against_pytorch(capsys, stand_in_gpu):
+    assert main(["doctor"]) == 0
+    found = rows(capsys)
+    assert all(found[f"GPU {name}"].startswith("ok") for name in ("matmul", "attention", "reduction"))
+    assert "40 multiprocessors, 64 KiB" in found["GPU"] and "older than sm_80" in found["GPU"]
+
+
+def test_doctor_notices_a_gpu_that_multiplies_wrongly(capsys, monkeypatch, stand_in_gpu):
+    monkeypatch.setattr(interpreter, "_dot", lambda left, right, total, *options: total)
+    assert main(["doctor"]) == 1
+    found = rows(capsys)
+    assert [found[f"GPU {name}"][:6] for name in trials.GPU_TRIALS] == ["FAILED", "FAILED", "ok: co"]
+
+
+def test_a_checkout_need_not_be_installed(capsys, monkeypatch):
+    monkeypatch.setattr(metadata, "version", lambda _: metadata.distribution("no-such-package"))
+    assert main(["cache"]) == 0 and "not installed" in doctor.own_version()
 
 
 def test_info(capsys, folder):

@@ -6,7 +6,8 @@
 
 An operand that is read many times over, by a window or by broadcasting, is worth one pass that stores it
 in the order in which it is read. That holds on the CPU, whose vectors cannot gather cheaply. A GPU gets no
-copies, only the two-step reduction of `_by_columns`.
+transposed copy. It gets only what channels-last group norm needs: sums by columns, and each group's
+statistics as a table over the channels, which every element would otherwise compute again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,16 +28,14 @@ LINE = 16  # elements in a cache line
 
 
 def transpose_strided_operands(graph: Graph, target: Target) -> Graph:
-    return graph.expanded(
-        lambda stage: _with_copies(stage) if target.is_cpu(stage.buffer.device) else _by_columns(stage)
-    )
+    return graph.expanded(lambda stage: _with_copies(stage, target.is_cpu(stage.buffer.device)))
 
 
-def _with_copies(stage: Define) -> list[Define]:
+def _with_copies(stage: Define, transposes: bool) -> list[Define]:
     if isinstance(stage.value, Contract):
-        return _with_image(stage)
+        return _with_image(stage) if transposes else [stage]
     if isinstance(stage.value, Reduce) or not isinstance(stage.value, Aggregate):
-        return [part for step in _by_columns(stage) for part in _with_tables(step)]
+        return [part for step in _by_columns(stage) for part in _with_tables(step, transposes)]
     return [stage]
 
 
@@ -119,7 +118,7 @@ def _by_columns(stage: Define) -> list[Define]:
     return [replace(step, is_split=True) for step in (columns, total)]
 
 
-def _with_tables(stage: Define) -> list[Define]:
+def _with_tables(stage: Define, transposes: bool) -> list[Define]:
     """Small operands, such as a depthwise filter or a statistic of each group, in the large ones' order."""
     over = reduced_axes(stage.value)
     if (innermost := _axis_with_step(_streamed(stage), stage.axes, 1)) is None:
@@ -133,7 +132,7 @@ def _with_tables(stage: Define) -> list[Define]:
             innermost in address.axes and address.coefficient(innermost) == 0 for address in addresses
         )
         is_strided = bool(over) and any(address.coefficient(innermost) not in (0, 1) for address in addresses)
-        if (is_divided or is_strided) and not can_fault([operand]):
+        if (is_divided or (transposes and is_strided)) and not can_fault([operand]):
             axes = [axis for axis in loops if axis in operand.axes]
             copies.append(stored(stage, f"table{len(copies)}", axes, operand))
             tables[operand] = copies[-1].element(axes)

@@ -20,8 +20,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 from fuseline.errors import Error
 
 log = logging.getLogger("fuseline.cache")
@@ -47,7 +45,8 @@ class File(NamedTuple):
 
 def folder() -> Path:
     chosen = os.path.expanduser(os.environ.get("FUSELINE_CACHE_DIR", "").strip())
-    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("fuseline")
+    home = os.environ.get("XDG_CACHE_HOME", "").strip() or os.path.expanduser("~/.cache")
+    return (Path(chosen) if chosen else Path(home, "fuseline")).absolute()
 
 
 def limit() -> int:
