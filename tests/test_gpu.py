@@ -123,6 +123,21 @@ def test_cuda_graph_mutates_inputs_and_draws_new_numbers(replays):
     assert (count.unique().tolist(), len(noises), len(replays)) == ([4], 4, 3)
 
 
+def test_a_failed_capture_leaves_the_generator_usable():
+    x = sample(9)
+    with pytest.raises(RuntimeError):
+        cuda_graphs.Recorder(x.device).record(lambda x: (torch.rand_like(x).sum().item(),), [x])
+    assert not torch.equal(torch.rand_like(x), torch.rand_like(x))
+
+
+def test_cuda_graphs_lend_saved_activations(replays):
+    fast, weight = compiled(layer, cuda_graphs=True), (sample(24, 40) / 5).requires_grad_()
+    for x in [sample(5, 24)] * 4:
+        result = fast(x.normal_(), weight)
+        harness.assert_same(*(torch.autograd.grad(y[:, 0].sum(), weight) for y in (result, layer(x, weight))))
+    assert len(set(replays)) == 2 and replays[0].lent and not replays[0].copies
+
+
 def test_inside_the_callers_own_cuda_graph():
     fast, x, weight = compiled(layer, cuda_graphs=True), sample(5, 24), sample(24, 40) / 5
     fast(x, weight)

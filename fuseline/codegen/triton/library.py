@@ -66,7 +66,7 @@ class _Steps:
             matrices = (
                 self._matrix(left, (*batch, row, depth)),
                 self._matrix(right, (*batch, depth, column)),
-                addend and self._matrix(addend, self.nest.outer),
+                self._matrix(addend, self.nest.outer) if addend else None,
                 view(result.buffer, result.address, self.nest.outer),
             )
             calls.append(LibraryCall("matmul", matrices))

@@ -93,9 +93,8 @@ def _fitting_tiles(nest: Nest, gpu: Gpu) -> list[Tile]:
     tiles: dict[tuple[int, int], Tile] = {}
     shapes = FEW_ROWS_SHAPES if itemsize <= 2 and sizes.at_most(row.extent, FEW_ROWS) else SHAPES
     for rows, columns, depth_bytes in shapes:
-        wanted = zip((rows, columns, depth_bytes // itemsize), (row, column, *nest.inner), strict=True)
-        tile = Tile(*(dot_side(length, axis) for length, axis in wanted))
-        tile = replace(tile, depth=max(tile.depth, shallowest))
+        depth = max(dot_side(depth_bytes // itemsize, nest.inner[0]), shallowest)
+        tile = Tile(dot_side(rows, row), dot_side(columns, column), depth)
         while not _fits(nest, tile, gpu) and tile.depth > shallowest:
             tile = replace(tile, depth=tile.depth // 2)
         tile = replace(tile, stages=MOST_STAGES)

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from fuseline.plan.triton import Module, Phase, Run
+from fuseline.runtime.arguments import picker
 from fuseline.runtime.build import progress
 from fuseline.runtime.triton.executor import Executor, Unsuitable
 from fuseline.runtime.triton.gpu import Gpu
-from fuseline.runtime.triton.steps import Loaded, Pick, Step, picker
+from fuseline.runtime.triton.steps import Loaded, Pick, Step
 from fuseline.runtime.triton.tuning import Tuner
 from fuseline.runtime.triton.variants import Site, holds, size_class
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
 
 from fuseline.plan.expressions import Expression, Symbols, evaluate
 from fuseline.plan.triton import Launch, LibraryCall, Module, View
+from fuseline.runtime.arguments import picker
 from fuseline.runtime.tensor_memory import read_address
 from fuseline.runtime.triton.executor import Executor, Launcher
 from fuseline.runtime.triton.library import OPS
@@ -59,10 +59,6 @@ class Loaded:
 def allocate(like: torch.Tensor, elements: int, dtype: torch.dtype) -> torch.Tensor:
     """PyTorch's allocator reuses the memory only in the order of the stream, also in a CUDA graph."""
     return like.new_empty(elements, dtype=dtype)
-
-
-def picker(slots: Sequence[int]) -> Pick:
-    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
 
 
 def _launch_step(launcher: Launcher, programs: Expression, arguments_of: Pick, symbols: Symbols) -> Step:

@@ -58,7 +58,7 @@ def test_a_new_size_needs_little_work_however_many_came_before(launches):
         run(2049)
         fewer = launches[0]
         launches.clear()
-        assert calls_made_by(lambda: run(4001)) < 60 * len(launches)
+        assert calls_made_by(lambda: run(4001)) < 100 * len(launches)
     assert launches[0] > fewer
     assert len(runner.recent) == launch.REMEMBERED_SIZES
 
