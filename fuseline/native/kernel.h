@@ -1,6 +1,5 @@
-// All that a generated kernel includes.
+// What every generated kernel includes. One that calls a driver also includes the header of its problem.
 #pragma once
 #include "simd/aggregates.h"
-#include "gemm/gemm.h"
 
 using namespace fl;

@@ -1,215 +1,172 @@
-"""A nest with attention, as a description for the shared driver (see native/attention/attention.h).
+"""A nest with attention, as a problem for its driver (see native/attention/attention.h).
 
-Operands, scores and the epilogue are ordinary elementwise nests, over the windows that the driver asks for.
+Operands, scores and the epilogue are ordinary elementwise nests, over the blocks that the driver asks for.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
-from fuseline.codegen.cpp.drivers import PITCH, block_address, block_buffer, driver_source
+from fuseline.codegen.cpp.drivers import (
+    DriverCall,
+    Problem,
+    braced,
+    driver_source,
+    tile_buffer,
+    tile_element,
+    tile_store,
+)
 from fuseline.codegen.cpp.expressions import Expressions
-from fuseline.codegen.cpp.lanes import choose_block_lanes
-from fuseline.codegen.cpp.loops import Loops, Range, declare_batch
-from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
+from fuseline.codegen.cpp.loops import declare_batch
+from fuseline.codegen.cpp.writer import ELEMENT_TYPES
 from fuseline.ir import sizes
 from fuseline.ir.attention import Visibility, is_per_row, sums_of, visibility
-from fuseline.ir.index import ZERO, Axis, Quotient, is_linear, substitute, volume
+from fuseline.ir.index import Axis, Quotient, is_linear, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Load, Value, const, load
-from fuseline.native.constants import (
-    ATTENTION_GROUP_ROWS,
-    ATTENTION_KEYS,
-    ATTENTION_MOST_LINES,
-    ATTENTION_RESULT_SPACING,
-    ATTENTION_TILE_SIZE,
-)
+from fuseline.ir.values import Load, Value, const
+from fuseline.native.constants import ATTENTION_GROUP_ROWS, ATTENTION_KEYS, ATTENTION_TILE_SIZE
 
-TILE_SPACING, RESULT_SPACING = ATTENTION_TILE_SIZE, ATTENTION_RESULT_SPACING
-ROWS_IN_SCRATCH = ATTENTION_GROUP_ROWS + ATTENTION_KEYS  # of each operand
-LOOKAHEAD_BYTES = 8 * ATTENTION_MOST_LINES
 MOST_PADDING = 96  # elements in a row of scratch
 
-_OUTER, _INNER = ("window.outer.begin", "window.outer.end"), ("window.inner.begin", "window.inner.end")
-
-
-def library(nest: Nest) -> str:
-    return attention_library(ELEMENT_TYPES[nest.attends[0].dtype])
+_STATISTICS = ("peak", "total")  # in the order of the driver's matrices
 
 
 def attention_library(element: str) -> str:
     return driver_source("attention/attention.cpp", element)
 
 
-def scratch_bytes(nest: Nest) -> Size:
-    widths = [nest.outer[-1].extent for _ in sums_of(nest)] + [volume(dot.over) for dot in nest.contracts]
-    rows = sum((width + MOST_PADDING) * ROWS_IN_SCRATCH for width in widths)
-    elements = 2 * TILE_SPACING + rows
-    return sizes.normal(LOOKAHEAD_BYTES + elements * nest.attends[0].dtype.itemsize)
-
-
-def emit_attention(
-    name: str, nest: Nest, arguments: Mapping[str, str], driver: str, vector_bytes: int
-) -> list[str]:
-    """The functions of one phase. `driver` is the driver's address."""
+def describe(call: DriverCall, nest: Nest) -> Problem:
     *batch, row, column = nest.outer
     (key,), attend, sums = nest.inner, nest.attends[0], sums_of(nest)
-    visitors = _Visitors(name, batch, attend.dtype, arguments, vector_bytes)
+    dtype, element = attend.dtype, ELEMENT_TYPES[attend.dtype]
+    callbacks = _Callbacks(call, batch, dtype)
     # A few rows would leave most lanes of a panel empty.
-    by_single_rows = sizes.at_most(row.extent, max(vector_bytes // attend.dtype.itemsize // 4, 1))
+    by_single_rows = sizes.at_most(row.extent, max(call.vector_bytes // dtype.itemsize // 4, 1))
     scored = (row, key) if by_single_rows else (key, row)
 
     # The scores overwrite the first product, so one that a factor needs comes last.
-    dots = sorted(nest.contracts, key=lambda dot: dot in walk(each.factor for each in sums))
-    products = {dot: visitors.element(*scored, number * TILE_SPACING) for number, dot in enumerate(dots)}
-    with_products = Rewriter(done=dict(products.items()))
+    dots = sorted(nest.contracts, key=lambda dot: dot in walk(total.factor for total in sums))
+    with_products = Rewriter(
+        done={dot: tile_element(dtype, *scored, number) for number, dot in enumerate(dots)}
+    )
     described = []
     for number, dot in enumerate(dots):
         (depth,) = dot.over
-        rows = visitors.operand(f"rows{number}", dot.left, row, depth)
-        keys = visitors.operand(f"keys{number}", dot.right, key, depth)
-        described.append(f"{{{sizes.text(depth.extent)}, {rows}, {keys}}}")
-    values = [
-        visitors.operand(f"values{number}", each.value, key, column) for number, each in enumerate(sums)
-    ]
-    has_factors = len(sums) > 1 or attend.factor is not const(1, attend.dtype)
-    weighted = [
-        visitors.store(
-            visitors.element(*scored) * with_products.value(each.factor), *scored, number * TILE_SPACING
+        rows = callbacks.operand(f"rows{number}", dot.left, row, depth)
+        described.append(
+            braced(depth.extent, rows, callbacks.operand(f"keys{number}", dot.right, key, depth))
         )
-        for number, each in enumerate(sums if has_factors else ())
+    values = [
+        callbacks.operand(f"values{number}", total.value, key, column) for number, total in enumerate(sums)
+    ]
+    has_factors = len(sums) > 1 or attend.factor is not const(1, dtype)
+    weighted = [
+        tile_store(tile_element(dtype, *scored) * with_products.value(total.factor), *scored, number)
+        for number, total in enumerate(sums if has_factors else ())
     ]
     visible = visibility(nest)
-    bound = visible.ceiling
+    ceilings = [tile_store(visible.ceiling, row, key)] if visible.ceiling else []
 
     once = Axis("once", 1)
     per_row = (row, once) if by_single_rows else (once, row)
-    offsets = {"peak": 0, "total": PITCH}
     finished = Rewriter(
         done={
-            each: visitors.element(*per_row, offsets[each.kind])
-            if each.is_statistic
-            else visitors.element(row, column, sums.index(each) * RESULT_SPACING * PITCH)
-            for each in nest.attends
+            result: tile_element(dtype, *per_row, _STATISTICS.index(result.kind))
+            if result.is_statistic
+            else tile_element(dtype, row, column, sums.index(result))
+            for result in nest.attends
         }
     )
-    results = [each.rewritten(finished) for each in nest.stores if not is_per_row(each, nest)]
-    statistics = [each.rewritten(finished) for each in nest.stores if is_per_row(each, nest)]
+    results = [store.rewritten(finished) for store in nest.stores if not is_per_row(store, nest)]
+    statistics = [store.rewritten(finished) for store in nest.stores if is_per_row(store, nest)]
 
     fields = {
-        "batches": sizes.text(volume(batch)),
-        "rows": sizes.text(row.extent),
-        "keys": sizes.text(key.extent),
-        "columns": sizes.text(column.extent),
-        "sharing": sizes.text(_sharing(batch, [each.value for each in sums] + [dot.right for dot in dots])),
+        "batches": volume(batch),
+        "rows": row.extent,
+        "keys": key.extent,
+        "columns": column.extent,
+        "sharing": _sharing(batch, [total.value for total in sums] + [dot.right for dot in dots]),
         "weights": f"attention::{'SOFTMAX' if attend.is_statistic else attend.kind.upper()}",
-        "by_single_rows": str(by_single_rows).lower(),
-        "dot_count": str(len(dots)),
-        "dots": f"{{{', '.join(described)}}}",
-        "sum_count": str(len(sums)),
-        "values": f"{{{', '.join(values)}}}",
-        "score": visitors.writing("score", with_products.value(attend.score), *scored),
-        "factor": visitors.storing("factor", weighted, *scored),
-        "reach": visitors.reach(visible, row, key),
-        "ceiling": bound and visitors.writing("ceiling", bound, row, key),
-        "ceiling_varies_by_row": str(bound is not None and row in bound.axes).lower(),
-        "results": visitors.matrix("results", results, row, column),
-        "statistics": visitors.storing("statistics", statistics, *per_row),
+        "by_single_rows": by_single_rows,
+        "dot_count": len(dots),
+        "dots": braced(*described),
+        "sum_count": len(sums),
+        "values": braced(*values),
+        "score": callbacks.storing(
+            "score", [tile_store(with_products.value(attend.score), *scored)], *scored
+        ),
+        "factor": callbacks.storing("factor", weighted, *scored),
+        "reach": callbacks.reach(visible, row, key),
+        "ceiling": callbacks.storing("ceiling", ceilings, row, key),
+        "ceiling_varies_by_row": any(row in store.value.axes for store in ceilings),
+        "results": callbacks.matrix("results", results, row, column),
+        "statistics": callbacks.storing("statistics", statistics, *per_row),
     }
-    main = Writer(arguments)
-    with main.block(f"const attention::Problem<{visitors.type}> problem", tail="};"):
-        for field, text in fields.items():
-            main.line(f".{field} = {text or 'nullptr'},")
-    main.line(f"((attention::Driver<{visitors.type}>){driver})(problem, args, team);")
-    return visitors.lines + main.phase(name)
+    library = attention_library(element)
+    return Problem(
+        "attention/attention.h", f"attention::Problem<{element}>", fields, library, _scratch_bytes(nest)
+    )
 
 
-class _Visitors:
-    """The functions that the driver calls with a window and its tile."""
+def _scratch_bytes(nest: Nest) -> Size:
+    """Two tiles of scores, and for each operand a block of keys and a group of rows."""
+    widths = [nest.outer[-1].extent for _ in sums_of(nest)] + [volume(dot.over) for dot in nest.contracts]
+    operands = sum((width + MOST_PADDING) * (ATTENTION_KEYS + ATTENTION_GROUP_ROWS) for width in widths)
+    return sizes.normal((2 * ATTENTION_TILE_SIZE + operands) * nest.attends[0].dtype.itemsize)
 
-    def __init__(
-        self,
-        name: str,
-        batch: Sequence[Axis],
-        dtype: torch.dtype,
-        arguments: Mapping[str, str],
-        vector_bytes: int,
-    ) -> None:
-        self.name, self.batch, self.arguments, self.vector_bytes = name, batch, arguments, vector_bytes
-        self.type, self.tile = ELEMENT_TYPES[dtype], block_buffer("tile", dtype)
-        self.lines = ['#include "attention/attention.h"', ""]
 
-    def element(self, outer: Axis, inner: Axis, offset: Size = 0) -> Value:
-        return load(self.tile, [block_address(outer, inner) + offset])
+@dataclass(frozen=True)
+class _Callbacks:
+    call: DriverCall
+    batch: Sequence[Axis]
+    dtype: torch.dtype
 
-    def store(self, value: Value, outer: Axis, inner: Axis, offset: Size = 0) -> Store:
-        return Store(self.tile, block_address(outer, inner) + offset, value, None)
-
-    def writing(self, role: str, value: Value, outer: Axis, inner: Axis) -> str | None:
-        return self.storing(role, [self.store(value, outer, inner)], outer, inner)
+    def storing(self, role: str, stores: Sequence[Store], outer: Axis, inner: Axis) -> str:
+        return self.call.callback(role, self.dtype, self._nest(stores, outer, inner))
 
     def operand(self, role: str, value: Value, outer: Axis, inner: Axis) -> str:
-        return self.matrix(role, [self.store(value, outer, inner)], outer, inner)
+        return self.matrix(role, [tile_store(value, outer, inner)], outer, inner)
 
     def matrix(self, role: str, stores: Sequence[Store], outer: Axis, inner: Axis) -> str:
-        """An `Operand`: a visitor of whole rows, and the largest buffer that it goes through in order."""
-        visit = self.storing(role, stores, outer, inner, ("0", sizes.text(inner.extent))) or "nullptr"
-        accesses: list[Load | Store] = [
-            *stores,
-            *(x for x in loads(each.value for each in stores) if not x.guard),
-        ]
+        """An `Operand`: a callback for whole rows, and the largest buffer that it goes through in order."""
+        nest = self._nest(stores, outer, inner)
+        visit = self.call.callback(role, self.dtype, nest, inner=("0", sizes.text(inner.extent)))
+        unguarded = (load for load in loads(store.value for store in stores) if not load.guard)
+        accesses: list[Load | Store] = [*stores, *unguarded]
         in_order = (
-            each
-            for each in accesses
-            if each.buffer is not self.tile
-            and is_linear(each.address, outer, inner)
-            and each.address.coefficient(inner) == 1
+            access
+            for access in accesses
+            if access.buffer is not tile_buffer(self.dtype)
+            and is_linear(access.address, outer, inner)
+            and access.address.coefficient(inner) == 1
         )
-        largest = max(in_order, key=lambda each: sizes.estimate(each.buffer.span), default=None)
-        if largest is None:
-            return f"{{{visit}}}"
-        code, corner = Writer(self.arguments), substitute(largest.address, {outer: ZERO, inner: ZERO})
-        declare_batch(code, "batch", self.batch)
-        code.line(f"return {largest.buffer.name} + ({Expressions(code, None).index(corner)});")
-        self.lines += code.function(f"static const void* {visit}_locate(const i64* args, i64 batch)")
-        counts = (largest.address.coefficient(outer), inner.extent)
-        in_bytes = (sizes.text(sizes.normal(each * largest.buffer.dtype.itemsize)) for each in counts)
-        is_plain = str(largest is stores[0].value).lower()
-        return f"{{{visit}, {visit}_locate, {', '.join(in_bytes)}, {is_plain}}}"
-
-    def storing(
-        self, role: str, stores: Sequence[Store], outer: Axis, inner: Axis, across: Range = _INNER
-    ) -> str | None:
-        if not stores:
-            return None
-        nest, code = Nest((*self.batch, outer, inner), (), (), tuple(stores)), Writer(self.arguments)
-        code.line("const auto window = given;")  # or each store would make the loops read their ends again
-        code.line("tile -= window.outer.begin * pitch + window.inner.begin;")
-        loops = Loops(code, nest, choose_block_lanes(nest, self.vector_bytes))
-        loops.as_block("window.batch", {outer: _OUTER, inner: across})
-        parameters = f"const i64* args, const Team& team, const attention::Window& given, {self.type}* tile"
-        self.lines += code.function(f"static void {self.name}_{role}({parameters}, i64 pitch)")
-        return f"{self.name}_{role}"
+        largest = max(in_order, key=lambda access: sizes.estimate(access.buffer.span), default=None)
+        place = largest and self.call.strided_place(role, largest, nest.outer)
+        return braced(visit, place, largest is stores[0].value) if place else braced(visit)
 
     def reach(self, visible: Visibility, row: Axis, key: Axis) -> str:
-        code = Writer(self.arguments)
-        declare_batch(code, "batch", self.batch)
-        code.line(f"Range keys{{0, {sizes.text(key.extent)}}};")
-        for side, outward, inward, limits in (
-            ("begin", "lesser", "greater", visible.firsts),
-            ("end", "greater", "lesser", [each + 1 for each in visible.lasts]),
-        ):
-            for limit in limits:
-                at_row = f"[&](i64 {row.name}) {{ return {Expressions(code, None).index(limit)}; }}"
-                name = code.fresh("limit")
-                code.line(f"const auto {name} = {at_row};")
-                furthest = f"{outward}({name}(rows.begin), {name}(rows.end - 1))"
-                code.line(f"keys.{side} = {inward}(keys.{side}, {furthest});")
-        code.line("return keys;")
-        self.lines += code.function(f"static Range {self.name}_reach(const i64* args, i64 batch, Range rows)")
-        return f"{self.name}_reach"
+        """The function that says which keys some rows can see."""
+        with self.call.function("Range", "reach", "i64 batch, Range rows") as code:
+            declare_batch(code, "batch", self.batch)
+            code.line(f"Range keys{{0, {sizes.text(key.extent)}}};")
+            for side, outward, inward, limits in (
+                ("begin", "lesser", "greater", visible.firsts),
+                ("end", "greater", "lesser", [last + 1 for last in visible.lasts]),
+            ):
+                for limit in limits:
+                    at_row = f"[&](i64 {row.name}) {{ return {Expressions(code, None).index(limit)}; }}"
+                    name = code.fresh("limit")
+                    code.line(f"const auto {name} = {at_row};")
+                    furthest = f"{outward}({name}(rows.begin), {name}(rows.end - 1))"
+                    code.line(f"keys.{side} = {inward}(keys.{side}, {furthest});")
+            code.line("return keys;")
+        return self.call.name_of("reach")
+
+    def _nest(self, stores: Sequence[Store], outer: Axis, inner: Axis) -> Nest:
+        return Nest((*self.batch, outer, inner), (), (), tuple(stores))
 
 
 def _sharing(batch: Sequence[Axis], operands: Sequence[Value]) -> Size:
@@ -223,6 +180,6 @@ def _sharing(batch: Sequence[Axis], operands: Sequence[Value]) -> Size:
         if (groups := sizes.exact_quotient(head.extent, count)) is not None:
             member = Axis("member", count)
             position = Axis("group", groups).index * count + member.index
-            if not any(member in at(each, [head], [position]).axes for each in operands):
+            if not any(member in at(operand, [head], [position]).axes for operand in operands):
                 return count
     return 1

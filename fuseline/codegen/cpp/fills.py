@@ -10,7 +10,7 @@ from functools import cached_property
 
 import torch
 
-from fuseline.codegen.cpp.drivers import PITCH, block_buffer, block_cost
+from fuseline.codegen.cpp.drivers import INNER, OUTER, PITCH, block_cost, tile_buffer
 from fuseline.codegen.cpp.expressions import Expressions
 from fuseline.codegen.cpp.lanes import choose_block_lanes
 from fuseline.codegen.cpp.loops import Loops, Range, declare_batch
@@ -38,9 +38,6 @@ from fuseline.native.constants import GEMM_MAX_DEPTH_UNIT
 FLAT_UNIT = 16  # whole vectors of any type
 LONGEST_RUN, LONGEST_INTERLEAVED = 64, 288
 LONGEST_UNROLLED = 7
-
-OUTER: Range = ("block.outer.begin", "block.outer.end")
-INNER: Range = ("block.inner.begin", "block.inner.end")
 
 
 @dataclass(frozen=True)
@@ -108,7 +105,7 @@ class _Copy:
 
     @cached_property
     def nest(self) -> Nest:
-        store = Store(block_buffer("to", self.value.dtype), self.address, self.value, None)
+        store = Store(tile_buffer(self.value.dtype), self.address, self.value, None)
         return Nest(self.loops[-2:], (), (), (store,))
 
     @property
@@ -136,8 +133,7 @@ class Fill:
         return self._cost(along_k) <= self._cost(self._cheapest(self._along_outer()))
 
     def emit(self, code: Writer) -> None:
-        slow, fast = (OUTER, INNER) if self.is_along_k else (INNER, OUTER)
-        code.line(f"to -= {slow[0]} * pitch + {fast[0]};")
+        """Writes the body of the callback."""
         declare_batch(code, "block.batch", self.batch)
         if not self.is_along_k:
             return self._loops(code, self._cheapest(self._along_outer()))
@@ -239,10 +235,11 @@ class Fill:
 
     def _range(self, axis: Axis) -> Range:
         unit = self.depth.unit if self.depth.within else 1
+        of_outer, of_k = (OUTER, INNER) if self.is_along_k else (INNER, OUTER)
         blocks = {
-            self.outer: (OUTER, 1),
-            self._vector: (OUTER, self._lanes),
-            self.depth.counted: (INNER, unit),
+            self.outer: (of_outer, 1),
+            self._vector: (of_outer, self._lanes),
+            self.depth.counted: (of_k, unit),
         }
         (begin, end), step = blocks.get(axis, (("0", str(axis.extent)), 1))
         return (begin, end) if step == 1 else (f"{begin} / {step}", f"{end} / {step}")
@@ -264,7 +261,7 @@ class Fill:
             if (source := copy.bytes_copied) is not None:
                 text, start = Expressions(code, None).index, {lanes.axis: ZERO}
                 target, origin = (text(substitute(each, start)) for each in (copy.address, source.address))
-                ends = f"to + ({target}), {source.buffer.name} + ({origin})"
+                ends = f"tile + ({target}), {source.buffer.name} + ({origin})"
                 return code.line(f"__builtin_memcpy({ends}, {sizes.text(lanes.axis.extent)});")
             nest = Nest(tuple(own), (), (), copy.nest.stores)
             Loops(code, nest, lanes).as_block("block.batch", {axis: self._range(axis) for axis in own})

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Sequence
 
-from fuseline.codegen.cpp.drivers import block_address, block_buffer, block_cost
+from fuseline.codegen.cpp.drivers import block_cost, tile_element
 from fuseline.ir.formats import Format
 from fuseline.ir.index import Axis, as_one
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter
-from fuseline.ir.values import Contract, Value, cast, load
+from fuseline.ir.values import Contract, Value, cast
 
 TOLERATED_COST = 1.5  # of an epilogue, against the cheapest, for the sake of larger matrices
 
@@ -53,10 +53,10 @@ def packed_side(nest: Nest) -> dict[Axis, Format]:
 
 def epilogue(nest: Nest) -> Nest:
     """The nest with each contraction replaced by a load from the driver's block of sums."""
-    address = block_address(*nest.outer[-2:])
+    row, column = nest.outer[-2:]
     tiles: dict[Value, Value] = {
-        each: load(block_buffer(f"product{at}", each.dtype), [address])
-        for at, each in enumerate(nest.contracts)
+        product: tile_element(product.dtype, row, column, number)
+        for number, product in enumerate(nest.contracts)
     }
     rewriter = Rewriter(done=tiles)
     return Nest(nest.outer, (), (), tuple(each.rewritten(rewriter) for each in nest.stores))

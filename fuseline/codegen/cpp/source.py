@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fuseline.codegen.cpp import attention, matmul, row_tiles, winograd
+from fuseline.codegen.cpp.drivers import DriverCall, Problem
 from fuseline.codegen.cpp.expressions import partial_sums_width
 from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
-from fuseline.ir.kernels import THREADS, Body
+from fuseline.ir.kernels import THREADS, Body, Nest
 from fuseline.ir.sizes import Size
 
 
@@ -42,18 +43,12 @@ def emit(body: Body, vector_bytes: int) -> Source:
     scratch_bytes: list[Size] = []
     for function, nest in zip(functions, body.phases, strict=True):
         name = f"{function}_after_clearing" if nest.partial_sums else function
-        if nest.attends:
-            lines += attention.emit_attention(name, nest, arguments, library, vector_bytes)
-            libraries.append(attention.library(nest))
-            scratch_bytes.append(attention.scratch_bytes(nest))
-        elif any(product.algorithm == "winograd" for product in nest.contracts):
-            lines += winograd.emit_winograd(name, nest, arguments, library, vector_bytes)
-            libraries.append(winograd.library(nest))
-            scratch_bytes.append(winograd.scratch_bytes(nest))
-        elif nest.contracts:
-            lines += matmul.emit_matmul(name, nest, arguments, library, vector_bytes)
-            libraries.append(matmul.library(nest))
-            scratch_bytes.append(matmul.scratch_bytes(nest))
+        if nest.attends or nest.contracts:
+            call = DriverCall(name, arguments, vector_bytes)
+            problem = _problem(call, nest)
+            lines += call.lines(problem, library)
+            libraries.append(problem.library)
+            scratch_bytes.append(problem.scratch_bytes)
         else:
             loops = loops_for(Writer(arguments), nest, vector_bytes)
             loops.as_tasks()
@@ -69,6 +64,15 @@ def emit(body: Body, vector_bytes: int) -> Source:
             code.line(f"{name}(args, team);")
             lines += code.phase(function)
     return Source("\n".join(lines), functions, tuple(libraries), tuple(scratch_bytes))
+
+
+def _problem(call: DriverCall, nest: Nest) -> Problem:
+    """Chooses the driver."""
+    if nest.attends:
+        return attention.describe(call, nest)
+    if nest.contracts[0].algorithm == "winograd":
+        return winograd.describe(call, nest)
+    return matmul.describe(call, nest)
 
 
 def _in_row_tiles(body: Body, vector_bytes: int) -> Source:

@@ -1,4 +1,4 @@
-// The attention driver, built once for each element type, FL_ELEMENT. See attention/attention.h for its contract.
+// The attention driver, built once for each element type, FL_ELEMENT. Its contract is attention/attention.h.
 //
 // Rows are cut into *panels*: a few vectors of them, or a single one. A thread takes a *group* of panels with
 // the same keys through those keys block by block, so that each block is computed once for all of them.
@@ -7,16 +7,18 @@
 #include "attention/attention.h"
 
 #include "attention/tile.h"
+#include "driver/transpose.h"
 
 namespace fl::attention {
 namespace {
 
 // The scratch that these take is reckoned in codegen/cpp/attention.py.
-constexpr i64 KEYS = ATTENTION_KEYS, SINGLE_ROW_KEYS = 64, GROUP_ROWS = ATTENTION_GROUP_ROWS, MOST_PANELS = 16;
-constexpr i64 MOST_LINES = ATTENTION_MOST_LINES;
+constexpr i64 KEYS = ATTENTION_KEYS, GROUP_ROWS = ATTENTION_GROUP_ROWS, TILE_SIZE = ATTENTION_TILE_SIZE;
+constexpr i64 SINGLE_ROW_KEYS = 64, MOST_PANELS = 16;
 constexpr i64 LINE = CACHE_LINE / sizeof(T);
-static_assert(KEYS * PANEL + L <= TILE_SPACING);
-static_assert(PANEL <= RESULT_SPACING && MOST_SUMS * RESULT_SPACING <= KEYS);
+static_assert(KEYS * PANEL + L <= TILE_SIZE);
+static_assert(ATTENTION_MAX_SUMS * PANEL <= KEYS);  // a panel's results lie in the room of a block of keys
+static_assert(2 * ATTENTION_MAX_DOTS + ATTENTION_MAX_SUMS + 1 <= Prefetcher::MOST_REGIONS);
 
 FL_INLINE i64 align_up(i64 count, i64 power_of_two) { return (count + power_of_two - 1) & -power_of_two; }
 
@@ -80,12 +82,11 @@ class Worker {
   const Team& team;
   const bool is_single = p.by_single_rows;
   const i64 capacity = is_single ? MOST_PANELS : lesser(GROUP_ROWS / PANEL, MOST_PANELS);
-  const char** const lines = (const char**)team.scratch;
-  T* const tile = (T*)(lines + MOST_LINES);
-  T* free = tile + 2 * TILE_SPACING;
-  Room dots[MOST_DOTS], sums[MOST_SUMS];
+  T* const tile = (T*)team.scratch;
+  T* free = tile + 2 * TILE_SIZE;
+  Room dots[ATTENTION_MAX_DOTS], sums[ATTENTION_MAX_SUMS];
   Panel group[MOST_PANELS];
-  Lookahead lookahead;
+  Prefetcher prefetcher;
 
   Room room(i64 width, i64 unit) {
     const i64 padded = align_up(width, unit);
@@ -106,40 +107,32 @@ class Worker {
   // Single rows do too little with a block to make up for copying it.
   void fetch(const Operand<T>& operand, Room& room, Range keys, i64 unit) const {
     if (is_single && operand.is_plain && room.width == room.padded_width && !(size(keys) & (unit - 1))) {
-      room.current_pitch = operand.stride / i64(sizeof(T));
-      room.current = (const T*)operand.locate(args, group->batch) + keys.begin * room.current_pitch;
+      room.current_pitch = operand.place.outer_stride;
+      room.current = (const T*)operand.place.locate(args, group->batch, keys);
+      room.current += keys.begin * room.current_pitch;
     } else {
       fill(operand, room, group->batch, keys, unit, room.block);
       room.current = room.block, room.current_pitch = room.pitch;
     }
   }
 
-  void look_ahead(const Operand<T>& operand, i64 batch, Range outer) {
-    if (!operand.locate) return;
-    const char* at = (const char*)operand.locate(args, batch) + outer.begin * operand.stride;
-    const i64 stride = operand.stride, bytes = operand.row_bytes + u64(at) % 64, count = ceil_div(bytes, 64);
-    const i64 total = size(outer) * count;
-    const char** const first = lookahead.end;
-    if (first + total > lines + MOST_LINES) return;
-    for (i64 line = 0; line < count; ++line) {
-      const char* address = at + 64 * line;
-      for (i64 slot = line; slot < total; slot += count, address += stride) first[slot] = address;
-    }
-    lookahead.end += total;
+  void look_ahead(const Operand<T>& operand, const Room& room, i64 batch, Range outer) {
+    prefetcher.add(region_of(operand.place, args, {batch, outer, {0, room.width}}));
   }
 
-  // Aims at what follows a block of keys: the next one, or the results and the next matrix, if there is one.
+  // Prefetches what follows a block of keys: the next block, or else the results and the next matrix.
   void aim(Range keys, i64 next_batch) {
-    lookahead = {lines, lines}, *lines = (const char*)lines;
+    prefetcher.clear();
     const bool is_last = keys.end == p.keys, is_short = p.rows <= GROUP_ROWS;
-    const Range next{is_last ? 0 : keys.end, lesser((is_last ? 0 : keys.end) + KEYS, p.keys)};
+    const Range next = block_at(is_last ? 0 : keys.end, KEYS, p.keys);
     for (int d = 0; is_short && !keys.begin && next_batch >= 0 && d < p.dot_count; ++d)
-      look_ahead(p.dots[d].rows, next_batch, {0, p.rows});
+      look_ahead(p.dots[d].rows, dots[d], next_batch, {0, p.rows});
     if (const i64 batch = is_last ? next_batch : group->batch; batch >= 0) {
-      for (int d = 0; d < p.dot_count; ++d) look_ahead(p.dots[d].keys, batch, next);
-      for (int s = 0; s < p.sum_count; ++s) look_ahead(p.values[s], batch, next);
+      for (int d = 0; d < p.dot_count; ++d) look_ahead(p.dots[d].keys, dots[d], batch, next);
+      for (int s = 0; s < p.sum_count; ++s) look_ahead(p.values[s], sums[s], batch, next);
     }
-    if (is_short && is_last) look_ahead(p.results, group->batch, {0, p.rows});
+    if (is_short && is_last) look_ahead(p.results, *sums, group->batch, {0, p.rows});
+    prefetcher.start(CACHE_LINE);
   }
 
   void start(i64 member) {
@@ -153,7 +146,7 @@ class Worker {
       T* const rows = room.panel(member);
       fill(p.dots[d].rows, room, panel.batch, panel.rows, is_single ? 1 : L, is_single ? rows : room.block);
       if (is_single) continue;
-      transpose_blocks<false>(room.block, room.pitch, size(panel.rows), room.width, rows, PANEL);
+      transpose_block<Ragged::NEITHER>(room.block, room.pitch, size(panel.rows), room.width, rows, PANEL);
     }
   }
 
@@ -209,15 +202,15 @@ class Worker {
     const Arithmetic& arithmetic = ARITHMETIC[is_single ? 0 : ceil_div(size(panel.rows), L)];
     for (int d = 0; d < p.dot_count; ++d)
       arithmetic.products(dots[d].current, dots[d].current_pitch, size(keys), dots[d].width,
-                          dots[d].panel(member), tile + d * TILE_SPACING, nullptr, lookahead);
-    const Window window{panel.batch, is_single ? panel.rows : keys, is_single ? keys : panel.rows};
+                          dots[d].panel(member), tile + d * TILE_SIZE, nullptr, prefetcher);
+    const Block scored{panel.batch, is_single ? panel.rows : keys, is_single ? keys : panel.rows};
     alignas(64) T decay[PANEL];
-    p.score(args, team, window, tile, PANEL);
+    p.score(args, team, scored, tile, PANEL, TILE_SIZE);
     arithmetic.weigh(tile, size(keys), p.weights != EXP, panel.peaks, panel.totals, decay);
-    if (p.factor) p.factor(args, team, window, tile, PANEL);
+    if (p.factor) p.factor(args, team, scored, tile, PANEL, TILE_SIZE);
     for (int s = 0; s < p.sum_count; ++s)
-      arithmetic.sums(sums[s].current, sums[s].current_pitch, p.columns, size(keys), tile + s * TILE_SPACING,
-                      sums[s].panel(member), panel.has_sums ? decay : nullptr, lookahead);
+      arithmetic.sums(sums[s].current, sums[s].current_pitch, p.columns, size(keys), tile + s * TILE_SIZE,
+                      sums[s].panel(member), panel.has_sums ? decay : nullptr, prefetcher);
     panel.has_sums = true;
   }
 
@@ -229,18 +222,20 @@ class Worker {
       write(shares + row, p.weights == SAFE_SOFTMAX ? (total == 0 ? V{} : 1 / total) : 1 / total);
       write(panel.peaks + row, shift_of(read<L>(panel.peaks + row)));
     }
+    const auto normalized = [&](V vector, i64 row) FL_LAMBDA { return vector * read<L>(shares + row); };
+    const i64 pitch = sums->pitch, spacing = PANEL * pitch;
     for (int s = 0; s < p.sum_count; ++s) {
-      T *const from = sums[s].panel(member), *const to = sums->block + s * RESULT_SPACING * sums->pitch;
+      T *const from = sums[s].panel(member), *const to = sums->block + s * spacing;
       if (!panel.has_sums) clear(from, from + sums->panel_size);
       if (is_single)
         for (i64 at = 0; at < p.columns; at += L) write(to + at, read<L>(from + at) * *shares);
-      else transpose_blocks<true>(from, PANEL, p.columns, size(panel.rows), to, sums->pitch, shares);
+      else transpose_block<Ragged::NEITHER>(from, PANEL, p.columns, size(panel.rows), to, pitch, normalized);
     }
     const Range once{0, 1};
-    const Window results{panel.batch, panel.rows, {0, p.columns}};
-    const Window statistics{panel.batch, is_single ? panel.rows : once, is_single ? once : panel.rows};
-    if (p.results.visit) p.results.visit(args, team, results, sums->block, sums->pitch);
-    if (p.statistics) p.statistics(args, team, statistics, panel.peaks, PANEL);
+    const Block results{panel.batch, panel.rows, {0, p.columns}};
+    const Block statistics{panel.batch, is_single ? panel.rows : once, is_single ? once : panel.rows};
+    if (p.results.visit) p.results.visit(args, team, results, sums->block, pitch, spacing);
+    if (p.statistics) p.statistics(args, team, statistics, panel.peaks, PANEL, PANEL);
   }
 
   void run_group(i64 members, i64 next_batch) {
@@ -250,7 +245,7 @@ class Worker {
       i64 hidden = block.end;  // the first key that some panel would skip
       for (i64 m = 0; m < members; ++m)
         hidden = lesser(hidden, group[m].visible_end = visible_end(group[m], block));
-      for (int d = 0; d < p.dot_count; ++d) fetch(p.dots[d].keys, dots[d], block, is_single ? L : HEIGHT);
+      for (int d = 0; d < p.dot_count; ++d) fetch(p.dots[d].keys, dots[d], block, is_single ? L : 1);
       for (int s = 0; s < p.sum_count; ++s) fetch(p.values[s], sums[s], block, 1);
       if (hidden < block.end && !may_skip(block, hidden))
         for (i64 m = 0; m < members; ++m) group[m].visible_end = block.end;

@@ -1,5 +1,6 @@
 // The arithmetic of the attention driver, on one block of keys. Operands are padded with zeros.
 #pragma once
+#include "driver/policies.h"
 #include "simd/aggregates.h"
 
 namespace fl::attention {
@@ -11,24 +12,6 @@ using V = Vec<T, L>;
 constexpr int HEIGHT = VECTOR_REGISTERS / 4, VECTORS = 3, PANEL = VECTORS * L;  // a tile of sums in registers
 constexpr T INFINITE = __builtin_inf();
 constexpr T NEGLIGIBLE = sizeof(T) == 4 ? NEGLIGIBLE_IN_FLOAT32 : NEGLIGIBLE_IN_FLOAT64;
-
-// Cache lines that are needed next. The products prefetch them one by one between their FMAs, since a burst
-// of misses would take all the fill buffers.
-struct Lookahead {
-  const char **next, **end;
-
-  struct Share {
-    const char** line;
-    i64 step;
-    FL_INLINE void prefetch() { __builtin_prefetch(*line, 0, 2), line += step; }
-  };
-  // Where too few are left, it is the same line again and again.
-  FL_INLINE Share take(i64 count) {
-    const Share share{next, end - next > count};
-    next += share.step * count;
-    return share;
-  }
-};
 
 // exp(x) for x up to about 0. It is never denormal, which would stall each product that it enters.
 FL_INLINE V weight_of(V x) {
@@ -57,32 +40,20 @@ template <class X> FL_INLINE X shift_of(X peak) { return peak == -INFINITE ? X{}
 // Keys have a(s, k) = a[s * pitch + k] and no decay; values have a[k * pitch + s].
 template <int WIDTH, bool VALUES>
 void multiply_panel(const T* a, i64 pitch, i64 count, i64 depth, const T* panel, T* sums, const T* decay,
-                    Lookahead& lookahead) {
-  const i64 across = VALUES ? 1 : pitch, along = VALUES ? pitch : 1;
-  for (i64 first = 0; first < count; first += HEIGHT, a += HEIGHT * across) {
-    V sum[HEIGHT][WIDTH];
-    FL_UNROLL for (int s = 0; s < HEIGHT; ++s)
-      FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = V{};
-    const T *from = a, *lanes = panel, *const end = panel + depth * PANEL;
-    auto advance = [&]() FL_LAMBDA {
-      V b[WIDTH];
-      FL_UNROLL for (int p = 0; p < WIDTH; ++p) b[p] = read<L>(lanes + p * L);
-      FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
-        const V factor = splat<L>(from[s * across]);
-        FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = fma(b[p], factor, sum[s][p]);
-      }
-      from += along, lanes += PANEL;
-    };
-    if (depth % 2) advance();
-    for (auto ahead = lookahead.take(depth / 2); lanes < end;) {
-      asm("" : "+r"(from), "+r"(lanes));  // or the compiler trades them for more pointers than fit
-      ahead.prefetch(), advance(), advance();
+                    Prefetcher& prefetcher) {
+  auto finish = [&](auto& products) FL_LAMBDA {
+    if (VALUES && decay) add_to_decayed(products, sums, PANEL, decay);
+    else store_sums(products, sums, Fixed<PANEL>{}, false);
+  };
+  for (i64 first = 0; first < count; first += HEIGHT, sums += HEIGHT * PANEL) {
+    FloatPanel<T, T, Fixed<PANEL>, (WIDTH > 1)> lanes(panel);
+    if constexpr (VALUES) {
+      StridedRows<T, 1, i64> values(a + first, pitch);
+      multiply_tile<HEIGHT, WIDTH, 2, 1>(depth, values, lanes, &prefetcher, finish);
+    } else {
+      ClampedRows<T, HEIGHT, 1> keys(a + first * pitch, pitch, count - first, depth);
+      multiply_tile<HEIGHT, WIDTH, 2, 1>(depth, keys, lanes, &prefetcher, finish);
     }
-    FL_UNROLL for (int s = 0; s < HEIGHT; ++s, sums += PANEL)
-      FL_UNROLL for (int p = 0; p < WIDTH; ++p) {
-        T* to = sums + p * L;
-        write(to, VALUES && decay ? fma(read<L>(to), read<L>(decay + p * L), sum[s][p]) : sum[s][p]);
-      }
   }
 }
 
@@ -119,7 +90,7 @@ template <int COUNT> FL_INLINE V lane_sums(const V* vectors) {
 
 // Single rows: lanes run along the depth, then along the keys, then along the columns.
 inline void multiply_keys(const T* keys, i64 pitch, i64 count, i64 depth, const T* row, T* products,
-                          const T*, Lookahead&) {
+                          const T*, Prefetcher&) {
   for (i64 first = 0; first < count; first += L, keys += L * pitch) {
     V sum[L];
     FL_UNROLL for (int s = 0; s < L; ++s) sum[s] = V{};
@@ -148,7 +119,7 @@ inline void weigh_row(T* scores, i64 keys, bool normalizes, T* peak, T* total, T
 constexpr int ROW_VECTORS = 4;  // rows of values and of sums are padded to so many
 
 inline void multiply_values(const T* values, i64 pitch, i64 columns, i64 keys, const T* weights, T* sums,
-                            const T* decay, Lookahead&) {
+                            const T* decay, Prefetcher&) {
   for (i64 first = 0; first < columns; first += ROW_VECTORS * L) {
     V sum[ROW_VECTORS] = {};
     for (i64 key = 0; key < keys; ++key)
@@ -170,21 +141,5 @@ constexpr Arithmetic OF_PANEL{multiply_panel<WIDTH, false>, multiply_panel<WIDTH
 // By the vectors in a panel; a single row has none.
 constexpr Arithmetic ARITHMETIC[] = {
     {multiply_keys, multiply_values, weigh_row}, OF_PANEL<1>, OF_PANEL<2>, OF_PANEL<VECTORS>};
-
-// to[j * to_pitch + i] = from[i * from_pitch + j] * scales[j], in whole blocks of L by L.
-template <bool SCALED>
-void transpose_blocks(const T* from, i64 from_pitch, i64 height, i64 width, T* to, i64 to_pitch,
-                      const T* scales = nullptr) {
-  for (i64 i = 0; i < height; i += L)
-    for (i64 j = 0; j < width; j += L) {
-      V block[L];
-      const T* source = from + i * from_pitch + j;
-      FL_UNROLL for (int s = 0; s < L; ++s, source += from_pitch)
-        block[s] = SCALED ? read<L>(source) * read<L>(scales + j) : read<L>(source);
-      transpose(block);
-      T* target = to + j * to_pitch + i;
-      FL_UNROLL for (int s = 0; s < L; ++s, target += to_pitch) write(target, block[s]);
-    }
-}
 
 }  // namespace fl::attention

@@ -1,7 +1,7 @@
 // Cuts a product into blocks, for the drivers of any element type.
 #pragma once
+#include "driver/prefetcher.h"
 #include "gemm/gemm.h"
-#include "gemm/lookahead.h"
 
 namespace fl::gemm {
 
@@ -32,15 +32,5 @@ struct Partition {
     return {begin * unit, lesser(end * unit, extent)};
   }
 };
-
-inline Region region_of(const Place& place, const i64* args, const Block& block) {
-  if (!place.locate || size(block.outer) <= 0) return {};
-  auto* origin = (const char*)place.locate(args, block.batch, block.outer);
-  if (!origin) return {};
-  i64 bytes = place.element_bytes, outer = place.outer_stride * bytes, inner = place.inner_stride * bytes;
-  origin += block.outer.begin * outer + block.inner.begin * inner;
-  if (inner == bytes) return {origin, size(block.outer), size(block.inner) * bytes, outer};
-  return outer == bytes ? Region{origin, size(block.inner), size(block.outer) * bytes, inner} : Region{};
-}
 
 }  // namespace fl::gemm

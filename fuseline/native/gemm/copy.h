@@ -1,5 +1,6 @@
 // Moves blocks between layouts for the GEMM driver: packing operands and transposing results.
 #pragma once
+#include "driver/transpose.h"
 #include "gemm/tile.h"
 
 namespace fl::gemm {
@@ -15,31 +16,18 @@ struct Matrix {
   Matrix transposed() const { return {at, column_stride, row_stride}; }
 };
 
-// Transposes a square of units of FOLD elements. Its rows past `count` are not read, and count as zero.
-template <int FOLD> FL_INLINE void transpose_square(const T* from, i64 stride, i64 count, T* to, i64 pitch) {
-  constexpr int SIDE = L / FOLD;
-  V rows[SIDE];
-  FL_UNROLL for (int i = 0; i < SIDE; ++i, from += stride) rows[i] = i < count ? read<L>(from) : V{};
-  transpose(rows);
-  FL_UNROLL for (int i = 0; i < SIDE; ++i, to += pitch) write(to, rows[i]);
-}
-
-// Moves from[i * stride + j] to to[j / fold * pitch + i * fold + j % fold], in whole vectors both ways.
+// As `transpose_block`, for a fold that is known only at run time.
 template <int FOLD = 1>
-void transpose_block(int fold, const T* from, i64 stride, i64 rows, i64 columns, T* to, i64 pitch) {
+void transpose_folded(int fold, const T* from, i64 stride, i64 rows, i64 columns, T* to, i64 pitch) {
   if constexpr (FOLD < L)
-    if (fold > FOLD) return transpose_block<2 * FOLD>(fold, from, stride, rows, columns, to, pitch);
-  for (i64 i = 0; i < rows; i += L / FOLD)
-    for (i64 j = 0; j < columns; j += L) {
-      T* corner = to + j / FOLD * pitch + i * FOLD;
-      transpose_square<FOLD>(from + i * stride + j, stride, rows - i, corner, pitch);
-    }
+    if (fold > FOLD) return transpose_folded<2 * FOLD>(fold, from, stride, rows, columns, to, pitch);
+  transpose_block<Ragged::ROWS, FOLD>(from, stride, rows, columns, to, pitch);
 }
 
 // Copies to to[i * pitch + j], and pads each row with zeros to whole vectors.
 inline void copy(Matrix from, i64 rows, i64 columns, T* to, i64 pitch) {
   i64 i = from.row_stride == 1 && from.column_stride != 1 ? rows & -L : 0;
-  if (i) transpose_block(1, from.at, from.column_stride, columns, i, to, pitch);
+  if (i) transpose_block<Ragged::ROWS>(from.at, from.column_stride, columns, i, to, pitch);
   for (; i < rows; ++i) {
     const T* source = from.from(i, 0).at;
     T* target = to + i * pitch;

@@ -34,7 +34,7 @@ struct Worker {
   Step now{-1}, next;
   u64 held = 0;  // a bit for each part of the panels that this thread has had, in this matrix of the batch
   Matrix broadcast;
-  Lookahead lookahead;
+  Prefetcher prefetcher;
 
   Worker(const Plan& plan, const i64* args, const Team& team) : plan(plan), args(args), team(team) {}
 
@@ -79,17 +79,17 @@ struct Worker {
   }
 
   void look_ahead() {
-    lookahead.clear();
+    prefetcher.clear();
     auto add_rows = [&](const Step& step, Range down) {
       const Place& place = plan.broadcast.operands[step.product]->place;
       if (plan.prefetches_rows && needs_rows(step))
-        lookahead.add(region_of(place, args, {step.batch, down, step.depth}));
+        prefetcher.add(region_of(place, args, {step.batch, down, step.depth}));
     };
     // Long broadcast rows are too many to fetch a whole step ahead.
     const i64 lead = plan.across.units > 1 ? GROUP : TALLEST;
     if (plan.long_rows) add_rows(now, {now.down.begin + lead, now.down.end});
     if (next.batch >= 0) {
-      if (needs_panels(next)) lookahead.add(panels_of(next));
+      if (needs_panels(next)) prefetcher.add(panels_of(next));
       add_rows(next, plan.long_rows ? block_at(next.down.begin, lead, next.down.end) : next.down);
     }
     if (now.product || !plan.prefetches_result) return;
@@ -97,7 +97,7 @@ struct Worker {
     auto row_at = [&](i64 k) { return rows.begin + quotient(size(rows) * k, plan.depth); };
     const Range share{row_at(now.depth.begin), row_at(now.depth.end)};
     const Block result{now.batch, share, plan.transposed ? now.down : now.across};
-    for (const Place& place : gemm.touched) lookahead.add(region_of(place, args, result));
+    for (const Place& place : gemm.touched) prefetcher.add(region_of(place, args, result));
   }
 
   // This step's depth of an operand by (outer, k), if it can be read where it lies.
@@ -109,15 +109,21 @@ struct Worker {
     return Matrix{origin, place.outer_stride, place.inner_stride}.from(outer.begin, now.depth.begin);
   }
 
-  // The same, computed into `room` if need be.
+  void fill(const Operand<T>& operand, Range outer, T* to, i64 stride) const {
+    const Range k = now.depth;
+    const Block block = operand.fills_along_k ? Block{now.batch, outer, k} : Block{now.batch, k, outer};
+    if (size(k)) operand.fill(args, team, block, to, stride);
+  }
+
+  // This step's depth of an operand by (outer, k), computed into `room` if need be.
   Matrix block_of(const Operand<T>& operand, Range outer, T* room) const {
     if (Matrix block = in_place(operand, outer); block.at) return block;
     i64 stride = operand.fills_along_k ? stage_pitch : round_up(size(outer), L) | L;
-    if (size(now.depth)) operand.fill(args, {now.batch, outer, now.depth}, room, stride);
+    fill(operand, outer, room, stride);
     return operand.fills_along_k ? Matrix{room, stride, 1} : Matrix{room, 1, stride};
   }
 
-  // The same, contiguous along k and padded with zeros to a multiple of `fold`.
+  // As `block_of`, but contiguous along k and padded with zeros to a multiple of `fold`.
   Matrix rows_of(const Operand<T>& operand, Range outer, i64 fold, T* room) const {
     bool is_whole = (size(now.depth) & (fold - 1)) == 0;
     Matrix block = block_of(operand, outer, is_whole && operand.fills_along_k ? room : spare);
@@ -134,7 +140,7 @@ struct Worker {
   }
 
   // Points the tile at a panel. Gives the micro-kernel that must be the first to read it, if there is one.
-  const MicroKernel* prepare(Range panel, const Family& family, bool is_packed, Tile& tile) const {
+  const MicroKernel* prepare(Range panel, const Family& family, bool is_packed, TileJob& tile) const {
     const Operand<T>& operand = *plan.panels.operands[now.product];
     const i64 width = family.vectors * L;
     tile.keep = packed;
@@ -155,9 +161,9 @@ struct Worker {
     const i64 depth = size(now.depth);
     if (family.fold > 1) {
       Matrix rows = rows_of(operand, panel, L, spare + STAGE_SIZE / 2);
-      transpose_block(family.fold, rows.at, rows.row_stride, size(panel), depth, tile.keep, width);
+      transpose_folded(family.fold, rows.at, rows.row_stride, size(panel), depth, tile.keep, width);
     } else if (operand.access == Access::COMPUTED && !operand.fills_along_k && size(panel) == width) {
-      if (depth) operand.fill(args, {now.batch, panel, now.depth}, tile.keep, width);
+      fill(operand, panel, tile.keep, width);
     } else if (Matrix block = block_of(operand, panel, spare);
                block.row_stride == 1 && size(panel) == width && family.keeping.run) {
       tile.panel = block.at, tile.panel_stride = block.column_stride;
@@ -175,7 +181,7 @@ struct Worker {
   }
 
   // Spreads the prefetches over this step. Says whether that takes the prefetch-heavy micro-kernel.
-  bool start_lookahead(const Family& family, i64 panel_count) {
+  bool start_prefetcher(const Family& family, i64 panel_count) {
     const i64 tall_tiles = quotient(size(now.down) + 1, family.tall.height);
     const i64 rest = size(now.down) - tall_tiles * family.tall.height;
     const f32 for_rest = rest > 0 ? family.for_rows(rest, false).prefetches_per_k : 0;
@@ -184,9 +190,9 @@ struct Worker {
     };
     // The hardware fills the gaps only in long rows.
     const i64 longest_pace = plan.panels.packed ? LONGEST_PACKED_PACE : 56;
-    const bool is_prefetch_heavy = lookahead.bytes > longest_pace * prefetches(family.tall);
-    lookahead.start(prefetches(is_prefetch_heavy ? family.prefetch_heavy : family.tall));
-    return is_prefetch_heavy;
+    const bool is_heavy = prefetcher.bytes > longest_pace * prefetches(family.tall);
+    prefetcher.start(prefetcher.pace_for(prefetches(is_heavy ? family.prefetch_heavy : family.tall)));
+    return is_heavy;
   }
 
   void multiply() {
@@ -194,9 +200,9 @@ struct Worker {
     const Family& last = family_of(size(now.across) - (panel_count - 1) * plan.panel_width);
     const Family& full = panel_count > 1 ? family_of(plan.panel_width) : last;
 
-    const bool is_prefetch_heavy = start_lookahead(full, panel_count);
+    const bool is_heavy = start_prefetcher(full, panel_count);
 
-    Tile tile;
+    TileJob tile;
     tile.depth = size(now.depth), tile.pitch = pitch, tile.accumulate = now.depth.begin > 0;
     bool is_packed = !needs_panels(now);
     for (i64 s = now.down.begin; s < now.down.end; s += plan.group(), is_packed = true) {
@@ -211,31 +217,25 @@ struct Worker {
         tile.rows = broadcast.at, tile.row_stride = broadcast.row_stride, tile.row_count = size(group);
         tile.sums = group_sums + (p - now.across.begin);
         if (first) {
-          first->run(tile, lookahead);
+          first->run(tile, prefetcher);
           tile.panel = tile.keep, tile.panel_stride = family.vectors * L;
         }
-        while (tile.row_count > 0) family.for_rows(tile.row_count, is_prefetch_heavy).run(tile, lookahead);
+        while (tile.row_count > 0) family.for_rows(tile.row_count, is_heavy).run(tile, prefetcher);
       }
     }
   }
 
   void finish() const {
-    const T* tiles[GEMM_MAX_PRODUCTS];
-    if (!plan.transposed) {
-      for (int i = 0; i < gemm.product_count; ++i) tiles[i] = sums + i * sums_per_product;
-      return gemm.epilogue(args, team, {now.batch, now.down, now.across}, tiles, pitch);
-    }
+    if (!plan.transposed)
+      return gemm.epilogue(args, team, {now.batch, now.down, now.across}, sums, pitch, sums_per_product);
     constexpr i64 ROWS = 32;
     const i64 columns = round_up(size(now.down), L) | L;
     for (i64 row = 0; row < size(now.across); row += ROWS) {
       Range rows = block_at(now.across.begin + row, ROWS, now.across.end);
-      for (int i = 0; i < gemm.product_count; ++i) {
-        T* tile = spare + i * ROWS * columns;
-        const T* product_sums = sums + i * sums_per_product;
-        transpose_block(1, product_sums + row, pitch, size(now.down), size(rows), tile, columns);
-        tiles[i] = tile;
-      }
-      gemm.epilogue(args, team, {now.batch, rows, now.down}, tiles, columns);
+      for (int i = 0; i < gemm.product_count; ++i)
+        transpose_block<Ragged::ROWS>(sums + i * sums_per_product + row, pitch, size(now.down), size(rows),
+                                      spare + i * ROWS * columns, columns);
+      gemm.epilogue(args, team, {now.batch, rows, now.down}, spare, columns, ROWS * columns);
     }
   }
 

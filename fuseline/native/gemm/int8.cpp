@@ -62,7 +62,7 @@ struct Worker {
   const i64 panel_stride = plan.panel_width * WORD;
 
   TaskQueue queue{team, gemm.batches * plan.down.parts * plan.across.parts};
-  Lookahead lookahead;
+  Prefetcher prefetcher;
 
   // One slice of one panel of one product.
   struct Step {
@@ -97,7 +97,7 @@ struct Worker {
     const Place& place = left.place;
     const bool is_strided = left.access == Access::STRIDED && place.inner_stride == 1;
     auto* origin = is_strided ? (const i8*)place.locate(args, task.batch, task.outer) : nullptr;
-    if (!origin) left.fill(args, {task.batch, task.outer, {0, gemm.depth}}, stage.bytes, plan.stride);
+    if (!origin) left.fill(args, team, {task.batch, task.outer, {0, gemm.depth}}, stage.bytes, plan.stride);
     stage.stride = plan.stride, stage.count = size(task.outer), stage.depth = gemm.depth;
     const i64 sharers = quotient_up(team.count, gemm.batches * plan.down.parts);
     stage.take(origin ? origin + task.outer.begin * place.outer_stride : stage.bytes,
@@ -110,34 +110,33 @@ struct Worker {
       return Range{rows.begin + quotient(size(rows) * number, count),
                    rows.begin + quotient(size(rows) * (number + 1), count)};
     };
-    lookahead.clear();
+    prefetcher.clear();
     if (after.task.batch >= 0 && (!plan.holds_panels || is_cold))
-      lookahead.add({(const char*)panel_of(after), 1, size(plan.words_of(after.slice)) * panel_stride});
+      prefetcher.add({(const char*)panel_of(after), 1, size(plan.words_of(after.slice)) * panel_stride});
     if (next.batch >= 0 && !has_same_rows(next, now.task))
-      lookahead.add(region_of(left.place, args, {next.batch, share_of(next.outer), {0, gemm.depth}}));
+      prefetcher.add(region_of(left.place, args, {next.batch, share_of(next.outer), {0, gemm.depth}}));
     if (plan.prefetches_result)
       for (const Place& place : gemm.touched)
-        lookahead.add(region_of(place, args, {now.task.batch, share_of(now.task.outer), now.task.inner}));
-    lookahead.start(PREFETCHES * ceil_div(stage.height(), TALLEST) * size(plan.words_of(now.slice)));
+        prefetcher.add(region_of(place, args, {now.task.batch, share_of(now.task.outer), now.task.inner}));
+    const i64 turns = ceil_div(stage.height(), TALLEST) * size(plan.words_of(now.slice));
+    prefetcher.start(prefetcher.pace_for(PREFETCHES * turns));
   }
 
   void multiply_step(const Step& step) {
     const Range words = plan.words_of(step.slice);
     const i64 vectors = ceil_div(size(block_at(step.column, plan.panel_width, gemm.columns)), L);
-    Tile tile{stage.bytes + words.begin * WORD, plan.stride, size(words), stage.run};
+    TileJob tile{stage.bytes + words.begin * WORD, plan.stride, size(words), stage.run};
     tile.panel = panel_of(step), tile.panel_stride = panel_stride;
     tile.sums = sums + step.product * sums_per_product + (step.column - step.task.inner.begin);
     tile.pitch = pitch, tile.starts = step.slice ? nullptr : stage.starts;
     tile.outliers = stage.outliers_of_slice[step.slice];
-    stage.multiply_block(tile, stage.height(), vectors, lookahead);
+    stage.multiply_block(tile, stage.height(), vectors, prefetcher);
     if (words.end == plan.words) stage.restore_centers(tile.sums, pitch, vectors);
   }
 
   bool is_cold = true;  // until this thread has been through the panels once
 
   void run() {
-    const i32* tiles[GEMM_MAX_PRODUCTS];
-    for (int i = 0; i < gemm.product_count; ++i) tiles[i] = sums + i * sums_per_product;
     Block staged{-1};
     for (Step now = next_task(); now.task.batch >= 0;) {
       const Block task = now.task;
@@ -151,7 +150,7 @@ struct Worker {
         multiply_step(now);
         now = after;
       }
-      gemm.epilogue(args, team, task, tiles, pitch);
+      gemm.epilogue(args, team, task, sums, pitch, sums_per_product);
     }
   }
 };

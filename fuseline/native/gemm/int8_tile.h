@@ -1,6 +1,6 @@
 // The micro-kernels of the int8 driver. Each 32-bit lane holds a *word*: four bytes along the depth.
 #pragma once
-#include "gemm/lookahead.h"
+#include "driver/prefetcher.h"
 
 extern "C" unsigned long getauxval(unsigned long type) noexcept;
 
@@ -103,7 +103,7 @@ struct Outlier {
 };
 
 // sums[s * pitch + p] grows by the products of `words` words of row s and of the panel's column p.
-struct Tile {
+struct TileJob {
   const i8* rows;
   i64 row_stride, words;
   i64 run;  // the words that are summed in registers at a time
@@ -119,7 +119,7 @@ struct Tile {
 constexpr int PREFETCHES = VECTORS / 2;  // for each word of a tile
 
 // Moves the tile on to the next rows.
-template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(Tile& tile, Lookahead& lookahead) {
+template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(TileJob& tile, Prefetcher& prefetcher) {
   const i64 pitch = tile.pitch, stride = tile.panel_stride, run = tile.run * WORD;
   i32* const sums = tile.sums;
   if (const i32* starts = tile.starts)
@@ -128,7 +128,7 @@ template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(Tile& tile, L
       FL_UNROLL for (int p = 0; p < WIDTH; ++p) write(sums + s * pitch + p * L, start);
     }
   const i8 *panel = tile.panel, *row_ends[HEIGHT];
-  const char* ahead = lookahead.at;
+  const char* ahead = prefetcher.cursor;
   i64 k = -tile.words * WORD;  // counts up to zero
   FL_UNROLL for (int s = 0; s < HEIGHT; ++s) pin(row_ends[s] = tile.rows + s * tile.row_stride - k);
   while (k) {
@@ -140,10 +140,7 @@ template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(Tile& tile, L
         const V factor = splat<L>(read<1>((const i32*)(row_ends[s] + k)));
         FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = add_words<METHOD>(sum[s][p], across[p], factor);
       }
-      FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, pin(ahead += lookahead.pace))
-        __builtin_prefetch(ahead, 0, 2);
-      align_branch_on(ahead);
-      if (__builtin_expect(ahead >= lookahead.row_end, 0)) ahead = lookahead.next_row();
+      prefetcher.prefetch<PREFETCHES>(ahead);
       pin(panel += stride), k += WORD, align_branch_on(k);
     };
     const i64 end = lesser(k + run, 0);
@@ -158,20 +155,20 @@ template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(Tile& tile, L
         write(to + p * L, sum[s][p] + read<L>(to + p * L));
       }
   }
-  lookahead.at = ahead;
+  prefetcher.cursor = ahead;
 #if defined(__AVX2__)
   if constexpr (METHOD == HALVES) {
-    const Outlier* each = tile.outliers;
+    const Outlier* outlier = tile.outliers;
     const i8* const origin = tile.panel;
-    for (const i64 first = tile.first_row; each->row - first < HEIGHT; ++each) {
-      const Shorts even = Shorts(splat<L>(read<1>((const i32*)each->even)));
-      const Shorts odd = Shorts(splat<L>(read<1>((const i32*)each->odd)));
-      const i32* from = (const i32*)(origin + each->word * stride);
-      i32* to = sums + (each->row - first) * pitch;
+    for (const i64 first = tile.first_row; outlier->row - first < HEIGHT; ++outlier) {
+      const Shorts even = Shorts(splat<L>(read<1>((const i32*)outlier->even)));
+      const Shorts odd = Shorts(splat<L>(read<1>((const i32*)outlier->odd)));
+      const i32* from = (const i32*)(origin + outlier->word * stride);
+      i32* to = sums + (outlier->row - first) * pitch;
       FL_UNROLL for (int p = 0; p < WIDTH * L; p += L)
         write(to + p, read<L>(to + p) + multiply_widened(read<L>(from + p), even, odd));
     }
-    tile.outliers = each;
+    tile.outliers = outlier;
   }
 #endif
   tile.first_row += HEIGHT, tile.rows += HEIGHT * tile.row_stride, tile.sums += HEIGHT * pitch;
@@ -180,19 +177,19 @@ template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(Tile& tile, L
 
 // A block of any height and of up to WIDTH vectors, in the largest tiles that fit.
 template <Method METHOD, int WIDTH = VECTORS>
-void multiply(Tile tile, i64 rows, i64 vectors, Lookahead& lookahead) {
+void multiply(TileJob tile, i64 rows, i64 vectors, Prefetcher& prefetcher) {
   constexpr int TALL = METHOD == WIDENED ? TALLEST * 2 / 3 : TALLEST;  // widened factors take more registers
   if (vectors >= WIDTH) {
-    Tile part = tile;
-    while (part.first_row + TALL <= rows) multiply_tile<METHOD, TALL, WIDTH>(part, lookahead);
-    while (part.first_row + 2 <= rows) multiply_tile<METHOD, 2, WIDTH>(part, lookahead);
-    if (part.first_row < rows) multiply_tile<METHOD, 1, WIDTH>(part, lookahead);
+    TileJob part = tile;
+    while (part.first_row + TALL <= rows) multiply_tile<METHOD, TALL, WIDTH>(part, prefetcher);
+    while (part.first_row + 2 <= rows) multiply_tile<METHOD, 2, WIDTH>(part, prefetcher);
+    if (part.first_row < rows) multiply_tile<METHOD, 1, WIDTH>(part, prefetcher);
     vectors -= WIDTH, tile.panel += WIDTH * VECTOR_BYTES, tile.sums += WIDTH * L;
   }
   if constexpr (WIDTH > 1)
-    if (vectors) multiply<METHOD, WIDTH / 2>(tile, rows, vectors, lookahead);
+    if (vectors) multiply<METHOD, WIDTH / 2>(tile, rows, vectors, prefetcher);
 }
 
-using Multiply = void (*)(Tile, i64 rows, i64 vectors, Lookahead&);
+using Multiply = void (*)(TileJob, i64 rows, i64 vectors, Prefetcher&);
 
 }  // namespace fl::gemm

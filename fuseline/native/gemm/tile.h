@@ -1,7 +1,6 @@
 // The micro-kernels of the GEMM driver: each keeps one tile of sums in registers over a block of depth.
 #pragma once
-#include "simd/elements.h"
-#include "gemm/lookahead.h"
+#include "driver/policies.h"
 
 namespace fl::gemm {
 
@@ -14,8 +13,15 @@ using V = Vec<T, L>;
 constexpr int BESIDE_SIX = VECTOR_REGISTERS / 8, VECTORS = VECTOR_BYTES == 32 ? 3 : BESIDE_SIX;
 constexpr int PANEL = VECTORS * L, TALLEST = 8;
 
+// AMD's cores stream packed panels from memory faster if they prefetch every line, and all the way into L1.
+#if defined(FL_AMD)
+constexpr int STREAMING_LOCALITY = INTO_LEVEL1, LONGEST_PACKED_PACE = 32;
+#else
+constexpr int STREAMING_LOCALITY = INTO_LEVEL2, LONGEST_PACKED_PACE = 100;
+#endif
+
 // sums[s * pitch + p] becomes, or grows by, the sum over k of rows[s * row_stride + k] * panel(p, k).
-struct Tile {
+struct TileJob {
   const T* rows;
   i64 row_stride, row_count, depth;
   const void* panel;
@@ -23,53 +29,16 @@ struct Tile {
   T* sums;
   i64 pitch;
   bool accumulate;
-  T* keep;  // for a kernel that packs the panel as it reads it
+  T* keep;  // for a micro-kernel that packs the panel as it reads it
 };
 
-// FOLD consecutive elements, repeated across a vector by a single load.
-template <int FOLD> FL_INLINE V repeat(const T* from) {
-  constexpr int BYTES = FOLD * sizeof(T);
-  if constexpr (FOLD == L) return read<L>(from);
-  else if constexpr (FOLD == 1) return splat<L>(*from);
-  else if constexpr (BYTES == 8) return bit_cast<V>(splat<L / 2>(read<1>((const i64*)from)));
-#if defined(__AVX2__)
-  else {  // GCC does not find these instructions by itself
-    V result;
-    auto& source = *(const T(*)[FOLD])from;
-    if constexpr (BYTES == 32) asm("vbroadcastf32x8 %1, %0" : "=v"(result) : "m"(source));
-    else if constexpr (VECTOR_BYTES == 64) asm("vbroadcastf32x4 %1, %0" : "=v"(result) : "m"(source));
-    else asm("vbroadcastf128 %1, %0" : "=x"(result) : "m"(source));
-    return result;
+// It reads the job only after the loop, which has no registers to spare.
+template <int FOLD> struct Finish {
+  TileJob& tile;
+  template <class Sums> FL_INLINE void operator()(Sums& sums) const {
+    tile.sums = store_sums<FOLD>(sums, tile.sums, tile.pitch, tile.accumulate);
   }
-#else
-  else {
-    V result;
-    FL_UNROLL for (int at = 0; at < L; ++at) result[at] = from[at % FOLD];
-    return result;
-  }
-#endif
-}
-
-// Adds each FOLD neighbouring lanes, and leaves the totals in order at the front of the array.
-template <int FOLD, int COUNT> FL_INLINE void unfold(V* vectors) {
-  if constexpr (FOLD > 1) {
-    FL_UNROLL for (int i = 0; i < COUNT; i += 2) {
-      V a = vectors[i], b = vectors[lesser(i + 1, COUNT - 1)];
-      vectors[i / 2] = shuffle<EveryOther<0>>(a, b) + shuffle<EveryOther<1>>(a, b);
-    }
-    unfold<FOLD / 2, (COUNT + 1) / 2>(vectors);
-  }
-}
-
-// Holds the FMA in its place and its factors in their registers, or GCC adds copies to the loop.
-FL_INLINE void add_product(V& sum, V a, V b) {
-#if defined(__AVX2__) && !defined(__clang__)
-  if constexpr (same<T, f32>) asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
-  else asm volatile("vfmadd231pd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
-#else
-  sum = fma(a, b, sum);
-#endif
-}
+};
 
 // Longer loops fall out of the micro-op cache beside a busy sibling thread, and GCC spills in them.
 constexpr int unroll(int fold) { return fold > 2 ? 1 : fold == 1 ? 8 / BESIDE_SIX : 2; }
@@ -80,56 +49,23 @@ constexpr int unroll(int fold) { return fold > 2 ? 1 : fold == 1 ? 8 / BESIDE_SI
 // With a type for Kept, the panel has elements of that type, and is packed on the way.
 // Moves the tile on, and goes on while the rows that are left nearly fill it.
 template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Kept>
-void multiply_tiles(Tile& tile, Lookahead& lookahead) {
-  constexpr int UNROLL = unroll(FOLD), RESULTS = (WIDTH + FOLD - 1) / FOLD;
+void multiply_tiles(TileJob& tile, Prefetcher& prefetcher) {
   constexpr bool KEEPS = !same<Kept, void>, STREAMS = FOLD == 1 && PREFETCHES > 2 && !KEEPS;
+  constexpr int LOCALITY = STREAMS ? STREAMING_LOCALITY : INTO_LEVEL2;
+  using Stored = Either<KEEPS, Kept, T>;
+  using Panel = FloatPanel<T, Stored, i64, true>;
   do {
-    V sum[HEIGHT][WIDTH];
-    const T* row_ends[HEIGHT];
-    auto* panel = (const Either<KEEPS, Kept, T>*)tile.panel;
-    T* keep = tile.keep;
-    i64 stride = tile.panel_stride, k = -tile.depth & -FOLD;  // counts up to zero
-    const T *row = tile.rows - k, *last = row + (tile.row_count - 1) * tile.row_stride;
-    FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
-      pin(row_ends[s] = row < last ? row : last);
-      row += tile.row_stride;
-      FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[s][p] = V{};
-    }
-    auto advance = [&](i64 at) FL_LAMBDA {
-      V across[WIDTH];
-      FL_UNROLL for (int p = 0; p < WIDTH; ++p) across[p] = unpack<L>(panel + p * L);
-      FL_UNROLL for (int s = 0; s < HEIGHT; ++s) {
-        V factor = repeat<FOLD>(row_ends[s] + at);
-        FL_UNROLL for (int p = 0; p < WIDTH; ++p) add_product(sum[s][p], across[p], factor);
-      }
-      FL_UNROLL for (int p = 0; p < (KEEPS ? WIDTH : 0); ++p, keep += L) write(keep, across[p]);
-      pin(panel += stride);
-    };
-    if constexpr (UNROLL > 1)
-      for (; __builtin_expect(k & (UNROLL * FOLD - 1), 0); pin(k += FOLD)) advance(k);
-    const char* ahead = lookahead.at;
-    for (; k; align_branch_on(k), k += UNROLL * FOLD) {
-      FL_UNROLL for (int i = 0; i < PREFETCHES; ++i, pin(ahead += lookahead.pace))
-        __builtin_prefetch(ahead, 0, STREAMS ? STREAMING_LOCALITY : 2);
-      align_branch_on(ahead);
-      if (__builtin_expect(ahead >= lookahead.row_end, 0)) ahead = lookahead.next_row();
-      FL_UNROLL for (int i = 0; i < UNROLL; ++i) advance(k + i * FOLD);
-    }
-    lookahead.at = ahead;
-    T* sums = tile.sums;
-    const i64 pitch = tile.pitch;
-    FL_UNROLL for (int s = 0; s < HEIGHT; ++s) unfold<FOLD, WIDTH>(sum[s]);
-    if (const T* earlier = sums; tile.accumulate)
-      FL_UNROLL for (int s = 0; s < HEIGHT; ++s, pin(earlier += pitch))
-        FL_UNROLL for (int p = 0; p < RESULTS; ++p) sum[s][p] += read<L>(earlier + p * L);
-    FL_UNROLL for (int s = 0; s < HEIGHT; ++s, pin(sums += pitch))
-      FL_UNROLL for (int p = 0; p < RESULTS; ++p) write(sums + p * L, sum[s][p]);
-    tile.sums = sums, tile.rows += HEIGHT * tile.row_stride, tile.row_count -= HEIGHT;
+    ClampedRows<T, HEIGHT, FOLD> rows(tile.rows, tile.row_stride, tile.row_count, tile.depth);
+    Either<KEEPS, CopiedPanel<Panel>, Panel> panel{Panel((const Stored*)tile.panel, tile.panel_stride)};
+    if constexpr (KEEPS) panel.copy = (V*)tile.keep;
+    multiply_tile<HEIGHT, WIDTH, unroll(FOLD), PREFETCHES, LOCALITY>(tile.depth, rows, panel, &prefetcher,
+                                                                     Finish<FOLD>{tile});
+    tile.rows += HEIGHT * tile.row_stride, tile.row_count -= HEIGHT;
   } while (!KEEPS && tile.row_count >= HEIGHT - 1);
 }
 
 struct MicroKernel {
-  void (*run)(Tile&, Lookahead&);
+  void (*run)(TileJob&, Prefetcher&);
   int height;
   f32 prefetches_per_k;
 };
@@ -144,8 +80,8 @@ struct Family {
   MicroKernel tall, prefetch_heavy, middle, low;  // `prefetch_heavy` is as tall, and prefetches faster
   MicroKernel keeping, widening[2][2];    // the last by bfloat16 or float16, then by tall or low
 
-  const MicroKernel& for_rows(i64 count, bool is_prefetch_heavy) const {
-    return count >= tall.height - 1 ? (is_prefetch_heavy ? prefetch_heavy : tall) : count > 2 ? middle : low;
+  const MicroKernel& for_rows(i64 count, bool is_heavy) const {
+    return count >= tall.height - 1 ? (is_heavy ? prefetch_heavy : tall) : count > 2 ? middle : low;
   }
 };
 

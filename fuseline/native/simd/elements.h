@@ -71,7 +71,7 @@ template <class T, class V> FL_INLINE Register<T, LANES<V>> cast(V x) {
 template <int L, class T> FL_INLINE Vec<i32, L> read_extended(const T* from) {
 #if defined(__AVX2__)
   if constexpr (L >= 4) {
-    struct Bytes { T each[L]; };
+    struct Bytes { T lanes[L]; };
     const Bytes& source = *(const Bytes*)from;
     Vec<i32, L> v;
     if constexpr (same<T, u8>) asm("vpmovzxbd %1, %0" : "=v"(v) : "m"(source));
@@ -89,7 +89,7 @@ template <int L, class T> FL_INLINE Register<T, L> unpack(const T* from) {
   if constexpr (sizeof(T) >= 4) return read<L>(from);
 #if defined(__F16C__)
   else if constexpr (same<T, f16> && L >= 4) {
-    struct Bytes { T each[L]; };
+    struct Bytes { T lanes[L]; };
     Vec<f32, L> v;
     asm("vcvtph2ps %1, %0" : "=v"(v) : "m"(*(const Bytes*)from));
     return v;
@@ -110,7 +110,7 @@ template <class T, class V> FL_INLINE void pack(T* to, V x) {
   if constexpr (sizeof(T) >= 4) write(to, x);
 #if defined(__F16C__)
   else if constexpr (same<T, f16> && L >= 4) {
-    struct Bytes { T each[L]; };
+    struct Bytes { T lanes[L]; };
     asm("vcvtps2ph $0, %1, %0" : "=m"(*(Bytes*)to) : "v"(x));
   }
 #endif

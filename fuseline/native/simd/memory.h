@@ -170,7 +170,7 @@ template <class T, int L, int N> struct InterleavedTile {
   }
 
   // Which lanes are live in each vector as it lies in memory.
-  template <class Live> struct Lives { Live each[N]; };
+  template <class Live> struct Lives { Live of_vector[N]; };
   template <int AT> struct Owner { static constexpr int at(int i) { return (AT * L + i) / N; } };
   template <int... AT> static FL_INLINE auto in_memory(All, Sequence<AT...>) { return Lives<All>{}; }
   template <int... AT> static FL_INLINE auto in_memory(Mask<L> live, Sequence<AT...>) {
@@ -179,14 +179,14 @@ template <class T, int L, int N> struct InterleavedTile {
 
   template <class Live> FL_INLINE void load(const T* from, i64, i64, Live live) {
     const auto lives = in_memory(live, Count<N>{});
-    FL_UNROLL for (int at = 0; at < N; ++at) vectors[at] = fl::load<L>(from + at * L, lives.each[at]);
+    FL_UNROLL for (int at = 0; at < N; ++at) vectors[at] = fl::load<L>(from + at * L, lives.of_vector[at]);
     mix<false>(Count<N>{});
   }
 
   template <class Live> FL_INLINE void store(T* to, i64, i64, Live live) {
     const auto lives = in_memory(live, Count<N>{});
     mix<true>(Count<N>{});
-    FL_UNROLL for (int at = 0; at < N; ++at) fl::store(to + at * L, vectors[at], lives.each[at]);
+    FL_UNROLL for (int at = 0; at < N; ++at) fl::store(to + at * L, vectors[at], lives.of_vector[at]);
   }
 };
 

@@ -81,8 +81,8 @@ template <class V> FL_INLINE V abs(V x) {
   template <class V> FL_INLINE V name(V x) {                                  \
     FL_INSTRUCTION(x86, immediate, neon)                                      \
     if constexpr (same<Element<V>, f32>)                                      \
-      return each_lane([](f32 each) { return __builtin_##c_name##f(each); }, x); \
-    else return each_lane([](f64 each) { return __builtin_##c_name(each); }, x); \
+      return each_lane([](f32 one) { return __builtin_##c_name##f(one); }, x); \
+    else return each_lane([](f64 one) { return __builtin_##c_name(one); }, x); \
   }
 
 FL_EXACT_FUNCTION(sqrt, sqrt, "vsqrt", "", vsqrt)

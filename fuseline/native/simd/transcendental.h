@@ -208,7 +208,7 @@ template <class V> FL_INLINE V inline_erf(V x) {
 #elif defined(__aarch64__)
   const V root = vsqrtq_f32(square);
 #else
-  const V root = each_lane([](f32 each) { return __builtin_sqrtf(each); }, square);
+  const V root = each_lane([](f32 one) { return __builtin_sqrtf(one); }, square);
 #endif
   return times_sign(y / root, bits_of(x));
 }
@@ -321,11 +321,11 @@ FL_BINARY(atan2) FL_BINARY(fmod) FL_BINARY(hypot)
 template <class V> FL_INLINE V pow(V x, V y) {
   if constexpr (same<Element<V>, f32> && LANES<V> >= 4) {
     using Half = Vec<f32, LANES<V> / 2>;
-    struct Halves { Half each[2]; };
+    struct Halves { Half half[2]; };
     if (!any((detail::bits_of(x) >= 0x7f800000u) | (y == 0) | (y - y != 0))) {  // negative, or not finite
       Halves base = bit_cast<Halves>(x), exponent = bit_cast<Halves>(y);
       for (int at = 0; at < 2; ++at)
-        base.each[at] = convert<f32>(exp(convert<f64>(exponent.each[at]) * log(convert<f64>(base.each[at]))));
+        base.half[at] = convert<f32>(exp(convert<f64>(exponent.half[at]) * log(convert<f64>(base.half[at]))));
       return bit_cast<V>(base);
     }
   }

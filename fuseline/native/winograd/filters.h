@@ -1,6 +1,6 @@
 // Takes filters of the type FL_ELEMENT from where they lie, and transforms them on their way to the FMAs.
 #pragma once
-#include "simd/memory.h"
+#include "driver/transpose.h"
 #include "winograd/tile.h"
 
 namespace fl::winograd {
@@ -12,14 +12,8 @@ using T = FL_ELEMENT;
 constexpr int LEADING = VECTOR_BYTES == 64 ? 4 : 0, SPAN = LEADING ? 1 : VECTORS;
 
 // Moves from[lane * stride + i] to to[i * pitch + lane].
-inline void transpose_filters(const T* from, i64 stride, i64 count, f32* to, i64 pitch) {
-  vectors<L>(0, count, [&](i64 at, auto live) FL_LAMBDA {
-    V rows[L];
-    FL_UNROLL for (int lane = 0; lane < L; ++lane) rows[lane] = load<L>(from + lane * stride + at * L, live);
-    transpose(rows);
-    FL_UNROLL for (int i = 0; i < L; ++i)
-      if (same<decltype(live), All> || at * L + i < count) write(to + (at * L + i) * pitch, rows[i]);
-  });
+inline void transpose_lanes(const T* from, i64 stride, i64 count, f32* to, i64 pitch) {
+  transpose_block<Ragged::COLUMNS>(from, stride, L, count, to, pitch);
 }
 
 // A vector of targets at [(source * AREA + tap) * BLOCK]: where it lies so, or else in `to`.
@@ -31,13 +25,13 @@ inline const f32* packed(const Filters& layout, const T* from, i64 depth, f32* t
       for (i64 tap = 0; tap < AREA; ++tap)
         write(to + (k * AREA + tap) * BLOCK, load<L>(from + k * layout.source + tap * step));
   } else if (step == 1 && layout.source == AREA) {
-    transpose_filters(from, layout.target, depth * AREA, to, BLOCK);
+    transpose_lanes(from, layout.target, depth * AREA, to, BLOCK);
   } else if (step == 1 || step == -1) {
     for (i64 k = 0; k < depth; ++k, from += layout.source)
-      transpose_filters(from - lowest, layout.target, AREA, to + (k * AREA + lowest) * BLOCK, step * BLOCK);
+      transpose_lanes(from - lowest, layout.target, AREA, to + (k * AREA + lowest) * BLOCK, step * BLOCK);
   } else {
     for (i64 tap = 0; tap < AREA; ++tap)
-      transpose_filters(from + tap * step, layout.target, depth, to + tap * BLOCK, AREA * BLOCK);
+      transpose_lanes(from + tap * step, layout.target, depth, to + tap * BLOCK, AREA * BLOCK);
   }
   return to;
 }
@@ -51,29 +45,16 @@ FL_INLINE Mask<L> nearly_empty(const f32* filters, i64 depth) {
   return nonzero <= AREA;
 }
 
-// Walks over the filters that are needed next, at an even pace: a burst of misses would starve the FMAs.
-struct Lookahead {
-  const char *at, *end;
-  i64 runs, run_bytes, stride, pace;
+// The memory of the filters for so many targets and sources, from `first` on.
+inline Region region_of(const Filters& layout, const T* first, i64 targets, i64 sources) {
+  const i64 blocks = ceil_div(targets, BLOCK);
+  i64 runs = targets, step = layout.target, length = sources * layout.source;
+  if (layout.source > layout.block) runs = sources, step = layout.source, length = blocks * layout.block;
+  else if (layout.target == 1) runs = blocks, step = layout.block;
+  return {(const char*)first, runs, length * i64(sizeof(T)), step * i64(sizeof(T))};
+}
 
-  // Aims at so many targets and sources, to be done a little before so many calls of `advance`.
-  static Lookahead over(const Filters& layout, const T* first, i64 targets, i64 sources, i64 calls) {
-    const i64 blocks = ceil_div(targets, BLOCK);
-    i64 runs = targets, step = layout.target, length = sources * layout.source;
-    if (layout.source > layout.block) runs = sources, step = layout.source, length = blocks * layout.block;
-    else if (layout.target == 1) runs = blocks, step = layout.block;
-    const i64 bytes = length * sizeof(T) + CACHE_LINE / 2;
-    const i64 pace = lesser(runs * bytes * 9 / 16 / calls + 1, CACHE_LINE);
-    return {(const char*)first, (const char*)first + bytes, runs, bytes, step * i64(sizeof(T)), pace};
-  }
-
-  FL_INLINE void advance() {
-    FL_UNROLL for (int i = 0; i < 2; ++i, at += pace) __builtin_prefetch(at, 0, 2);
-    if (__builtin_expect(at < end, 1)) return;
-    if (--runs > 0) at = (end += stride) - run_bytes;
-    else at = end - 1, pace = 0;
-  }
-};
+constexpr int PREFETCHES = 2;  // for each source that `lead` takes
 
 // One row of points of packed filters, as the polynomial near + point * (middle + point * far).
 // At the points 0 and infinity that is just `near`.
@@ -93,13 +74,13 @@ struct Products {
 };
 
 // Transforms the filters and multiplies the leading tiles. If it KEEPS them, those FMAs hide the stores.
-template <bool IS_NEAR, bool KEEPS> void lead(FilterRow row, Products to, Lookahead& next) {
+template <bool IS_NEAR, bool KEEPS> void lead(FilterRow row, Products to, Prefetcher& prefetcher) {
   V sum[SIDE][LEADING + 1], g[TAPS], u[SIDE];
   FL_UNROLL for (int j = 0; j < SIDE; ++j) FL_UNROLL for (int t = 0; t < LEADING; ++t) sum[j][t] = V{};
   const Images* images = (const Images*)to.images->at[to.tile];
-  Lookahead ahead = next;
+  const char* ahead = prefetcher.cursor;
   for (i64 k = 0; k < row.depth; ++k) {
-    ahead.advance();
+    prefetcher.prefetch<PREFETCHES>(ahead);
     FL_UNROLL for (int v = 0; v < SPAN; ++v) {
       FL_UNROLL for (int j = 0; j < TAPS; ++j) {
         const i64 at = (k * AREA + j) * BLOCK + v * L;
@@ -116,7 +97,7 @@ template <bool IS_NEAR, bool KEEPS> void lead(FilterRow row, Products to, Lookah
       }
     }
   }
-  next = ahead;
+  prefetcher.cursor = ahead;
   FL_UNROLL for (int j = 0; j < SIDE; ++j) FL_UNROLL for (int t = 0; t < LEADING; ++t) {
     V& total = to.sums[j].at[to.tile + t][to.vector];
     total = to.adds ? total + sum[j][t] : sum[j][t];

@@ -247,7 +247,7 @@ struct Task : Tiling {
       doubt.is_finite = !any(is_not_finite(recount.lacking));
     }
     if (size(targets) % L) clear(own.gradient_patch);
-    each_strip({0, tiles}, [&](const Strip& strip, i64) {
+    for_each_strip({0, tiles}, [&](const Strip& strip, i64) {
       if (count) count = recount_strip(strip, count);
     });
     for (i64 at = 0; at < count; ++at) {
@@ -262,7 +262,7 @@ struct Task : Tiling {
     clear(scratch.sources), clear(scratch.targets);
     for (i64 at = 0; at < blocks; ++at) {
       const Range block = part(tiles, at, blocks);
-      each_strip(block, [&](const Strip& strip, i64 first) { transform_operands(strip, first); });
+      for_each_strip(block, [&](const Strip& strip, i64 first) { transform_operands(strip, first); });
       if (block.end == tiles) judge(scratch.sources, sources), judge(scratch.targets, targets);
       for (i64 panel = 0; panel < panels; ++panel)
         for (i64 source = 0; source < size(sources); source += HEIGHT) {
@@ -274,8 +274,9 @@ struct Task : Tiling {
     if (doubts) mend();
     const Range flat{sources.begin * AREA, sources.end * AREA};
     for (int tap = 0; tap < (problem.by_tap ? AREA : 1); ++tap) {
-      const Row row = problem.by_tap ? Row{group * AREA + tap, sources, targets} : Row{group, flat, targets};
-      problem.epilogue(args, team, row, (const f32*)scratch.taps[row_of(0, tap)], TARGETS);
+      const i64 batch = problem.by_tap ? group * AREA + tap : group;
+      const Block block{batch, problem.by_tap ? sources : flat, targets};
+      problem.epilogue(args, team, block, (f32*)scratch.taps[row_of(0, tap)], TARGETS);
     }
   }
 };
@@ -283,17 +284,18 @@ struct Task : Tiling {
 }  // namespace
 
 FL_EXPORT void fuseline_driver(const Gradient& problem, const i64* args, const Team& team) {
-  const i64 across = ceil_div(problem.targets, TARGETS);
+  const Shape& shape = problem.shape;
+  const i64 across = ceil_div(shape.targets, TARGETS);
   i64 step = DEPTH;
-  while (step > BLOCK && problem.groups * across * ceil_div(problem.sources, step) < team.count) step /= 2;
-  const i64 down = ceil_div(problem.sources, step);
+  while (step > BLOCK && shape.groups * across * ceil_div(shape.sources, step) < team.count) step /= 2;
+  const i64 down = ceil_div(shape.sources, step);
   Patch& patch = ((Scratch*)team.scratch)->patch;
   clear(patch);
-  TaskQueue queue{team, problem.groups * across * down};
+  TaskQueue queue{team, shape.groups * across * down};
   for (i64 task; (task = queue.take()) >= 0;) {
-    const Range sources = block_at(task % down * step, step, problem.sources);
-    const Range targets = block_at(task / down % across * TARGETS, TARGETS, problem.targets);
-    Task{{problem, args, team, task / down / across, patch}, problem, sources, targets}.run();
+    const Range sources = block_at(task % down * step, step, shape.sources);
+    const Range targets = block_at(task / down % across * TARGETS, TARGETS, shape.targets);
+    Task{{shape, args, team, task / down / across, patch}, problem, sources, targets}.run();
   }
 }
 

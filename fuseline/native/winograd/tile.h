@@ -1,7 +1,8 @@
 // What both Winograd drivers share: cutting an image into tiles, and the micro-kernel for each of the points.
 #pragma once
-#include "winograd/winograd.h"
+#include "driver/policies.h"
 #include "winograd/checks.h"
+#include "winograd/winograd.h"
 
 namespace fl::winograd {
 
@@ -48,7 +49,7 @@ struct Tiling {
   }
 
   // Calls visit(strip, how many of the tiles come before it).
-  template <class Visit> FL_INLINE void each_strip(Range tiles, Visit visit) const {
+  template <class Visit> FL_INLINE void for_each_strip(Range tiles, Visit visit) const {
     const i64 across = ceil_div(shape.width, TILE), down = ceil_div(shape.height, TILE);
     for (i64 tile = tiles.begin; tile < tiles.end;) {
       const i64 column = tile % across, row = tile / across;
@@ -59,7 +60,7 @@ struct Tiling {
   }
 
   // Fills the patch from an operand that is larger than the result by a margin. What overhangs it is zero.
-  void read_patch(Fill fill, i64 margin, const Strip& strip, Range channels) const {
+  void read_patch(Callback<f32> fill, i64 margin, const Strip& strip, Range channels) const {
     const i64 length = strip.tiles * TILE + margin;
     const Range pixels = block_at(strip.x, length, shape.width + margin);
     for (i64 i = 0; i < TILE + margin; ++i) {
@@ -70,7 +71,8 @@ struct Tiling {
     }
   }
 
-  void transform_images(Fill image, const Strip& strip, Range sources, Images* images, i64 first) const {
+  void transform_images(Callback<f32> image, const Strip& strip, Range sources, Images* images,
+                        i64 first) const {
     read_patch(image, TAPS - 1, strip, sources);
     const Patch& from = patch;
     for (i64 t = 0, tiles = strip.tiles; t < tiles; ++t)
@@ -84,13 +86,11 @@ struct Tiling {
 // sums[row] becomes, or grows by, the sum over k of factors[row * DOWN + k * ALONG] * panel[k].
 template <int DOWN, int ALONG, int ROWS>
 void multiply(const f32* factors, const V (*panel)[VECTORS], V (*sums)[VECTORS], i64 depth, bool adds) {
-  V sum[ROWS][VECTORS];
-  FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (V& each : sum[row]) each = V{};
-  for (i64 k = 0; k < depth; ++k)
-    FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < VECTORS; ++v)
-      sum[row][v] = scaled_plus(factors[row * DOWN + k * ALONG], panel[k][v], sum[row][v]);
-  FL_UNROLL for (int row = 0; row < ROWS; ++row) FL_UNROLL for (int v = 0; v < VECTORS; ++v)
-    sums[row][v] = adds ? sums[row][v] + sum[row][v] : sum[row][v];
+  StridedRows<f32, DOWN, Fixed<ALONG>> rows(factors);
+  FloatPanel<f32, f32, Fixed<PANEL>, false> lanes((const f32*)panel);
+  multiply_tile<ROWS, VECTORS>(depth, rows, lanes, nullptr, [&](auto& products) FL_LAMBDA {
+    store_sums(products, (f32*)sums, Fixed<PANEL>{}, adds);
+  });
 }
 
 // The lowest kernel with at least so many rows. Heights are even.

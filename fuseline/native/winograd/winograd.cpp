@@ -1,4 +1,4 @@
-// The Winograd driver, built once for each type of filter, FL_ELEMENT. See winograd/winograd.h for its contract.
+// The Winograd driver, built once for each type of filter, FL_ELEMENT. Its contract is winograd/winograd.h.
 //
 // A thread transforms a block of tiles of the image, multiplies it by one panel of targets after another, and
 // transforms the sums back, all within its cache. Filters are transformed as they are used: stored, they
@@ -58,10 +58,13 @@ struct TileBlock : Tiling {
     return packed(layout, filter_at(target, sources.begin), size(sources), spare);
   }
 
-  Lookahead step_after(Range panel, Range sources, i64 calls) const {
+  // Spreads the filters of the next step over so many turns of `lead`.
+  void aim(Prefetcher& prefetcher, Range panel, Range sources, i64 turns) const {
     if (sources.end == shape.sources) panel = targets_at(panel.end % shape.targets);
     sources = sources_at(sources.end % shape.sources);
-    return Lookahead::over(layout, filter_at(panel.begin, sources.begin), size(panel), size(sources), calls);
+    prefetcher.clear();
+    prefetcher.add(region_of(layout, filter_at(panel.begin, sources.begin), size(panel), size(sources)));
+    prefetcher.start(lesser(prefetcher.pace_for(PREFETCHES * turns), CACHE_LINE));
   }
 
   // Adds one step of the depth to the sums of all tiles, at all points.
@@ -74,7 +77,8 @@ struct TileBlock : Tiling {
     for (i64 v = 0; v < VECTORS; ++v)
       filters[v] = v * L < round_up(size(panel), BLOCK) ? filters_at(panel.begin + v * L, sources) : *filters;
     for (i64 v = 0; v < VECTORS && !adds; ++v) scratch.is_nearly_empty[v] = nearly_empty(filters[v], depth);
-    Lookahead next = step_after(panel, sources, depth * SIDE * VECTORS / SPAN * leads);
+    Prefetcher prefetcher;
+    aim(prefetcher, panel, sources, depth * SIDE * VECTORS / SPAN * leads);
     for (int i = 0; i < SIDE; ++i) {
       const Images* images = scratch.images[sources.begin / DEPTH] + i * SIDE;
       Panel<MOST_TILES>* sums = scratch.sums + i * SIDE;
@@ -86,7 +90,7 @@ struct TileBlock : Tiling {
         const f32* middle = filters[v] + down;
         const FilterRow row{middle + near, middle, middle - near, f32(i % 2 ? A : -A), depth};
         for (i64 at = 0; at < leads; ++at)
-          run(row, {images, scratch.panels, sums, at * LEADING, v, adds}, next);
+          run(row, {images, scratch.panels, sums, at * LEADING, v, adds}, prefetcher);
       }
       for (int j = 0; keeps && j < SIDE; ++j)
         for (i64 t = LEADING; t < rows; t += height) {
@@ -126,7 +130,7 @@ struct TileBlock : Tiling {
     for (i64 source = 0; source < shape.sources; source += DEPTH)
       for (i64 down = 0; down < TAPS; ++down) {
         const Range sources = sources_at(source);
-        const Row row{row_number(tile, i + down, TAPS - 1), pixels, sources};
+        const Block row{row_number(tile, i + down, TAPS - 1), pixels, sources};
         problem.image(args, team, row, patch[0][0], DEPTH);
         for (i64 k = 0; k < size(sources); ++k) {
           const T* filter = filter_at(target, source + k) + down * TAPS * layout.tap;
@@ -181,7 +185,7 @@ struct TileBlock : Tiling {
   }
 
   void transform() const {
-    each_strip(tiles, [&](const Strip& strip, i64 first) {
+    for_each_strip(tiles, [&](const Strip& strip, i64 first) {
       TilePeaks peaks[STRIP];
       for (i64 source = 0; source < shape.sources; source += DEPTH) {
         const Range sources = sources_at(source);
@@ -198,13 +202,13 @@ struct TileBlock : Tiling {
     });
     for (i64 t = size(tiles); t < rows; ++t)
       for (i64 source = 0; source < shape.sources; source += DEPTH)
-        for (Images& each : scratch.images[source / DEPTH]) clear(each.at[t]);
+        for (Images& point : scratch.images[source / DEPTH]) clear(point.at[t]);
   }
 
   void convolve(i64 target) const {
     const Range panel = targets_at(target);
     for (i64 source = 0; source < shape.sources; source += DEPTH) multiply_step(panel, sources_at(source));
-    each_strip(tiles, [&](const Strip& strip, i64 first) { finish(strip, first, panel); });
+    for_each_strip(tiles, [&](const Strip& strip, i64 first) { finish(strip, first, panel); });
   }
 };
 
@@ -212,15 +216,16 @@ struct TileBlock : Tiling {
 
 // A task is one panel of one block. Each block transforms the filters anew, so there are as few as can be.
 FL_EXPORT void fuseline_driver(const Convolution& problem, const i64* args, const Team& team) {
-  const i64 tiles = count_tiles(problem), panels = ceil_div(problem.targets, PANEL);
-  const i64 for_threads = lesser(team.count / (problem.groups * panels), ceil_div(tiles, 4));
+  const Shape& shape = problem.shape;
+  const i64 tiles = count_tiles(shape), panels = ceil_div(shape.targets, PANEL);
+  const i64 for_threads = lesser(team.count / (shape.groups * panels), ceil_div(tiles, 4));
   const i64 blocks = greater(ceil_div(tiles, MOST_TILES), for_threads);
   Patch& patch = ((Scratch*)team.scratch)->patch;
-  if (problem.sources % L) clear(patch);
-  TaskQueue queue{team, problem.groups * blocks * panels};
+  if (shape.sources % L) clear(patch);
+  TaskQueue queue{team, shape.groups * blocks * panels};
   for (i64 task, transformed = -1; (task = queue.take()) >= 0; transformed = task / panels) {
     const i64 at = task / panels;
-    const Tiling tiling{problem, args, team, at / blocks, patch};
+    const Tiling tiling{shape, args, team, at / blocks, patch};
     const TileBlock block{tiling, problem, part(tiles, at % blocks, blocks)};
     if (at != transformed) block.transform();
     block.convolve(task % panels * PANEL);
