@@ -19,32 +19,32 @@ from fuseline.native.constants import (
 
 MOST_DOTS, MOST_SUMS = ATTENTION_MAX_DOTS, ATTENTION_MAX_SUMS  # in one nest
 
-# A bias this low masks, as `finfo.min` is meant to: no product is taken to make up half of it.
+# A bias this low, such as `finfo.min`, counts as a mask: no product is assumed to cancel half of it.
 MASKING_BIAS = -1e30
 # By type, how far below its row's peak a score has no weight. Smaller weights would soon be denormal.
 NEGLIGIBLE = {torch.float32: NEGLIGIBLE_IN_FLOAT32, torch.float64: NEGLIGIBLE_IN_FLOAT64}
 
 
 def can_share_a_nest(attends: Collection[Attend]) -> bool:
-    """They have the same weights: one softmax and its statistics, or sums that need no normalizing."""
-    kinds = [each.kind for each in attends if not each.is_statistic]
+    """Whether they have the same weights: they are one softmax and its statistics, or unnormalized sums."""
+    kinds = [attend.kind for attend in attends if not attend.is_statistic]
     return (
-        len({each.score for each in attends}) == 1
-        and sum(isinstance(each, Dot) for each in walk(attends)) <= MOST_DOTS
+        len({attend.score for attend in attends}) == 1
+        and sum(isinstance(value, Dot) for value in walk(attends)) <= MOST_DOTS
         and (kinds == ["exp"] * len(attends) if "exp" in kinds else len(kinds) <= 1)
         and len(kinds) <= MOST_SUMS
     )
 
 
 def sums_of(nest: Nest) -> list[Attend]:
-    """Those that sum values. Statistics alone have one of them stand in, whose sum nothing reads."""
-    return [each for each in nest.attends if not each.is_statistic] or nest.attends[:1]
+    """The nest's weighted sums. If it has only statistics, the first stands in for a sum that is not read."""
+    return [attend for attend in nest.attends if not attend.is_statistic] or nest.attends[:1]
 
 
 def is_per_row(store: Store, nest: Nest) -> bool:
     """Whether a store needs only the statistics of a row, and not its columns."""
-    attends = (each for each in walk(store.operands) if isinstance(each, Attend))
-    return nest.outer[-1] not in store.address.axes and all(each.is_statistic for each in attends)
+    attends = (value for value in walk(store.operands) if isinstance(value, Attend))
+    return nest.outer[-1] not in store.address.axes and all(attend.is_statistic for attend in attends)
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,10 @@ def visibility(nest: Nest) -> Visibility:
 
 
 def _unless_masked(value: Value, holds: bool = True) -> Iterator[tuple[IndexValue, bool]]:
-    """Tests of position, and how they come out wherever a bound is not -inf, or a condition `holds`."""
+    """The tests of position in a value, each with its outcome wherever the value does not mask.
+
+    A bound masks where it is -inf, and a condition masks where it differs from `holds`.
+    """
     if isinstance(value, IndexValue) and value.dtype == torch.bool:
         yield value, holds
     elif isinstance(value, Op) and value.name == "where" and value.dtype.is_floating_point:
@@ -90,8 +93,8 @@ def _unless_masked(value: Value, holds: bool = True) -> Iterator[tuple[IndexValu
     elif isinstance(value, Op) and value.name == "bit_not":
         yield from _unless_masked(value.args[0], not holds)
     elif isinstance(value, Op) and value.name == ("bit_and" if holds else "bit_or"):
-        for each in value.args:
-            yield from _unless_masked(each, holds)
+        for operand in value.args:
+            yield from _unless_masked(operand, holds)
 
 
 def _ceiling(score: Value) -> Value | None:
@@ -107,9 +110,9 @@ def _ceiling(score: Value) -> Value | None:
         if value not in holds_dot or not isinstance(value, Op) or not value.dtype.is_floating_point:
             continue
         first, last = value.args[0], value.args[-1]
-        if value.name == "where" and first not in holds_dot and any(each in bounds for each in value.args):
-            bounds[value] = where(first, *(bounds.get(each, unbounded) for each in value.args[1:]))
-        elif value.name == "add" and all(each in bounds for each in value.args):
+        if value.name == "where" and first not in holds_dot and any(arg in bounds for arg in value.args):
+            bounds[value] = where(first, *(bounds.get(arg, unbounded) for arg in value.args[1:]))
+        elif value.name == "add" and all(arg in bounds for arg in value.args):
             bounds[value] = bounds[first] + bounds[last]
         elif value.name == "add" and (bias := bounds.get(first) or bounds.get(last)) is not None:
             if (bound := _with_bias(bias)) is not unbounded:
@@ -122,7 +125,7 @@ def _ceiling(score: Value) -> Value | None:
 def _through(step: Op, bound: Value) -> Value:
     """A bound on the result of an op that keeps order, from one on its first operand."""
     if isinstance(bound, Op) and bound.name == "where":
-        return where(bound.args[0], *(_through(step, each) for each in bound.args[1:]))
+        return where(bound.args[0], *(_through(step, choice) for choice in bound.args[1:]))
     if isinstance(bound, Const) and math.isinf(bound.number) and step.name not in ("maximum", "minimum"):
         return bound
     operand = cast(bound, step.dtype)
@@ -130,7 +133,7 @@ def _through(step: Op, bound: Value) -> Value:
 
 
 def _with_bias(bias: Value) -> Value:
-    """A bound on any product plus this."""
+    """A bound on the sum of this bias and any product."""
     unbounded = const(math.inf, bias.dtype)
     if isinstance(bias, Const):
         return const(bias.number / 2, bias.dtype) if bias.number <= MASKING_BIAS else unbounded

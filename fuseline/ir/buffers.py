@@ -74,7 +74,7 @@ def nesting_order(shape: tuple[Size, ...], strides: tuple[Size, ...]) -> tuple[i
     dims.sort(key=lambda dim: -sizes.estimate(strides[dim]))
     for at, dim in enumerate(dims):
         inner = dims[at + 1 :]
-        reach = _span(tuple(shape[each] for each in inner), tuple(strides[each] for each in inner))
+        reach = _span(tuple(shape[inside] for inside in inner), tuple(strides[inside] for inside in inner))
         if not sizes.at_most(reach, strides[dim]):
             return None
     return tuple(dims)

@@ -72,7 +72,7 @@ class Index(Node):
         return _modulo(self, normal(divisor))
 
     def coefficient(self, atom: Atom) -> Size:
-        return next((factor for each, factor in self.terms if each is atom), 0)
+        return next((factor for own, factor in self.terms if own is atom), 0)
 
     def within(self, extent: Size) -> bool:
         """Whether `0 <= self < extent` can be proved."""
@@ -88,7 +88,7 @@ class Index(Node):
 
     @cached_property
     def atoms(self) -> tuple[Atom, ...]:
-        """Every atom, those inside quotients and remainders too."""
+        """Every atom of the index, including those inside quotients and remainders."""
         found: list[Atom] = []
         for atom, _ in self.terms:
             found += (*atom.dividend.atoms, atom) if isinstance(atom, Quotient | Remainder) else (atom,)
@@ -96,7 +96,7 @@ class Index(Node):
 
     @cached_property
     def divisions(self) -> int:
-        """The quotients and remainders that it takes to write it out."""
+        """The number of quotients and remainders in the index as it is written out."""
         return sum(isinstance(atom, Quotient | Remainder) for atom in self.atoms)
 
     @cached_property
@@ -188,7 +188,7 @@ def flat_index(axes: Sequence[Axis]) -> Index:
 
 
 def as_one(name: str, axes: Sequence[Axis]) -> tuple[Axis, dict[Axis, Index]]:
-    """An axis that runs through all points of these, and each of them in terms of it."""
+    """One axis that runs through all points of `axes`, and each of those in terms of the new one."""
     whole = Axis(name, volume(axes))
     return whole, dict(zip(axes, unravel(whole.index, (axis.extent for axis in axes)), strict=True))
 
@@ -319,13 +319,15 @@ def _constant_quotient(index: Index, divisor: Size) -> Size | None:
     if index.bounds is None:
         return None
     guess = sizes.divide(index.bounds[0], divisor)[0]
-    return next((each for each in (guess, guess - 1) if (index - each * divisor).within(divisor)), None)
+    return next(
+        (quotient for quotient in (guess, guess - 1) if (index - quotient * divisor).within(divisor)), None
+    )
 
 
 def _factor_out(index: Index, divisor: Size) -> tuple[Index, Index, Size, Size] | None:
-    """Coarse, fine, factor and divisor / factor, with index == factor * coarse + fine and fine < factor."""
+    """Gives coarse, fine, factor and divisor / factor: index == factor * coarse + fine, fine < factor."""
     factors = {sizes.common_factor(factor, divisor) for _, factor in index.terms} - {1, divisor}
-    for factor in sorted(factors, key=lambda each: (-sizes.estimate(each), sizes.text(each))):
+    for factor in sorted(factors, key=lambda size: (-sizes.estimate(size), sizes.text(size))):
         coarse, fine = _split(index, factor)
         carry, remaining = _constant_quotient(fine, factor), sizes.exact_quotient(divisor, factor)
         if carry is not None and remaining is not None:

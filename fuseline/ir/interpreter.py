@@ -33,7 +33,9 @@ _SCATTER = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum": "amin"}
 
 def interpret(program: Graph | Schedule, *inputs: Any) -> tuple[Any, ...]:
     signature = program.signature
-    machine = _Machine({each.name: given for each, given in zip(signature.inputs, inputs, strict=True)})
+    machine = _Machine(
+        {declared.name: given for declared, given in zip(signature.inputs, inputs, strict=True)}
+    )
     machine.objects |= signature.constants
     for name, formula in signature.symbols.items():
         machine.symbols[name] = expressions.evaluate(formula, machine.objects)
@@ -42,7 +44,7 @@ def interpret(program: Graph | Schedule, *inputs: Any) -> tuple[Any, ...]:
             machine.allocate(buffer)
     for step in program.stages if isinstance(program, Graph) else program.steps:
         machine.run(step)
-    return tuple(machine.argument(each) for each in signature.outputs)
+    return tuple(machine.argument(output) for output in signature.outputs)
 
 
 class _Machine:
@@ -95,14 +97,14 @@ class _Machine:
             shape, strides, offset = self.argument((item.shape, item.strides, item.offset))
             return base.as_strided(shape, strides, base.storage_offset() + offset)
         if isinstance(item, Mapping):
-            return {key: self.argument(each) for key, each in item.items()}
+            return {key: self.argument(entry) for key, entry in item.items()}
         if isinstance(item, list | tuple):
             return (list if isinstance(item, list) else tuple)(map(self.argument, item))
         return sizes.evaluate(item, self.symbols) if isinstance(item, sympy.Expr) else item
 
 
 def _with_bound_axes(axes: Sequence[Axis], values: Sequence[Value]) -> tuple[Axis, ...]:
-    bound = (axis for each in values if isinstance(each, Aggregate) for axis in each.over)
+    bound = (axis for value in values if isinstance(value, Aggregate) for axis in value.over)
     return tuple(dict.fromkeys([*axes, *bound]))
 
 
@@ -154,7 +156,7 @@ class _Grid:
         return dividend // divisor if isinstance(atom, Quotient) else dividend % divisor
 
     def _computed(self, value: Value) -> torch.Tensor:
-        args = [self.known[each] for each in value.operands]
+        args = [self.known[operand] for operand in value.operands]
         if isinstance(value, Const):
             return torch.full([1] * len(self.axes), value.number, dtype=value.dtype)
         if isinstance(value, IndexValue):
@@ -188,7 +190,7 @@ class _Grid:
         return reduced.view([1 if dim in dims else length for dim, length in enumerate(body.shape)])
 
     def _attended(self, attend: Attend, *operands: torch.Tensor) -> torch.Tensor:
-        score, factor, value = (self._spread(each, attend.over) for each in operands)
+        score, factor, value = (self._spread(operand, attend.over) for operand in operands)
         dim = self.axes.index(attend.over[0])
         peak = score.amax(dim, keepdim=True)
         is_masked = peak == -math.inf

@@ -24,7 +24,7 @@ THREADS = sizes.symbol(plan.THREADS, positive=True)
 class Store(Node):
     """`buffer[address] = value`, or with a combiner `buffer[address] = combiner(buffer[address], value)`.
 
-    A `PARTIAL_SUM` adds, in float64, and its rows may meet. Its buffer is in `THREADS` equal parts,
+    A `PARTIAL_SUM` adds, in float64, and rows may share addresses. Its buffer is in `THREADS` equal parts,
     which start as zeros: each value goes to its address in any one of them.
     """
 
@@ -67,14 +67,14 @@ class Nest(Node):
 
     @cached_property
     def contracts(self) -> list[Contract]:
-        """Its matrix products, those inside attention too."""
+        """The nest's matrix products, including those inside attention."""
         return [value for value in self.values if isinstance(value, Contract)]
 
     @cached_property
     def attends(self) -> list[Attend]:
-        """They all have the same scores. Statistics come last."""
+        """The nest's attention values, which all have the same scores. Statistics come last."""
         found = (value for value in self.values if isinstance(value, Attend))
-        return sorted(found, key=lambda each: each.is_statistic)
+        return sorted(found, key=lambda attend: attend.is_statistic)
 
     @cached_property
     def partial_sums(self) -> list[Store]:
@@ -95,14 +95,14 @@ class Nest(Node):
 
     @cached_property
     def symbols(self) -> list[str]:
-        depths = (axis for each in self.contracts for axis in each.over)
+        depths = (axis for product in self.contracts for axis in product.over)
         extents = [axis.extent for axis in (*self.outer, *self.inner, *depths)]
         in_extents = sizes.symbols([*extents, *(store.buffer.span for store in self.partial_sums)])
         return sorted({*in_extents, *(name for index in self.indices for name in index.symbols)})
 
     @cached_property
     def work(self) -> Size:
-        """Roughly, the additions that would take as long."""
+        """The nest's rough cost, as a number of additions."""
         products = len(self.contracts) + len(self.attends)
         per_point = products or len(self.loads) + len(self.stores) + sum(map(own_cost, self.values))
         return sizes.normal(volume(self.outer + self.inner) * per_point)

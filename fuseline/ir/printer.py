@@ -106,7 +106,7 @@ class _Lines:
         if isinstance(value, Load):
             guard = " and ".join(f"{self.indices([index])} >= 0" for index in value.guard)
             return f"{value.buffer.name}[{self.indices(value.position)}{f' if {guard}' if guard else ''}]"
-        args = [self.texts[each] for each in value.operands]
+        args = [self.texts[operand] for operand in value.operands]
         if isinstance(value, Op) and value.name in _INFIX:
             return f"({args[0]} {_INFIX[value.name]} {args[1]})"
         if isinstance(value, Op):
@@ -152,8 +152,8 @@ def _nest_lines(nest: Nest, tile: RowTile | None) -> list[str]:
 
 def _stage_lines(stage: Stage) -> list[str]:
     if isinstance(stage, Call):
-        arguments = [_argument_text(each) for each in stage.args]
-        arguments += (f"{key}={_argument_text(each)}" for key, each in stage.kwargs.items())
+        arguments = [_argument_text(argument) for argument in stage.args]
+        arguments += (f"{key}={_argument_text(argument)}" for key, argument in stage.kwargs.items())
         return [f"{stage.name} = call {stage.origin.op}({', '.join(arguments)})"]
     printer = _Lines([stage.value])
     combiner, source = (

@@ -21,7 +21,9 @@ def walk(roots: Iterable[Value], skip: Container[Value] = ()) -> list[Value]:
         value = stack[-1]
         if value in order or value in skip:
             stack.pop()
-        elif waiting := [each for each in value.operands if each not in order and each not in skip]:
+        elif waiting := [
+            operand for operand in value.operands if operand not in order and operand not in skip
+        ]:
             stack += waiting[::-1]
         else:
             order[stack.pop()] = None
@@ -49,7 +51,7 @@ def cost(roots: Iterable[Value]) -> int:
 
 
 def is_too_large(root: Value) -> bool:
-    """Whether a pass that looks through stage after stage must stop before it comes to this value."""
+    """Whether a value is too large for a pass that expands stage after stage to go on."""
     found = walk([root])
     divisions = (index.divisions for value in found for index in value.indices)
     return len(found) > MOST_VALUES or max(divisions, default=0) > MOST_DIVISIONS
@@ -74,7 +76,7 @@ class Rewriter:
     axes: Mapping[Axis, Index] = field(default_factory=dict)
     replace_load: Callable[[Load], Value] | None = None  # sees each load after its indices are rewritten
     over: tuple[Axis, ...] | None = None  # the new axes of every aggregate
-    drops_checks: bool = False  # those that the checked value makes anyway; only once nothing more is inlined
+    drops_checks: bool = False  # drop index checks that the value makes anyway; valid after inlining
     done: dict[Value, Value] = field(default_factory=dict)
 
     def value(self, root: Value) -> Value:
@@ -91,12 +93,12 @@ class Rewriter:
 
     def _rebuilt(self, value: Value) -> Value:
         if isinstance(value, Op):
-            args = tuple(self.done[each] for each in value.args)
+            args = tuple(self.done[arg] for arg in value.args)
             if value.name == "after" and self.drops_checks and _indirects(args[:-1]) <= _indirects(args[-1:]):
                 return args[-1]
             return _rebuilt_op(value, args)
         if isinstance(value, Load):
-            position = [self.index(each) for each in value.position]
+            position = [self.index(index) for index in value.position]
             moved = values.load(value.buffer, position, map(self.index, value.guard))
             return self.replace_load(moved) if self.replace_load and isinstance(moved, Load) else moved
         if isinstance(value, IndexValue):
@@ -106,7 +108,9 @@ class Rewriter:
         if isinstance(value, Reduce | Scan | Contract | Attend):
             over = value.over if self.over is None or isinstance(value, Dot) else self.over
             if isinstance(value, Attend):
-                return Attend(value.dtype, value.kind, over, *(self.done[each] for each in value.operands))
+                return Attend(
+                    value.dtype, value.kind, over, *(self.done[operand] for operand in value.operands)
+                )
             if isinstance(value, Contract):
                 return value.replaced(over=over, left=self.done[value.left], right=self.done[value.right])
             return type(value)(value.dtype, value.combiner, over, self.done[value.body])

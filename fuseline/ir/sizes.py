@@ -33,7 +33,7 @@ def symbol(name: str, *, positive: bool = False, nonnegative: bool = False) -> S
 
 
 def normal(size: Size) -> Size:
-    """The one spelling of a size, so that equal sizes compare equal."""
+    """A size in its canonical form, so that equal sizes compare equal."""
     return size if isinstance(size, int) else _expanded(size)
 
 
@@ -68,14 +68,14 @@ def at_most(lesser: Size, greater: Size) -> bool:
 @lru_cache(maxsize=1 << 14)
 def _is_nonnegative(size: sympy.Expr) -> bool:
     # Shifted so that each symbol starts at zero, a polynomial with no negative coefficient cannot dip.
-    shift = {each: each for each in size.atoms(ceil_div)}
-    shift |= {each: each + 1 for each in size.free_symbols if each.is_positive}
+    shift = {quotient: quotient for quotient in size.atoms(ceil_div)}
+    shift |= {symbol: symbol + 1 for symbol in size.free_symbols if symbol.is_positive}
     terms = sympy.expand(size.xreplace(shift)).as_coefficients_dict()
     return all(factor >= 0 and term.is_nonnegative for term, factor in terms.items())
 
 
 def constant_factor(size: Size) -> int:
-    """The largest integer that divides all its terms."""
+    """The largest integer that divides every term of a size."""
     return size if isinstance(size, int) else int(size.primitive()[0].p)
 
 
@@ -129,13 +129,15 @@ def _polynomial_factor(a: Size, b: Size) -> Size:
 
 def symbols(sizes: Iterable[Size]) -> list[str]:
     """The names of the symbols in these sizes, sorted."""
-    return sorted({each.name for size in sizes if not isinstance(size, int) for each in size.free_symbols})
+    return sorted(
+        {symbol.name for size in sizes if not isinstance(size, int) for symbol in size.free_symbols}
+    )
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
     if isinstance(size, int):
         return size
-    known = size.xreplace({each: sympy.Integer(values[each.name]) for each in size.free_symbols})
+    known = size.xreplace({symbol: sympy.Integer(values[symbol.name]) for symbol in size.free_symbols})
     return int(known.replace(ceil_div, lambda a, b: -(-a // b)))
 
 

@@ -54,7 +54,7 @@ class Define:
 
     @cached_property
     def reads(self) -> list[str]:
-        return list(dict.fromkeys(each.buffer.name for each in self.loads))
+        return list(dict.fromkeys(load.buffer.name for load in self.loads))
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class Scatter:
 
     @cached_property
     def reads(self) -> list[str]:
-        return list(dict.fromkeys([self.base.name, *(each.buffer.name for each in self.loads)]))
+        return list(dict.fromkeys([self.base.name, *(load.buffer.name for load in self.loads)]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,18 +21,22 @@ class Sweep:
 def sweeps(nest: Nest) -> list[Sweep]:
     ready: dict[Value, int] = {}  # the first sweep that can use each value
     for value in nest.values:
-        ready[value] = max((ready[each] for each in value.operands), default=0) + isinstance(value, Reduce)
+        ready[value] = max((ready[operand] for operand in value.operands), default=0) + isinstance(
+            value, Reduce
+        )
     reductions = [value for value in nest.values if isinstance(value, Reduce)]
     stored = [operand for store in nest.element_stores for operand in store.operands]
-    count = max([ready[each] for each in reductions] + [ready[each] + 1 for each in stored], default=0)
+    count = max(
+        [ready[reduction] for reduction in reductions] + [ready[value] + 1 for value in stored], default=0
+    )
 
-    finished = [[each for each in reductions if ready[each] == at + 1] for at in range(count)]
+    finished = [[reduction for reduction in reductions if ready[reduction] == at + 1] for at in range(count)]
     first_computed: dict[Value, int] = {}
     keeps: list[dict[Value, None]] = [{} for _ in range(count)]
     for at in range(count):
-        roots = [each.body for each in finished[at]] + (stored if at == count - 1 else [])
+        roots = [reduction.body for reduction in finished[at]] + (stored if at == count - 1 else [])
         fresh = walk(roots, skip=first_computed.keys() | reductions)
-        for value in [*roots, *(operand for each in fresh for operand in each.operands)]:
+        for value in [*roots, *(operand for computed in fresh for operand in computed.operands)]:
             if value in first_computed and (kept := _worth_keeping(value, nest)) is not None:
                 keeps[first_computed[kept]][kept] = None
         first_computed |= dict.fromkeys(fresh, at)
@@ -43,9 +47,9 @@ def sweeps(nest: Nest) -> list[Sweep]:
 
 
 def _worth_keeping(value: Value, nest: Nest) -> Value | None:
-    """What to keep so that `value` is cheap to have again: itself, an operand, or nothing."""
+    """What to keep so that a later sweep gets `value` cheaply: the value, an operand, or nothing."""
     for _ in range(2):
-        varying = {each for each in value.operands if not each.axes.isdisjoint(nest.inner)}
+        varying = {operand for operand in value.operands if not operand.axes.isdisjoint(nest.inner)}
         if isinstance(value, Op) and own_cost(value) == 1 and len(varying) == 1:
             value = varying.pop()
     return value if value.operands and not value.axes.isdisjoint(nest.inner) else None

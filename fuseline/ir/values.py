@@ -35,12 +35,12 @@ class Value(Node):
 
     @cached_property
     def operands(self) -> tuple[Value, ...]:
-        """The values that it is computed from, those inside its indices included."""
+        """The values that this one is computed from, including those inside its indices."""
         return tuple(atom.value for index in self.indices for atom in index.indirects)
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
-        """The axes that it varies with."""
+        """The axes that this value varies with."""
         return frozenset().union(
             *(part.axes for part in self.indices), *(part.axes for part in self.operands)
         )
@@ -263,7 +263,7 @@ def reduced_axes(value: Value) -> tuple[Axis, ...]:
 
 
 def neutral(aggregate: Reduce | Scan) -> Const:
-    """What it starts from."""
+    """The value that a reduction or a scan starts from."""
     start = const(identity(aggregate.combiner, aggregate.dtype), aggregate.dtype)
     assert isinstance(start, Const)
     return start
@@ -375,8 +375,8 @@ def op(name: str, *operands: Value | Number) -> Value:
 
 
 def _typed(*operands: Value | Number) -> tuple[Value, ...]:
-    dtype = next(each.dtype for each in operands if isinstance(each, Value))
-    return tuple(each if isinstance(each, Value) else const(each, dtype) for each in operands)
+    dtype = next(operand.dtype for operand in operands if isinstance(operand, Value))
+    return tuple(operand if isinstance(operand, Value) else const(operand, dtype) for operand in operands)
 
 
 def _as_index(value: Value) -> Index | None:

@@ -18,7 +18,7 @@ class InvalidIRError(Exception):
 
 
 def verify_graph(graph: Graph) -> None:
-    defined = {each.name for each in graph.signature.inputs} | graph.signature.constants.keys()
+    defined = {given.name for given in graph.signature.inputs} | graph.signature.constants.keys()
     for stage in graph.stages:
         _require(stage.name not in defined, f"{stage.name} has two writers")
         _require(defined.issuperset(stage.reads), f"{stage.name} reads what is not yet defined")
@@ -35,9 +35,9 @@ def verify_graph(graph: Graph) -> None:
         if isinstance(stage.value, Contract):
             _verify_records(stage.value, stage.axes)
         below_top = values[:-1] if isinstance(stage, Define) else values
-        for each in below_top:
-            is_allowed = isinstance(each, Dot) and isinstance(stage.value, Attend)
-            _require(is_allowed or not isinstance(each, Aggregate), f"{stage.name} nests an aggregate")
+        for value in below_top:
+            is_allowed = isinstance(value, Dot) and isinstance(stage.value, Attend)
+            _require(is_allowed or not isinstance(value, Aggregate), f"{stage.name} nests an aggregate")
     _require(defined.issuperset(references(graph.signature.outputs)), "an output is not defined")
 
 
@@ -45,7 +45,7 @@ def verify_body(body: Body) -> None:
     for nest in body.phases:
         _verify_values(nest.values)
         _verify_nest(nest)
-        for buffer in [each.buffer for each in nest.loads] + [each.buffer for each in nest.stores]:
+        for buffer in [load.buffer for load in nest.loads] + [store.buffer for store in nest.stores]:
             _require(
                 buffer in body.parameters and buffer.strides == (1,), f"{buffer.name} is not a parameter"
             )
@@ -88,13 +88,13 @@ def _verify_nest(nest: Nest) -> None:
 def _verify_attention(nest: Nest) -> None:
     row, column = nest.outer[-2:]
     _require(can_share_a_nest(nest.attends) and not nest.element_stores, "attention shares a nest")
-    for each in nest.values:
-        if isinstance(each, Attend):
-            is_valid = column not in each.score.axes | each.factor.axes and row not in each.value.axes
-            _require(is_valid and each.over == nest.inner, "not attention")
-        elif isinstance(each, Aggregate):
-            _require(isinstance(each, Dot), "attention shares a nest")
-            rows, keys = each.operands
+    for value in nest.values:
+        if isinstance(value, Attend):
+            is_valid = column not in value.score.axes | value.factor.axes and row not in value.value.axes
+            _require(is_valid and value.over == nest.inner, "not attention")
+        elif isinstance(value, Aggregate):
+            _require(isinstance(value, Dot), "attention shares a nest")
+            rows, keys = value.operands
             _require(rows.axes.isdisjoint(nest.inner) and row not in keys.axes, "not a matrix product")
 
 
@@ -111,13 +111,13 @@ def _verify_values(values: Iterable[Value]) -> None:
                 value.dtype == value.body.dtype and value.dtype in NUMBERS, "an aggregate's type is wrong"
             )
         elif isinstance(value, Contract | Attend):
-            dtypes = {value.dtype, *(each.dtype for each in value.operands)}
+            dtypes = {value.dtype, *(operand.dtype for operand in value.operands)}
             allowed = FLOATS | {torch.int32} if isinstance(value, Contract) else FLOATS
             _require(len(dtypes) == 1 and dtypes <= allowed, "a contraction's type is wrong")
 
 
 def _verify_op(value: Op) -> None:
-    dtypes = [each.dtype for each in value.args]
+    dtypes = [arg.dtype for arg in value.args]
     if value.name == "where":
         is_valid = dtypes == [torch.bool, value.dtype, value.dtype]
     elif value.name == "after":

@@ -48,7 +48,7 @@ def adam(elements: Sequence[Value], numbers: Sequence[Value]) -> Sequence[Value]
     sign, decay, shrink, mean_share, square_memory, square_share, correction, eps, rate = numbers
     slope = _slope(gradient, parameter, sign, decay)
     state = [interpolate(mean, slope, mean_share), square * square_memory + square_share * slope * slope]
-    state += [op("maximum", each, state[1]) for each in peak]
+    state += [op("maximum", earlier, state[1]) for earlier in peak]
     return parameter * shrink - rate * state[0] / op("muladd", op("sqrt", state[-1]), correction, eps), *state
 
 
@@ -64,8 +64,9 @@ class Update:
 
 
 def schedule_updates(updates: Sequence[Update]) -> Schedule:
-    """For each update it takes the lowest tensor, the offsets from it, the numbers, and each length's pieces.
+    """One kernel for each update.
 
+    A kernel takes the lowest tensor, the offsets from that, the numbers, and the pieces of each length.
     Offsets and numbers have a row for each parameter. A piece is a parameter's row and a position in it.
     """
     inputs: list[Buffer] = []
@@ -85,10 +86,10 @@ def schedule_updates(updates: Sequence[Update]) -> Schedule:
             _phase(update, buffers[:3], pieces, Axis("piece", rows[pieces.name]), length, rows["offsets"])
             for pieces, length in zip(buffers[3:], PIECE_LENGTHS, strict=True)
         )
-        own = [each.renamed(f"{each.name}{at}") for each in buffers]
+        own = [buffer.renamed(f"{buffer.name}{at}") for buffer in buffers]
         name = update.formula.__name__
         body, origin = Body(tuple(buffers), phases), Origin(name, name)
-        kernels.append(Kernel(name, body, tuple(each.name for each in own), (origin,)))
+        kernels.append(Kernel(name, body, tuple(buffer.name for buffer in own), (origin,)))
         inputs += own
     return Schedule(Signature(tuple(inputs), (), symbols), tuple(kernels), Storage({}, {}, ()))
 

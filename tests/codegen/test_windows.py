@@ -76,7 +76,7 @@ def test_images_between_kernels_have_their_channels_innermost():
     for nest in windows:
         channel = nest.outer[-1]
         assert channel.extent == 16
-        assert {each.address.coefficient(channel) for each in nest.loads} == {1}
+        assert {load.address.coefficient(channel) for load in nest.loads} == {1}
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])

@@ -38,7 +38,7 @@ any_sizes = fixed_sizes | st.sampled_from([N, M, 2 * N, N + 1, N * M, 3 * M])
 
 def expressions(size):
     """Trees of index arithmetic over two axes."""
-    factors = size | size.map(lambda each: -each)
+    factors = size | size.map(lambda index: -index)
     return st.recursive(
         st.tuples(st.just("axis"), st.sampled_from([0, 1])),
         lambda inner: st.one_of(
@@ -74,12 +74,12 @@ def evaluate(index, point, symbols):
 def assert_matches_brute_force(tree, extents, symbols):
     axes = make_axes("i", map(sizes.normal, extents))
     index = apply(tree, [axis.index for axis in axes], sizes.normal)
-    for point in itertools.product(*(range(sizes.evaluate(each, symbols)) for each in extents)):
+    for point in itertools.product(*(range(sizes.evaluate(extent, symbols)) for extent in extents)):
         expected = apply(tree, point, lambda size: sizes.evaluate(size, symbols))
         for form in (index, recombine(index)):
             assert evaluate(form, dict(zip(axes, point, strict=True)), symbols) == expected
         if index.bounds is not None:
-            low, high = (sizes.evaluate(each, symbols) for each in index.bounds)
+            low, high = (sizes.evaluate(bound, symbols) for bound in index.bounds)
             assert low <= expected <= high
 
 

@@ -56,7 +56,7 @@ def test_packed_weights_serve_any_number_of_rows(dtype, columns, access):
 def test_a_weight_is_packed_on_either_side_and_in_batches():
     weights = scaled(70, 40), scaled(3, 40, 50) * 7
     sources = check_frozen(lambda x, y, a, b: (a @ x, y @ b), weights, (sample(40, 21), sample(3, 1, 40)))
-    assert ["Access::PANELS" in each for each in sources] == [True, True]
+    assert ["Access::PANELS" in source for source in sources] == [True, True]
 
 
 def test_packed_siblings_are_one_kernel():
@@ -86,7 +86,7 @@ def test_joined_weights_are_read_where_they_lie(check, transposed):
         return x @ (torch.cat(pieces, 1) if transposed else torch.cat(pieces).t())
 
     pieces = [scaled(rows, 90) for rows in ((100, 100, 100) if transposed else (150, 5, 70))]
-    pieces = [each.t().contiguous() if transposed else each for each in pieces]
+    pieces = [piece.t().contiguous() if transposed else piece for piece in pieces]
     report = check(product, sample(7, 90), *pieces, more=[(sample(290, 90), *pieces)], kernels=1)
     assert "Access::COMPUTED" not in report.kernels[0].source
 
@@ -106,7 +106,7 @@ def test_windows_are_filled(check, name):
     x, weight = channels_last(*shape), scaled(*filters)
     check(lambda x, w: F.conv2d(x, w, **settings), x, weight)
     sources = check_frozen(lambda x, w: F.conv2d(x, w, **settings), [weight], (x,))
-    assert any("Access::PANELS" in each for each in sources)
+    assert any("Access::PANELS" in source for source in sources)
 
 
 def test_results_do_not_depend_on_who_takes_a_task():
@@ -122,7 +122,7 @@ def test_results_do_not_depend_on_who_takes_a_task():
 @pytest.mark.parametrize("is_computed", [False, True])
 def test_random_shapes(dtype, flips, is_computed):
     def products(a, b, c):
-        a, b, c = (each.relu() if is_computed else each for each in (a, b, c))
+        a, b, c = (matrix.relu() if is_computed else matrix for matrix in (a, b, c))
         return a @ b, a @ c
 
     def operand(rows, columns, is_flipped):

@@ -107,7 +107,7 @@ def test_the_error_is_small_and_the_same_for_any_number_of_threads():
     results = on_threads(lambda: fast(x, weight))
     exact = convolve(x.double(), weight.double())
     assert (results[0] - exact).norm() < 1.5e-6 * exact.norm()
-    assert all(torch.equal(results[0], each) for each in results)
+    assert all(torch.equal(results[0], result) for result in results)
 
 
 @pytest.mark.parametrize(("shape", "stride"), [((1, 3, 32, 32), 1), ((1, 64, 3, 3), 1), ((1, 32, 16, 16), 2)])

@@ -91,9 +91,9 @@ class Expressions:
     def _computed(self, value: Value) -> Local:
         if isinstance(value, Const):
             return Local(literal(value), False, 0)
-        args = [self.value(each) for each in value.operands]
+        args = [self.value(operand) for operand in value.operands]
         own_axes = frozenset().union(*(index.axes for index in value.indices))
-        depth = max([self.code.depth_binding(own_axes), *(each.depth for each in args)])
+        depth = max([self.code.depth_binding(own_axes), *(arg.depth for arg in args)])
         if isinstance(value, Load):
             return self._load(value, depth)
         if isinstance(value, IndexValue):
@@ -107,8 +107,8 @@ class Expressions:
         assert isinstance(value, Op)
         if value.name == "after":
             return Local(args[-1].text, args[-1].is_vector, depth)
-        is_vector = any(each.is_vector for each in args)
-        texts = [self._spread(each) if is_vector else each.text for each in args]
+        is_vector = any(arg.is_vector for arg in args)
+        texts = [self._spread(arg) if is_vector else arg.text for arg in args]
         if value.name == "where" and not args[0].is_vector:
             texts[0] = args[0].text
         return self.declare(value.name, _op_text(value, texts, is_vector), is_vector, depth)
@@ -116,7 +116,7 @@ class Expressions:
     def _load(self, load: Load, depth: int) -> Local:
         name, step = load.buffer.name, self._step(load.address)
         tests = [self.value(IndexValue(torch.bool, index)) for index in load.guard]
-        masks = [each.text for each in tests if each.is_vector]
+        masks = [test.text for test in tests if test.is_vector]
         live, is_vector = " & ".join(["live", *masks]), step != 0 or bool(masks)
         if not is_vector:
             text = f"load<1>({name} + ({self.index(load.address)}))"
@@ -126,7 +126,7 @@ class Expressions:
             text = f"load_stepping<{self.count}, {step}>({name} + ({self.first_lane(load.address)}), {live})"
         else:
             text = self._lane_by_lane(load.dtype, live, f"{name}[{self.index(load.address)}]")
-        if conditions := [each.text for each in tests if not each.is_vector]:
+        if conditions := [test.text for test in tests if not test.is_vector]:
             nothing = f"Register<{ELEMENT_TYPES[load.dtype]}, {self.count if is_vector else 1}>{{}}"
             text = f"{' && '.join(conditions)} ? {text} : {nothing}"
         return self.declare(name, text, is_vector, depth)

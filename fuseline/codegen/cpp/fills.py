@@ -68,12 +68,12 @@ def with_depth(nest: Nest, is_flat: bool, may_reorder: bool) -> tuple[Nest, Dept
     moves: dict[Axis, Index] = {}
     if not is_flat and len(axes) > 1 and isinstance(axes[-1].extent, int):
         *taps, last = axes
-        operands = (largest_load(each) for product in nest.contracts for each in product.operands)
+        operands = (largest_load(operand) for product in nest.contracts for operand in product.operands)
         # A filter that lies with its taps innermost is contiguous only over all taps of some channels.
         is_interleaved = (
             may_reorder
             and sizes.at_most(volume(taps) * min(last.extent, FLAT_UNIT), GEMM_MAX_DEPTH_UNIT)
-            and any(each is not None and each.address.coefficient(taps[-1]) == 1 for each in operands)
+            and any(source is not None and source.address.coefficient(taps[-1]) == 1 for source in operands)
         )
         longest = max(FLAT_UNIT, LONGEST_INTERLEAVED // volume(taps)) if is_interleaved else LONGEST_RUN
         low = Axis("run", _run_length(last.extent, longest))
@@ -110,7 +110,7 @@ class _Copy:
 
     @property
     def bytes_copied(self) -> Load | None:
-        """The source, if the last loop only moves bytes, which lanes of 32 bits would be slow at."""
+        """The source, if the last loop only moves bytes. A memcpy does that faster than 32-bit lanes."""
         source, last = self.value, self.loops[-1]
         if not isinstance(source, Load) or source.guard or source.dtype.itemsize > 1:
             return None
@@ -142,8 +142,8 @@ class Fill:
             return self._loops(code, interior)
         known = (*self.batch, self.outer, self.depth.counted)
         with self._loop(code, self.outer), self._loop(code, self.depth.counted):
-            least = (Expressions(code, None).index(self._least(each)) for each in self._tests)
-            with code.block(f"if ({' && '.join(f'{each} >= 0' for each in least)})", known):
+            least = (Expressions(code, None).index(self._least(test)) for test in self._tests)
+            with code.block(f"if ({' && '.join(f'{bound} >= 0' for bound in least)})", known):
                 self._loops(code, interior, opened=2)
             with code.block("else", known):
                 self._loops(code, next(self._along_k(self.value)), opened=2)
@@ -158,15 +158,17 @@ class Fill:
 
     @cached_property
     def _tests(self) -> list[Index]:
-        """The bounds of a padded image. Most windows lie inside all of them, and are plain copies."""
+        """The tests at a padded image's edges. Most windows pass them all, and are plain copies."""
         values = walk([self.value] if self.depth.within else [])
-        tests = (each.index for each in values if isinstance(each, IndexValue) and each.dtype == torch.bool)
+        tests = (
+            value.index for value in values if isinstance(value, IndexValue) and value.dtype == torch.bool
+        )
         return [
-            each
-            for each in tests
-            if self.outer in each.axes
-            and is_linear(each, *self.depth.within)
-            and all(isinstance(each.coefficient(axis), int) for axis in self.depth.within)
+            test
+            for test in tests
+            if self.outer in test.axes
+            and is_linear(test, *self.depth.within)
+            and all(isinstance(test.coefficient(axis), int) for axis in self.depth.within)
         ]
 
     def _least(self, test: Index) -> Index:
@@ -179,16 +181,16 @@ class Fill:
     @cached_property
     def _interior(self) -> Value:
         def unguarded(old: Load) -> Value:
-            kept = [each for each in old.guard if each not in self._tests or not old.address.axes]
+            kept = [test for test in old.guard if test not in self._tests or not old.address.axes]
             return load(old.buffer, old.position, kept)
 
         held: dict[Value, Value] = {
-            IndexValue(torch.bool, each): const(True, torch.bool) for each in self._tests
+            IndexValue(torch.bool, test): const(True, torch.bool) for test in self._tests
         }
         return Rewriter(replace_load=unguarded, done=held).value(self.value)
 
     def _along_k(self, value: Value) -> Iterator[_Copy]:
-        """With lanes along the last axis of the depth, then along the last two as one, and so on."""
+        """The ways to fill along k: with lanes along the depth's last axis, its last two, and so on."""
         depth, address = self.depth, self.outer.index * PITCH + self.depth.position
         if not depth.within:
             yield _Copy((self.outer, depth.counted), address, value)
@@ -210,9 +212,9 @@ class Fill:
             )
 
     def _along_outer(self) -> Iterator[_Copy]:
-        """With the depth's own loops, then with one through a unit as it lies, which tiles can transpose."""
+        """The ways to fill across k: with the depth's own loops, or with one in the order of memory."""
         depth, address = self.depth, self.depth.position * PITCH + self.outer.index
-        indices = (index for each in walk([self.value]) for index in each.indices)
+        indices = (index for value in walk([self.value]) for index in value.indices)
         is_divided = not all(is_linear(index, self.outer) for index in indices)
         if is_divided and sizes.exact_quotient(self.outer.extent, self._lanes):  # once for each vector
             lane = Axis("along", self._lanes)
@@ -260,7 +262,9 @@ class Fill:
                 loops.enter_context(self._loop(code, axis))
             if (source := copy.bytes_copied) is not None:
                 text, start = Expressions(code, None).index, {lanes.axis: ZERO}
-                target, origin = (text(substitute(each, start)) for each in (copy.address, source.address))
+                target, origin = (
+                    text(substitute(address, start)) for address in (copy.address, source.address)
+                )
                 ends = f"tile + ({target}), {source.buffer.name} + ({origin})"
                 return code.line(f"__builtin_memcpy({ends}, {sizes.text(lanes.axis.extent)});")
             nest = Nest(tuple(own), (), (), copy.nest.stores)

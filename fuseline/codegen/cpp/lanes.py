@@ -80,7 +80,7 @@ def _step(lanes: Lanes, index: Index) -> Size | None:
 
 
 def choose_lanes(nest: Nest, vector_bytes: int) -> Lanes | None:
-    """The cheapest mapping; None for a nest without axes."""
+    """The cheapest mapping of a nest onto lanes. A nest without axes has none."""
     inner = nest.inner[-1:] if nest.is_sequential else nest.inner
     choices: list[tuple[Axis, Axis | None]] = [(axis, None) for axis in reversed(nest.outer + inner)]
     choices += [

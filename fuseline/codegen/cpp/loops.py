@@ -108,8 +108,8 @@ class Loops:
         lanes, expressions = self.lanes, self.expressions
         assert lanes is not None
         row_depth = self.code.depth
-        roots = [*sweep.keeps, *(each.body for each in sweep.reductions), *_stored(sweep.stores)]
-        accumulators = {each: self._accumulator(each) for each in sweep.reductions}
+        roots = [*sweep.keeps, *(reduction.body for reduction in sweep.reductions), *_stored(sweep.stores)]
+        accumulators = {reduction: self._accumulator(reduction) for reduction in sweep.reductions}
         for scan in walk(roots, self._kept):
             if isinstance(scan, Scan):
                 expressions.scans[scan] = self._scan_state(scan)
@@ -179,7 +179,9 @@ class Loops:
         lanes = self.lanes
         assert lanes is not None and lanes.tiled is not None
         first = Axis(f"{lanes.tiled.name}_first", lanes.tiled.extent)
-        loads = [each for each in walk(roots, self._kept) if isinstance(each, Load) and each not in self.code]
+        loads = [
+            value for value in walk(roots, self._kept) if isinstance(value, Load) and value not in self.code
+        ]
         head = (
             f"for (i64 {first.name} = {bounds[0]}; {first.name} < {bounds[1]}; {first.name} += {lanes.count})"
         )

@@ -19,8 +19,8 @@ def as_matrices(nest: Nest, vector_bytes: int) -> Nest:
     An axis that only one side varies with can join that side, as the positions of a convolution do.
     """
     *batch, row, column = nest.outer
-    lefts = frozenset().union(*(each.left.axes for each in nest.contracts))
-    rights = frozenset().union(*(each.right.axes for each in nest.contracts))
+    lefts = frozenset().union(*(product.left.axes for product in nest.contracts))
+    rights = frozenset().union(*(product.right.axes for product in nest.contracts))
     packed = packed_side(nest)
     rows = [axis for axis in batch if axis in lefts - rights and row not in packed] + [row]
     columns = [axis for axis in batch if axis in rights - lefts and column not in packed] + [column]
@@ -28,9 +28,9 @@ def as_matrices(nest: Nest, vector_bytes: int) -> Nest:
     for row_start, column_start in itertools.product(range(len(rows)), range(len(columns))):
         joined = _joined(nest, rows[row_start:], columns[column_start:])
         ways = [joined, _transposed(joined)] if nest.contracts[0].dtype.is_floating_point else [joined]
-        choices.append(min(ways, key=lambda each: _epilogue_cost(each, vector_bytes)))
-    limit = TOLERATED_COST * min(_epilogue_cost(each, vector_bytes) for each in choices)
-    return next(each for each in choices if _epilogue_cost(each, vector_bytes) <= limit)
+        choices.append(min(ways, key=lambda way: _epilogue_cost(way, vector_bytes)))
+    limit = TOLERATED_COST * min(_epilogue_cost(choice, vector_bytes) for choice in choices)
+    return next(choice for choice in choices if _epilogue_cost(choice, vector_bytes) <= limit)
 
 
 def sides(nest: Nest) -> dict[Axis, list[Value]]:
@@ -59,7 +59,7 @@ def epilogue(nest: Nest) -> Nest:
         for number, product in enumerate(nest.contracts)
     }
     rewriter = Rewriter(done=tiles)
-    return Nest(nest.outer, (), (), tuple(each.rewritten(rewriter) for each in nest.stores))
+    return Nest(nest.outer, (), (), tuple(store.rewritten(rewriter) for store in nest.stores))
 
 
 def _epilogue_cost(nest: Nest, vector_bytes: int) -> float:
@@ -82,5 +82,5 @@ def _transposed(nest: Nest) -> Nest:
     }
     rewriter = Rewriter(done=swapped)
     return Nest(
-        (*batch, column, row), nest.inner, (), tuple(each.rewritten(rewriter) for each in nest.stores)
+        (*batch, column, row), nest.inner, (), tuple(store.rewritten(rewriter) for store in nest.stores)
     )

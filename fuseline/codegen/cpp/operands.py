@@ -11,7 +11,7 @@ def strides(index: Index, *axes: Axis) -> tuple[Size, ...]:
 
 
 def largest_load(value: Value) -> Load | None:
-    return max(loads([value]), key=lambda each: estimate(volume(each.axes)), default=None)
+    return max(loads([value]), key=lambda load: estimate(volume(load.axes)), default=None)
 
 
 def pieces(value: Value, outer: Axis, depth: Axis) -> list[Load]:
@@ -20,18 +20,18 @@ def pieces(value: Value, outer: Axis, depth: Axis) -> list[Load]:
     tests: list[Index] = []
     pending = [value]
     while pending:
-        each = pending.pop()
-        if isinstance(each, Load) and is_linear(each.address, outer, depth):
-            found.append(each)
-            tests += each.guard
-        elif isinstance(each, Op) and each.name == "where" and isinstance(each.args[0], IndexValue):
-            pending += each.args[1:]
-            tests.append(each.args[0].index)
+        part = pending.pop()
+        if isinstance(part, Load) and is_linear(part.address, outer, depth):
+            found.append(part)
+            tests += part.guard
+        elif isinstance(part, Op) and part.name == "where" and isinstance(part.args[0], IndexValue):
+            pending += part.args[1:]
+            tests.append(part.args[0].index)
         else:
             return []
-    is_regular = len({strides(each.address, outer, depth) for each in found}) == 1
+    is_regular = len({strides(load.address, outer, depth) for load in found}) == 1
     return (
         found
-        if is_regular and all(is_linear(each, outer) and depth not in each.axes for each in tests)
+        if is_regular and all(is_linear(test, outer) and depth not in test.axes for test in tests)
         else []
     )

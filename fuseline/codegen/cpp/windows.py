@@ -81,14 +81,14 @@ def _in_wide_columns(code: Writer, nest: Nest, lanes: Lanes) -> Loops | None:
     row = flat_index(nest.inner)
     share = (vector.index * volume(nest.inner) + row * run) * lanes.count
     ahead = []
-    for each in nest.loads:
-        corner = substitute(each.address, dict.fromkeys((lanes.axis, *nest.inner), ZERO))
-        is_dense = each.address - corner is row * lanes.axis.extent + lanes.axis.index
-        if is_dense and run < vectors and each.buffer.estimated_bytes >= STREAMED_BYTES:
+    for load in nest.loads:
+        corner = substitute(load.address, dict.fromkeys((lanes.axis, *nest.inner), ZERO))
+        is_dense = load.address - corner is row * lanes.axis.extent + lanes.axis.index
+        if is_dense and run < vectors and load.buffer.estimated_bytes >= STREAMED_BYTES:
             first = corner + share + volume((lanes.axis, *nest.inner))
             ahead += [
-                (each.buffer, first + at)
-                for at in range(0, run * lanes.count, CACHE_LINE // each.dtype.itemsize)
+                (load.buffer, first + at)
+                for at in range(0, run * lanes.count, CACHE_LINE // load.dtype.itemsize)
             ]
     return WindowLoops(
         code, split, Window(Lanes(lane, lanes.count), vector, run, None, 1, ahead=tuple(ahead))
@@ -100,18 +100,20 @@ def _find_window(nest: Nest, plain: Lanes, vector_bytes: int) -> Window | None:
         return None
     lanes = cheapest(nest, vector_bytes, [(axis, None) for axis in reversed(nest.outer)])
     axes = [axis for axis in reversed(nest.outer) if axis is not lanes.axis]
-    summed = [each for each in nest.loads if each.axes.issuperset(nest.inner)]
+    summed = [load for load in nest.loads if load.axes.issuperset(nest.inner)]
     sharing = [
-        axis for axis in axes if any(lanes.axis in each.axes and axis not in each.axes for each in summed)
+        axis for axis in axes if any(lanes.axis in load.axes and axis not in load.axes for load in summed)
     ]
     along = (sharing or axes)[0]  # if possible, one along which a run has a filter in common
-    images = [each for each in summed if along in each.axes and (sharing or _moves(each, nest))]
+    images = [load for load in summed if along in load.axes and (sharing or _moves(load, nest))]
     if not images or cost(nest, lanes) > 2 * cost(nest, plain):
         return None
     steps = {axis: estimate(images[0].address.coefficient(axis)) or 1 for axis in (along, *nest.inner)}
     nearest = min(nest.inner, key=lambda axis: max(steps[axis] / steps[along], steps[along] / steps[axis]))
     tap = nearest if estimate(nearest.extent) <= MOST_UNROLLED_TAPS else None
-    size = sum(1 + (estimate(tap.extent) - 1) * (tap in each.axes) // 4 for each in nest.values) if tap else 1
+    size = (
+        sum(1 + (estimate(tap.extent) - 1) * (tap in value.axes) // 4 for value in nest.values) if tap else 1
+    )
     run = _run_length(along.extent, min(LONGEST_RUN, max(1, MOST_UNROLLED_VALUES // size)))
     within, beyond = axes[: axes.index(along)], axes[axes.index(along) + 1 :]
     above = beyond[0] if beyond and beyond[0] in images[0].axes and len(nest.inner) > 1 else None
@@ -119,7 +121,7 @@ def _find_window(nest: Nest, plain: Lanes, vector_bytes: int) -> Window | None:
 
 
 def _moves(load: Load, nest: Nest) -> bool:
-    """Whether it is read through a window: one that is padded or small, or overlaps the next."""
+    """Whether a load goes through a window that is padded, is small, or overlaps the next."""
     address = load.address
     if not load.axes.issuperset(nest.outer):
         return False
@@ -131,7 +133,7 @@ def _moves(load: Load, nest: Nest) -> bool:
 
 
 def _run_length(extent: sizes.Size, longest: int) -> int:
-    """If possible one that leaves no remainder, which would need code of its own."""
+    """A length that divides the extent if possible, as a remainder would need code of its own."""
     if not isinstance(extent, int):
         return (longest + 1) // 2
     lengths = range(min(longest, extent), min(longest, extent) // 2, -1)
@@ -186,19 +188,19 @@ class WindowLoops(Loops):
 
     def _reduce(self, sweep: Sweep, places: Mapping[Value, int]) -> None:
         code, tap, reductions = self.code, self.window.tap, sweep.reductions
-        totals = {each: code.fresh("total") for each in reductions}
+        totals = {reduction: code.fresh("total") for reduction in reductions}
         for reduction, name in totals.items():
             nothing = neutral(reduction)
             code.line(f"auto {name} = {self.expressions.vector(nothing)};")
         rolled = [axis for axis in self.nest.inner if axis is not tap]
         tests = [
-            [each.index for each in _peeled(each.body, each)[0] if isinstance(each, IndexValue)]
-            for each in reductions
+            [test.index for test in _peeled(reduction.body, reduction)[0] if isinstance(test, IndexValue)]
+            for reduction in reductions
         ]
         skipping = [
             index
             for index in (() if sweep.stores else tests[0])
-            if all(index in each for each in tests)
+            if all(index in of_reduction for of_reduction in tests)
             and index.axes.isdisjoint((tap, self.window.lanes.axis))
             and not index.axes.isdisjoint(rolled)
         ]
@@ -214,9 +216,9 @@ class WindowLoops(Loops):
                 self._terms(reductions, skipping, rolled),
                 key=lambda term: places[term[0]] * self.window.stride + term[1],
             )
-            uses = Counter(each for *_, term in terms for each in _own_loads(term))
+            uses = Counter(load for *_, term in terms for load in _own_loads(term))
             for reduction, _, term in terms:
-                self._hold([each for each in _own_loads(term) if uses.pop(each, 0) > 1])
+                self._hold([load for load in _own_loads(term) if uses.pop(load, 0) > 1])
                 self._take(totals[reduction], reduction, term)
             self._stores(sweep.stores, {}, in_lanes=True)
         for reduction, name in totals.items():
@@ -236,21 +238,21 @@ class WindowLoops(Loops):
         tap = self.window.tap
         known: dict[Value, Value] = {IndexValue(torch.bool, index): _TRUE for index in holding}
         known |= {
-            each: each for block in self.code.blocks for each in block.locals if isinstance(each, Reduce)
+            value: value for block in self.code.blocks for value in block.locals if isinstance(value, Reduce)
         }
         for at in range(estimate(tap.extent) if tap else 1):
             rewriter = Rewriter({tap: as_index(at)} if tap else {}, unguarded, done=dict(known))
-            yield from ((each, at, rewriter.value(each.body)) for each in reductions)
+            yield from ((reduction, at, rewriter.value(reduction.body)) for reduction in reductions)
 
     def _prefetch(self, buffer: Buffer, address: Index) -> None:
         self.code.line(f"__builtin_prefetch({buffer.name} + ({self.expressions.index(address)}), 0, 2);")
 
     def _hold(self, shared: Sequence[Load]) -> None:
-        """GCC would rather load each of these again for every instruction that uses it."""
-        for each in shared:
-            if (local := self.expressions.value(each)).is_vector:
+        """Holds loads in registers. GCC would otherwise repeat one for each instruction that uses it."""
+        for load in shared:
+            if (local := self.expressions.value(load)).is_vector:
                 held = self.expressions.declare("held", f"in_register({local.text})", True, local.depth)
-                self.code.blocks[local.depth].locals[each] = held
+                self.code.blocks[local.depth].locals[load] = held
 
     def _take(self, total: str, reduction: Reduce, term: Value) -> None:
         vector = self.expressions.vector
@@ -266,7 +268,7 @@ class WindowLoops(Loops):
 
 
 def _lines_of_next_run(nest: Nest, window: Window) -> Iterator[tuple[Buffer, Index]]:
-    """Of an image that is broadcast to the lanes: so few loads are under way that each miss would stall."""
+    """The lines to prefetch of an image that is broadcast, since each miss of such a load would stall."""
     moving = (window.along, *nest.inner)
     for image in nest.loads:
         address, unit = image.address, CACHE_LINE // image.dtype.itemsize
@@ -276,7 +278,7 @@ def _lines_of_next_run(nest: Nest, window: Window) -> Iterator[tuple[Buffer, Ind
             window.lanes.axis not in image.axes
             and image.axes.issuperset(moving)
             and address.is_affine
-            and all(isinstance(each, int) for each in steps + extents)
+            and all(isinstance(size, int) for size in steps + extents)
         ):
             points = itertools.product(*map(range, extents))
             lines = sorted({sum(map(operator.mul, steps, point)) // unit for point in points})
@@ -286,9 +288,9 @@ def _lines_of_next_run(nest: Nest, window: Window) -> Iterator[tuple[Buffer, Ind
 
 
 def _own_loads(term: Value) -> list[Load]:
-    """Not those inside the reductions of earlier sweeps."""
-    finished = {each for each in walk([term]) if isinstance(each, Reduce)}
-    return [each for each in walk([term], finished) if isinstance(each, Load)]
+    """A term's loads, apart from those inside the reductions of earlier sweeps."""
+    finished = {value for value in walk([term]) if isinstance(value, Reduce)}
+    return [value for value in walk([term], finished) if isinstance(value, Load)]
 
 
 def _peeled(term: Value, reduction: Reduce) -> tuple[list[Value], Value]:

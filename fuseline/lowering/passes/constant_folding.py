@@ -1,4 +1,9 @@
-"""Moves whatever follows from frozen weights alone out of a graph, into graphs that run once."""
+"""Moves whatever follows from frozen weights alone out of a graph, into graphs that run once.
+
+before:  y = contract(x, w * scale for k)
+after:   folded = w * scale                  once, in a graph of its own
+         y = contract(x, folded for k)       in each call, with `folded` as a further input
+"""
 
 import hashlib
 from collections.abc import Container, Iterable, Mapping
@@ -28,13 +33,13 @@ class FoldedConstant:
 
 
 def fold_constants(graph: Graph) -> tuple[Graph, list[FoldedConstant]]:
-    """What is left of the graph takes each folded result as a further input."""
+    """Gives the rest of the graph, and the constants that it takes as further inputs."""
     if not graph.signature.frozen:
         return graph, []
     graph = _with_fixed_parts_apart(graph)
     bases = {stage.base.name for stage in graph.stages if isinstance(stage, Scatter)}
     movable = graph.fixed - seen_outside_kernels(graph) - bases
-    left = prune(replace(graph, stages=tuple(each for each in graph.stages if each.name not in movable)))
+    left = prune(replace(graph, stages=tuple(stage for stage in graph.stages if stage.name not in movable)))
     needed = movable & {name for stage in left.stages for name in stage.reads}
     results = [stage for name, stage in graph.defines.items() if name in needed]
     inputs = (*graph.signature.inputs, *(stage.buffer for stage in results))
@@ -69,7 +74,7 @@ def _fixed_parts(root: Value, names: Container[str]) -> list[Value]:
 
 
 def _narrowest(value: Value) -> Value:
-    """Half-precision weights stay half in memory."""
+    """The value before any widening, so that half-precision weights stay half in memory."""
     while (
         isinstance(value, Op) and value.name == "cast" and value.dtype.itemsize > value.args[0].dtype.itemsize
     ):
@@ -79,21 +84,23 @@ def _narrowest(value: Value) -> Value:
 
 def _is_worth_storing(value: Value) -> bool:
     sources = loads([value])
-    read = sum(volume(each.axes) * each.dtype.itemsize for each in sources)
+    read = sum(volume(load.axes) * load.dtype.itemsize for load in sources)
     is_computed = bool(sources and value.operands)
     return is_computed and volume(value.axes) * value.dtype.itemsize <= max(read, SMALL_TABLE)
 
 
 def _table_axes(value: Value) -> list[Axis]:
-    """In the order of its largest load, after those that do not step through that load."""
-    guide = max((each.address for each in loads([value])), key=lambda each: volume(each.axes), default=ZERO)
+    """The value's axes in the order of its largest load. Axes that do not move that load come first."""
+    guide = max(
+        (load.address for load in loads([value])), key=lambda address: volume(address.axes), default=ZERO
+    )
     axes = memory_order(sorted(value.axes, key=lambda axis: axis.name), guide)
     return sorted(axes, key=lambda axis: guide.coefficient(axis) != 0)
 
 
 def _folded_constant(result: Define, defines: Mapping[str, Define], signature: Signature) -> FoldedConstant:
     names = {name: f"t_{at}" for at, name in enumerate(_upstream(result.name, defines))}
-    positions = {each.name: at for at, each in enumerate(signature.inputs)}
+    positions = {given.name: at for at, given in enumerate(signature.inputs)}
     weights = tuple(positions[name] for name in names if name not in defines)
 
     def renamed(buffer: Buffer) -> Buffer:
@@ -106,19 +113,19 @@ def _folded_constant(result: Define, defines: Mapping[str, Define], signature: S
     )
     inputs = tuple(renamed(signature.inputs[at]) for at in weights)  # type: ignore[arg-type]
     graph = Graph(Signature(inputs, (View.of(renamed(result.buffer)),)), stages)
-    layouts = [(each.strides, each.device) for each in (*inputs, *(stage.buffer for stage in stages))]
+    layouts = [(buffer.strides, buffer.device) for buffer in (*inputs, *(stage.buffer for stage in stages))]
     return FoldedConstant(
         graph, weights, hashlib.sha256(f"{graph_text(graph)}{layouts}".encode()).hexdigest()
     )
 
 
 def _upstream(name: str, defines: Mapping[str, Define]) -> Iterable[str]:
-    """The name and all that it is computed from, each after what it reads."""
+    """The names of a buffer and of all that it is computed from, each after those that it reads."""
     order: dict[str, None] = {}
     stack = [name]
     while stack:
         reads = defines[stack[-1]].reads if stack[-1] in defines else []
-        if waiting := [each for each in reads if each not in order]:
+        if waiting := [read for read in reads if read not in order]:
             stack += waiting[::-1]
         else:
             order[stack.pop()] = None

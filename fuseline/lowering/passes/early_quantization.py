@@ -1,5 +1,9 @@
 """Quantizes a tensor before it is joined, sliced, repeated or max-pooled, so that only bytes are moved.
 
+    before:  pooled = max(x for tap);  y = int8(round(pooled / scale))
+    after:   codes = int8(round(x / scale))
+             y = max(codes for tap)
+
 Those ops only choose among elements. Choosing among their 8-bit codes gives the same codes.
 """
 
@@ -50,7 +54,7 @@ class _Mover:
     private: set[str]  # the buffers that one stage alone reads
 
     def moved(self, stage: Define) -> list[Define]:
-        """The stages that take its place. Goes back through the elementwise stages that lead to it."""
+        """The stages that replace a quantizing one. This looks back through the elementwise stages."""
         formula, origins, added = stage.value, stage.origins, list[Define]()
         while (coding := _coding(formula)) and (source := self.defines.get(coding.element.buffer.name)):
             if source.name not in self.private:
@@ -104,17 +108,17 @@ class _Mover:
         value, limits = _without_nan_code(formula.args[0]), torch.iinfo(formula.dtype)
         low, high = self._bounds(value)
         while isinstance(value, Op) and value.dtype.is_floating_point:
-            steady = [each for each in value.args if not each.axes]
+            steady = [arg for arg in value.args if not arg.axes]
             is_rising = value.name in ("add", "maximum", "minimum", "round", "cast") or (
                 value.name in ("mul", "div") and steady == [value.args[1]] and self._bounds(steady[0])[0] > 0
             )
             if not is_rising or len(value.args) - len(steady) != 1:
                 return False
-            value = next(each for each in value.args if each.axes)
+            value = next(arg for arg in value.args if arg.axes)
         return value is element and limits.min <= low and high <= limits.max
 
     def _bounds(self, value: Value) -> tuple[float, float]:
-        """Rough ones, enough for a clamp and for the inverse of a scale that is kept above zero."""
+        """Rough bounds on a value. They suffice for a clamp, and for the inverse of a positive scale."""
         if isinstance(value, Load) and (stage := self.defines.get(value.buffer.name)):
             return self._bounds(stage.value)
         if isinstance(value, Const):
@@ -132,11 +136,11 @@ class _Mover:
 
 
 def _coding(formula: Value) -> _Coding | None:
-    varying = [each for each in loads([formula]) if each.axes]
+    varying = [load for load in loads([formula]) if load.axes]
     if len(varying) != 1 or varying[0].guard or can_fault([formula]) or isinstance(formula, Aggregate):
         return None
     (element,) = varying
-    uses_position = any(each.axes and each.indices for each in walk([formula], {element}))
+    uses_position = any(value.axes and value.indices for value in walk([formula], {element}))
     return None if uses_position or element.dtype in BYTES else _Coding(formula, element)
 
 

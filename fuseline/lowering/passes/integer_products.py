@@ -1,8 +1,12 @@
-"""Makes an exact sum of integers from each sum of products of two dequantized operands.
+"""Turns each sum of products of two dequantized operands into an exact sum of integers.
 
-An operand is dequantized if it is `(code - zero) * scale`, for 8-bit codes, and a zero point and a scale that
-stay the same throughout one sum. Scales and zero points then leave the sum, for its epilogue.
-The lowest int8 code may stand for NaN. The epilogue then adds a NaN to each sum that has met that code.
+    before:  y = contract((a - a_zero) * a_scale, b * b_scale for k)
+    after:   sums = contract(int32(a), int32(b) for k);  b_sums = sum(int32(b) for k)
+             y = (sums - a_zero * b_sums) * (a_scale * b_scale)
+
+An operand is dequantized if it is `(code - zero) * scale`, where the codes have 8 bits, and the zero point
+and the scale stay the same throughout one sum. The lowest int8 code may stand for NaN. The epilogue then
+adds a NaN to each sum that has met that code.
 """
 
 import math
@@ -38,12 +42,12 @@ class _Dequantized:
 
     @property
     def is_bounded(self) -> bool:
-        """A zero point of a wider type may lie anywhere: it does for a token that is far from zero."""
+        """Whether the zero point fits the codes' type. That of a token far from zero may lie anywhere."""
         return isinstance(self.zero, Const) or self.zero.dtype == self.code.dtype
 
     @property
     def largest(self) -> int:
-        """Of the magnitudes of `code - zero` if it is bounded, and otherwise at least of the codes."""
+        """The largest magnitude of `code - zero`. If that is unbounded, this still covers the codes."""
         limits = torch.iinfo(self.code.dtype)
         zeros = [self.zero.bits] if isinstance(self.zero, Const) else [limits.min, limits.max]
         return max(limits.max - min(zeros), max(zeros) - limits.min)
@@ -69,7 +73,7 @@ class _Dequantized:
 
 
 def sum_as_integers(graph: Graph) -> Graph:
-    if not any(each.dtype in BYTES for stage in graph.defines.values() for each in stage.loads):
+    if not any(load.dtype in BYTES for stage in graph.defines.values() for load in stage.loads):
         return graph
     return graph.expanded(lambda stage: _exact(stage, graph.defines, graph.fixed) or [stage])
 
@@ -79,7 +83,7 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
     total = stage.value
     if stage.name in fixed or not isinstance(total, Contract | Reduce) or not (factors := _factors(total)):
         return None
-    left, right = (_dequantized(each, total.over, defines) for each in factors)
+    left, right = (_dequantized(factor, total.over, defines) for factor in factors)
     if left is None or right is None:
         return None
     largest = volume(total.over) * left.largest * right.largest
@@ -98,7 +102,7 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
         return stored_as(role, axes, Reduce(body.dtype, "add", over, body))
 
     def looked_up(role: str, factor: Value) -> Value:
-        """A product cannot check indices."""
+        """Stores a factor that has indirect indices, as a product cannot check them."""
         axes = [axis for axis in (*stage.axes, *total.over) if axis in factor.axes]
         return (
             cast(stored_as(role, axes, cast(factor, torch.int8)), factor.dtype)
@@ -131,7 +135,7 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
         result = sum_of("sums", where(left.inside, term, 0))
     elif (lefts := left.signed()) and (rights := right.signed()):
         (a, a_zero), (b, b_zero), axes = lefts, rights, stage.axes
-        weights_come_first = not total.roles and all(each.buffer.name in fixed for each in loads([a]))
+        weights_come_first = not total.roles and all(load.buffer.name in fixed for load in loads([a]))
         if weights_come_first:  # back ends stream the right operand
             (a, a_zero), (b, b_zero), axes = rights, lefts, (*axes[:-2], axes[-1], axes[-2])
         a, b = looked_up("left", a), looked_up("right", b)
@@ -150,7 +154,7 @@ def _exact(stage: Define, defines: Mapping[str, Define], fixed: frozenset[str]) 
     result = cast(result, total.dtype)
     for least in least_codes:
         result += where(least > NAN_CODE, const(0, total.dtype), math.nan)
-    added.sort(key=lambda each: isinstance(each.value, Contract))  # an epilogue joins its latest producer
+    added.sort(key=lambda table: isinstance(table.value, Contract))  # an epilogue joins its latest producer
     return [*added, replace(stage, value=result if scale is None else result * scale)]
 
 
@@ -172,7 +176,7 @@ def _least_along(channel: Axis, code: Value, owner: Define, role: str) -> tuple[
 
 
 def _factors(total: Contract | Reduce) -> tuple[Value, ...] | None:
-    """Those of a contraction, or of a depthwise convolution's terms, with the padding in the first."""
+    """The two factors of a contraction or of a depthwise convolution. The first includes the padding."""
     if not total.dtype.is_floating_point:
         return None
     if isinstance(total, Contract):
@@ -191,7 +195,7 @@ def _dequantized(
     value: Value, over: Sequence[Axis], defines: Mapping[str, Define], depth: int = 0
 ) -> _Dequantized | None:
     def is_steady(factor: Value) -> bool:
-        return factor.axes.isdisjoint(over) and not any(each.guard for each in loads([factor]))
+        return factor.axes.isdisjoint(over) and not any(load.guard for load in loads([factor]))
 
     dtype, inside, scale, has_nans = value.dtype, _ALWAYS, None, False
     while isinstance(value := _opened(value, defines), Op):
@@ -265,7 +269,7 @@ def _uncast(value: Value, defines: Mapping[str, Define]) -> Value:
 
 
 def _opened(value: Value, defines: Mapping[str, Define]) -> Value:
-    """What a load's elementwise stage computes there. Codes stay in their buffer."""
+    """The formula behind a load of an elementwise stage. A load of 8-bit codes stays a load."""
     while isinstance(value, Load) and value.dtype not in BYTES:
         stage = defines.get(value.buffer.name)
         if stage is None or isinstance(stage.value, Aggregate):
@@ -277,5 +281,5 @@ def _opened(value: Value, defines: Mapping[str, Define]) -> Value:
 
 
 def _product(a: Value | None, b: Value | None, dtype: torch.dtype) -> Value | None:
-    factors = [cast(each, dtype) for each in (a, b) if each is not None]
+    factors = [cast(factor, dtype) for factor in (a, b) if factor is not None]
     return factors[0] * factors[1] if len(factors) == 2 else next(iter(factors), None)

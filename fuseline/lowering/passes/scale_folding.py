@@ -1,5 +1,9 @@
 """Folds a fixed scale for each output channel, such as batch norm's, into the frozen weights before it.
 
+    before:  t = contract(x, w for k);  y = (t - mean) * scale + bias
+    after:   t = contract(x, w * scale for k)
+             y = t + (bias - mean * scale)
+
 Integer weights cannot take a scale. After their sums, all scales and shifts become one multiply-add.
 """
 
@@ -38,7 +42,7 @@ def _folded(
         return total, _with_one_scale(reader, element, fixed)
     if (product := _product(total.value)) is None:
         return None
-    weight = next((each for each in product.operands if _is_weight(each, fixed)), None)
+    weight = next((factor for factor in product.operands if _is_weight(factor, fixed)), None)
     dims = [dim for dim, axis in enumerate(total.axes) if weight and axis in weight.axes]
     if weight is None or not dims or len(element.position[dims[-1]].axes) != 1:
         return None
@@ -50,7 +54,7 @@ def _folded(
     if scale is None or sizes.product(extents) != channel.extent or not always_equal(read, channel.index):
         return None
     scale = at(scale, [channel], [row_major((total.axes[dim].index for dim in dims), extents)])
-    left, right = (each * scale if each is weight else each for each in product.operands)
+    left, right = (factor * scale if factor is weight else factor for factor in product.operands)
     scaled = product.replaced(left=left, right=right) if isinstance(product, Contract) else left * right
     scaled = Rewriter(done={product: scaled}).value(total.value)
     buffer = total.buffer.renamed(f"{total.name}_scaled")  # it no longer holds its op's result
@@ -60,12 +64,12 @@ def _folded(
 
 
 def _with_one_scale(reader: Define, element: Load, fixed: Container[str]) -> Define:
-    floats = (each for each in walk([reader.value]) if each.dtype.is_floating_point)
-    start = next((each for each in floats if element in loads([each])), None)
+    floats = (value for value in walk([reader.value]) if value.dtype.is_floating_point)
+    start = next((value for value in floats if element in loads([value])), None)
     if start is None or len(element.position[-1].axes) != 1:
         return reader
     (channel,) = element.position[-1].axes
-    for value in floats:  # a row's NaN, which `integers.py` adds, comes before the scales
+    for value in floats:  # a row's NaN, which `integer_products` adds, comes before the scales
         if isinstance(value, Op) and value.name == "add" and value.args[0] is start:
             start = start if channel in value.args[1].axes else value
     top, scale, shift = _affine_chain(reader.value, start, channel, fixed)
@@ -76,7 +80,7 @@ def _with_one_scale(reader: Define, element: Load, fixed: Container[str]) -> Def
 
 
 def _product(total: Value) -> Value | None:
-    """If it is a sum of products, the value whose operands are their factors."""
+    """For a sum of products, the value whose operands are the two factors."""
     if isinstance(total, Contract):
         return total
     if not isinstance(total, Reduce) or total.combiner != "add":
@@ -86,22 +90,22 @@ def _product(total: Value) -> Value | None:
 
 
 def _is_weight(factor: Value, fixed: Container[str]) -> bool:
-    """Half precision is not: scaled, it would have to be stored in full."""
-    is_wide = any(each.dtype == factor.dtype for each in loads([factor]))
+    """Whether a factor can take a scale. Half precision cannot, as it would have to be stored wider."""
+    is_wide = any(load.dtype == factor.dtype for load in loads([factor]))
     return is_wide and factor.dtype.is_floating_point and is_fixed(factor, fixed)
 
 
 def _affine_chain(
     root: Value, element: Value, channel: Axis, fixed: Container[str]
 ) -> tuple[Value, Value | None, Value | None]:
-    """The largest value through which alone the element is used that is `element * scale + shift`."""
+    """The largest `element * scale + shift` that is the element's only use, with its scale and shift."""
     values = walk([root])
-    terms = {each for each in fixed_values(root, fixed) if each.axes <= {channel}}
+    terms = {value for value in fixed_values(root, fixed) if value.axes <= {channel}}
     top: Value = element
     scale = shift = None
-    while len(users := [each for each in values if top in each.operands]) == 1:
+    while len(users := [value for value in values if top in value.operands]) == 1:
         (user,) = users
-        others = [each for each in user.operands if each is not top]
+        others = [operand for operand in user.operands if operand is not top]
         if not isinstance(user, Op) or len(others) != 1 or others[0] not in terms:
             break
         (term,) = others

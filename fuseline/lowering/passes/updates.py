@@ -1,11 +1,9 @@
 """Writes a partial update of an input, such as a key-value cache, where the input lies.
 
-before:  t = copy(cache);  t[rows[i]] = new[i];  cache = copy(t)
-after:   cache[rows[i]] = new[i]
+    before:  copy = cache;  copy[position] = key;  staged = copy;  cache[:] = staged
+    after:   cache[position] = key
 
-A graph that raises is run again in Python, so it must not leave a write behind that would then count twice
-or that eager never reaches. Every write of an input waits for the checks before it (`grouping.py`). An update
-is also ahead of later checks, so it is only made in place if there are none, or if repeating it does no harm.
+Tracing spells such an update as a copy of the input, which is changed and then copied back.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

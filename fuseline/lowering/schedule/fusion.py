@@ -70,7 +70,7 @@ def too_costly(fused: Nest) -> str | None:
     contracts = [] if fused.attends else fused.contracts
     if len(contracts) > GEMM_MAX_PRODUCTS:
         return "the kernel would hold too many matmuls"
-    if len({each.left for each in contracts}) > 1 and len({each.right for each in contracts}) > 1:
+    if len({product.left for product in contracts}) > 1 and len({product.right for product in contracts}) > 1:
         return "the matmuls share no operand"
     if any(product.algorithm == "matmul" and _scatters_filters(product, fused) for product in contracts):
         return "the kernel would scatter the filters' gradient, tap by tap"
@@ -88,19 +88,19 @@ def _scatters_filters(product: Contract, nest: Nest) -> bool:
 def streamed_loads(nest: Nest) -> list[Load]:
     """The loads that a sibling would gain from sharing: not those of a bias or a scale."""
     if nest.contracts:
-        return [each for each in nest.loads if each.axes.issuperset(nest.inner)]
-    return [each for each in nest.loads if each.axes.issuperset(nest.outer + nest.inner)]
+        return [load for load in nest.loads if load.axes.issuperset(nest.inner)]
+    return [load for load in nest.loads if load.axes.issuperset(nest.outer + nest.inner)]
 
 
 def _with_shared_weights(first: Nest, second: Nest) -> Nest | None:
-    """Attention and the statistics of its scores, or the gradients of its keys and of its values."""
+    """Joins attention with the statistics of its scores, or the gradients of its keys and values."""
     if not (first.attends and second.attends and can_share_a_nest(first.attends + second.attends)):
         return None
-    outers = {each.outer for each in (first, second) if not each.attends[0].is_statistic} or {first.outer}
+    outers = {nest.outer for nest in (first, second) if not nest.attends[0].is_statistic} or {first.outer}
     if (
         len(outers) > 1
         or (first.outer[:-1], first.inner) != (second.outer[:-1], second.inner)
-        or {each.buffer for each in first.stores} & {each.buffer for each in second.loads}
+        or {store.buffer for store in first.stores} & {load.buffer for load in second.loads}
     ):
         return None
     return Nest(outers.pop(), first.inner, (), first.stores + second.stores)
@@ -140,9 +140,9 @@ def _placements(guest: Nest, host: Nest) -> Iterator[Nest]:
 def _links(guest: Nest, host: Nest) -> list[tuple[Index, Index]]:
     """Pairs of addresses in one buffer, the most telling first. The host's visits no element twice."""
     theirs = [(store.buffer, store.address) for store in host.stores]
-    theirs += [(each.buffer, each.address) for each in host.loads if not each.guard and _layout(each.address)]
+    theirs += [(load.buffer, load.address) for load in host.loads if not load.guard and _layout(load.address)]
     ours = [(store.buffer, store.address) for store in guest.stores]
-    ours += [(each.buffer, each.address) for each in guest.loads if not each.guard]
+    ours += [(load.buffer, load.address) for load in guest.loads if not load.guard]
     pairs = dict.fromkeys((a, b) for buffer, a in ours for other, b in theirs if buffer is other)
     return sorted(pairs, key=lambda pair: -sizes.estimate(volume(pair[0].axes)))[:4]
 
@@ -189,10 +189,10 @@ def _keeps_rows(guest: Nest, host: Nest, moves: Mapping[Axis, Index]) -> bool:
 def _joined(first: Nest, second: Nest) -> Nest | None:
     """Two nests over the same axes as one, with the first's values in place of loads of them."""
     written = {store.buffer: store for store in first.stores}
-    passed = [each for each in second.loads if each.buffer in written]
-    if not all(always_equal(each.address, written[each.buffer].address) for each in passed):
+    passed = [load for load in second.loads if load.buffer in written]
+    if not all(always_equal(load.address, written[load.buffer].address) for load in passed):
         return None
-    if any(written[each.buffer].combiner for each in passed):
+    if any(written[load.buffer].combiner for load in passed):
         return None
 
     def forwarded(load: Load) -> Value:
@@ -207,17 +207,17 @@ def _joined(first: Nest, second: Nest) -> Nest | None:
 
 
 def _can_hold_partial_sums(nest: Nest) -> bool:
-    """Not for the results of attention or of a window, which back ends lay out in their own ways."""
+    """Partial sums cannot add the results of attention or of a window, which have their own loops."""
     is_by_row = any(store in nest.row_stores for store in nest.partial_sums)
     return not nest.attends and not (is_by_row and nest.inner and not nest.contracts)
 
 
 def _is_matrix_product(nest: Nest) -> bool:
     """Whether its contractions, if any, still have a row operand and a column operand of one type."""
-    is_alike = len({each.dtype for each in nest.contracts}) <= 1 and _are_in_step(nest.contracts)
+    is_alike = len({product.dtype for product in nest.contracts}) <= 1 and _are_in_step(nest.contracts)
     return is_alike and all(
-        nest.outer[-1] not in each.left.axes and nest.outer[-2] not in each.right.axes
-        for each in nest.contracts
+        nest.outer[-1] not in product.left.axes and nest.outer[-2] not in product.right.axes
+        for product in nest.contracts
     )
 
 
@@ -232,7 +232,7 @@ def _hazard(nest: Nest, in_place: Mapping[str, str]) -> str | None:
         if (old := in_place.get(store.buffer.name)) is None:
             continue
         if any(
-            each.buffer.name == old and not always_equal(each.address, store.address) for each in nest.loads
+            load.buffer.name == old and not always_equal(load.address, store.address) for load in nest.loads
         ):
             return "it would overwrite elements that are still to be read"
         if can_fault(nest.values):

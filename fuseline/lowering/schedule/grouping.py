@@ -101,7 +101,7 @@ class _Grouper:
         reads = (
             work.reads
             if isinstance(work, Call)
-            else list(dict.fromkeys(each.buffer.name for each in work.loads))
+            else list(dict.fromkeys(load.buffer.name for load in work.loads))
         )
         producers = self._current(self.writers.get(name) for name in reads)
         earlier = [*producers, self.last_barrier]
@@ -116,10 +116,10 @@ class _Grouper:
             earlier, self.last_barrier = list(self.groups), new
         if isinstance(work, Call) and work.has_effects:
             earlier, self.last_effect = [*earlier, self.last_effect], new
-        for each in self._current(earlier):
-            new.before.add(each)
-            each.after.add(new)
-            new.upstream |= each.upstream | each.members
+        for predecessor in self._current(earlier):
+            new.before.add(predecessor)
+            predecessor.after.add(new)
+            new.upstream |= predecessor.upstream | predecessor.members
         self.groups[new] = None
 
         siblings = [] if isinstance(work, Call) else self._siblings(work)
@@ -130,42 +130,46 @@ class _Grouper:
         for candidate in producers + siblings:
             if not (is_sealed or candidate.is_sealed) and candidate in self.groups and candidate is not new:
                 self._try_to_absorb(new, candidate)
-        for each in producers:
-            if (is_sealed or each.is_sealed) and isinstance(work, Nest) and isinstance(each.work, Nest):
+        for producer in producers:
+            if (
+                (is_sealed or producer.is_sealed)
+                and isinstance(work, Nest)
+                and isinstance(producer.work, Nest)
+            ):
                 reason = "a scatter, which writes only some elements, has loops of its own"
-                new.refusals[each] = Refusal(each.origins[-1], origins[-1], reason)
+                new.refusals[producer] = Refusal(producer.origins[-1], origins[-1], reason)
 
     def settle_refusals(self) -> None:
-        """Keeps the latest for each pair of groups that are still apart."""
-        for each in self.groups:
-            settled = {self._current([other])[0]: refusal for other, refusal in each.refusals.items()}
-            each.refusals = {other: refusal for other, refusal in settled.items() if other is not each}
+        """Keeps only the latest refusal for each pair of groups that are still apart."""
+        for member in self.groups:
+            settled = {self._current([other])[0]: refusal for other, refusal in member.refusals.items()}
+            member.refusals = {other: refusal for other, refusal in settled.items() if other is not member}
 
     def has_host(self, nest: Nest, site: str) -> bool:
         """Whether the nest of the user's call `site`, if it were added, would join an earlier one."""
-        producers = self._current(self.writers.get(each.buffer.name) for each in nest.loads)
+        producers = self._current(self.writers.get(load.buffer.name) for load in nest.loads)
         for host in producers + self._siblings(nest):
             if isinstance(host.work, Nest) and not host.is_sealed:
                 if _kind(host.work, nest, host not in producers) in self.disabled and site not in host.sites:
                     continue
                 fused = fuse(host.work, nest, self.in_place)
-                is_next = not any(each.upstream & host.members for each in producers)
+                is_next = not any(producer.upstream & host.members for producer in producers)
                 if is_next and isinstance(fused, Nest) and not too_costly(fused):
                     return True
         return False
 
     def _siblings(self, nest: Nest) -> list[Group]:
-        shared = (each.buffer.name for each in streamed_loads(nest))
+        shared = (load.buffer.name for load in streamed_loads(nest))
         return self._current(reader for name in shared for reader in self.readers[name][-RECENT_SIBLINGS:])
 
     def _current(self, groups: Iterable[Group | None]) -> list[Group]:
         """The groups that these have become, latest first."""
         found = set()
-        for each in filter(None, groups):
-            while each in self.absorbed_by:
-                each = self.absorbed_by[each]
-            found.add(each)
-        return sorted(found, key=lambda each: -each.position)
+        for member in filter(None, groups):
+            while member in self.absorbed_by:
+                member = self.absorbed_by[member]
+            found.add(member)
+        return sorted(found, key=lambda member: -member.position)
 
     def _try_to_absorb(self, new: Group, other: Group) -> None:
         first, second = (new, other) if new in other.before else (other, new)
@@ -187,18 +191,18 @@ class _Grouper:
         for neighbours, theirs in ((new.before, other.before), (new.after, other.after)):
             neighbours |= theirs
             neighbours -= {new, other}
-        for each in other.before - {new}:
-            each.after = each.after - {other} | {new}
-        for each in other.after - {new}:
-            each.before = each.before - {other} | {new}
+        for predecessor in other.before - {new}:
+            predecessor.after = predecessor.after - {other} | {new}
+        for successor in other.after - {new}:
+            successor.before = successor.before - {other} | {new}
         del self.groups[other]
         self.absorbed_by[other] = new
         waiting = list(new.after)
         while waiting:
-            each = waiting.pop()
-            if (new.upstream | new.members) & ~each.upstream:
-                each.upstream |= new.upstream | new.members
-                waiting += each.after
+            later = waiting.pop()
+            if (new.upstream | new.members) & ~later.upstream:
+                later.upstream |= new.upstream | new.members
+                waiting += later.after
 
     def _fused(self, first: Group, second: Group) -> Nest | str:
         assert isinstance(first.work, Nest) and isinstance(second.work, Nest)
@@ -230,24 +234,24 @@ def _kind(first: Nest, second: Nest, is_sibling: bool) -> str:
 
 
 def _in_order(groups: Iterable[Group]) -> list[Group]:
-    """The program's order where possible.
+    """The groups in an order that they can run in, which is the program's where possible.
 
     Plain Python goes first, so as not to break a run of kernels.
     So does the nest that adds up the threads' partial sums.
     """
 
-    def entry(each: Group) -> tuple[bool, int, Group]:
-        is_plain_python = isinstance(each.work, Call) and each.work.reason is None
-        return not (is_plain_python or each.ends_partial_sums), each.position, each
+    def entry(member: Group) -> tuple[bool, int, Group]:
+        is_plain_python = isinstance(member.work, Call) and member.work.reason is None
+        return not (is_plain_python or member.ends_partial_sums), member.position, member
 
-    waiting_for = {each: len(each.before) for each in groups}
-    ready = sorted(entry(each) for each, count in waiting_for.items() if count == 0)
+    waiting_for = {member: len(member.before) for member in groups}
+    ready = sorted(entry(member) for member, count in waiting_for.items() if count == 0)
     order: list[Group] = []
     while ready:
         order.append(heapq.heappop(ready)[-1])
-        for each in order[-1].after:
-            waiting_for[each] -= 1
-            if waiting_for[each] == 0:
-                heapq.heappush(ready, entry(each))
+        for successor in order[-1].after:
+            waiting_for[successor] -= 1
+            if waiting_for[successor] == 0:
+                heapq.heappush(ready, entry(successor))
     assert len(order) == len(waiting_for), "fusion made a cycle"
     return order

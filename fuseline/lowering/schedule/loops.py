@@ -14,7 +14,7 @@ from fuseline.ir.values import Aggregate, Attend, Contract, load
 def nest_of(stage: Define | Scatter) -> Nest:
     """The stage alone, with addresses in place of coordinates."""
     flatten = Rewriter(
-        replace_load=lambda each: load(each.buffer.flat, [each.address], each.guard), drops_checks=True
+        replace_load=lambda old: load(old.buffer.flat, [old.address], old.guard), drops_checks=True
     )
     combiner = stage.combiner if isinstance(stage, Scatter) else None
     store = Store(stage.buffer.flat, stage.buffer.address(stage.position), stage.value, combiner).rewritten(
@@ -49,7 +49,7 @@ def _without_divisions(nest: Nest) -> Nest:
         axis, high_extent, low_extent = found
         high, low = Axis(f"{axis.name}h", high_extent), Axis(f"{axis.name}l", low_extent)
         outer, inner = (
-            tuple(part for each in axes for part in ((high, low) if each is axis else (each,)))
+            tuple(part for own in axes for part in ((high, low) if own is axis else (own,)))
             for axes in (nest.outer, nest.inner)
         )
         nest = nest.rewritten(outer, inner, {axis: high.index * low_extent + low.index})
@@ -71,7 +71,7 @@ def _dividing_axis(nest: Nest) -> tuple[Axis, sizes.Size, sizes.Size] | None:
 
 
 def _in_memory_order(axes: Sequence[Axis], nest: Nest) -> list[Axis]:
-    addresses = [store.address for store in nest.stores] + [each.address for each in nest.loads]
+    addresses = [store.address for store in nest.stores] + [load.address for load in nest.loads]
     telling = [address for address in addresses if all(address.coefficient(axis) != 0 for axis in axes)]
     guide = max(telling, key=lambda address: len(address.axes), default=ZERO)
     return memory_order(axes, guide)

@@ -1,7 +1,11 @@
 """Turns a sum down columns into partial sums of each thread, which a kernel that reads its terms can keep.
 
+    before:  for column: total[column] = sum(x[row, column] for row)
+    after:   for row, column: sums[this thread, column] += x[row, column]
+             for column: total[column] = sum(sums[thread, column] for thread)
+
 So a bias's gradient, or batch norm's statistics, take no pass of their own. Which thread adds which terms
-may vary, but they are added in float64 and rounded once, so that all but never shows.
+may vary. They are added in float64 and rounded once, so that almost never changes a result.
 """
 
 import torch
@@ -27,7 +31,7 @@ def as_partial_sums(nest: Nest, target: Target) -> tuple[Nest, Nest] | None:
         total.combiner == "add"
         and total.dtype.is_floating_point
         and target.is_cpu(store.buffer.device)
-        and all(each.dtype != torch.float64 for each in nest.loads)
+        and all(load.dtype != torch.float64 for load in nest.loads)
         and sizes.estimate(volume(nest.inner)) >= FEWEST_ROWS
         and sizes.estimate(columns) <= MOST_COLUMNS
         and runs_down_columns(nest)

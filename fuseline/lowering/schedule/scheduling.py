@@ -20,24 +20,28 @@ from fuseline.lowering.schedule.row_tiling import Phases, tile_rows
 from fuseline.lowering.schedule.storage import plan_storage
 from fuseline.lowering.uses import seen_outside_kernels
 
-PREPARATION_SHARE = 4  # a preparation is at most this fraction of the kernel that it prepares for
+TABLE_SHARE = 4  # a table joins its reader's kernel if the reader is so many times as large
 LONGEST_NAME = 5  # ops
 _HEAVY = re.compile(r"mm\.|mv\.|convolution|attention")
 
 
 def schedule(graph: Graph, policy: Policy) -> Schedule:
     scatters = [stage for stage in graph.stages if isinstance(stage, Scatter)]
-    in_place = {each.name: each.base.name for each in scatters if each.base in graph.signature.inputs}
-    bases = {each.base.name: each.name for each in scatters if each.name not in in_place}
+    in_place = {
+        scatter.name: scatter.base.name for scatter in scatters if scatter.base in graph.signature.inputs
+    }
+    bases = {scatter.base.name: scatter.name for scatter in scatters if scatter.name not in in_place}
     groups = group(graph, in_place, policy)
 
     memory = in_place | bases  # the buffer whose memory each of these is
     seen = seen_outside_kernels(graph)
-    needed = seen | memory.keys() | {each.name for each in scatters}
-    needed |= {load.buffer.name for each in groups if isinstance(each.work, Nest) for load in each.work.loads}
-    for each in groups:
-        if isinstance(each.work, Nest):
-            each.work = _without_spare_stores(each.work, needed, seen | in_place.keys(), memory)
+    needed = seen | memory.keys() | {scatter.name for scatter in scatters}
+    needed |= {
+        load.buffer.name for member in groups if isinstance(member.work, Nest) for load in member.work.loads
+    }
+    for member in groups:
+        if isinstance(member.work, Nest):
+            member.work = _without_spare_stores(member.work, needed, seen | in_place.keys(), memory)
 
     joined = join_attention_gradients(_as_phases(groups, seen, policy.disabled), policy.target)
     kernels = tile_rows(joined, seen, memory, policy)
@@ -52,7 +56,7 @@ def schedule(graph: Graph, policy: Policy) -> Schedule:
 
 
 def _without_spare_stores(nest: Nest, needed: set[str], seen: set[str], memory: dict[str, str]) -> Nest:
-    """Drops unread stores, and private copies of what is stored anyway, whose readers `memory` redirects."""
+    """Drops unread stores and private copies of public results, whose readers `memory` redirects."""
 
     def content(store: Store) -> tuple[Buffer, Index, Value]:
         return store.buffer.renamed(""), store.address, store.value
@@ -77,15 +81,15 @@ def _without_spare_stores(nest: Nest, needed: set[str], seen: set[str], memory: 
 
 def _as_phases(groups: Sequence[Group], seen: set[str], disabled: frozenset[str]) -> list[list[Group]]:
     """Makes one kernel of a split reduction's parts, or of a nest and the small tables only it reads."""
-    preparations: dict[Group, list[Group]] = {}
+    tables: dict[Group, list[Group]] = {}
     kernels: list[list[Group]] = []
-    for each in groups:
-        phases = [*preparations.pop(each, []), each]
-        if (reader := _prepares_for(each, seen)) and (
-            "pointwise" not in disabled or reader.sites & each.sites
+    for member in groups:
+        phases = [*tables.pop(member, []), member]
+        if (reader := _reader_of_table(member, seen)) and (
+            "pointwise" not in disabled or reader.sites & member.sites
         ):
-            preparations.setdefault(reader, []).extend(phases)
-        elif kernels and _finishes(kernels[-1], each, disabled):
+            tables.setdefault(reader, []).extend(phases)
+        elif kernels and _finishes(kernels[-1], member, disabled):
             kernels[-1] += phases
         else:
             kernels.append(phases)
@@ -97,34 +101,37 @@ def _finishes(phases: Sequence[Group], candidate: Group, disabled: frozenset[str
     last = phases[-1]
     if candidate.ends_partial_sums:
         return any(
-            isinstance(each.work, Nest) and each.work.partial_sums for each in candidate.before & {*phases}
+            isinstance(phase.work, Nest) and phase.work.partial_sums for phase in candidate.before & {*phases}
         )
-    if not all(isinstance(each.work, Nest) and not each.work.contracts for each in (last, candidate)):
+    if not all(isinstance(phase.work, Nest) and not phase.work.contracts for phase in (last, candidate)):
         return False
-    if last.ends_partial_sums and any(isinstance(each.work, Nest) and each.work.contracts for each in phases):
+    if last.ends_partial_sums and any(
+        isinstance(phase.work, Nest) and phase.work.contracts for phase in phases
+    ):
         return False
-    is_split = candidate.is_split or any(each.is_split for each in phases)
+    is_split = candidate.is_split or any(phase.is_split for phase in phases)
     if is_split and last.origins[-1] == candidate.origins[-1]:
         return True
-    is_same_call = any(each.is_split and each.sites & candidate.sites for each in phases)
+    is_same_call = any(phase.is_split and phase.sites & candidate.sites for phase in phases)
     is_neighbour = last.is_split or (
         candidate.is_split and isinstance(last.work, Nest) and not last.work.inner
     )
     return last in candidate.before and (is_same_call or (is_neighbour and "reduction" not in disabled))
 
 
-def _prepares_for(candidate: Group, seen: set[str]) -> Group | None:
+def _reader_of_table(candidate: Group, seen: set[str]) -> Group | None:
+    """The group whose kernel the candidate should join, as a table that only this group reads."""
     nest = candidate.work
     if not isinstance(nest, Nest) or nest.inner or candidate.is_sealed or len(candidate.after) != 1:
         return None
     (reader,) = candidate.after
-    if not isinstance(reader.work, Nest) or any(each.buffer.name in seen for each in nest.stores):
+    if not isinstance(reader.work, Nest) or any(store.buffer.name in seen for store in nest.stores):
         return None
     written = {store.buffer for store in nest.stores}
-    if any(each.buffer in written for each in loads(reader.work.attends or reader.work.contracts)):
+    if any(load.buffer in written for load in loads(reader.work.attends or reader.work.contracts)):
         return reader if candidate.sites <= reader.sites else None  # an operand, laid out for its own call
     points = reader.work.outer + (() if reader.work.contracts else reader.work.inner)
-    return reader if estimate(volume(nest.outer)) * PREPARATION_SHARE <= estimate(volume(points)) else None
+    return reader if estimate(volume(nest.outer)) * TABLE_SHARE <= estimate(volume(points)) else None
 
 
 def _kernel(phases: Phases, memory: Mapping[str, str]) -> Kernel:
@@ -135,7 +142,7 @@ def _kernel(phases: Phases, memory: Mapping[str, str]) -> Kernel:
     def parameter(buffer: Buffer) -> Buffer:
         name = memory.get(buffer.name, buffer.name)
         if name not in parameters:
-            alike = sum((each in written) == (name in written) for each in parameters)
+            alike = sum((other in written) == (name in written) for other in parameters)
             parameters[name] = buffer.renamed(f"{'out' if name in written else 'in'}{alike}")
         return parameters[name]
 
@@ -143,7 +150,9 @@ def _kernel(phases: Phases, memory: Mapping[str, str]) -> Kernel:
 
     def renamed(stores: tuple[Store, ...]) -> tuple[Store, ...]:
         moved = [store.rewritten(rewriter) for store in stores]
-        return tuple(Store(parameter(each.buffer), each.address, each.value, each.combiner) for each in moved)
+        return tuple(
+            Store(parameter(store.buffer), store.address, store.value, store.combiner) for store in moved
+        )
 
     own = [
         Nest(nest.outer, nest.inner, renamed(nest.element_stores), renamed(nest.row_stores)) for nest in nests
@@ -156,7 +165,7 @@ def _kernel(phases: Phases, memory: Mapping[str, str]) -> Kernel:
 
 
 def _name(origins: Sequence[Origin]) -> str:
-    """Its matmul, convolution or attention, then the first of its ops, then the last."""
+    """Names a kernel after its matmul, convolution or attention, its first ops, and its last op."""
     heavy = (origin for origin in origins if _HEAVY.search(origin.op))
     names = [(origin.call or origin.op.split(".")[1]).strip("_") for origin in (*heavy, *origins)]
     return "_".join(dict.fromkeys([*list(dict.fromkeys(names))[: LONGEST_NAME - 1], names[-1]]))

@@ -26,12 +26,12 @@ def plan_storage(graph: Graph, steps: Sequence[Kernel | Call], policy: Policy) -
     seen = seen_outside_kernels(graph)
     written = (stage.buffer for stage in graph.stages if not isinstance(stage, Call))
     tensors = {buffer.name: buffer for buffer in written if buffer.name in seen}
-    placed = seen | {each.name for each in graph.signature.inputs}
+    placed = seen | {given.name for given in graph.signature.inputs}
     kernels = [step for step in steps if isinstance(step, Kernel)]
     in_scratch = set(_row_tiled_images(kernels)) if policy.reuses_memory else set()
     if graph.signature.takes_over:  # an arena would be at its largest while the gradients are too
         taken = placed | in_scratch
-        tensors |= {name: each for name, each in _large_results(kernels) if name not in taken}
+        tensors |= {name: buffer for name, buffer in _large_results(kernels) if name not in taken}
         placed |= tensors.keys()
     last_use = {name: at for at, kernel in enumerate(kernels) for name in kernel.arguments}
     temporaries: dict[str, _Temporary] = {}
@@ -54,30 +54,35 @@ class _Temporary:
 
 
 def _stack(temporaries: Iterable[_Temporary]) -> list[list[_Temporary]]:
-    """What is in use during each kernel, from the bottom up. The largest go first, each in the lowest gap."""
+    """The buffers in use during each kernel, by address. The largest go first, into the lowest gap."""
     stacks: defaultdict[tuple[torch.device, int], list[_Temporary]] = defaultdict(list)
-    for each in sorted(temporaries, key=lambda each: -sizes.estimate(each.size)):
-        size, meanwhile = max(sizes.estimate(each.size), 1), [stacks[each.device, at] for at in each.kernels]
+    for temporary in sorted(temporaries, key=lambda temporary: -sizes.estimate(temporary.size)):
+        size, meanwhile = (
+            max(sizes.estimate(temporary.size), 1),
+            [stacks[temporary.device, at] for at in temporary.kernels],
+        )
         for other in sorted(set().union(*meanwhile), key=_start):
-            if other.start >= each.start + size:
+            if other.start >= temporary.start + size:
                 break
-            each.start = max(each.start, other.end)
-        each.end = each.start + size
+            temporary.start = max(temporary.start, other.end)
+        temporary.end = temporary.start + size
         for stack in meanwhile:
-            insort(stack, each, key=_start)
+            insort(stack, temporary, key=_start)
     return list(stacks.values())
 
 
 def _as_blocks(stacks: Sequence[list[_Temporary]]) -> tuple[dict[str, int], tuple[Block, ...]]:
-    """Keeps only the order in each stack, which parts the buffers whatever their sizes turn out to be."""
-    beneath: dict[_Temporary, set[str]] = {each: set() for stack in stacks for each in stack}
+    """Keeps only the order of each stack, so that buffers stay apart whatever their sizes are."""
+    beneath: dict[_Temporary, set[str]] = {temporary: set() for stack in stacks for temporary in stack}
     for lower, upper in chain.from_iterable(map(pairwise, stacks)):
         beneath[upper].add(lower.name)
     block_of: dict[str, int] = {}
     blocks: dict[Block, int] = {}
-    for each in sorted(beneath, key=_start):
-        block = Block(each.device, each.size, frozenset(block_of[name] for name in beneath[each]))
-        block_of[each.name] = blocks.setdefault(block, len(blocks))
+    for temporary in sorted(beneath, key=_start):
+        block = Block(
+            temporary.device, temporary.size, frozenset(block_of[name] for name in beneath[temporary])
+        )
+        block_of[temporary.name] = blocks.setdefault(block, len(blocks))
     return block_of, tuple(blocks)
 
 

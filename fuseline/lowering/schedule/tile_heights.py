@@ -95,7 +95,7 @@ class Search:
         return image.estimated_bytes >= UNCACHED_SHARE * self.cpu.level2_bytes
 
     def best(self, phases: Sequence[Nest]) -> Tiling | None:
-        """The best way to tile the last few phases, if any pays. Only the next one reads each's result."""
+        """The best way to tile the last few phases, if any pays. Each is read by the next alone."""
         gains, best = [0.0], None  # the most that can be gained before each phase
         for end in range(1, len(phases) + 1):
             choices = [(gains[-1], None)] + [
@@ -177,14 +177,14 @@ def _as_rows(nest: Nest, samples: Size | None) -> Rows | None:
     pitch = address.coefficient(row)
     if not isinstance(pitch, int) or not isinstance(row.extent, int):
         return None
-    if any(not each.right.axes.isdisjoint((sample, row)) for each in nest.contracts):
+    if any(not product.right.axes.isdisjoint((sample, row)) for product in nest.contracts):
         return None
     corner = (row.index + (sample.index * row.extent if sample else 0)) * pitch
     return Rows(nest, sample, row, pitch) if (address - corner).within(pitch) else None
 
 
 def _has_plain_driver(product: Contract) -> bool:
-    """Tiles have been tuned only for floating-point matmuls."""
+    """Whether the floating-point matmul driver computes it. No other runs in row tiles."""
     return product.algorithm == "matmul" and product.dtype.is_floating_point
 
 
@@ -195,7 +195,7 @@ def _result_axes(nest: Nest) -> list[Axis]:
 
 
 def _with_samples_apart(nest: Nest, samples: Size) -> Nest:
-    """A nest without a window has one loop for its samples and its positions."""
+    """Splits the one loop that a nest without a window has for its samples and its positions."""
     for whole in _result_axes(nest)[:1]:
         if (length := sizes.exact_quotient(whole.extent, samples)) not in (None, 1):
             sample, row = Axis(f"{whole.name}h", samples), Axis(f"{whole.name}l", length)
@@ -206,24 +206,24 @@ def _with_samples_apart(nest: Nest, samples: Size) -> Nest:
 
 @lru_cache(maxsize=1 << 8)
 def _link(writer: Rows, reader: Rows) -> Link | None:
-    reads = [each for each in reader.nest.loads if each.buffer is writer.result]
-    strides = {sizes.exact_quotient(each.address.coefficient(reader.row), writer.pitch) for each in reads}
+    reads = [load for load in reader.nest.loads if load.buffer is writer.result]
+    strides = {sizes.exact_quotient(load.address.coefficient(reader.row), writer.pitch) for load in reads}
     if len(strides) != 1 or not isinstance(stride := strides.pop(), int) or stride < 1:
         return None
     corner = reader.row.index * stride
     if writer.sample and reader.sample:
         corner += reader.sample.index * writer.row.extent
-        tests = (test for each in reads for test in each.guard)
+        tests = (test for load in reads for test in load.guard)
         if any(reader.sample in test.axes for test in tests):
             return None
     ends = []
-    for each in reads:
-        within = each.address - corner * writer.pitch
+    for load in reads:
+        within = load.address - corner * writer.pitch
         if not within.is_affine or within.symbols or not within.axes.isdisjoint((reader.sample, reader.row)):
             return None
         if any(not isinstance(axis.extent, int) for axis in within.axes):
             return None
-        ends += [_least(within, each) // writer.pitch, -_least(within * -1, each) // writer.pitch]
+        ends += [_least(within, load) // writer.pitch, -_least(within * -1, load) // writer.pitch]
     return Link(stride, min(ends), max(ends))
 
 

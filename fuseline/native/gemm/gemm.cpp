@@ -1,7 +1,8 @@
 // The GEMM driver, built once for each floating-point type, FL_ELEMENT. See gemm/gemm.h for its contract.
 //
-// One operand is cut into *panels*, a few vectors wide. The other is read as *rows*, runs along k that
-// are broadcast from where they lie. A task goes through the depth in steps; each prefetches for the next.
+// One operand is cut into *panels*, a few vectors wide. The other is the *broadcast* operand: the elements
+// of its rows are broadcast from where they lie. A task goes through the depth in steps, each of which
+// prefetches for the next.
 
 #include "gemm/copy.h"
 #include "gemm/plan.h"

@@ -65,7 +65,7 @@ struct Burden {
 FL_INLINE V word_sums(V) { return V{}; }  // no offset reaches the sums here
 #endif
 
-// It lies in a thread's scratch.
+// The block of rows, which lies in a thread's scratch.
 struct Stage {
   alignas(CACHE_LINE) i8 bytes[STAGE_BYTES];
   i64 stride, count, depth, run;

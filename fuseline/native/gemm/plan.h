@@ -9,12 +9,13 @@ namespace fl::gemm {
 constexpr i64 PANELS_SIZE = (640 << 10) / sizeof(T), STAGE_SIZE = (448 << 10) / sizeof(T);
 constexpr i64 SUMS_SIZE = GEMM_SCRATCH_BYTES / sizeof(T) - PANELS_SIZE - 2 * STAGE_SIZE;
 
-// Each task stages its rows anew, which costs more than it does for so many sums to overflow a small L2.
+// A task that must copy its rows gets at least this room for sums. They may then overflow a small L2,
+// but that costs less than copying the rows again for more tasks.
 constexpr i64 STAGED_SUMS_SIZE = (192 << 10) / sizeof(T);
 constexpr i64 SLICE_SIZE = (18 << 10) / sizeof(T);  // of a panel: it stays in L1 while the rows pass
-constexpr i64 GROUP = 48, MOST_ROWS = 256;       // in a task; a group is whole tiles and whole vectors
-constexpr i64 ROW_UNIT = 16;                     // whole vectors of any type
-constexpr i64 FEW_PANELS = 144;                     // the width that long broadcast rows meet at a time
+constexpr i64 GROUP = 48, MOST_ROWS = 256;          // rows at a time, and in a task
+constexpr i64 ROW_UNIT = 16;                        // whole vectors of any type
+constexpr i64 FEW_PANELS = 144;                     // the columns that long rows meet at a time
 constexpr i64 MOST_HELD_PANELS = 64;
 
 // The left or the right operands of all products.
@@ -71,7 +72,7 @@ struct Plan {
 
   Partition down{broadcast.extent, ROW_UNIT, tallest()}, across{panels.extent, panel_width, widest()};
 
-  // What is small has just been used, and costs more to prefetch than to miss.
+  // A small operand is probably still in the cache, and costs more to prefetch than to miss.
   const bool prefetches_rows = long_rows || gemm.batches * broadcast.extent * depth > cached * 7 / 8;
   const bool prefetches_result = gemm.batches * gemm.rows * gemm.columns > cached / 2;
 
@@ -108,9 +109,9 @@ struct Plan {
 
   // Roughly the instructions for each k of one matrix.
   struct Cost {
-    f32 once, each_part_down, each_part_across;
+    f32 once, per_part_down, per_part_across;
     f32 total(const Plan& plan) const {
-      return once + each_part_down * plan.down.parts + each_part_across * plan.across.parts;
+      return once + per_part_down * plan.down.parts + per_part_across * plan.across.parts;
     }
   };
 
@@ -132,7 +133,7 @@ struct Plan {
     const i64 plenty = 8 * threads;
     if (threads == 1 || tasks() >= plenty) return;
     Cost work = cost();
-    if (long_panel_rows) work.each_part_across += 200, work.each_part_down += 24 * vectors;  // for memory
+    if (long_panel_rows) work.per_part_across += 200, work.per_part_down += 24 * vectors;  // for memory
     const i64 streaming = holds_panels || long_rows ? 0 : 36 * vectors * panels.distinct;
     auto time = [&] {
       f32 largest = across.largest_share() * down.largest_share();
@@ -142,7 +143,7 @@ struct Plan {
     };
     Partition best_across = across, best_down = down;
     for (f32 best = time(); tasks() < plenty && (across.can_be_cut() || down.can_be_cut());) {
-      bool is_cheaper = work.each_part_across * across.parts < work.each_part_down * down.parts;
+      bool is_cheaper = work.per_part_across * across.parts < work.per_part_down * down.parts;
       Partition& cut = across.can_be_cut() && (is_cheaper || !down.can_be_cut()) ? across : down;
       cut.parts = lesser(cut.parts + 1 + cut.parts / 8, cut.units);
       if (f32 now = time(); now < best) best = now, best_across = across, best_down = down;

@@ -23,13 +23,14 @@ struct Doubt {
   u8 source, tap, vector;
   bool is_finite;  // or else its terms count even where the image is zero
 };
-// Its direct sum so far, and how much the magnitudes of its terms still lack to clear each lane of doubt.
+// A doubtful tap's direct sum so far, and for each lane, how much the magnitudes of its terms must still
+// add up to before the tap counts as accurate.
 struct Recount {
   V sum, lacking;
   FL_INLINE Mask<L> is_short() const { return ~(lacking <= 0); }
 };
 
-// What the taps of one source and one vector of targets are held against.
+// The thresholds for the taps of one source and one vector of targets.
 struct Limits {
   V noise, doubtful, enough;
   Mask<L> exists;

@@ -17,11 +17,11 @@ def functions_in(report):
 
 
 def with_statistics(module):
-    for each in module.modules():
-        if isinstance(each, nn.modules.batchnorm._BatchNorm):
-            for tensor in (each.weight, each.bias, each.running_mean):
+    for layer in module.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            for tensor in (layer.weight, layer.bias, layer.running_mean):
                 nn.init.normal_(tensor)
-            nn.init.uniform_(each.running_var, 0.5, 2)
+            nn.init.uniform_(layer.running_var, 0.5, 2)
     return module.eval().requires_grad_(False)
 
 

@@ -45,17 +45,17 @@ def check_exact(fn, weights, *calls, **options):
 
 
 def is_integer(kernels):
-    return any("Gemm<i32, i8>" in each.source for each in kernels)
+    return any("Gemm<i32, i8>" in kernel.source for kernel in kernels)
 
 
 def activations(rows, depth):
     """Each takes another way through the driver: long runs, outliers, a center, and none of these."""
     bell = torch.randn(rows, depth)
     spiked = torch.where(torch.rand(rows, depth) < 0.02, bell.sign() * 128, bell * 6)
-    for each in (bell * 2, spiked, bell * 14, bell * 30, spiked.relu() * 2 - 128, spiked + 100):
-        yield each.round().clamp(-128, 127).to(I8)
+    for spread in (bell * 2, spiked, bell * 14, bell * 30, spiked.relu() * 2 - 128, spiked + 100):
+        yield spread.round().clamp(-128, 127).to(I8)
     yield codes(rows, depth)
-    yield from (torch.full((rows, depth), each, dtype=I8) for each in (-128, 127))
+    yield from (torch.full((rows, depth), code, dtype=I8) for code in (-128, 127))
 
 
 def test_sums_are_exact_for_any_values_and_rows():
@@ -158,7 +158,7 @@ def test_a_weight_on_the_left_is_prepared():
 
 def test_projections_of_one_input_are_one_kernel():
     def projections(dtype, x, *weights):
-        return sum(F.linear(x.to(dtype) * 0.5, each.to(dtype) * 2) for each in weights)
+        return sum(F.linear(x.to(dtype) * 0.5, weight.to(dtype) * 2) for weight in weights)
 
     (kernel,) = check_exact(projections, [codes(100, 50) for _ in range(3)], (codes(9, 50),))
     assert kernel.source.count("Access::PANELS") == 3

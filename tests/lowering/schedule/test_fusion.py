@@ -126,7 +126,7 @@ def test_ops_without_a_rule_run_between_kernels(check):
         strict=False,
         kernels=2,
     )
-    assert [(each.op, each.reason) for each in report.fallbacks] == [
+    assert [(fallback.op, fallback.reason) for fallback in report.fallbacks] == [
         ("aten.sort.stable", "its rows are empty, or longer than 64")
     ]
 

@@ -21,7 +21,7 @@ def planned(temporaries, values):
     for block in blocks:
         start = max((spans[at].stop for at in block.above), default=0)
         spans.append(range(start, start + sizes.evaluate(block.size, values)))
-    return {each: spans[block_of[each.name]] for each in temporaries}
+    return {temporary: spans[block_of[temporary.name]] for temporary in temporaries}
 
 
 def temporary(name, size, first, last):
@@ -62,4 +62,4 @@ def test_a_result_replaces_a_residual_that_is_not_read_again(reread, in_place):
 
     more = [(sample(rows, 259), sample(259, 259) / 3000) for rows in (263, 5)]
     report = check(function, sample(301, 259), sample(259, 259) / 3000, more=more)
-    assert sum(bool(re.search(r"= .*out0\[", each.ir)) for each in report.kernels) == in_place
+    assert sum(bool(re.search(r"= .*out0\[", kernel.ir)) for kernel in report.kernels) == in_place

@@ -16,7 +16,7 @@ IMAGE, TOKENS, HEADS = (4, 16, 8, 8), (2, 24, 32), (2, 2, 24, 16)
 
 def documented(row):
     (cells,) = re.findall(rf"^\| {re.escape(row)} \|[^|]*\| (\d+) \|(?: (\d+))? \|", TABLE, re.MULTILINE)
-    return [int(each) for each in cells if each]
+    return [int(cell) for cell in cells if cell]
 
 
 def norm(x, weight, bias):
@@ -59,7 +59,9 @@ def test_row(row):
     function, *shapes = ROWS[row]
     inputs = [(torch.randn(shape) / 3).requires_grad_() for shape in shapes]
     kernels = kernels_of(check_gradients(function, *inputs), *inputs)
-    assert [len(each) for each in kernels] == documented(row), [[k.name for k in each] for each in kernels]
+    assert [len(of_graph) for of_graph in kernels] == documented(row), [
+        [k.name for k in of_graph] for of_graph in kernels
+    ]
 
 
 def test_a_large_activation_is_computed_again_beside_its_gradient():
@@ -68,14 +70,14 @@ def test_a_large_activation_is_computed_again_beside_its_gradient():
     inputs = [(torch.randn(shape) / 16).requires_grad_() for shape in shapes]
     fast = check_gradients(lambda x, up, down: F.linear(F.gelu(F.linear(x, up)), down), *inputs)
     _, backward = kernels_of(fast, *inputs)
-    assert sorted(each.ir.count("erf(") for each in backward) == [0, 0, 0, 1]
+    assert sorted(kernel.ir.count("erf(") for kernel in backward) == [0, 0, 0, 1]
 
 
 def test_the_gradients_of_heads_are_plain_matrices():
     shapes = TOKENS, *[(32, 32)] * 4, 32, 32
     inputs = [(torch.randn(shape) / 3).requires_grad_() for shape in shapes]
     _, backward = kernels_of(fuseline.compile(attention_block, strict=True), *inputs)
-    assert not [each.name for each in backward if "Access::COMPUTED" in each.source]
+    assert not [kernel.name for kernel in backward if "Access::COMPUTED" in kernel.source]
 
 
 @pytest.mark.parametrize(
@@ -89,8 +91,8 @@ def test_the_gradients_of_heads_are_plain_matrices():
 )
 def test_optimizer_row(row, kind, settings):
     parameters = [torch.zeros(length, requires_grad=True) for length in range(1, 120)]
-    for each in parameters:
-        each.grad = torch.ones_like(each)
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
     step = fuseline.compile(kind(parameters, lr=1, **settings).step, strict=True)
     assert [len(fuseline.explain(step).kernels)] == documented(row)
     step()
