@@ -1,8 +1,9 @@
 """A graph that is ready to run, and the ways in which compiling one can fail."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from fuseline.diagnostics.explain.recorder import current_recorder
 from fuseline.errors import Error, Unsupported
 from fuseline.plan.program import Fallback, Program
 from fuseline.runtime import profiling
+from fuseline.runtime.binding import Binding
 
 
 @dataclass(eq=False)
@@ -30,6 +32,7 @@ class CompiledGraph:
     launch: Callable[..., Any] | None = None  # what `load` gave; may be dropped at any time
     source: Source | None = None  # unless all of it runs in PyTorch
     profiled: Callable[..., Any] | None = None  # as `launch`, with each kernel under its name
+    bindings: weakref.WeakSet[Binding] = field(default_factory=weakref.WeakSet)
 
     @staticmethod
     def of(program: Program, load: Load, fallbacks: Sequence[Fallback], strict: bool) -> "CompiledGraph":
@@ -51,8 +54,15 @@ class CompiledGraph:
             launch = self.launch = self.load()
         return launch(*inputs)
 
+    def runs_plainly(self) -> bool:
+        """Whether `run` would now do nothing but launch the program."""
+        is_watched = current_recorder.get() is not None or profiler._is_profiler_enabled
+        return not is_watched and not (self.strict and self.fallbacks)
+
     def unload(self) -> None:
         self.launch = self.profiled = None
+        for binding in list(self.bindings):
+            binding.unload()
 
 
 def in_pytorch(captured: GraphModule, reason: str, strict: bool) -> Callable[..., Any]:
@@ -80,5 +90,5 @@ def raising(error: Error) -> Callable[..., NoReturn]:
 
 def refusal(option: str, fallbacks: Iterable[Fallback]) -> str:
     """The message of the `Unsupported` error that `option` raises."""
-    lines = "".join(f"\n  {each.op}: {each.reason}" for each in dict.fromkeys(fallbacks))
+    lines = "".join(f"\n  {fallback.op}: {fallback.reason}" for fallback in dict.fromkeys(fallbacks))
     return f"{option}=True, but this would run in PyTorch:{lines}\nDrop {option}=True to allow that."

@@ -14,7 +14,10 @@ from fuseline.plan.plan import THREADS, Kernel, Plan
 # The first slots of each frame. The caller fills the first three, and the runner the others.
 Slot = enum.IntEnum("Slot", "THREADS ARENA SCRATCH ARENA_BYTES SCRATCH_BYTES", start=0)
 
-_ON_INTEGERS = ("add", "mul", "floordiv", "ceil_div", "mod", "max", "min", "lt", "le", "eq", "ne", "ge", "gt")
+_ON_INTEGERS = (
+    *("add", "mul", "floordiv", "ceil_div", "mod", "max", "min", "and_", "or_"),
+    *("lt", "le", "eq", "ne", "ge", "gt"),
+)
 _ON_FLOATS = ("add", "mul", "truediv", "sqrt")
 _TO_INTEGER = ("trunc", "floor", "ceil", "round")
 Opcode = enum.IntEnum(  # type: ignore[misc]
@@ -67,7 +70,7 @@ class Encoder:
         self.reads: dict[Operation, int] = {}  # the caller puts these sizes of the inputs in their slots
         self.addresses: dict[Address | Function, int] = {}  # and these
         self.computed: dict[int, Expression] = {}  # the sizes that were asked for and vary, by slot
-        self.is_complete = True  # False if the runner lacks an operation, so that the caller must compute
+        self.lacking: str | None = None  # an operation that the runner cannot compute, so the caller must
         self._code: list[int] = []
         self._slots: dict[Hashable, int] = {THREADS: Slot.THREADS}
         self._floats: set[int] = set()
@@ -153,7 +156,7 @@ class Encoder:
         if name in _ON_FLOATS:
             self._floats.add(slot := self._emit(f"FLOAT_{name.upper()}", list(map(self._as_float, slots))))
             return slot
-        self.is_complete = False
+        self.lacking = name or "an integer of more than 64 bits"
         return self._new_slot()
 
     def _as_float(self, slot: int) -> int:

@@ -82,6 +82,11 @@ class Program:
         return cast(Module, self.code[kernel.code])
 
     @property
+    def prepared_weights(self) -> tuple[int, ...]:
+        """The positions of the inputs that its preparations read."""
+        return tuple(sorted({at for preparation in self.preparations for at in preparation.weights}))
+
+    @property
     def portable(self) -> bool:
         """Whether it means the same in another process."""
         return all(preparation.program.portable for preparation in self.preparations) and all(

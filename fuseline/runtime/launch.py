@@ -27,7 +27,7 @@ from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
 from fuseline.runtime.sizes import size_computer
 from fuseline.runtime.tensor_memory import read_address
-from fuseline.runtime.tensors import conform, with_storage
+from fuseline.runtime.tensors import conform, empty_on_cpu, with_storage
 
 Launch = Callable[..., Any]
 # Stands around each kernel and each call. It gets their position in launch order, and must launch them.
@@ -58,7 +58,9 @@ class _Linker:
         plan = self.plan
         self.passed = [given.name for at, given in enumerate(plan.inputs) if at not in bound]
         self.bound = {plan.inputs[at].name: tensor for at, tensor in bound.items()}
-        self.fixed = self.bound | {name: resolved(value) for name, value in program.constants.items()}
+        self.fixed: dict[str, Any] = self.bound | {
+            name: resolved(value) for name, value in program.constants.items()
+        }
         self.positions = _Positions({name: at for at, name in enumerate(self.passed)})
         self.encoder = Encoder(plan)
         self.arguments = Arguments(self.positions, self.encoder)
@@ -133,7 +135,10 @@ class _Linker:
         def allocate(values: Values, frame: Frame) -> None:
             values[at] = torch.empty_strided(shape(frame), strides(frame), dtype=dtype, device=device)
 
-        return allocate
+        def allocate_on_cpu(values: Values, frame: Frame) -> None:
+            values[at] = empty_on_cpu(shape(frame), strides(frame), dtype)
+
+        return allocate_on_cpu if device.type == "cpu" else allocate
 
     def _conformer(self, name: str, layout: Layout) -> _Step:
         at, dtype = self.positions[name], getattr(torch, layout.dtype)
@@ -171,11 +176,14 @@ class _Linker:
         }
         distinct = list(dict.fromkeys(places.values()))
         symbols = list(dict.fromkeys(symbol for kernel in run.kernels for symbol in kernel.symbols))
-        slots = {argument: at for at, argument in enumerate([*distinct, *symbols])}
+        slots: dict[Any, int] = {argument: at for at, argument in enumerate([*distinct, *symbols])}
         kernels = tuple(
             (
                 self.program.module_of(kernel),
-                tuple(slots[argument] for argument in (*map(places.get, kernel.buffers), *kernel.symbols)),
+                tuple(
+                    slots[argument]
+                    for argument in (*map(places.__getitem__, kernel.buffers), *kernel.symbols)
+                ),
             )
             for kernel in run.kernels
         )

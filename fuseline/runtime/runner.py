@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
+from fuseline.errors import Error
 from fuseline.plan import encoding
 from fuseline.runtime import host, openmp
 from fuseline.runtime.build import libraries
@@ -45,3 +46,13 @@ def load() -> Any:
     library = start_build().result()
     openmp.connect(library)
     return _Maker(("fuseline_function", library))
+
+
+@cache
+def is_available() -> bool:
+    """A machine that runs only Triton's kernels may have no C++ compiler."""
+    try:
+        load()
+    except (Error, OSError):
+        return False
+    return True

@@ -23,14 +23,14 @@ def size_computer(
     names = {read: str(read.operands[0]) for read in encoder.reads}
     inputs = {name: positions[name] for name in names.values()}
     in_python = partial(_compute_exactly, plan.sizes, encoder.computed, inputs)
-    if not (encoder.is_complete and plan.arena):  # Triton's kernels alone need no C++ compiler
+    if encoder.lacking or not plan.arena:  # Triton's kernels alone need no C++ compiler
         return in_python
     reads = [(slot, inputs[names[read]], _size_reader(read), None) for read, slot in encoder.reads.items()]
     compute = runner.step("compute_sizes", reads, encoder.size_code)
     return lambda values, frame: in_python(values, frame) if compute(values, frame) else frame
 
 
-class _ExactFrame(array):  # type: ignore[type-arg]
+class _ExactFrame(array):
     """Kernels see each size in 64 bits, and Python sees all of it."""
 
     exact: dict[int, int]

@@ -1,6 +1,6 @@
 """A functional graph assumes that its inputs do not overlap. A call in which they do runs in PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -16,31 +16,42 @@ _MOST_REMEMBERED = 256  # sets of addresses
 _MOST_WORK = 10_000  # for NumPy to decide whether two strided tensors share an element
 
 
-def unless_overlapping(
-    run: Callable[..., Any],
-    captured: GraphModule,
-    examples: Sequence[Any],
-    written: Sequence[int],
-    strict: bool,
-) -> Callable[..., Any]:
-    """Wraps `run`, so that PyTorch takes the calls in which a written input shares elements with another."""
-    tensors = [at for at, value in enumerate(examples) if _is_in_memory(value)]
-    if len(tensors) < 2 or not (changing := [tensors.index(at) for at in written if at in tensors]):
-        return run
-    sizes = [at for at, value in enumerate(examples) if isinstance(value, torch.SymInt)]
-    reason = "an input that it writes shares elements with another input"
-    exactly = cache(partial(in_pytorch, captured, reason, strict))
-    chosen: dict[tuple[int, ...], Callable[..., Any]] = {}
+class OverlapCheck:
+    """Leaves to PyTorch the calls in which an input that is written shares elements with another."""
 
-    def choose_and_run(*inputs: Any) -> Any:
-        key = (*[read_address(inputs[at]) for at in tensors], *[inputs[at] for at in sizes])
-        if (found := chosen.get(key)) is None:
-            if len(chosen) >= _MOST_REMEMBERED:
-                chosen.clear()
-            found = chosen[key] = exactly() if _overlap([inputs[at] for at in tensors], changing) else run
-        return found(*inputs)
+    def __init__(
+        self, captured: GraphModule, examples: Sequence[Any], written: Sequence[int], strict: bool
+    ) -> None:
+        self._count = len(examples)
+        self._tensors = [at for at, value in enumerate(examples) if _is_in_memory(value)]
+        self._written = [self._tensors.index(at) for at in written if at in self._tensors]
+        self._sizes = [at for at, value in enumerate(examples) if isinstance(value, torch.SymInt)]
+        reason = "an input that it writes shares elements with another input"
+        self._in_pytorch = cache(partial(in_pytorch, captured, reason, strict)) if self._written else None
 
-    return choose_and_run
+    def around(self, run: Callable[..., Any], bound: Mapping[int, torch.Tensor]) -> Callable[..., Any]:
+        """`run` takes the inputs that are not bound, and so does the result."""
+        if len(self._tensors) < 2 or (eager := self._in_pytorch) is None:
+            return run
+        passed = {at: place for place, at in enumerate(at for at in range(self._count) if at not in bound)}
+        tensors, sizes = (
+            [passed[at] for at in kind if at in passed] for kind in (self._tensors, self._sizes)
+        )
+        overlaps: dict[tuple[int, ...], bool] = {}
+
+        def merged(inputs: Sequence[Any]) -> list[Any]:
+            return [bound[at] if at in bound else inputs[passed[at]] for at in range(self._count)]
+
+        def choose_and_run(*inputs: Any) -> Any:
+            key = (*[read_address(inputs[at]) for at in tensors], *[inputs[at] for at in sizes])
+            if (overlap := overlaps.get(key)) is None:
+                if len(overlaps) >= _MOST_REMEMBERED:
+                    overlaps.clear()
+                every = merged(inputs)
+                overlap = overlaps[key] = _overlap([every[at] for at in self._tensors], self._written)
+            return eager()(*merged(inputs)) if overlap else run(*inputs)
+
+        return choose_and_run
 
 
 def _is_in_memory(value: Any) -> bool:

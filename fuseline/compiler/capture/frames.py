@@ -74,30 +74,31 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
             return function(*args, **kwargs)
         if forward_ad._current_level >= 0:  # no guard tells a dual tensor from a plain one
             return function(*args, **kwargs)
-        outer = set_eval_frame(None)
+        entry = compiler.entry
+        if (
+            source.__code__ is not compiler.source_code
+            or source.__defaults__ is not entry.__defaults__
+            or source.__kwdefaults__ is not entry.__kwdefaults__
+        ):
+            entry = _uncaptured(compiler.follow, source)
+        stance, retries = eval_frame._stance, 0  # `_FrameCompiler` reads `retries` from this frame
+        is_default = stance.stance == "default" and stance.backend is None
+        outer = set_eval_frame(
+            compiler if is_default else _uncaptured(eval_frame._callback_from_stance, compiler)
+        )
         try:
-            entry = compiler.entry
-            if (
-                source.__code__ is not compiler.source_code
-                or source.__defaults__ is not entry.__defaults__
-                or source.__kwdefaults__ is not entry.__kwdefaults__
-            ):
-                entry = compiler.follow(source)
-            retries = 0  # `_FrameCompiler` reads it from this frame
             while True:
-                set_eval_frame(eval_frame._callback_from_stance(compiler))
                 try:
                     return entry(*args, **kwargs)
                 except _VersionMissedError:
                     retries += 1
-                finally:
-                    set_eval_frame(None)
         except Exception:
-            compiler.withdraw_new_breaks()
+            _uncaptured(compiler.withdraw_new_breaks)
             raise
         finally:
-            new_breaks.clear()
             set_eval_frame(outer)
+            if new_breaks:
+                new_breaks.clear()
 
     lasting.never_capture(call_compiled)
     _backends[call_compiled] = backend
@@ -118,6 +119,17 @@ def is_compiled(function: Any) -> bool:
     """Whether this is a result of `compile_function` or of `torch.compile`."""
     code = getattr(function, "__code__", None)
     return _is_our_call(code) or (code is not None and code.co_name == _TORCH_COMPILES_WRAPPER)
+
+
+def _uncaptured(function: Callable[..., Any], *args: Any) -> Any:
+    callback = set_eval_frame(None)
+    try:
+        return function(*args)
+    finally:
+        set_eval_frame(callback)
+
+
+lasting.never_capture(_uncaptured)
 
 
 @dataclass

@@ -12,8 +12,9 @@ from torch.fx import GraphModule
 
 from fuseline.compiler import logs
 from fuseline.compiler.autograd import aot
-from fuseline.compiler.autograd.overlapping_inputs import unless_overlapping
+from fuseline.compiler.autograd.overlapping_inputs import OverlapCheck
 from fuseline.compiler.capture import early_builds, freezing, graph_cache
+from fuseline.compiler.capture.inference import InferenceGraph
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.guards.callees import Callees
@@ -24,9 +25,10 @@ from fuseline.errors import Error
 from fuseline.plan.program import Program
 from fuseline.runtime import forks, host, launch
 from fuseline.runtime.arena import ArenaPool
+from fuseline.runtime.binding import Binding, Tensors
 from fuseline.runtime.build import cache
 from fuseline.runtime.frozen import prepared
-from fuseline.runtime.launch import Around
+from fuseline.runtime.launch import Around, Launch
 
 # With these a back end tells Dynamo to trace again, or to break the graph.
 _DYNAMO_SIGNALS = (TorchDynamoException, *exceptions_allowed_to_be_fallback)
@@ -68,7 +70,7 @@ class Backend:
 
     def _free_arenas_with_model(self, inputs: Sequence[Any]) -> None:
         """A compiled class or function outlives its models, as does a graph of torch.compile."""
-        weight = next((each for each in inputs if type(each) is torch.nn.Parameter), None)
+        weight = next((value for value in inputs if type(value) is torch.nn.Parameter), None)
         if weight is not None and torch._C._has_storage(weight):
             free = weakref.WeakMethod(self._free_arenas)
             weakref.finalize(weight.untyped_storage(), lambda: (alive := free()) and alive()).atexit = False
@@ -82,61 +84,51 @@ class Backend:
         target = host.target(self.options.target, _devices(captured))
         key = graph_cache.key_of(captured, callees, self.options, target, weights)
         if key and (bare := graph_cache.find(key)):
-            run, mutated = _unwrapped(self._load(bare.program), bare.mutated, example_inputs), bare.mutated
+            graph = self._load(bare.program)
         else:
             early_builds.start_for_graph(captured, target)
             lowered = aot.lower(captured, example_inputs, weights, self.options, target, self._load)
-            run, mutated = lowered.wrapped, lowered.mutated
-            if lowered.bare:
-                bare, graph = lowered.bare
-                run = _unwrapped(graph, mutated, example_inputs)
-                if key:
-                    graph_cache.store(key, bare)
-        return unless_overlapping(run, captured, example_inputs, mutated, self.options.strict)
+            if not lowered.bare:
+                overlaps = OverlapCheck(captured, example_inputs, lowered.mutated, self.options.strict)
+                return overlaps.around(lowered.wrapped, {})
+            bare, graph = lowered.bare
+            if key:
+                graph_cache.store(key, bare)
+        overlaps = OverlapCheck(captured, example_inputs, bare.mutated, self.options.strict)
+        bind, frozen = partial(self._bind, bare.program, graph), bare.program.prepared_weights
+        return InferenceGraph(graph, bind, example_inputs, bare.mutated, frozen, overlaps).as_function()
 
     @logs.timed("building and loading")
     def _load(self, program: Program) -> CompiledGraph:
-        def load(main: Program, around: Around | None) -> Callable[..., Any]:
-            def load_one(each: Program) -> Callable[..., Any]:
-                if each is not main:
-                    return launch.load(each, self._arenas)
-                return launch.load(main, self._arenas, self.options.cuda_graphs, around)
+        def load(program: Program, around: Around | None) -> Launch:
+            run = launch.load(program, self._arenas, self.options.cuda_graphs, around)
+            return preparer.supply(run) if (preparer := self._preparer(program)) else run
 
-            return self.weights.supply(main, load_one)
-
-        preparing = (each for preparation in program.preparations for each in preparation.program.fallbacks)
-        fallbacks = (*program.fallbacks, *preparing)
+        programs = (program, *(preparation.program for preparation in program.preparations))
+        fallbacks = [fallback for part in programs for fallback in part.fallbacks]
         graph = CompiledGraph.of(program, load, fallbacks, self.options.strict)
         self._graphs.add(graph)
         return graph
+
+    def _bind(
+        self, program: Program, graph: CompiledGraph, tensors: Tensors, wrap: Callable[[Launch], Launch]
+    ) -> Binding | None:
+        """None if the program needs all its inputs in each call."""
+        if self.options.cuda_graphs or not tensors.keys() >= set(program.prepared_weights):
+            return None
+
+        def load(bound: Tensors) -> Launch:
+            return wrap(launch.load(program, self._arenas, bound=bound))
+
+        graph.bindings.add(binding := Binding(program.plan, tensors, self._preparer(program), load))
+        return binding
+
+    def _preparer(self, program: Program) -> prepared.Preparer | None:
+        if not program.preparations:
+            return None
+        return prepared.Preparer(self.weights, program, lambda part: launch.load(part, self._arenas))
 
 
 def _devices(captured: GraphModule) -> list[torch.device]:
     values = (node.meta.get("example_value") for node in captured.graph.nodes)
     return [value.device for value in values if isinstance(value, torch.Tensor)]
-
-
-def _unwrapped(graph: CompiledGraph, mutated: Sequence[int], inputs: Sequence[Any]) -> Callable[..., Any]:
-    """The little that a bare graph needs of AOTAutograd's wrappers."""
-    run = _as_inference(graph.run, inputs)
-
-    def count_and_run(*inputs: Any) -> Any:
-        torch.autograd.graph.increment_version([inputs[at] for at in mutated])
-        return run(*inputs)
-
-    return count_and_run if mutated else run
-
-
-def _as_inference(run: Callable[..., Any], example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    """Keeps autograd and autocast, where they are on, away from the ops that run in PyTorch.
-
-    Dynamo guards on both, so what holds now holds at each call.
-    """
-    tensors = (value for value in example_inputs if isinstance(value, torch.Tensor))
-    records_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return partial(_run_plainly, run) if records_gradients or torch._C._is_any_autocast_enabled() else run
-
-
-def _run_plainly(run: Callable[..., Any], *inputs: Any) -> Any:
-    with torch.no_grad(), torch._C._DisableAutocast():
-        return run(*inputs)

@@ -1,4 +1,4 @@
-"""The globals, methods and closures that some of Dynamo's guards read, as flat lists to compare.
+"""The globals, methods and closures that some of Dynamo's guards read, as entries of a checklist.
 
 Dynamo's tree waits for memory several times at each step. A path qualifies here if it leads from a global, or
 from the class of a model's part, through modules, classes and functions to one of those or to a constant.
@@ -6,10 +6,10 @@ from the class of a model's part, through modules, classes and functions to one 
 
 import ast
 import gc
+import operator
 import re
+import sys
 from collections.abc import Callable
-from itertools import repeat
-from operator import is_
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch._dynamo.source import GlobalSource
 from torch._guards import ChainedSource, Source
 
 from fuseline.compiler.torch_internals import guard_kinds
+from fuseline.runtime.checklist import Checklist
 
 UNKNOWN: Any = object()
 
@@ -50,23 +51,11 @@ class Bindings:
             return type(value) is tuple
         return kind in ON_IDENTITY or (kind in _ON_CONSTANT and is_constant(value))
 
-    def objects(self) -> list[Any]:
-        return [part for note in (*self._items.values(), *self._attributes.values()) for part in note]
-
-    def checker(self) -> Callable[[], bool]:
-        """Tells whether all that is noted is still so. It keeps that alive."""
-        tables, keys, items = zip(*self._items.values(), strict=True) if self._items else ((), (), ())
-        owners, names, values = zip(*self._attributes.values(), strict=True) if self._attributes else [()] * 3
-
-        def holds() -> bool:
-            try:
-                return all(map(is_, map(dict.get, tables, keys, repeat(UNKNOWN)), items)) and all(
-                    map(is_, map(getattr, owners, names), values)
-                )
-            except ValueError:  # a cell has been emptied
-                return False
-
-        return holds
+    def expect_unchanged(self, checklist: Checklist) -> None:
+        for table, key, item in self._items.values():
+            checklist.expect_object(item, operator.getitem, table, key)
+        for owner, name, value in self._attributes.values():
+            checklist.expect_object(value, getattr, owner, sys.intern(name))
 
     def _reach(self, source: Source) -> Any:
         if (name := source.name) not in self._reached:

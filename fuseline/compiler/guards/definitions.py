@@ -9,7 +9,6 @@ import gc
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import is_
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -17,7 +16,8 @@ from torch import nn
 from torch._C._dynamo.guards import dict_version
 
 from fuseline.compiler.guards import lookups
-from fuseline.compiler.guards.shortcuts import Shortcut, Variables
+from fuseline.compiler.guards.shortcuts import QuickCheck, Shortcut, Variables
+from fuseline.runtime.checklist import Checklist
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 # Dynamo patches these on nn.Module as soon as anyone calls torch.compile.
@@ -49,15 +49,13 @@ class Unchanged(Shortcut):
         self._summaries = [(weakref.ref(one), self._summary(one)) for one in definitions]
 
     def passes(self, variables: Variables) -> bool:
-        if (known := self._known) is not None and known.holds():
-            return True
         living = [(found, summary) for ref, summary in self._summaries if (found := ref()) is not None]
         definitions = [definition for definition, _ in living]
         methods = (member for definition in definitions for member in list(vars(definition).values()))
         # The state is read before the summaries, as another thread may be patching.
-        state = _State([*definitions, *filter(self._is_replaceable, methods)])
+        state = _quick_check([*definitions, *filter(self._is_replaceable, methods)])
         is_same = all(self._summary(definition) == summary for definition, summary in living)
-        self._known = state if is_same else None
+        self.remembered = state if is_same else None
         return is_same
 
     def _summary(self, definition: Any) -> Any:
@@ -92,29 +90,23 @@ class Unchanged(Shortcut):
         return type(member) is FunctionType and member.__code__ in self._replaceable
 
 
-class _State:
+def _quick_check(definitions: Sequence[Any]) -> QuickCheck:
     """A quick check that fails after any write to the definitions, even a harmless one such as a counter."""
-
-    def __init__(self, definitions: Sequence[Any]) -> None:
-        classes = [cls for cls in definitions if isinstance(cls, type)]
-        functions = {function for function in definitions if isinstance(function, FunctionType)}
-        # `vars` of a class is only a view of its dictionary.
-        self._dictionaries = gc.get_referents(*map(vars, classes))
-        self._dictionaries += filter(None, (function.__kwdefaults__ for function in functions))
-        self._versions = list(map(dict_version, self._dictionaries))
-        bases = {base for cls in classes for base in cls.__mro__[1:]}
-        watched: list[tuple[Any, str]] = [(cls, "__mro__") for cls in classes if cls not in bases]
-        watched += [(function, part.name) for function in functions for part in lookups.parts_of(function)]
-        self._owners, self._attributes = [owner for owner, _ in watched], [name for _, name in watched]
-        self._registrations = abc.get_cache_token()
-        self._values = list(map(getattr, self._owners, self._attributes))
-
-    def holds(self) -> bool:
-        return (
-            list(map(dict_version, self._dictionaries)) == self._versions
-            and all(map(is_, map(getattr, self._owners, self._attributes), self._values))
-            and abc.get_cache_token() == self._registrations
-        )
+    classes = [cls for cls in definitions if isinstance(cls, type)]
+    functions = {function for function in definitions if isinstance(function, FunctionType)}
+    checklist = Checklist()
+    # `vars` of a class is only a view of its dictionary.
+    dictionaries = gc.get_referents(*map(vars, classes))
+    for dictionary in (*dictionaries, *filter(None, (function.__kwdefaults__ for function in functions))):
+        checklist.expect_same_number(dict_version, dictionary)
+    bases = {base for cls in classes for base in cls.__mro__[1:]}
+    for cls in set(classes) - bases:
+        checklist.expect_same_object(getattr, cls, "__mro__")
+    for function in functions:
+        for part in lookups.parts_of(function):
+            checklist.expect_same_object(getattr, function, part.name)
+    checklist.expect_same_number(abc.get_cache_token)
+    return checklist.checker()
 
 
 def _is_operator(name: str) -> bool:

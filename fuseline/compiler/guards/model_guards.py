@@ -5,53 +5,42 @@ Any change at all sends the call back to those guards, which alone can refuse it
 """
 
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from torch._dynamo import convert_frame
 from torch._guards import Guard, Source
 
-from fuseline.compiler.guards.model_state import Reader, State, versions_follow_attributes
+from fuseline.compiler.guards.model_state import Reader, quick_check, versions_follow_attributes
 from fuseline.compiler.guards.shortcuts import Shortcut, Variables
-from fuseline.compiler.patches.replacing import replaced
+from fuseline.compiler.torch_internals import guard_kinds
 
-_Question = tuple[str, Source, Any]  # a guard's kind, its source, and a second source or a name
+Question = tuple[str, Source, Any]  # a guard's kind, its source, and a second source or a name
 
+_ON_SAVED_TENSORS = guard_kinds("AUTOGRAD_SAVED_TENSORS_HOOKS")
 _LEAST_GUARDS = 200  # fewer are checked sooner than Python is called
 _PATIENCE = 50  # reading the state of a model that keeps changing may take one part in so many of the time
 
 
-@contextmanager
-def kept_apart() -> Iterator[None]:
-    build_all = convert_frame.CheckFunctionManager
-
-    def build(code: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-        def build_from(guards: Collection[Guard]) -> Any:
-            with replaced(output.guards, "inner", guards):
-                return build_all(code, output, *args, **kwargs)
-
-        reader = Reader(output.local_scope, output.global_scope)
-        covered: list[Guard] = []
-        rest: list[Guard] = []
-        for guard in output.guards:
-            (covered if reader.covers(*_question(guard)) else rest).append(guard)
-        if len(covered) < _LEAST_GUARDS or not versions_follow_attributes():
-            return build_all(code, output, *args, **kwargs)
-        walked: list[Guard] = []
-        for guard in _once_for_each_class(rest, covered, reader):
-            (covered if reader.covers_with_bindings(*_question(guard)) else walked).append(guard)
-        main, apart = build_from(walked), build_from(covered)
-        _Check(list(map(_question, covered)), apart.guard_manager, main.guard_manager)
-        apart.guard_manager = main.guard_manager  # what to discard when a type that is known by its id dies
-        return main
-
-    with replaced(convert_frame, "CheckFunctionManager", build):
-        yield
+def split(guards: Collection[Guard], output: Any, is_bound: bool) -> tuple[list[Guard], list[Guard]] | None:
+    """The guards that Dynamo must still walk, and those that a `ModelCheck` can stand in for, if it pays."""
+    reader = Reader(output.local_scope, output.global_scope)
+    covered: list[Guard] = []
+    rest: list[Guard] = []
+    for guard in guards:
+        (covered if reader.covers(*question(guard)) else rest).append(guard)
+    if not (is_bound or len(covered) >= _LEAST_GUARDS) or not versions_follow_attributes():
+        return None
+    walked: list[Guard] = []
+    for guard in _once_for_each_class(rest, covered, reader):
+        if not (is_bound and question(guard)[0] in _ON_SAVED_TENSORS):  # a bound graph saves none
+            (covered if reader.covers_with_bindings(*question(guard)) else walked).append(guard)
+    return walked, covered
 
 
-def _question(guard: Guard) -> _Question:
-    """A guard, without its hold on all that was traced."""
+def question(guard: Guard) -> Question:
+    """What a guard asks. The guard itself would keep alive all that was traced."""
     keywords = getattr(guard.create_fn, "keywords", {})
     operand = keywords.get("source_b") or keywords.get("attr")
     return guard.inner_create_fn().__name__, guard.originating_source, operand
@@ -59,7 +48,7 @@ def _question(guard: Guard) -> _Question:
 
 def _once_for_each_class(guards: Sequence[Guard], covered: Sequence[Guard], reader: Reader) -> list[Guard]:
     """Each layer that calls `super()` brings guards on its class, and the way to them through the model."""
-    typed = {source.name for kind, source, _ in map(_question, covered) if kind == "TYPE_MATCH"}
+    typed = {source.name for kind, source, _ in map(question, covered) if kind == "TYPE_MATCH"}
     distinct: dict[Any, Guard] = {}
     for guard in guards:
         key: Any = id(guard)
@@ -69,14 +58,27 @@ def _once_for_each_class(guards: Sequence[Guard], covered: Sequence[Guard], read
     return list(distinct.values())
 
 
-class _Check(Shortcut):
-    """Stands in for `guards`, among those of `main`. It knows the model's state, and the ids of its parts."""
+@dataclass
+class _Seen:
+    """The models that a quick check is for, and what has been bound to their tensors meanwhile."""
 
-    def __init__(self, questions: Sequence[_Question], guards: Any, main: Any) -> None:
+    models: dict[int, weakref.ref[Any]]
+    bound_for: tuple[int, ...] | None = None
+    run: Callable[..., Any] | None = None
+
+
+class ModelCheck(Shortcut):
+    """Stands in for `guards`, beside those of `main`."""
+
+    def __init__(self, questions: Sequence[Question], guards: Any, main: Any, has_tensor_guard: bool) -> None:
+        """`has_tensor_guard` says whether `main` has a guard on any tensor."""
         super().__init__(main, "the model is as it was")
-        self._questions, self._guards = questions, guards
+        self._questions, self._guards, self._has_tensor_guard = questions, guards, has_tensor_guard
+        self._seen: _Seen | None = None
         self._next_reading = 0.0
         # Dynamo checks that the inputs and the model's parts are distinct, which neither half can see alone.
+        self._scope = {**main.global_scope, **main.closure_vars}
+        self._input_sources = list(main.no_tensor_aliasing_sources)
         self._inputs, self._parts = _distinct_objects(main), _distinct_objects(guards)
         check_main = main.root.check_verbose
         main.check_verbose = lambda variables: (
@@ -84,25 +86,43 @@ class _Check(Shortcut):
         )
 
     def passes(self, variables: Variables) -> bool:
-        if (known := self._known) is not None and known[0].holds(variables):
-            part_ids = known[1]
-        elif self._guards.check(variables):
-            part_ids = frozenset(map(id, self._parts(variables)))
-            self._remember(variables, part_ids)
-        else:
+        if not self._guards.check(variables):  # what is remembered may be right for another model
             return False
-        return part_ids.isdisjoint(map(id, self._inputs(variables)))
+        part_ids = frozenset(map(id, self._parts(variables)))
+        if not part_ids.isdisjoint(map(id, self._inputs(variables))):
+            return False
+        self.forget()
+        if (start := time.perf_counter()) >= self._next_reading:
+            self._remember(variables, part_ids)
+            self._next_reading = start + _PATIENCE * (time.perf_counter() - start)
+        return True
+
+    def forget(self, _: object = None) -> None:
+        self.remembered = self._seen = None
+
+    def bound_call(
+        self, models: Sequence[Any], bind: Callable[..., Callable[..., Any]]
+    ) -> Callable[..., Any] | None:
+        """What `bind(*models)` gave for the state that the guard has just found unchanged, if there is one.
+
+        Another thread may have put a later state in its place, which serves too if it is of these models.
+        """
+        has_passed, self.has_passed = self.has_passed, False  # a stance of torch.compiler may skip guards
+        if not has_passed or (seen := self._seen) is None:
+            return None
+        ids = (id(models[0]),) if len(models) == 1 else tuple(map(id, models))
+        if seen.bound_for is None and all(model in seen.models for model in ids):
+            seen.run = bind(*models)
+            seen.bound_for = ids
+        return seen.run if seen.bound_for == ids else None
 
     def _remember(self, variables: Variables, part_ids: frozenset[int]) -> None:
-        self.forget()
-        if (start := time.perf_counter()) < self._next_reading:
-            return
         reader = Reader(variables, self._guards.global_scope["G"])
         if all(reader.covers_with_bindings(*asked) for asked in self._questions):
-            state = State(reader, self.forget)
+            check = quick_check(reader, self._input_sources, part_ids, self._scope, self._has_tensor_guard)
+            models = {id(model): weakref.ref(model, self.forget) for model in reader.models.values()}
             if self._guards.check(variables):  # another thread may have changed something meanwhile
-                self._known = state, part_ids
-        self._next_reading = start + _PATIENCE * (time.perf_counter() - start)
+                self._seen, self.remembered = _Seen(models), check
 
 
 def _distinct_objects(guards: Any) -> Any:

@@ -6,10 +6,10 @@ an identity, a type, a set of keys or a tensor's layout. A dictionary's version 
 
 import dataclasses
 import functools
-import operator
-import weakref
+import keyword
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,7 +19,10 @@ from torch._dynamo import source as sources
 from torch._guards import ChainedSource, Source
 
 from fuseline.compiler.guards.bindings import ON_IDENTITY, UNKNOWN, Bindings, is_constant
+from fuseline.compiler.guards.shortcuts import QuickCheck
 from fuseline.compiler.torch_internals import guard_kinds
+from fuseline.runtime import tensor_fields
+from fuseline.runtime.checklist import Checklist
 
 # DISTINCT is our own kind of guard, and torch 2.11 has no DICT_NOT_CONTAINS.
 _ON_TYPE = (*guard_kinds("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT"), "DISTINCT")
@@ -28,6 +31,7 @@ _ON_KEYS = (
     "DICT_NOT_CONTAINS",
 )
 _ON_VALUE = guard_kinds("BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "NONE_MATCH", "SEQUENCE_LENGTH")
+SAME_VERSION = "SAME_VERSION"  # no guard of Dynamo's: a frozen weight has not been written since
 
 
 class Reader:
@@ -39,7 +43,8 @@ class Reader:
         self.objects: dict[int, Any] = {}
         self.dictionaries: dict[int, dict[Any, Any]] = {}
         self.tensors: dict[int, torch.Tensor] = {}
-        self._variables = variables
+        self.versioned: dict[int, torch.Tensor] = {}  # those whose elements matter too
+        self.scope, self._variables = scope, variables
         self._reached: dict[str, tuple[Any, bool]] = {}
 
     def covers(self, kind: str, source: Source, operand: Any) -> bool:
@@ -51,10 +56,10 @@ class Reader:
             return True
         if kind == "HASATTR":  # torch 2.11 has the name in the source, which is then known to be there
             return operand is None or self._lacks(value, operand)
-        if kind == "TENSOR_MATCH":
-            if is_dense := type(value) in (torch.Tensor, nn.Parameter) and _is_dense(value):
-                self.tensors[id(value)] = value
-            return is_dense
+        if kind in ("TENSOR_MATCH", SAME_VERSION):
+            if is_checkable := tensor_fields.is_checkable(value):
+                (self.versioned if kind == SAME_VERSION else self.tensors)[id(value)] = value
+            return is_checkable
         if is_constant(value):
             return kind in (*_ON_TYPE, *_ON_VALUE)
         if isinstance(value, dict):
@@ -65,6 +70,20 @@ class Reader:
         if kind == "DUPLICATE_INPUT":
             return all(self.covers_with_bindings("ID_MATCH", side, None) for side in (source, operand))
         return self.covers(kind, source, operand) or self.bindings.covers(kind, source)
+
+    def path_to(self, source: Source) -> tuple[Source, str]:
+        """For a value that `covers` has accepted: its model, and Python for the way from there to it."""
+        if source.name in self.models:
+            return source, ""
+        step: Any = source
+        model, path = self.path_to(step.base)
+        if source.name == step.base.name:
+            return model, path
+        if isinstance(source, sources.AttrSource):
+            is_plain = source.member.isidentifier() and not keyword.iskeyword(source.member)
+            return model, f"{path}.{source.member}" if is_plain else f"{path}.__dict__[{source.member!r}]"
+        key = self._reach(step.index)[0] if isinstance(step.index, Source) else step.index
+        return model, f"{path}[{key!r}]"
 
     def class_behind(self, source: Source) -> tuple[Source, type] | None:
         """If the source goes through `type(x)` for an `x` in a model: the source of `x`, and its class."""
@@ -94,13 +113,19 @@ class Reader:
                 parent, is_in_model = self._reach(source.base)
                 value = parent if name == source.base.name else self._step(parent, source)
             else:
-                is_local = isinstance(source, sources.LocalSource)
-                value = self._variables.get(source.local_name, UNKNOWN) if is_local else UNKNOWN  # type: ignore[attr-defined]
+                value = self._root(source)
                 is_in_model = False
             if not is_in_model and issubclass(type(value), nn.Module):
                 self.models[name], is_in_model = value, True
             self._reached[name] = value, is_in_model
         return self._reached[name]
+
+    def _root(self, source: Source) -> Any:
+        if isinstance(source, sources.LocalSource):
+            return self._variables.get(source.local_name, UNKNOWN)
+        return (
+            self.scope.get(source.global_name, UNKNOWN) if type(source) is sources.GlobalSource else UNKNOWN
+        )
 
     def _step(self, parent: Any, source: Any) -> Any:
         is_in_model = self._reach(source.base)[1]
@@ -136,41 +161,50 @@ class Reader:
         return hasattr(value, "__dict__") and self._note(vars(value))
 
 
-class State:
-    """What a reader has noted, as it is now. It keeps all of that alive but the models themselves."""
+def quick_check(
+    reader: Reader,
+    inputs: Sequence[str],
+    part_ids: frozenset[int],
+    scope: dict[str, Any],
+    has_tensor_guard: bool,
+) -> QuickCheck:
+    """Passes while all that the reader has noted stays as it is now, and no input is a part of the model.
 
-    def __init__(self, reader: Reader, on_death: Callable[[Any], None]) -> None:
-        self._find_models = eval(f"lambda L: [{', '.join(reader.models)}]", {})
-        self._models = [weakref.ref(each, on_death) for each in reader.models.values()]
-        models = list(reader.models.values())
-        self._parts = [each for each in reader.objects.values() if not any(each is one for one in models)]
-        self._types = list(map(type, models + self._parts))
-        self._attributes = list(map(vars, models + self._parts))
-        self._dictionaries = [table for table in reader.dictionaries.values() if table]
-        self._versions = list(map(dict_version, self._dictionaries))
-        self._empty = [table for table in reader.dictionaries.values() if not table]
-        self._bindings_hold = reader.bindings.checker()
-        self._tensors = list(reader.tensors.values())
-        self._touched = [*self._parts, *self._dictionaries, *self._tensors, *reader.bindings.objects()]
-        self._layouts = TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    It keeps all of that alive but the models themselves, so it must be dropped when one of them dies.
+    """
+    names: dict[str, Any] = {"rest_holds": _checklist(reader, has_tensor_guard).checker(), "parts": part_ids}
+    tests = []
+    for at, (source, model) in enumerate(reader.models.items()):
+        names |= {f"class{at}": type(model), f"attributes{at}": vars(model)}
+        tests.append(f"id(model := {source}) == {id(model)}")
+        tests.append(f"type(model) is class{at} and model.__dict__ is attributes{at}")
+    tests += ["rest_holds()", *(f"id({source}) not in parts" for source in inputs)]
+    # A source may lead nowhere in another call, as the guards on the way to it have not run.
+    text = (
+        f"def holds(L):\n try: return {' and '.join(tests)}\n except (LookupError, TypeError): return False"
+    )
+    exec(text, names := {**scope, **names})
+    return names.pop("holds")
 
-    def holds(self, variables: Mapping[str, Any]) -> bool:
-        try:
-            models = self._find_models(variables)
-        except (LookupError, TypeError):
-            return False
-        # A copy touches all its items in a tight loop, where the processor overlaps the misses of its caches.
-        self._touched.copy()
-        objects = models + self._parts
-        return (
-            _are_same(models, [each() for each in self._models])
-            and list(map(dict_version, self._dictionaries)) == self._versions
-            and not any(self._empty)  # quicker, and from Python 3.12 `update` may leave their versions
-            and list(map(type, objects)) == self._types
-            and _are_same(list(map(vars, objects)), self._attributes)
-            and self._bindings_hold()
-            and self._layouts.check(*self._tensors)
-        )
+
+def _checklist(reader: Reader, has_tensor_guard: bool) -> Checklist:
+    checklist, models = Checklist(), set(map(id, reader.models.values()))
+    for table in reader.dictionaries.values():
+        # From Python 3.12, `update` of an empty dictionary may leave its version as it is.
+        checklist.expect_same_number(dict_version if table else len, table)
+    for part in (part for key, part in reader.objects.items() if key not in models):
+        checklist.expect_same_object(type, part)
+        checklist.expect_same_object(getattr, part, "__dict__")
+    reader.bindings.expect_unchanged(checklist)
+    for tensor in reader.tensors.values():
+        tensor_fields.expect_unchanged(checklist, tensor)
+        if id(tensor) in reader.versioned and not tensor.is_inference():
+            checklist.expect_same_number(getattr, tensor, "_version")
+    # A guard on a tensor also depends on the thread's dispatch keys, for which any one tensor can stand.
+    for tensor in islice(reader.tensors.values(), 0 if has_tensor_guard else 1):
+        guard = TensorGuards(*[tensor], dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        checklist.expect_object(True, guard.check, tensor)
+    return checklist
 
 
 @functools.cache
@@ -181,11 +215,3 @@ def versions_follow_attributes() -> bool:
     for trial.attribute in range(100):  # often enough for the interpreter to specialize the store
         versions.add(dict_version(vars(trial)))
     return len(versions) == 100
-
-
-def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    return all(map(operator.is_, these, those))
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested

@@ -13,13 +13,13 @@ from functools import cached_property
 from typing import Any
 
 from fuseline.compiler import torch_internals
-from fuseline.compiler.guards import model_guards
 from fuseline.compiler.patches import collector
 from fuseline.compiler.patches.aot import aliases, donation, floats
 from fuseline.compiler.patches.dynamo import (
     distributions,
     hook_guards,
     missing_guards,
+    model_shortcut,
     numbers,
     other_threads,
     overheads,
@@ -99,7 +99,7 @@ PATCHES = (
     Patch(floats.at_run_time, OWN_FRAME, "most ops compile again for each value of a float"),
 
     # Guards. `reads_guarded` comes after `kept_apart`, so that it sees the guards before they are split.
-    Patch(model_guards.kept_apart, DYNAMO, "each call walks thousands of guards on the model"),
+    Patch(model_shortcut.kept_apart, DYNAMO, "each call walks thousands of guards on the model"),
     Patch(hook_guards.idle_ones_dropped, DYNAMO, "half of all guards are on hooks that cannot matter"),
     Patch(missing_guards.caches_emptied, DYNAMO, "a reloaded function keeps its old signature"),
     Patch(missing_guards.slots_read_anew, DYNAMO, "a class keeps its old operators", since=(2, 14)),

@@ -101,14 +101,15 @@ struct Bytes {
 };
 
 bool is_unchanged(const Answer& answer) {
-  Object* result = PyObject_Vectorcall(answer.function, answer.arguments, 1 + !!answer.arguments[1], nullptr);
+  const u64 count = !!answer.arguments[0] + !!answer.arguments[1];
+  Object* result = PyObject_Vectorcall(answer.function, answer.arguments, count, nullptr);
   if (i64 number; !answer.object) return to_word(result, number) && number == answer.number;
   Py_DecRef(result);
   return result == answer.object;
 }
 
-// The table has the numbers of `Answer`s and of `Bytes`, and then those. Each may rely on all before it.
-Object* snapshot(Object* words, Object* const*, i64) {
+// See runtime/checklist.py. The table has the numbers of `Answer`s and of `Bytes`, and then those.
+Object* check_list(Object* words, Object* const*, i64) {
   const i64* table = words_of(words);
   const Answer *answer = (const Answer*)(table + 2), *answers_end = answer + table[0];
   const Bytes *bytes = (const Bytes*)answers_end, *bytes_end = bytes + table[1];
@@ -132,7 +133,7 @@ Object* snapshot(Object* words, Object* const*, i64) {
 Method methods[] = {
     {"compute_sizes", step<sizes>, FASTCALL},
     {"run_kernels", step<kernels>, FASTCALL},
-    {"check_snapshot", snapshot, FASTCALL},
+    {"check_list", check_list, FASTCALL},
 };
 
 }  // namespace

@@ -48,6 +48,8 @@ bool compute(Opcode opcode, i64 a, i64 b, i64& result) {
     case Opcode::MOD: return divides && (result = a - b * floor_quotient(a, b), true);
     case Opcode::MAX: return result = greater(a, b), true;
     case Opcode::MIN: return result = lesser(a, b), true;
+    case Opcode::AND_: return result = a & b, true;
+    case Opcode::OR_: return result = a | b, true;
     case Opcode::LT: return result = a < b, true;
     case Opcode::LE: return result = a <= b, true;
     case Opcode::EQ: return result = a == b, true;

@@ -5,7 +5,7 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,18 +28,48 @@ _offset = torch._C.TensorBase.storage_offset
 stores: weakref.WeakSet["Store"] = weakref.WeakSet()
 
 
-@dataclass(frozen=True, eq=False)
-class _Recipe:
-    """The preparations of one graph."""
+Inputs = Sequence[Any] | Mapping[int, Any]  # of a graph, by position
 
-    positions: tuple[int, ...]  # of all the weights that they read
-    steps: tuple[tuple[Preparation, Launch], ...]
+
+class Preparer:
+    """Gives the prepared tensors that a program takes after its graph's own inputs."""
+
+    def __init__(self, store: "Store", program: Program, load: Callable[[Program], Launch]) -> None:
+        self.preparations = program.preparations
+        self.positions = program.prepared_weights
+        self.first_position = len(program.plan.inputs) - len(self.preparations)
+        self._store, self._load = store, load
+        self._launches: dict[int, Launch] = {}
+
+    def __call__(self, inputs: Inputs) -> tuple[Watch, tuple[torch.Tensor, ...]]:
+        return self._store.look_up(self, inputs)
+
+    def launch_of(self, preparation: Preparation) -> Launch:
+        """Equal layers share one program."""
+        if id(preparation.program) not in self._launches:
+            self._launches[id(preparation.program)] = self._load(preparation.program)
+        return self._launches[id(preparation.program)]
+
+    def supply(self, launch: Launch) -> Launch:
+        """The program as a function of its graph's own inputs."""
+        for preparation in self.preparations:  # now, so that a failed build is known while compiling
+            self.launch_of(preparation)
+        return lambda *inputs: launch(*inputs, *self(inputs)[1])
 
 
 @dataclass(frozen=True)
 class _Prepared:
     tensor: torch.Tensor
     sources: tuple[object, ...]  # the contents of its weights
+
+
+@dataclass(frozen=True)
+class _Set:
+    """All that one graph needs for one instance of its model."""
+
+    preparations: tuple[Preparation, ...]  # their id is in the set's key
+    watch: Watch
+    tensors: tuple[torch.Tensor, ...]
 
 
 class Store:
@@ -49,53 +79,39 @@ class Store:
         self._lock = threading.RLock()
         self._prepared: dict[_Key, _Prepared] = {}
         self._readers: dict[int, tuple[weakref.ref[Any], set[_Key]]] = {}  # by the id of a weight's storage
-        # What a call looks up: all that a graph needs for one instance of its model.
-        self._bound: dict[tuple[Any, ...], tuple[Watch, tuple[torch.Tensor, ...]]] = {}
+        self._sets: dict[tuple[int, bytes], _Set] = {}
         stores.add(self)
 
-    def supply(self, program: Program, load: Callable[[Program], Launch]) -> Launch:
-        """The program as a function of its graph's own inputs."""
-        if not program.preparations:
-            return load(program)
-        distinct = {id(each.program): each.program for each in program.preparations}
-        launches = {identity: load(each) for identity, each in distinct.items()}
-        positions = tuple(sorted({at for each in program.preparations for at in each.weights}))
-        recipe = _Recipe(
-            positions, tuple((each, launches[id(each.program)]) for each in program.preparations)
-        )
-        launch, bound = load(program), self._bound
-
-        def run(*inputs: Any) -> Any:
-            weights = [inputs[at] for at in positions]
-            found = bound.get(key := (recipe, _places(weights)))
-            if found is None or not found[0].holds(weights):
-                found = None  # or the old tensors would live on beside the new
-                with self._lock:
-                    found = bound[key] = self._bind(recipe, inputs)
-            return launch(*inputs, *found[1])
-
-        return run
+    def look_up(self, preparer: Preparer, inputs: Inputs) -> tuple[Watch, tuple[torch.Tensor, ...]]:
+        """The tensors, prepared now if need be, and a watch that holds for as long as they are right."""
+        weights = [inputs[at] for at in preparer.positions]
+        found = self._sets.get(key := (id(preparer.preparations), _places(weights)))
+        if found is None or not found.watch.holds(weights):
+            found = None  # or the old tensors would live on beside the new
+            with self._lock:
+                found = self._sets[key] = self._prepare(preparer, inputs)
+        return found.watch, found.tensors
 
     def clear(self) -> None:
         with self._lock:
             self._forget(list(self._readers))
 
-    def _bind(self, recipe: _Recipe, inputs: Sequence[Any]) -> tuple[Watch, tuple[torch.Tensor, ...]]:
-        watch = Watch([inputs[at] for at in recipe.positions])
-        contents = dict(zip(recipe.positions, watch.contents, strict=True))
+    def _prepare(self, preparer: Preparer, inputs: Inputs) -> _Set:
+        watch = Watch([inputs[at] for at in preparer.positions])
+        contents = dict(zip(preparer.positions, watch.contents, strict=True))
         slabs, tensors = _Slabs(), []
-        for preparation, launch in recipe.steps:
+        for preparation in preparer.preparations:
             weights = [inputs[at] for at in preparation.weights]
             key = preparation.key, _places(weights)
             current = tuple(contents[at] for at in preparation.weights)
             if (prepared := self._prepared.get(key)) is None or prepared.sources != current:
                 self._drop([key])
-                tensor = slabs.copy_of(*launch(*map(unmarked_alias, weights)))
+                tensor = slabs.copy_of(*preparer.launch_of(preparation)(*map(unmarked_alias, weights)))
                 prepared = self._prepared[key] = _Prepared(tensor, current)
                 for weight in weights:
                     self._readers_of(weight.untyped_storage()).add(key)
             tensors.append(prepared.tensor)
-        return watch, tuple(tensors)
+        return _Set(preparer.preparations, watch, tuple(tensors))
 
     def _readers_of(self, storage: torch.UntypedStorage) -> set[_Key]:
         identity, store = id(storage), weakref.ref(self)
@@ -114,7 +130,9 @@ class Store:
     def _drop(self, keys: Iterable[_Key]) -> None:
         for key in keys:
             if self._prepared.pop(key, None):
-                self._bound.clear()
+                sets, self._sets = self._sets, {}
+                for dropped in sets.values():
+                    dropped.watch.end()
 
 
 def _places(weights: Sequence[torch.Tensor]) -> bytes:

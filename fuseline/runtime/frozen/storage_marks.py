@@ -41,9 +41,13 @@ class _Findings:
     borrowers_deleter: int
 
 
-def state(storage: UntypedStorage) -> memoryview:
-    """A view of the storage's mark, address and size. It may be read only while the storage lives."""
-    return memoryview(_fields(storage)).cast("B")[_Fields.data.offset :]
+def state_span(storage: UntypedStorage) -> tuple[int, int]:
+    """The address and the number of the bytes that change with its mark, its memory and its size."""
+    return storage._cdata + _Fields.data.offset, ctypes.sizeof(_Fields) - _Fields.data.offset
+
+
+def state(storage: UntypedStorage) -> bytes:
+    return ctypes.string_at(*state_span(storage))
 
 
 def is_allocated(storage: UntypedStorage) -> bool:

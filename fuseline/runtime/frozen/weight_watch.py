@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 from fuseline.runtime import forks
+from fuseline.runtime.checklist import Checklist
 from fuseline.runtime.frozen import checksum, storage_marks
 from fuseline.runtime.frozen.checksum import Span
 from fuseline.runtime.frozen.storage_aliases import Survey
@@ -105,13 +106,14 @@ class Watch:
             sharing[weight.untyped_storage()].append(weight)
         if any(weight.is_cpu for weight in weights):
             checksum.load()  # a fork must not wait for the lock while its holder waits for a compiler
-        self.has_ended, survey = False, Survey()
+        self.has_ended, survey, marks = False, Survey(), Checklist()
         with _lock:
             for storage, sharers in sharing.items():
                 (record := _records.setdefault(storage, _Record())).renew(sharers, survey)
                 record.watches.add(self)
-            self._states = list(map(storage_marks.state, sharing))
-            self._saved = b"".join(_records[key].marked or storage_marks.state(key) for key in sharing)
+            for storage in sharing:
+                address, _ = storage_marks.state_span(storage)
+                marks.expect_bytes(address, _records[storage].marked or storage_marks.state(storage))
             records = [_records[weight.untyped_storage()] for weight in weights]
             settling_seconds = SETTLING_SECONDS if _is_another_thread_busy() else 0
             pairs = list(zip(records, weights, strict=True))
@@ -122,6 +124,8 @@ class Watch:
                 weight.is_cpu and (record.marked is None or reading.settles_at is not None)
                 for (record, weight), reading in zip(pairs, readings, strict=True)
             ]
+        self.bindings: weakref.WeakSet[Any] = weakref.WeakSet()  # that hold on to what was prepared
+        self._marks_hold = marks.checker()
         self.contents: list[Any] = [reading.contents for reading in readings]
         self._has_version = [reading.version is not None for reading in readings]
         self._versions = [reading.version for reading in readings if reading.version is not None]
@@ -135,11 +139,20 @@ class Watch:
             versions = list(map(_version, compress(weights, self._has_version)))
         except RuntimeError:  # one has been wrapped anew under inference_mode
             return False
+        return versions == self._versions and self.storages_hold()
+
+    def end(self) -> None:
+        """Says that what was prepared from these weights has been dropped."""
+        self.has_ended = True
+        for binding in list(self.bindings):
+            binding.unload()
+
+    def storages_hold(self) -> bool:
+        """All of `holds` but the versions. The weights' storages must be alive."""
         return (
-            b"".join(self._states) == self._saved
-            and not self.has_ended  # after the states, as a watch is ended before a mark is put back
-            and versions == self._versions
-            and time.monotonic() < self._ends_at
+            self._marks_hold()
+            and not self.has_ended  # after the marks, as a watch is ended before a mark is put back
+            and (self._ends_at == math.inf or time.monotonic() < self._ends_at)
             and (not self._spans or checksum.of(self._spans) == self._checksums)
         )
 

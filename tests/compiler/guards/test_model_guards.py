@@ -69,7 +69,7 @@ def settle(fast, x, checks):
         pytest.skip("this Python has no shortcut")
     for _ in range(2):
         fast(x)
-    assert any(check._known for check in checks if isinstance(check, model_guards._Check))
+    assert any(check.remembered for check in checks if isinstance(check, model_guards.ModelCheck))
 
 
 def test_every_change_is_seen(checks):
@@ -189,7 +189,8 @@ def test_ctrl_c_during_the_check_is_not_lost(checks, monkeypatch):
     fast, x = fuseline.compile(Block()), torch.rand(4)
     settle(fast, x, checks)
     answers = chain([KeyboardInterrupt], repeat(True))
-    monkeypatch.setattr(model_guards.State, "holds", Mock(side_effect=answers))
+    for check in checks:
+        check.remembered = Mock(side_effect=answers)
     monkeypatch.setattr(shortcuts.threading, "Timer", timer := Mock())  # it fires when the test says
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:

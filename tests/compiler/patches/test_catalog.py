@@ -187,7 +187,7 @@ def _():
     assert count_graphs(lambda x, rate: x.clamp(max=rate), (X, 1.5), (X, 2.5), (X, 3.5)) == 2
 
 
-@probe("guards.model_guards.kept_apart")
+@probe("dynamo.model_shortcut.kept_apart")
 def _():
     if not model_state.versions_follow_attributes():
         pytest.skip("this Python does not count the writes to an object's attributes")
