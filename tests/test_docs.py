@@ -19,7 +19,7 @@ def blocks(page, fence="python"):
     """Each with its own line numbers, so that a traceback points into the page."""
     text = page.read_text()
     found = re.finditer(rf"^```{fence}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    return ["\n" * text.count("\n", 0, each.start(1)) + each[1] for each in found]
+    return ["\n" * text.count("\n", 0, match.start(1)) + match[1] for match in found]
 
 
 def case(page):
@@ -46,7 +46,7 @@ def test_excerpts_are_python():
 def test_links_lead_to_a_file_and_a_heading():
     def anchors(page):
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings}
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     broken = []
     for page in PAGES:
@@ -57,11 +57,13 @@ def test_links_lead_to_a_file_and_a_heading():
     assert not broken
 
 
-@pytest.mark.parametrize("notebook", sorted(ROOT.glob("tutorials/*.ipynb")), ids=lambda each: each.stem)
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("tutorials/*.ipynb")), ids=lambda path: path.stem)
 def test_a_tutorial_is_stored_with_clean_outputs(notebook):
     """`make tutorials` runs them. A warning would show a path of whoever stored it."""
-    cells = [each for each in json.loads(notebook.read_text())["cells"] if each["cell_type"] == "code"]
-    outputs = [output for each in cells for output in each["outputs"]]
-    assert [each["execution_count"] for each in cells] == list(range(1, len(cells) + 1))
-    assert any("image/png" in each.get("data", ()) for each in outputs)
-    assert not [each for each in outputs if each["output_type"] == "error" or each.get("name") == "stderr"]
+    cells = [cell for cell in json.loads(notebook.read_text())["cells"] if cell["cell_type"] == "code"]
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert not [
+        output for output in outputs if output["output_type"] == "error" or output.get("name") == "stderr"
+    ]

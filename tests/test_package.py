@@ -35,10 +35,12 @@ def run(*command, **options):
 
 def needed(requirements, extras=()):
     """The installed distributions that these stand for, with those that they need in turn."""
-    for each in map(Requirement, requirements):
-        if not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
-            yield (distribution := metadata.distribution(each.name))
-            yield from needed(distribution.requires or (), each.extras)
+    for requirement in map(Requirement, requirements):
+        if not requirement.marker or any(
+            requirement.marker.evaluate({"extra": extra}) for extra in ("", *extras)
+        ):
+            yield (distribution := metadata.distribution(requirement.name))
+            yield from needed(distribution.requires or (), requirement.extras)
 
 
 @pytest.fixture
@@ -48,7 +50,11 @@ def environment(tmp_path, monkeypatch):
     venv.create(root := tmp_path / "new environment", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": root}))
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    tops = {Path(each.locate_file(file.parts[0])) for each in needed(declared) for file in each.files}
+    tops = {
+        Path(distribution.locate_file(file.parts[0]))
+        for distribution in needed(declared)
+        for file in distribution.files
+    }
     for top in tops:
         if top.name not in ("..", "__pycache__"):
             (packages / top.name).symlink_to(top)
@@ -69,8 +75,8 @@ def repository(tmp_path):
 
 
 def files_in(package):
-    found = (each for each in package.rglob("*") if each.is_file() and each.suffix != ".pyc")
-    return {each.relative_to(package) for each in found}
+    found = (path for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(package) for path in found}
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])

@@ -72,7 +72,7 @@ def test_the_gradient_is_the_ops_own_and_its_ops_fuse_too(target):
 def test_compiled_code_follows_a_new_lowering(compile):
     op, x = define(cube), sample(5)
     fast = compile(lambda x: op(x))
-    assert [each.op for each in fuseline.explain(fast, x).fallbacks] == [str(op._opoverload)]
+    assert [fallback.op for fallback in fuseline.explain(fast, x).fallbacks] == [str(op._opoverload)]
     fuseline.register_lowering(op, lambda x, scale, shift: x.sum())
     with pytest.raises(fuseline.Error, match=r"gives float32\[\] on cpu, but .* float32\[5\]"):
         fast(x)
@@ -99,7 +99,7 @@ def test_what_is_left_to_pytorch_is_named():
         fuseline.register_lowering(op, lowering)
         fast = fuseline.compile(lambda x: op(x), **options)
         assert_same(fast(x), cube(x))
-        return [each.op for each in fuseline.explain(fast, x).fallbacks]
+        return [fallback.op for fallback in fuseline.explain(fast, x).fallbacks]
 
     name = str(op._opoverload)
     assert left(lambda *args, **kwargs: NotImplemented) == left(op) == [name]
@@ -145,9 +145,9 @@ def test_a_lowering_that_declines_is_told_from_none():
     op, inner, x = define(cube), define(cube), sample(5)
     fuseline.register_lowering(op, inner)
     fast = fuseline.compile(lambda x: inner(op(x)))
-    assert [each.reason for each in fuseline.explain(fast, x).fallbacks] == ["it has no lowering"] * 2
+    assert [fallback.reason for fallback in fuseline.explain(fast, x).fallbacks] == ["it has no lowering"] * 2
     fuseline.register_lowering(inner, lambda *args, **kwargs: NotImplemented)
-    assert [each.reason for each in fuseline.explain(fast, x).fallbacks] == [
+    assert [fallback.reason for fallback in fuseline.explain(fast, x).fallbacks] == [
         "its lowering declined this call"
     ] * 2
 

@@ -18,7 +18,7 @@ def make_parameters(dtype=torch.float32):
     torch.manual_seed(0)
     values = [torch.randn(shape).to(dtype) for shape in SHAPES]
     values[2] = values[2].permute(2, 0, 1)
-    return [torch.nn.Parameter(each) for each in values]
+    return [torch.nn.Parameter(value) for value in values]
 
 
 def run(make_optimizer, compile_step, dtype=torch.float32, steps=4):
@@ -75,15 +75,15 @@ def test_on_triton(request):
 def test_on_a_gpu():
     results = []
     for compile_step in (fuseline.compile(strict=True), lambda step: step):
-        parameters = [torch.nn.Parameter(each.detach().cuda()) for each in make_parameters()]
+        parameters = [torch.nn.Parameter(weight.detach().cuda()) for weight in make_parameters()]
         step = compile_step(optim.AdamW(with_gradients(parameters)).step)
         results.append([step(), step(), parameters])
     assert_close(*results)
 
 
 def with_gradients(parameters):
-    for each in parameters:
-        each.grad = each.detach().cos()
+    for parameter in parameters:
+        parameter.grad = parameter.detach().cos()
     return parameters
 
 
@@ -130,7 +130,7 @@ def test_what_the_kernel_cannot_do_runs_in_pytorch():
     optimizer = optim.SGD([weight], lr=1)
     with pytest.raises(fuseline.Unsupported, match="strided"):
         fuseline.compile(optimizer.step, strict=True)()
-    assert [each.op for each in fuseline.explain(optimizer.step).fallbacks] == ["SGD.step"]
+    assert [fallback.op for fallback in fuseline.explain(optimizer.step).fallbacks] == ["SGD.step"]
     fuseline.compile(optimizer.step)()
     assert_close(weight.detach(), -torch.ones(3, 2))
 

@@ -117,15 +117,15 @@ def test_progress_in_a_notebook_is_one_output_that_ends_empty(impatient, monkeyp
 def profiled_kernels(work):
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         result = work()
-    events = sorted(profiler.events(), key=lambda each: each.time_range.start)
-    return result, [each.name.removeprefix("fuseline::") for each in events if "fuseline::" in each.name]
+    events = sorted(profiler.events(), key=lambda event: event.time_range.start)
+    return result, [event.name.removeprefix("fuseline::") for event in events if "fuseline::" in event.name]
 
 
 @pytest.mark.parametrize("target", ["cpp", "triton"])
 def test_profiler_names_each_kernel(target, monkeypatch):
     model = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.LayerNorm(16)).eval().requires_grad_(False)
     fast, x = fuseline.compile(model, freeze=True, strict=True, target=target), sample(5, 16)
-    names = [each.name for each in fuseline.explain(fast, x).kernels]
+    names = [kernel.name for kernel in fuseline.explain(fast, x).kernels]
     for _ in range(2):
         assert_same(profiled_kernels(lambda: fast(x)), (model(x), names))
     monkeypatch.setattr(profiling, "_RecordFunctionFast", None)  # nothing is recorded once it is off

@@ -179,7 +179,7 @@ def test_training_raises_no_alarm(dtype):
     encoder = nn.TransformerEncoderLayer(16, 2, 40, activation="gelu", batch_first=True)
     for model, x in ((encoder, sample(3, 11, 16)), (convolutions(), sample(3, 16, 12, 12))):
         fuseline.compile(model.to(dtype), verify=True)(x.to(dtype)).square().mean().backward()
-        assert all(each.grad.isfinite().all() for each in model.parameters())
+        assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
@@ -190,4 +190,6 @@ def test_what_eager_leaves_unfilled_is_not_compared(mode):
         torch.tensor([0, 3, 7]),
     )
     results = fuseline.compile(bag, verify=True, strict=True)(ids, offsets), bag(ids, offsets)
-    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), bag.weight) for each in results))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(result.square().sum(), bag.weight) for result in results)
+    )

@@ -29,8 +29,10 @@ def test_a_sample_agrees_with_eager(catalogue):
     own.sort(key=lambda case: hashlib.sha256(str(case).encode()).digest())
     chosen = own[:NUMBER_OF_CASES] + [case for case in own if str(case) in KNOWN]
     verdicts = {str(case): judge(case, case.samples(seed=0)[0]) for case in chosen}
-    assert not {name: each.detail for name, each in verdicts.items() if each.is_failure}
-    compiled = [each for each in verdicts.values() if each.outcome != "invalid" and not each.fallbacks]
+    assert not {name: verdict.detail for name, verdict in verdicts.items() if verdict.is_failure}
+    compiled = [
+        verdict for verdict in verdicts.values() if verdict.outcome != "invalid" and not verdict.fallbacks
+    ]
     assert len(compiled) >= 0.7 * NUMBER_OF_CASES
 
 

@@ -32,7 +32,9 @@ def train(model, rows=slice(None), compile=lambda step: step):
         optimizer.zero_grad()
         F.mse_loss(model(x[rows]), target[rows]).backward()
         step()
-    return [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters()]
+    return [
+        weight.full_tensor() if hasattr(weight, "full_tensor") else weight for weight in model.parameters()
+    ]
 
 
 def data_parallel(mesh):

@@ -20,7 +20,7 @@ def test_cpp(name):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(each, marks=[pytest.mark.sweep] * (each in SLOW_IN_TRITONS_INTERPRETER)) for each in CASES],
+    [pytest.param(case, marks=[pytest.mark.sweep] * (case in SLOW_IN_TRITONS_INTERPRETER)) for case in CASES],
 )
 def test_triton(name):
     pytest.importorskip("triton")

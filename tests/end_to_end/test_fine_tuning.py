@@ -44,9 +44,11 @@ def test_trainer_with_lora_and_checkpointing(tmp_path):
     expected = fine_tune(lora_model(), tmp_path / "eager")
     with recording() as report:
         actual = fine_tune(fuseline.compile(lora_model()), tmp_path / "compiled")
-    assert {each.op for each in report.fallbacks} <= {"uncaptured code"}  # around the embedding's hook
+    assert {fallback.op for fallback in report.fallbacks} <= {
+        "uncaptured code"
+    }  # around the embedding's hook
     assert {"aten.silu.default", "aten.silu_backward.default"} <= {
-        op for each in report.kernels for op in each.ops
+        op for kernel in report.kernels for op in kernel.ops
     }
     resumed = fine_tune(lora_model(), tmp_path / "resumed", str(tmp_path / "compiled/checkpoint-3"))
     assert_close([actual, resumed], [expected, expected], atol=1e-3, rtol=1e-3)
@@ -90,6 +92,6 @@ def accuracy_on_digits(model, compile):
 @pytest.mark.parametrize("make_model", [convnet, RowTransformer])
 def test_digits(make_model):
     model = make_model()
-    expected = accuracy_on_digits(copy.deepcopy(model), lambda each: each)
+    expected = accuracy_on_digits(copy.deepcopy(model), lambda unchanged: unchanged)
     assert expected > 0.95
     assert abs(accuracy_on_digits(model, fuseline.compile(strict=True)) - expected) <= 0.01

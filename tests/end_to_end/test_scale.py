@@ -33,8 +33,8 @@ def layers(op, x, w, steps):
 def fan(op, x, w, steps):
     """Each step reads the same input, and all are summed at the end."""
     first, *rest = (op(aten.mul.Tensor, x, step) for step in range(steps // 2))
-    for each in rest:
-        first = op(aten.add.Tensor, first, each)
+    for other in rest:
+        first = op(aten.add.Tensor, first, other)
     return [first, *rest[::10]]
 
 
@@ -51,7 +51,7 @@ def calls_to_compile(shape, steps):
 
     def op(target, *args):
         node = graph.call_function(target, args)
-        node.meta["val"] = target(*fx.node.map_arg(args, lambda each: each.meta["val"]))
+        node.meta["val"] = target(*fx.node.map_arg(args, lambda operand: operand.meta["val"]))
         return node
 
     x, w = graph.placeholder("x"), graph.placeholder("w")
@@ -155,7 +155,7 @@ def test_past_two_to_the_31_elements(dynamic):
     x[-2], x[2**31 - 1] = 7, 3
     y, *rest = fuseline.compile(far, strict=True, dynamic=dynamic)(x, torch.tensor([LONG - 2, -38]))
     assert y[-39:].tolist() == [1, 4, *[1] * 35, 8, 1]
-    assert [each.tolist() for each in rest] == [LONG - 2, LONG + 10, [7, 3], [0, 7], [0, 7, 0]]
+    assert [tensor.tolist() for tensor in rest] == [LONG - 2, LONG + 10, [7, 3], [0, 7], [0, 7, 0]]
 
 
 @pytest.mark.sweep

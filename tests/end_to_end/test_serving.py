@@ -56,10 +56,10 @@ def assert_generates_alike(fast, model, batch, length, new_tokens=10, **options)
     if model.main_input_name == "input_features":
         inputs = {"input_features": torch.randn(batch, 8, 40)}
     results = []
-    for each in (fast, model):
+    for version in (fast, model):
         torch.manual_seed(1)
         results.append(
-            each.generate(**inputs, max_new_tokens=new_tokens, min_new_tokens=new_tokens, **options)
+            version.generate(**inputs, max_new_tokens=new_tokens, min_new_tokens=new_tokens, **options)
         )
     assert_same(*results)
 

@@ -23,7 +23,8 @@ def network():
 def whole(model):
     state = getattr(model, "module", model).state_dict()
     return {
-        name: each.full_tensor() if hasattr(each, "full_tensor") else each for name, each in state.items()
+        name: tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        for name, tensor in state.items()
     }
 
 
@@ -41,7 +42,7 @@ def run_rank(rank, folder):
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     schemes = ("moving_average_abs_max", "token_wise_abs_max")
-    expected = {each: trained(prepare(network(), activations=each)) for each in schemes}
+    expected = {scheme: trained(prepare(network(), activations=scheme)) for scheme in schemes}
     join_group(folder, rank, RANKS)
     mesh, own_rows, x = dist.init_device_mesh("cpu", (RANKS,)), slice(rank, None, RANKS), BATCHES[0, 0]
 

@@ -62,7 +62,7 @@ def test_models_copy_and_pickle():
     for model in (calibrated(), convert(calibrated()), fuseline.compile(convert(calibrated()))):
         for twin in (copy.deepcopy(model), through_a_file(model, weights_only=False)):
             assert_close(twin.state_dict(), model.state_dict())
-            assert [type(each) for each in twin] == [type(each) for each in model]
+            assert [type(layer) for layer in twin] == [type(layer) for layer in model]
     prepared = calibrated()
     assert torch.equal(through_a_file(prepared, weights_only=False)(X), prepared(X))
 

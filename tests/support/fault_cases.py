@@ -79,16 +79,16 @@ class Cases(dict):
 
 def _outcome(function, inputs):
     results = tree_leaves(function(*inputs))
-    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     losses = [
-        (each * normal(*each.shape)).sum()
-        for each in results
-        if each.requires_grad and torch.is_grad_enabled()
+        (result * normal(*result.shape)).sum()
+        for result in results
+        if result.requires_grad and torch.is_grad_enabled()
     ]
     gradients = (
-        torch.autograd.grad(losses, [each for each in tensors if each.requires_grad]) if losses else ()
+        torch.autograd.grad(losses, [tensor for tensor in tensors if tensor.requires_grad]) if losses else ()
     )
-    return [[each.detach() for each in part] for part in (results, tensors, gradients)]
+    return [[tensor.detach() for tensor in part] for part in (results, tensors, gradients)]
 
 
 def _sharing(parts):

@@ -26,7 +26,7 @@ def _slices(first, second):
 
 
 def _through_numpy():
-    return tuple(torch.from_numpy(each.numpy()) for each in _slices(0, 5)())
+    return tuple(torch.from_numpy(piece.numpy()) for piece in _slices(0, 5)())
 
 
 def _apart():
@@ -263,7 +263,7 @@ def _special_pairs():
 
 @case(_special_pairs)
 def special_values_are_not_simplified(a, b):
-    signs = (1 / each for each in (a + 0, 0 - a, a * 0, a.relu(), (a - 0.3).ceil(), a.tanh(), a.clamp(max=0)))
+    signs = (1 / zero for zero in (a + 0, 0 - a, a * 0, a.relu(), (a - 0.3).ceil(), a.tanh(), a.clamp(max=0)))
     return a - a, a / a, a == a, a.maximum(b), a.clamp(b, b + 1), a % b, a // b, a**b, a.lerp(b, 0.0), *signs
 
 

@@ -299,7 +299,7 @@ def head_after_reload(images):
 
 
 # Key omits the default dtype: https://github.com/pytorch/pytorch/pull/184500
-@case(lambda: (), settings=[partial(default_dtype, each) for each in (torch.float32, torch.float64)])
+@case(lambda: (), settings=[partial(default_dtype, dtype) for dtype in (torch.float32, torch.float64)])
 def ambient_dtype_ramp():
     return torch.ones(11).cumsum(0) / 3
 

@@ -14,24 +14,26 @@ def leaves(*shapes, dtype=torch.float32):
 
 def _results(function, inputs, widen):
     """The outputs, the gradients, and the inputs afterwards."""
-    inputs = [twin(each) for each in inputs]
+    inputs = [twin(x) for x in inputs]
     if widen:
         inputs = [
-            each.detach().double().requires_grad_(each.requires_grad) if each.is_floating_point() else each
-            for each in inputs
+            x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+            for x in inputs
         ]
     outputs = tree_leaves(function(*inputs))
     generator = torch.Generator().manual_seed(0)
-    slopes = [torch.randn(each.shape, generator=generator).bfloat16().to(each.dtype) for each in outputs]
-    gradients = torch.autograd.grad(outputs, [each for each in inputs if each.requires_grad], slopes)
-    return [each.detach() for each in (*outputs, *gradients, *inputs) if each.is_floating_point()]
+    slopes = [
+        torch.randn(output.shape, generator=generator).bfloat16().to(output.dtype) for output in outputs
+    ]
+    gradients = torch.autograd.grad(outputs, [x for x in inputs if x.requires_grad], slopes)
+    return [x.detach() for x in (*outputs, *gradients, *inputs) if x.is_floating_point()]
 
 
 def check_gradients(function, *inputs, **options):
     """Gives the compiled function."""
     fast = fuseline.compile(function, **{"strict": True, **options})
     runs = (
-        _results(each, inputs, widen) for each, widen in ((fast, False), (function, False), (function, True))
+        _results(run, inputs, widen) for run, widen in ((fast, False), (function, False), (function, True))
     )
     for at, (ours, eagers, exact) in enumerate(zip(*runs, strict=True)):
         assert (ours.dtype, ours.shape) == (eagers.dtype, eagers.shape)
@@ -43,10 +45,10 @@ def check_gradients(function, *inputs, **options):
 
 def saved_elements(function, *inputs):
     """What a call keeps for the backward pass, besides its inputs."""
-    given = {each.untyped_storage().data_ptr() for each in inputs}
+    given = {x.untyped_storage().data_ptr() for x in inputs}
     result = function(*inputs)
-    saved = {each.untyped_storage().data_ptr(): each for each in result.grad_fn.saved_tensors}
-    return sum(each.numel() for address, each in saved.items() if address not in given)
+    saved = {tensor.untyped_storage().data_ptr(): tensor for tensor in result.grad_fn.saved_tensors}
+    return sum(tensor.numel() for address, tensor in saved.items() if address not in given)
 
 
 def kernels_of(compiled, *inputs):

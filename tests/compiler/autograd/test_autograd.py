@@ -23,7 +23,7 @@ def pair():
 def gradients_after(use, model):
     model.zero_grad()
     torch.manual_seed(1)
-    return use(model), [each.grad for each in model.parameters()]
+    return use(model), [weight.grad for weight in model.parameters()]
 
 
 def accumulate(model):
@@ -80,7 +80,7 @@ def give_a_strided_gradient(model):
     ],
 )
 def test_uses_of_a_compiled_model(pair, use):
-    assert_close(*(gradients_after(use, each) for each in pair))
+    assert_close(*(gradients_after(use, model) for model in pair))
 
 
 def test_a_hook_inside_compiled_code():
@@ -112,7 +112,7 @@ def test_autocast():
         with torch.autocast("cpu", torch.bfloat16):
             return F.layer_norm(F.gelu(F.linear(x, weight)), [24], scale).float().log_softmax(-1)
 
-    check_gradients(function, *(torch.randn(each, requires_grad=True) for each in ((9, 16), (24, 16), 24)))
+    check_gradients(function, *(torch.randn(shape, requires_grad=True) for shape in ((9, 16), (24, 16), 24)))
 
 
 def test_autocast_around_a_compiled_model(pair):
@@ -122,7 +122,7 @@ def test_autocast_around_a_compiled_model(pair):
         result.sum().backward()
         return result
 
-    assert_close(*(gradients_after(use, each) for each in pair), atol=0.02, rtol=0.02)
+    assert_close(*(gradients_after(use, model) for model in pair), atol=0.02, rtol=0.02)
 
 
 def test_a_second_derivative_raises():

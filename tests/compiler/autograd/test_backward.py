@@ -28,7 +28,9 @@ def test_what_only_an_unused_output_needs_gets_no_gradient(dynamic):
             results = run(x)
             loss = sum(results[at].square().sum() for at in used)
             gradients.append(torch.autograd.grad(loss, list(model.scales), allow_unused=True))
-        assert [each is None for each in gradients[0]] == [each is None for each in gradients[1]]
+        assert [gradient is None for gradient in gradients[0]] == [
+            gradient is None for gradient in gradients[1]
+        ]
         assert_same(*gradients)
 
 
@@ -49,7 +51,7 @@ def test_a_custom_function_gets_zeros_for_its_unused_output():
             return first + second.exp(), second + 5
 
     x, y = torch.randn(5, requires_grad=True), torch.randn(5, requires_grad=True)
-    fast = fuseline.compile(lambda x, y: [each.sin() for each in Pair.apply(x, y)], strict=True)
+    fast = fuseline.compile(lambda x, y: [result.sin() for result in Pair.apply(x, y)], strict=True)
     ours, theirs = (torch.autograd.grad(z.sum(), (x, y)) for z in (fast(x, y)[0], Pair.apply(x, y)[0].sin()))
     assert_same(ours, theirs)
 

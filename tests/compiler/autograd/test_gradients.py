@@ -112,8 +112,10 @@ def test_saved_tensors_are_freed_as_the_backward_pass_goes():
 def test_what_a_norm_and_its_parameters_give_back_is_not_saved():
     model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 2, 1))
     x, saved = torch.randn(2, 3, 9, 9), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor
+    ):
         result = fuseline.compile(model, strict=True)(x)
-    assert sum(each.numel() == 2 * 16 * 81 for each in saved) == 1
+    assert sum(tensor.numel() == 2 * 16 * 81 for tensor in saved) == 1
     got, wanted = (torch.autograd.grad(y.square().sum(), [*model.parameters()]) for y in (result, model(x)))
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-3)

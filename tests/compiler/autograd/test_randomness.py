@@ -105,7 +105,7 @@ def test_dropout_follows_the_seed_and_its_gradient_has_its_mask(target):
     assert not first.equal(seeded(fast, x, seed=1)[0])
     with torch.no_grad():
         assert_close(seeded(fast, x), (first, second))
-    assert max(each.numel() for each in first.grad_fn.saved_tensors) <= 4
+    assert max(saved.numel() for saved in first.grad_fn.saved_tensors) <= 4
     (first + 3 * second).sum().backward()
     assert_close(x.grad, first + 3 * second)
 
@@ -115,7 +115,7 @@ def test_numbers_do_not_depend_on_symbolic_sizes():
         return F.dropout(x, 0.3) * torch.randint(len(x), x.shape)
 
     x = torch.ones(9, 5, requires_grad=True)
-    static, symbolic = (fuseline.compile(function, strict=True, dynamic=each) for each in (False, True))
+    static, symbolic = (fuseline.compile(function, strict=True, dynamic=dynamic) for dynamic in (False, True))
     result = seeded(symbolic, x)
     assert_close(result, seeded(static, x))
     assert_close(torch.autograd.grad(result.sum(), x)[0], result)
@@ -151,7 +151,7 @@ def test_a_checkpoint_keeps_what_pytorch_drew():
 
 def test_equal_layers_share_their_kernel():
     def layers(x):
-        return [F.dropout(each, 0.1) for each in x]
+        return [F.dropout(part, 0.1) for part in x]
 
     report = fuseline.explain(layers, [torch.ones(64), torch.ones(64)])
     assert not report.fallbacks

@@ -303,12 +303,14 @@ def test_ops_left_to_pytorch_see_neither_autograd_nor_autocast():
 def assert_same_gradients(model, *inputs, **options):
     fast = fuseline.compile(copy.deepcopy(model), **options)
     for x in inputs:
-        for each in (model, fast):
-            each.zero_grad()
-            loss = each(x).square().sum()
+        for version in (model, fast):
+            version.zero_grad()
+            loss = version(x).square().sum()
             loss.backward(retain_graph=True)
             loss.backward()
-        assert_close(*([p.grad for p in each.parameters()] for each in (fast, model)), rtol=1e-4, atol=1e-4)
+        assert_close(
+            *([p.grad for p in version.parameters()] for version in (fast, model)), rtol=1e-4, atol=1e-4
+        )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -381,9 +383,9 @@ def test_denied_random_ops_give_eagers_numbers():
         return F.dropout(x, 0.5) + torch.rand_like(x)
 
     results = []
-    for each in (function, fuseline.compile(function, deny_ops="dropout, rand_like")):
+    for run in (function, fuseline.compile(function, deny_ops="dropout, rand_like")):
         torch.manual_seed(0)
-        results.append(each(torch.ones(64)))
+        results.append(run(torch.ones(64)))
     assert_close(*results)
 
 
@@ -414,6 +416,6 @@ def test_gradient_without_storage_reaches_backward():
 def test_changing_float_is_a_run_time_value(fn, dynamic):
     fast, x = fuseline.compile(fn, strict=True, dynamic=dynamic), torch.randn(19, requires_grad=True)
     for step in range(12):
-        results = [each(x, step / 7 + 0.1) for each in (fast, fn)]
+        results = [run(x, step / 7 + 0.1) for run in (fast, fn)]
         torch.testing.assert_close(*results)
-        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in results))
+        torch.testing.assert_close(*(torch.autograd.grad(result.sum(), x) for result in results))

@@ -34,4 +34,4 @@ def test_a_late_backward_hook_where_gradients_are_turned_on(outer_mode):
         fast(x)
         layer.register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] * 3,))
         ours, theirs = fast(x), fn(x)
-    assert_same(*(torch.autograd.grad(each.sum(), x) for each in (ours, theirs)))
+    assert_same(*(torch.autograd.grad(result.sum(), x) for result in (ours, theirs)))

@@ -37,7 +37,7 @@ def test_rows_that_a_finite_bias_masks():
     bias = torch.where(torch.arange(9)[:, None] < 2, torch.finfo(torch.float32).min, 0)
     q, k, v = inputs = leaves(*[(2, 9, 4)] * 3)
     results = fuseline.compile(sdpa, strict=True)(*inputs, bias), (q @ k.mT / 2 + bias).softmax(-1) @ v
-    assert_same(*(torch.autograd.grad(each.square().sum(), inputs) for each in results))
+    assert_same(*(torch.autograd.grad(result.square().sum(), inputs) for result in results))
 
 
 def test_autocast_with_symbolic_sizes():
@@ -77,7 +77,7 @@ def test_dropout_has_one_mask_forward_and_backward(target):
     expected = ((q @ k.mT / 8**0.5).softmax(-1) * survives / 0.75) @ v
     assert 0.73 < survives.float().mean() < 0.77
     assert not torch.equal(fast(q, k, v)[..., 6:] != 0, survives)
-    assert_same(*([each, torch.autograd.grad(each, (q, k, v), slope)] for each in (result, expected)))
+    assert_same(*([output, torch.autograd.grad(output, (q, k, v), slope)] for output in (result, expected)))
 
 
 def test_a_checkpoint_draws_the_same_mask():
@@ -127,4 +127,4 @@ def test_random_shapes_and_masks(dtype, is_decoding):
         torch._dynamo.mark_dynamic(mask, [3] if is_decoding else [2, 3])
         slope = sample(2, 6, rows, width, dtype=dtype)
         results = fast(*inputs, mask), written_out(*inputs, mask)
-        assert_same(*([each, torch.autograd.grad(each, inputs, slope)] for each in results))
+        assert_same(*([result, torch.autograd.grad(result, inputs, slope)] for result in results))

@@ -33,7 +33,7 @@ class Case:
     @property
     def settings(self):
         lists = (self.stride, self.padding, self.dilation, self.extra or (0,))
-        stride, padding, dilation, extra = ((each * 3)[: len(self.taps)] for each in lists)
+        stride, padding, dilation, extra = ((setting * 3)[: len(self.taps)] for setting in lists)
         return stride, padding, dilation, self.extra is not None, extra, self.groups
 
     def inputs(self, dtype=torch.float32):
@@ -68,7 +68,7 @@ CASES = {
 def check_in_interpreter(case, symbolic=False):
     inputs = case.inputs(torch.float64)
     stages, kernels = lowered(case.both_ways, *inputs, symbolic=symbolic)
-    assert not any(isinstance(each, Call) for each in stages.stages)
+    assert not any(isinstance(stage, Call) for stage in stages.stages)
     for program in (stages, kernels):
         assert_same(interpret(program, *inputs), case.both_ways(*inputs))
 
@@ -93,10 +93,10 @@ def test_random_settings(seed):
     choose = random.Random(seed).choice
     dims = choose([1, 2, 2, 3])
     image, taps, stride, padding, dilation = (
-        tuple(choose(each) for _ in range(dims))
-        for each in ([7, 8, 10], [1, 2, 3], [1, 1, 2, 3, 4], [0, 1, 2], [1, 1, 2, 3])
+        tuple(choose(choices) for _ in range(dims))
+        for choices in ([7, 8, 10], [1, 2, 3], [1, 1, 2, 3, 4], [0, 1, 2], [1, 1, 2, 3])
     )
-    extra = choose([None, tuple(choose(range(each)) for each in stride)])
+    extra = choose([None, tuple(choose(range(step)) for step in stride)])
     channels = choose([1, 3, 17]), choose([1, 2, 17])
     case = Case(image, taps, stride, padding, dilation, extra, choose([1, 1, 2]), channels)
     check(case.both_ways, *case.inputs(torch.float64), dynamic=seed % 6 == 0)
@@ -134,15 +134,15 @@ def test_only_the_weights_gradient():
 def test_a_transposed_convolution_does_not_multiply_the_gaps_of_its_stride():
     case = Case((32, 32), (3, 3), (2,), (1,), extra=(1,), channels=(4, 4))
     stages, _ = lowered(case.forward, *case.inputs())
-    products = [each for each in stages.stages if isinstance(each.value, Contract)]
-    assert sum(volume(each.axes + each.value.over) for each in products) == 2 * 32 * 32 * 9 * 4 * 4
+    products = [stage for stage in stages.stages if isinstance(stage.value, Contract)]
+    assert sum(volume(stage.axes + stage.value.over) for stage in products) == 2 * 32 * 32 * 9 * 4 * 4
 
 
 def test_the_phases_share_one_transposed_copy_of_the_filters():
     case = Case((4, 4), (3, 3), (2,), (1,), extra=(1,), channels=(8, 6))
     stages, _ = lowered(case.forward, *case.inputs())
     optimized = pipeline.optimize(stages, host.target()).stages
-    filters = [each.value.right.buffer for each in optimized if isinstance(each.value, Contract)]
+    filters = [stage.value.right.buffer for stage in optimized if isinstance(stage.value, Contract)]
     assert filters == [filters[0]] * 4 and filters[0].shape == (8, 9, 6)
 
 

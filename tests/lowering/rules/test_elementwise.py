@@ -158,7 +158,9 @@ def test_promotion(check):
 
     def mixed(*xs):
         with_scalars = [
-            each for x in xs for each in (x * 2.5, x + 3, x > 0.5, x * torch.tensor(1.5, dtype=torch.float64))
+            result
+            for x in xs
+            for result in (x * 2.5, x + 3, x > 0.5, x * torch.tensor(1.5, dtype=torch.float64))
         ]
         return [a + b for at, a in enumerate(xs) for b in xs[:at]], with_scalars
 

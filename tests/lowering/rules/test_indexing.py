@@ -90,9 +90,9 @@ def test_bad_index_raises_and_changes_nothing(check, name):
     check(fn, x, good)
     fast, before = fuseline.compile(fn, strict=True), x.clone()
     for bad in (4, -5, 2**40):
-        for each, operand in ((fn, x.clone()), (fast, x)):
+        for run, operand in ((fn, x.clone()), (fast, x)):
             with pytest.raises(error):
-                each(operand, torch.tensor([0, bad, 2]))
+                run(operand, torch.tensor([0, bad, 2]))
     assert torch.equal(x, before)
     torch.testing.assert_close(fast(x.clone(), good), fn(x.clone(), good))
 

@@ -58,8 +58,8 @@ def test_outputs_alias_as_in_eager():
 
     x = sample(4, 5)
     outputs = fuseline.compile(aliases, strict=True)(x)
-    storages = [each.untyped_storage().data_ptr() for each in (x, *outputs)]
-    assert [storages.index(each) for each in storages] == [0, 1, 1, 3, 4, 0, 6]
+    storages = [tensor.untyped_storage().data_ptr() for tensor in (x, *outputs)]
+    assert [storages.index(storage) for storage in storages] == [0, 1, 1, 3, 4, 0, 6]
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])

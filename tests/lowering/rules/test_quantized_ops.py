@@ -30,7 +30,7 @@ def there_and_back(name, x, *settings, extra=()):
 
 def test_per_tensor(check):
     def all_forms(x, scale, zero_point, low, high):
-        results = [there_and_back("per_tensor", x, 0.1, 3, *RANGES[each], each) for each in RANGES]
+        results = [there_and_back("per_tensor", x, 0.1, 3, *RANGES[dtype], dtype) for dtype in RANGES]
         integers, _ = results[0]
         return (
             results,
@@ -80,7 +80,7 @@ def test_chosen_scales(check):
             choices,
             tokens,
             ops.quantize_per_tensor.tensor(x, *choices[0], 0, 255, torch.uint8),
-            [ops.quantize_per_token(x, *each, -128, 127, torch.int8) for each in tokens],
+            [ops.quantize_per_token(x, *settings, -128, 127, torch.int8) for settings in tokens],
         )
 
     x = torch.randn(2, 3, 37)

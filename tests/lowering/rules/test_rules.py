@@ -19,7 +19,7 @@ def with_gradients(fn):
     """The function, and the gradients of its floating-point arguments, as one forward graph."""
 
     def both(*inputs):
-        places = [at for at, each in enumerate(inputs) if each.is_floating_point()]
+        places = [at for at, tensor in enumerate(inputs) if tensor.is_floating_point()]
 
         def of_floats(*floats):
             return fn(*(floats[places.index(at)] if at in places else x for at, x in enumerate(inputs)))
@@ -109,8 +109,8 @@ def test_sizes_that_vary(name):
     fn, inputs = DIFFERENTIABLE[name]
     fast = fuseline.compile(fn, dynamic=True, strict=True)
     for length in (19, 9, 33):
-        given = [each.requires_grad_(each.is_floating_point()) for each in inputs(length)]
-        floats = [each for each in given if each.requires_grad]
+        given = [tensor.requires_grad_(tensor.is_floating_point()) for tensor in inputs(length)]
+        floats = [tensor for tensor in given if tensor.requires_grad]
         actual, expected = fast(*given), fn(*given)
         slope = torch.randn_like(expected)
         assert_same(*((y, torch.autograd.grad(y, floats, slope)) for y in (actual, expected)))

@@ -62,7 +62,7 @@ def agree(fast, model, shape=(SIZE, SIZE)):
 
 def alive(references):
     gc.collect()
-    return sum(each() is not None for each in references)
+    return sum(reference() is not None for reference in references)
 
 
 def nudged(tensor):
@@ -72,7 +72,7 @@ def nudged(tensor):
 
 
 def load_state_dict(model, **options):
-    model.load_state_dict({name: nudged(each) for name, each in model.state_dict().items()}, **options)
+    model.load_state_dict({name: nudged(tensor) for name, tensor in model.state_dict().items()}, **options)
 
 
 def step(model, **options):
@@ -288,7 +288,7 @@ def test_graphs_and_threads_share_one_set(made):
         thread.join()
     assert_close([results[at] for at in range(len(inputs))], [model(x) for x in inputs])
     assert len(made) == 2
-    assert all(each().data_ptr() % 64 == 0 for each in made)
+    assert all(reference().data_ptr() % 64 == 0 for reference in made)
 
 
 def test_prepared_weights_are_freed_with_the_compiled_model(made):
