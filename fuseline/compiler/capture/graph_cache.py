@@ -223,7 +223,8 @@ def _describe_target(target: Any) -> str:
 def _describe_callee(value: Any) -> str:
     """A function, or a part of one. One of PyTorch's may have been put in the place of another."""
     if isinstance(value, CodeType):
-        return cache.digest(marshal.dumps(value, 2).hex())  # later formats depend on reference counts
+        # Later formats of marshal depend on reference counts.
+        return cache.digest(marshal.dumps(_without_slices(value), 2).hex())
     if isinstance(value, FunctionType):
         if is_patch(value):
             raise _OpaqueError(f"patch {value.__qualname__}")
@@ -239,6 +240,15 @@ def _describe_callee(value: Any) -> str:
     if isinstance(value, dict | tuple):
         return repr([*map(_describe_callee, value.items() if isinstance(value, dict) else value)])
     return _describe_argument(value, {})
+
+
+def _without_slices(constant: Any) -> Any:
+    """Python 3.14 keeps slices among a code object's constants, and marshal's older formats refuse them."""
+    if isinstance(constant, CodeType):
+        return constant.replace(co_consts=_without_slices(constant.co_consts))
+    if isinstance(constant, slice):
+        return b"slice", constant.start, constant.stop, constant.step
+    return tuple(map(_without_slices, constant)) if type(constant) is tuple else constant
 
 
 def _describe_argument(value: Any, numbers: dict[Node, int]) -> str:
