@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ def audit(
 ) -> Iterator[Audited]:
     """`builds` says which of a kernel's candidates to build. Those that do not suit the sizes never are."""
     with _parallel_map(jobs) as mapped:
+        print(f"Compiling {len(runs)} programs.", file=sys.stderr)
         compiled = zip(runs, mapped(_compile, runs), strict=True)
         kernels = [(run, kernel) for run, found in compiled for kernel in found if kernel.kind in kinds]
         wanted = [_variants(kernel, builds) for _, kernel in kernels]
@@ -41,6 +43,7 @@ def audit(
             for (run, _), variants in zip(kernels, wanted, strict=True)
             for variant in variants
         )
+        print(f"Building {len(distinct)} variants, unless they are in the cache.", file=sys.stderr)
         arriving, built = zip(distinct, mapped(_examine, distinct), strict=True), {}
         for (run, kernel), variants in zip(kernels, wanted, strict=True):
             while any((variant, run.architecture) not in built for variant in variants):

@@ -108,7 +108,7 @@ def _spread(
         body = widen(x.value)
         unit = op("maximum", builder.reduce("maximum", op("abs", body), over), torch.finfo(body.dtype).tiny)
         mean = average(builder, body, over)
-        _, scaled = corrected_variance(builder, (body - mean) * (1 / unit), over)
+        scaled = corrected_variance(builder, (body - mean) * (1 / unit), over)[1]
         unit, scaled = cast(unit, torch.float64), cast(scaled, torch.float64)
         squares = scaled * unit * unit * index_value(volume(over), torch.float64)
     lost = builder.element(1 if correction is None else correction, torch.float64)
