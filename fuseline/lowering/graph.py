@@ -37,6 +37,7 @@ from fuseline.target import Target
 aten = torch.ops.aten
 
 DEVICE_TYPES = ("cpu", "cuda")
+_Sizes = tuple[sizes.Size, ...]
 
 _CHECKED_WHILE_TRACING = (aten._assert_tensor_metadata.default,)
 
@@ -86,7 +87,7 @@ class _Lowering:
         for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
             self.overwritten.add(_name(node.all_input_nodes[0]))
         if self.symbols.are_symbolic:
-            self._settle_sizes(graph)
+            self._settle_extents(graph)
         for node in graph.nodes:
             if node.op == "placeholder":
                 self.inputs.append(self._bind_result(node, node.meta.get("val")))
@@ -102,22 +103,15 @@ class _Lowering:
         signature = Signature(tuple(self.inputs), outputs, self.symbols.formulas, self.constants, weights)
         return Graph(signature, (*self.stages, *map(self._safe, self.mutations)))
 
-    def _settle_sizes(self, graph: fx.Graph) -> None:
-        """Guards on what kernels assume of symbolic shapes, and of the layouts that they write."""
-        tensors = [
-            (node, tensor)
-            for node in graph.nodes
-            for tensor in tree_leaves(node.meta.get("val"))
-            if isinstance(tensor, torch.Tensor) and not self._obstacle(tensor)
-        ]
-        extents: Iterable[Any] = (
-            extent for _, tensor in tensors for extent in tensor.shape if isinstance(extent, torch.SymInt)
-        )
-        for extent in {extent.node.expr: extent for extent in extents}.values():
+    def _settle_extents(self, graph: fx.Graph) -> None:
+        """Guards on what rules assume of symbolic shapes, before any size is spelled."""
+        values = tree_leaves([node.meta.get("val") for node in graph.nodes])
+        tensors = (value for value in values if isinstance(value, torch.Tensor) and not self._obstacle(value))
+        extents: list[Any] = [extent for tensor in tensors for extent in tensor.shape]
+        for extent in {
+            extent.node.expr: extent for extent in extents if not isinstance(extent, int)
+        }.values():
             self.symbols.settle_extent(extent)
-        for node, tensor in tensors:
-            if _name(node) in self.overwritten or find_rule(node.target) is not None:
-                self.symbols.settle_strides(tensor)
 
     def _safe(self, mutation: Scatter | Call) -> Scatter | Call:
         """Leaves the overwriting of an input to PyTorch if we cannot tell who shares its elements."""
@@ -272,7 +266,8 @@ class _Lowering:
     def _bind_result(self, node: fx.Node, example: Any) -> Buffer | Variable:
         """Records something that PyTorch or the caller provides."""
         if isinstance(example, torch.Tensor) and not self._obstacle(example):
-            view = View.of(Buffer(_name(node), example.dtype, *self._layout(example), example.device))
+            layout = self._layout(example, is_written=_name(node) in self.overwritten)
+            view = View.of(Buffer(_name(node), example.dtype, *layout, example.device))
             self.known[node] = _Lowered(_elements(view, None), view, None)
             return view.buffer
         is_size = isinstance(example, torch.SymInt) and self.symbols.are_known([example])
@@ -291,15 +286,18 @@ class _Lowering:
             return "a shape depends on data"
         return None
 
-    def _layout(self, example: torch.Tensor) -> tuple[tuple[sizes.Size, ...], tuple[sizes.Size, ...]]:
-        return tuple(map(self.symbols.size, example.shape)), tuple(map(self.symbols.stride, example.stride()))
+    def _layout(self, example: torch.Tensor, *, is_written: bool = False) -> tuple[_Sizes, _Sizes]:
+        shape = tuple(map(self.symbols.size, example.shape))
+        if is_written:
+            return shape, self.symbols.nested_strides(example)
+        return shape, tuple(map(self.symbols.stride, example.stride()))
 
     def _own_buffer(self, node: fx.Node, name: str, example: Any) -> Buffer | None:
         if example is None:
             return None
         if not isinstance(example, torch.Tensor):
             raise CannotLower("its result is not a tensor")
-        buffer = Buffer(name, example.dtype, *self._layout(example), example.device)
+        buffer = Buffer(name, example.dtype, *self._layout(example, is_written=True), example.device)
         if 0 in buffer.shape or nesting_order(buffer.shape, buffer.strides) is not None:
             return buffer
         if any(_is_view(user.target) or find_rule(user.target) is None for user in node.users):

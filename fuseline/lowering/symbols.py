@@ -26,6 +26,7 @@ class Symbols:
         self._known: dict[sympy.Expr, Size] = {}
         self._originals: dict[Size, sympy.Expr] = {}  # PyTorch's expression for each of our symbols
         self._extents: set[sympy.Expr] = set()  # of the graph's tensors, less those known to be 0 or 1
+        self._gaps: dict[Size, Size] = {}
         self._shapes: Any = None
 
     @property
@@ -64,27 +65,32 @@ class Symbols:
                 self._eliminate(symbol - value)
                 size = _with(size, symbol, value)
 
-    def settle_strides(self, tensor: torch.Tensor) -> None:
-        """If no two elements share an address in this call, respells the strides so that this can be proved.
+    def nested_strides(self, tensor: torch.Tensor) -> tuple[Size, ...]:
+        """Its strides. If no two elements share an address in this call, their spelling proves that.
 
-        Each stride becomes the span of the dimensions inside it, plus a new symbol for any gap.
+        Where it must be, a stride is respelled as the span of the dimensions inside it plus a gap.
         """
-        shape, strides = tuple(tensor.shape), tensor.stride()
-        if nesting_order(tuple(map(self.size, shape)), tuple(map(self.stride, strides))) is not None:
-            return
-        order = None if has_free_unbacked_symbols(tensor) else nesting_order(_hints(shape), _hints(strides))
-        if order is None or 0 in _hints(shape):
-            return
-        inner: list[int] = []
+        shape, traced = tuple(map(self.size, tensor.shape)), tuple(map(self.stride, tensor.stride()))
+        if 0 in shape or nesting_order(shape, traced) is not None or has_free_unbacked_symbols(tensor):
+            return traced
+        order = nesting_order(_hints(tensor.shape), _hints(tensor.stride())) or ()
+        strides, inner = list(traced), list[int]()
         for dim in reversed(order):
-            span = 1 + sum((self.size(shape[at]) - 1) * self.stride(strides[at]) for at in inner)
-            gap = sizes.normal(self.stride(strides[dim]) - span)
-            if not sizes.at_most(0, gap) and self.at_most(0, gap):
-                is_dense = self.at_most(gap, 0)
-                self._eliminate(
-                    gap if is_dense else gap - self._new_symbol(self._original(gap), is_nonnegative=True)
-                )
+            gap = sizes.normal(traced[dim] - 1 - sum((shape[at] - 1) * traced[at] for at in inner))
+            strides[dim] = sizes.normal(
+                self._gap(gap) + 1 + sum((shape[at] - 1) * strides[at] for at in inner)
+            )
             inner.append(dim)
+        return tuple(strides)
+
+    def _gap(self, size: Size) -> Size:
+        """A size that is not negative in this call, guarded and spelled so that this can be proved."""
+        if sizes.at_most(0, size):
+            return size
+        if size not in self._gaps:
+            is_zero = self.at_most(0, size) and self.at_most(size, 0)
+            self._gaps[size] = 0 if is_zero else self._new_symbol(self._original(size), is_nonnegative=True)
+        return self._gaps[size]
 
     def at_most(self, lesser: Size, greater: Size) -> bool:
         """Whether `lesser <= greater` in this call. Dynamo then guards on the answer, if it could differ."""
@@ -125,10 +131,8 @@ class Symbols:
 
     def _eliminate(self, zero: Size) -> bool:
         """Given that this polynomial is 0, replaces one of its symbols everywhere. False if none can be."""
-        for sign in (
-            1,
-            -1,
-        ):  # `s0 = s1 + 1` keeps the knowledge that both are positive; `s1 = s0 - 1` does not
+        # `s0 = s1 + 1` keeps the knowledge that both are positive, and `s1 = s0 - 1` does not.
+        for sign in (1, -1):
             for symbol in _symbols_of(zero):
                 if symbol not in _symbols_of(value := sizes.normal(symbol - sign * zero)):
                     self._known = {

@@ -163,3 +163,13 @@ def test_a_symbolic_zero_that_eager_refuses(function):
     with pytest.raises((RuntimeError, IndexError)):
         fast(x, 0)
     assert not fuseline.explain(fast, x, 4).fallbacks
+
+
+def test_a_result_whose_traced_strides_are_no_products_of_its_sizes(check):
+    x, y = sample(3, 2, 4, 4), next(layouts(sample(2, 4, 4)))
+    check(lambda x, y: ((y @ x.mT).softmax(-1) @ x, y.roll(1)), x, y, dynamic=True)
+
+
+def test_inputs_with_gaps_share_the_symbols_of_their_strides(check):
+    x, y = (list(layouts(sample(*shape)))[1] for shape in ((5, 8, 3, 2), (8, 3, 2)))
+    check(lambda x, y: (x[4:].neg_() * 2, y.add_(1) + x[0]), x, y, dynamic=True)
