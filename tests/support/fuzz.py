@@ -24,7 +24,7 @@ from fuseline.compiler.capture import graph_cache
 from fuseline.compiler.compiled_graph import CompiledGraph
 from fuseline.compiler.options import FUSIONS
 from fuseline.ir.interpreter import interpret
-from fuseline.runtime import launch
+from fuseline.runtime import launch, runner
 from fuseline.runtime.build import libraries
 
 # By a seed's remainder. The IR's interpreter runs either the stages or the fused kernels.
@@ -103,18 +103,26 @@ def _running_on(back_end):
 
 @contextmanager
 def _interpreted(is_fused):
-    """Graphs run in the IR's interpreter, as stages or as kernels, and nothing is built."""
-    to_kernels, forms = pipeline.to_kernels, []
+    """Graphs run in the IR's interpreter, as stages or as kernels, and no kernel is built."""
+    to_kernels, forms, loaded = pipeline.to_kernels, [], {}
 
     def recording(stages, *args):
         kernels = to_kernels(stages, *args)
         forms.append(kernels if is_fused else stages)
         return kernels
 
-    def load(*_, **__):
-        form = forms[-1]
-        return lambda *inputs: interpret(form, *(inputs[0] if form.signature.takes_over else inputs))
+    def load(program, *_, bound=None, **__):
+        _, form = loaded.setdefault(id(program), (program, forms[-1]))  # binding loads a program again
 
+        def run(*passed):
+            inputs = list(passed[0] if form.signature.takes_over else passed)
+            for position, tensor in sorted((bound or {}).items()):
+                inputs.insert(position, tensor)
+            return interpret(form, *inputs)
+
+        return run
+
+    runner.load()  # the guards need it
     with (
         mock.patch.object(pipeline, "to_kernels", recording),
         mock.patch.object(launch, "load", load),
