@@ -103,7 +103,7 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         partial(choose_layouts, target=target),
         partial(inline, target=target, disabled=disabled),
         # After inlining, the readers of an input's old elements are final.
-        partial(update_in_place, target=target),
+        update_in_place,
         # After inlining, batch norm is one formula on a product, whose scale can move into the weights.
         fold_scales,
     ]

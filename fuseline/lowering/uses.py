@@ -5,7 +5,6 @@ from collections import defaultdict
 from fuseline.ir.rewrite import can_fault
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
 from fuseline.ir.values import Load
-from fuseline.target import Target
 
 Use = tuple[Define | Scatter, Load]
 
@@ -29,9 +28,9 @@ def overwrites_input(stage: Stage, graph: Graph) -> bool:
     return isinstance(stage, Scatter) and stage.base in graph.signature.inputs
 
 
-def may_raise(stage: Stage, target: Target) -> bool:
+def may_raise(stage: Stage) -> bool:
     """Whether some values of its operands make it raise. On a GPU a kernel's check ends the process."""
     if isinstance(stage, Call):
         return stage.has_effects or (stage.reason is not None and "convolution" not in stage.origin.op)
     is_indirect = isinstance(stage, Scatter) and any(index.indirects for index in stage.position)
-    return target.is_cpu(stage.buffer.device) and (is_indirect or can_fault([stage.value]))
+    return stage.buffer.device.type == "cpu" and (is_indirect or can_fault([stage.value]))

@@ -44,7 +44,7 @@ def prune(graph: Graph) -> Graph:
 
 
 def inline(graph: Graph, target: Target, disabled: frozenset[str]) -> Graph:
-    pinned, uses = seen_outside_kernels(graph) | checks_before_updates(graph, target), uses_of(graph)
+    pinned, uses = seen_outside_kernels(graph) | checks_before_updates(graph), uses_of(graph)
     for stage in graph.stages:
         if isinstance(stage, Scatter):
             # An input's new elements must not be computed from its old ones while those are overwritten.

@@ -17,10 +17,9 @@ from fuseline.ir.rewrite import Rewriter, at, can_fault
 from fuseline.ir.stages import Define, Graph, Scatter, Stage
 from fuseline.ir.values import Load, const, index_value, indirect
 from fuseline.lowering.uses import may_raise, overwrites_input, seen_outside_kernels
-from fuseline.target import Target
 
 
-def update_in_place(graph: Graph, target: Target) -> Graph:
+def update_in_place(graph: Graph) -> Graph:
     """Drops both copies, if the input's old elements are no longer needed when the update is made."""
     by_name = {stage.name: stage for stage in graph.stages}
     replacements: dict[Stage, Sequence[Stage]] = {}
@@ -38,21 +37,21 @@ def update_in_place(graph: Graph, target: Target) -> Graph:
             continue
         in_place, dropped = replace(update, base=written), dict.fromkeys((copy, staged, overwrite), ())
         is_repeatable = update.combiner is None and all(written.name not in stage.reads for stage in earlier)
-        if is_repeatable or not any(may_raise(stage, target) for stage in later):
+        if is_repeatable or not any(may_raise(stage) for stage in later):
             replacements |= dropped | {update: [in_place]}
             continue
-        checks, in_place = _checked_first(in_place, target)
+        checks, in_place = _checked_first(in_place)
         is_read = any(update.name in stage.reads for stage in later)
         if can_fault([in_place.value]):
             continue
-        if not any(may_raise(stage, target) for stage in later[1:]):
+        if not any(may_raise(stage) for stage in later[1:]):
             replacements |= dropped | {update: [*checks, in_place]}
         elif not is_read and _written_inputs(graph).isdisjoint(update.reads):  # so it can come last
             replacements |= dropped | {update: checks, overwrite: [in_place]}
     return replace(graph, stages=tuple(new for old in graph.stages for new in replacements.get(old, [old])))
 
 
-def checks_before_updates(graph: Graph, target: Target) -> set[str]:
+def checks_before_updates(graph: Graph) -> set[str]:
     """The stages that may raise ahead of an update. Inlining one could move its check behind the update."""
     written = _written_inputs(graph)
     copies = {name for name, stage in graph.defines.items() if not written.isdisjoint(stage.reads)}
@@ -61,7 +60,7 @@ def checks_before_updates(graph: Graph, target: Target) -> set[str]:
         for position, stage in enumerate(graph.stages)
         if isinstance(stage, Scatter) and stage.base.name in copies
     )
-    return {stage.name for stage in graph.stages[: max(updates, default=0)] if may_raise(stage, target)}
+    return {stage.name for stage in graph.stages[: max(updates, default=0)] if may_raise(stage)}
 
 
 def _written_inputs(graph: Graph) -> set[str]:
@@ -69,12 +68,12 @@ def _written_inputs(graph: Graph) -> set[str]:
     return {scatter.base.name for scatter in scatters if overwrites_input(scatter, graph)}
 
 
-def _checked_first(update: Scatter, target: Target) -> tuple[list[Stage], Scatter]:
+def _checked_first(update: Scatter) -> tuple[list[Stage], Scatter]:
     """Gives each index from data a stage of its own, so that a bad one cannot stop the update halfway."""
     checks: list[Stage] = []
     checked: dict[Indirect, Index] = {}
     atoms = dict.fromkeys(atom for index in update.position for atom in index.indirects)
-    for atom in atoms if may_raise(update, target) else ():
+    for atom in atoms if may_raise(update) else ():
         axes = [axis for axis in update.axes if axis in atom.value.axes]
         shape = [axis.extent for axis in axes]
         buffer = contiguous(f"{update.name}_index{len(checks)}", torch.int64, shape, update.buffer.device)

@@ -51,7 +51,7 @@ def group(graph: Graph, in_place: Mapping[str, str], policy: Policy) -> list[Gro
     grouper = _Grouper(in_place, policy.disabled)
     has_partial_sums = policy.reorders_sums and "reduction" not in policy.disabled
     for stage in graph.stages:
-        raises = bool(in_place) and may_raise(stage, policy.target)
+        raises = bool(in_place) and may_raise(stage)
         if isinstance(stage, Call):
             grouper.add(stage, (stage.origin,), is_sealed=True, may_raise=raises)
         elif volume(stage.axes) != 0:

@@ -109,6 +109,13 @@ def test_writes_and_effects_before_an_error_happen_once(function):
     assert_same(actual, story(function, lambda noted: noted))
 
 
+@pytest.mark.parametrize("function", [whole_write_then_check, sum_at_a_bad_index])
+def test_tritons_interpreter_writes_once_too(function):
+    pytest.importorskip("triton")
+    actual = story(function, lambda noted: fuseline.compile(noted, target="triton", strict=True))
+    assert_same(actual, story(function, lambda noted: noted))
+
+
 @pytest.mark.parametrize("function", [cache_then_check, check_then_cache, sum_then_check])
 def test_an_update_beside_a_check_copies_nothing(function):
     report = fuseline.explain(function, sample(ROWS, 17), sample(9, 17), GOOD + 3, GOOD)

@@ -39,7 +39,7 @@ def arguments():
 @pytest.mark.parametrize("update", [copy_rows, put_rows, add_rows, assign_slice, assign_row])
 def test_only_the_new_elements_are_written(check, update):
     *writes, _ = check(update, *arguments()).kernels
-    assert len(writes) <= 1 + (update is add_rows)  # on the CPU, a sum's indices are checked first
+    assert len(writes) <= 1 + (update is add_rows)  # a sum's indices are checked first
     cache = arguments()[0]
     assert 0 < sum(write.bytes for write in writes) < cache.nbytes / 5
 
