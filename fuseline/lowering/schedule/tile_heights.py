@@ -19,8 +19,8 @@ from fuseline.ir.values import Contract, Load
 from fuseline.native.constants import CACHE_LINE
 from fuseline.target import Cpu
 
-# As multiples of a core's L2: what a tile may keep, and the smallest image that is worth keeping in tiles.
-CACHED_SHARE, UNCACHED_SHARE = 9 / 8, 2
+CACHED_SHARE = 9 / 8  # of a core's L2: what a tile may keep, with its weights
+SMALLEST_IMAGE = 1 << 20  # bytes; a smaller image is not worth tiles, and nor is one that fits in L2
 FEWEST_TILES = 8  # to keep threads busy; where there are more threads, several share each tile
 BYTE_COST, RESULT_COST = 4, 12  # in multiplications: of a byte written and read back, and of an epilogue
 
@@ -92,7 +92,7 @@ class Search:
     memory: Mapping[str, str]  # the buffer that each of these lies in
 
     def is_uncached(self, image: Buffer) -> bool:
-        return image.estimated_bytes >= UNCACHED_SHARE * self.cpu.level2_bytes
+        return image.estimated_bytes >= max(SMALLEST_IMAGE, self.cpu.level2_bytes)
 
     def best(self, phases: Sequence[Nest]) -> Tiling | None:
         """The best way to tile the last few phases, if any pays. Each is read by the next alone."""
