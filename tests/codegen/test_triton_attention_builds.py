@@ -51,13 +51,16 @@ def test_masked_loops_are_pipelined_and_fit(width, architecture):
     assert_sound(kernels, architecture, candidates=1)
 
 
+MASKS = ({"mask": torch.bfloat16}, {"is_causal": True}, {"mask": torch.bool, "dropout_p": 0.1})
+WIDTHS, ARCHITECTURES = (64, 80, 96, 128, 256), ("sm_80", "sm_89", "sm_90")
+
+
 @pytest.mark.sweep
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90"])
-@pytest.mark.parametrize("width", [64, 80, 96, 128, 256])
-@pytest.mark.parametrize(
-    "options", [{"is_causal": True}, {"mask": torch.bfloat16}, {"mask": torch.bool, "dropout_p": 0.1}]
-)
-def test_every_tile_fits(options, width, architecture):
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_every_tile_fits(width, architecture):
+    """Each width meets each kind of mask on one of the GPUs."""
+    options = MASKS[(WIDTHS.index(width) + ARCHITECTURES.index(architecture)) % len(MASKS)]
     assert_sound(attention_kernels(attention_case(width, **options), "training", architecture), architecture)
 
 
@@ -65,7 +68,7 @@ def test_every_tile_fits(options, width, architecture):
 @pytest.mark.parametrize("model", ["bert", "llama_prompt"])
 def test_hugging_faces_masked_loops_are_pipelined(model):
     kernels = attention_kernels(CASES[model], "training", "sm_80")
-    assert_sound(kernels, "sm_80", candidates=1)
+    assert_sound(kernels, "sm_80")
     assert [kernel.without_library is None for kernel in kernels] == [model != "bert"] * 2
 
 

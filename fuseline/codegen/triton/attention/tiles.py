@@ -21,6 +21,7 @@ _WARPS = ((128, 64, 4), (128, 64, 8), (64, 64, 4), (64, 32, 4), (32, 32, 8), (16
 _SCALAR = ((64, 32, 8), (32, 32, 8), (32, 16, 8), (16, 16, 8))
 WARP_GROUP_ROWS = 64
 SUM_REGISTERS = 160  # of a thread's 255, for scores and sums; with more, the loop spills
+LOADED_BYTES = 200  # by a thread in one long step, where operands pass through registers; more spill too
 UNROLLED_PRODUCTS = 1024  # without tensor cores, for a thread in one step; more take long to build
 
 
@@ -89,15 +90,14 @@ class _Needs:
 
     def fits(self, tile: Tile) -> bool:
         threads, scores = 32 * tile.warps, tile.rows * tile.keys
-        sums = (tile.rows * self.columns + scores * self.dots) * self.sum_bytes
-        is_short = (
-            self.has_tensor_cores or scores * (self.depths + self.columns) <= UNROLLED_PRODUCTS * threads
-        )
-        return (
-            is_short
-            and sums <= 4 * SUM_REGISTERS * threads
-            and self.shared_bytes(tile) <= self.gpu.shared_memory_bytes
-        )
+        if self.shared_bytes(tile) > self.gpu.shared_memory_bytes:
+            return False
+        if (tile.rows * self.columns + scores * self.dots) * self.sum_bytes > 4 * SUM_REGISTERS * threads:
+            return False
+        if not self.has_tensor_cores:
+            return scores * (self.depths + self.columns) <= UNROLLED_PRODUCTS * threads
+        is_long = tile.rows >= WARP_GROUP_ROWS and tile.keys > 32 and not self.has_warp_groups
+        return not is_long or tile.keys * self.key_bytes <= LOADED_BYTES * threads
 
     def shared_bytes(self, tile: Tile) -> int:
         """Warp groups multiply straight from shared memory, so they hold one more stage there."""
