@@ -286,3 +286,65 @@ def test_a_library_that_won_may_refuse_a_later_call():
             result = fast(*inputs)
     assert products
     assert_same(result, sdpa(*inputs))
+
+
+def test_every_candidate_of_one_tensor_that_attends_to_itself():
+    """The three gradients are added up, so one nest of the backward pass reads what another stores."""
+    names = targets.every_candidate(
+        lambda: check_gradients(
+            lambda x: sdpa(x, x, x, is_causal=True), *leaves((1, 2, 9, 8)), target="triton"
+        )
+    )
+    assert "library" in names
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("rows", "keys", "width"), [(1, 9, 8), (9, 1, 8), (1, 1, 8), (9, 20, 1), (20, 9, 24)]
+)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_every_candidate_at_small_sizes(rows, keys, width, is_causal):
+    def attention(q, k, v):
+        return sdpa(q, k, v, is_causal=is_causal) + q.sum() + k.sum()  # no gradient is exactly zero
+
+    inputs = leaves((2, 2, rows, 8), (2, 2, keys, 8), (2, 2, keys, width))
+    targets.every_candidate(lambda: check_gradients(attention, *inputs, target="triton"))
+
+
+@pytest.mark.sweep
+def test_every_candidate_of_two_backward_passes():
+    def attention(q, k, v):
+        first, second = sdpa(q, k, v.detach()), sdpa(q.detach(), k.detach(), v)
+        return first * second.roll(1, 2)
+
+    inputs = leaves(*[(1, 2, 9, 8)] * 3)
+    targets.every_candidate(lambda: check_gradients(attention, *inputs, target="triton"))
+
+
+@pytest.mark.sweep
+def test_every_candidate_of_a_window_with_symbolic_sizes():
+    first, *others = (qkv(2, length, length, 16) for length in (20, 300))
+    names = targets.every_candidate(lambda: check(in_a_window, *first, more=others))
+    assert {name.split()[0] for name in names} >= {"skipping", "library"}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_llama_has_the_library_in_inference_and_training(implementation):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "attn_implementation": implementation}
+    llama = transformers.LlamaModel(transformers.LlamaConfig(**sizes, **heads))
+    mask = (torch.arange(9) < torch.tensor([[9], [6]])).long()
+
+    def read(x):
+        return llama(inputs_embeds=x, attention_mask=mask, use_cache=False).last_hidden_state
+
+    with preferring("library") as found:
+        with torch.no_grad():
+            check(read, sample(2, 9, 32))
+        (x,), slope = leaves((2, 9, 32)), sample(2, 9, 32)
+        fast = fuseline.compile(read, strict=True, target="triton")
+        assert_same(*(torch.autograd.grad(fn(x), x, slope) for fn in (fast, read)))
+    ops = [step.op for choice in found for step in choice.candidate.steps if hasattr(step, "op")]
+    assert "attention" in ops and ("attention_backward" in ops) == (implementation == "sdpa")

@@ -10,19 +10,27 @@ from fuseline.codegen.triton.dots import SMALLEST_SIDE, dot_side
 from fuseline.ir.index import ZERO, Axis
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import at, walk
-from fuseline.ir.values import Load
+from fuseline.ir.values import Load, Op
 from fuseline.target import Gpu
 
 WIDEST_HEAD, SLICE = 256, 64  # a wider head, or one of unknown width, is taken in slices
 MOST_CANDIDATES = 3
 # Rows, keys and warps, from the largest tile down. On Hopper, a group of four warps multiplies 64 rows.
-_WARP_GROUPS = ((128, 128, 8), (128, 64, 8), (64, 64, 4), (128, 32, 8), (64, 32, 4), (32, 32, 8), (16, 32, 4))
-_WARPS = ((128, 64, 4), (128, 64, 8), (64, 64, 4), (64, 32, 4), (32, 32, 8), (16, 32, 4))
+_SMALL = ((64, 32, 4), (64, 16, 4), (32, 32, 8), (16, 32, 4))
+_WARP_GROUPS = ((128, 128, 8), (128, 64, 8), (64, 64, 4), (128, 32, 8), *_SMALL)
+_WARPS = ((128, 64, 4), (128, 64, 8), (64, 64, 4), *_SMALL)
 _SCALAR = ((64, 32, 8), (32, 32, 8), (32, 16, 8), (16, 16, 8))
 WARP_GROUP_ROWS = 64
-SUM_REGISTERS = 160  # of a thread's 255, for scores and sums; with more, the loop spills
-LOADED_BYTES = 200  # by a thread in one long step, where operands pass through registers; more spill too
-UNROLLED_PRODUCTS = 1024  # without tensor cores, for a thread in one step; more take long to build
+
+# A thread has 255 registers. These limits were found by building kernels: past them, the loop spills.
+SUM_REGISTERS = 160  # for scores and sums
+MASK_CROWDING, OTHER_CROWDING = 0.75, 0.375  # further registers, for each that holds a score
+CROWDED_WARP_GROUP, CROWDED_WARP = (
+    198,
+    (160, 128),
+)  # with those; before Hopper, for up to 64 rows and for more
+LOADED_BYTES = 200  # in one step, as each load holds an address
+UNROLLED_PRODUCTS = 1024  # in one step without tensor cores; more also take long to build
 
 
 class Tile(NamedTuple):
@@ -57,6 +65,8 @@ def choose_tiles(nest: Nest, gpu: Gpu) -> Tiles:
     shapes = (_WARP_GROUPS if needs.has_warp_groups else _WARPS) if needs.has_tensor_cores else _SCALAR
     fitting: dict[tuple[int, int], Tile] = {}
     for rows, keys, warps in shapes:
+        if rows > WARP_GROUP_ROWS and len(fitting) == MOST_CANDIDATES - 1:
+            continue  # the last candidate has fewer rows, and so more programs
         fitted = dot_side(rows, row), dot_side(keys, key)
         for stages in (3, 2):
             if needs.fits(tile := Tile(*fitted, warps if fitted[0] == rows else 4, stages)):
@@ -84,20 +94,30 @@ class _Needs:
         tables = [value for value in others if isinstance(value, Load) and key in value.axes]
         self.mask_bytes = sum(table.dtype.itemsize for table in tables if row in table.axes)
         self.key_bytes += sum(table.dtype.itemsize for table in tables if row not in table.axes)
+        has_dropout = any(isinstance(value, Op) and value.name == "random_bits" for value in others)
+        self.has_pieces = any(len(pieces(width)) > 1 for width in by_key.values())
+        self.crowding = MASK_CROWDING * bool(self.mask_bytes) + OTHER_CROWDING * (
+            has_dropout + self.has_pieces
+        )
         generation = int(gpu.name.removeprefix("sm_").rstrip("a")) // 10 if gpu.name.startswith("sm_") else 8
         self.has_tensor_cores = generation >= 8 and all(value.dtype.itemsize == 2 for value, _ in by_key)
         self.has_warp_groups = generation in (9, 10)
 
     def fits(self, tile: Tile) -> bool:
-        threads, scores = 32 * tile.warps, tile.rows * tile.keys
+        threads = 32 * tile.warps
         if self.shared_bytes(tile) > self.gpu.shared_memory_bytes:
             return False
-        if (tile.rows * self.columns + scores * self.dots) * self.sum_bytes > 4 * SUM_REGISTERS * threads:
-            return False
         if not self.has_tensor_cores:
-            return scores * (self.depths + self.columns) <= UNROLLED_PRODUCTS * threads
-        is_long = tile.rows >= WARP_GROUP_ROWS and tile.keys > 32 and not self.has_warp_groups
-        return not is_long or tile.keys * self.key_bytes <= LOADED_BYTES * threads
+            return tile.rows * tile.keys * (self.depths + self.columns) <= UNROLLED_PRODUCTS * threads
+        if self.has_pieces and tile.rows < WARP_GROUP_ROWS and tile.warps > 4:
+            return False  # the warps cannot share out a narrow piece, so each would hold all of it
+        sums, scores = (tile.rows * count // threads for count in (self.columns, tile.keys * self.dots))
+        crowded = CROWDED_WARP_GROUP if self.has_warp_groups else CROWDED_WARP[tile.rows > WARP_GROUP_ROWS]
+        return (
+            sums + scores <= SUM_REGISTERS
+            and sums + scores * (1 + self.crowding) <= crowded
+            and (tile.rows < WARP_GROUP_ROWS or tile.keys * self.key_bytes <= LOADED_BYTES * threads)
+        )
 
     def shared_bytes(self, tile: Tile) -> int:
         """Warp groups multiply straight from shared memory, so they hold one more stage there."""
