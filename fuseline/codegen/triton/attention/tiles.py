@@ -95,10 +95,13 @@ class _Needs:
         self.mask_bytes = sum(table.dtype.itemsize for table in tables if row in table.axes)
         self.key_bytes += sum(table.dtype.itemsize for table in tables if row not in table.axes)
         has_dropout = any(isinstance(value, Op) and value.name == "random_bits" for value in others)
-        self.has_pieces = any(len(pieces(width)) > 1 for width in by_key.values())
-        self.crowding = MASK_CROWDING * bool(self.mask_bytes) + OTHER_CROWDING * (
-            has_dropout + self.has_pieces
+        self.last_piece = pieces(column)[1] if len(pieces(column)) > 1 else WIDEST_HEAD
+        self.has_two_sums = len(sums) > 1
+        # A narrow piece of a head has a layout of its own, which takes registers too.
+        extras = (
+            has_dropout + 2 * (self.last_piece == SMALLEST_SIDE) * self.has_two_sums + (self.last_piece <= 32)
         )
+        self.crowding = MASK_CROWDING * bool(self.mask_bytes) + OTHER_CROWDING * extras
         generation = int(gpu.name.removeprefix("sm_").rstrip("a")) // 10 if gpu.name.startswith("sm_") else 8
         self.has_tensor_cores = generation >= 8 and all(value.dtype.itemsize == 2 for value, _ in by_key)
         self.has_warp_groups = generation in (9, 10)
@@ -109,7 +112,7 @@ class _Needs:
             return False
         if not self.has_tensor_cores:
             return tile.rows * tile.keys * (self.depths + self.columns) <= UNROLLED_PRODUCTS * threads
-        if self.has_pieces and tile.rows < WARP_GROUP_ROWS and tile.warps > 4:
+        if self.last_piece <= tile.rows < WARP_GROUP_ROWS and (self.has_two_sums or tile.warps > 4):
             return False  # the warps cannot share out a narrow piece, so each would hold all of it
         sums, scores = (tile.rows * count // threads for count in (self.columns, tile.keys * self.dots))
         crowded = CROWDED_WARP_GROUP if self.has_warp_groups else CROWDED_WARP[tile.rows > WARP_GROUP_ROWS]
