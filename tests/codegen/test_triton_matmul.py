@@ -22,6 +22,7 @@ from fuseline.compiler.autograd import aot
 from fuseline.compiler.options import Options
 from fuseline.plan.triton import LibraryCall
 from fuseline.runtime import host
+from fuseline.runtime.triton import build
 from fuseline.runtime.triton.variants import Site
 from fuseline.target import GPUS
 
@@ -161,3 +162,10 @@ def test_tiles_fit_the_shared_memory_of_their_gpu(name, architecture):
     binaries = [built(choice.variants[0], architecture) for choice in list(site.choices.values())[:-1]]
     assert max(binary.metadata.shared for binary in binaries) <= GPUS[architecture].shared_memory_bytes
     assert all("cp.async" in binary.asm["ptx"] and "mma" in binary.asm["ptx"] for binary in binaries)
+
+
+def test_a_loop_does_not_spill_while_registers_are_free():
+    (site,) = sites(lambda x, y: [(x.t() @ y).float()], (4096, 4096), (4096, 4096), target="sm_80")
+    (variant,) = site.choices["ROWS=128 COLUMNS=128 DEPTH=64"].variants
+    registers, stack_bytes = build._resources(built(variant, "sm_80"))
+    assert registers > 0 and stack_bytes == 0

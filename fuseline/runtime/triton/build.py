@@ -6,12 +6,14 @@ import linecache
 import logging
 import os
 import pickle
+import re
+import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +40,7 @@ _OPTIONS = {
     "debug": True,  # or assertions are dropped
     "sanitize_overflow": False,  # integers wrap
 }
+_MOST_REGISTERS, _REGISTER_FILE = 255, 1 << 16  # of one thread, and of one multiprocessor
 _TYPE_NAMES = {
     **{torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"},
     **{torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8"},
@@ -124,9 +127,28 @@ def _compile(source: ASTSource, variant: Variant, target: GPUTarget) -> bytes:
     start = time.perf_counter()
     options = {**_OPTIONS, "num_warps": variant.warps, "num_stages": variant.stages}
     binary = triton.compile(source, target=target, options=options)
+    if target.backend == "cuda" and variant.stages > 1:
+        # The assembler accepts a few spills so that more programs fit on a multiprocessor. But shared
+        # memory already limits the programs of a pipelined loop, so we tell it to use more registers.
+        limit = min(_MOST_REGISTERS, _REGISTER_FILE // (variant.warps * target.warp_size))
+        registers, stack_bytes = _resources(binary)
+        if stack_bytes and registers < limit:
+            roomier = triton.compile(source, target=target, options={**options, "maxnreg": limit})
+            binary = roomier if _resources(roomier)[1] < stack_bytes else binary
     log.info("built %s in %.2f s", variant.name, time.perf_counter() - start)
     files = {name: Path(path).read_bytes() for name, path in binary.metadata_group.items()}
     return pickle.dumps((binary.hash, files))
+
+
+def _resources(binary: CompiledKernel) -> tuple[int, int]:
+    """A thread's registers, and the bytes of its stack, which holds what is spilled. Zeros if unknown."""
+    with suppress(OSError, RuntimeError), tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(binary.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        if usage := re.search(r"REG:(\d+) STACK:(\d+)", listing):
+            return int(usage[1]), int(usage[2])
+    return 0, 0
 
 
 @functools.cache
