@@ -23,6 +23,14 @@ def _fuseline(freeze: bool, workload: str, model: nn.Module, inputs: Inputs) -> 
     return fuseline.compile(model, strict=True, freeze=freeze)
 
 
+def _fuseline_saved(workload: str, model: nn.Module, inputs: Inputs) -> Forward:
+    import fuseline
+
+    fuseline.export(model, folder := Path(os.environ["BENCHMARK_EXPORTS"]) / workload, inputs)
+    saved, arrays = fuseline.load(folder), [tensor.numpy() for tensor in inputs]
+    return lambda *_: torch.from_numpy(saved(*arrays))
+
+
 def _is_convnet(model: nn.Module) -> bool:
     return sum(isinstance(module, nn.Conv2d) for module in model.modules()) > 1
 
@@ -102,6 +110,7 @@ RUNNERS: dict[str, Callable[[str, nn.Module, Inputs], Forward]] = {
     "eager": lambda workload, model, inputs: model,
     "fuseline": partial(_fuseline, False),
     "fuseline_frozen": partial(_fuseline, True),
+    "fuseline_saved": _fuseline_saved,
     "fuseline_int8": _fuseline_int8,
     "inductor": partial(_inductor, False, False),
     "inductor_frozen": partial(_inductor, True, False),

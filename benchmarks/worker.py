@@ -75,7 +75,7 @@ def steady_state(name: str, *runners: str) -> dict[str, Any]:
         "flops": count_flops(forwards["eager"], inputs),
         "bytes": count_bytes(model, inputs),
     }
-    if ours := [runner for runner in runners if runner.startswith("fuseline")]:
+    if ours := [runner for runner in runners if runner.startswith("fuseline") and runner != "fuseline_saved"]:
         import fuseline
 
         result["kernels"] = {

@@ -1,5 +1,6 @@
 """The files that each release stored, in released/, still open and give the answers that they gave."""
 
+import platform
 from pathlib import Path
 
 import pytest
@@ -41,3 +42,14 @@ def test_quantized_state(load):
         nn.TransformerEncoderLayer(8, 2, 12, batch_first=True),
     )
     assert_answers_as(quantization.load(model.eval(), load("int8_state")), "converted", load)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it was saved for x86")
+def test_saved_model_of_format_1():
+    """It is `{"rows": table[ids] * 2}`, for any number of ids and a table of the numbers from 0 to 11."""
+    saved = fuseline.load(RELEASES / "saved_format_1")
+    assert_close(saved(ids=torch.tensor([3, 0])), {"rows": torch.tensor([[18.0, 20, 22], [0, 2, 4]])})
+    with pytest.raises(IndexError):
+        saved(torch.tensor([4]))
+    with pytest.raises(fuseline.Error, match="must have 1 dimensions"):
+        saved(torch.tensor([[0]]))

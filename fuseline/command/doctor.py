@@ -6,11 +6,11 @@ import subprocess
 import textwrap
 from collections.abc import Callable
 from functools import partial
-from importlib import metadata
 
 import torch
 
 from fuseline.command import cache, trials
+from fuseline.command.versions import own_version
 from fuseline.compiler.options import Options, unknown_variables
 from fuseline.errors import Error
 from fuseline.runtime import host
@@ -44,13 +44,6 @@ def examine() -> bool:
             is_well, finding = False, f"FAILED: {error}"
         print(name.ljust(_NAME_WIDTH) + textwrap.indent(finding, " " * _NAME_WIDTH).strip(), flush=True)
     return is_well
-
-
-def own_version() -> str:
-    try:
-        return metadata.version("fuseline")
-    except metadata.PackageNotFoundError:
-        return "from a checkout that is not installed"
 
 
 def gpu_device() -> str | None:

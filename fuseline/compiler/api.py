@@ -1,6 +1,7 @@
 """The public functions. They import Dynamo only when called, since that is as slow as importing torch."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, overload
 
@@ -11,10 +12,8 @@ from fuseline.compiler.options import GraphPass, Options, is_disabled, warn_of_u
 from fuseline.compiler.patches import collector
 from fuseline.diagnostics.report.report import Report
 from fuseline.errors import Error
-from fuseline.runtime import (
-    forks,  # noqa: F401  (a child may be the first to compile)
-    host,
-)
+from fuseline.runtime import host
+from fuseline.runtime.saved import manifest
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -88,6 +87,38 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         from fuseline.compiler.trial_call import explain_call
 
     return explain_call(model, args, kwargs, partial(_compile, options=Options()))
+
+
+def export(
+    model: Callable[..., Any],
+    folder: str | os.PathLike[str],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    cpus: str | Iterable[str] | None = None,
+    precision: str = "full",
+) -> None:
+    """Compiles a model for inference and saves it in a folder, which `fuseline.load` runs without PyTorch.
+
+    Args:
+        args, kwargs: example arguments. Their values do not matter, but must be valid for the model.
+        dynamic_shapes: the sizes that may vary, as in `torch.export`. Each may also be 1.
+        cpus: any of "x86-64-v2", "x86-64-v3", "x86-64-v4" and "aarch64"; by default this machine's kind.
+        precision: "full", which is the only one so far.
+    """
+    if not callable(model) or isinstance(model, type | torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise Error(f"Cannot export {model!r}: pass a module or a function.")
+    if not isinstance(precision, str) or precision.strip().lower() != "full":
+        raise Error(f'precision must be "full", not {precision!r}.')
+    with collector.paused():
+        with torch_internals.relied_on():
+            from fuseline.compiler import logs
+            from fuseline.compiler.export import interface, saving
+
+        logs.configure()
+        arguments = interface.Arguments(model, args, kwargs, dynamic_shapes)
+        saving.save(model, manifest.folder_of(folder), arguments, saving.parse_cpus(cpus))
 
 
 def refresh(model: Callable[..., Any]) -> None:

@@ -1,4 +1,13 @@
-"""The compiler proper: an ATen graph to stages, kernels, source and a program."""
+"""The compiler proper: an ATen graph to stages, kernels, source and a program.
+
+    lower           each op becomes stages by its rule in lowering/rules/
+    optimize        the `passes` below, from lowering/passes/; its cpu/ packs each format of weights
+    fold_constants  what follows from frozen weights alone leaves the graph, as preparations
+    to_kernels      lowering/schedule/ fuses and orders the stages, and gives them memory
+    to_program      codegen/ writes each kernel's source, and the schedule becomes a plan
+
+The graph comes from capture/ or export/, which trace under the changes to PyTorch in patches/.
+"""
 
 import logging
 import time
@@ -51,6 +60,7 @@ class Role:
     is_training: bool = False
     takes_over: bool = False  # see `Signature`
     first_saved: int | None = None  # see `Replay`
+    prepares_on: Target | None = None  # for a saved model, the machine that packs its weights now
     watch: Callable[[Graph, Schedule], Schedule] | None = None  # adds the checks of verify=True
 
 
@@ -72,11 +82,12 @@ def compile_graph(
         reorders_sums=role.is_training and not torch.are_deterministic_algorithms_enabled(),
         reuses_memory=not role.watch,  # a check needs each result apart
     )
-    preparations = _preparations(folded, target)
+    preparations = _preparations(folded, role.prepares_on or target)
     kernels = to_kernels(stages, policy)
     kernels = role.watch(stages, kernels) if role.watch else kernels
     described = step_graph(kernels, unfused)
-    program = replace(to_program(kernels, target), preparations=preparations, step_graph=described)
+    program = to_program(kernels, target, role.prepares_on is None)
+    program = replace(program, preparations=preparations, step_graph=described)
     if program.replay:
         program = replace(program, replay=replace(program.replay, first_saved=role.first_saved))
     timing_log.info(
@@ -90,7 +101,7 @@ def compile_graph(
 
 def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
     """The passes from stages to stages, in their order. Stages that nothing needs are dropped after each."""
-    on_any_target: list[Pass] = [
+    return [
         # These four match the stages as the rules wrote them, so they come before inlining merges any.
         # Attention is first, so that no other pass takes its two products for ordinary ones.
         partial(find_attention, disabled=disabled),
@@ -106,24 +117,17 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         update_in_place,
         # After inlining, batch norm is one formula on a product, whose scale can move into the weights.
         fold_scales,
-    ]
-    # It turns some convolutions into reductions, which changes how their operands are best laid out.
-    direct_convolution: list[Pass] = [partial(use_direct_convolution, target=target)]
-    copies: list[Pass] = [
-        # These add copies on purpose, which inlining would have removed again.
+        # It turns some convolutions into reductions, which changes how their operands are best laid out.
+        partial(use_direct_convolution, target=target),
+        # These two add copies on purpose, which inlining would have removed again.
         partial(store_as_read, disabled=disabled),
         partial(transpose_strided_operands, target=target),
-    ]
-    for_cpu_drivers: list[Pass] = [
         # Winograd's algorithm reads filters in a layout of its own, so it chooses before they are packed.
         partial(use_winograd, target=target),
         partial(transpose_filters, target=target),
         # It is last because no other pass can read a packed operand.
         partial(pack_weights, target=target),
     ]
-    if target.back_end == "triton":
-        return [*on_any_target, *copies]
-    return [*on_any_target, *direct_convolution, *copies, *for_cpu_drivers]
 
 
 def optimize(stages: Graph, target: Target, disabled: frozenset[str] = frozenset()) -> Graph:

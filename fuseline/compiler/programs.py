@@ -27,11 +27,11 @@ ir_log, code_log = map(logs.logger, ("ir", "code"))
 
 
 @logs.timed("code generation")
-def to_program(schedule: Schedule, target: Target) -> Program:
-    """Each C++ kernel starts to build as soon as it is written, while the later ones are."""
+def to_program(schedule: Schedule, target: Target, builds_ahead: bool = True) -> Program:
+    """With `builds_ahead`, each C++ kernel starts to build while the later ones are written."""
     kernels = [step for step in schedule.steps if isinstance(step, Kernel)]
     sources: dict[str, int] = {}  # of the libraries, with their positions
-    emitted = {kernel: _emit(kernel, target, sources) for kernel in kernels}
+    emitted = {kernel: _emit(kernel, target, sources, builds_ahead) for kernel in kernels}
     distinct = list({id(code): code for code in emitted.values()}.values())
     positions = {id(code): at for at, code in enumerate(distinct)}
     planned = make_plan(
@@ -61,7 +61,7 @@ def to_program(schedule: Schedule, target: Target) -> Program:
     )
 
 
-def _emit(kernel: Kernel, target: Target, sources: dict[str, int]) -> cpp.Source | Module:
+def _emit(kernel: Kernel, target: Target, sources: dict[str, int], builds_ahead: bool) -> cpp.Source | Module:
     if not target.is_cpu(kernel.device):
         if target.back_end == "cpp":
             raise Error(
@@ -69,12 +69,13 @@ def _emit(kernel: Kernel, target: Target, sources: dict[str, int]) -> cpp.Source
             )
         return triton.emit(kernel.body, kernel.name, torch.are_deterministic_algorithms_enabled(), target.gpu)
     code = cpp.emit(kernel.body, target.cpu.vector_bytes)
-    if not sources:
+    if builds_ahead and not sources:
         runner.start_build()
     for source in (*code.libraries, code.text):  # the drivers take longest
         if source and source not in sources:
             sources[source] = len(sources)
-            libraries.library(source, Toolchain.of(target.cpu))
+            if builds_ahead:
+                libraries.library(source, Toolchain.of(target.cpu))
     return code
 
 

@@ -131,6 +131,7 @@ class Signature:
     symbols: Mapping[str, Expression] = field(default_factory=dict)  # each over the inputs
     constants: Mapping[str, Any] = field(default_factory=dict)  # further inputs, by name
     frozen: frozenset[str] = frozenset()  # the inputs that are the same in every call
+    assumptions: tuple[Expression, ...] = ()  # see `Plan`
     takes_over: bool = False  # its inputs come in a list that it empties, to free each after its last use
 
 

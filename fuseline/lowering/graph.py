@@ -100,7 +100,14 @@ class _Lowering:
         weights = frozenset(
             weight.name for weight in map(self.inputs.__getitem__, frozen) if _is_static(weight)
         )
-        signature = Signature(tuple(self.inputs), outputs, self.symbols.formulas, self.constants, weights)
+        signature = Signature(
+            tuple(self.inputs),
+            outputs,
+            self.symbols.formulas,
+            self.constants,
+            weights,
+            self.symbols.assumptions,
+        )
         return Graph(signature, (*self.stages, *map(self._safe, self.mutations)))
 
     def _settle_extents(self, graph: fx.Graph) -> None:

@@ -27,11 +27,17 @@ class Symbols:
         self._originals: dict[Size, sympy.Expr] = {}  # PyTorch's expression for each of our symbols
         self._extents: set[sympy.Expr] = set()  # of the graph's tensors, less those known to be 0 or 1
         self._gaps: dict[Size, Size] = {}
+        self._assumed: dict[sympy.Basic, None] = {}
         self._shapes: Any = None
 
     @property
     def are_symbolic(self) -> bool:
         return self._shapes is not None
+
+    @property
+    def assumptions(self) -> tuple[Expression, ...]:
+        """What was decided by this call's sizes. No guard holds one that is true of all sizes from 2 up."""
+        return tuple(formula_of(fact, self._sources) for fact in self._assumed if fact.free_symbols)
 
     def bind(self, name: str, example: Any) -> None:
         """Notes the symbols that can be read off an input."""
@@ -57,6 +63,7 @@ class Symbols:
             self._extents.add(extent.node.expr)
             if example is not None and not sizes.at_most(1, size):
                 guard_bool(extent != 0)
+                self._assumed[sympy.Ne(self._original(size), 0, evaluate=False)] = None
         elif size != example:
             guard_bool(extent == example)
             while (gap := sizes.normal(size - example)) != 0 and not self._eliminate(gap):
@@ -97,7 +104,10 @@ class Symbols:
         gap = sizes.normal(greater - lesser)
         if isinstance(gap, int) or sizes.at_most(0, gap):
             return sizes.at_most(0, gap)
-        return bool(self._shapes.evaluate_expr(sympy.Ge(self._original(gap), 0)))
+        question = sympy.Ge(self._original(gap), 0)
+        answer = bool(self._shapes.evaluate_expr(question))
+        self._assumed[question if answer else sympy.Not(question)] = None
+        return answer
 
     def storage_offset(self, name: str) -> Size:
         """An input's storage offset, which may change from call to call even where its shape is static."""

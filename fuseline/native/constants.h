@@ -37,4 +37,13 @@ constexpr int WINOGRAD_STEP = 32;                // input channels that a convol
 constexpr int WINOGRAD_SCRATCH_BYTES = 1 << 20;  // for each thread
 constexpr int WINOGRAD_STEP_BYTES = 132 << 10;   // further scratch for each step of a convolution
 
+constexpr int ARENA_PATIENCE = 100;           // calls in a row that do not need an arena, after which it is freed
+constexpr int ARENA_SPARE_BYTES = 16 << 20;  // so little is not worth giving back
+
+// A call of a saved model fails with one of these, or else with the bit of a kernel's fault.
+constexpr int SAVED_REFUSED = 1 << 29;
+constexpr int SAVED_OUT_OF_MEMORY = 1 << 30;
+constexpr int SAVED_ERROR_BYTES = 1024;
+constexpr int SAVED_MOST_DIMENSIONS = 16;
+
 }  // namespace fl

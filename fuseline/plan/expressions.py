@@ -6,7 +6,7 @@ mean in Python. The native runner evaluates the common ones, and hands the other
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 
@@ -102,12 +102,15 @@ def evaluate(expression: Expression, symbols: Symbols) -> Any:
     return OPERATIONS[name](*[evaluate(operand, symbols) for operand in operands])
 
 
-def symbols_in(expression: Expression) -> Iterator[str]:
-    if isinstance(expression, str):
-        yield expression
-    elif isinstance(expression, Operation):
-        for operand in expression.operands:
-            yield from symbols_in(operand)
+def replaced(expression: Expression, replacements: Mapping[Expression, Expression]) -> Expression:
+    """With other expressions in the place of some operations."""
+    if not isinstance(expression, Operation):
+        return expression
+    if expression in replacements:
+        return replacements[expression]
+    return Operation(
+        expression.name, tuple(replaced(operand, replacements) for operand in expression.operands)
+    )
 
 
 def text(expression: Expression) -> str:

@@ -110,7 +110,8 @@ class Plan:
     scratch_bytes: Expression = 0  # that each of their threads needs
     workspaces: tuple[Arena, ...] = ()  # of Triton's kernels
     takes_over: bool = False  # its inputs come in a list that it empties, to free each after its last use
-    constants: tuple[str, ...] = ()
+    # What the kernels take to be true of the inputs' sizes. Dynamo guards on it, and a saved model checks it.
+    assumptions: tuple[Expression, ...] = ()
 
     @property
     def runs(self) -> list[Run]:

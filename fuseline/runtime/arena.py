@@ -5,10 +5,9 @@ import ctypes
 import mmap
 
 from fuseline.errors import OutOfMemoryError
+from fuseline.native.constants import ARENA_PATIENCE, ARENA_SPARE_BYTES
 
 HUGE_PAGE = 2 << 20
-PATIENCE = 100  # calls in a row that do not need an arena, after which it is freed
-_SPARE_BYTES = 16 << 20  # so little is not worth giving back
 
 
 class Arena:
@@ -62,10 +61,10 @@ class ArenaPool:
                 return Arena(*roomy)
             except OutOfMemoryError:
                 self._idle.clear()
-        elif arena.size + arena.sparse_size <= 3 * (size + sparse_size) + _SPARE_BYTES:
+        elif arena.size + arena.sparse_size <= 3 * (size + sparse_size) + ARENA_SPARE_BYTES:
             arena.calls_unneeded = 0
             return arena
-        elif arena.calls_unneeded < PATIENCE:
+        elif arena.calls_unneeded < ARENA_PATIENCE:
             arena.calls_unneeded += 1
             return arena
         return Arena(size, sparse_size)
@@ -73,7 +72,7 @@ class ArenaPool:
     def _pass_over_idle(self) -> None:
         for arena in self._idle.copy():
             arena.calls_unneeded += 1
-            if arena.calls_unneeded > PATIENCE:
+            if arena.calls_unneeded > ARENA_PATIENCE:
                 with contextlib.suppress(ValueError):  # another thread has just taken it
                     self._idle.remove(arena)
 

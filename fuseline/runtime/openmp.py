@@ -5,14 +5,10 @@ Only some builds of PyTorch put theirs in the global scope, so the runner is han
 
 import ctypes
 import os
+import sys
 from contextlib import suppress
 
-import torch
-
-_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # as in runner/runner.cpp
-# In the order in which the dynamic linker searches on PyTorch's behalf: the global scope, which holds
-# whatever LD_PRELOAD names, and then PyTorch's libraries with all that they need.
-_PYTORCH_SCOPES = (None, torch._C.__file__)
+_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # as in runner/python.cpp
 _SPARE = "libgomp.so.1"  # comes with g++, and serves a PyTorch that has no OpenMP
 _PAUSE_SOFT = 1
 
@@ -26,12 +22,17 @@ def connect(runner: ctypes.CDLL) -> None:
 
 def dismiss_threads() -> None:
     """Ends the calling thread's team. The next parallel region starts a new one."""
-    if pause := getattr(_find(may_load=False), "omp_pause_resource_all", None):
+    if "torch" in sys.modules and (pause := getattr(_find(may_load=False), "omp_pause_resource_all", None)):
         pause(_PAUSE_SOFT)
 
 
+def _pytorch_scopes() -> tuple[str | None, ...]:
+    """As the dynamic linker searches for PyTorch: the global scope, with LD_PRELOAD, then its libraries."""
+    return None, getattr(sys.modules.get("torch._C"), "__file__", None)
+
+
 def _find(may_load: bool) -> ctypes.CDLL | None:
-    for name in (*_PYTORCH_SCOPES, _SPARE):
+    for name in (*_pytorch_scopes(), _SPARE):
         with suppress(OSError):
             library = ctypes.CDLL(name, os.RTLD_LOCAL if may_load else os.RTLD_NOLOAD)
             if all(hasattr(library, function) for function in _FUNCTIONS):

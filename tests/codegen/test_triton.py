@@ -279,7 +279,7 @@ def cuda_program(fn, *shapes_and_devices, target=None, dtype=torch.bfloat16):
     with FakeTensorMode(shape_env=ShapeEnv()):
         inputs = [torch.empty(shape, device=device, dtype=dtype) for shape, device in shapes_and_devices]
         module = make_fx(torch.func.functionalize(fn))(*inputs)
-    return aot._to_program(module, Options(target=target), host.target(target), aot.Role())
+    return aot.program_of(module, Options(target=target), host.target(target), aot.Role())
 
 
 def test_cuda_graph_needs_no_cpp_compiler(monkeypatch):

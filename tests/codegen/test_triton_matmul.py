@@ -100,7 +100,7 @@ def sites(fn, *shapes, dtype=torch.bfloat16, target="sm_90"):
         inputs = [torch.empty(shape, device="cuda:0", dtype=dtype) for shape in shapes]
         graph = make_fx(torch.func.functionalize(fn))(*inputs)
     with mock.patch.object(emitter, "emit", wraps=emitter.emit) as emit:
-        aot._to_program(graph, Options(target=target), host.target(target), aot.Role())
+        aot.program_of(graph, Options(target=target), host.target(target), aot.Role())
     modules = (emitter.emit(*call.args) for call in emit.call_args_list)
     return [
         Site(module, phase, (True,) * len(module.parameters), (), "ieee")

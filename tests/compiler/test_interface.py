@@ -136,7 +136,9 @@ def test_what_cannot_be_compiled(target):
 def test_import_is_light():
     script = """
 import sys, fuseline
+assert not {"torch", "sympy"} & set(sys.modules)
+fuseline.compile, fuseline.Report, fuseline.register_lowering
 assert not {"torch._dynamo", "sympy", "fuseline.lowering"} & set(sys.modules)
-assert " ".join(fuseline.__all__) == "Error Report Unsupported compile explain refresh register_lowering"
+assert all(getattr(fuseline, name).__name__ == name for name in fuseline.__all__)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

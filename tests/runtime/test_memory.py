@@ -13,8 +13,9 @@ from processes import Child
 from torch import nn
 
 import fuseline
+from fuseline.native.constants import ARENA_PATIENCE as PATIENCE
 from fuseline.runtime import arena
-from fuseline.runtime.arena import PATIENCE, ArenaPool
+from fuseline.runtime.arena import ArenaPool
 
 MB = 1 << 20
 SMALL, LARGE, LARGE_SCRATCH = (4096, 4096), (400 * MB, 4096), (4096, 400 * MB)

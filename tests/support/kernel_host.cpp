@@ -14,8 +14,6 @@
 // elsewhere.py declares Slot and Opcode ahead of this file.
 #include "runner/runner.cpp"
 
-extern "C" void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-
 static void receive(void* place, i64 bytes) {
   if (bytes && fread(place, bytes, 1, stdin) != 1) abort();
 }
@@ -65,8 +63,10 @@ int main(int count, char** arguments) {
     for (i64 slot = 0; slot < buffers + symbols; ++slot) code.push_back(FIRST + slot);
   }
 
-  fuseline_threads = {GOMP_parallel, omp_get_thread_num, omp_get_num_threads};
-  const i64 faults = run_kernels(code.data(), frame.data());
+  const i64 faults = run_kernels(code.data(), frame.data(), [](Work work, void* data, i64 threads) {
+#pragma omp parallel num_threads(threads)
+    work(data, omp_get_thread_num(), omp_get_num_threads());
+  });
   fwrite(&faults, sizeof faults, 1, stdout);
   for (i64 at = 0; at < buffers; ++at) fwrite((char*)frame[FIRST + at], 1, sizes[at], stdout);
 }

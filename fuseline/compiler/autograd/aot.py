@@ -150,7 +150,7 @@ def _compile_aten(
     with compile_lock, _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast():
         module = run_passes(module, options.passes)
         try:
-            program = _to_program(module, options, target, role)
+            program = program_of(module, options, target, role)
             return program, load(program)
         except (Error, TorchDynamoException):
             raise
@@ -159,7 +159,7 @@ def _compile_aten(
             return None, after_fault(module, fault, options.strict)
 
 
-def _to_program(module: GraphModule, options: Options, target: Target, role: Role) -> Program:
+def program_of(module: GraphModule, options: Options, target: Target, role: Role) -> Program:
     origins.assign_origins(module.graph, options)
     overridden_kernels.leave_to_pytorch(module.graph)
     seed_random_ops(module.graph.nodes)

@@ -32,6 +32,7 @@ from fuseline.compiler.patches.numpy import calls, dtypes
 from fuseline.compiler.patches.ops import (
     arithmetic,
     composites,
+    convolution_choice,
     layouts,
     padding,
     quantized_shapes,
@@ -59,6 +60,7 @@ class Stage(enum.Flag):
     DYNAMO = enum.auto()  # while Dynamo traces a frame for our back end, also under `torch.compile`
     OWN_FRAME = enum.auto()  # the same, but only under `fuseline.compile`
     AOT = enum.auto()  # while AOTAutograd traces a graph
+    EXPORT = enum.auto()  # while `fuseline.export` traces a model; those of AOT hold then too
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Patch:
         return list(inspect.signature(self.apply).parameters)
 
 
-DYNAMO, OWN_FRAME, AOT = Stage
+DYNAMO, OWN_FRAME, AOT, EXPORT = Stage
 
 # Where two patches wrap the same function, the later one is called first.
 # fmt: off
@@ -115,6 +117,7 @@ PATCHES = (
 
     # PyTorch's library code, numbers and NumPy.
     Patch(transformer_layers.opened, DYNAMO, "an encoder layer is one opaque op"),
+    Patch(transformer_layers.padding_dropped, EXPORT, "an encoder's padded positions are not zeros"),
     Patch(distributions.validated_in_the_graph, DYNAMO, "each check of a parameter breaks the graph"),
     Patch(arithmetic.as_in_python, DYNAMO | AOT, "symbolic numbers round and divide unlike Python's"),
     Patch(numbers.preserved, DYNAMO, "`max`, `divmod` and floats such as -0.0 differ from Python's"),
@@ -142,6 +145,7 @@ PATCHES = (
     Patch(whole_ops.kept_whole, AOT, "upsampling and margin losses get slow or wrong gradients"),
     Patch(composites.corrected, AOT, "some composite ops lose their checks or their layout"),
     Patch(composites.checks_kept, AOT, "a singular matrix raises no error", fixed_in=(2, 14)),
+    Patch(convolution_choice.unguarded, EXPORT, "a convolution takes only some batch sizes"),
     Patch(padding.corrected, AOT, "circular padding becomes a series of writes"),
     Patch(whole_attention.kept_whole, AOT, "attention with dropout stores its scores"),
 

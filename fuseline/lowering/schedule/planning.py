@@ -71,7 +71,7 @@ class _Planner:
                 arena for device, arena in arenas.items() if arena.offsets and not self.target.is_cpu(device)
             ),
             takes_over=signature.takes_over,
-            constants=tuple(self.constants),
+            assumptions=signature.assumptions,
         )
         return Planned(made, self.constants)
 

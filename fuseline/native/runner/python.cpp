@@ -1,43 +1,32 @@
 // The runner as Python functions (see runtime/runner.py). Each is made from a table of words, which is a
-// `bytes`. The few functions of CPython that it needs are declared here, as Python.h may not be installed.
+// `bytes`.
 #include "runner/runner.cpp"
+#define FL_CPYTHON
+#include "runner/cpython.h"
 
-struct Object;
-struct Buffer {  // Py_buffer
-  void* start;
-  void* rest[9];
+// These are OpenMP's functions, which runtime/openmp.py fills in, so that there is only one pool of threads.
+// Calling them directly, without -fopenmp, keeps Clang from starting a second one.
+struct Threads {
+  void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+  int (*thread_number)();
+  int (*thread_count)();
 };
-struct Method {  // PyMethodDef
-  const char* name;
-  Object* (*function)(Object* table, Object* const* args, i64 count);
-  int flags;
-  const char* documentation;
-};
-
-extern "C" {
-void Py_IncRef(Object*);
-void Py_DecRef(Object*);
-Object* PyErr_Occurred();
-void PyErr_Clear();
-int PyErr_ExceptionMatches(Object*);
-extern Object* PyExc_Exception;
-Object* PyLong_FromLong(i64);
-i64 PyLong_AsLongAndOverflow(Object*, int* overflow);
-Object* PyBool_FromLong(i64);
-char* PyBytes_AsString(Object*);
-Object* PyList_GetItem(Object*, i64);
-int PyList_SetItem(Object*, i64, Object*);
-Object* PyObject_Vectorcall(Object* function, Object* const* args, u64 count, Object* names);
-int PyObject_GetBuffer(Object*, Buffer*, int flags);
-void PyBuffer_Release(Buffer*);
-Object* PyCFunction_NewEx(Method*, Object* self, Object* module);
-void* PyEval_SaveThread();
-void PyEval_RestoreThread(void*);
-}
+FL_EXPORT Threads fuseline_threads;
+Threads fuseline_threads;
 
 namespace {
 
-constexpr int WRITABLE = 1, FASTCALL = 0x80;
+void in_openmp(Work work, void* data, i64 threads) {
+  if (!fuseline_threads.parallel) return work(data, 0, 1);
+  struct Job {
+    Work work;
+    void* data;
+  } job{work, data};
+  auto in_team = [](void* job) {
+    ((Job*)job)->work(((Job*)job)->data, fuseline_threads.thread_number(), fuseline_threads.thread_count());
+  };
+  fuseline_threads.parallel(in_team, &job, threads, 0);
+}
 
 const i64* words_of(Object* table) { return (const i64*)PyBytes_AsString(table); }
 
@@ -82,7 +71,7 @@ i64 sizes(const i64* code, i64* frame) { return compute_sizes(code, frame) ? 0 :
 
 i64 kernels(const i64* code, i64* frame) {
   void* thread = PyEval_SaveThread();
-  const i32 faults = run_kernels(code, frame);
+  const i32 faults = run_kernels(code, frame, in_openmp);
   PyEval_RestoreThread(thread);
   return faults;
 }

@@ -1,23 +1,9 @@
 // Runs a plan, as plan/encoding.py encodes it: computes its sizes, and runs its kernels on a team of threads.
-// Whoever includes this file first declares `Slot` and `Opcode`, and then fills in `fuseline_threads`.
+// Whoever includes this file first declares `Slot` and `Opcode`. It provides the threads, too.
+#pragma once
 #include "runner/team.h"
 
 using namespace fl;
-
-extern "C" {
-int sched_yield() noexcept;
-int usleep(unsigned microseconds);
-}
-
-// These are OpenMP's functions where PyTorch is loaded, so that there is only one pool of threads.
-// Calling them directly, without -fopenmp, keeps Clang from starting a second one.
-struct Threads {
-  void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-  int (*thread_number)();
-  int (*thread_count)();
-};
-FL_EXPORT Threads fuseline_threads;
-Threads fuseline_threads;
 
 namespace {
 
@@ -79,24 +65,21 @@ struct Run {
   i64 operator[](Slot slot) const { return frame[(i64)slot]; }
 };
 
-// OpenMP's barrier makes a system call each time, which costs as much as a small kernel.
-void wait_for(Counter& arrivals, i64 wanted) {
-  constexpr i64 SPINS = 512, YIELDS = 2048;
+// A barrier. OpenMP's makes a system call each time.
+void arrive_and_wait(Counter& arrivals, i64 wanted) {
   __atomic_fetch_add(&arrivals.value, 1, __ATOMIC_RELEASE);
-  for (i64 turn = 0; __atomic_load_n(&arrivals.value, __ATOMIC_ACQUIRE) < wanted; ++turn) {
-    if (turn >= SPINS + YIELDS) usleep(20);
-    else if (turn >= SPINS) sched_yield();
-#if defined(__x86_64__)
-    else __builtin_ia32_pause();
-#endif
-  }
+  wait_until(arrivals, wanted);
 }
 
-void run_phases(Run& run, i64 index, i64 count) {
+using Work = void (*)(void* data, i64 thread, i64 threads);
+
+void run_phases(void* data, i64 index, i64 count) {
+  Run& run = *(Run*)data;
   const i64 *frame = run.frame, *phase = run.phases;
   Team team{index, count, (char*)run[Slot::SCRATCH] + index * run[Slot::SCRATCH_BYTES], &run.faults};
   for (i64 number = 0; number < run.phase_count; ++number) {
-    if (count > 1 && number) wait_for(run.arrivals, number * count);
+    // Kernels rely on this barrier, and on finding their counters at zero.
+    if (count > 1 && number) arrive_and_wait(run.arrivals, number * count);
     team.taken = run.taken + number % 2 * count;
     run.taken[(number + 1) % 2 * count + index].value = 0;
     const i64 arguments = phase[2];
@@ -121,16 +104,15 @@ bool compute_sizes(const i64* code, i64* frame) {
 }
 
 // Runs kernels in one parallel region, and returns the bits of their faults.
-i32 run_kernels(const i64* code, const i64* frame) {
-  const i64 threads = frame[code[0]] && fuseline_threads.parallel ? frame[(i64)Slot::THREADS] : 1;
+// `in_parallel(work, data, threads)` calls `work` on at most so many threads, and waits for them.
+template <class Parallel>
+i32 run_kernels(const i64* code, const i64* frame, Parallel in_parallel) {
+  const i64 threads = frame[code[0]] ? frame[(i64)Slot::THREADS] : 1;
   Counter taken[2 * threads];
   for (i64 at = 0; at < threads; ++at) taken[at].value = 0;
   Run run{code + 2, frame, code[1], taken};
-  auto in_team = [](void* run) {
-    run_phases(*(Run*)run, fuseline_threads.thread_number(), fuseline_threads.thread_count());
-  };
-  if (threads == 1) run_phases(run, 0, 1);
-  else fuseline_threads.parallel(in_team, &run, threads, 0);
+  if (threads == 1) run_phases(&run, 0, 1);
+  else in_parallel(run_phases, &run, threads);
   return run.faults;
 }
 

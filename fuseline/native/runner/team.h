@@ -10,15 +10,19 @@ namespace fl {
 
 struct alignas(128) Counter { i64 value; };  // on cache lines of its own
 
+FL_INLINE void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
 // Spins at first, since a system call costs as much as a small kernel.
 inline void wait_until(const Counter& counter, i64 wanted) {
   constexpr i64 SPINS = 512, YIELDS = 2048;
   for (i64 turn = 0; __atomic_load_n(&counter.value, __ATOMIC_ACQUIRE) < wanted; ++turn) {
     if (turn >= SPINS + YIELDS) usleep(20);
     else if (turn >= SPINS) sched_yield();
-#if defined(__x86_64__)
-    else __builtin_ia32_pause();
-#endif
+    else relax();
   }
 }
 

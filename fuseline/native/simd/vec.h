@@ -16,7 +16,11 @@
 #include "constants.h"
 
 #define FL_INLINE inline __attribute__((always_inline))
+#if defined(FL_LINKED)  // into a saved model, which shows only its entry points
+#define FL_EXPORT extern "C"
+#else
 #define FL_EXPORT extern "C" __attribute__((visibility("default")))  // all else is private to its library
+#endif
 #define FL_LAMBDA __attribute__((always_inline))
 #define FL_UNROLL _Pragma("GCC unroll 64")
 

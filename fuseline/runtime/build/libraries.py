@@ -40,6 +40,10 @@ def library(source: str, toolchain: Toolchain) -> Library:
     return wanted
 
 
+def builder_count() -> int:
+    return min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
+
+
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Ctrl-C inside this also ends the builds. Whatever is wanted again is started again."""
@@ -73,7 +77,7 @@ class _Builders:
             future = Future()
             self._waiting.append((wanted, future, self._stop))
             self._started[wanted.entry] = future
-            if self._threads < min(len(os.sched_getaffinity(0)), _MOST_BUILDERS):
+            if self._threads < builder_count():
                 threading.Thread(target=self._work, name="fuseline", daemon=False).start()
                 self._threads += 1
             return future

@@ -1,7 +1,9 @@
 """The C++ compiler, and its flags for a kind of CPU."""
 
+import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import signal
@@ -22,12 +24,16 @@ from fuseline.target import Cpu
 
 # Never -ffast-math, and no contraction: it would fuse a multiply and an add that eager rounds apart.
 _FLAGS = (
-    *("-std=c++17", "-O2", "-fPIC", "-shared", "-pipe", "-w", "-fwrapv", "-ffp-contract=off"),
-    *("-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions", "-fvisibility=hidden", "-nodefaultlibs"),
+    *("-std=c++17", "-O2", "-fPIC", "-pipe", "-w", "-fwrapv", "-ffp-contract=off"),
+    *("-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions", "-fvisibility=hidden"),
 )
-_LIBRARIES = ("-lm", "-lc", "-lgcc")
+_LINKING = ("-shared", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
+_MACHINE_OPTION = re.compile("-m.")  # such as -march=native; a bare -m is Python's
 _TRIAL = "namespace trial {}"
-_ADVICE = "Install g++ or clang++, or point CXX at one; FUSELINE_DISABLE=1 runs everything in PyTorch."
+_ADVICE = (
+    "Install g++ or clang++, or `pip install 'fuseline[compiler]'`, or point CXX at one. "
+    "FUSELINE_DISABLE=1 runs everything in PyTorch."
+)
 # By the bytes in a vector. The headers read the width from macros, so these flags undo what CXX may add.
 _NO_WIDER = {32: ("-mno-avx512f",), 16: ("-U__AVX512F__", "-U__AVX2__", "-U__FMA__", "-U__F16C__")}
 
@@ -46,17 +52,26 @@ class Toolchain:
 
     cpu: Cpu
     chosen: tuple[str, ...]  # the words of CXX
+    is_portable: bool = False  # its code may use no instruction beyond the CPU's, whatever CXX says
 
     @staticmethod
-    def of(cpu: Cpu) -> "Toolchain":
-        return Toolchain(cpu, _chosen_compiler())
+    def of(cpu: Cpu, is_portable: bool = False) -> "Toolchain":
+        """CXX serves another architecture only if it names that one, as a cross compiler does."""
+        chosen = _chosen_compiler()
+        if cpu.architecture != platform.machine() and cpu.architecture not in " ".join(chosen):
+            chosen = ()
+        if is_portable:
+            chosen = tuple(
+                word for at, word in enumerate(chosen) if at == 0 or not _MACHINE_OPTION.match(word)
+            )
+        return Toolchain(cpu, chosen, is_portable)
 
     @cached_property
     def flags(self) -> tuple[str, ...]:
         cpu = self.cpu
         instructions = (*(f"-m{feature}" for feature in cpu.features), *_NO_WIDER.get(cpu.vector_bytes, ()))
         tuning = (f"-DFL_LEVEL2_BYTES={cpu.level2_bytes}", *(["-DFL_AMD"] if cpu.is_amd else []))
-        return (*self.chosen[1:], *_FLAGS, *instructions, *tuning)
+        return (*_FLAGS, *instructions, *tuning)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -64,39 +79,53 @@ class Toolchain:
         # Other machines may share the cache, and there -march=native would mean other instructions.
         is_for_this_cpu = any(option.endswith("=native") for option in self.chosen[1:])
         features = sorted(host.cpu_features()) if is_for_this_cpu else None
-        return repr((self.chosen[:1], self.flags, self.cpu.architecture, platform.libc_ver(), features))
+        return repr(
+            (self.chosen, self.flags, self.cpu.architecture, self.is_portable, platform.libc_ver(), features)
+        )
 
     @property
     def command(self) -> tuple[str, ...]:
-        names = self.chosen[:1] or ("g++", "clang++", "c++")
-        problem = "there is no g++ or clang++ on PATH"
+        architecture = self.cpu.architecture
+        names = (
+            ("g++", "clang++", "c++")
+            if architecture == platform.machine()
+            else (f"{architecture}-linux-gnu-g++",)
+        )
+        if compiler := next(filter(None, map(shutil.which, self.chosen[:1] or names)), None):
+            # Some distributions' compilers assume more than the architecture's first instructions.
+            is_pinned = self.is_portable and architecture == "x86_64" and "zig" not in " ".join(self.chosen)
+            return (compiler, *self.chosen[1:], *(["-march=x86-64"] if is_pinned else []), *self.flags)
+        if not self.chosen and (package := importlib.util.find_spec("ziglang")) and package.origin:
+            # Without a target it would build for this very CPU, and as `c++` it would first build libc++.
+            zig = str(Path(package.origin).with_name("zig"))
+            return (zig, "cc", "-g0", "-target", f"{architecture}-linux-gnu", *self.flags)
+        problem = f"there is no {' or '.join(names[:2])} on PATH"
         if self.chosen:
             problem = f"CXX names {self.chosen[0]!r}, which is not a program"
-        elif self.cpu.architecture != platform.machine():
-            names = (f"{self.cpu.architecture}-linux-gnu-g++",)
-            problem = f"there is no {names[0]} on PATH"
-        if (compiler := next(filter(None, map(shutil.which, names)), None)) is None:
-            raise Error(f"Fuseline needs a C++ compiler, but {problem}. {_ADVICE}")
-        return (compiler, *self.flags)
+        raise Error(f"Fuseline needs a C++ compiler, but {problem}. {_ADVICE}")
 
-    def build(self, source: str, stop: threading.Event | None = None) -> bytes:
-        """The shared object for a source. Setting `stop` ends the compiler and raises CancelledError."""
+    def build(
+        self,
+        source: str,
+        stop: threading.Event | None = None,
+        is_object: bool = False,
+        objects: Sequence[bytes] = (),
+    ) -> bytes:
+        """The shared library for a source and any objects, or else the source's own object.
+
+        Setting `stop` ends the compiler and raises CancelledError.
+        """
         # Not a TemporaryDirectory: a forked child would delete that when it exits.
         folder = Path(tempfile.mkdtemp(prefix="fuseline"))
         try:
             text, output = folder / "kernel.cpp", folder / "kernel.so"
             text.write_text(source, "utf-8")
-            command = [
-                *self.command,
-                "-I",
-                str(native.FOLDER),
-                "-x",
-                "c++",
-                "-",
-                "-o",
-                str(output),
-                *_LIBRARIES,
-            ]
+            linked = [folder / f"{at}.o" for at in range(len(objects))]
+            for path, data in zip(linked, objects, strict=True):
+                path.write_bytes(data)
+            inputs = [*map(str, linked), "-I", str(native.FOLDER), "-x", "c++", "-"]
+            ending = ("-c",) if is_object else (*_LINKING, *(["-lpthread", "-s"] if objects else []))
+            command = [*self.command, *inputs, "-o", str(output), *ending]
             status, messages = _run(command, text, stop or threading.Event())
             if status == 0 and output.exists():
                 return output.read_bytes()

@@ -31,10 +31,13 @@ from torch._subclasses import fake_tensor
 import fuseline
 from fuseline.compiler import torch_internals
 from fuseline.compiler.capture import graph_cache
+from fuseline.compiler.export.interface import Arguments
+from fuseline.compiler.export.variants import trace_variants
 from fuseline.compiler.guards import model_state
 from fuseline.compiler.patches import catalog
 from fuseline.compiler.patches.ops import constants
 from fuseline.compiler.rewrites.tracing import fake_mode_of
+from fuseline.runtime import host
 
 NEWEST = (2, 14)  # on this release and later ones, each patch without a `fixed_in` must still be needed
 PROBES = {}
@@ -192,6 +195,26 @@ def _():
     if not model_state.versions_follow_attributes():
         pytest.skip("this Python does not count the writes to an object's attributes")
     assert guard_tree(nn.Sequential(*(nn.PReLU() for _ in range(30)))).count("TENSOR_MATCH") == 1
+
+
+def traced_for_export(model, args, **options):
+    arguments = Arguments(model.eval(), args, None, options.get("dynamic_shapes"))
+    return trace_variants(model, arguments, [host.cpu()])
+
+
+@probe("dynamo.transformer_layers.padding_dropped")
+def _():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    x, padding = torch.randn(2, 3, 8), torch.arange(3).expand(2, 3).contiguous() > 1
+    (variant,) = traced_for_export(model, (x, None, padding))
+    with torch.no_grad():
+        assert_same(variant.run_in_pytorch({"input0": x, "input1": padding}), [model(x, None, padding)])
+
+
+@probe("ops.convolution_choice.unguarded")
+def _():
+    batch = [{0: torch.export.Dim.DYNAMIC}]
+    assert len(traced_for_export(nn.Conv1d(2, 2, 3), (torch.randn(2, 2, 9),), dynamic_shapes=batch)) == 1
 
 
 @probe("dynamo.hook_guards.idle_ones_dropped")

@@ -70,7 +70,7 @@ def folders(monkeypatch, tmp_path):
 @pytest.mark.parametrize("spare", ["libgomp.so.1", "no such library"])
 def test_pytorch_without_openmp(folders, spare):
     def run():
-        openmp._PYTORCH_SCOPES, openmp._SPARE = ("libc.so.6",), spare
+        openmp._pytorch_scopes, openmp._SPARE = lambda: ("libc.so.6",), spare
         torch.set_num_threads(3)
         run_two_kernels()
         openmp.dismiss_threads()

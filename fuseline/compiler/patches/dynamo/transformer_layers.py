@@ -4,13 +4,15 @@ The fast path makes a whole layer one opaque op. Its switch is global, so only t
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 
 from fuseline.compiler.patches.dynamo import stand_ins
+from fuseline.compiler.patches.replacing import wrapped
 
 _ENCODER_FORWARD = nn.TransformerEncoder.forward
 
@@ -22,6 +24,15 @@ def opened() -> Iterator[None]:
         stand_ins.traced({_ENCODER_FORWARD: _encode}),
     ):
         yield
+
+
+def padding_dropped() -> AbstractContextManager[None]:
+    """The same for `torch.export`, which runs the layers' Python on fake tensors."""
+    return wrapped(nn.TransformerEncoder, "forward", _encode_if_fake)
+
+
+def _encode_if_fake(forward: Any, encoder: Any, src: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return (_encode if is_fake(src) else forward)(encoder, src, *args, **kwargs)
 
 
 def _encode(
@@ -57,6 +68,6 @@ def _may_drop_padding(encoder: Any, src: Any, padding: Any) -> bool:
     tensors += tuple(tensor for part in parts for tensor in (part.weight, part.bias))
     return (
         (padding.dtype == torch.bool or padding.is_floating_point())
-        and not torch.overrides.has_torch_function(tensors)
+        and not (torch.overrides.has_torch_function(tensors) and not torch.compiler.is_exporting())
         and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
     )
