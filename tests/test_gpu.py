@@ -52,7 +52,7 @@ def test_convolution_stays_on_cudnn_between_kernels():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).cuda().eval()
     with torch.no_grad():
         report = harness.check(model, sample(2, 3, 9, 9), strict=False, kernels=1)
-    assert [each.op for each in report.fallbacks] == ["aten.convolution.default"]
+    assert [fallback.op for fallback in report.fallbacks] == ["aten.convolution.default"]
 
 
 def test_dynamic_sizes_and_alignments():

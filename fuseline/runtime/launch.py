@@ -4,6 +4,7 @@ The native runner computes the sizes, lays out the arena and runs the C++ kernel
 allocating tensors, with calls, and with launching Triton's kernels.
 """
 
+from itertools import starmap
 import ctypes
 import importlib.util
 from array import array
@@ -83,38 +84,36 @@ class _Linker:
         return run
 
     def _steps(self) -> Iterator[_Step]:
-        plan, allocated = self.plan, set[str]()
+        plan = self.plan
         for given in plan.inputs if plan.takes_over else ():
             # No guard has seen it, and a hook may have laid it out anew. An effect's token is empty, or None.
             if given.layout and 0 not in given.layout.shape:
                 yield self._conformer(given.name, given.layout)
         for workspace in plan.workspaces:
-            yield self._allocator(
-                _name_of(workspace), Layout("uint8", (workspace.bytes,), (1,), workspace.device)
-            )
+            layout = Layout("uint8", (workspace.bytes,), (1,), workspace.device)
+            yield self._allocator(_name_of(workspace), layout)
+        unallocated = dict(plan.tensors)
         for step in plan.steps:
-            yield from (self._allocator(name, plan.tensors[name]) for name in step.allocates)
-            allocated.update(step.allocates)
-            if isinstance(step, Call):
-                yield self._watched(self._call(step))
-                if step.layout:
-                    yield self._conformer(step.result, step.layout)
-            else:
-                runs = (
-                    [replace(step, kernels=(kernel,)) for kernel in step.kernels] if self.around else [step]
-                )
-                yield from map(
-                    self._watched, map(self._native_run if step.is_native else self._triton_run, runs)
-                )
-            # The caller keeps its inputs alive, unless the plan takes them over.
-            owned = [name for name in step.frees if name not in self.fixed]
-            if freed := [
-                name for name in owned if plan.takes_over or self.positions[name] >= len(self.passed)
-            ]:
-                yield partial(_free, [self.positions[name] for name in freed])
-        yield from (
-            self._allocator(name, layout) for name, layout in plan.tensors.items() if name not in allocated
-        )
+            yield from (self._allocator(name, unallocated.pop(name)) for name in step.allocates)
+            yield from self._call_steps(step) if isinstance(step, Call) else self._run_steps(step)
+            if freed := [self.positions[name] for name in step.frees if self._is_owned(name)]:
+                yield partial(_free, freed)
+        yield from starmap(self._allocator, unallocated.items())
+
+    def _call_steps(self, call: Call) -> Iterator[_Step]:
+        yield self._watched(self._call(call))
+        if call.layout:
+            yield self._conformer(call.result, call.layout)
+
+    def _run_steps(self, run: Run) -> Iterator[_Step]:
+        """Whoever stands around the kernels gets them one at a time."""
+        parts = [replace(run, kernels=(kernel,)) for kernel in run.kernels] if self.around else [run]
+        for part in parts:
+            yield self._watched(self._native_run(part) if run.is_native else self._triton_run(part))
+
+    def _is_owned(self, name: str) -> bool:
+        """Whether dropping it can free it. The caller holds its inputs, unless the plan takes them over."""
+        return name not in self.fixed and (self.plan.takes_over or self.positions[name] >= len(self.passed))
 
     def _watched(self, step: _Step) -> _Step:
         around, at = self.around, self.launches

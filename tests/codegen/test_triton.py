@@ -154,8 +154,8 @@ def test_long_rows_are_looped(check_triton):
 def test_rows_of_any_length_share_one_kernel():
     more = [(sample(9, length),) for length in (16, 1000, 20_000)]
     variants = variants_of(lambda x: x.log_softmax(1), sample(9, 17), more=more, dynamic=True, kernels=1)
-    assert [dict(each.blocks)["COLUMNS"] for each in variants] == [32, 16, 1024, 4096]
-    assert all(each.name in targets.assembly(each) for each in variants)
+    assert [dict(variant.blocks)["COLUMNS"] for variant in variants] == [32, 16, 1024, 4096]
+    assert all(variant.name in targets.assembly(variant) for variant in variants)
 
 
 def test_distant_elements_get_64_bit_indices():
@@ -167,8 +167,8 @@ def test_distant_elements_get_64_bit_indices():
             with targets.bound_variants() as variants:
                 rows = torch.tensor([2, 0])
                 harness.assert_same(fast(x, rows), (x + 1, x.sum(0), x[rows]))
-            assert {each.is_wide for each in variants} == {x is far}
-        assert all(each.name in targets.assembly(each) for each in variants)
+            assert {variant.is_wide for variant in variants} == {x is far}
+        assert all(variant.name in targets.assembly(variant) for variant in variants)
 
 
 def test_every_kind_of_kernel_works_with_64_bit_indices(monkeypatch):
@@ -177,7 +177,7 @@ def test_every_kind_of_kernel_works_with_64_bit_indices(monkeypatch):
 
     monkeypatch.setattr("fuseline.runtime.triton.variants.LARGEST_NARROW_INDEX", 0)
     variants = variants_of(kinds, sample(19, 37), torch.tensor([3, 3, 0]), dynamic=True)
-    assert all(each.is_wide and each.name in targets.assembly(each) for each in variants)
+    assert all(variant.is_wide and variant.name in targets.assembly(variant) for variant in variants)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.int8])
@@ -269,7 +269,9 @@ def test_targets_are_cached_apart():
     def fn(x):
         return x.sin() * 3
 
-    reports = [fuseline.explain(fuseline.compile(fn, target=each), sample(9)) for each in ("triton", "cpp")]
+    reports = [
+        fuseline.explain(fuseline.compile(fn, target=back_end), sample(9)) for back_end in ("triton", "cpp")
+    ]
     assert ["@triton.jit" in report.kernels[0].source for report in reports] == [True, False]
     with pytest.raises(fuseline.Error, match="triton"):
         fuseline.compile(fn, target="tritn")

@@ -103,12 +103,12 @@ def test_clear_deletes_only_our_own_entries(capsys, folder, tmp_path):
     (folder / "link").symlink_to(elsewhere)
     theirs = [folder / "notes.txt", folder / "kernels" / key, folder / "kernels" / "model.fuseline"]
     theirs.append(elsewhere / cache.path("kernels", key).name)
-    for each in theirs:
-        each.write_text("precious")
+    for path in theirs:
+        path.write_text("precious")
     assert main(["cache", "clear"]) == 0
     assert "Deleted 1 entry" in capsys.readouterr().out
     assert not cache.path("kernels", key).exists()
-    assert all(each.read_text() == "precious" for each in theirs)
+    assert all(path.read_text() == "precious" for path in theirs)
 
 
 @pytest.mark.parametrize(

@@ -190,7 +190,7 @@ def test_a_recompile_tells_why_each_earlier_version_did_not_fit():
 def test_a_call_that_fuseline_has_no_part_in_says_so():
     report = fuseline.explain(torch.compile(lambda x: x.tanh(), backend="eager"), torch.randn(7))
     assert all(
-        "ran nothing that Fuseline has compiled" in each for each in (str(report), report._repr_html_())
+        "ran nothing that Fuseline has compiled" in text for text in (str(report), report._repr_html_())
     )
     assert IDLE_NOTE not in str(fuseline.explain(lambda x: x.tanh(), torch.randn(7)))
 
@@ -201,11 +201,13 @@ def test_recompiles_are_told_at_the_limit():
     fast(x, "a"), fast(x, "b")
     with pytest.warns(RuntimeWarning, match="recompile limit"):
         reports = [fuseline.explain(fast, x, key) for key in "bcd"]
-    assert [[each.reason for each in report.recompiles] for report in reports] == [["L['key'] == 'a'"]] * 3
+    assert [[recompile.reason for recompile in report.recompiles] for report in reports] == [
+        ["L['key'] == 'a'"]
+    ] * 3
 
 
 def state_of(model, optimizer):
-    gradients = [each.grad for each in model.parameters()]
+    gradients = [parameter.grad for parameter in model.parameters()]
     state = (model.state_dict(), gradients, optimizer.state_dict(), torch.get_rng_state(), random.getstate())
     return copy.deepcopy(state)
 
@@ -289,7 +291,7 @@ def test_own_generators_deques_sets_and_slots_are_put_back():
         cache.keys = cache.last = fast(cache.keys)
         model.window.append(cache.keys)
         model.seen.add(model.secret.random())
-        return [each.random() for each in model.generators]
+        return [generator.random() for generator in model.generators]
 
     model, cache, fast = nn.Module(), Cache(x := torch.zeros(7)), fuseline.compile(torch.tanh)
     model.window, model.seen = deque([1, 2], maxlen=2), {3}
@@ -297,7 +299,7 @@ def test_own_generators_deques_sets_and_slots_are_put_back():
     fuseline.explain(step, model, cache)
     assert (model.window, model.seen) == (deque([1, 2]), {3})
     assert cache.keys is x and not x.any() and not hasattr(cache, "last")
-    assert step(model, cache) == [each.random() for each in generators()]
+    assert step(model, cache) == [generator.random() for generator in generators()]
 
 
 def test_arguments_end_as_they_were_even_after_an_error():
@@ -372,11 +374,13 @@ def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     for page in (Page((tmp_path / "the report.html").read_text("utf-8")), Page(report._repr_html_())):
         tags = {tag for tag, _ in page.tags}
         assert "svg" in tags and tags.isdisjoint({"script", "img", "link"})
-        assert not any(each.keys() & {"src", "href", "onerror"} for _, each in page.tags)
+        assert not any(tag.keys() & {"src", "href", "onerror"} for _, tag in page.tags)
         assert name.partition("\x1b")[0] in page.text and scope["f"].__qualname__ in page.text
         assert all(kernel.source in page.text and kernel.ir in page.text for kernel in report.kernels)
-        clickable = {each["for"] for _, each in page.tags if "for" in each}
-        assert clickable == {each["id"] for tag, each in page.tags if tag == "input" and "id" in each}
+        clickable = {tag["for"] for _, tag in page.tags if "for" in tag}
+        assert clickable == {
+            one_tag["id"] for tag, one_tag in page.tags if tag == "input" and "id" in one_tag
+        }
 
 
 def test_a_report_without_kernels_and_a_bad_path(tmp_path):
@@ -411,8 +415,8 @@ def test_tensors_of_any_kind_may_be_within_reach():
     before, fast = copy.deepcopy(written), fuseline.compile(torch.tanh)
 
     def function(untouched, written):
-        for each in written:
-            each.zero_()
+        for text in written:
+            text.zero_()
         return fast(plain)
 
     assert fuseline.explain(function, untouched, written).kernels

@@ -48,7 +48,7 @@ def test_biased_projections_of_unequal_width_are_one_kernel(check, freeze):
             self.out = nn.Linear(48, 24)
 
         def forward(self, x):
-            heads = (each(x).unflatten(-1, (-1, 8)).transpose(1, 2) for each in self.projections)
+            heads = (projection(x).unflatten(-1, (-1, 8)).transpose(1, 2) for projection in self.projections)
             mixed = nn.functional.scaled_dot_product_attention(*heads, enable_gqa=True)
             return self.out(mixed.transpose(1, 2).flatten(2))
 
@@ -58,9 +58,9 @@ def test_biased_projections_of_unequal_width_are_one_kernel(check, freeze):
 
 def assert_same_gradients(model, loss, **options):
     reference = copy.deepcopy(model)
-    for each in (fuseline.compile(model, **options), reference):
-        loss(each).backward()
-    assert_same(*([each.grad for each in one.parameters()] for one in (model, reference)))
+    for runner in (fuseline.compile(model, **options), reference):
+        loss(runner).backward()
+    assert_same(*([parameter.grad for parameter in one.parameters()] for one in (model, reference)))
     assert_same(model.state_dict(), reference.state_dict())
 
 

@@ -292,7 +292,7 @@ def test_fault_in_training(fault, strict, monkeypatch):
     fast, x = fuseline.compile(torch.tanh, strict=strict), sample(19).requires_grad_()
     with expecting_a_fault(strict):
         for _ in range(2):
-            assert_same(*(torch.autograd.grad(each(x).sum(), x) for each in (fast, torch.tanh)))
+            assert_same(*(torch.autograd.grad(function(x).sum(), x) for function in (fast, torch.tanh)))
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -312,7 +312,7 @@ def expecting_a_fault(strict):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    assert sum("a bug" in str(each.message) for each in caught) == 1
+    assert sum("a bug" in str(warning.message) for warning in caught) == 1
 
 
 def test_the_warning_of_a_fault_fails_a_test(monkeypatch):
@@ -327,17 +327,17 @@ def test_optimizer_loses_no_step_to_a_fault_or_ctrl_c(make, monkeypatch):
         raise KeyboardInterrupt
 
     ours, theirs = (make([nn.Parameter(torch.ones(5))]) for _ in range(2))
-    for each in (ours, theirs):
-        each.param_groups[0]["params"][0].grad = torch.arange(5.0)
+    for path in (ours, theirs):
+        path.param_groups[0]["params"][0].grad = torch.arange(5.0)
     step = fuseline.compile(ours.step)
     monkeypatch.setattr(pipeline, "to_program", interrupt)
     with pytest.raises(KeyboardInterrupt):
         step()
     monkeypatch.setattr(pipeline, "to_program", fail)
     with expecting_a_fault(strict=False):
-        for each in (step, theirs.step) * 2:
-            each()
-    assert_same(*([each.param_groups[0]["params"], each.state_dict()["state"]] for each in (ours, theirs)))
+        for path in (step, theirs.step) * 2:
+            path()
+    assert_same(*([path.param_groups[0]["params"], path.state_dict()["state"]] for path in (ours, theirs)))
 
 
 def test_unclosed_quote_in_cxx_is_a_clear_error(monkeypatch):

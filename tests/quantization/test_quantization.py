@@ -137,7 +137,7 @@ def test_a_moving_average_learns_in_training_only():
     quantize.eval()(far).sum().backward()
     assert far.grad.tolist() == [1] * 9
     assert_close(quantize(far), rounded(far, torch.tensor(accum / state)))
-    assert {name: float(each) for name, each in quantize.state_dict().items()} == pytest.approx(
+    assert {name: float(tensor) for name, tensor in quantize.state_dict().items()} == pytest.approx(
         {"scale": accum / state, "accum": accum, "state": state}
     )
 
@@ -156,7 +156,9 @@ def test_a_checkpoint_learns_once_and_keeps_the_gradients(way):
         (run(x).square().sum() + plain(x).square().sum()).backward()
     assert_close(prepared.state_dict(), plain.state_dict())
     assert_close(
-        *([each.grad for each in model.parameters()] for model in (prepared, plain)), rtol=1e-4, atol=1e-4
+        *([parameter.grad for parameter in model.parameters()] for model in (prepared, plain)),
+        rtol=1e-4,
+        atol=1e-4,
     )
 
 
@@ -198,16 +200,16 @@ def test_calibration_disturbs_nothing_else():
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.9), nn.Linear(4, 4), nn.Linear(4, 2))
     prepared, x = prepare(model), torch.randn(8, 4)
     prepared[3].eval()
-    modes, generator = [each.training for each in prepared.modules()], torch.get_rng_state()
+    modes, generator = [module.training for module in prepared.modules()], torch.get_rng_state()
     calibrate(prepared, iter([(x,), [x], x, {"input": x}]))
-    assert [each.training for each in prepared.modules()] == modes
+    assert [module.training for module in prepared.modules()] == modes
     assert torch.equal(torch.get_rng_state(), generator)
     assert_close(prepared[0].state_dict(), model[0].state_dict())
     assert_close(prepared[2].input_scale, model[0].eval()(x).abs().max())
     assert_close(prepared[3].input_state, torch.tensor(1 + 0.9 + 0.81 + 0.729))
     with pytest.raises(RuntimeError):
         calibrate(prepared, [torch.randn(8, 5)])
-    assert [each.training for each in prepared.modules()] == modes and not prepared[2].is_calibrating
+    assert [module.training for module in prepared.modules()] == modes and not prepared[2].is_calibrating
 
 
 @pytest.mark.parametrize("skip", [["1"], "1", " 1.0, 1/2;", "1.0 1.2", ("1[0]", "1.2")])
@@ -270,13 +272,13 @@ def test_multi_head_attention(settings):
     for given, options in (
         (inputs, {"key_padding_mask": padding, "attn_mask": causal, "average_attn_weights": False}),
         (inputs, {"attn_mask": torch.randn(6, 3, 3), "need_weights": False}),
-        ([each[0] for each in inputs], {"key_padding_mask": padding[1]}),
+        ([given[0] for given in inputs], {"key_padding_mask": padding[1]}),
     ):
         assert_close(fine(*given, **options), attention(*given, **options), rtol=0, atol=1e-3)
     calibrate(coarse, [inputs])
     converted = pickle.loads(pickle.dumps(convert(coarse)))
     assert_close(converted(*inputs), coarse.eval()(*inputs))
-    assert {each.dtype for each in converted.state_dict().values() if each.dim() == 2} == {torch.int8}
+    assert {tensor.dtype for tensor in converted.state_dict().values() if tensor.dim() == 2} == {torch.int8}
 
 
 def test_an_encoder_leaves_its_fast_path():

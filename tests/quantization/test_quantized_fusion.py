@@ -123,7 +123,9 @@ def test_training_matches_eager_in_few_kernels(activations):
     fast = fuseline.compile(copy.deepcopy(eager), strict=True, fullgraph=True)
     for _ in range(2):
         x, slope = torch.randn(24, 64, requires_grad=True), torch.randn(24, 32)
-        got, wanted = (torch.autograd.grad(each(x), [x, *each.parameters()], slope) for each in (fast, eager))
+        got, wanted = (
+            torch.autograd.grad(runner(x), [x, *runner.parameters()], slope) for runner in (fast, eager)
+        )
         assert_close(got, wanted, rtol=1e-4, atol=1e-4)
         assert_close(fast.state_dict(), eager.state_dict())
     forward, backward = kernels_of(fast, x)

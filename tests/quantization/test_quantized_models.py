@@ -76,7 +76,7 @@ def test_gpt2_trains_converts_and_loads():
     model, ids = transformers.GPT2LMHeadModel(config), torch.randint(50, (2, 9))
     prepared = prepare(model)
     fuseline.compile(prepared, strict=True, fullgraph=True)(ids).logits.square().mean().backward()
-    assert all(each.grad is not None for each in prepared.parameters())
+    assert all(parameter.grad is not None for parameter in prepared.parameters())
     converted = convert(prepared)
     layer, weight = converted.transformer.h[0].mlp.c_fc, model.transformer.h[0].mlp.c_fc.weight
     assert torch.equal(layer.weight_scale, weight.abs().amax(0))

@@ -55,7 +55,9 @@ def sanitized():
 
 @contextmanager
 def running_on(machine):
-    if missing := [each for each in (machine.compiler[0], *machine.emulator[:1]) if not shutil.which(each)]:
+    if missing := [
+        program for program in (machine.compiler[0], *machine.emulator[:1]) if not shutil.which(program)
+    ]:
         pytest.skip(f"needs {missing[0]}")
     cpu = CPUS[machine.cpu] if machine.cpu else host.cpu()
     make_plan, bodies_of = programs.make_plan, {}
@@ -106,8 +108,10 @@ def _step(launch_kernel, bodies, linker, run):
 def _launch(machine, tools, body, threads, arguments, known):
     source, count = cpp.emit(body, tools.cpu.vector_bytes), len(body.parameters)
     symbols = dict(zip(body.symbols, arguments[count:], strict=True))
-    lengths = [sizes.evaluate(each.span, known) * each.dtype.itemsize for each in body.parameters]
-    scratch = max(sizes.evaluate(each, symbols) for each in source.scratch_bytes)
+    lengths = [
+        sizes.evaluate(parameter.span, known) * parameter.dtype.itemsize for parameter in body.parameters
+    ]
+    scratch = max(sizes.evaluate(size, symbols) for size in source.scratch_bytes)
     given = [_words(threads, scratch, count, len(symbols))]
     given += [_words(n) + ctypes.string_at(at, n) for at, n in zip(arguments, lengths, strict=False)]
     command = [*machine.emulator, _host(machine), _library(tools, source.text)]

@@ -109,7 +109,7 @@ def test_fully_masked_rows_follow_the_spelling(check, filler):
 def test_fully_masked_rows_under_a_bias(check):
     lowest = torch.finfo(torch.float32).min
     first, second = (
-        [*qkv((1, 1), 40, 400, 8), torch.where(holed_mask(), each, 0.0)] for each in (-math.inf, lowest)
+        [*qkv((1, 1), 40, 400, 8), torch.where(holed_mask(), filler, 0.0)] for filler in (-math.inf, lowest)
     )
     check(sdpa, *first, more=[second], kernels=1)
 

@@ -60,7 +60,7 @@ def run_model():
 
 
 def contents(folder):
-    return {each: each.read_bytes() for each in folder.rglob("*") if each.is_file()}
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @contextmanager
@@ -68,13 +68,13 @@ def one_warning(message):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    (ours,) = [str(each.message) for each in caught if "Fuseline" in str(each.message)]
+    (ours,) = [str(warning.message) for warning in caught if "Fuseline" in str(warning.message)]
     assert message in ours
 
 
 def test_eight_processes_fill_one_cache(folder, builds):
     children = [Child(lambda at: [answer_of((at + n) % 3) for n in range(3)], at) for at in range(8)]
-    assert [sorted(each.result()) for each in children] == [[0, 1, 2]] * 8
+    assert [sorted(child.result()) for child in children] == [[0, 1, 2]] * 8
     assert (builds(), len(contents(folder))) == (3, 3)
 
 
@@ -121,12 +121,12 @@ def test_damaged_entry_is_a_miss():
 def test_damaged_kernels_and_graphs_are_rebuilt(folder, builds):
     Child(run_model).result()
     entries, count = contents(folder), builds()
-    assert {each.parent.name for each in entries} == {"graph", "kernels"}
+    assert {entry.parent.name for entry in entries} == {"graph", "kernels"}
     for at, (entry, data) in enumerate(entries.items()):
         entry.write_bytes(data[: len(data) // 2] if at % 2 else flipped(data))
     run_model()
     assert builds() == 2 * count
-    assert all(cache.read(each.parent.name, each.stem) for each in entries)
+    assert all(cache.read(entry.parent.name, entry.stem) for entry in entries)
 
 
 def test_triton_binaries_are_checked_too(folder, monkeypatch, tmp_path):
@@ -172,12 +172,12 @@ def test_read_only_folder_is_still_read(folder):
             os.environ["FUSELINE_CACHE_DIR"] = "/"
             os.setuid(NOBODY)
         with one_warning("Permission denied"):
-            return [cache.produce(cache.path("kernels", each), lambda: b"new") for each in keys]
+            return [cache.produce(cache.path("kernels", name), lambda: b"new") for name in keys]
 
     keys = [key(at) for at in range(3)]
     cache.write("kernels", keys[0], b"old")
-    for each in (folder, *folder.rglob("*")):
-        each.chmod(0o555)
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o555)
     assert Child(as_plain_user).result() == [b"old", b"new", b"new"]
 
 
@@ -187,7 +187,7 @@ def test_cache_is_private(folder):
         answer_of(1)
     finally:
         os.umask(before)
-    assert {stat.S_IMODE(each.stat().st_mode) for each in (folder, *folder.rglob("*"))} == {0o700, 0o600}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.rglob("*"))} == {0o700, 0o600}
 
 
 @pytest.mark.parametrize("part", [".", "kernels"])
@@ -246,7 +246,7 @@ def test_longest_unused_entries_are_evicted(folder, monkeypatch):
     for at in range(60):
         cache.write("kernels", key(at), bytes(700))
         os.utime(cache.path("kernels", key(at)), (at, at))
-        assert sum(each.size for each in cache.files()) <= 20_000
+        assert sum(file.size for file in cache.files()) <= 20_000
         if at == 0:
             os.utime(cache.path("graph", key("used")), (0, 0))
             assert cache.read("graph", key("used"))
