@@ -4,13 +4,13 @@ The native runner computes the sizes, lays out the arena and runs the C++ kernel
 allocating tensors, with calls, and with launching Triton's kernels.
 """
 
-from itertools import starmap
 import ctypes
 import importlib.util
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
