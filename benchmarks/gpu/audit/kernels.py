@@ -90,7 +90,7 @@ def compile_case(case: Case, precision: str, direction: str, architecture: str) 
     if torch.is_tensor(inputs[0]) and inputs[0].is_floating_point():
         inputs[0].requires_grad_(trains)
     options = {"target": architecture, "deny_ops": LEFT_TO_CUDNN, "fullgraph": True}
-    compiled = fuseline.compile(model.train(trains), **options)
+    compiled = fuseline.compile(model.train(trains), dynamic=None if case.symbolic_size else False, **options)
     with _emitted() as found, torch.set_grad_enabled(trains):
         with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
             result = compiled(*inputs)
