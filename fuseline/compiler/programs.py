@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ import torch
 from fuseline.codegen import cpp, triton
 from fuseline.compiler import logs
 from fuseline.errors import Error
-from fuseline.ir.kernels import Kernel, Schedule
+from fuseline.ir.kernels import Body, Kernel, Schedule
 from fuseline.ir.printer import body_text
 from fuseline.ir.stages import Call
-from fuseline.lowering.schedule.planning import make_plan
+from fuseline.lowering.schedule.planning import Code, make_plan
 from fuseline.lowering.schedule.replay import plan_replay
+from fuseline.lowering.schedule.sharing import share_bodies
 from fuseline.plan.encoding import Function, Phase
 from fuseline.plan.printer import plan_text
 from fuseline.plan.program import Fallback, KernelReport, OpName, Program
@@ -31,18 +33,25 @@ def to_program(schedule: Schedule, target: Target, builds_ahead: bool = True) ->
     """With `builds_ahead`, each C++ kernel starts to build while the later ones are written."""
     kernels = [step for step in schedule.steps if isinstance(step, Kernel)]
     sources: dict[str, int] = {}  # of the libraries, with their positions
-    emitted = {kernel: _emit(kernel, target, sources, builds_ahead) for kernel in kernels}
+    shared = share_bodies(kernels, target)
+    emitted = {
+        kernel: _emit(kernel, shared[kernel].body, target, sources, builds_ahead) for kernel in kernels
+    }
     distinct = list({id(code): code for code in emitted.values()}.values())
     positions = {id(code): at for at, code in enumerate(distinct)}
-    planned = make_plan(
-        schedule,
-        target,
-        {kernel: positions[id(code)] for kernel, code in emitted.items()},
-        [size for code in distinct if isinstance(code, cpp.Source) for size in code.scratch_bytes],
-    )
-    reports = tuple(
-        _report(kernel, "#", code.source) if isinstance(code, Module) else _report(kernel, "//", code.text)
+    code_of = {
+        kernel: Code(positions[id(code)], shared[kernel].arguments) for kernel, code in emitted.items()
+    }
+    scratch_bytes = (
+        shared[kernel].in_graph(size)
         for kernel, code in emitted.items()
+        if isinstance(code, cpp.Source)
+        for size in code.scratch_bytes
+    )
+    planned = make_plan(schedule, target, code_of, dict.fromkeys(scratch_bytes))
+    text_of = cache(body_text)
+    reports = tuple(
+        _report(kernel, text_of(kernel.name, shared[kernel].body), code) for kernel, code in emitted.items()
     )
     for report in reports:
         ir_log.info("%s", report.ir)
@@ -61,14 +70,16 @@ def to_program(schedule: Schedule, target: Target, builds_ahead: bool = True) ->
     )
 
 
-def _emit(kernel: Kernel, target: Target, sources: dict[str, int], builds_ahead: bool) -> cpp.Source | Module:
+def _emit(
+    kernel: Kernel, body: Body, target: Target, sources: dict[str, int], builds_ahead: bool
+) -> cpp.Source | Module:
     if not target.is_cpu(kernel.device):
         if target.back_end == "cpp":
             raise Error(
                 f'target="cpp" cannot compute on {kernel.device}: leave target out, or move the tensors.'
             )
-        return triton.emit(kernel.body, kernel.name, torch.are_deterministic_algorithms_enabled(), target.gpu)
-    code = cpp.emit(kernel.body, target.cpu.vector_bytes)
+        return triton.emit(body, kernel.name, torch.are_deterministic_algorithms_enabled(), target.gpu)
+    code = cpp.emit(body, target.cpu.vector_bytes)
     if builds_ahead and not sources:
         runner.start_build()
     for source in (*code.libraries, code.text):  # the drivers take longest
@@ -89,14 +100,10 @@ def _phases(code: cpp.Source, sources: dict[str, int]) -> tuple[Phase, ...]:
     )
 
 
-def _report(kernel: Kernel, comment: str, source: str) -> KernelReport:
+def _report(kernel: Kernel, ir: str, code: cpp.Source | Module) -> KernelReport:
+    comment, source = ("#", code.source) if isinstance(code, Module) else ("//", code.text)
     ops = tuple(origin.op for origin in kernel.origins)
-    return KernelReport(
-        kernel.name,
-        ops,
-        body_text(kernel.name, kernel.body),
-        _heading(kernel, comment) + source,
-    )
+    return KernelReport(kernel.name, ops, ir, _heading(kernel, comment) + source)
 
 
 def _heading(kernel: Kernel, comment: str) -> str:

@@ -67,7 +67,7 @@ class Kernel:
     name: str
     code: int  # a position in the program's code, which equal kernels share
     buffers: tuple[str, ...]
-    symbols: tuple[str, ...]
+    symbols: tuple[Expression, ...]  # the value of each of the code's symbols
 
 
 @dataclass(frozen=True)

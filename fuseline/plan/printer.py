@@ -40,7 +40,8 @@ def _run(run: Run) -> Iterator[str]:
         yield "run in parallel:" if run.is_parallel else "run on one thread:"
     else:
         yield f"run in parallel if {text(run.is_parallel)}:"
-    yield from (f"  {kernel.name}({', '.join(kernel.buffers + kernel.symbols)})" for kernel in run.kernels)
+    for kernel in run.kernels:
+        yield f"  {kernel.name}({', '.join([*kernel.buffers, *map(text, kernel.symbols)])})"
 
 
 def _call(call: Call) -> str:

@@ -25,6 +25,7 @@ from fuseline.compiler import programs
 from fuseline.compiler.capture import graph_cache
 from fuseline.errors import fault_error
 from fuseline.ir import sizes
+from fuseline.lowering.schedule.sharing import share_bodies
 from fuseline.plan import encoding
 from fuseline.plan.encoding import Slot
 from fuseline.plan.plan import THREADS
@@ -66,7 +67,9 @@ def running_on(machine):
 
     def recording(schedule, target, code_of, scratch_bytes):
         planned = make_plan(schedule, target, code_of, scratch_bytes)
-        bodies_of[id(planned.plan)] = planned, {at: kernel.body for kernel, at in code_of.items()}
+        launched = (kernel for run in planned.plan.runs for kernel in run.kernels)
+        shared = share_bodies(list(code_of), target).values()
+        bodies_of[id(planned.plan)] = planned, dict(zip(map(id, launched), shared, strict=True))
         return planned
 
     def native_run(linker, run):
@@ -99,17 +102,22 @@ def _step(launch_kernel, bodies, linker, run):
         addresses = {name: linker._reader(name)(tensor) for name, tensor in tensors.items()}
         addresses |= {name: frame[Slot.ARENA] + frame[at] for name, at in offsets.items()}
         for kernel in run.kernels:
-            arguments = [*map(addresses.get, kernel.buffers), *map(known.get, kernel.symbols)]
-            launch_kernel(bodies[kernel.code], known[THREADS], arguments, known)
+            arguments = [
+                *map(addresses.get, kernel.buffers),
+                *(known.get(size, size) for size in kernel.symbols),
+            ]
+            launch_kernel(bodies[id(kernel)], known[THREADS], arguments, known)
 
     return step
 
 
-def _launch(machine, tools, body, threads, arguments, known):
+def _launch(machine, tools, shared, threads, arguments, known):
+    body = shared.body
     source, count = cpp.emit(body, tools.cpu.vector_bytes), len(body.parameters)
     symbols = dict(zip(body.symbols, arguments[count:], strict=True))
     lengths = [
-        sizes.evaluate(parameter.span, known) * parameter.dtype.itemsize for parameter in body.parameters
+        sizes.evaluate(shared.in_graph(buffer.span), known) * buffer.dtype.itemsize
+        for buffer in body.parameters
     ]
     scratch = max(sizes.evaluate(size, symbols) for size in source.scratch_bytes)
     given = [_words(threads, scratch, count, len(symbols))]

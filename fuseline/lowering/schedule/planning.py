@@ -30,15 +30,23 @@ class Planned:
     constants: dict[str, Any]  # the objects that it refers to by name
 
 
+@dataclass(frozen=True)
+class Code:
+    """What a kernel runs."""
+
+    position: int  # in the program's code
+    sizes: tuple[Size, ...]  # the value of each of that code's symbols
+
+
 def make_plan(
-    schedule: Schedule, target: Target, code_of: Mapping[Kernel, int], scratch_bytes: Iterable[Size]
+    schedule: Schedule, target: Target, code_of: Mapping[Kernel, Code], scratch_bytes: Iterable[Size]
 ) -> Planned:
-    """`code_of` gives the position of each kernel's code, and `scratch_bytes` what each C++ phase needs."""
+    """`scratch_bytes` is what each C++ phase needs."""
     return _Planner(schedule, target, code_of).make(scratch_bytes)
 
 
 class _Planner:
-    def __init__(self, schedule: Schedule, target: Target, code_of: Mapping[Kernel, int]) -> None:
+    def __init__(self, schedule: Schedule, target: Target, code_of: Mapping[Kernel, Code]) -> None:
         self.schedule, self.target, self.code_of = schedule, target, code_of
         signature = schedule.signature
         self.sizes = dict(signature.symbols)
@@ -128,14 +136,15 @@ class _Planner:
         return plan.Run(
             str(device),
             self.target.is_cpu(device),
-            tuple(
-                plan.Kernel(kernel.name, self.code_of[kernel], kernel.arguments, tuple(kernel.body.symbols))
-                for kernel in kernels
-            ),
+            tuple(map(self._kernel, kernels)),
             expressions.apply("ge", sizes.expression(work), LEAST_PARALLEL_WORK),
             self._allocated(kernels),
             self._freed(kernels),
         )
+
+    def _kernel(self, kernel: Kernel) -> plan.Kernel:
+        code = self.code_of[kernel]
+        return plan.Kernel(kernel.name, code.position, kernel.arguments, _sizes(code.sizes))
 
     def _call(self, call: Call) -> plan.Call:
         function = self._constant(call.function, call.origin.op)
