@@ -30,6 +30,7 @@ from fuseline.compiler.autograd import (
     aliasing,
     backward_autocast,
     empty_operands,
+    repeated_layers,
     returned_views,
 )
 from fuseline.compiler.autograd.backward import Backward, run_forward
@@ -78,8 +79,12 @@ def lower(
     options: Options,
     target: Target,
     load: Load,
+    is_plain: bool,
 ) -> Lowered:
-    """Compiles Dynamo's graph. An inference graph freezes the inputs at `weights`, unless it writes them."""
+    """Compiles Dynamo's graph. An inference graph freezes the inputs at `weights`, unless it writes them.
+
+    `is_plain` says that the graph's text tells all that it does, so that equal parts of it do the same.
+    """
     if reason := aliasing.hazard(captured):
         return Lowered(in_pytorch(captured, reason, options.strict), None, ())
     if reason := empty_operands.refusal(captured):  # PyTorch's own error says more than `strict` would
@@ -89,14 +94,17 @@ def lower(
     bare, mutated, has_backward = None, None, False
     has_plain_tensors = _has_plain_tensors(captured)
 
+    def compile_frozen(module: GraphModule, mutated: Sequence[int]) -> tuple[Program | None, CompiledGraph]:
+        storages = list(map(storage_id, example_inputs))
+        written = {storages[at] for at in mutated}
+        frozen = tuple(at for at in weights if storages[at] not in written)
+        return _compile_aten(module, options, target, load, Role(frozen))
+
     def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal bare, mutated
         if (mutated := _mutated_inputs(module, len(example_inputs))) is None:
             return _boxed(_compile_aten(module, options, target, load, Role())[1])
-        storages = list(map(storage_id, example_inputs))
-        written = {storages[at] for at in mutated}
-        frozen = tuple(at for at in weights if storages[at] not in written)
-        program, graph = _compile_aten(module, options, target, load, Role(frozen))
+        program, graph = compile_frozen(module, mutated)
         if program and has_plain_tensors and _needs_no_wrappers():
             bare = Bare(program, mutated), graph
         return _boxed(graph)
@@ -126,6 +134,10 @@ def lower(
         catalog.applied(catalog.AOT, options=options, target=target),
         logs.timed("AOTAutograd"),
     ):
+        if is_plain and has_plain_tensors and (traced := repeated_layers.trace(captured, example_inputs)):
+            program, graph = compile_frozen(traced.module, traced.mutated)
+            bare = (Bare(program, traced.mutated), graph) if program else None
+            return Lowered(partial(without_modes, graph.run), bare, traced.mutated)
         wrapped = aot_module_simplified(
             captured,
             example_inputs,
@@ -141,6 +153,12 @@ def lower(
     if mutated and has_plain_tensors:
         run = returned_views.corrected(run, captured, mutated)
     return Lowered(run, bare, mutated or ())
+
+
+def without_modes(run: Callable[..., Any], *inputs: Any) -> Any:
+    """Keeps autograd and autocast away from the ops of an inference graph that run in PyTorch."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        return run(*inputs)
 
 
 def _compile_aten(
@@ -212,12 +230,5 @@ def _needs_no_wrappers() -> bool:
     """Whether AOTAutograd's wrappers would do nothing for the current graph but raise version counters."""
     effects = TracingContext.get().fw_metadata
     return (
-        effects is not None
-        and effects.num_mutated_inp_runtime_indices == 0
-        and not any(info.mutates_metadata for info in effects.input_info)
-        and effects.num_outputs_aliased == 0
-        and effects.num_intermediate_bases == 0
-        and effects.grad_enabled_mutation is None
-        and not effects.tokens
-        and not effects.is_rng_op_functionalized
+        effects is not None and repeated_layers.has_only_writes(effects) and not effects.num_outputs_aliased
     )

@@ -19,6 +19,7 @@ from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
 from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.guards.callees import Callees
 from fuseline.compiler.options import Options
+from fuseline.compiler.patches.dynamo import lasting
 from fuseline.compiler.patches.python.failed_graphs import undoing_writes
 from fuseline.compiler.rewrites import origins
 from fuseline.errors import Error
@@ -73,7 +74,7 @@ class Backend:
         weight = next((value for value in inputs if type(value) is torch.nn.Parameter), None)
         if weight is not None and torch._C._has_storage(weight):
             free = weakref.WeakMethod(self._free_arenas)
-            weakref.finalize(weight.untyped_storage(), lambda: (alive := free()) and alive()).atexit = False
+            weakref.finalize(weight.untyped_storage(), _call_if_alive, free).atexit = False
 
     def _compile(self, captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         origins.tag_calls(captured)
@@ -87,7 +88,9 @@ class Backend:
             graph = self._load(bare.program)
         else:
             early_builds.start_for_graph(captured, target)
-            lowered = aot.lower(captured, example_inputs, weights, self.options, target, self._load)
+            lowered = aot.lower(
+                captured, example_inputs, weights, self.options, target, self._load, bool(key)
+            )
             if not lowered.bare:
                 overlaps = OverlapCheck(captured, example_inputs, lowered.mutated, self.options.strict)
                 return overlaps.around(lowered.wrapped, {})
@@ -127,6 +130,16 @@ class Backend:
         if not program.preparations:
             return None
         return prepared.Preparer(self.weights, program, lambda part: launch.load(part, self._arenas))
+
+
+def _call_if_alive(method: weakref.WeakMethod[Callable[[], None]]) -> None:
+    if alive := method():
+        alive()
+
+
+# The collector calls these at any time, also in the middle of another model's compiled call.
+lasting.never_capture_within(Backend.release)
+lasting.never_capture_within(_call_if_alive)
 
 
 def _devices(captured: GraphModule) -> list[torch.device]:

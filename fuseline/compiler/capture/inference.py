@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fuseline.compiler.autograd.aot import without_modes
 from fuseline.compiler.autograd.overlapping_inputs import OverlapCheck
 from fuseline.compiler.compiled_graph import CompiledGraph
 from fuseline.runtime.binding import Binding, Tensors
@@ -61,7 +62,7 @@ class InferenceGraph:
         """Adds the little that the graph needs of AOTAutograd's wrappers."""
         passed = [at for at in range(self._count) if at not in bound]
         if self._has_modes:
-            launch = partial(_without_modes, launch)
+            launch = partial(without_modes, launch)
         if self.written:
             launch = partial(_counting_writes, launch, [passed.index(at) for at in self.written])
         return self._overlaps.around(launch, bound)
@@ -70,9 +71,3 @@ class InferenceGraph:
 def _counting_writes(launch: Launch, written: Sequence[int], *inputs: Any) -> Any:
     torch.autograd.graph.increment_version([inputs[at] for at in written])
     return launch(*inputs)
-
-
-def _without_modes(launch: Launch, *inputs: Any) -> Any:
-    """Keeps autograd and autocast away from the ops that run in PyTorch."""
-    with torch.no_grad(), torch._C._DisableAutocast():
-        return launch(*inputs)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._dynamo import eval_frame
 from torch._dynamo.convert_frame import ConvertFrameAssert
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from fuseline.compiler.patches.replacing import replaced
 from fuseline.compiler.torch_internals import relied_on, spelled
@@ -28,6 +29,13 @@ def prepare_torch() -> None:
 def never_capture(function: Any) -> None:
     """Dynamo may inline this function of ours, but will not compile it as a frame of its own."""
     eval_frame.skip_code(function.__code__)
+
+
+def never_capture_within(function: Any) -> None:
+    """Dynamo will compile neither this function of ours nor any that it calls."""
+    eval_frame.set_code_exec_strategy(
+        function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    )
 
 
 def always_capture(code: CodeType) -> None:
