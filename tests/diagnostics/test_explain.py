@@ -169,7 +169,7 @@ def test_recompiles_and_compile_time_from_before_the_report():
     fast(torch.randn(7, dtype=torch.float64))
     report = fuseline.explain(fast, torch.randn(7))
     (recompile,) = report.recompiles
-    assert "test_explain.py" in recompile.code and "dtype mismatch" in recompile.reason
+    assert "test_explain.py" in recompile.code and recompile.reason == "x has the type Double, not Float"
     assert report.compile_seconds.keys() >= {
         "Dynamo",
         "AOTAutograd",
@@ -184,7 +184,38 @@ def test_a_recompile_tells_why_each_earlier_version_did_not_fit():
     fast, x = fuseline.compile(lambda x: x.tanh()), torch.randn(7)
     fast(x), fast(x.double())
     reason = fuseline.explain(fast, torch.randn(3)).recompiles[-1].reason
-    assert "dtype mismatch" in reason and "size mismatch" in reason
+    assert reason == "x has the type Float, not Double; dimension 0 of x has the size 3, not 7"
+
+
+def test_a_recompile_tells_which_condition_on_the_sizes_failed():
+    fast = fuseline.compile(lambda x: x.tanh(), dynamic=True, allow_ops="erfinv")
+    fast(torch.ones(3, 5))
+    (recompile,) = fuseline.explain(fast, torch.ones(1, 4)).recompiles
+    assert recompile.reason.startswith("dimension 0 of x has the size 1")
+
+
+class Scorer(torch.nn.Module):
+    def forward(self, x, bias=None, mode="sum", **extras):
+        scores = x * len(mode) * (1 + len(extras))
+        return scores if bias is None else scores + bias
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"x": torch.ones(1)}, "dimension 0 of x has the size 1 or 0, which gets its own version"),
+        ({"x": torch.ones(3, 2)}, "x has the rank 2, not 1"),
+        ({"x": torch.ones(3, requires_grad=True)}, "x now requires gradients"),
+        ({"bias": torch.ones(3)}, "bias is no longer None"),
+        ({"mode": "mean"}, "mode is no longer 'sum'"),
+        ({"task": "query"}, "extras is no longer empty"),
+    ],
+)
+def test_a_recompile_names_the_model_and_says_what_changed(change, reason):
+    fast = fuseline.compile(Scorer(), dynamic=True, allow_ops="erfinv")
+    fast(torch.ones(3))
+    (recompile,) = fuseline.explain(fast, **{"x": torch.ones(3), **change}).recompiles
+    assert (recompile.code, recompile.reason) == ("Scorer.forward", reason)
 
 
 def test_a_call_that_fuseline_has_no_part_in_says_so():
@@ -202,7 +233,7 @@ def test_recompiles_are_told_at_the_limit():
     with pytest.warns(RuntimeWarning, match="recompile limit"):
         reports = [fuseline.explain(fast, x, key) for key in "bcd"]
     assert [[recompile.reason for recompile in report.recompiles] for report in reports] == [
-        ["L['key'] == 'a'"]
+        ["key is no longer 'a'"]
     ] * 3
 
 

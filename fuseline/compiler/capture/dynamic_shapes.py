@@ -4,13 +4,19 @@ Dynamo waits for each size to change, and compiles again each time. For text tha
 A wrong choice costs only time, since guards check whatever stays constant.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections import UserDict
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch._guards import Source
 
 from fuseline.compiler.capture import huggingface
+
+_NAMED_LEVELS = 3  # a variable, a key of its `**kwargs`, and a key of that argument
+_MEASURE = re.compile(r"\.size\(\)\[\d+\]$|\.\w+$")  # a size of a tensor, or a number in an attribute
+_POSITION = re.compile(r"\[\d+\]$")  # of a layer in its list
 
 
 class Forecast:
@@ -19,19 +25,27 @@ class Forecast:
     def __init__(self, variables: Mapping[str, Any], earlier_versions: int) -> None:
         arguments = list(_arguments(variables))
         self.is_generating = huggingface.is_generating(arguments)
+        self.argument_names = frozenset(_given(variables, _NAMED_LEVELS))
         self._keeps_changing = earlier_versions >= 2
         self._texts = [x for x in arguments if isinstance(x, torch.Tensor) and _may_be_text(x)]
-        self._caches: list[str] = []
+        self._caches: dict[str, type] = {}
         self._lengths: set[str] = set()
 
     def note(self, source: Source, value: Any) -> None:
         """Tracing reads an object before it reads the object's attributes."""
         if self.is_generating and huggingface.is_cache(value):
-            self._caches.append(source.name)
+            self._caches[source.name] = type(value)
             self._lengths.update(f"{source.name}.{name}" for name in huggingface.length_attributes(value))
 
     def number_varies(self, source: str) -> bool:
         return source in self._lengths
+
+    def equals_of(self, source: str) -> Hashable | None:
+        """Names the sizes that grow together: the same size, in a cache's layers of the same kind."""
+        layer = max((cache for cache in self._caches if cache in source), key=len, default=None)
+        if layer is None or not (measure := _MEASURE.search(source)):
+            return None
+        return _POSITION.sub("", layer), self._caches[layer], measure[0]
 
     def varying_dims(self, source: str, tensor: torch.Tensor, has_changed: bool) -> Collection[int]:
         """Tokens and masks have no size that the weights fix. Dynamo still sets apart a size of 1."""
@@ -55,6 +69,16 @@ def _arguments(variables: Mapping[str, Any]) -> Iterator[Any]:
     """A frame's variables, with what is in its `*args` and `**kwargs`."""
     for value in variables.values():
         yield from value.values() if type(value) is dict else value if type(value) is tuple else [value]
+
+
+def _given(arguments: Mapping[Any, Any], levels: int) -> Iterator[tuple[str, ...]]:
+    """The path to each argument that is not None, also inside `**kwargs` and dictionaries of features."""
+    for name, value in arguments.items():
+        if type(name) is str and value is not None:
+            yield (name,)
+            entries = vars(value).get("data") if isinstance(value, UserDict) else value
+            if levels > 1 and type(entries) is dict:
+                yield from ((name, *path) for path in _given(entries, levels - 1))
 
 
 def _may_be_text(tensor: torch.Tensor) -> bool:

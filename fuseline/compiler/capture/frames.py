@@ -12,7 +12,7 @@ import time
 import warnings
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -26,7 +26,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fuseline.compiler import logs
-from fuseline.compiler.capture import early_builds, graph_breaks, huggingface, settings
+from fuseline.compiler.capture import early_builds, graph_breaks, settings
 from fuseline.compiler.capture.dynamic_shapes import Forecast
 from fuseline.compiler.capture.graph_breaks import GraphBreak
 from fuseline.compiler.capture.graphs import Backend
@@ -46,6 +46,9 @@ _RUN_CALLEES_EAGERLY_TOO = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TORCH_COMPILES_WRAPPER = spelled("compile_wrapper", "_dynamo/eval_frame.py", "def {}(")
 _REFUSALS = spelled("unimplemented", "_dynamo/exc.py", 'category: str = "{}"')  # a key of Dynamo's counters
+# All calls together may compile this many times as often as the calls with one set of arguments. So may text
+# generation, which takes two graphs for each kind of batch and of cache.
+_LIMIT_FACTOR = 4
 _MOST_RETRIES = 100  # a look-up that misses more often than this has not merely lost a race
 
 _backends: weakref.WeakKeyDictionary[Callable[..., Any], Backend] = weakref.WeakKeyDictionary()
@@ -138,10 +141,23 @@ class _History:
 
     shapes: dict[Any, Any] = field(default_factory=lambda: defaultdict(pgo.CodeState))
     versions: Counter[CodeType] = field(default_factory=Counter)
+    # The same count, for each set of arguments that the code was called with.
+    by_arguments: dict[CodeType, Counter[Hashable]] = field(default_factory=lambda: defaultdict(Counter))
     skipped: dict[CodeType, tuple[GraphBreak, ConvertFrameReturn]] = field(default_factory=dict)
     versions_made: dict[CodeType, compilations.Versions] = field(
         default_factory=lambda: defaultdict(compilations.Versions)
     )
+
+    def limit_reached(self, frame: Any, forecast: Forecast) -> int | None:
+        """The limit that forbids another version of this frame, if one does.
+
+        Each set of optional arguments needs versions for one text and for a batch, so it is counted apart.
+        """
+        limit, code = config.recompile_limit, frame.f_code
+        if self.versions[code] >= _LIMIT_FACTOR * limit:
+            return _LIMIT_FACTOR * limit
+        is_reached = self.by_arguments[code][forecast.argument_names] >= limit
+        return limit if is_reached and not forecast.is_generating else None
 
 
 class _FrameCompiler:
@@ -162,7 +178,7 @@ class _FrameCompiler:
         # By model, then by number of threads.
         self._histories: weakref.WeakKeyDictionary[Any, dict[int, _History]] = weakref.WeakKeyDictionary()
         self._versions: weakref.WeakSet[Any] = weakref.WeakSet()  # their guard managers
-        self.new_breaks: list[tuple[GraphBreak, _History, CodeType]] = []  # of the call in progress
+        self.new_breaks: list[tuple[GraphBreak, _History, CodeType, Hashable]] = []  # of the current call
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
         code, call = frame.f_code, _call_in_progress()
@@ -180,11 +196,11 @@ class _FrameCompiler:
                 return _RUN_CALLEES_EAGERLY_TOO
             if not frame_state:  # Dynamo knows nothing of this code, as after torch.compiler.reset()
                 del history.versions[code]
+                history.by_arguments[code].clear()
             forecast = Forecast(frame.f_locals, history.versions[code])
-            limit = config.recompile_limit * (huggingface.RECOMPILE_FACTOR if forecast.is_generating else 1)
-            if history.versions[code] >= limit:
+            if (limit := history.limit_reached(frame, forecast)) is not None:
                 return self._give_up(code, history, limit)
-            return self._compile(frame, cache_entry, frame_state, history, forecast)
+            return self._compile(frame, cache_entry, frame_state, history, forecast, self._name(code, call))
 
     def follow(self, source: FunctionType) -> FunctionType:
         """Updates the entry after the function's code or defaults were replaced, as by autoreload."""
@@ -196,9 +212,10 @@ class _FrameCompiler:
 
     def withdraw_new_breaks(self) -> None:
         """Dynamo breaks the graph where a call raises. One bad input must not slow all later calls."""
-        for graph_break, history, code in self.new_breaks:
+        for graph_break, history, code, argument_names in self.new_breaks:
             graph_break.withdrawn = True
             history.versions[code] -= 1
+            history.by_arguments[code][argument_names] -= 1
             history.skipped.pop(code, None)
 
     def _history(self, arguments: Sequence[Any]) -> _History:
@@ -207,6 +224,16 @@ class _FrameCompiler:
         owner = model if isinstance(model, torch.nn.Module) else self
         # Dynamo traces again for each number of threads, which must not use up the limit.
         return self._histories.setdefault(owner, defaultdict(_History))[torch.get_num_threads()]
+
+    def _name(self, code: CodeType, call: Mapping[str, Any]) -> str:
+        """A model's entry is named after the model, because its `forward` is often a decorator's wrapper."""
+        model = next(iter(call.get("args", ())), None)
+        if code is not self.entry.__code__ or not isinstance(model, torch.nn.Module):
+            return graph_breaks.describe_code(code)
+        method = getattr(call.get("function"), "__name__", "")
+        if hasattr(type(model), method):
+            return f"{type(model).__name__}.{method}"
+        return type(model).__name__ if graph_breaks.is_ours(code) else graph_breaks.describe_code(code)
 
     def _has_version_for(self, frame: Any) -> bool:
         managers = (entry.guard_manager for entry in _debug_get_cache_entry_list(frame.f_code))
@@ -229,11 +256,11 @@ class _FrameCompiler:
         return _RUN_CALLEES_EAGERLY_TOO
 
     def _compile(
-        self, frame: Any, cache_entry: Any, frame_state: Any, history: _History, forecast: Forecast
+        self, frame: Any, cache_entry: Any, frame_state: Any, history: _History, forecast: Forecast, name: str
     ) -> Any:
         code = frame.f_code
         start = time.perf_counter()
-        compilation = history.versions_made[code].next(graph_breaks.describe_code(code), frame.f_locals)
+        compilation = history.versions_made[code].next(name, frame.f_locals)
         with compilations.recorded(compilation, "Dynamo"):
             result, fallbacks = self._trace(frame, cache_entry, frame_state, history, forecast)
         if result.guarded_code is None and not fallbacks:
@@ -241,8 +268,9 @@ class _FrameCompiler:
         graph_break = GraphBreak(fallbacks, self._options.strict, compilation.versions)
         if fallbacks:
             self._admit(graph_break)
-            self.new_breaks.append((graph_break, history, code))
+            self.new_breaks.append((graph_break, history, code, forecast.argument_names))
         history.versions[code] += 1
+        history.by_arguments[code][forecast.argument_names] += 1
         if result.guarded_code is None:
             history.skipped[code] = graph_break, _RUN_FRAME_EAGERLY
             return _RUN_FRAME_EAGERLY

@@ -51,9 +51,13 @@ def describe_skip(code: CodeType, message: str) -> Fallback:
 
 
 def describe_code(code: CodeType) -> str:
-    path = Path(code.co_filename)
-    is_our_wrapper = path.is_relative_to(Path(__file__).parents[1])
-    return "the call" if is_our_wrapper else f"{code.co_name} at {path.name}:{code.co_firstlineno}"
+    place = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    return "the call" if is_ours(code) else f"{code.co_name} at {place}"
+
+
+def is_ours(code: CodeType) -> bool:
+    """Whether this is one of the wrappers that we put around the user's callable."""
+    return Path(code.co_filename).is_relative_to(Path(__file__).parents[1])
 
 
 def _summary(message: str) -> str:

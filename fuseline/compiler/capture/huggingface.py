@@ -6,9 +6,6 @@ The `transformers` package is never imported: its key-value caches are recognize
 from collections.abc import Iterable
 from typing import Any
 
-# Generating text takes a graph for the prompt and one for the further tokens, for each kind of batch
-# and of cache. So it may compile this many times as often as other code.
-RECOMPILE_FACTOR = 4
 # Its checkpointed layers have side effects, for which Dynamo would otherwise break the graph.
 DYNAMO_CONFIG = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
 

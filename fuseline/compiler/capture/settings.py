@@ -35,9 +35,12 @@ def applied(
 ) -> Iterator[None]:
     """Hold Dynamo's compile lock around this, because the patches are global."""
     stages = Stage.DYNAMO | Stage.OWN_FRAME
+    # By default Dynamo records a stack for each side effect, only to word messages for its debug log.
+    is_quiet = config.side_effect_replay_policy == "info"
+    quiet = {"side_effect_replay_policy": "silent"} if is_quiet else {}
     with (
         catalog.applied(stages, shape_history=shape_history, forecast=forecast, floats_vary=floats_vary),
         # An entry frame without ops may have some for other arguments, so it needs guards, not a skip.
-        config.patch({**_CONFIG, **_DYNAMIC[dynamic], "allow_empty_graphs": is_entry}),
+        config.patch({**_CONFIG, **_DYNAMIC[dynamic], **quiet, "allow_empty_graphs": is_entry}),
     ):
         yield

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from fuseline.diagnostics.explain.reasons import in_plain_words
 from fuseline.diagnostics.explain.recorder import off_the_clock
 from fuseline.diagnostics.report.records import Compilation
 from fuseline.runtime.build import libraries, progress
@@ -34,7 +35,19 @@ class Versions:
 def _first_failure(guards: Any, variables: Mapping[str, Any]) -> str:
     is_in_use = guards is not None and guards.cache_entry is not None
     failed = guards.check_verbose(variables).verbose_code_parts if is_in_use else ()
-    return failed[0].partition("  # ")[0].strip() if failed else "an earlier version was dropped"
+    if not failed:
+        return "an earlier version was dropped"
+    # All conditions on symbolic sizes are one guard, which lists each of them, whichever has failed.
+    scope = {**(guards.closure_vars or {}), **(guards.global_scope or {}), "L": variables}
+    doubtful = failed if len(failed) > 1 else ()
+    return in_plain_words(next((part for part in doubtful if _is_false(part, scope)), failed[0]))
+
+
+def _is_false(condition: str, scope: dict[str, Any]) -> bool:
+    try:
+        return not eval(condition, scope)  # as Dynamo's own guards do
+    except Exception:  # it is a message, not code
+        return False
 
 
 def current() -> Compilation | None:

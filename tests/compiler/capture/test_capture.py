@@ -4,7 +4,9 @@ import copy
 import gc
 import logging
 import threading
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from unittest.mock import patch
 
 import pytest
@@ -12,12 +14,14 @@ import torch
 import torch.nn.functional as F
 from harness import spy
 from torch import nn
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fuseline
 from fuseline.compiler import pipeline
+from fuseline.compiler.capture import frames
 from fuseline.compiler.guards import object_guards
 from fuseline.compiler.rewrites import decompose
 
@@ -98,6 +102,33 @@ def test_the_recompile_limit_warns_once_and_spares_the_compiled_versions():
     assert sum("recompile limit" in str(warning.message) for warning in caught) == 1
     assert "recompile limit" in fuseline.explain(fast, x, "....").fallbacks[0].reason
     assert not fuseline.explain(fast, x, ".").fallbacks
+
+
+def test_freeing_a_model_is_not_captured_by_the_call_that_the_collector_interrupts():
+    fast, seen = fuseline.compile(lambda x: x + 1, allow_ops="erfinv"), []
+    fast(torch.zeros(3))
+    release = frames.backend_of(fast).release
+    outer = set_eval_frame(lambda frame, *_: seen.append(frame.f_code.co_name) or frames._RUN_FRAME_EAGERLY)
+    try:
+        release()
+    finally:
+        set_eval_frame(outer)
+    assert seen == []
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+@torch._dynamo.config.patch(recompile_limit=1)
+def test_each_set_of_arguments_has_its_own_limit_and_all_have_one_together(kind):
+    def function(features, **options):
+        return features["x"] + len(features) + 10 * len(options)
+
+    fast, x = fuseline.compile(function, fullgraph=True, allow_ops="erfinv"), torch.zeros(3)
+    for extras, options in product(({}, {"prompt": 3}), ({}, {"task": "query"})):
+        assert_close(fast(kind(x=x, **extras), **options), function(kind(x=x, **extras), **options))
+        with pytest.raises(fuseline.Unsupported, match="recompile limit"):
+            fast(kind(x=x.double(), **extras), **options)
+    with pytest.raises(fuseline.Unsupported, match="recompile limit of 4"):
+        fast(kind(x=x), task="query", language="en")
 
 
 @pytest.mark.parametrize("option", ["strict", "fullgraph"])

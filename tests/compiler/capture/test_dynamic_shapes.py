@@ -42,6 +42,16 @@ def test_a_caches_length_and_an_additive_mask_never_recompile(count_graphs):
     assert count_graphs(step, calls) == 1
 
 
+def test_layers_that_share_a_length_may_part_later(count_graphs):
+    def step(state, layers):
+        return [layer.entries.sum(2) * layer.get_seq_length() for layer in layers]
+
+    calls = [
+        (Cache(2), [Cache(length) for length in lengths]) for lengths in ((3, 3), (4, 4), (4, 5), (7, 6))
+    ]
+    assert count_graphs(step, calls) == 2
+
+
 def test_other_numbers_of_a_cache_stay_constant(count_graphs):
     calls = [(tokens(2, 1), Cache(3, kernel_length)) for kernel_length in (2, 3)]
     assert count_graphs(lambda new, state: new + state.kernel_length, calls) == 2

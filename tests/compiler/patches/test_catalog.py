@@ -179,6 +179,26 @@ def _():
     assert count_graphs(lambda tokens, cache: tokens + 1, *calls) == 1
 
 
+@probe("dynamo.symbolic_sizes.shared_by_layers")
+def _():
+    class Layer:
+        def __init__(self):
+            self.keys = torch.ones(1, 1, 3, 4)
+
+        def get_seq_length(self):
+            return self.keys.shape[2]
+
+    def step(first, layers):
+        return [layer.keys + 1 for layer in layers]
+
+    def note(module):
+        lengths.extend(str(node.meta["val"].shape[2]) for node in module.graph.output_node().args[0])
+
+    lengths = []
+    compiled(step, passes=[note])(Layer(), [Layer(), Layer(), Layer()])
+    assert lengths == [lengths[0]] * 3 and not lengths[0].isdigit()
+
+
 @probe("dynamo.symbolic_sizes.floats_of_one_frame")
 def _():
     agree(lambda x, rate: x.clamp(max=rate), (X, 1.5), dynamic=True)

@@ -1,6 +1,6 @@
 """Takes over Dynamo's records of which sizes and numbers vary, which it keeps for the whole process."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, Protocol
@@ -9,6 +9,7 @@ import torch
 from torch._dynamo import pgo, symbolic_convert
 from torch._dynamo.variables import builder
 from torch._guards import Source
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fuseline.compiler.patches.replacing import replaced, wrapped
 
@@ -18,6 +19,7 @@ class Forecast(Protocol):
 
     def note(self, source: Source, value: Any) -> None: ...
     def number_varies(self, source: str) -> bool: ...
+    def equals_of(self, source: str) -> Hashable | None: ...
     def varying_dims(self, source: str, tensor: torch.Tensor, has_changed: bool) -> Collection[int]: ...
 
 
@@ -57,3 +59,32 @@ def anticipated(forecast: Forecast) -> Iterator[None]:
         wrapped(builder, "record_automatic_dynamic", record_sizes),
     ):
         yield
+
+
+def shared_by_layers(forecast: Forecast) -> AbstractContextManager[None]:
+    """Gives one symbol to the sizes that are equal now and that the forecast expects to stay equal.
+
+    PyTorch can do that for all equal sizes, and then guards on their equality. Here each group gets its own
+    table of symbols, so that a batch of 7 is not taken for a length of 7.
+    """
+    # Each attempt to trace has a ShapeEnv of its own. An entry keeps it alive, so that its id is not reused.
+    tables: dict[Hashable, tuple[ShapeEnv, dict[int, Any]]] = {}
+
+    def create_symbol(
+        create: Any,
+        shapes: ShapeEnv,
+        val: Any,
+        source: Source,
+        dynamic_dim: DimDynamic = DimDynamic.DUCK,
+        constraint_dim: Any = None,
+        *args: Any,
+        **named: Any,
+    ) -> Any:
+        is_free = constraint_dim is None or constraint_dim.warn_only  # unlike a size that the user has marked
+        group = forecast.equals_of(source.name) if dynamic_dim is DimDynamic.DYNAMIC and is_free else None
+        if group is None:
+            return create(shapes, val, source, dynamic_dim, constraint_dim, *args, **named)
+        with replaced(shapes, "val_to_var", tables.setdefault((id(shapes), group), (shapes, {}))[1]):
+            return create(shapes, val, source, DimDynamic.DUCK, None, *args, **named)
+
+    return wrapped(ShapeEnv, "create_symbol", create_symbol)
