@@ -304,11 +304,16 @@ def test_every_candidate_of_one_tensor_that_attends_to_itself():
 )
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_every_candidate_at_small_sizes(rows, keys, width, is_causal):
-    def attention(q, k, v):
-        return sdpa(q, k, v, is_causal=is_causal) + q.sum() + k.sum()  # no gradient is exactly zero
-
+    attention, slope = partial(sdpa, is_causal=is_causal), sample(2, 2, rows, width)
     inputs = leaves((2, 2, rows, 8), (2, 2, keys, 8), (2, 2, keys, width))
-    targets.every_candidate(lambda: check_gradients(attention, *inputs, target="triton"))
+
+    def compare():
+        results = [
+            fn(*inputs) for fn in (fuseline.compile(attention, strict=True, target="triton"), attention)
+        ]
+        assert_same(*([result, torch.autograd.grad(result, inputs, slope)] for result in results))
+
+    targets.every_candidate(compare)
 
 
 @pytest.mark.sweep
