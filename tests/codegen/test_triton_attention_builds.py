@@ -92,6 +92,28 @@ def test_products_without_tensor_cores_are_short(monkeypatch, gpu, dtype):
     assert binary.spills == 0 and binary.registers < 255 and binary.shared_bytes <= gpu.shared_memory_bytes
 
 
+@pytest.mark.sweep
+def test_gradients_under_autocast_stay_in_half_precision():
+    kernels = compile_case(CASES["llama_prompt"], "autocast", "training", "sm_90")
+    backward = [kernel for kernel in kernels if kernel.kind == "attention"][-1]
+    assert backward.candidates[-1].library_types == (torch.bfloat16,)
+    assert_sound([backward], "sm_90", candidates=1)
+
+
+@pytest.mark.parametrize(
+    "attention", [F.scaled_dot_product_attention, lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v]
+)
+def test_attention_that_a_norm_reads_stays_in_half_precision(attention):
+    def build(dtype):
+        return Call(lambda x: F.layer_norm(attention(*x), [64])), (
+            torch.empty(3, 4, 8, 512, 64, dtype=dtype),
+        )
+
+    (kernel,) = attention_kernels(Case(build), "inference", "sm_80")
+    assert kernel.candidates[-1].library_types == (torch.bfloat16,)
+    assert all(launch.variant.precision is None for launch in key_loops(kernel.candidates))
+
+
 def test_large_attention_with_dropout_says_why_it_has_no_library():
     for kernel in attention_kernels(attention_case(64, 4096, 4096, dropout_p=0.1), "training", "sm_80"):
         assert "dropout" in kernel.without_library

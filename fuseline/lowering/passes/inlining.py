@@ -62,6 +62,7 @@ def inline(graph: Graph, target: Target, disabled: frozenset[str]) -> Graph:
             and all(_fusion_kind(stage, reader, kinds) not in disabled for reader, _ in uses[stage.name])
             and _is_worth_inlining(stage, uses[stage.name], stored)
             and (target.is_cpu(stage.buffer.device) or _suits_gpu_loops(stage, uses[stage.name]))
+            and (target.is_cpu(stage.buffer.device) or not _rounds_attention(stage, stored))
             and _keeps_indices_short(stage, uses[stage.name])
         ):
             # A stage that only reads what its own op has stored does none of that op's work.
@@ -124,6 +125,13 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
         return True
     bytes_read = sum(_bytes(load.axes, load.dtype.itemsize) for load in stage.loads)
     return cost([stage.value]) <= CHEAP and bytes_read <= elements * stage.buffer.dtype.itemsize
+
+
+def _rounds_attention(stage: Define, stored: Mapping[str, Stage]) -> bool:
+    """On a GPU this stays in attention's kernel, which uses tensor cores only if it rounds its result."""
+    element = uncast(stage.value)
+    source = stored.get(element.buffer.name) if isinstance(element, Load) else None
+    return stage.buffer.dtype in HALVES and isinstance(source, Define) and isinstance(source.value, Attend)
 
 
 def _keeps_indices_short(stage: Define, uses: Sequence[Use]) -> bool:
