@@ -52,6 +52,13 @@ def test_layers_that_share_a_length_may_part_later(count_graphs):
     assert count_graphs(step, calls) == 2
 
 
+def test_a_layer_may_fix_the_length_that_it_shares(count_graphs):
+    def step(state, layers):
+        return [layer.entries.sum(2) * (2, 3, 5, 7, 11)[layer.get_seq_length()] for layer in layers]
+
+    assert count_graphs(step, [(Cache(2), [Cache(length), Cache(length)]) for length in (3, 3, 4)]) == 2
+
+
 def test_other_numbers_of_a_cache_stay_constant(count_graphs):
     calls = [(tokens(2, 1), Cache(3, kernel_length)) for kernel_length in (2, 3)]
     assert count_graphs(lambda new, state: new + state.kernel_length, calls) == 2

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch._dynamo import pgo, symbolic_convert
+from torch._dynamo.source import TensorPropertySource
 from torch._dynamo.variables import builder
 from torch._guards import Source
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -84,7 +85,11 @@ def shared_by_layers(forecast: Forecast) -> AbstractContextManager[None]:
         group = forecast.equals_of(source.name) if dynamic_dim is DimDynamic.DYNAMIC and is_free else None
         if group is None:
             return create(shapes, val, source, dynamic_dim, constraint_dim, *args, **named)
-        with replaced(shapes, "val_to_var", tables.setdefault((id(shapes), group), (shapes, {}))[1]):
+        _, symbols = tables.setdefault((id(shapes), group), (shapes, {}))
+        is_number = not isinstance(source, TensorPropertySource)
+        if is_number and val in symbols and symbols[val] in shapes.replacements:
+            del symbols[val]  # tracing has fixed its value, and Dynamo takes a number only as a bare symbol
+        with replaced(shapes, "val_to_var", symbols):
             return create(shapes, val, source, DimDynamic.DUCK, None, *args, **named)
 
     return wrapped(ShapeEnv, "create_symbol", create_symbol)
