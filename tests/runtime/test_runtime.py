@@ -17,6 +17,7 @@ from processes import compiler_that
 
 import fuseline
 from fuseline.compiler.autograd import aot
+from fuseline.runtime import runner
 from fuseline.runtime.build import libraries, toolchain
 from fuseline.target import CPUS
 
@@ -147,11 +148,17 @@ def test_threads_share_a_model():
 def drivers_started(monkeypatch):
     """The names of the drivers that are asked for. None is built, and no graph is lowered."""
     names = set()
+    runner.load()  # guards need it, and it is no driver
     monkeypatch.setattr(
         libraries, "library", lambda source, *rest: names.update(re.findall(r"(\w+)\.cpp", source))
     )
     monkeypatch.setattr(aot, "lower", lambda captured, *rest: aot.Lowered(captured, None, ()))
     return names
+
+
+def test_a_layer_of_attention_starts_its_driver_before_the_first_call(drivers_started):
+    fuseline.compile(torch.nn.TransformerEncoderLayer(8, 2, 8))
+    assert drivers_started == {"gemm", "attention"}
 
 
 def test_drivers_start_as_soon_as_they_can_be_foreseen(drivers_started):

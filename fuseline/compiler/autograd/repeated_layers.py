@@ -21,6 +21,7 @@ from torch._functorch._aot_autograd.schemas import MutationType
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -143,7 +144,7 @@ class _Assembly:
         for at in mutated:  # as in a graph that was traced whole, the writes come last
             for user in [user for user in self.known[self.inputs[at]].users if user.target is _COPY]:
                 output.prepend(user)
-        module = GraphModule(self.constants, self.graph)
+        module = _LazyGraphModule(self.constants, self.graph)  # its Python is written only if it ever runs
         module.graph.eliminate_dead_code()
         return Traced(module, mutated)
 

@@ -30,13 +30,19 @@ _MOST_OBJECTS = 5000
 
 
 def start_for_call(parts: Iterable[Any], target: Target) -> None:
-    """Guesses before tracing: if the callable or an argument holds weight matrices, it needs matmul."""
+    """Guesses before tracing, from what the callable and its arguments hold.
+
+    Weight matrices need matmul, and a layer that is named after attention probably needs that too.
+    """
     with contextlib.suppress(Exception):  # the user's objects may refuse to be looked at
-        nearest = (value for value, _ in islice(reachable(parts), _MOST_OBJECTS))
-        if any(
-            type(value) is torch.nn.Parameter and value.dim() > 1 and _is_native(value) for value in nearest
-        ):
-            _start([_GEMM], target)
+        layers: Iterable[torch.nn.Module] = ()  # of the nearest module
+        for value, _ in islice(reachable(parts), _MOST_OBJECTS):
+            if isinstance(value, torch.nn.Module):
+                layers = layers or value.modules()
+            elif type(value) is torch.nn.Parameter and value.dim() > 1 and _is_native(value):
+                attends = any("Attention" in type(layer).__name__ for layer in layers)
+                _start([_GEMM, _ATTENTION] if attends else [_GEMM], target)
+                break
 
 
 def start_for_graph(captured: GraphModule, target: Target) -> None:

@@ -90,6 +90,7 @@ PATCHES = (
     # The cost of tracing. The collector stops first, or setting up the rest would start a collection.
     Patch(collector.paused, OWN_FRAME, "Python collects again and again, and finds no garbage"),
     Patch(overheads.without_tokenizing, OWN_FRAME, "source files are parsed for a log", is_optional=True),
+    Patch(overheads.without_underlining, OWN_FRAME, "lines are parsed for each node", is_optional=True),
     Patch(overheads.without_timing_guards, OWN_FRAME, "guards are timed for a log", is_optional=True),
     Patch(overheads.without_tracebacks, OWN_FRAME, "a bad input's error is printed twice", is_optional=True),
     Patch(overheads.breaking_at_once, OWN_FRAME, "`requires_grad_()` restarts long traces", since=(2, 14)),

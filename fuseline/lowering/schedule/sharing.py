@@ -102,10 +102,13 @@ def _with_symbolic_starts(body: Body, keeps_alignment: bool) -> tuple[Body, list
 
 
 def _with_varying_starts(general: Body, starts_of: Mapping[Body, list[int]]) -> dict[Body, Shared]:
-    """Makes constants again of the starts that all these bodies agree on."""
-    columns = zip(*starts_of.values(), strict=True)
-    constants = {_start(at): values[0] for at, values in enumerate(columns) if len(set(values)) == 1}
-    common = _with_sizes(general, constants)
+    """Makes constants again of the starts that all these bodies agree on, and one symbol of equal starts."""
+    columns = list(zip(*starts_of.values(), strict=True))
+    simpler = {
+        _start(at): values[0] if len(set(values)) == 1 else _start(columns.index(values))
+        for at, values in enumerate(columns)
+    }
+    common = _with_sizes(general, simpler)
     return {
         body: Shared(common, {_start(at): value for at, value in enumerate(starts)})
         for body, starts in starts_of.items()

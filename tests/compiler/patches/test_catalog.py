@@ -134,6 +134,16 @@ def _():
     assert count_calls(symbolic_convert, "get_funcname", lambda: agree(lambda x: double(x))) == 0
 
 
+@probe("dynamo.overheads.without_underlining")
+def _():
+    def note(module):
+        traces.extend(node.stack_trace for node in module.graph.nodes if node.op == "call_function")
+
+    traces = []
+    compiled(lambda x: x.sin() + 1, passes=[note])(X)
+    assert traces and all(trace.endswith("passes=[note])(X)\n") for trace in traces)
+
+
 @probe("dynamo.overheads.without_timing_guards")
 def _():
     assert count_calls(guards, "profile_guard_manager", lambda: agree(lambda x: x * 2)) == 0

@@ -6,12 +6,23 @@ from typing import Any
 from torch._dynamo import convert_frame, guards, symbolic_convert
 from torch._subclasses import fake_tensor
 
-from fuseline.compiler.patches.replacing import replaced
+from fuseline.compiler.patches.replacing import replaced, wrapped
 
 
 def without_tokenizing() -> AbstractContextManager[None]:
     """Dynamo tokenizes each source file, only to word messages for its debug log."""
     return replaced(symbolic_convert, "get_funcname", lambda filename, line: None)
+
+
+def without_underlining() -> AbstractContextManager[None]:
+    """Each node records a traceback. To underline the call in it, Python parses each of its lines anew."""
+
+    def without_columns(summarize: Any, tracer: Any) -> Any:
+        frame = summarize(tracer)
+        frame.colno = frame.end_colno = None
+        return frame
+
+    return wrapped(symbolic_convert.InstructionTranslatorBase, "frame_summary", without_columns)
 
 
 def without_timing_guards() -> AbstractContextManager[None]:
