@@ -14,7 +14,7 @@ class Unsupported(Error):
 
 
 class SecondDerivativeError(Unsupported, RuntimeError):
-    """A compiled backward pass cannot be differentiated. Autograd's own errors are RuntimeErrors."""
+    """A backward pass must run compiled code again, and cannot. Autograd's own errors are RuntimeErrors."""
 
 
 class IndexOutOfRangeError(Error, IndexError, RuntimeError):

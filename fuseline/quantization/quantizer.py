@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fuseline import recomputation
 from fuseline.errors import Error
 from fuseline.quantization import ranks
 
@@ -82,8 +83,8 @@ class Quantizer:
 
     def learned_scale(self, owner: nn.Module, x: Tensor) -> Tensor:
         """The scale in a training call, which the owner's buffers record."""
-        recorded, is_repeated = self.buffer(owner, "scale"), _is_recomputing()
-        if is_repeated and self.scheme == MOVING_AVERAGE:
+        recorded, is_repeated = self.buffer(owner, "scale"), _is_recomputing(x)
+        if is_repeated is True and self.scheme == MOVING_AVERAGE:
             return ranks.whole(recorded)
         scale = self.peak(x)
         if self.is_shared:
@@ -92,11 +93,11 @@ class Quantizer:
             state, accum = self.buffer(owner, "state"), self.buffer(owner, "accum")
             new_state = self.moving_rate * ranks.whole(state) + 1
             new_accum = self.moving_rate * ranks.whole(accum) + scale
-            ranks.store(state, new_state)
-            ranks.store(accum, new_accum)
-            scale = new_accum / new_state
-        if recorded is not None and not is_repeated:
-            ranks.store(recorded, scale)
+            ranks.store(state, _unless(is_repeated, new_state, state))
+            ranks.store(accum, _unless(is_repeated, new_accum, accum))
+            scale = _unless(is_repeated, new_accum / new_state, recorded)
+        if recorded is not None and is_repeated is not True:
+            ranks.store(recorded, _unless(is_repeated, scale, recorded))
         return scale
 
     def observe(self, owner: nn.Module, x: Tensor) -> None:
@@ -141,9 +142,17 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def _is_recomputing() -> bool:
-    """A checkpoint runs its forward pass again inside the backward pass."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+def _is_recomputing(x: Tensor) -> bool | Tensor:
+    """A checkpoint runs its forward pass again, which must learn nothing. Compiled code gets a tensor."""
+    if not torch.compiler.is_compiling():
+        return recomputation.is_under_way()
+    if torch.compiler._is_exporting_flag:  # Dynamo in torch 2.11 takes `is_exporting()` to be always true
+        return False
+    return torch.ops.fuseline.is_recomputing.default(torch.empty((), device=x.device))
+
+
+def _unless(is_repeated: bool | Tensor, new: Tensor, buffer: Tensor) -> Tensor:
+    return torch.where(is_repeated, ranks.whole(buffer), new) if isinstance(is_repeated, Tensor) else new
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from fuseline.compiler.autograd import custom_functions
 from fuseline.compiler.patches.dynamo import scalar_indices
 from fuseline.runtime.tensor_memory import storage_id
 
@@ -34,7 +35,17 @@ def hazard(captured: GraphModule) -> str | None:
                 seen.add(view)
                 if _cannot_be_undone(view, base):
                     return f"it writes through {_name(view)}, a view with gaps or repeats"
+    if _is_output_written_later(captured):
+        return "the backward of a custom function writes a tensor that the graph makes and returns"
     return scalar_indices.hazard(captured)
+
+
+def _is_output_written_later(captured: GraphModule) -> bool:
+    graph = captured.graph
+    nodes = (node for body in custom_functions.backward_bodies(captured) for node in body.graph.nodes)
+    written = {_storage(tensor) for node in nodes for tensor in _written_by(node)} - {None}
+    written -= set(map(_storage, graph.find_nodes(op="placeholder") if written else ()))
+    return any(_storage(output) in written for output in graph.output_node().all_input_nodes)
 
 
 def detach_stale_views(captured: GraphModule) -> None:
@@ -49,6 +60,15 @@ def detach_stale_views(captured: GraphModule) -> None:
             detached.meta = node.meta
             output.replace_input_with(node, detached)
             captured.recompile()
+
+
+def last_write(node: Node) -> Node:
+    """The node after which this one's tensor keeps its elements."""
+    last, storage = node, _storage(node)
+    for later in node.graph.nodes:
+        if later > node and any(_storage(written) == storage for written in _written_by(later)):
+            last = later
+    return last
 
 
 def _written_by(node: Node) -> list[Node]:

@@ -3,9 +3,11 @@
 AOTAutograd gets no decompositions: `decompose` applies them afterwards, where they help.
 """
 
+import copy
 import logging
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,17 +27,24 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from fuseline import recomputation
 from fuseline.compiler import logs, pipeline
 from fuseline.compiler.autograd import (
     aliasing,
     backward_autocast,
+    custom_functions,
     empty_operands,
+    gradient_flow,
+    inner_gradients,
+    nodes,
+    recomputation_flags,
     repeated_layers,
     returned_views,
 )
-from fuseline.compiler.autograd.backward import Backward, run_forward
+from fuseline.compiler.autograd.backward import Backward
 from fuseline.compiler.autograd.partition import partition
 from fuseline.compiler.autograd.randomness import seed_random_ops
+from fuseline.compiler.autograd.rerun import Rerun
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, in_pytorch
 from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.options import Options
@@ -90,9 +99,11 @@ def lower(
     if reason := empty_operands.refusal(captured):  # PyTorch's own error says more than `strict` would
         return Lowered(in_pytorch(captured, reason, strict=False), None, ())
     aliasing.detach_stale_views(captured)
+    custom_functions.make_differentiable(captured)
     backward_autocast.tag_own_regions(captured)
-    bare, mutated, has_backward = None, None, False
+    bare, mutated, halves = None, None, list[GraphModule]()
     has_plain_tensors = _has_plain_tensors(captured)
+    modes = torch.is_grad_enabled(), backward_autocast.current_state()
 
     def compile_frozen(module: GraphModule, mutated: Sequence[int]) -> tuple[Program | None, CompiledGraph]:
         storages = list(map(storage_id, example_inputs))
@@ -102,36 +113,50 @@ def lower(
 
     def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal bare, mutated
-        if (mutated := _mutated_inputs(module, len(example_inputs))) is None:
-            return _boxed(_compile_aten(module, options, target, load, Role())[1])
+        mutated, flags = _mutated_inputs(module, len(example_inputs)), recomputation_flags.to_inputs(module)
+        if mutated is None:
+            return _boxed(_compile_aten(module, options, target, load, Role())[1], flags)
         program, graph = compile_frozen(module, mutated)
-        if program and has_plain_tensors and _needs_no_wrappers():
+        if program and has_plain_tensors and not flags and _needs_no_wrappers():
             bare = Bare(program, mutated), graph
-        return _boxed(graph)
+        return _boxed(graph, flags)
 
     def compile_forward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        nonlocal has_backward, mutated
-        has_backward, mutated = True, _written_inputs(len(example_inputs))
+        nonlocal mutated
+        mutated, flags = _written_inputs(len(example_inputs)), recomputation_flags.to_inputs(module)
         effects = TracingContext.get().fw_metadata
         role = Role(is_training=True, first_saved=effects.num_forward if effects else None)
-        return _boxed(_compile_aten(module, options, target, load, role)[1])
+        return _boxed(_compile_aten(module, options, target, load, role)[1], flags)
 
     def compile_backward(module: GraphModule) -> Callable[..., Any]:
         takes_over = not options.cuda_graphs  # a replay reads all its inputs at once
+        flags = recomputation_flags.to_inputs(module)
         with compilations.recorded(Compilation("a backward pass"), "AOTAutograd"):
             program, graph = _compile_aten(
                 module, options, target, load, Role(is_training=True, takes_over=takes_over)
             )
-        return _boxed(graph, takes_list=takes_over and program is not None)
+        return _boxed(graph, flags, takes_list=takes_over and program is not None)
+
+    def split(joint: GraphModule, inputs: Any, **layout: Any) -> Any:
+        graphs = partition(joint, inputs, options=options, target=target, **layout)
+        halves[:] = [GraphModule(half, copy.deepcopy(half.graph)) for half in graphs]  # lowering edits them
+        return graphs
+
+    def take_node(function: Any) -> Callable[..., Any]:
+        forward, backward = halves
+        rerun = Rerun(captured, example_inputs, forward, function.metadata, modes, options.strict)
+        return nodes.applier(function, backward, rerun, has_plain_tensors)
 
     values = tree_leaves([node.meta.get("example_value") for node in captured.graph.nodes])
     may_vary = torch.Tensor | torch.SymInt | torch.SymFloat
     is_symbolic = any(free_symbols(value) for value in values if isinstance(value, may_vary))
+    is_plain = is_plain and not captured.graph.find_nodes(op="call_function", target=recomputation.FLAG)
     with (
         # Guards added when backward() first runs would come too late for Dynamo to check.
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
         config.patch(backward_pass_autocast="off"),
-        catalog.applied(catalog.AOT, options=options, target=target),
+        catalog.applied(catalog.AOT | catalog.TRAINING, options=options, target=target, take_node=take_node),
+        gradient_flow.output_gradients_marked(captured) if has_plain_tensors else nullcontext(),
         logs.timed("AOTAutograd"),
     ):
         if is_plain and has_plain_tensors and (traced := repeated_layers.trace(captured, example_inputs)):
@@ -146,12 +171,14 @@ def lower(
                 lambda module, _: Backward(module, compile_backward, is_lazy=not is_symbolic)
             ),
             inference_compiler=compile_inference,  # type: ignore[arg-type]
-            partition_fn=partial(partition, options=options, target=target),
+            partition_fn=split,
             keep_inference_input_mutations=True,
         )
-    run = partial(run_forward, wrapped, has_plain_tensors) if has_backward else wrapped
+    run = partial(nodes.with_own_views, wrapped) if halves else wrapped
     if mutated and has_plain_tensors:
         run = returned_views.corrected(run, captured, mutated)
+    if inner_gradients.calls_in(captured):
+        run, bare = inner_gradients.checked(run, captured, options.strict), None
     return Lowered(run, bare, mutated or ())
 
 
@@ -193,11 +220,15 @@ def program_of(module: GraphModule, options: Options, target: Target, role: Role
     return pipeline.compile_graph(module.graph, constants, options.disable_fusions, target, role)
 
 
-def _boxed(graph: CompiledGraph, takes_list: bool = False) -> Callable[..., Any]:
+def _boxed(
+    graph: CompiledGraph, flags: Sequence[torch.device], takes_list: bool = False
+) -> Callable[..., Any]:
     """AOTAutograd's calling convention. Dynamo is still on when a compiled function calls backward()."""
     run = torch.compiler.disable(graph.run)
 
     def call(inputs: list[Any]) -> Any:
+        if flags:
+            inputs += recomputation_flags.values(flags)
         return run(inputs) if takes_list else run(*inputs)
 
     call._boxed_call = True  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from fuseline.compiler.autograd import custom_functions
 from fuseline.compiler.rewrites.editing import Editor, replace
 from fuseline.compiler.rewrites.tracing import fake_mode_of
 from fuseline.lowering.graph import DEVICE_TYPES
@@ -26,9 +27,9 @@ def current_state() -> State:
 
 def tag_own_regions(captured: GraphModule) -> None:
     """Notes the calls for which a custom function's `backward` sets autocast itself, as `custom_bwd` does."""
-    for path, module in captured.named_modules():
+    for body in custom_functions.backward_bodies(captured):
         depth = 0
-        for node in module.graph.nodes if path.rpartition(".")[2].startswith("bwd_body") else ():
+        for node in body.graph.nodes:
             depth += (node.target is torch.amp._enter_autocast) - (node.target is torch.amp._exit_autocast)
             if depth:
                 node.meta["custom"] = {**(node.meta.get("custom") or {}), _TAG: True}

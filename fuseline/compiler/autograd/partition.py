@@ -41,7 +41,7 @@ _CHEAP = (
     *(aten._to_copy, aten.native_dropout_backward, aten.native_layer_norm, RANDOM_BITS.overloadpacket),
     *(aten.gelu, aten.leaky_relu, aten.hardswish, aten._unsafe_view),
 )
-_BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
+BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
 
 
 def partition(joint: GraphModule, inputs: Any, *, options: Options, target: Target, **layout: Any) -> Any:
@@ -52,7 +52,7 @@ def partition(joint: GraphModule, inputs: Any, *, options: Options, target: Targ
     # PyTorch refuses to recompute anything in a graph with effects.
     if not any(node.op == "call_function" and node.is_impure(False) for node in _forward(joint)):
         for node in _forward(joint):
-            if node.target in _BATCH_NORMS and not node.meta.get("denied"):
+            if node.target in BATCH_NORMS and not node.meta.get("denied"):
                 _separate_statistics(node)
         outputs: Any = joint.graph.output_node().args[0]
         results, gradients = outputs[: layout["num_fwd_outputs"]], outputs[layout["num_fwd_outputs"] :]
@@ -78,7 +78,7 @@ def _save_unrepeatable(joint: GraphModule) -> None:
     written = _written(joint)
     for node in _forward(joint):
         is_stale = not written.isdisjoint(node.all_input_nodes)
-        if node.target in _BATCH_NORMS and named_arguments(node)["training"]:
+        if node.target in BATCH_NORMS and named_arguments(node)["training"]:
             is_stale = node.args[0] in written  # it only updates its running statistics
         is_drawn = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         if is_stale and (getattr(node.target, "is_view", False) or node.target is operator.getitem):

@@ -7,11 +7,14 @@ gets the same numbers with and without gradients, as activation checkpointing ne
 import math
 import operator
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuseline.compiler.rewrites.editing import Editor, named_arguments, replace
 from fuseline.errors import Requirement
@@ -36,6 +39,27 @@ def seed_random_ops(nodes: Iterable[Node]) -> None:
                 draws += source.draws
     for device in dict.fromkeys(draw.args[1] for draw in draws):
         _merge([draw for draw in draws if draw.args[1] == device])
+
+
+def has_formula(op: Any) -> bool:
+    return getattr(op, "overloadpacket", None) in _FORMULAS
+
+
+def overwrite(result: Any, op: Any, args: Any, kwargs: Any, seed: Callable[[torch.device], Any]) -> None:
+    """Gives the real result of a random op the numbers that a kernel would compute from these seeds."""
+    graph = Graph()
+    args, kwargs = tree_map_only(torch.Tensor, partial(_holding, graph), (tuple(args), kwargs))
+    node = graph.call_function(op, args, kwargs)
+    node.meta["val"] = result
+    if _is_ours(node) and (ours := _FORMULAS[op.overloadpacket](_RealSource(node, seed))) is not None:
+        for tensor, value in zip(tree_leaves(result), tree_leaves(ours), strict=True):
+            tensor.copy_(value.meta["val"])
+
+
+def _holding(graph: Graph, value: Any) -> Node:
+    node = graph.placeholder("value")
+    node.meta["val"] = value
+    return node
 
 
 def _is_ours(node: Node) -> bool:
@@ -130,6 +154,19 @@ class _Source(Editor):
         )
 
 
+class _RealSource(_Source):
+    """Computes each op at once, on real tensors."""
+
+    def __init__(self, node: Node, seed: Callable[[torch.device], Any]) -> None:
+        super().__init__(node)
+        self._seed = seed
+
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        values, options = map_arg((args, kwargs), lambda operand: operand.meta["val"])
+        value = [self._seed(args[1])] if target is SEEDS else target(*values, **options)
+        return _holding(self.node.graph, value)
+
+
 # A formula gives None for the arguments that it leaves to PyTorch: above all, those that PyTorch refuses.
 
 
@@ -199,9 +236,11 @@ def _is_within(number: Any, least: float, most: float) -> bool:
 
 _FORMULAS: dict[Any, Callable[[_Source], Any]] = {
     aten.native_dropout: _dropout,
-    aten.bernoulli: _bernoulli,
-    aten.exponential: _exponential,
-    **dict.fromkeys((aten.rand, aten.rand_like, aten.uniform), _uniform),
-    **dict.fromkeys((aten.randn, aten.randn_like, aten.normal, aten.normal_functional), _normal),
+    **dict.fromkeys((aten.bernoulli, aten.bernoulli_), _bernoulli),
+    **dict.fromkeys((aten.exponential, aten.exponential_), _exponential),
+    **dict.fromkeys((aten.rand, aten.rand_like, aten.uniform, aten.uniform_), _uniform),
+    **dict.fromkeys(
+        (aten.randn, aten.randn_like, aten.normal, aten.normal_, aten.normal_functional), _normal
+    ),
     **dict.fromkeys((aten.randint, aten.randint_like), _integers),
 }

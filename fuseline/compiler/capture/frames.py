@@ -76,6 +76,7 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
         if is_dynamo_compiling():  # becomes part of the caller's graph
             return function(*args, **kwargs)
         if forward_ad._current_level >= 0:  # no guard tells a dual tensor from a plain one
+            _uncaptured(compiler.admit_transform, "forward-mode differentiation")
             return function(*args, **kwargs)
         entry = compiler.entry
         if (
@@ -188,6 +189,9 @@ class _FrameCompiler:
             self._admit(graph_break)
             return result
         with convert_frame.compile_lock:
+            if (transform := torch._C._functorch.peek_interpreter_stack()) is not None:
+                self.admit_transform(f"torch.func's {transform.key().name.lower()} transform")
+                return _RUN_CALLEES_EAGERLY_TOO
             if _is_traced_by_another_tool():
                 return _RUN_CALLEES_EAGERLY_TOO
             if call.get("retries", 0) < _MOST_RETRIES and self._has_version_for(frame):
@@ -209,6 +213,13 @@ class _FrameCompiler:
             self.source_code = source.__code__
         self.entry.__defaults__, self.entry.__kwdefaults__ = source.__defaults__, source.__kwdefaults__
         return self.entry
+
+    def admit_transform(self, transform: str) -> None:
+        """A transform needs to see PyTorch's ops. `explain` reports that, and `strict` refuses it."""
+        cause = f"it was called under {transform}; compile the transformed function instead"
+        self._admit(
+            GraphBreak([graph_breaks.describe_skip(self.source_code, cause)], self._options.strict, ())
+        )
 
     def withdraw_new_breaks(self) -> None:
         """Dynamo breaks the graph where a call raises. One bad input must not slow all later calls."""
@@ -364,11 +375,10 @@ def _is_our_call(code: CodeType | None) -> bool:
 
 
 def _is_traced_by_another_tool() -> bool:
-    """Export, FX, TorchScript, torch.func and dispatch modes need to see PyTorch's ops."""
+    """Export, FX, TorchScript and dispatch modes need to see PyTorch's ops."""
     return (
         torch.compiler.is_exporting()
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
         or torch._C._is_tracing()
-        or torch._C._functorch.peek_interpreter_stack() is not None
         or torch._C._len_torch_dispatch_stack() > 0
     )

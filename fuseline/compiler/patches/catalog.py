@@ -14,9 +14,10 @@ from typing import Any
 
 from fuseline.compiler import torch_internals
 from fuseline.compiler.patches import collector
-from fuseline.compiler.patches.aot import aliases, donation, floats
+from fuseline.compiler.patches.aot import aliases, donation, floats, node
 from fuseline.compiler.patches.dynamo import (
     distributions,
+    gradient_calls,
     hook_guards,
     missing_guards,
     model_shortcut,
@@ -60,6 +61,7 @@ class Stage(enum.Flag):
     DYNAMO = enum.auto()  # while Dynamo traces a frame for our back end, also under `torch.compile`
     OWN_FRAME = enum.auto()  # the same, but only under `fuseline.compile`
     AOT = enum.auto()  # while AOTAutograd traces a graph
+    TRAINING = enum.auto()  # the same, but only if the graph may get autograd nodes
     EXPORT = enum.auto()  # while `fuseline.export` traces a model; those of AOT hold then too
 
 
@@ -82,7 +84,7 @@ class Patch:
         return list(inspect.signature(self.apply).parameters)
 
 
-DYNAMO, OWN_FRAME, AOT, EXPORT = Stage
+DYNAMO, OWN_FRAME, AOT, TRAINING, EXPORT = Stage
 
 # Where two patches wrap the same function, the later one is called first.
 # fmt: off
@@ -121,6 +123,7 @@ PATCHES = (
     Patch(transformer_layers.opened, DYNAMO, "an encoder layer is one opaque op"),
     Patch(transformer_layers.padding_dropped, EXPORT, "an encoder's padded positions are not zeros"),
     Patch(distributions.validated_in_the_graph, DYNAMO, "each check of a parameter breaks the graph"),
+    Patch(gradient_calls.traced, OWN_FRAME, "a loss that calls `autograd.grad` breaks the graph"),
     Patch(arithmetic.as_in_python, DYNAMO | AOT, "symbolic numbers round and divide unlike Python's"),
     Patch(numbers.preserved, DYNAMO, "`max`, `divmod` and floats such as -0.0 differ from Python's"),
     Patch(dtypes.corrected, DYNAMO | AOT, "NumPy's division of integers breaks the graph"),
@@ -156,6 +159,7 @@ PATCHES = (
     Patch(aliases.with_contiguous_gradients, AOT, "overlapping windows overwrite each other's gradients"),
     Patch(aliases.without_idle_expansions, AOT, "a write through `expand` is rounded"),
     Patch(donation.turned_off, AOT, "`retain_graph=True` is refused"),
+    Patch(node.handed_over, TRAINING, "a hook on an output misses its uses inside the graph"),
 )
 # fmt: on
 

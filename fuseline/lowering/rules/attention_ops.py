@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuseline.errors import Error
 from fuseline.lowering.rules.random import RANDOM_BITS, threshold
 
 _ARGUMENTS = (
@@ -86,12 +85,18 @@ def _attention(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _attention_backward(*args: Any) -> tuple[Tensor, ...]:
+    return tuple(map(Tensor.copy_, _empty_gradients(*args), _gradients(*args)))
+
+
+def _gradients(*args: Any) -> tuple[Tensor, ...]:
     gradient, result, peak, log_total = (x.to(args[2].dtype) for x in args[:4])
     query, key, value, scale, scores, factors = _terms(gradient.shape[:-2], *args[4:])
     weights = (scores - peak[..., None] - log_total[..., None]).exp()
+    if weights.requires_grad:  # the saved total is a constant to autograd, so it needs its gradient back
+        total = weights.sum(-1, keepdim=True)
+        weights = weights / total.where(total != 0, 1)
     of_scores = weights * (gradient @ value.mT * factors - (gradient * result).sum(-1, keepdim=True)) * scale
-    gradients = of_scores @ key, of_scores.mT @ query, (weights * factors).mT @ gradient
-    return tuple(map(Tensor.copy_, _empty_gradients(*args), gradients))
+    return of_scores @ key, of_scores.mT @ query, (weights * factors).mT @ gradient
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -102,7 +107,10 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 
 def _differentiate(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    gradients = ATTENTION_BACKWARD(gradient, *saved, *ctx.settings)
+    # For a second derivative, autograd must see the ops.
+    gradients = (_gradients if torch.is_grad_enabled() else ATTENTION_BACKWARD)(
+        gradient, *saved, *ctx.settings
+    )
     # Autograd sums over what was broadcast, but knows nothing of groups of heads.
     summed = (
         part.unflatten(-3, (x.shape[-3], -1)).sum(-3)
@@ -113,13 +121,8 @@ def _differentiate(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, 
     return *summed, *[None] * 6
 
 
-def _refuse(*_: Any) -> None:
-    raise Error("Compiled attention has no second derivative: deny scaled_dot_product_attention for one.")
-
-
 _library.impl("attention", _attention, "CompositeExplicitAutograd")
 _library.impl("attention_backward", _attention_backward, "CompositeExplicitAutograd")
 torch.library.register_fake(ATTENTION, _empty_results, lib=_library)
 torch.library.register_fake(ATTENTION_BACKWARD, _empty_gradients, lib=_library)
 torch.library.register_autograd(ATTENTION, _differentiate, setup_context=_save, lib=_library)
-torch.library.register_autograd(ATTENTION_BACKWARD, _refuse, lib=_library)

@@ -125,7 +125,7 @@ def test_autocast_around_a_compiled_model(pair):
     assert_close(*(gradients_after(use, model) for model in pair), atol=0.02, rtol=0.02)
 
 
-def test_a_second_derivative_raises():
+def test_strict_refuses_a_second_derivative_from_outside():
     x = torch.randn(6, requires_grad=True)
     loss = fuseline.compile(lambda x: (x * 2).sin().view(2, 3), strict=True)(x).sum()
     with pytest.raises(fuseline.Unsupported, match="second derivative"):
@@ -141,3 +141,25 @@ def test_eager_code_after_compiled_code_has_a_second_derivative():
 
     x = torch.randn(6, requires_grad=True)
     assert_close(penalty_gradient(fuseline.compile(torch.sin, strict=True)), penalty_gradient(torch.sin))
+
+
+@pytest.mark.filterwarnings("error:Fuseline failed")
+def test_a_backward_that_writes_a_returned_tensor():
+    class Meter(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, total):
+            ctx.save_for_backward(total)
+            return x * 1.5
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.saved_tensors[0].add_(grad.sum(0))
+            return grad * 1.5, None
+
+    def metered(x):
+        total = torch.zeros(x.shape[1])
+        return Meter.apply(x, total), total
+
+    result, total = fuseline.compile(metered)(torch.randn(3, 4, requires_grad=True))
+    result.sum().backward()
+    assert total.tolist() == [3] * 4

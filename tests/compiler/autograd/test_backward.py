@@ -1,4 +1,4 @@
-"""A compiled graph is one autograd node, which must behave like eager's many."""
+"""A backward graph computes only what eager would for the outputs that have gradients."""
 
 import pytest
 import torch
@@ -54,12 +54,3 @@ def test_a_custom_function_gets_zeros_for_its_unused_output():
     fast = fuseline.compile(lambda x, y: [result.sin() for result in Pair.apply(x, y)], strict=True)
     ours, theirs = (torch.autograd.grad(z.sum(), (x, y)) for z in (fast(x, y)[0], Pair.apply(x, y)[0].sin()))
     assert_same(ours, theirs)
-
-
-@pytest.mark.parametrize("part", [lambda h: h, lambda h: h[1:]], ids=["whole", "view"])
-def test_no_second_derivative_through_a_written_input(part):
-    x = torch.randn(5, requires_grad=True)
-    h = x * 1
-    fuseline.compile(lambda h: h.sin_().numel(), strict=True)(part(h))
-    with pytest.raises(fuseline.Unsupported, match="second derivative"):
-        torch.autograd.grad(h.sum() + x.pow(3).sum(), x, create_graph=True)

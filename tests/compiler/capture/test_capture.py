@@ -269,7 +269,7 @@ def test_other_tracers_see_pytorchs_ops():
     with FlopCounterMode(display=False) as counter:
         fast(x)
     assert counter.get_total_flops() == 2 * 3 * 4 * 4
-    assert_close(torch.vmap(fast)(x), model(x))
+    assert_close(torch.vmap(fuseline.compile(model))(x), model(x))
     assert_close(torch.export.export(fast, (x,)).module()(x), model(x))
     assert fuseline.explain(fast, x).kernels
 

@@ -581,6 +581,18 @@ def _():
     loss.backward(retain_graph=True)
 
 
+@probe("dynamo.gradient_calls.traced")
+def _():
+    slope = compiled(lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0], fullgraph=True)
+    assert_same(slope(X.clone().requires_grad_()).detach(), X.cos())
+
+
+@probe("aot.node.handed_over")
+def _():
+    inner, outer = compiled(lambda x: (y := x.sin(), y * 2))(X.clone().requires_grad_())
+    assert_same(torch.autograd.grad(outer.sum(), inner)[0], torch.full_like(X, 2))
+
+
 @pytest.fixture
 def fresh_traces(monkeypatch):
     """Nothing that was traced with a patch may serve without it, or the other way round."""

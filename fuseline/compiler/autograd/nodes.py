@@ -1,0 +1,384 @@
+"""The autograd nodes of one call of a compiled graph.
+
+A graph with one differentiable result is one node. With several, autograd must see how they depend on the
+inputs and on each other. For `features = body(x); logits = head(features)` it sees:
+
+    _Result(logits) --> _Gate --> _Result(features) --> _Inputs(x, the body's weights)
+          |--------------------------------------------------^
+          '--> _Inputs(the head's weights)
+
+A `_Result` only notes its gradient, and the first `_Inputs` to run computes all gradients in one program.
+If someone looks at the gradient of `features`, its `_Gate` computes the head's share of that, for autograd to
+deliver. The saved tensors lie in `Holder`s, so that each lasts until no result can need it any more.
+"""
+
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch._aot_autograd.functional_utils import gen_alias_from_base
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch.autograd import Function
+from torch.fx import GraphModule
+
+from fuseline.compiler.autograd import gradient_flow, observers
+from fuseline.compiler.autograd.backward import Job, Request, Version
+from fuseline.compiler.autograd.gradient_flow import Flow, Results
+from fuseline.compiler.autograd.rerun import Holder, Rerun, Start, is_needed
+
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_will_run = torch._C._will_engine_execute_node
+
+_made = threading.local()  # its `views` pass through AOTAutograd's wrapper, which makes views of its own
+
+
+def applier(function: Any, backward: GraphModule, rerun: Rerun, is_plain: bool) -> Callable[..., Any]:
+    """What to call in place of `function.apply`. `is_plain` says that the graph has no tensor subclasses."""
+    results, graph = gradient_flow.results_with_tangents(function.metadata), backward.graph
+    has_effects = any(node.op == "call_function" and node.is_impure(False) for node in graph.nodes)
+    if is_plain and not has_effects and len(results) == len(gradient_flow.tangents(graph)):
+        flow = Flow.of(graph, results, function.metadata.num_mutated_inp_runtime_indices)
+        if (split := _Split(function, flow, results, rerun)).views or len(results) > 1:
+            return split.apply
+    return _single_node(function, rerun, takes_none=is_plain)
+
+
+def with_own_views(run: Callable[..., Any], *inputs: Any) -> Any:
+    """Returns the views that have a `_Gate` in place of those that AOTAutograd's wrapper makes."""
+    outputs = run(*inputs)
+    views = vars(_made).pop("views", None)
+    return [views.get(at, output) for at, output in enumerate(outputs)] if views else outputs
+
+
+def _single_node(function: Any, rerun: Rerun, takes_none: bool) -> Callable[..., Any]:
+    is_boxed = getattr(function, "boxed_grads_call", False)
+
+    class CompiledGraph(function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            ctx.set_materialize_grads(not takes_none)
+            with torch.enable_grad():
+                ctx.start = rerun.start(inputs)
+            return function.forward(ctx, *inputs)
+
+        @staticmethod
+        @torch.compiler.disable
+        def backward(ctx: Any, *boxed: Any) -> Any:
+            gradients = boxed[0] if is_boxed else list(boxed)
+            if is_needed(gradients):
+                return tuple(rerun.gradients(ctx.start, dict(enumerate(gradients))))
+            if not _keeps_graph():
+                ctx.start = None
+            return Job().run(function, ctx, gradients)
+
+    return CompiledGraph.apply
+
+
+class _Context:
+    """Stands in for the `ctx` of AOTAutograd's function."""
+
+    saved_tensors: Sequence[Any]
+
+    def save_for_backward(self, *tensors: Tensor) -> None:
+        self.saved_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        """Only the results with a tangent get a node."""
+
+    def maybe_clear_saved_tensors(self) -> None:
+        """The holders are cleared one by one."""
+
+
+class _Split:
+    """A graph whose results each get a node."""
+
+    def __init__(self, function: Any, flow: Flow, results: Sequence[int], rerun: Rerun) -> None:
+        self.function, self.flow, self.rerun, self.effects = function, flow, rerun, function.metadata
+        self.first_output = self.effects.num_mutated_inp_runtime_indices
+        self.tangents = {result: at for at, result in enumerate(results)}
+        # By its base: ("input", position) or ("result", position).
+        self.views: dict[tuple[str, int], list[int]] = {}
+        gated = [output for output in flow.users if output in self.tangents]
+        for output in flow.users:
+            if base := self._base(output):
+                self.views.setdefault(base, []).append(output)
+                gated.append(output)
+        sources = {at: [output for output in gated if at in flow.users[output]] for at in results}
+        self.sources = dict(
+            sorted(sources.items(), key=lambda item: len(item[1]))
+        )  # a result follows its own
+        self._spent: dict[Version, Results] = {}
+
+    def _base(self, output: int) -> tuple[str, int] | None:
+        info = self.effects.output_info[output - self.first_output]
+        if info.output_type is OutputType.alias_of_input:
+            base = self.effects.input_info[info.base_idx]
+            return None if base.mutates_data or base.mutates_metadata else ("input", info.base_idx)
+        if info.output_type is OutputType.alias_of_intermediate_base_is_user_output:
+            result = self.first_output + info.base_idx
+        elif info.output_type.name.startswith("alias_of_intermediate"):
+            result = self.first_output + len(self.effects.output_info) + info.base_idx
+        else:
+            return None
+        return ("result", result) if result in self.tangents else None
+
+    def spent_by(self, version: Version) -> Results:
+        """The results that eager could not differentiate after it, unless the graph is retained."""
+        if (spent := self._spent.get(version)) is None:
+            readers = self.flow.readers.items()
+            spent = self._spent[version] = frozenset(at for at, ops in readers if ops & version.ops)
+        return spent
+
+    def apply(self, *inputs: Any) -> Any:
+        start, context = self.rerun.start(inputs), _Context()
+        with torch.no_grad():
+            values = list(self.function.forward(context, *inputs))
+        self._detach_shared(values, {*map(id, inputs), *map(id, context.saved_tensors)})
+        call = _Call(self, context, len(values))
+        device = values[next(iter(self.sources))].device if self.sources else torch.device("cpu")
+        holders = call.hold_saved()
+        links = {
+            users: _Inputs.apply(call, users, device, *[inputs[at] for at in group])
+            for users, group in self.flow.inputs.items()
+        }
+        gates: dict[int, Tensor] = {}
+        views: dict[int, Tensor] = {}
+
+        def add_views(kind: str, position: int, base: Tensor) -> None:
+            for output in self.views.get((kind, position), ()):
+                sequence = self.effects.output_info[output - self.first_output].view_meta_sequence
+                view = gen_alias_from_base(base, values[output].alias, True, sequence, replay_views=True)
+                views[output - self.first_output] = view
+                gates[output] = _Gate.apply(call, output, observers.of_view(view), view)
+
+        for kind, position in self.views:
+            if kind == "input":
+                add_views(kind, position, inputs[position])
+        for at, sources in self.sources.items():
+            own_gates = {source: gates[source] for source in sources}
+            edges = [*own_gates.values(), *(link for users, link in links.items() if at in users)]
+            kept = _Kept(start, own_gates, [holder for users, holder in holders.items() if at in users])
+            edges = edges or [torch.empty(0, requires_grad=True)]
+            values[at] = result = _Result.apply(call, at, kept, [values[at]], *edges)
+            if at in self.flow.users:
+                gates[at] = _Gate.apply(call, at, observers.of_result(result), result)
+            add_views("result", at, result)
+        _made.views = views
+        return values
+
+    def _detach_shared(self, values: list[Any], taken: set[int]) -> None:
+        """Autograd attaches a node to the very object, so that must not be an input or be saved."""
+        for at, value in enumerate(values):
+            if isinstance(value, Tensor):
+                if id(value) in taken or (value.requires_grad and at not in self.tangents):
+                    values[at] = value.detach()
+                taken.add(id(value))
+
+
+@dataclass
+class _Kept:
+    """What the node of a result keeps alive."""
+
+    start: Start | None
+    gates: Mapping[int, Tensor]
+    holders: Sequence[Holder]
+
+
+class _Call:
+    """What the nodes of one call share. It keeps none of them alive, and none of the saved tensors."""
+
+    def __init__(self, split: _Split, context: _Context, count: int) -> None:
+        self.split, self.context, self.count = split, context, count
+        self.results: dict[int, weakref.ref[Any]] = {}
+        self.groups: dict[Results, weakref.ref[Any]] = {}
+        self.holders: dict[Results, weakref.ref[Holder]] = {}
+        self.spent: set[int] = set()
+        self._passes: weakref.WeakValueDictionary[int, _Pass] | None = None
+
+    def hold_saved(self) -> dict[Results, Holder]:
+        saved = self.context.saved_tensors
+        self.context.saved_tensors = [None] * len(saved)
+        holders = {}
+        for users, group in self.split.flow.saved.items():
+            # The context itself keeps those that a custom function stored without `save_for_backward`.
+            if tensors := {at: saved[at] for at in group if at < len(saved)}:
+                holders[users] = Holder(tensors)
+                self.holders[users] = weakref.ref(holders[users])
+        return holders
+
+    def current_pass(self) -> "_Pass":
+        if self._passes is None:
+            self._passes = weakref.WeakValueDictionary()
+        if (found := self._passes.get(task := torch._C._current_graph_task_id())) is None:
+            found = self._passes[task] = _Pass(self)
+            # Autograd owns the callback, so the pass lasts as long as autograd's, also if that fails.
+            torch.autograd.Variable._execution_engine.queue_callback(found.drop_tensors)
+        return found
+
+    def release(self, spent: Results, used: Sequence[int]) -> None:
+        self.spent |= spent
+        for at in (*spent, *used):
+            if (node := self.results[at]()) is not None:
+                node.kept.start = None
+        for users, reference in self.holders.items():
+            if (holder := reference()) and all(at in self.spent or not self.results[at]() for at in users):
+                holder.clear()
+
+
+@dataclass(eq=False)
+class _Pass:
+    """One call's part in one run of autograd's engine."""
+
+    call: _Call
+    arrived: set[int] = field(default_factory=set)
+    tangents: dict[int, Tensor] = field(default_factory=dict)
+    cuts: set[int] = field(default_factory=set)
+    saved: dict[int, Tensor] = field(default_factory=dict)  # a checkpoint lets each be unpacked only once
+    start: Start | None = None
+    gates: dict[int, Tensor] = field(default_factory=dict)
+    gradients: dict[Results, list[Any]] = field(default_factory=dict)  # of each group of inputs
+
+    def drop_tensors(self) -> None:
+        self.tangents, self.saved, self.start = {}, {}, None
+
+    def take(self, result: int, tangent: Tensor | None, kept: _Kept) -> None:
+        self.arrived.add(result)
+        if tangent is not None:
+            self.tangents[result], self.start = tangent, self.start or kept.start
+            self.gates |= kept.gates
+
+    def gradient_of_output(self, output: int) -> Tensor | None:
+        """The share that comes from its uses inside the graph. Autograd then takes that to the output."""
+        split, gradient = self.call.split, None
+        if split.flow.users[output].isdisjoint(self.tangents):
+            pass
+        elif is_needed(self.tangents.values()):
+            (gradient,) = self._rerun(self.cuts | {output}, output)
+        else:
+            job = Job(Request(output=output - split.first_output, cuts=self._cuts()))
+            self._run(job, is_last=False)
+            gradient = job.output_gradient
+        self.cuts.add(output)
+        return gradient
+
+    def gradients_of_inputs(self, users: Results) -> list[Any]:
+        if users not in self.gradients:
+            self._compute_inputs(users)
+        gradients, self.gradients[users] = self.gradients[users], []
+        return gradients
+
+    def _compute_inputs(self, asking: Results) -> None:
+        """Serves each group that is ready. That is all of them, unless another thread has a result's node."""
+        call, groups = self.call, self.call.split.flow.inputs
+        awaited = {at for at, node in call.results.items() if at not in self.arrived and _runs(node)}
+        waiting = [
+            users for users, node in call.groups.items() if users not in self.gradients and _runs(node)
+        ]
+        ready = {asking, *(users for users in waiting if users.isdisjoint(awaited))}
+        unwanted = [users for users in groups if users not in ready and not users.isdisjoint(self.tangents)]
+        found: Any = None
+        if all(users.isdisjoint(self.tangents) for users in ready):
+            pass
+        elif is_needed(self.tangents.values()):
+            found = self._rerun(self.cuts, None)
+        else:
+            wanted = frozenset(at for users in ready for at in groups[users]) if unwanted else None
+            found = self._run(Job(Request(wanted, cuts=self._cuts())), is_last=ready.issuperset(waiting))
+        for users in ready:
+            self.gradients[users] = [found and found[at] for at in groups[users]]
+
+    def _cuts(self) -> frozenset[tuple[int, int | None]]:
+        split = self.call.split
+        return frozenset((output - split.first_output, split.tangents.get(output)) for output in self.cuts)
+
+    def _run(self, job: Job, is_last: bool) -> Any:
+        call = self.call
+        job.fetch = partial(self._fetch, is_last)
+        gradients = [self.tangents.get(at) for at in range(call.count)]
+        return job.run(call.split.function, copy.copy(call.context), gradients)
+
+    def _fetch(self, is_last: bool, version: Version) -> dict[int, Tensor]:
+        """The saved tensors that it reads. The last program of a pass gets the only references to them."""
+        call, saved = self.call, self.saved
+        for users, reference in call.holders.items():
+            group = call.split.flow.saved[users]
+            if group[0] not in saved and not version.saved.isdisjoint(group) and (holder := reference()):
+                saved |= holder.unpack()
+        if not _keeps_graph():
+            call.release(call.split.spent_by(version), list(self.tangents))
+        if is_last:
+            self.drop_tensors()
+        return saved
+
+    def _rerun(self, cuts: set[int], output: int | None) -> Sequence[Any]:
+        gates = {at: gate for at, gate in self.gates.items() if at in cuts}
+        return self.call.split.rerun.gradients(self.start, self.tangents, gates, output)
+
+
+def _runs(reference: weakref.ref[Any]) -> bool:
+    return (node := reference()) is not None and _will_run(node)
+
+
+class _Result(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: _Call, position: int, kept: _Kept, value: list[Tensor], *edges: Tensor
+    ) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.call, ctx.position, ctx.kept, ctx.count = call, position, kept, 4 + len(edges)
+        call.results[position] = weakref.ref(ctx)
+        return value.pop()
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, tangent: Tensor | None) -> Any:
+        ctx.call.current_pass().take(ctx.position, tangent, ctx.kept)
+        return (None,) * ctx.count
+
+
+def _saved_for(node: Any) -> tuple[Tensor, ...]:
+    """Tools that measure or draw a graph ask its nodes for their `saved_tensors`."""
+    return tuple(tensor for holder in node.kept.holders for tensor in holder.unpack().values())
+
+
+observers.note_hooks(_Result)
+_Result._backward_cls.saved_tensors = property(_saved_for)  # type: ignore[attr-defined]
+
+
+class _Gate(Function):
+    """It has its output's shape, so that a second derivative can pass through it to that output."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, position: int, observer: observers.Observer, output: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.call, ctx.position, ctx.observer = call, position, observer
+        return output.new_empty_strided(output.shape, (0,) * output.dim())
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        if ctx.observer.is_watching(ctx.next_functions[0][0], _keeps_graph()):
+            inner = ctx.call.current_pass().gradient_of_output(ctx.position)
+            if inner is not None:
+                gradient = inner if gradient is None else gradient + inner
+        return None, None, None, gradient
+
+
+class _Inputs(Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, users: Results, device: torch.device, *inputs: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.call, ctx.users = call, users
+        call.groups[users] = weakref.ref(ctx)
+        return torch.empty(0, device=device)  # so that autograd runs the node on that device's stream
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, _: None) -> Any:
+        return None, None, None, *ctx.call.current_pass().gradients_of_inputs(ctx.users)

@@ -1,0 +1,254 @@
+"""Autograd sees how the outputs of a compiled graph depend on its inputs, and on each other."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from stories import agree
+from torch import nn
+from torch.autograd import grad
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fuseline
+import fuseline.quantization
+from fuseline.diagnostics.explain.recorder import recording
+
+
+class Stages(nn.Module):
+    """The features feed the hidden layer, and the logits both through it and around it."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.middle, self.head = nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 2)
+
+    def forward(self, x):
+        features = self.body(x).tanh()
+        hidden = self.middle(features).sin()
+        return self.head(hidden * features), features, hidden
+
+
+@pytest.fixture(scope="module", params=[False, pytest.param(True, marks=pytest.mark.sweep)])
+def pair(request):
+    torch.manual_seed(0)
+    model = Stages()
+    return fuseline.compile(copy.deepcopy(model), strict=True, dynamic=request.param), model
+
+
+def retain_both(model, x):
+    logits, features, hidden = model(x)
+    features.retain_grad()
+    hidden.retain_grad()
+    (logits.sum() + 0.01 * features.sum()).backward()
+    return features.grad, hidden.grad
+
+
+def hook_a_tensor_and_drop_it(model, x):
+    logits, features, hidden = model(x)
+    hidden.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+    del features, hidden
+    logits.square().sum().backward()
+
+
+def hook_a_node(model, x):
+    logits, _, hidden = model(x)
+    hidden.grad_fn.register_prehook(lambda gradients: (gradients[0] * 3,))
+    logits.square().sum().backward()
+
+
+def ask_for_an_output_and_go_on_from_it(model, x):
+    logits, _, hidden = model(x)
+    (gradient,) = grad(logits.square().sum(), hidden)
+    hidden.backward(gradient * 2)
+    return gradient
+
+
+def ask_for_outputs_and_weights(model, x):
+    logits, features, hidden = model(x)
+    return grad(logits.square().sum(), [features, hidden, *model.parameters()])
+
+
+def hook_under_a_checkpoint(model, x):
+    logits, _, hidden = checkpoint(model, x, use_reentrant=False)
+    hidden.register_hook(lambda gradient: gradient * 2)
+    logits.square().sum().backward()
+
+
+def retain_the_graph(model, x):
+    logits, features, _ = model(x)
+    logits.square().sum().backward(retain_graph=True)
+    logits.square().sum().backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        features.sum().backward()
+
+
+def change_a_saved_output(model, x):
+    logits, features, _ = model(x)
+    features.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        logits.square().sum().backward()
+    model.zero_grad()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(retain_both, hook_a_tensor_and_drop_it, hook_a_node, hook_under_a_checkpoint, retain_the_graph),
+        *(ask_for_an_output_and_go_on_from_it, ask_for_outputs_and_weights, change_a_saved_output),
+    ],
+)
+def test_uses_of_outputs_that_feed_each_other(pair, use):
+    x, results = torch.randn(5, 6), []
+    for model in pair:
+        model.zero_grad()
+        results.append((use(model, x), [weight.grad for weight in model.parameters()]))
+    assert_close(*results)
+
+
+def test_unwatched_outputs_cost_no_further_program(pair):
+    model, counts = pair[0], []
+    for differentiate in (torch.Tensor.backward, lambda loss: grad(loss, list(model.parameters()))):
+        logits, *_others = model(torch.randn(5, 6))
+        with recording() as report:
+            differentiate(logits.square().sum())
+        counts.append(len(report.kernels))
+    logits = model(torch.randn(5, 6))[0]
+    with recording() as report:
+        logits.square().sum().backward()
+    assert counts == [len(report.kernels)] * 2
+
+
+def test_a_backward_pass_frees_what_was_saved_while_the_outputs_live(pair):
+    packed = []
+
+    def pack(tensor):
+        packed.append(weakref.ref(copy := tensor.detach().clone()))
+        return copy
+
+    gc.disable()
+    try:
+        x = torch.randn(5, 6)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            outputs = pair[0](x)
+        packed.append(weakref.ref(x))
+        del x
+        outputs[0].square().sum().backward()
+        assert len(packed) > 1 and not any(reference() is not None for reference in packed)
+        references = [weakref.ref(output) for output in (*outputs, *pair[0](torch.randn(5, 6)))]
+        del outputs
+        assert not any(reference() is not None for reference in references)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("base", ["input", "output", "intermediate"])
+def test_a_returned_view_gets_the_gradient_of_its_uses(base):
+    def function(x):
+        y = x if base == "input" else x.sin()
+        first = y[:, 0]
+        return first, (first.exp() * y[:, 1]).sum(), y if base == "output" else y[:, 2]
+
+    def story(compile):
+        x = torch.randn(4, 3, requires_grad=True)
+        first, loss, _ = compile(function)(x)
+        first.register_hook(lambda gradient: gradient * 5)
+        first.retain_grad()
+        loss.backward()
+        return x.grad, first.grad
+
+    agree(story)
+
+
+def test_a_hook_after_a_graph_break():
+    def loss(x):
+        hidden = x.sin()
+        out = (hidden * hidden).sum()
+        if out.item() > 0:
+            hidden.register_hook(lambda gradient: gradient * 0.1)
+        return out
+
+    agree(lambda compile: grad(compile(loss)(x := torch.randn(5, requires_grad=True)), x), strict=False)
+
+
+def test_independent_outputs_in_turn_leave_each_others_history_alone():
+    def story(compile):
+        x, y, scale = (torch.randn(5, requires_grad=True) for _ in range(3))
+        first, second = compile(lambda a, b: ((a * scale).sin(), (b * scale).cos()))(x.exp(), y.tanh())
+        first.sum().backward()
+        assert y.grad is None
+        second.sum().backward()
+        return x.grad, y.grad, scale.grad
+
+    agree(story)
+
+
+def test_a_step_of_a_gan():
+    def story(compile):
+        maker, critic = nn.Linear(3, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+
+        def step(noise):
+            fake = maker(noise).tanh()
+            critic(fake.detach()).mean().backward()
+            (-critic(fake)).square().mean().backward()
+
+        compile(step)(torch.randn(5, 3))
+        return [weight.grad for weight in (*maker.parameters(), *critic.parameters())]
+
+    agree(story, strict=False)
+
+
+def test_each_row_of_unbind_has_its_own_backward_pass():
+    def story(compile):
+        x = torch.randn(3, 4, requires_grad=True)
+        for row in compile(lambda x: x.unbind())(x):
+            row.square().sum().backward()
+        return x.grad
+
+    agree(story)
+
+
+def test_a_buffer_that_takes_on_a_gradient():
+    class Counted(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("load", torch.zeros(4))
+
+        def forward(self, x):
+            gates = super().forward(x).softmax(-1)
+            self.load.add_(gates.sum(0))
+            return gates * x
+
+    def story(compile):
+        fast = compile(layer := Counted())
+        for _ in range(3):
+            fast(torch.randn(3, 4)).sum().backward()
+        return layer.weight.grad, layer.load.detach()
+
+    agree(story)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_a_quantization_aware_model_under_a_checkpoint(is_reentrant):
+    def story(compile):
+        model = fuseline.quantization.prepare(nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4)))
+        fast = compile(model)
+        for scale in (1, 5):
+            model.zero_grad()
+            x = (torch.randn(32, 16) * scale).requires_grad_()
+            checkpoint(fast, x, use_reentrant=is_reentrant).square().sum().backward()
+        return model[0].weight.grad, list(model.buffers())
+
+    agree(story, 1e-3)
+
+
+def test_an_input_that_takes_on_the_result_is_still_freed():
+    fast = fuseline.compile(torch.exp, strict=True)
+    for _ in range(2):  # Dynamo may keep the input that it traced
+        x = torch.randn(5, requires_grad=True) * 1
+        x += fast(x)
+    memory = torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())
+    del x
+    gc.collect()
+    assert memory.expired()
