@@ -54,7 +54,8 @@ def compile(
             runs Triton's interpreter. A kind of CPU, such as "x86-64-v3", means C++ for that CPU, and
             a GPU's architecture, such as "sm_80", means Triton for that GPU.
         allow_ops: compile only these ops, such as "gelu" or "aten.add.Tensor".
-        deny_ops: run these ops in PyTorch. Denying wins over allowing.
+        deny_ops: run these ops in PyTorch. Denying wins over allowing. "random" names all ops that draw
+            random numbers, which then are eager's.
         disable_fusions: kinds of fusion to leave out, such as "epilogue".
         passes: callables that edit each ATen `GraphModule`, or return a new one, before lowering.
         verify: check each kernel against PyTorch as it runs, and raise `Error` on a mismatch. It is slow.
@@ -164,4 +165,4 @@ def _compile(model: Any, options: Options) -> Any:
         return modules.compile_module(model, options)
     if optimizer := optimizers.optimizer_of(model):
         return optimizers.compile_step(model, optimizer, options)
-    return frames.compile_function(model, options)
+    return optimizers.with_lists(model, frames.compile_function(model, options))

@@ -1,6 +1,7 @@
 """Compiled modules that can stand in for the original anywhere.
 
-A compiled module is an instance of a new subclass, which differs only in `forward`, and it has the
+A compiled module is an instance of a new subclass, which differs only in `forward` and in what
+`methods.py` adds, and it has the
 very same `__dict__` as the original.
 """
 
@@ -15,6 +16,7 @@ from typing import Any, ClassVar, SupportsIndex
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from fuseline.compiler import methods
 from fuseline.compiler.capture import frames
 from fuseline.compiler.capture.graphs import Backend
 from fuseline.compiler.options import Options, is_disabled
@@ -48,6 +50,7 @@ class _Forward:
     def __init__(self, cls: type[nn.Module], options: Options) -> None:
         is_method = isinstance(inspect.getattr_static(cls, "forward"), FunctionType)
         self.cls = cls
+        self.watch: methods.Watch | None = None  # until `forward` is first used
         self.eager: Any = cls.forward if is_method else None
         self.compiled = frames.compile_function(cls.forward, options)
         self.call_compiled = frames.compile_function(_call, options)
@@ -58,6 +61,9 @@ class _Forward:
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self.compiled
+        if not is_dynamo_compiling() and (watch := self.watch) is not None:
+            self.watch = None
+            watch.end()
         if "parametrizations" in module._modules and not is_dynamo_compiling():
             _follow_parametrizations(module)
         if "forward" in module.__dict__:
@@ -112,8 +118,11 @@ never_capture(_follow_parametrizations)
 def compile_module(module: nn.Module, options: Options) -> nn.Module:
     cls = _compiled_subclass(type(module), options)
     compiled, forward = _sharing_state(module, cls), vars(cls)["forward"]
-    frames.release_with(compiled, forward.compiled)
-    frames.release_with(compiled, forward.call_compiled)
+    steps = methods.compiled_steps(cls)
+    for function in (forward.compiled, forward.call_compiled, *steps):
+        frames.release_with(compiled, function)
+    if not steps:
+        forward.watch = methods.Watch(compiled, options.strict)
     return compiled
 
 
@@ -147,7 +156,10 @@ def runs_compiled(model: Any) -> bool:
 def backends_of(model: Any) -> list[Backend]:
     """The back ends behind a result of `fuseline.compile`. Anything else has none."""
     forward = inspect.getattr_static(type(model), "forward", model)
-    functions = (forward.compiled, forward.call_compiled) if isinstance(forward, _Forward) else (forward,)
+    functions: tuple[Any, ...] = (
+        (forward.compiled, forward.call_compiled) if isinstance(forward, _Forward) else (forward,)
+    )
+    functions = (*functions, *methods.compiled_steps(type(model)))
     return [backend for function in functions if (backend := frames.backend_of(function))]
 
 
@@ -161,6 +173,7 @@ def _compiled_subclass(cls: type[nn.Module], options: Options) -> type[nn.Module
         "_fuseline_class": cls,
         "_fuseline_options": options,
         "forward": _Forward(cls, options),
+        **methods.lightning_members(cls, options),
     }
     if issubclass(cls, nn.parallel.DistributedDataParallel):
         members["_run_ddp_forward"] = _run_wrapped_module

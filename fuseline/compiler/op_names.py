@@ -17,6 +17,8 @@ _NAMESPACE = re.compile(r"^(torch\.)?(ops\.)?(aten\.|nn\.functional\.|f\.|tensor
 _SUBMODULE = re.compile(r"^(linalg|fft|special)\.")
 _DECORATION = re.compile(r"^_*(native_|safe_)?|(_legit\w*|_+)$")
 
+RANDOM = "random"  # in `deny_ops`, it stands for every op that draws random numbers
+
 # Python's operators, and the ATen ops whose names say how they are implemented.
 _FAMILIES = {
     "truediv": "div",

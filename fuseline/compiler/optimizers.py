@@ -1,5 +1,7 @@
-"""The steps of SGD, Adam and AdamW. They are not traced: one kernel serves any parameters and settings.
+"""The steps of PyTorch's elementwise optimizers. One kernel serves any parameters and settings.
 
+The formulas of SGD, Adam and AdamW are written by hand, as that takes the least Python in each step.
+Those of the others come from `traced_steps.py`.
 The optimizer keeps its own state, in eager's form, so compiled and eager steps may alternate.
 """
 
@@ -15,12 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from torch.optim import SGD, Adam, Optimizer
 
-from fuseline.compiler import pipeline
+from fuseline.compiler import pipeline, traced_steps
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.options import Options
 from fuseline.compiler.torch_internals import spelled
+from fuseline.compiler.traced_steps import Changes, Row
 from fuseline.diagnostics.explain import compilations
 from fuseline.diagnostics.explain.step_graphs import step_graph
 from fuseline.diagnostics.report.records import Compilation
@@ -33,26 +37,26 @@ from fuseline.runtime import host, launch
 from fuseline.runtime.arena import ArenaPool
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_STATE = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_STATE = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # of SGD and Adam
+_TAKING_ITERABLES = (clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm)
+_KNOWN = (SGD, Adam, *traced_steps.ELEMENTWISE)
 
 # A scheduler replaces the optimizer's step by a closure, and marks that.
 _SCHEDULERS_MARK = spelled("_wrapped_by_lr_sched", "optim/lr_scheduler.py")
 _SCHEDULERS_OPTIMIZER = spelled("opt_ref", "optim/lr_scheduler.py", "{}()")
 
 Group = dict[str, Any]
-Row = tuple[list[Tensor], Sequence[float]]  # what a formula takes for one parameter
-Changes = list[Callable[[], Any]]  # to the optimizer's state, made only once the step has been taken
 
 
 def optimizer_of(step: Any) -> Optimizer | None:
-    """The optimizer that `step` belongs to, if it is the unchanged step of SGD, Adam or AdamW."""
+    """The optimizer that `step` belongs to, if it is the unchanged step of an elementwise optimizer."""
     optimizer = getattr(step, "__self__", None)
     if optimizer is None and hasattr(step, _SCHEDULERS_MARK):
         cells = inspect.getclosurevars(step).nonlocals if inspect.isfunction(step) else {}
         optimizer = cells[_SCHEDULERS_OPTIMIZER]() if _SCHEDULERS_OPTIMIZER in cells else None
-    known = (inspect.unwrap(SGD.step), inspect.unwrap(Adam.step))
     innermost = inspect.unwrap(step, stop=_is_users_wrapper)
-    return optimizer if isinstance(optimizer, SGD | Adam) and innermost in known else None
+    is_known = any(isinstance(optimizer, cls) and innermost is inspect.unwrap(cls.step) for cls in _KNOWN)
+    return optimizer if is_known else None
 
 
 def _is_users_wrapper(function: Any) -> bool:
@@ -84,6 +88,21 @@ def compile_step(eager: Any, optimizer: Optimizer, options: Options) -> Callable
     return MethodType(function, optimizer)
 
 
+def with_lists(function: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo cannot enter a generator from outside. These functions make a list of theirs anyway."""
+    if not any(function is known for known in _TAKING_ITERABLES):
+        return compiled
+
+    def listed(value: Any) -> Any:
+        return list(value) if isinstance(value, Iterator) else value
+
+    @functools.wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return compiled(*map(listed, args), **{name: listed(value) for name, value in kwargs.items()})
+
+    return call
+
+
 class _Stepper:
     def __init__(self, eager: Callable[..., Any], options: Options) -> None:
         self.eager, self.options = eager, options
@@ -92,25 +111,24 @@ class _Stepper:
         self.fitting: tuple[list[int], Any] | None = None  # how many tensors each parameter had, and guards
 
     def step(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, SGD | Adam):
+            traced_steps.add_missing_state(optimizer)
         if reason := next(self._obstacles(optimizer), None):
-            fallback = Fallback(f"{type(optimizer).__name__}.step", reason)
-            with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
-                CompiledGraph(lambda: self.eager, (fallback,), self.options.strict).run(optimizer)
-            return
-        formula, rows_of = (sgd, _sgd_rows) if isinstance(optimizer, SGD) else (adam, _adam_rows)
+            return self._leave_to_pytorch(optimizer, reason)
         batches: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
         written, changes = [], Changes()
-        with torch.no_grad():
-            for group in optimizer.param_groups:
-                for (gradient, *tensors), numbers in rows_of(optimizer, group, changes):
+        try:
+            with torch.no_grad():
+                for formula, (gradient, *tensors), numbers in self._rows(optimizer, changes):
                     written += tensors
                     parameter, *state = map(_local, tensors)
                     if parameter.numel():
                         row = [_laid_out_like(_local(gradient), parameter), parameter, *state]
-                        batches[len(row), len(numbers), parameter.dtype, parameter.device].append(
-                            (row, numbers)
-                        )
-        if updates := {Update(formula, *kind): rows for kind, rows in batches.items()}:
+                        kind = formula, len(row), len(numbers), parameter.dtype, parameter.device
+                        batches[kind].append((formula, row, numbers))
+        except NotImplementedError as error:
+            return self._leave_to_pytorch(optimizer, str(error))
+        if updates := {Update(*kind): rows for kind, rows in batches.items()}:
             if (graph := self._graph(tuple(updates))).fault:
                 with torch.no_grad():
                     graph.run(optimizer)
@@ -119,6 +137,20 @@ class _Stepper:
             torch.autograd.graph.increment_version(written)
         for change in changes:
             change()
+
+    def _leave_to_pytorch(self, optimizer: Optimizer, reason: str) -> None:
+        fallback = Fallback(f"{type(optimizer).__name__}.step", reason)
+        with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
+            CompiledGraph(lambda: self.eager, (fallback,), self.options.strict).run(optimizer)
+
+    def _rows(self, optimizer: Optimizer, changes: Changes) -> Iterator[Row]:
+        for group in optimizer.param_groups:
+            if isinstance(optimizer, SGD):
+                yield from _sgd_rows(optimizer, group, changes)
+            elif isinstance(optimizer, Adam):
+                yield from _adam_rows(optimizer, group, changes)
+            else:
+                yield from traced_steps.rows(self.eager, optimizer, group, changes)
 
     def _obstacles(self, optimizer: Optimizer) -> Iterator[str]:
         """Why PyTorch must take this step. The kernel trusts all that is checked here."""
@@ -162,13 +194,13 @@ class _Stepper:
             )
 
     def _inputs(self, update: Update, rows: Sequence[Row]) -> list[Tensor]:
-        counts = [tensors[0].numel() for tensors, _ in rows]
+        counts = [tensors[0].numel() for _, tensors, _ in rows]
         if update not in self.pieces or self.pieces[update][0] != counts:
             self.pieces[update] = counts, [_table(pieces, torch.int64, update) for pieces in _pieces(counts)]
-        tensors = [tensor for row, _ in rows for tensor in row]
+        tensors = [tensor for _, row, _ in rows for tensor in row]
         addresses = np.array([tensor.data_ptr() for tensor in tensors]).reshape(len(rows), -1)
         offsets = _table((addresses - addresses.min()) // update.dtype.itemsize, torch.int64, update)
-        numbers = _table(np.array([settings for _, settings in rows], float), widened(update.dtype), update)
+        numbers = _table(np.array([settings for *_, settings in rows], float), widened(update.dtype), update)
         return [tensors[addresses.argmin()], offsets, numbers, *self.pieces[update][1]]
 
 
@@ -198,7 +230,7 @@ def _sgd_rows(optimizer: Any, group: Group, changes: Changes) -> Iterator[Row]:
             tensors.append(torch.empty_like(parameter) if is_first else state["momentum_buffer"])
             if is_first:
                 changes.append(functools.partial(state.update, momentum_buffer=tensors[-1]))
-        yield tensors, (*shared, is_first, group["nesterov"])
+        yield sgd, tensors, (*shared, is_first, group["nesterov"])
 
 
 def _adam_rows(optimizer: Any, group: Group, changes: Changes) -> Iterator[Row]:
@@ -214,16 +246,18 @@ def _adam_rows(optimizer: Any, group: Group, changes: Changes) -> Iterator[Row]:
     shared = (-1 if group["maximize"] else 1, *decays, 1 - beta1, beta2, 1 - beta2)
     columns = (gradients, parameters, means, squares, *([peaks] if peaks else []))
     for step, *tensors in zip((torch.stack(steps) + 1).tolist(), *columns, strict=True):
-        yield tensors, (*shared, (1 - beta2**step) ** -0.5, group["eps"], rate / (1 - beta1**step))
+        yield adam, tensors, (*shared, (1 - beta2**step) ** -0.5, group["eps"], rate / (1 - beta1**step))
 
 
 def _operands(optimizer: Optimizer) -> Iterator[list[Tensor]]:
     """Each parameter that has a gradient, that gradient, and its state so far."""
+    is_traced = not isinstance(optimizer, SGD | Adam)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if (gradient := parameter.grad) is not None:
-                state = map(optimizer.state.get(parameter, {}).get, _STATE)
-                yield [parameter, gradient, *[tensor for tensor in state if tensor is not None]]
+                state = optimizer.state.get(parameter, {})
+                tensors = traced_steps.elements_of(state).values() if is_traced else map(state.get, _STATE)
+                yield [parameter, gradient, *[tensor for tensor in tensors if tensor is not None]]
 
 
 def _misfits(operands: Iterable[list[Tensor]]) -> Iterator[str]:

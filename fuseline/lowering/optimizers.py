@@ -4,8 +4,10 @@ To the kernel, all tensors lie in one buffer that starts at the lowest of them. 
 is, and cut them into pieces of a few fixed lengths, each length being one phase.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -18,7 +20,7 @@ from fuseline.ir.scalar_ops import widened
 from fuseline.ir.stages import Signature
 from fuseline.ir.values import Value, cast, indirect, load, op, where
 from fuseline.lowering.builder import widen
-from fuseline.lowering.rules.elementwise import interpolate
+from fuseline.lowering.rules.elementwise import clamp, interpolate, sign
 from fuseline.plan.expressions import Expression, Operation
 
 PIECE_LENGTHS = (4096, 64, 1)
@@ -29,14 +31,16 @@ _ADDRESS_SPACE = 2**57
 Formula = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 
 
-def _slope(gradient: Value, parameter: Value, sign: Value, decay: Value) -> Value:
-    return where(op("eq", decay, 0), gradient * sign, op("muladd", parameter, decay, gradient * sign))
+def _slope(gradient: Value, parameter: Value, direction: Value, decay: Value) -> Value:
+    return where(
+        op("eq", decay, 0), gradient * direction, op("muladd", parameter, decay, gradient * direction)
+    )
 
 
 def sgd(elements: Sequence[Value], numbers: Sequence[Value]) -> Sequence[Value]:
     gradient, parameter, *state = elements
-    sign, decay, rate, momentum, undamped, is_first, is_nesterov = numbers
-    slope = _slope(gradient, parameter, sign, decay)
+    direction, decay, rate, momentum, undamped, is_first, is_nesterov = numbers
+    slope = _slope(gradient, parameter, direction, decay)
     if state:
         state = [where(is_first > 0, slope, op("muladd", slope, undamped, state[0] * momentum))]
         slope = where(is_nesterov > 0, op("muladd", state[0], momentum, slope), state[0])
@@ -45,11 +49,52 @@ def sgd(elements: Sequence[Value], numbers: Sequence[Value]) -> Sequence[Value]:
 
 def adam(elements: Sequence[Value], numbers: Sequence[Value]) -> Sequence[Value]:
     gradient, parameter, mean, square, *peak = elements
-    sign, decay, shrink, mean_share, square_memory, square_share, correction, eps, rate = numbers
-    slope = _slope(gradient, parameter, sign, decay)
+    direction, decay, shrink, mean_share, square_memory, square_share, correction, eps, rate = numbers
+    slope = _slope(gradient, parameter, direction, decay)
     state = [interpolate(mean, slope, mean_share), square * square_memory + square_share * slope * slope]
     state += [op("maximum", earlier, state[1]) for earlier in peak]
     return parameter * shrink - rate * state[0] / op("muladd", op("sqrt", state[-1]), correction, eps), *state
+
+
+Operand = tuple[str, int]  # an "element", a "number" or the result of an "op", by its position
+
+# The ops that the steps of PyTorch's optimizers use, with their arguments in the order of ATen's schemas.
+TRACED_OPS: dict[str, Callable[..., Value]] = {
+    **{name: partial(op, name) for name in ("mul", "div", "neg", "abs", "sqrt", "maximum", "eq")},
+    "add": lambda x, y, alpha: op("muladd", y, alpha, x),
+    "sub": lambda x, y, alpha: op("muladd", y, -alpha, x),
+    "addcmul": lambda x, a, b, scale: x + scale * a * b,
+    "addcdiv": lambda x, a, b, scale: x + scale * a / b,
+    "reciprocal": lambda x: 1 / x,
+    "lerp": interpolate,
+    "sign": sign,
+    "clamp": clamp,
+    "gt": operator.gt,
+    "lt": operator.lt,
+    "clone": lambda x: x,
+    "copy": lambda _, source: source,
+    **dict.fromkeys(("index_put", "masked_fill"), lambda x, mask, number: where(mask, number, x)),
+}
+
+
+@dataclass(frozen=True)
+class TracedFormula:
+    """A formula as the list of ops that a step was seen to run."""
+
+    name: str
+    ops: tuple[tuple[str, tuple[Operand, ...]], ...]
+    results: tuple[Operand, ...]
+
+    def __hash__(self) -> int:
+        """A step hashes it for each parameter."""
+        return hash((self.name, len(self.ops)))
+
+    def __call__(self, elements: Sequence[Value], numbers: Sequence[Value]) -> Sequence[Value]:
+        computed: list[Value] = []
+        values = {"element": elements, "number": numbers, "op": computed}
+        for name, operands in self.ops:
+            computed.append(TRACED_OPS[name](*(values[kind][at] for kind, at in operands)))
+        return [values[kind][at] for kind, at in self.results]
 
 
 @dataclass(frozen=True)
@@ -87,7 +132,7 @@ def schedule_updates(updates: Sequence[Update]) -> Schedule:
             for pieces, length in zip(buffers[3:], PIECE_LENGTHS, strict=True)
         )
         own = [buffer.renamed(f"{buffer.name}{at}") for buffer in buffers]
-        name = update.formula.__name__
+        name = update.formula.name if isinstance(update.formula, TracedFormula) else update.formula.__name__
         body, origin = Body(tuple(buffers), phases), Origin(name, name)
         kernels.append(Kernel(name, body, tuple(buffer.name for buffer in own), (origin,)))
         inputs += own

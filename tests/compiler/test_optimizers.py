@@ -59,6 +59,45 @@ def test_steps_and_state_follow_eager(make_optimizer):
     compare(make_optimizer)
 
 
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [
+        partial(optim.Adadelta, weight_decay=0.1),
+        partial(optim.Adagrad, lr_decay=0.1, initial_accumulator_value=0.5),
+        partial(optim.Adamax, maximize=True),
+        partial(optim.ASGD, t0=1),
+        partial(optim.NAdam, weight_decay=0.1, decoupled_weight_decay=True),
+        partial(optim.RMSprop, centered=True, momentum=0.5, foreach=True),
+        optim.RAdam,
+        optim.Rprop,
+    ],
+)
+def test_traced_steps_follow_eager(make_optimizer):
+    ours = run(make_optimizer, fuseline.compile(strict=True), steps=8)
+    assert_close(ours, run(make_optimizer, lambda step: step, steps=8))
+
+
+def test_a_schedule_keeps_a_traced_steps_kernel():
+    optimizer = optim.RMSprop(with_gradients(make_parameters()), momentum=0.9)
+    schedule = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+    step = fuseline.compile(optimizer.step, strict=True)
+    (kernel,) = fuseline.explain(step).kernels
+    step(), schedule.step()
+    assert fuseline.explain(step).kernels[0].source is kernel.source
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_clipping_takes_a_generator(is_inside):
+    models = [torch.nn.ParameterList(with_gradients(make_parameters()[:3])) for _ in range(2)]
+    clip = torch.nn.utils.clip_grad_norm_
+    if is_inside:
+        norm = fuseline.compile(lambda: clip(models[0].parameters(), 0.1), strict=True)()
+    else:
+        norm = fuseline.compile(clip, strict=True)(models[0].parameters(), 0.1)
+    assert_close(norm, clip(models[1].parameters(), 0.1))
+    assert_close(*([weight.grad for weight in model] for model in models))
+
+
 def test_other_types():
     compare(optim.AdamW, torch.bfloat16)
     compare(partial(optim.SGD, momentum=0.9), torch.float64)
@@ -152,9 +191,8 @@ class Halving(optim.SGD):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("make_optimizer", [Halving, optim.RMSprop, optim.Adagrad, optim.NAdam])
-def test_other_optimizers_are_traced(make_optimizer):
-    assert_close(run(make_optimizer, fuseline.compile), run(make_optimizer, lambda step: step))
+def test_other_optimizers_are_captured():
+    assert_close(run(Halving, fuseline.compile), run(Halving, lambda step: step))
 
 
 def test_a_step_that_the_user_wrapped_keeps_its_own_code():

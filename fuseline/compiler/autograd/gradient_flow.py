@@ -124,8 +124,8 @@ class Flow:
         needs = dict(origins)
         for node in reversed(graph.nodes):
             if node not in needs:
-                users = (needs[user] for user in node.users)
-                needs[node] = everything if node.op == "output" else frozenset().union(*users)
+                needed = (needs[user] for user in node.users)
+                needs[node] = everything if node.op == "output" else frozenset().union(*needed)
         from_saved = following(saved) - origins.keys()
         readers = [node for node in origins if not from_saved.isdisjoint(node.all_input_nodes)]
         users = {first_output + at: origins.get(node, frozenset()) for at, node in marks(graph).items()}

@@ -348,7 +348,7 @@ def _saved_for(node: Any) -> tuple[Tensor, ...]:
 
 
 observers.note_hooks(_Result)
-_Result._backward_cls.saved_tensors = property(_saved_for)  # type: ignore[attr-defined]
+_Result._backward_cls.saved_tensors = property(_saved_for)
 
 
 class _Gate(Function):

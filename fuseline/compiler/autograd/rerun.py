@@ -36,7 +36,7 @@ _FALLBACK = Fallback(
     "create_graph=True or a batch of gradients runs the graph again in PyTorch, for a second derivative or "
     "for vmap; to compile it, call autograd.grad inside the compiled function",
 )
-_BATCHING = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))
+_BATCHING = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))  # type: ignore[arg-type]
 
 
 def is_needed(gradients: Iterable[Tensor | None]) -> bool:
@@ -213,7 +213,7 @@ class _Runner(Interpreter):
         return [self._originals.get(at, output) for at, output in enumerate(self.run(*inputs))]
 
     def run_node(self, node: Node) -> Any:
-        self.sites[-1] = (call := origins.call_of(node)) and call.site
+        self.sites[-1] = call.site if (call := origins.call_of(node)) else None
         self.env[node] = super().run_node(node)
         for at in (at for at, last in self._last_writes.items() if last is node):
             original = self._originals[at] = self.env[self._outputs[at]]

@@ -18,7 +18,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, get_eval_frame_callback, set_eval_frame
 from torch._dynamo import config, convert_frame, eval_frame, exc, pgo, trace_rules, utils
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
@@ -133,7 +133,13 @@ def _uncaptured(function: Callable[..., Any], *args: Any) -> Any:
         set_eval_frame(callback)
 
 
+def is_running() -> bool:
+    """Whether a compiled function is among the callers."""
+    return get_eval_frame_callback() is not None
+
+
 lasting.never_capture(_uncaptured)
+lasting.never_capture(is_running)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from typing import Any
 
 from fuseline.compiler import torch_internals
 from fuseline.compiler.patches import collector
-from fuseline.compiler.patches.aot import aliases, donation, floats, node
+from fuseline.compiler.patches.aot import aliases, donation, floats, node, unused_draws
 from fuseline.compiler.patches.dynamo import (
     distributions,
     gradient_calls,
@@ -159,6 +159,7 @@ PATCHES = (
     Patch(aliases.with_contiguous_gradients, AOT, "overlapping windows overwrite each other's gradients"),
     Patch(aliases.without_idle_expansions, AOT, "a write through `expand` is rounded"),
     Patch(donation.turned_off, AOT, "`retain_graph=True` is refused"),
+    Patch(unused_draws.kept, AOT, "an unused random tensor does not move the generator"),
     Patch(node.handed_over, TRAINING, "a hook on an output misses its uses inside the graph"),
 )
 # fmt: on

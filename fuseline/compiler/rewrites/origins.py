@@ -11,6 +11,7 @@ from torch.types import py_sym_types
 
 from fuseline.compiler import op_names
 from fuseline.compiler.options import Options
+from fuseline.compiler.rewrites.editing import named_arguments
 from fuseline.ir.origin import Origin
 
 _STACK_LINE = re.compile(r'^ *File "(.*)", line (\d+)', re.MULTILINE)
@@ -58,9 +59,16 @@ def _apply_op_lists(node: Node, op: torch._ops.OpOverload, options: Options) -> 
     if name := op_names.match(options.deny_ops, origin.call, op):
         node.meta["origin"] = replace(origin, call=name)
         node.meta["denied"] = "denied by deny_ops or FUSELINE_DENY_OPS"
+    elif op_names.RANDOM in options.deny_ops and _draws(node, op):
+        node.meta["denied"] = 'denied as "random" by deny_ops or FUSELINE_DENY_OPS'
     # A view computes nothing, so nobody thinks of allowing it.
     elif options.allow_ops and not op.is_view and not op_names.match(options.allow_ops, origin.call, op):
         node.meta["denied"] = "not allowed by allow_ops or FUSELINE_ALLOW_OPS"
+
+
+def _draws(node: Node, op: torch._ops.OpOverload) -> bool:
+    """Attention is tagged as random even without dropout."""
+    return torch.Tag.nondeterministic_seeded in op.tags and named_arguments(node).get("dropout_p") != 0
 
 
 def _line(node: Node) -> str:

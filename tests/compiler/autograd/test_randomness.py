@@ -161,3 +161,17 @@ def test_equal_layers_share_their_kernel():
 def test_what_pytorch_must_refuse_is_left_to_it():
     with pytest.raises(RuntimeError):
         fuseline.compile(lambda x: x.clone().uniform_(2, 1))(torch.ones(3))
+
+
+def test_denying_random_ops_gives_eagers_numbers():
+    def function(x):
+        torch.rand(3)  # nothing reads it, but it moves the generator
+        y = F.dropout(x.transpose(1, 2), 0.2) + torch.randn(4)
+        y = F.scaled_dot_product_attention(y, y, y, dropout_p=0.3)
+        return F.dropout2d(F.scaled_dot_product_attention(y, y, y), 0.5) * torch.empty(4).uniform_()
+
+    x, results = torch.randn(2, 3, 5, 4, requires_grad=True), []
+    for run in (fuseline.compile(function, deny_ops="random"), function):
+        torch.manual_seed(0)
+        results.append((y := run(x), torch.autograd.grad(y.sum(), x), torch.rand(1)))
+    assert_close(*results)

@@ -90,6 +90,7 @@ def test_twice_for_an_output_that_feeds_another():
 
 
 def with_random_numbers(x):
+    F.dropout(x)  # nothing reads it
     y = checkpoint(F.dropout, x.sin() + torch.randn_like(x), 0.3, use_reentrant=False)
     return F.scaled_dot_product_attention(y, y, x, dropout_p=0.4) * torch.poisson(x.detach().abs() + 3)
 

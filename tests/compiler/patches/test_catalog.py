@@ -587,6 +587,19 @@ def _():
     assert_same(slope(X.clone().requires_grad_()).detach(), X.cos())
 
 
+@probe("aot.unused_draws.kept")
+def _():
+    def second_draw(x):
+        torch.rand(3)
+        return x + torch.rand(())
+
+    results = []
+    for run in (compiled(second_draw), second_draw):
+        torch.manual_seed(0)
+        results.append(run(X))
+    assert_same(*results)
+
+
 @probe("aot.node.handed_over")
 def _():
     inner, outer = compiled(lambda x: (y := x.sin(), y * 2))(X.clone().requires_grad_())

@@ -15,6 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from fuseline.compiler import op_names
 from fuseline.compiler.options import Options
 from fuseline.compiler.patches.ops import python_kernels
 from fuseline.lowering.graph import DEVICE_TYPES
@@ -33,9 +34,10 @@ def kept_whole(options: Options) -> AbstractContextManager[None]:
     if not is_allowed or any("attention" in name for name in options.deny_ops):
         return nullcontext()
     tracer, is_triton = threading.get_ident(), options.target in ("triton", *GPUS)
+    may_draw = op_names.RANDOM not in options.deny_ops
 
     def kernel(*args: Any, **kwargs: Any) -> torch.Tensor:
-        result = _attention(is_triton, *args, **kwargs) if threading.get_ident() == tracer else None
+        result = _attention(is_triton, may_draw, *args, **kwargs) if threading.get_ident() == tracer else None
         return _OP._op_dk(_COMPOSITE, *args, **kwargs) if result is None else result
 
     return python_kernels.swapped({_OP: _OP.py_kernels | {_COMPOSITE: kernel}})
@@ -43,6 +45,7 @@ def kept_whole(options: Options) -> AbstractContextManager[None]:
 
 def _attention(
     is_triton: bool,
+    may_draw: bool,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -63,6 +66,7 @@ def _attention(
         or (attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled())
         or query.dtype not in _FLOATS
         or not 0 <= dropout_p <= 1
+        or (dropout_p and not may_draw)
     ):
         return None
     with disable_proxy_modes_tracing():  # for eager's checks, and the layout of its result
