@@ -1,7 +1,7 @@
 """The steps of PyTorch's elementwise optimizers. One kernel serves any parameters and settings.
 
 The formulas of SGD, Adam and AdamW are written by hand, as that takes the least Python in each step.
-Those of the others come from `traced_steps.py`.
+Those of the others come from `traced_steps.py`. Adafactor is not elementwise, and is a graph of its own.
 The optimizer keeps its own state, in eager's form, so compiled and eager steps may alternate.
 """
 
@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
-from torch.optim import SGD, Adam, Optimizer
+from torch.optim import SGD, Adafactor, Adam, Optimizer
 
-from fuseline.compiler import pipeline, traced_steps
+from fuseline.compiler import adafactor, pipeline, traced_steps
+from fuseline.compiler.capture import frames
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault
 from fuseline.compiler.options import Options
 from fuseline.compiler.torch_internals import spelled
@@ -39,7 +40,7 @@ from fuseline.runtime.arena import ArenaPool
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _STATE = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # of SGD and Adam
 _TAKING_ITERABLES = (clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm)
-_KNOWN = (SGD, Adam, *traced_steps.ELEMENTWISE)
+_KNOWN = (SGD, Adam, Adafactor, *traced_steps.ELEMENTWISE)
 
 # A scheduler replaces the optimizer's step by a closure, and marks that.
 _SCHEDULERS_MARK = spelled("_wrapped_by_lr_sched", "optim/lr_scheduler.py")
@@ -49,7 +50,7 @@ Group = dict[str, Any]
 
 
 def optimizer_of(step: Any) -> Optimizer | None:
-    """The optimizer that `step` belongs to, if it is the unchanged step of an elementwise optimizer."""
+    """The optimizer that `step` belongs to, if it is the unchanged step of an optimizer that we know."""
     optimizer = getattr(step, "__self__", None)
     if optimizer is None and hasattr(step, _SCHEDULERS_MARK):
         cells = inspect.getclosurevars(step).nonlocals if inspect.isfunction(step) else {}
@@ -71,14 +72,17 @@ def is_compiled(step: Any) -> bool:
 
 def compile_step(eager: Any, optimizer: Optimizer, options: Options) -> Callable[..., Any]:
     """Gives a bound method, which can replace the optimizer's own before or after a scheduler is made."""
-    stepper = _Stepper(inspect.unwrap(eager), options)
+    take_step: Callable[[Optimizer], None] = _Stepper(inspect.unwrap(eager), options).step
+    if isinstance(optimizer, Adafactor):
+        update = frames.compile_function(adafactor.update, replace(options, dynamic=False))
+        take_step = functools.partial(adafactor.step, update)
 
-    @functools.wraps(stepper.eager)
+    @functools.wraps(inspect.unwrap(eager))
     def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
         optimizer._opt_called = True  # or a scheduler warns that it was stepped first
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        stepper.step(optimizer)
+        take_step(optimizer)
         return loss
 
     function: Any = torch.compiler.disable(Optimizer.profile_hook_step(step))

@@ -77,6 +77,19 @@ def test_traced_steps_follow_eager(make_optimizer):
     assert_close(ours, run(make_optimizer, lambda step: step, steps=8))
 
 
+def test_adafactor_follows_eager_and_compiles_once():
+    results, graphs = [], []
+    for compile_step in (fuseline.compile(strict=True, passes=graphs.append), lambda step: step):
+        parameters = make_parameters()[:4]
+        optimizer = optim.Adafactor(parameters, 0.1, weight_decay=0.1, maximize=True)
+        schedule, step = optim.lr_scheduler.ExponentialLR(optimizer, 0.8), compile_step(optimizer.step)
+        for _ in range(3):
+            with_gradients(parameters), step(), schedule.step()
+        results.append((parameters, optimizer.state_dict()["state"]))
+    assert_close(*results)
+    assert len(graphs) == 1
+
+
 def test_a_schedule_keeps_a_traced_steps_kernel():
     optimizer = optim.RMSprop(with_gradients(make_parameters()), momentum=0.9)
     schedule = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)

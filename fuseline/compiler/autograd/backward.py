@@ -31,7 +31,7 @@ class Request:
     """Which gradients to compute. By default they are those of all inputs."""
 
     inputs: frozenset[int] | None = None
-    output: int | None = None  # if given, only this output's gradient from its uses inside the graph
+    output: int | None = None  # a mark: only that output's gradient, from its uses inside the graph
     # The outputs whose gradient from inside has been handed to autograd, each with the tangent that it comes
     # back in. A view has none, as its gradient comes back in that of its base.
     cuts: frozenset[tuple[int, int | None]] = frozenset()

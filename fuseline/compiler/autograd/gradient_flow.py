@@ -2,6 +2,8 @@
 
 A *result* is a tensor that AOTAutograd's function returns: a written input, an output, or the base of
 several outputs. A *tangent* is the gradient that the backward graph takes for a result.
+The *mark* of an output is its position. An input that the graph writes counts as an output, with the mark
+`~position`.
 """
 
 import itertools
@@ -19,6 +21,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import _get_proxies
 from torch.utils._pytree import tree_leaves
 
+from fuseline.compiler.patches.python.nodes import write_count
 from fuseline.compiler.torch_internals import spelled
 
 Results = frozenset[int]
@@ -32,15 +35,15 @@ _WITH_TANGENTS = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType
 def output_gradients_marked(captured: GraphModule) -> Iterator[None]:
     """Meanwhile the graph hooks its outputs, so that its backward graph shows the whole gradient of each."""
     graph, output = captured.graph, captured.graph.output_node()
-    values = (node.meta.get("example_value") for node in output.all_input_nodes)
-    if sum(isinstance(value, torch.Tensor) and value.requires_grad for value in values) < 2:
+    outputs = enumerate(tree_leaves(output.args))
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    visible = {at: node for at, node in outputs if _is_differentiable(node) and node.op != "placeholder"}
+    visible |= {~at: node for at, node in inputs if _is_differentiable(node) and write_count(node)}
+    if len(visible) < 2:
         yield
         return
-    outputs = [
-        None if getattr(node, "op", "") == "placeholder" else node for node in tree_leaves(output.args)
-    ]
     with graph.inserting_before(output):
-        marking = graph.call_function(_hook_outputs, (outputs,))
+        marking = graph.call_function(_hook_outputs, (visible,))
     captured.recompile()
     try:
         yield
@@ -49,25 +52,34 @@ def output_gradients_marked(captured: GraphModule) -> Iterator[None]:
         captured.recompile()
 
 
+def _is_differentiable(node: Any) -> bool:
+    return isinstance(node, Node) and getattr(node.meta.get("example_value"), "requires_grad", False)
+
+
 @torch.fx.node.has_side_effect
-def _hook_outputs(outputs: Sequence[Any]) -> None:
-    for position, output in enumerate(outputs):
-        if isinstance(output, torch.Tensor) and output.grad_fn is not None:
-            output.register_hook(partial(_marked, position))
+def _hook_outputs(outputs: Mapping[int, torch.Tensor]) -> None:
+    for mark, output in outputs.items():
+        if output.grad_fn is not None:
+            output.register_hook(partial(_marked, mark))
 
 
-def _marked(position: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
+def _marked(mark: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
     if gradient is not None:
         gradient = torch.ops.aten.alias(gradient)
         for proxy in _get_proxies(gradient):
-            proxy.node.meta[_MARK] = position
+            proxy.node.meta[_MARK] = mark
     return gradient
 
 
 def marks(graph: Graph) -> dict[int, Node]:
-    """The node that holds each output's whole gradient, by the output's position."""
+    """The node that holds each output's whole gradient, by the output's mark."""
     aliases = graph.find_nodes(op="call_function", target=torch.ops.aten.alias.default)
     return {node.meta[_MARK]: node for node in aliases if _MARK in node.meta}
+
+
+def result_marks(effects: Any) -> list[int]:
+    """The mark of each result, up to the bases, which have none."""
+    return [*(~at for at in effects.mutated_inp_runtime_indices), *range(len(effects.output_info))]
 
 
 def tangents(graph: Graph) -> list[Node]:
@@ -117,7 +129,7 @@ class Flow:
     readers: Mapping[int, frozenset[str]]  # for each result, the ops on its gradient that read saved tensors
 
     @staticmethod
-    def of(graph: Graph, results: Sequence[int], first_output: int) -> "Flow":
+    def of(graph: Graph, results: Sequence[int], result_marks: Sequence[int]) -> "Flow":
         everything, saved = frozenset(results), saved_tensors(graph)
         origins = _origins(graph, results)
         gradients: Any = graph.output_node().args[0]
@@ -128,7 +140,10 @@ class Flow:
                 needs[node] = everything if node.op == "output" else frozenset().union(*needed)
         from_saved = following(saved) - origins.keys()
         readers = [node for node in origins if not from_saved.isdisjoint(node.all_input_nodes)]
-        users = {first_output + at: origins.get(node, frozenset()) for at, node in marks(graph).items()}
+        nodes = marks(graph)
+        users = {
+            at: origins.get(nodes[mark], frozenset()) for at, mark in enumerate(result_marks) if mark in nodes
+        }
         return Flow(
             _grouped([None if node is None else origins.get(node, everything) for node in gradients]),
             _grouped([needs[node] for node in saved]),

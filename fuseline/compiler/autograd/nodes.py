@@ -35,7 +35,8 @@ from fuseline.compiler.autograd.rerun import Holder, Rerun, Start, is_needed
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _will_run = torch._C._will_engine_execute_node
 
-_made = threading.local()  # its `views` pass through AOTAutograd's wrapper, which makes views of its own
+# These bypass AOTAutograd's wrapper: the `inputs`, which it may detach, and the `views`, which it makes anew.
+_made = threading.local()
 
 
 def applier(function: Any, backward: GraphModule, rerun: Rerun, is_plain: bool) -> Callable[..., Any]:
@@ -43,7 +44,7 @@ def applier(function: Any, backward: GraphModule, rerun: Rerun, is_plain: bool) 
     results, graph = gradient_flow.results_with_tangents(function.metadata), backward.graph
     has_effects = any(node.op == "call_function" and node.is_impure(False) for node in graph.nodes)
     if is_plain and not has_effects and len(results) == len(gradient_flow.tangents(graph)):
-        flow = Flow.of(graph, results, function.metadata.num_mutated_inp_runtime_indices)
+        flow = Flow.of(graph, results, gradient_flow.result_marks(function.metadata))
         if (split := _Split(function, flow, results, rerun)).views or len(results) > 1:
             return split.apply
     return _single_node(function, rerun, takes_none=is_plain)
@@ -51,8 +52,11 @@ def applier(function: Any, backward: GraphModule, rerun: Rerun, is_plain: bool) 
 
 def with_own_views(run: Callable[..., Any], *inputs: Any) -> Any:
     """Returns the views that have a `_Gate` in place of those that AOTAutograd's wrapper makes."""
-    outputs = run(*inputs)
-    views = vars(_made).pop("views", None)
+    _made.inputs = inputs
+    try:
+        outputs = run(*inputs)
+    finally:
+        _made.inputs, views = None, vars(_made).pop("views", None)
     return [views.get(at, output) for at, output in enumerate(outputs)] if views else outputs
 
 
@@ -95,18 +99,27 @@ class _Context:
         """The holders are cleared one by one."""
 
 
+class _Copied:
+    """Takes the place of an input's new value once that is copied in. AOTAutograd's own copy does nothing."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Tensor:
+        return args[0]
+
+
 class _Split:
     """A graph whose results each get a node."""
 
     def __init__(self, function: Any, flow: Flow, results: Sequence[int], rerun: Rerun) -> None:
         self.function, self.flow, self.rerun, self.effects = function, flow, rerun, function.metadata
         self.first_output = self.effects.num_mutated_inp_runtime_indices
+        self.marks = gradient_flow.result_marks(self.effects)
         self.tangents = {result: at for at, result in enumerate(results)}
         # By its base: ("input", position) or ("result", position).
         self.views: dict[tuple[str, int], list[int]] = {}
         gated = [output for output in flow.users if output in self.tangents]
         for output in flow.users:
-            if base := self._base(output):
+            if output >= self.first_output and (base := self._base(output)):
                 self.views.setdefault(base, []).append(output)
                 gated.append(output)
         sources = {at: [output for output in gated if at in flow.users[output]] for at in results}
@@ -136,7 +149,7 @@ class _Split:
         return spent
 
     def apply(self, *inputs: Any) -> Any:
-        start, context = self.rerun.start(inputs), _Context()
+        start, context, given = self.rerun.start(inputs), _Context(), _made.inputs
         with torch.no_grad():
             values = list(self.function.forward(context, *inputs))
         self._detach_shared(values, {*map(id, inputs), *map(id, context.saved_tensors)})
@@ -154,23 +167,33 @@ class _Split:
             for output in self.views.get((kind, position), ()):
                 sequence = self.effects.output_info[output - self.first_output].view_meta_sequence
                 view = gen_alias_from_base(base, values[output].alias, True, sequence, replay_views=True)
-                views[output - self.first_output] = view
-                gates[output] = _Gate.apply(call, output, observers.of_view(view), view)
+                views[self.marks[output]] = view
+                gates[output] = _Gate.apply(call, output, observers.of_other(view), view)
 
         for kind, position in self.views:
             if kind == "input":
-                add_views(kind, position, inputs[position])
+                add_views(kind, position, given[position])
         for at, sources in self.sources.items():
             own_gates = {source: gates[source] for source in sources}
             edges = [*own_gates.values(), *(link for users, link in links.items() if at in users)]
             kept = _Kept(start, own_gates, [holder for users, holder in holders.items() if at in users])
             edges = edges or [torch.empty(0, requires_grad=True)]
             values[at] = result = _Result.apply(call, at, kept, [values[at]], *edges)
-            if at in self.flow.users:
+            if at in self.flow.users and self._is_written_early(at, given):
+                written, values[at] = given[~self.marks[at]].copy_(result), _Copied()
+                gates[at] = _Gate.apply(call, at, observers.of_other(written), written)
+            elif at in self.flow.users:
                 gates[at] = _Gate.apply(call, at, observers.of_result(result), result)
             add_views("result", at, result)
         _made.views = views
         return values
+
+    def _is_written_early(self, result: int, inputs: Sequence[Any]) -> bool:
+        """Whether this is an input's new value that we must copy in ourselves, so that a gate leads to it."""
+        if result >= self.first_output or not torch._C._is_torch_function_enabled():
+            return False
+        info, tensor = self.effects.input_info[~self.marks[result]], inputs[~self.marks[result]]
+        return not info.mutates_metadata and not (tensor.is_leaf and tensor.requires_grad)
 
     def _detach_shared(self, values: list[Any], taken: set[int]) -> None:
         """Autograd attaches a node to the very object, so that must not be an input or be saved."""
@@ -261,7 +284,7 @@ class _Pass:
         elif is_needed(self.tangents.values()):
             (gradient,) = self._rerun(self.cuts | {output}, output)
         else:
-            job = Job(Request(output=output - split.first_output, cuts=self._cuts()))
+            job = Job(Request(output=split.marks[output], cuts=self._cuts()))
             self._run(job, is_last=False)
             gradient = job.output_gradient
         self.cuts.add(output)
@@ -295,7 +318,7 @@ class _Pass:
 
     def _cuts(self) -> frozenset[tuple[int, int | None]]:
         split = self.call.split
-        return frozenset((output - split.first_output, split.tangents.get(output)) for output in self.cuts)
+        return frozenset((split.marks[output], split.tangents.get(output)) for output in self.cuts)
 
     def _run(self, job: Job, is_last: bool) -> Any:
         call = self.call

@@ -35,9 +35,9 @@ def of_result(result: Tensor) -> Observer:
     return Observer(weakref.ref(result))
 
 
-def of_view(view: Tensor) -> Observer:
-    """PyTorch's own nodes do not show their hooks, so the view is kept until the backward pass."""
-    return Observer(lambda: view)
+def of_other(tensor: Tensor) -> Observer:
+    """PyTorch's own nodes do not show their hooks, so the tensor is kept until the backward pass."""
+    return Observer(lambda: tensor)
 
 
 def note_hooks(function: Any) -> None:

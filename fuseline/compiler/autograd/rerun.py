@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from fuseline import recomputation
-from fuseline.compiler.autograd import aliasing, backward_autocast
+from fuseline.compiler.autograd import aliasing, backward_autocast, gradient_flow
 from fuseline.compiler.autograd.partition import BATCH_NORMS
 from fuseline.compiler.autograd.redraw import Draws, States
 from fuseline.compiler.compiled_graph import CompiledGraph
@@ -148,19 +148,19 @@ class Rerun:
     def _gradients(
         self, start: Start, tangents: Mapping[int, Any], gates: Mapping[int, Tensor], output: int | None
     ) -> Sequence[Tensor | None]:
-        first = self._effects.num_mutated_inp_runtime_indices
+        marks = gradient_flow.result_marks(self._effects)
         with self._as_at(start):
             given = dict(enumerate(start.inputs)) | (start.packed.unpack() if start.packed else {})
             # Autograd stops at these views, so it runs neither the inputs' hooks nor their own nodes.
             inputs = [x.view_as(x) if getattr(x, "requires_grad", False) else x for x in given.values()]
             copies = [x.clone() if at in self._written else x for at, x in enumerate(inputs)]
-            runner = _Runner(self._captured, start, {at - first: x for at, x in gates.items()})
+            runner = _Runner(self._captured, start, {marks[at]: x for at, x in gates.items()})
             with self._draws.repeated(start.generators, lambda: runner.sites[-1]):
                 results = self._results(copies, runner.outputs(copies))
         pairs = [
             (results[at], x) for at, x in tangents.items() if x is not None and results[at].requires_grad
         ]
-        sources = inputs if output is None else [runner.spliced[output - first]]
+        sources = inputs if output is None else [runner.spliced[marks[output]]]
         wanted = {at: x for at, x in enumerate(sources) if getattr(x, "requires_grad", False)}
         if not pairs:
             return [None] * len(sources)
@@ -206,7 +206,8 @@ class _Runner(Interpreter):
         self.sites: list[str | None] = [None]  # the call that is running, in a cell that subgraphs share
         self.spliced: dict[int, Tensor] = {}
         self._start, self._gates, self._originals = start, gates, dict[int, Tensor]()
-        self._outputs = tree_leaves(module.graph.output_node().args)
+        inputs = module.graph.find_nodes(op="placeholder")
+        self._outputs = [*tree_leaves(module.graph.output_node().args), *reversed(inputs)]  # by mark
         self._last_writes = {at: aliasing.last_write(self._outputs[at]) for at in gates}
 
     def outputs(self, inputs: Sequence[Any]) -> list[Any]:

@@ -161,6 +161,28 @@ def test_a_returned_view_gets_the_gradient_of_its_uses(base):
     agree(story)
 
 
+@pytest.mark.parametrize("creates_graph", [False, True])
+def test_a_written_input_gets_the_gradient_of_its_later_uses(creates_graph):
+    def story(compile):
+        x = torch.randn(5, requires_grad=True)
+        hidden = x * 2
+        loss = compile(lambda hidden: (hidden.exp().sum(), hidden.relu_(), hidden.sin().sum())[::2])(hidden)
+        hidden.register_hook(lambda gradient: gradient * 5)
+        return hidden, grad(sum(loss), (x, hidden), create_graph=creates_graph)
+
+    agree(story, strict=not creates_graph)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_an_overwritten_input_gets_its_new_history(needs_gradient):
+    def story(compile):
+        x, kept = torch.randn(5, requires_grad=True), torch.zeros(5, requires_grad=needs_gradient) * 1
+        loss = compile(lambda x, kept: kept.copy_(x.exp()).sin().sum())(x, kept)
+        return grad(loss + kept.square().sum(), (x, kept))
+
+    agree(story)
+
+
 def test_a_hook_after_a_graph_break():
     def loss(x):
         hidden = x.sin()
