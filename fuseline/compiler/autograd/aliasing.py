@@ -28,7 +28,7 @@ def hazard(captured: GraphModule) -> str | None:
     """Why the graph would not mean the same without its writes in place."""
     seen = set()
     for node in captured.graph.nodes:
-        for written in _written_by(node):
+        for written in written_by(node):
             for view, base in views_behind(written):
                 if view in seen:
                     break
@@ -43,7 +43,7 @@ def hazard(captured: GraphModule) -> str | None:
 def _is_output_written_later(captured: GraphModule) -> bool:
     graph = captured.graph
     nodes = (node for body in custom_functions.backward_bodies(captured) for node in body.graph.nodes)
-    written = {_storage(tensor) for node in nodes for tensor in _written_by(node)} - {None}
+    written = {_storage(tensor) for node in nodes for tensor in written_by(node)} - {None}
     written -= set(map(_storage, graph.find_nodes(op="placeholder") if written else ()))
     return any(_storage(output) in written for output in graph.output_node().all_input_nodes)
 
@@ -66,12 +66,12 @@ def last_write(node: Node) -> Node:
     """The node after which this one's tensor keeps its elements."""
     last, storage = node, _storage(node)
     for later in node.graph.nodes:
-        if later > node and any(_storage(written) == storage for written in _written_by(later)):
+        if later > node and any(_storage(written) == storage for written in written_by(later)):
             last = later
     return last
 
 
-def _written_by(node: Node) -> list[Node]:
+def written_by(node: Node) -> list[Node]:
     if node.op not in ("call_function", "call_method"):
         return []
     name, named = _name(node), _named_arguments(node)

@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from fuseline import recomputation
-from fuseline.compiler import logs, pipeline
+from fuseline.compiler import logs, op_names, pipeline
 from fuseline.compiler.autograd import (
     aliasing,
     backward_autocast,
@@ -36,6 +36,7 @@ from fuseline.compiler.autograd import (
     empty_operands,
     gradient_flow,
     inner_gradients,
+    linear_loss,
     nodes,
     recomputation_flags,
     repeated_layers,
@@ -156,6 +157,9 @@ def lower(
         config.patch(force_non_lazy_backward_lowering=is_symbolic),
         config.patch(backward_pass_autocast="off"),
         catalog.applied(catalog.AOT | catalog.TRAINING, options=options, target=target, take_node=take_node),
+        linear_loss.chunked(captured)
+        if has_plain_tensors and _may_regroup(captured, options)
+        else nullcontext(),
         gradient_flow.output_gradients_marked(captured) if has_plain_tensors else nullcontext(),
         logs.timed("AOTAutograd"),
     ):
@@ -233,6 +237,12 @@ def _boxed(
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
+
+
+def _may_regroup(captured: GraphModule, options: Options) -> bool:
+    """Not if an option speaks of the user's own ops, or if the graph takes a derivative itself."""
+    names_ops = options.allow_ops or options.deny_ops - {op_names.RANDOM} or options.passes
+    return not (names_ops or "row_tiles" in options.disable_fusions or inner_gradients.calls_in(captured))
 
 
 def _has_plain_tensors(captured: GraphModule) -> bool:
