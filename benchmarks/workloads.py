@@ -36,6 +36,36 @@ def _encoder(name: str, batch: int, length: int) -> Workload:
     return model, (torch.randint(1000, 20000, (batch, length)), mask)
 
 
+def _small_gpt(batch: int, length: int, width: int = 128, vocabulary: int = 50257) -> Workload:
+    """Four layers with GPT-2's vocabulary. It gives its loss."""
+
+    def loss(words: nn.Module, places: nn.Module, layers: nn.Module, ids: torch.Tensor) -> torch.Tensor:
+        x = words(ids[:, :-1]) + places.weight
+        mask = torch.full((length, length), -torch.inf).triu(1)
+        logits = F.linear(layers(x, mask, is_causal=True), words.weight)
+        return F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+    layers = nn.TransformerEncoder(layer, 4, nn.LayerNorm(width), enable_nested_tensor=False)
+    words, places = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
+    nn.init.normal_(words.weight, std=0.02)
+    return Call(loss, words, places, layers), (torch.randint(vocabulary, (batch, length + 1)),)
+
+
+def _physics_informed(points: int, width: int = 64) -> Workload:
+    """It gives the residual of Burgers' equation at each point of space and time."""
+
+    def residual(network: nn.Module, places: torch.Tensor) -> torch.Tensor:
+        speed = network(places)[:, 0]
+        (slopes,) = torch.autograd.grad(speed.sum(), places, create_graph=True)
+        (curves,) = torch.autograd.grad(slopes[:, 0].sum(), places, create_graph=True)
+        return slopes[:, 1] + speed * slopes[:, 0] - 0.01 * curves[:, 0]
+
+    hidden = [part for size in (2, width, width, width) for part in (nn.Linear(size, width), nn.Tanh())]
+    network = nn.Sequential(*hidden, nn.Linear(width, 1))
+    return Call(residual, network), (torch.rand(points, 2, requires_grad=True),)
+
+
 def _decoder(name: str, length: int) -> Workload:
     from transformers import AutoModelForCausalLM
 
@@ -143,7 +173,10 @@ CONVNETS: dict[str, Callable[[], Workload]] = {
 TRAINING: dict[str, Callable[[], Workload]] = {
     "minilm_train": lambda: _encoder("sentence-transformers/all-MiniLM-L6-v2", 8, 64),
     "resnet18_train": lambda: _convnet("resnet18.a1_in1k", 8, size=128),
+    "gpt_train": lambda: _small_gpt(8, 128),
 }
+# Inductor has no second derivative, so run these with `--runners fuseline`.
+DERIVATIVES: dict[str, Callable[[], Workload]] = {"pinn_train": lambda: _physics_informed(4096)}
 
 GROUPS = {
     "fusions": FUSIONS,
@@ -151,6 +184,7 @@ GROUPS = {
     "transformers": TRANSFORMERS,
     "convnets": CONVNETS,
     "training": TRAINING,
+    "derivatives": DERIVATIVES,
 }
 GROUP_OF = {name: group for group, members in GROUPS.items() for name in members}
 SETS = {**GROUPS, "models": TRANSFORMERS | CONVNETS}
@@ -160,4 +194,4 @@ def build(name: str) -> Workload:
     """The named workload, seeded; in eval mode unless it is for training."""
     torch.manual_seed(0)
     model, inputs = GROUPS[GROUP_OF[name]][name]()
-    return model.train(name in TRAINING), inputs
+    return model.train(name in TRAINING or name in DERIVATIVES), inputs

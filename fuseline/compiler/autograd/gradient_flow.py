@@ -37,7 +37,7 @@ def output_gradients_marked(captured: GraphModule) -> Iterator[None]:
     graph, output = captured.graph, captured.graph.output_node()
     outputs = enumerate(tree_leaves(output.args))
     inputs = enumerate(graph.find_nodes(op="placeholder"))
-    visible = {at: node for at, node in outputs if _is_differentiable(node) and node.op != "placeholder"}
+    visible: Any = {at: node for at, node in outputs if _is_differentiable(node) and node.op != "placeholder"}
     visible |= {~at: node for at, node in inputs if _is_differentiable(node) and write_count(node)}
     if len(visible) < 2:
         yield

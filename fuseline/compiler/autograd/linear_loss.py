@@ -67,7 +67,8 @@ def _arguments(loss: Node) -> tuple[Any, ...] | None:
     layer = chain[-1]
     if layer.target is not F.linear or layer.kwargs or any(len(node.users) > 1 for node in chain):
         return None
-    x, weight, bias = (*layer.args, None)[:3]
+    given_to_layer: Any = (*layer.args, None)
+    x, weight, bias = given_to_layer[:3]
     operands = layer.all_input_nodes
     values: list[Any] = [tensor_of(node) for node in (given["target"], weight, loss, *chain, *operands)]
     if any(value is None for value in values) or free_symbols(values):

@@ -36,7 +36,7 @@ _FALLBACK = Fallback(
     "create_graph=True or a batch of gradients runs the graph again in PyTorch, for a second derivative or "
     "for vmap; to compile it, call autograd.grad inside the compiled function",
 )
-_BATCHING = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))  # type: ignore[arg-type]
+_BATCHING = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
 
 
 def is_needed(gradients: Iterable[Tensor | None]) -> bool:
