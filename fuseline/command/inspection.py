@@ -30,6 +30,8 @@ def _lines(given: str, with_plans: bool) -> Iterator[str]:
         counts = (f"{count} kernels for {cpu}" for cpu, count in variant["kernels"].items())
         yield f"Variant {at}: {', '.join(counts)}"
         yield from (f"  if {condition}" for condition in variant["conditions"])
+        if all(variant["paths"]):
+            yield f"  if {' or '.join(' and '.join(path) for path in variant['paths'])}"
         for cpu, plan in variant["plans"].items() if with_plans else ():
             yield from (f"  {line}" for line in f"for {cpu}, {plan}".splitlines())
     yield "Files"

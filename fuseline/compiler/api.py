@@ -103,7 +103,7 @@ def export(
     """Compiles a model for inference and saves it in a folder, which `fuseline.load` runs without PyTorch.
 
     Args:
-        args, kwargs: example arguments. Their values do not matter, but must be valid for the model.
+        args, kwargs: example arguments. Those that are not tensors are fixed at these values.
         dynamic_shapes: the sizes that may vary, as in `torch.export`. Each may also be 1.
         cpus: any of "x86-64-v2", "x86-64-v3", "x86-64-v4" and "aarch64"; by default this machine's kind.
         precision: "full", which is the only one so far.

@@ -1,12 +1,14 @@
 """The compiler proper: an ATen graph to stages, kernels, source and a program.
 
     lower           each op becomes stages by its rule in lowering/rules/
-    optimize        the `passes` below, from lowering/passes/; its cpu/ packs each format of weights
+    optimize        the `passes` below, from lowering/passes/
     fold_constants  what follows from frozen weights alone leaves the graph, as preparations
     to_kernels      lowering/schedule/ fuses and orders the stages, and gives them memory
     to_program      codegen/ writes each kernel's source, and the schedule becomes a plan
 
-The graph comes from capture/ or export/, which trace under the changes to PyTorch in patches/.
+The graph comes from capture/ or export/, which trace under the changes to PyTorch in patches/, and has been
+through the passes over ATen graphs in rewrites/. A format of weights is declared in ir/formats.py, chosen and
+packed in lowering/passes/cpu/packing.py, described by codegen/cpp/matmul.py, and read by native/gemm/.
 """
 
 import logging
@@ -75,7 +77,9 @@ def compile_graph(
     start = time.perf_counter()
     unfused = lower(graph, constants, target, role.frozen)
     stages = prune(replace(unfused, signature=replace(unfused.signature, takes_over=role.takes_over)))
-    stages, folded = fold_constants(optimize(stages, target, disabled_fusions))
+    optimized = optimize(stages, target, disabled_fusions)
+    stages, folded = fold_constants(optimized)
+    _log_pass(fold_constants, optimized, stages)
     policy = Policy(
         target,
         disabled_fusions,
@@ -131,13 +135,17 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
 
 
 def optimize(stages: Graph, target: Target, disabled: frozenset[str] = frozenset()) -> Graph:
-    """With FUSELINE_LOG=passes, it verifies and prints the IR after each pass that changes it."""
     for run in passes(target, disabled):
         before, stages = stages, prune(run(stages))
-        if passes_log.isEnabledFor(logging.INFO) and stages.stages != before.stages:
-            passes_log.info("after %s:\n%s", getattr(run, "func", run).__name__, graph_text(stages))
-            verify_graph(stages)
+        _log_pass(run, before, stages)
     return stages
+
+
+def _log_pass(run: Callable[..., Any], before: Graph, after: Graph) -> None:
+    """With FUSELINE_LOG=passes, the IR is printed and verified after each pass that changes it."""
+    if passes_log.isEnabledFor(logging.INFO) and after.stages != before.stages:
+        passes_log.info("after %s:\n%s", getattr(run, "func", run).__name__, graph_text(after))
+        verify_graph(after)
 
 
 def to_kernels(stages: Graph, policy: Policy) -> Schedule:

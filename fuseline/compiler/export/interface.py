@@ -3,6 +3,7 @@
 runtime/saved/trees.py describes the trees, and reads them.
 """
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +34,10 @@ class Arguments:
         self._kwargs = {} if kwargs is None else kwargs
         if not isinstance(self._args, tuple | list) or not isinstance(self._kwargs, Mapping):
             raise Error("args must be a tuple of example arguments, and kwargs a dictionary of them or None.")
-        signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+        try:
+            signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+        except ValueError:  # a function of C++ has none
+            signature = inspect.signature(lambda *args, **kwargs: None)
         try:
             bound = signature.bind(*self._args, **self._kwargs).arguments
         except TypeError as error:
@@ -42,6 +46,9 @@ class Arguments:
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, tuple(self._args), dict(self._kwargs))
         self.inputs: list[Input] = []
         self.parameters: list[Tree] = []
+        self.has_dictionaries = False  # of several items, whose order the model might see
+        self.is_ordered = False  # whether it does, which only tracing can tell
+        self._order = 1
         self._keywords: list[str | None] = []  # under which each parameter was passed
         self._add_parameters(signature, bound, dynamic_shapes)
 
@@ -55,13 +62,22 @@ class Arguments:
                 named |= {f"{name}[{index}]": (at + index, item) for index, item in enumerate(value)}
             elif kind is inspect.Parameter.VAR_KEYWORD:
                 gathered[name] = list(value)
+                self.has_dictionaries |= len(value) > 1
                 named |= {key: (None, item) for key, item in value.items()}
             else:
                 named[name] = at if kind in _BY_POSITION else None, value
         shapes = _by_name(shapes, list(named), list(bound), gathered)
         for count, (name, (position, value)) in enumerate(named.items()):
             tree = self._tree(value, name, shapes.get(name))
-            self.parameters.append({"name": name, "position": position, "tree": tree})
+            default = (
+                signature.parameters[name].default
+                if name in signature.parameters
+                else inspect.Parameter.empty
+            )
+            is_optional = "constant" in tree and type(default) is type(value) and default == value
+            is_gathered = name not in signature.parameters and position is None  # by **kwargs
+            flags = {"is_optional": is_optional, "is_gathered": is_gathered}
+            self.parameters.append({"name": name, "position": position, "tree": tree, **flags})
             self._keywords.append(name if count >= len(self._args) else None)
         self._values = [value for _, value in named.values()]
 
@@ -78,12 +94,19 @@ class Arguments:
             raise Error(
                 f"Cannot export {name}, a {type(value).__name__}: pass tensors, in lists or dictionaries."
             )
+        self.has_dictionaries |= isinstance(value, Mapping) and len(value) > 1
         parts = dict(enumerate(shapes)) if isinstance(shapes, list | tuple) else shapes or {}
         keys = list(children) if isinstance(value, Mapping) else list(range(len(children)))
         if not isinstance(parts, Mapping) or not parts.keys() <= set(keys):
             raise Error(f"dynamic_shapes for {name} must be nested as {name} is.")
         pairs = zip(keys, children.values(), strict=True)
         return _node(value, [self._tree(item, f"{name}[{key!r}]", parts.get(key)) for key, item in pairs])
+
+    def reversed(self) -> "Arguments":
+        """The same call, with the items of each dictionary and the keywords in the opposite order."""
+        other = copy.copy(self)
+        other._order = -1
+        return other
 
     def call(self, model: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
         """Calls the model as in the example, but with these tensors."""
@@ -93,15 +116,14 @@ class Arguments:
             if isinstance(value, Tensor):
                 return next(rest)
             if isinstance(value, Mapping):
-                return {key: rebuilt(item) for key, item in value.items()}
+                return dict([(key, rebuilt(item)) for key, item in value.items()][:: self._order])
             if isinstance(value, list | tuple):
                 return getattr(type(value), "_make", type(value))(map(rebuilt, value))
             return value
 
         pairs = list(zip(self._keywords, map(rebuilt, self._values), strict=True))
-        return model(
-            *(value for key, value in pairs if not key), **{key: value for key, value in pairs if key}
-        )
+        keywords = {key: value for key, value in pairs[:: self._order] if key}
+        return model(*(value for key, value in pairs if not key), **keywords)
 
 
 def flatten_result(result: Any) -> tuple[list[Tensor], Tree]:
@@ -117,6 +139,10 @@ def flatten_result(result: Any) -> tuple[list[Tensor], Tree]:
             return {"number": len(outputs) - 1}
         if isinstance(value, _CONSTANTS):
             return {"constant": value}
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            raise Error(
+                "Cannot export a model that returns a float or a boolean that it computes from sizes."
+            )
         if (children := _children(value)) is None:
             raise Error(
                 f"Cannot export a model that returns a {type(value).__name__}: return tensors, in lists, "

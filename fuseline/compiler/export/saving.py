@@ -10,16 +10,18 @@ from typing import Any
 
 from fuseline import native
 from fuseline.compiler.export import folder as folders
+from fuseline.compiler.export.declaration import Declaration
 from fuseline.compiler.export.interface import Arguments
+from fuseline.compiler.export.shapes import symbolic
 from fuseline.compiler.export.tables import Tables, output_layouts
-from fuseline.compiler.export.tracing import Variant
-from fuseline.compiler.export.variants import trace_variants
+from fuseline.compiler.export.variants import Variant, trace_variants
 from fuseline.compiler.export.weights import WeightFile
 from fuseline.compiler.suggestions import unknown_name
 from fuseline.errors import Error
 from fuseline.ir.scalar_ops import DTYPES
 from fuseline.native.constants import SAVED_MOST_DIMENSIONS
 from fuseline.plan import expressions
+from fuseline.plan.expressions import Expression
 from fuseline.plan.printer import plan_text
 from fuseline.runtime import host
 from fuseline.runtime.build import linking, progress
@@ -40,7 +42,7 @@ def save(model: Callable[..., Any], folder: Path, arguments: Arguments, cpus: Se
     for cpu in cpus:  # a missing compiler is reported before the long work
         Toolchain.of(cpu, is_portable=True).command  # noqa: B018
     with folders.staging(folder) as staged, progress.step("exporting"):
-        variants = trace_variants(model, arguments, cpus)
+        declared, variants = trace_variants(model, arguments, cpus)
         outputs = output_layouts(variants[0].programs[cpus[0]])
         if any(len(layout.shape) > SAVED_MOST_DIMENSIONS for layout in outputs):
             raise Error(f"Cannot export a result of more than {SAVED_MOST_DIMENSIONS} dimensions.")
@@ -49,10 +51,12 @@ def save(model: Callable[..., Any], folder: Path, arguments: Arguments, cpus: Se
             weights = WeightFile(file)
             for cpu in cpus:
                 for variant in variants:
-                    tables[cpu].add(variant, weights.add(variant.programs[cpu], variant.weights))
+                    tables[cpu].add(
+                        variant, weights.add(variant.programs[cpu], [*variant.trace.weights.values()])
+                    )
             weight_bytes = file.tell()
         libraries = {
-            cpu: _library(cpu, table.units(), table.source(variants[0].shapes, outputs, weight_bytes))
+            cpu: _library(cpu, table.units(), table.source(declared, outputs, weight_bytes))
             for cpu, table in tables.items()
         }
         identity = hashlib.sha256(b"".join([weights.checksums, *libraries.values()])).hexdigest()[:16]
@@ -60,7 +64,7 @@ def save(model: Callable[..., Any], folder: Path, arguments: Arguments, cpus: Se
         for cpu, library in libraries.items():
             (staged / manifest.library_name(cpu.name, identity)).write_bytes(library)
         shutil.copyfile(native.FOLDER / "saved" / manifest.HEADER, staged / manifest.HEADER)
-        folders.write_manifest(staged, _described(identity, arguments, variants, cpus))
+        folders.write_manifest(staged, _described(identity, arguments, declared, variants, cpus))
 
 
 def parse_cpus(names: Any) -> list[Cpu]:
@@ -89,26 +93,39 @@ def _library(cpu: Cpu, units: Iterable[str], runner: str) -> bytes:
 
 
 def _described(
-    identity: str, arguments: Arguments, variants: Sequence[Variant], cpus: Sequence[Cpu]
+    identity: str,
+    arguments: Arguments,
+    declared: Declaration,
+    variants: Sequence[Variant],
+    cpus: Sequence[Cpu],
 ) -> manifest.Manifest:
     """fuseline.h reads the first three entries by their position."""
-    first, declared = variants[0], variants[0].shapes
-    general = {condition.holds for condition in declared.conditions()}
+    first, general = variants[0], {condition.holds for condition in declared.conditions()}
+    names = first.trace.shapes.in_terms_of(declared)
+
+    def texts(conditions: Iterable[Expression]) -> list[str]:
+        return [expressions.text(condition) for condition in conditions if condition not in general]
+
     return {
         "format": manifest.FORMAT,
         "id": identity,
         "cpus": [cpu.name for cpu in cpus],
-        "sizes": {symbol.name: [symbol.least, symbol.greatest] for symbol in declared.symbols.values()},
+        "sizes": {str(symbol): bounds for symbol, bounds in declared.ranges.items()},
         "inputs": [
-            _tensor(given.example.dtype, map(declared.text, shape)) | {"name": given.name}
+            _tensor(given.example.dtype, shape) | {"name": given.name}
             for given, shape in zip(arguments.inputs, declared.extents, strict=True)
         ],
-        "outputs": [_tensor(output.dtype, map(declared.text, output.shape)) for output in first.outputs],
+        "outputs": [
+            _tensor(output.dtype, (symbolic(extent).xreplace(names) for extent in output.shape))
+            for output in first.outputs
+        ],
         "parameters": arguments.parameters,
-        "result": first.result,
+        "is_ordered": arguments.is_ordered,
+        "result": first.trace.result,
         "variants": [
             {
-                "conditions": [expressions.text(held) for held in variant.conditions if held not in general],
+                "conditions": texts(variant.conditions),
+                "paths": list(map(texts, variant.paths)),
                 "kernels": {cpu.name: len(variant.programs[cpu].kernels) for cpu in cpus},
                 "plans": {cpu.name: plan_text(variant.programs[cpu].plan) for cpu in cpus},
             }
@@ -117,5 +134,5 @@ def _described(
     }
 
 
-def _tensor(dtype: Any, shape: Iterable[str]) -> dict[str, Any]:
-    return {"dtype": str(dtype).removeprefix("torch."), "shape": list(shape)}
+def _tensor(dtype: Any, shape: Iterable[Any]) -> dict[str, Any]:
+    return {"dtype": str(dtype).removeprefix("torch."), "shape": list(map(str, shape))}

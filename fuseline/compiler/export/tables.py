@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from fuseline.compiler.export.declaration import Condition, Declaration
 from fuseline.compiler.export.interface import Input
-from fuseline.compiler.export.shapes import Condition, Shapes, extent_of
-from fuseline.compiler.export.tracing import Variant
+from fuseline.compiler.export.shapes import extent_of
+from fuseline.compiler.export.variants import Variant
 from fuseline.errors import Requirement, Unsupported, fault_error
 from fuseline.native.constants import DIVISION_BY_ZERO, INDEX_OUT_OF_RANGE
 from fuseline.plan import encoding, expressions
@@ -34,12 +35,10 @@ class Tables:
         """`offsets` says where its weights lie in their file."""
         program = variant.programs[self._cpu]
         plan, encoder = program.plan, Encoder(program.plan)
-        fits = encoder.slot(
-            expressions.product(expressions.apply("ne", held, 0) for held in variant.conditions)
-        )
+        fits = encoder.slot(variant.fits)
         kernels = [(kernel, program.phases_of(kernel)) for run in plan.runs for kernel in run.kernels]
         code = encoder.run_code(expressions.greatest(run.is_parallel for run in plan.runs), kernels)
-        given = plan.inputs[len(variant.weights) :][: len(self._inputs)]
+        given = plan.inputs[len(variant.trace.weights) :][: len(self._inputs)]
         addresses = [encoder.address(Address(buffer.name)) for buffer in (*given, *plan.outputs)]
         extents = [encoder.slot(extent) for layout in output_layouts(program) for extent in layout.shape]
         weights = (f"{{{encoder.address(Address(name))}, {offset}}}" for name, offset in offsets.items())
@@ -54,7 +53,7 @@ class Tables:
         )
         self._variants.append(f"{{{self._sizes(encoder)}, {', '.join(map(str, parts))}}}")
 
-    def source(self, declared: Shapes, outputs: Sequence[Layout], weight_bytes: int) -> str:
+    def source(self, declared: Declaration, outputs: Sequence[Layout], weight_bytes: int) -> str:
         encoder = Encoder(_NO_PLAN)
         conditions = [_condition(condition, encoder) for condition in declared.conditions()]
         sizes = self._sizes(encoder)

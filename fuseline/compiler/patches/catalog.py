@@ -37,6 +37,7 @@ from fuseline.compiler.patches.ops import (
     layouts,
     padding,
     quantized_shapes,
+    size_decisions,
     whole_attention,
     whole_ops,
 )
@@ -150,6 +151,7 @@ PATCHES = (
     Patch(whole_ops.kept_whole, AOT, "upsampling and margin losses get slow or wrong gradients"),
     Patch(composites.corrected, AOT, "some composite ops lose their checks or their layout"),
     Patch(composites.checks_kept, AOT, "a singular matrix raises no error", fixed_in=(2, 14)),
+    Patch(size_decisions.noted, EXPORT, "a size of 1 takes the path of larger ones"),
     Patch(convolution_choice.unguarded, EXPORT, "a convolution takes only some batch sizes"),
     Patch(padding.corrected, AOT, "circular padding becomes a series of writes"),
     Patch(whole_attention.kept_whole, AOT, "attention with dropout stores its scores"),

@@ -13,7 +13,18 @@ NAME, HEADER = "plan.json", "fuseline.h"
 
 Manifest = dict[str, Any]
 
-_KEYS = ("id", "cpus", "files", "sizes", "variants", "inputs", "outputs", "parameters", "result")
+_KEYS = (
+    "id",
+    "cpus",
+    "files",
+    "sizes",
+    "variants",
+    "inputs",
+    "outputs",
+    "parameters",
+    "is_ordered",
+    "result",
+)
 
 
 def folder_of(given: Any) -> Path:

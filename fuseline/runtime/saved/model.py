@@ -54,12 +54,16 @@ class SavedModel:
     def __init__(self, folder: Path, threads: int | None) -> None:
         self._arguments = folder, threads
         described = manifest.read(folder)
-        self.cpu, library, address = _open(folder, described, threads or 0)
+        try:
+            self.cpu, library, address = _open(folder, described, threads or 0)
+        except Error:  # an export may have replaced the files since the plan was read
+            self.cpu, library, address = _open(folder, described := manifest.read(folder), threads or 0)
         opened = _Opened.from_address(address)
         self.threads: int = opened.threads
         weakref.finalize(self, _Close(opened.close), address).atexit = False
 
         self._inputs = [(given["name"], given["dtype"]) for given in described["inputs"]]
+        self._is_ordered = described["is_ordered"]
         self._output_types = [output["dtype"] for output in described["outputs"]]
         self._parameters, self._build = described["parameters"], trees.builder(described["result"])
         formats = tuple(
@@ -76,7 +80,7 @@ class SavedModel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_direct and not kwargs and (outputs := self._run(*args)) is not None:
             return self._build(outputs)
-        leaves = trees.flatten_call(self._parameters, args, kwargs)
+        leaves = trees.flatten_call(self._parameters, self._is_ordered, args, kwargs)
         outputs = self._run(
             *(arrays.as_input(leaf, *given) for leaf, given in zip(leaves, self._inputs, strict=True))
         )

@@ -5,6 +5,7 @@ A tree is JSON: an object with one of the keys "tensor" (a position among the fl
 """
 
 import collections
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
@@ -44,14 +45,30 @@ def builder(tree: Tree) -> Callable[[Sequence[Any]], Any]:
         return lambda outputs: make([part(outputs) for part in parts])
     keys, parts = [key for key, _ in content], [builder(child) for _, child in content]
     if kind == "namedtuple":
-        make = collections.namedtuple("Result", keys, rename=True)._make  # type: ignore[attr-defined]
-        return lambda outputs: make([part(outputs) for part in parts])
+        return lambda outputs: _named_tuple(tuple(keys), [part(outputs) for part in parts])
     make = dict if kind == "dict" else Record
     return lambda outputs: make(zip(keys, [part(outputs) for part in parts], strict=True))
 
 
-def flatten_call(parameters: Sequence[Tree], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The tensors among a call's arguments, in the order of the model's inputs."""
+def _named_tuple(keys: tuple[str, ...], items: Sequence[Any]) -> Any:
+    return _tuple_class(keys)(*items)
+
+
+@functools.cache
+def _tuple_class(keys: tuple[str, ...]) -> type:
+    """Pickle cannot find the class by its name, so it is told how to make one."""
+    made: Any = collections.namedtuple("Result", keys, rename=True)  # type: ignore[misc]
+    made.__reduce__ = lambda result: (_named_tuple, (keys, tuple(result)))
+    return made
+
+
+def flatten_call(
+    parameters: Sequence[Tree], is_ordered: bool, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Any]:
+    """The tensors among a call's arguments, in the order of the model's inputs.
+
+    `is_ordered` says that the model's result depends on the order of a dictionary, or of its `**kwargs`.
+    """
     names = [parameter["name"] for parameter in parameters]
     by_position = {parameter["position"]: parameter["name"] for parameter in parameters}
     if not all(at in by_position for at in range(len(args))):
@@ -67,13 +84,18 @@ def flatten_call(parameters: Sequence[Tree], args: Sequence[Any], kwargs: Mappin
     for parameter in parameters:
         name, tree = parameter["name"], parameter["tree"]
         if name in given:
-            _flatten(tree, given[name], name, leaves)
+            _flatten(tree, given[name], name, leaves, is_ordered)
+        elif "constant" in tree and not parameter["is_optional"]:
+            raise Error(f"Pass {name}={tree['constant']!r}, as when the model was exported.")
         elif "constant" not in tree:
             raise Error(f"The argument {name} is missing: the model was exported with {_listed(names)}.")
+    gathered = [parameter["name"] for parameter in parameters if parameter["is_gathered"]]
+    if is_ordered and [name for name in kwargs if name in gathered] != gathered:
+        raise Error(f"The model depends on the order of its keywords, which must be {_listed(gathered)}.")
     return leaves
 
 
-def _flatten(tree: Tree, value: Any, name: str, leaves: list[Any]) -> None:
+def _flatten(tree: Tree, value: Any, name: str, leaves: list[Any], is_ordered: bool) -> None:
     kind, content = next(iter(tree.items()))
     if kind == "tensor":
         leaves.append(value)
@@ -84,13 +106,15 @@ def _flatten(tree: Tree, value: Any, name: str, leaves: list[Any]) -> None:
         keys = [key for key, _ in content]
         if not isinstance(value, Mapping) or value.keys() != set(keys):
             raise Error(f"{name} must be a dictionary with the keys {keys}.")
+        if is_ordered and list(value) != keys:
+            raise Error(f"The model depends on the order of {name}, whose keys must come as {keys}.")
         for key, child in content:
-            _flatten(child, value[key], f"{name}[{key!r}]", leaves)
+            _flatten(child, value[key], f"{name}[{key!r}]", leaves, is_ordered)
     else:
         if not isinstance(value, list | tuple) or len(value) != len(content):
             raise Error(f"{name} must be a list or tuple of {len(content)} items.")
         for at, (child, item) in enumerate(zip(content, value, strict=True)):
-            _flatten(child[1] if kind == "namedtuple" else child, item, f"{name}[{at}]", leaves)
+            _flatten(child[1] if kind == "namedtuple" else child, item, f"{name}[{at}]", leaves, is_ordered)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import os
+import pickle
 
 import pytest
 import torch
@@ -66,7 +67,7 @@ def convnet():
 
 @pytest.mark.sweep
 def test_images_of_any_size(saved):
-    dims = {0: Dim.DYNAMIC, 2: Dim("height", min=8, max=64), 3: Dim("width", min=8, max=64)}
+    dims = {0: Dim.DYNAMIC, 2: Dim("height", max=64), 3: Dim("width", min=8, max=64)}
     fast = saved(model := convnet(), sample(1, 3, 24, 20), dynamic_shapes=[dims])
     for shape in ((1, 3, 24, 20), (3, 3, 8, 63)):
         assert_same(fast(x := sample(*shape)), model(x))
@@ -103,14 +104,65 @@ def test_a_compiled_model_exports_too(saved):
     assert_same(saved(fuseline.compile(model), x)(x), model(x))
 
 
-def test_a_size_of_one_that_python_treats_apart_gets_a_variant(saved, tmp_path):
-    def model(x):
-        return x * 2 if len(x[0]) and x.shape[0] == 1 else (x[1:] - x[:-1]).sum(0, keepdim=True)
+def masked_unless_alone(x):
+    return x.masked_fill(x > 1, 0) if x.shape[0] > 1 else x + 0
 
-    fast = saved(model, sample(6, 3), dynamic_shapes=[{0: Dim.DYNAMIC}])
-    assert variants(tmp_path) > 1
-    for rows in (1, 2, 3, 9):
-        assert_same(fast(x := sample(rows, 3)), model(x))
+
+def with_odd_columns(x):
+    return (x[0] if x.shape[0] == 1 else x.prod(0) * 5) if x.shape[1] % 2 else x.sum(0)
+
+
+BRANCHES = {
+    "at one": (masked_unless_alone, [(1, 3)]),
+    "on a remainder of one": (
+        lambda x: x.mean(1) if x.shape[1] % 4 != 1 else x[:, :5].mean(1),
+        [(2, 9), (1, 13)],
+    ),
+    "on two sizes": (
+        lambda x: x * (2 if x.shape[0] == 1 and x.shape[1] > 16 else 3),
+        [(1, 20), (1, 9), (2, 20)],
+    ),
+    "in another variant": (with_odd_columns, [(1, 3), (3, 3), (1, 1)]),
+    "at a threshold": (lambda x: x * (2 if x.shape[0] > 10 else 3), [(20, 3), (10, 1)]),
+    "in an op": (lambda x: (x[:, 1:] - x[:, :-1]).sum(1), [(2, 1), (1, 2), (3, 7)]),
+}
+
+
+@pytest.mark.parametrize("dims", [[BATCH, LENGTH], pytest.param([Dim.DYNAMIC] * 2, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("name", BRANCHES)
+def test_each_path_that_a_size_decides_is_saved(saved, name, dims):
+    """The example's zeros give the same result on every path."""
+    model, shapes = BRANCHES[name]
+    fast = saved(model, torch.zeros(4, 6), dynamic_shapes=[dims])
+    for shape in [(4, 6), *shapes]:
+        assert_same(fast(x := 3 * sample(*shape)), model(x))
+
+
+def test_an_order_that_the_model_sees_is_kept(saved):
+    def model(parts, **more):
+        return torch.cat([*parts.values(), *more.values()])
+
+    a, b, c, d = sample(4, 3)
+    fast = saved(model, {"a": a, "b": b}, kwargs={"c": c, "d": d})
+    assert_same(fast({"a": a, "b": b}, c=c, d=d), torch.cat([a, b, c, d]))
+    with pytest.raises(fuseline.Error, match="order of parts"):
+        fast({"b": b, "a": a}, c=c, d=d)
+    with pytest.raises(fuseline.Error, match="order of its keywords"):
+        fast({"a": a, "b": b}, d=d, c=c)
+    assert_same(saved(lambda parts: parts["a"] - parts["b"], {"a": a, "b": b})({"b": b, "a": a}), a - b)
+
+
+def test_exporting_leaves_the_model_as_it_was(saved):
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x.max(0)
+
+    result = saved(model := Counting(), x := sample(3, 2), dynamic_shapes=[{0: BATCH}])(x)
+    assert model.calls == 0
+    assert_same(pickle.loads(pickle.dumps(result)).indices, x.argmax(0))
 
 
 def test_sizes_for_which_tracing_took_another_path_are_right_or_refused(saved):
@@ -156,16 +208,18 @@ def test_arguments_and_results_keep_their_nesting(saved):
 
     args, kwargs = ([sample(2, 3), sample(3)], sample(0)), {"table": {odd: sample(4, 2)}, "scale": 2}
     fast, expected = saved(model, *args, kwargs=kwargs), model(*args, **kwargs)
-    result = fast(*args, table=kwargs["table"])
+    result = fast(*args, **kwargs)
     assert_same(
         (result["pair"].low, result["pair"].high, result["same"]), (*expected["pair"], expected["same"])
     )
     assert_same(result[3][0].best, expected[3][0].best)
     assert (result[3][0].absent, result[3][1]) == (None, "text")
+    with pytest.raises(fuseline.Error, match="Pass scale=2"):
+        fast(*args, table=kwargs["table"])
     with pytest.raises(fuseline.Error, match="scale must be 2"):
         fast(*args, table=kwargs["table"], scale=3)
     with pytest.raises(fuseline.Error) as raised:
-        fast(*args, table={odd: sample(4)})
+        fast(*args, table={odd: sample(4)}, scale=2)
     assert f"table[{odd!r}] must have 2 dimensions" in str(raised.value)
 
 
@@ -189,6 +243,14 @@ def test_each_kind_of_cpu_has_its_library_and_the_best_is_loaded(saved, tmp_path
         (lambda x: F.dropout(x), [sample(4)], {}, "random numbers"),
         (lambda x: object(), [sample(4)], {}, "returns a object"),
         (lambda x: x.squeeze(), [sample(4, 2)], {"dynamic_shapes": [{0: BATCH}]}, "for batch = 1"),
+        (
+            lambda x: x if x.shape[0] > 1 or x.sum() else -x,
+            [sample(4)],
+            {"dynamic_shapes": [[BATCH]]},
+            r"\(1,\)",
+        ),
+        (nn.Linear(4, 2), [sample(4)], {"dynamic_shapes": [[BATCH]]}, r"input.*specialized"),
+        (torch.relu, [sample(99)], {"dynamic_shapes": [[BATCH]]}, "does not fit dynamic_shapes.*batch is 99"),
         (torch.nn.ReLU(), [torch.empty(3, device="meta")], {}, "input on meta"),
         (torch.nn.ReLU(), [sample(3).numpy()], {}, "input, a ndarray"),
         (torch.nn.ReLU(), [sample(3), sample(3)], {}, "cannot be called with these"),

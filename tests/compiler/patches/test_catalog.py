@@ -228,17 +228,25 @@ def _():
 
 
 def traced_for_export(model, args, **options):
-    arguments = Arguments(model.eval(), args, None, options.get("dynamic_shapes"))
-    return trace_variants(model, arguments, [host.cpu()])
+    arguments = Arguments(model, args, None, options.get("dynamic_shapes"))
+    return trace_variants(model, arguments, [host.cpu()])[1]
 
 
 @probe("dynamo.transformer_layers.padding_dropped")
 def _():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
     x, padding = torch.randn(2, 3, 8), torch.arange(3).expand(2, 3).contiguous() > 1
-    (variant,) = traced_for_export(model, (x, None, padding))
+    (variant,) = traced_for_export(model.eval(), (x, None, padding))
     with torch.no_grad():
-        assert_same(variant.run_in_pytorch({"input0": x, "input1": padding}), [model(x, None, padding)])
+        assert_same(
+            variant.trace.graph(*variant.trace.weights.values(), x, padding), [model(x, None, padding)]
+        )
+
+
+@probe("ops.size_decisions.noted")
+def _():
+    batch = [{0: torch.export.Dim.DYNAMIC}]
+    assert len(traced_for_export(lambda x: -x if x.shape[0] == 1 else x, (X,), dynamic_shapes=batch)) == 2
 
 
 @probe("ops.convolution_choice.unguarded")
