@@ -259,9 +259,9 @@ class _Lowering:
         )
         (self.mutations if mutates else self.stages).append(call)
 
-    def _apart_from_writes(self, node: fx.Node, view: View | Variable) -> View | Variable:
+    def _apart_from_writes(self, node: fx.Node, view: Any) -> Any:
         """Copies a view of an input that will be overwritten, as kernels cannot tell who reads an alias."""
-        if isinstance(view, Variable) or view.buffer.name not in self.overwritten:
+        if not isinstance(view, View) or view.buffer.name not in self.overwritten:
             return view
         if nesting_order(view.shape, view.strides) is None:
             return view

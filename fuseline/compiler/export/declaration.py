@@ -99,8 +99,8 @@ class Declaration(Shapes):
 def traceable(given: Input) -> tuple[Shape, list[Any]]:
     """The shape to trace the example with, and what to tell torch.export of each dimension.
 
-    It would fix a size of 0 or 1, so a larger one stands in. It is told no names or ranges, as it would refuse
-    a model whose code takes several paths within them.
+    It would fix a size of 0 or 1, so a larger one stands in. It is told no names or ranges, as it would
+    refuse a model whose code takes several paths within them.
     """
     shape, dims = list(given.example.shape), list[Any]()
     for dim, declared in enumerate(given.dims):

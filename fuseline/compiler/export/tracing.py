@@ -1,7 +1,9 @@
 """Traces a model with `torch.export`, and notes under which conditions on its sizes the trace holds."""
 
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +60,8 @@ class Trace:
             for node in graph.nodes:
                 if isinstance(value := node.meta.get("val"), py_sym_types):
                     known[node] = sympy.expand(value.node.expr.xreplace(sizes))
+                elif _is_whole_slice(node):  # PyTorch leaves these out where it knows the size
+                    known[node] = known[node.all_input_nodes[0]]
                 elif node.target is not aten._assert_tensor_metadata.default:
                     known[node] = f"%{len(steps)}"
                     op = node.target if node.op == "call_function" else node.op
@@ -70,6 +74,10 @@ class Trace:
             ours.is_set_to(theirs) or (ours.dtype == theirs.dtype and torch.equal(ours, theirs))
             for ours, theirs in zip(self.weights.values(), other.weights.values(), strict=True)
         )
+
+
+def _is_whole_slice(node: fx.Node) -> bool:
+    return node.target is aten.slice.Tensor and node.args[2:] == (0, sys.maxsize)
 
 
 class _Flat(nn.Module):
@@ -94,6 +102,7 @@ def trace(model: Any, arguments: Arguments, shapes: Sequence[Shape], dims: Seque
     with (
         compile_lock,
         torch.no_grad(),
+        _attributes_restored(model),
         catalog.applied(stages, options=OPTIONS, target=host.target(), decisions=decisions),
     ):
         try:
@@ -131,6 +140,19 @@ def trace(model: Any, arguments: Arguments, shapes: Sequence[Shape], dims: Seque
     module.recompile()
     decided = [traced.formula(decision) for decision in _over(traced, dict.fromkeys(decisions), fake_mode)]
     return Trace(module, weights, traced, results[-1], fake_mode, decided)
+
+
+@contextmanager
+def _attributes_restored(model: Any) -> Iterator[None]:
+    """`torch.export` gives attributes their old values back, but keeps those that the model has added."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    names = [set(vars(module)) for module in modules]
+    try:
+        yield
+    finally:
+        for module, before in zip(modules, names, strict=True):
+            for added in vars(module).keys() - before:
+                del vars(module)[added]
 
 
 def _over(shapes: Shapes, facts: Any, fake_mode: Any) -> list[sympy.Basic]:

@@ -84,16 +84,16 @@ def test_index_add_and_copy_update_an_input(check):
 
 
 @pytest.mark.parametrize("name", BAD_INDEX)
-def test_bad_index_raises_and_changes_nothing(check, name):
+def test_bad_index_raises_and_leaves_the_input_as_eager_does(check, name):
     fn, error = BAD_INDEX[name]
     x, good = sample(4, 40_000), torch.tensor([0, 3, 2])
     check(fn, x, good)
-    fast, before = fuseline.compile(fn, strict=True), x.clone()
+    fast, theirs = fuseline.compile(fn, strict=True), x.clone()
     for bad in (4, -5, 2**40):
-        for run, operand in ((fn, x.clone()), (fast, x)):
+        for run, operand in ((fn, theirs), (fast, x)):
             with pytest.raises(error):
                 run(operand, torch.tensor([0, bad, 2]))
-    assert torch.equal(x, before)
+        assert torch.equal(x, theirs)
     torch.testing.assert_close(fast(x.clone(), good), fn(x.clone(), good))
 
 

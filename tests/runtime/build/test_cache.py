@@ -16,7 +16,7 @@ from processes import Child, compiler_that
 
 import fuseline
 from fuseline.compiler.capture import graph_cache
-from fuseline.runtime import host
+from fuseline.runtime import host, runner
 from fuseline.runtime.build import cache, libraries
 from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.target import CPUS
@@ -57,6 +57,7 @@ def model(x):
 def run_model():
     x = sample(19)
     assert_same(fuseline.compile(model, strict=True)(x), model(x))
+    runner.start_build().result()  # a first call does not wait for it
 
 
 def contents(folder):

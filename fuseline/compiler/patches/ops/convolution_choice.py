@@ -14,7 +14,8 @@ def unguarded() -> AbstractContextManager[None]:
     return wrapped(torch._C, "_select_conv_backend", _choose)
 
 
-def _choose(choose: Any, image: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _choose(choose: Any, *args: Any, **kwargs: Any) -> Any:
+    image = args[0] if args else kwargs["input"]
     environment = image.fake_mode.shape_env if isinstance(image, FakeTensor) else None
     with environment.suppress_guards() if environment else nullcontext():
-        return choose(image, *args, **kwargs)
+        return choose(*args, **kwargs)
