@@ -181,3 +181,15 @@ def test_strict_and_explain_tell_of_a_transform(name, call):
         call(fast, x)
     (fallback,) = fuseline.explain(lambda x: call(fast, x), x).fallbacks
     assert name in fallback.reason
+
+
+def test_passes_that_leave_the_graph_run_in_python():
+    def story(compile):
+        x, seen = torch.randn(4, requires_grad=True), []
+        x.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.clone()))
+        compile(lambda loss: loss.backward())(x.sin().sum())
+        compile(lambda x: x.cos().sum().backward())(x)
+        slope = compile(lambda y, x: grad(y.sum(), x, create_graph=True)[0])
+        return seen, slope(x.exp(), x), compile(lambda y: grad(y, x, y, create_graph=True))(x.exp())
+
+    agree(story, strict=False)

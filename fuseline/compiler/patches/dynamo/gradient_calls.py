@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import config
-from torch._dynamo.variables import TensorVariable
+from torch._dynamo.variables import TorchInGraphFunctionVariable
 
 from fuseline.compiler.patches.python import graph_breaks, nodes
 from fuseline.compiler.patches.replacing import wrapped
@@ -26,15 +26,18 @@ def traced() -> Iterator[None]:
         yield
         return
     with (
-        config.patch(trace_autograd_ops=True),
-        wrapped(TensorVariable, "method_backward", _left_to_python),
+        wrapped(TorchInGraphFunctionVariable, "call_function", _with_the_setting),
         nodes.before_each_op(_check),
     ):
         yield
 
 
-def _left_to_python(*_: Any, **__: Any) -> None:
-    graph_breaks.refuse("backward() runs in Python")
+def _with_the_setting(call: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """The setting holds for this call alone. A traced `backward()` misses all that precedes the graph."""
+    if function.value is not torch.autograd.grad:
+        return call(function, *args, **kwargs)
+    with config.patch(trace_autograd_ops=True):
+        return call(function, *args, **kwargs)
 
 
 def _check(output: Any, target: Any, args: Any, kwargs: Any) -> None:
