@@ -40,6 +40,7 @@ from fuseline.compiler.autograd import (
     nodes,
     recomputation_flags,
     repeated_layers,
+    repeated_outputs,
     returned_views,
 )
 from fuseline.compiler.autograd.backward import Backward
@@ -160,6 +161,7 @@ def lower(
         linear_loss.chunked(captured)
         if has_plain_tensors and _may_regroup(captured, options)
         else nullcontext(),
+        repeated_outputs.left_out(captured) as repeats,
         gradient_flow.output_gradients_marked(captured) if has_plain_tensors else nullcontext(),
         logs.timed("AOTAutograd"),
     ):
@@ -181,6 +183,8 @@ def lower(
     run = partial(nodes.with_own_views, wrapped) if halves else wrapped
     if mutated and has_plain_tensors:
         run = returned_views.corrected(run, captured, mutated)
+    if repeats:
+        run = partial(repeated_outputs.filled_in, run, repeats)
     if inner_gradients.calls_in(captured):
         run, bare = inner_gradients.checked(run, captured, options.strict), None
     return Lowered(run, bare, mutated or ())

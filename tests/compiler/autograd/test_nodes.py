@@ -274,3 +274,18 @@ def test_an_input_that_takes_on_the_result_is_still_freed():
     del x
     gc.collect()
     assert memory.expired()
+
+
+def test_an_op_in_place_makes_two_outputs_one_tensor():
+    def model(x):
+        doubled = x + x
+        return doubled + 1, doubled.mul_(3), doubled
+
+    def story(run):
+        x = torch.linspace(-1, 1, 7, requires_grad=True)
+        _, first, second = run(x)
+        first.retain_grad()
+        (first.sum() + 2 * second.sum()).backward()
+        return x.grad, first.grad, second.grad, first is second
+
+    assert_close(story(fuseline.compile(model, strict=True)), story(model))
