@@ -326,7 +326,8 @@ def _with_step(draw, program, step, dtype, is_rounding):
 
     def submodule(match):
         name = f"layer{len(layers)}"
-        layers[name] = _layer(match[0], torch.float32 if program.autocast else dtype, draw.getrandbits(32))
+        is_cast = program.autocast and dtype.is_floating_point
+        layers[name] = _layer(match[0], torch.float32 if is_cast else dtype, draw.getrandbits(32))
         return f"self.{name}"
 
     step = re.sub(r"nn\.\w+\([^()]*\)", submodule, step)
