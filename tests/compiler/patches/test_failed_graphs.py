@@ -164,6 +164,27 @@ def test_a_collective_beside_an_error_runs_as_often_as_in_eager(process_group, i
     assert_same(*outcomes)
 
 
+def test_an_op_on_a_distributed_tensor_counts_as_a_collective(process_group):
+    from torch.distributed.tensor import DeviceMesh, DTensor, Partial
+
+    mesh = DeviceMesh.from_group(process_group, "cpu")
+
+    def gathered(state, parts, index):
+        whole = parts.full_tensor()
+        state.mul_(2)
+        return whole[index]
+
+    parts, counts = DTensor.from_local(sample(9, 5), mesh, [Partial()]), []
+    for run in (fuseline.compile(gathered), gathered):
+        before = process_group._get_sequence_number_for_group()
+        with pytest.raises(IndexError):
+            run(state := torch.ones(3), parts, GOOD + 99)
+        counts.append(process_group._get_sequence_number_for_group() - before)
+        assert state.tolist() == [2, 2, 2]
+    assert counts[0] == counts[1]
+    assert fuseline.explain(gathered, torch.ones(3), parts, GOOD).graph_breaks
+
+
 def test_caches_between_collectives_leave_one_graph(process_group):
     def layers(caches, x, rows):
         for cache in caches:

@@ -37,17 +37,23 @@ def _seen(output: Any) -> _Seen:
 
 def _checking_op(output: Any, target: Any, args: Any, kwargs: Any) -> None:
     seen = _seen(output)
-    if "c10d" in (nodes.namespace_of(target) or ""):
+    is_explicit = "c10d" in (nodes.namespace_of(target) or "")
+    if is_explicit or any(map(_may_communicate, nodes.tensors_in((args, kwargs)))):
         if seen.needs_rerun:
             graph_breaks.refuse("a collective follows an op that can raise")
         seen.has_collective = True
-    elif not seen.needs_rerun and caught_errors.can_fail(target, args, kwargs):
+    if not is_explicit and not seen.needs_rerun and caught_errors.can_fail(target, args, kwargs):
         check = _check_of(target, (args, kwargs))
         if check not in seen.checks and _has_something_to_replay(output):
             if seen.has_collective:
                 graph_breaks.refuse(f"{nodes.name_of(target)} can raise after a collective")
             seen.needs_rerun = True
         seen.checks.add(check)
+
+
+def _may_communicate(operand: torch.Tensor) -> bool:
+    """Any op on a DTensor may redistribute it, which Dynamo's graph does not show."""
+    return hasattr(operand, "device_mesh")
 
 
 def _check_of(target: Any, operands: Any) -> Any:
