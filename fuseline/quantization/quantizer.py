@@ -152,7 +152,9 @@ def _is_recomputing(x: Tensor) -> bool | Tensor:
 
 
 def _unless(is_repeated: bool | Tensor, new: Tensor, buffer: Tensor) -> Tensor:
-    return torch.where(is_repeated, ranks.whole(buffer), new) if isinstance(is_repeated, Tensor) else new
+    if isinstance(is_repeated, bool):
+        return new
+    return torch.where(is_repeated, ranks.whole(buffer), ranks.whole(new))
 
 
 class _StraightThrough(torch.autograd.Function):

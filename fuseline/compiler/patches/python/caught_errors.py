@@ -13,6 +13,7 @@ import torch
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.variables import ConstantVariable, VariableTracker, WithExitFunctionVariable
 
+from fuseline import recomputation
 from fuseline.compiler.patches.python import graph_breaks, nodes
 from fuseline.errors import DivisionByZeroError, IndexOutOfRangeError
 
@@ -53,7 +54,7 @@ def can_fail(target: Any, args: Any, kwargs: Any) -> bool:
 
 def checks_only_integers(target: Any) -> bool:
     """Whether no floating-point value can make the op fail."""
-    is_custom = nodes.namespace_of(target) not in (None, "aten", "prims")
+    is_custom = nodes.namespace_of(target) not in (None, "aten", "prims") and target is not recomputation.FLAG
     return not is_custom and not _CHECKS_VALUES.search(nodes.name_of(target))
 
 
