@@ -57,9 +57,8 @@ def _named_tuple(keys: tuple[str, ...], items: Sequence[Any]) -> Any:
 @functools.cache
 def _tuple_class(keys: tuple[str, ...]) -> type:
     """Pickle cannot find the class by its name, so it is told how to make one."""
-    made: Any = collections.namedtuple("Result", keys, rename=True)  # type: ignore[misc]
-    made.__reduce__ = lambda result: (_named_tuple, (keys, tuple(result)))
-    return made
+    methods = {"__slots__": (), "__reduce__": lambda result: (_named_tuple, (keys, tuple(result)))}
+    return type("Result", (collections.namedtuple("Result", keys, rename=True),), methods)
 
 
 def flatten_call(
