@@ -156,13 +156,14 @@ def _compile(model: Any, options: Options) -> Any:
         # The drivers build in the background while Dynamo is imported.
         early_builds.start_for_call([model], host.target(options.target))
         with torch_internals.relied_on():
-            from fuseline.compiler import modules, optimizers
+            from fuseline.compiler import modules
             from fuseline.compiler.capture import frames
+            from fuseline.compiler.optimizers import steps
 
     if is_module_class:
         return modules.compile_class(model, options)
     if isinstance(model, torch.nn.Module):
         return modules.compile_module(model, options)
-    if optimizer := optimizers.optimizer_of(model):
-        return optimizers.compile_step(model, optimizer, options)
-    return optimizers.with_lists(model, frames.compile_function(model, options))
+    if optimizer := steps.optimizer_of(model):
+        return steps.compile_step(model, optimizer, options)
+    return steps.with_lists(model, frames.compile_function(model, options))

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from fuseline.compiler import modules, optimizers
+from fuseline.compiler import modules
 from fuseline.compiler.capture import frames
+from fuseline.compiler.optimizers import steps
 from fuseline.compiler.options import is_disabled
 from fuseline.diagnostics.explain.reachable import reachable
 from fuseline.diagnostics.explain.recorder import clock, recording
@@ -42,7 +43,7 @@ def _is_compiled(thing: Any) -> bool:
     if isinstance(thing, torch.nn.Module):
         return modules.runs_compiled(thing)
     return isinstance(thing, FunctionType | MethodType) and (
-        frames.is_compiled(thing) or optimizers.is_compiled(thing)
+        frames.is_compiled(thing) or steps.is_compiled(thing)
     )
 
 

@@ -86,7 +86,7 @@ class TracedFormula:
     results: tuple[Operand, ...]
 
     def __hash__(self) -> int:
-        """A step hashes it for each parameter."""
+        """A step may hash it for each parameter."""
         return hash((self.name, len(self.ops)))
 
     def __call__(self, elements: Sequence[Value], numbers: Sequence[Value]) -> Sequence[Value]:

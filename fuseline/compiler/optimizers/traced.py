@@ -5,7 +5,6 @@ correction, reaches those ops as numbers. So the formula depends on neither shap
 """
 
 import functools
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,52 +12,31 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from fuseline.compiler.optimizers.batches import SCALAR_STATE, Batch, Changes, Group, elements_of, members_of
 from fuseline.lowering.optimizers import TRACED_OPS, Operand, TracedFormula
 
 ELEMENTWISE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adamax, optim.ASGD),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
 )
-SCALAR_STATE = ("step", "eta", "mu", "mu_product")  # these have one number for a whole parameter
-
-Row = tuple[Any, list[Tensor], Sequence[float]]  # a formula, and what it takes for one parameter
-Changes = list[Callable[[], Any]]  # to the optimizer's state, made only once the step has been taken
 
 
-@torch.no_grad()
-def add_missing_state(optimizer: Any) -> None:
-    """Gives each new parameter eager's first state, in the parameter's layout."""
-    for group in optimizer.param_groups:
-        if new := [x for x in group["params"] if x.grad is not None and not optimizer.state.get(x)]:
-            lists = len(inspect.signature(optimizer._init_group).parameters) - 1
-            optimizer._init_group(group, *([] for _ in range(lists)))
-        for parameter in new:
-            state = optimizer.state[parameter]
-            state |= {name: torch.empty_like(parameter).copy_(x) for name, x in elements_of(state).items()}
-
-
-def rows(step: Callable[..., Any], optimizer: Any, group: dict[str, Any], changes: Changes) -> Iterator[Row]:
+def batches(step: Callable[..., Any], optimizer: Any, group: Group, changes: Changes) -> Iterator[Batch]:
     """The step runs once for all parameters of the group that have the same scalar state."""
     alike = defaultdict(list)
-    for parameter in group["params"]:
-        if parameter.grad is not None:
-            state = optimizer.state[parameter]
-            scalars = [state[name].item() for name in SCALAR_STATE if name in state]
-            alike[parameter.dtype, *state, *scalars].append((parameter, state))
+    for gradient, parameter, state in members_of(optimizer, group):
+        scalars = [state[name].item() for name in SCALAR_STATE if name in state]
+        alike[parameter.dtype, *state, *scalars].append((gradient, parameter, state))
     for members in alike.values():
-        trace, after = _trace(step, optimizer, group, *members[0])
-        names = list(elements_of(after))
-        formula = trace.formula(type(optimizer).__name__.lower())
+        trace, after = _trace(step, optimizer, group, *members[0][1:])
         for name in (name for name in SCALAR_STATE if name in after):
-            scalars = [state[name] for _, state in members]
+            scalars = [state[name] for *_, state in members]
             changes.append(functools.partial(torch._foreach_copy_, scalars, [after[name]] * len(scalars)))
-        for parameter, state in members:
-            yield formula, [parameter.grad, parameter, *map(state.get, names)], trace.numbers
-
-
-def elements_of(state: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The part of a parameter's state that has a number for each element."""
-    return {name: x for name, x in state.items() if isinstance(x, Tensor) and name not in SCALAR_STATE}
+        names = list(elements_of(after))
+        rows = [
+            (gradient, parameter, *(state[name] for name in names)) for gradient, parameter, state in members
+        ]
+        yield Batch(trace.formula(type(optimizer).__name__.lower()), trace.numbers, rows)
 
 
 def _trace(

@@ -1,0 +1,1 @@
+"""The compiled steps of PyTorch's optimizers."""
