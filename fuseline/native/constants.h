@@ -26,6 +26,7 @@ constexpr int ATTENTION_MAX_SUMS = 2;      // weighted sums in one kernel
 constexpr int ATTENTION_KEYS = 128;        // in a block
 constexpr int ATTENTION_GROUP_ROWS = 288;  // that go through a block of keys together
 constexpr int ATTENTION_TILE_SIZE = 8192;  // elements of scratch for one block of products or of weights
+constexpr int ATTENTION_SPLIT_BYTES = 256 << 10;  // of scratch, for the partial sums of single rows
 // A score this far below its row's peak has no weight. Smaller weights would soon be denormal.
 constexpr int NEGLIGIBLE_IN_FLOAT32 = 69;
 constexpr int NEGLIGIBLE_IN_FLOAT64 = 600;

@@ -27,7 +27,12 @@ from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Load, Value, const
-from fuseline.native.constants import ATTENTION_GROUP_ROWS, ATTENTION_KEYS, ATTENTION_TILE_SIZE
+from fuseline.native.constants import (
+    ATTENTION_GROUP_ROWS,
+    ATTENTION_KEYS,
+    ATTENTION_SPLIT_BYTES,
+    ATTENTION_TILE_SIZE,
+)
 
 MOST_PADDING = 96  # elements in a row of scratch
 
@@ -106,9 +111,8 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
         "statistics": callbacks.storing("statistics", statistics, *per_row),
     }
     library = attention_library(element)
-    return Problem(
-        "attention/attention.h", f"attention::Problem<{element}>", fields, library, _scratch_bytes(nest)
-    )
+    scratch_bytes = _scratch_bytes(nest) + (ATTENTION_SPLIT_BYTES if by_single_rows else 0)
+    return Problem("attention/attention.h", f"attention::Problem<{element}>", fields, library, scratch_bytes)
 
 
 def _scratch_bytes(nest: Nest) -> Size:

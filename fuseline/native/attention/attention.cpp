@@ -2,6 +2,7 @@
 //
 // Rows are cut into *panels*: a few vectors of them, or a single one. A thread takes a *group* of panels with
 // the same keys through those keys block by block, so that each block is computed once for all of them.
+// When single rows are too few to share out, as in decoding, their keys are cut into *spans*, each a task.
 // The shape alone decides what a panel computes; the thread count only decides who computes it.
 
 #include "attention/attention.h"
@@ -15,6 +16,7 @@ namespace {
 // The scratch that these take is reckoned in codegen/cpp/attention.py.
 constexpr i64 KEYS = ATTENTION_KEYS, GROUP_ROWS = ATTENTION_GROUP_ROWS, TILE_SIZE = ATTENTION_TILE_SIZE;
 constexpr i64 SINGLE_ROW_KEYS = 64, MOST_PANELS = 16;
+constexpr i64 LEAST_SPAN = 2 * SINGLE_ROW_KEYS, MOST_SPANS = 16, MOST_SPLIT_ROWS = 128;
 constexpr i64 LINE = CACHE_LINE / sizeof(T);
 static_assert(KEYS * PANEL + L <= TILE_SIZE);
 static_assert(ATTENTION_MAX_SUMS * PANEL <= KEYS);  // a panel's results lie in the room of a block of keys
@@ -44,6 +46,16 @@ struct Room {
   T* panel(i64 member) const { return panels + member * panel_size; }
 };
 
+// What the threads share when keys are split. The partial sums of each row and span follow it.
+struct Split {
+  Counter started;                // tasks
+  i32 finished[MOST_SPLIT_ROWS];  // spans, for each group
+};
+
+struct Chosen {
+  i64 members, next_batch;  // the batch is negative unless the group ends the one before
+};
+
 class Worker {
  public:
   Worker(const Problem<T>& problem, const i64* args, const Team& team) : p(problem), args(args), team(team) {
@@ -58,11 +70,11 @@ class Worker {
     auto first_row = [&](i64 at) { return is_single ? at : (at * narrow + lesser(at, wide_count)) * L; };
     // A family of panels has the same keys. Each of its groups fetches them again, so there are few.
     const i64 families = p.batches / p.sharing, panels = p.sharing * count;
-    const i64 wanted = team.count > 1 ? ceil_div((is_single ? 1 : 2) * team.count, families) : 1;
+    const i64 spans = is_single ? span_count() : 1;
+    const i64 wanted = team.count > 1 ? ceil_div((is_single ? 1 : 2) * team.count, families * spans) : 1;
     const i64 groups = lesser(greater(ceil_div(panels, capacity), wanted), panels);
     const i64 small = panels / groups, large_count = panels % groups;
-    TaskQueue queue{team, families * groups};
-    for (i64 task; (task = queue.take()) >= 0;) {
+    auto choose_group = [&](i64 task) {
       const i64 part = task % groups, members = small + (part < large_count);
       const i64 first = task / groups * panels + part * small + lesser(part, large_count);
       i64 batch = first / count, turn = first % count;
@@ -72,7 +84,14 @@ class Worker {
         group[m].batch = batch, group[m].rows = {first_row(at), lesser(first_row(at + 1), p.rows)};
         if (++turn == count) turn = 0, ++batch;
       }
-      run_group(members, task + 1 < queue.owned.end && !turn ? batch : -1);
+      return Chosen{members, turn ? -1 : batch};
+    };
+    if (spans > 1) return run_split(families * groups, spans, choose_group);
+    TaskQueue queue{team, families * groups};
+    for (i64 task; (task = queue.take()) >= 0;) {
+      const auto [members, next_batch] = choose_group(task);
+      run_group(members, {0, p.keys}, task + 1 < queue.owned.end ? next_batch : -1);
+      for (i64 m = 0; m < members; ++m) finish(m);
     }
   }
 
@@ -238,10 +257,10 @@ class Worker {
     if (p.statistics) p.statistics(args, team, statistics, panel.peaks, PANEL, PANEL);
   }
 
-  void run_group(i64 members, i64 next_batch) {
+  void run_group(i64 members, Range keys, i64 next_batch) {
     for (i64 m = 0; m < members; ++m) start(m);
-    for (i64 first = 0, step = is_single ? SINGLE_ROW_KEYS : KEYS; first < p.keys; first += step) {
-      const Range block{first, lesser(first + step, p.keys)};
+    for (i64 first = keys.begin, step = is_single ? SINGLE_ROW_KEYS : KEYS; first < keys.end; first += step) {
+      const Range block = block_at(first, step, keys.end);
       i64 hidden = block.end;  // the first key that some panel would skip
       for (i64 m = 0; m < members; ++m)
         hidden = lesser(hidden, group[m].visible_end = visible_end(group[m], block));
@@ -253,7 +272,54 @@ class Worker {
       for (i64 m = 0; m < members; ++m)
         if (group[m].visible_end > first) advance(m, {first, group[m].visible_end});
     }
-    for (i64 m = 0; m < members; ++m) finish(m);
+  }
+
+  // A row's partial sums over one span: a line with its peak and its total, and then each weighted sum.
+  i64 partial_size() const { return LINE + p.sum_count * sums->padded_width; }
+
+  i64 span_count() const {
+    const i64 rows = p.batches * p.rows, room = (ATTENTION_SPLIT_BYTES - 2 * sizeof(Split)) / sizeof(T);
+    if (rows > MOST_SPLIT_ROWS) return 1;
+    return greater(lesser(lesser(p.keys / LEAST_SPAN, MOST_SPANS), room / (rows * partial_size())), i64(1));
+  }
+
+  // Whoever ends a group's last span adds them all up, in order, so no thread waits.
+  template <class Choose> void run_split(i64 groups, i64 spans, Choose choose_group) {
+    Split& split = shared_state<Split>(team, 0, (void*)align_up(i64(free), alignof(Split)));
+    const i64 blocks = ceil_div(p.keys, SINGLE_ROW_KEYS);
+    auto partial = [&](i64 member, i64 span) {
+      const i64 row = group[member].batch * p.rows + group[member].rows.begin;
+      return (T*)(&split + 1) + (row * spans + span) * partial_size();
+    };
+    for (i64 task; (task = __atomic_fetch_add(&split.started.value, 1, __ATOMIC_RELAXED)) < groups * spans;) {
+      const i64 members = choose_group(task / spans).members, span = task % spans;
+      const Range own = part(blocks, span, spans);
+      run_group(members, {own.begin * SINGLE_ROW_KEYS, lesser(own.end * SINGLE_ROW_KEYS, p.keys)}, -1);
+      for (i64 m = 0; m < members; ++m) save_partial(m, partial(m, span));
+      if (__atomic_add_fetch(&split.finished[task / spans], 1, __ATOMIC_ACQ_REL) < spans) continue;
+      for (i64 m = 0; m < members; ++m) add_partials(m, partial(m, 0), spans), finish(m);
+    }
+  }
+
+  void save_partial(i64 member, T* to) const {
+    const Panel& panel = group[member];
+    to[0] = *panel.peaks, to[1] = *panel.totals, to += LINE;
+    for (int s = 0; s < p.sum_count; ++s)
+      for (i64 at = 0; at < sums->padded_width; at += L, to += L)
+        write(to, panel.has_sums ? read<L>(sums[s].panel(member) + at) : V{});
+  }
+
+  void add_partials(i64 member, const T* from, i64 spans) {
+    Panel& panel = group[member];
+    for (i64 span = 0; span < spans; ++span) *panel.peaks = higher(*panel.peaks, from[span * partial_size()]);
+    *panel.totals = 0, panel.has_sums = true;
+    for (i64 span = 0; span < spans; ++span) {
+      const V shrink = weight_of(splat<L>(from[0] - shift_of(*panel.peaks)));
+      *panel.totals += from[1] * shrink[0], from += LINE;
+      for (int s = 0; s < p.sum_count; ++s)
+        for (T *to = sums[s].panel(member), *end = to + sums->padded_width; to < end; to += L, from += L)
+          write(to, fma(read<L>(from), shrink, span ? read<L>(to) : V{}));
+    }
   }
 };
 

@@ -37,14 +37,9 @@ FL_INLINE void run_row_tiles(const Team& team, i64 tiles, i64 phases, i64 start,
   if (const i64 parts = lesser(team.count / tiles, SharedTile::MOST_PARTS); parts > 1) {
     const i64 tile = team.index / parts;
     if (tile >= tiles) return;
-    // The first thread to arrive lends its scratch, and leaves the address in a counter that starts at zero.
-    __builtin_memset(own, 0, sizeof(SharedTile));
-    i64 lent = 0, *const address = &team.taken[tile].value;
-    if (__atomic_compare_exchange_n(address, &lent, i64(own), false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
-      lent = i64(own);
-    SharedTile& shared = *(SharedTile*)lent;
+    SharedTile& shared = shared_state<SharedTile>(team, tile, own);
     return shared.help(team, phases, parts, [&](i64 phase, const Team& sharers) {
-      run(tile, phase, (char*)lent + ROW_TILE_STATE_BYTES, sharers);
+      run(tile, phase, (char*)&shared + ROW_TILE_STATE_BYTES, sharers);
     });
   }
   TaskQueue queue{team, tiles};

@@ -63,6 +63,16 @@ struct TaskQueue {
   }
 };
 
+// Gives the threads that name the same counter one `State`, all zeros at first. The first of them to arrive
+// lends its `own` scratch, and leaves the address in that counter, so the phase can have no `TaskQueue`.
+template <class State> FL_INLINE State& shared_state(const Team& team, i64 counter, void* own) {
+  __builtin_memset(own, 0, sizeof(State));
+  i64 lent = 0, *const address = &team.taken[counter].value;
+  const bool is_first =
+      __atomic_compare_exchange_n(address, &lent, i64(own), false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+  return *(State*)(is_first ? i64(own) : lent);
+}
+
 FL_INLINE void report(const Team& team, i32 faults) {
   if (faults) __atomic_fetch_or(team.faults, faults, __ATOMIC_RELAXED);
 }

@@ -47,6 +47,27 @@ def test_decoding_from_a_mostly_masked_cache(check, rows, keys, width):
     check(partial(sdpa, enable_gqa=True), q, k, v, mask, kernels=1)
 
 
+@pytest.mark.parametrize("filler", [-math.inf, torch.finfo(torch.float32).min])
+def test_long_keys_are_split_for_a_single_query(filler):
+    """Some spans are masked whole, one row is, and one has a NaN under its mask."""
+    attend = partial(sdpa, enable_gqa=True)
+    q, k, v = sample(4, 6, 1, 24), sample(4, 2, 2500, 24), sample(4, 2, 2500, 72)
+    first, end = torch.tensor([[0, 1300, 0, 0], [2500, 1700, 0, 90]]).view(2, 4, 1, 1, 1)
+    bias = torch.where((first <= torch.arange(2500)) & (torch.arange(2500) < end), 0, filler)
+    v[3, 0, 2000, 5] = math.nan
+    fast = fuseline.compile(attend, strict=True)
+    one, *others = harness.on_threads(lambda: fast(q, k, v, bias))
+    harness.assert_same(one, attend(q, k, v, bias))
+    harness.assert_same(others, [one, one], exact=True)
+
+
+def test_gradients_of_long_attention_with_one_query_or_one_key():
+    for rows, keys in ((1, 700), (700, 1)):
+        inputs = [x.requires_grad_() for x in qkv((1, 2), rows, keys, 16, dtype=torch.float64)]
+        results = [attend(*inputs) for attend in (fuseline.compile(sdpa, strict=True), sdpa)]
+        harness.assert_same(*[(out, torch.autograd.grad(out.square().sum(), inputs)) for out in results])
+
+
 @pytest.mark.parametrize("batch", [(), (3,), (2, 1, 2)])
 def test_any_rank_and_value_width(check, batch):
     check(partial(sdpa, scale=0.3), *qkv(batch, 19, 9, 5, 17), sample(19, 9), kernels=1)
