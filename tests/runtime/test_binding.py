@@ -129,6 +129,16 @@ class Accumulator(nn.Module):
         return self.total.add_(self.step * x) + 0
 
 
+def test_inputs_that_come_to_overlap_at_the_same_addresses():
+    def shift(target, source):
+        target.add_(1)
+        return source * 2
+
+    fast, ours, theirs = fuseline.compile(shift, dynamic=True), torch.zeros(12), torch.zeros(12)
+    for length in (4, 6, 9):
+        assert torch.equal(fast(ours[:length], ours[6:9]), shift(theirs[:length], theirs[6:9]))
+
+
 def test_a_written_input_may_come_to_overlap_a_bound_tensor(bound_calls):
     ours, theirs = Accumulator(), Accumulator()
     fast = fuseline.compile(ours)

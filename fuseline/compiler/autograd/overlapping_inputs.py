@@ -1,6 +1,6 @@
 """A functional graph assumes that its inputs do not overlap. A call in which they do runs in PyTorch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fuseline.compiler.compiled_graph import in_pytorch
 from fuseline.runtime.tensor_memory import elements_spanned, read_address
 
 _MOST_REMEMBERED = 256  # sets of addresses
 _MOST_WORK = 10_000  # for NumPy to decide whether two strided tensors share an element
+
+_Span = tuple[int, int, int, torch.Tensor]  # its first address, its position among the inputs, and its end
 
 
 class OverlapCheck:
@@ -24,8 +27,8 @@ class OverlapCheck:
     ) -> None:
         self._count = len(examples)
         self._tensors = [at for at, value in enumerate(examples) if _is_in_memory(value)]
-        self._written = [self._tensors.index(at) for at in written if at in self._tensors]
-        self._sizes = [at for at, value in enumerate(examples) if isinstance(value, torch.SymInt)]
+        self._written = frozenset(written).intersection(self._tensors)
+        self._sizes = _sizes_in_layouts(captured) if self._written else []
         reason = "an input that it writes shares elements with another input"
         self._in_pytorch = cache(partial(in_pytorch, captured, reason, strict)) if self._written else None
 
@@ -34,21 +37,21 @@ class OverlapCheck:
         if len(self._tensors) < 2 or (eager := self._in_pytorch) is None:
             return run
         passed = {at: place for place, at in enumerate(at for at in range(self._count) if at not in bound)}
-        tensors, sizes = (
-            [passed[at] for at in kind if at in passed] for kind in (self._tensors, self._sizes)
-        )
+        tensors = {at: passed[at] for at in self._tensors if at in passed}
+        places, sizes = list(tensors.values()), [passed[at] for at in self._sizes if at in passed]
+        bound_spans = _spans((at, bound[at]) for at in self._tensors if at in bound)
         overlaps: dict[tuple[int, ...], bool] = {}
 
         def merged(inputs: Sequence[Any]) -> list[Any]:
             return [bound[at] if at in bound else inputs[passed[at]] for at in range(self._count)]
 
         def choose_and_run(*inputs: Any) -> Any:
-            key = (*[read_address(inputs[at]) for at in tensors], *[inputs[at] for at in sizes])
+            key = (*[read_address(inputs[at]) for at in places], *[inputs[at] for at in sizes])
             if (overlap := overlaps.get(key)) is None:
                 if len(overlaps) >= _MOST_REMEMBERED:
                     overlaps.clear()
-                every = merged(inputs)
-                overlap = overlaps[key] = _overlap([every[at] for at in self._tensors], self._written)
+                spans = _spans((at, inputs[place]) for at, place in tensors.items())
+                overlap = overlaps[key] = _overlap(bound_spans + spans, self._written)
             return eager()(*merged(inputs)) if overlap else run(*inputs)
 
         return choose_and_run
@@ -62,15 +65,32 @@ def _is_in_memory(value: Any) -> bool:
     )
 
 
-def _overlap(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> bool:
-    changing, reaching = set(written), list[tuple[int, int]]()
-    starts = ((read_address(x), at) for at, x in enumerate(tensors) if x.numel() and read_address(x))
-    for start, at in sorted(starts):
-        reaching = [(end, other) for end, other in reaching if end > start]
-        rivals = (tensors[other] for _, other in reaching if at in changing or other in changing)
-        if any(_share_elements(tensors[at], rival) for rival in rivals):
-            return True
-        reaching.append((start + elements_spanned(tensors[at]) * tensors[at].itemsize, at))
+def _sizes_in_layouts(captured: GraphModule) -> list[int]:
+    """The positions of the numbers that say how far a tensor reaches. Others, such as a counter, do not."""
+    values = [node.meta.get("example_value") for node in captured.graph.find_nodes(op="placeholder")]
+    layouts = set(free_symbols([value for value in values if isinstance(value, torch.Tensor)]))
+    sizes = ((at, value) for at, value in enumerate(values) if isinstance(value, torch.SymInt))
+    return [at for at, size in sizes if not layouts.isdisjoint(free_symbols(size))]
+
+
+def _spans(tensors: Iterable[tuple[int, torch.Tensor]]) -> list[_Span]:
+    starts = ((read_address(x), at, x) for at, x in tensors if x.numel())
+    return [(start, at, start + elements_spanned(x) * x.itemsize, x) for start, at, x in starts if start]
+
+
+def _overlap(spans: Iterable[_Span], written: Container[int]) -> bool:
+    reaching, furthest = list[_Span](), 0
+    for span in sorted(spans):
+        start, at, end, tensor = span
+        if start < furthest:
+            reaching = [earlier for earlier in reaching if earlier[2] > start]
+            rivals = (rival for _, other, _, rival in reaching if at in written or other in written)
+            if any(_share_elements(tensor, rival) for rival in rivals):
+                return True
+        else:
+            reaching.clear()
+        reaching.append(span)
+        furthest = max(furthest, end)
     return False
 
 
