@@ -1,8 +1,7 @@
 """Compiled modules that can stand in for the original anywhere.
 
 A compiled module is an instance of a new subclass, which differs only in `forward` and in what
-`methods.py` adds, and it has the
-very same `__dict__` as the original.
+`methods.py` and `generation.py` add, and it has the very same `__dict__` as the original.
 """
 
 import copy
@@ -19,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from fuseline.compiler import methods
 from fuseline.compiler.capture import frames
 from fuseline.compiler.capture.graphs import Backend
+from fuseline.compiler.capture.huggingface import generation
 from fuseline.compiler.options import Options, is_disabled
 from fuseline.compiler.patches.dynamo.lasting import never_capture
 from fuseline.errors import Error
@@ -182,8 +182,14 @@ def _compiled_subclass(cls: type[nn.Module], options: Options) -> type[nn.Module
         members["cls_to_become"] = _compiled_subclass(final_class, options)
     if hasattr(cls, "__deepcopy__"):  # such as GraphModule: it would bypass __reduce_ex__
         members["__deepcopy__"] = _copy_eager_and_compile
-    bases = (cls,) if issubclass(cls, _CompiledModule) else (_CompiledModule, cls)
-    return type(cls.__name__, bases, members)
+    if issubclass(cls, _CompiledModule):
+        return type(cls.__name__, (cls,), members)
+    added = generation.bases_for(cls, functools.partial(_compiled_part, options))
+    return type(cls.__name__, (_CompiledModule, *added, cls), members)
+
+
+def _compiled_part(options: Options, part: nn.Module) -> nn.Module:
+    return part if runs_compiled(part) else compile_module(part, options)
 
 
 def _copy_eager_and_compile(module: _CompiledModule, memo: dict[int, Any]) -> nn.Module:

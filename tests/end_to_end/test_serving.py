@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from harness import assert_same, spy
+from harness import assert_same, assert_same_strides, spy
 from torch import nn
 
 import fuseline
@@ -77,6 +77,88 @@ def test_two_graphs_generate_any_text(cache, graphs):
         model.register_forward_hook(lambda *_: addresses.add(kept.layers[0].keys.data_ptr()))
         fast.generate(torch.randint(3, 99, (1, 5)), max_new_tokens=5, min_new_tokens=5, past_key_values=kept)
         assert (len(addresses), int(kept.get_seq_length())) == (1, 9)
+
+
+def conversation(model, first, second, **options):
+    """Two turns with one cache. Gives the text, and each layer's class, attributes and tensors."""
+    options |= {"max_new_tokens": 70, "min_new_tokens": 70, "past_key_values": transformers.DynamicCache()}
+    text = model.generate(first, **options)
+    text = model.generate(torch.cat([text, second], 1), **options)
+    layers = options["past_key_values"].layers
+    return text, [(type(x), sorted(vars(x))) for x in layers], [(x.keys, x.values) for x in layers]
+
+
+def test_the_default_cache_grows_in_place_and_ends_as_in_eager():
+    model, turns = MODELS["llama"]().eval(), torch.randint(3, 99, (2, 1, 4))
+    text, layers, tensors = conversation(model, *turns)
+    fast, seen = fuseline.compile(model, freeze=True, strict=True), []
+
+    def note_keys(module, args, kwargs, _):
+        (cache,) = (x for x in kwargs.values() if isinstance(x, transformers.Cache))
+        seen.append((cache.layers[0].keys, cache.layers[0].keys.clone()))
+
+    model.register_forward_hook(note_keys, with_kwargs=True)
+    our_text, our_layers, our_tensors = conversation(fast, *turns)
+    assert our_layers == layers
+    assert_same((our_text, our_tensors), (text, tensors))
+    assert_same_strides(our_tensors, tensors)
+    assert len({keys.data_ptr() for keys, _ in seen}) <= 4  # of 140 tokens
+    assert all(torch.equal(keys, then) for keys, then in seen)
+
+
+@pytest.mark.sweep
+def test_other_code_may_change_a_growing_cache(monkeypatch):
+    model, turns = MODELS["llama"]().eval(), torch.randint(3, 99, (2, 1, 4))
+
+    def drop_oldest(module, args, kwargs, _):
+        (cache,) = (x for x in kwargs.values() if isinstance(x, transformers.Cache))
+        layer = cache.layers[0]
+        layer.keys, layer.values = layer.keys[..., -6:, :], layer.values[..., -6:, :] * 0.5
+
+    for hooked in (model, model.model.layers[0].self_attn):
+        with hooked.register_forward_hook(drop_oldest, with_kwargs=True):
+            assert_generates_alike(fuseline.compile(model, strict=True), model, 1, 5)
+
+    update = transformers.DynamicLayer.update
+    monkeypatch.setattr(
+        transformers.DynamicLayer, "update", lambda layer, k, v, *_, **__: update(layer, k, -v)
+    )
+    assert_same(conversation(fuseline.compile(model, strict=True), *turns)[2], conversation(model, *turns)[2])
+
+
+@pytest.mark.sweep
+def test_a_generate_that_raises_leaves_a_plain_cache():
+    def refuse(ids, scores):
+        assert ids.shape[1] < 8
+        return scores
+
+    fast, cache = fuseline.compile(MODELS["llama"]().eval(), strict=True), transformers.DynamicCache()
+    options = {"logits_processor": [refuse], "past_key_values": cache, "max_new_tokens": 9}
+    with pytest.raises(AssertionError):
+        fast.generate(torch.randint(3, 99, (1, 5)), min_new_tokens=9, **options)
+    assert (type(cache.layers[0]), cache.get_seq_length()) == (transformers.DynamicLayer, 8)
+
+
+@pytest.mark.sweep
+def test_guesses_that_are_cropped_from_the_cache():
+    model, assistant = MODELS["llama"]().eval(), MODELS["llama"]().eval()
+    fast = fuseline.compile(model, strict=True)
+    assert_generates_alike(fast, model, 1, 60, prompt_lookup_num_tokens=3)
+    ids, options = torch.randint(3, 99, (1, 5)), {"max_new_tokens": 12}
+    guided = fast.generate(ids, assistant_model=fuseline.compile(assistant, strict=True), **options)
+    assert_same(guided, model.generate(ids, **options))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["t5", "bart", "whisper"])
+def test_generate_compiles_the_encoder(name):
+    model, modes = MODELS[name]().eval(), []
+    norm = next(x for x in model.get_encoder().modules() if "Norm" in type(x).__name__)
+    norm.register_forward_hook(lambda *_: modes.append(torch.compiler.is_dynamo_compiling()))
+    fast = fuseline.compile(model, freeze=True, strict=True)
+    assert_generates_alike(fast, model, 1, 5)
+    assert modes == [True, False]
+    assert fast.get_encoder() is model.get_encoder()
 
 
 @pytest.mark.sweep

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._guards import Source
 
-from fuseline.compiler.capture import huggingface
+from fuseline.compiler.capture.huggingface import tracing as huggingface
 
 _NAMED_LEVELS = 3  # a variable, a key of its `**kwargs`, and a key of that argument
 _MEASURE = re.compile(r"\.size\(\)\[\d+\]$|\.\w+$")  # a size of a tensor, or a number in an attribute

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch._dynamo import config
 
-from fuseline.compiler.capture import huggingface
 from fuseline.compiler.capture.dynamic_shapes import Forecast
+from fuseline.compiler.capture.huggingface import tracing as huggingface
 from fuseline.compiler.patches import catalog
 from fuseline.compiler.patches.catalog import Stage
 

@@ -1,7 +1,4 @@
-"""All that capture knows about Hugging Face's models. None of it changes a result.
-
-The `transformers` package is never imported: its key-value caches are recognized by their methods.
-"""
+"""What tracing needs to know: a setting, and how to tell a key-value cache and its length."""
 
 from collections.abc import Iterable
 from typing import Any

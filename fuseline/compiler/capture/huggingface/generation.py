@@ -1,0 +1,67 @@
+"""What a compiled model adds to `generate`: caches that grow in place, and a compiled encoder.
+
+The loop stays the library's own, so every way of generating keeps its meaning.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from fuseline.compiler.capture.huggingface import growing_caches
+from fuseline.compiler.capture.huggingface.tracing import is_cache
+from fuseline.compiler.patches.dynamo.lasting import never_capture
+
+_TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")  # the first that is given has the new tokens
+
+Compile = Callable[[nn.Module], nn.Module]
+
+
+class _Running(threading.local):
+    grown: list[Any] | None = None  # the layers of caches that this thread's `generate` has changed
+
+
+def bases_for(cls: type[nn.Module], compile_part: Compile) -> tuple[type, ...]:
+    """The classes to put ahead of `cls` among a compiled subclass's bases: none, unless it generates text."""
+    if not (hasattr(cls, "generate") and hasattr(cls, "prepare_inputs_for_generation")):
+        return ()
+    base: Any = type("Generating", (), {})
+    running = _Running()
+    encoders = weakref.WeakKeyDictionary[nn.Module, dict[nn.Module, nn.Module]]()  # they die with the model
+
+    def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outer, grown = running.grown, list[Any]()
+        running.grown = grown
+        try:
+            return super(base, model).generate(*args, **kwargs)
+        finally:
+            running.grown = outer
+            for layer in grown:
+                growing_caches.restore(layer)
+
+    def prepare_inputs_for_generation(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = super(base, model).prepare_inputs_for_generation(*args, **kwargs)
+        tokens = next((x for x in map(inputs.get, _TOKENS) if isinstance(x, Tensor) and x.dim() > 1), None)
+        if running.grown is not None and tokens is not None:
+            for cache in filter(is_cache, inputs.values()):
+                growing_caches.make_room(cache, tokens.shape[1], running.grown)
+        return inputs
+
+    def get_encoder(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`generate` calls the encoder directly, not through `forward`."""
+        encoder = super(base, model).get_encoder(*args, **kwargs)
+        if is_dynamo_compiling() or running.grown is None or encoder is model:
+            return encoder
+        if encoder not in encoders.get(model, ()):
+            encoders[model] = {encoder: compile_part(encoder)}
+        return encoders[model][encoder]
+
+    for method in (generate, prepare_inputs_for_generation, get_encoder):
+        if original := getattr(cls, method.__name__, None):
+            never_capture(method)
+            setattr(base, method.__name__, functools.wraps(original)(method))  # the library reads signatures
+    return (base,)
