@@ -1,14 +1,15 @@
-"""Computes a linear layer and its cross entropy a few rows at a time, so that the logits are never stored.
+"""Finds each linear layer whose result goes only to a cross entropy, and hands both to `chunked_loss.py`.
 
-    before:  loss = cross_entropy(linear(x, w), labels), which saves all log-probabilities
-    after:   each chunk of rows adds to the loss and to the gradients of x and w,
-             and the backward pass only scales those gradients
+    before:  loss = cross_entropy(linear(x, w)[:, :-1].float().flatten(0, 1), labels)
+    after:   loss = chunked_loss.loss(x[:, :-1], w, labels), which stores no logits
 
-The loss is one number, so its gradient is a factor that can be applied last. No product is computed twice.
+Between the two there may be casts, slices and reshapes of the rows, and at last a move of the classes to
+dimension 1.
 """
 
 import inspect
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,20 +17,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    StrictMinMaxConstraint,
+    has_free_unbacked_symbols,
+    statically_known_true,
+    sym_eq,
+)
 
-from fuseline.compiler.autograd import aliasing
-from fuseline.compiler.patches.python.nodes import name_of, tensor_of, write_count
+from fuseline.compiler.autograd import aliasing, chunked_loss
+from fuseline.compiler.patches.python.nodes import name_of, tensor_of, tensors_in, write_count
 
-aten = torch.ops.aten
-
-CHUNKS = 8
 LEAST_BYTES = 2**25  # smaller logits are not worth the further kernels
-LEAST_ROWS_PER_FEATURE = 4  # each chunk passes over the weight's gradient, which must be the smaller
+# Each chunk passes over the weight. That is cheap if it has half as many rows as features, or else this many.
+AMPLE_CHUNK_ROWS = 256
 
-_RESHAPES = ("view", "reshape", "flatten", "contiguous", "float")
-_UNREDUCED = 0  # as ATen numbers its reductions
-_PLAIN = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0}
+_CASTS = ("contiguous", "float", "to")
+_RESHAPES = ("view", "reshape", "flatten")
+_TRANSPOSES = ("transpose", "permute", "movedim", "swapaxes")
+_PRODUCTS = (torch.matmul, operator.matmul, torch.mm)
+_AUTOCAST = (torch.amp._enter_autocast, torch.amp._exit_autocast)
 
 
 @contextmanager
@@ -39,7 +45,7 @@ def chunked(captured: GraphModule) -> Iterator[None]:
     for loss in graph.find_nodes(op="call_function", target=F.cross_entropy):
         if arguments := _arguments(loss):
             with graph.inserting_after(loss):
-                new = graph.call_function(_loss, arguments)
+                new = graph.call_function(chunked_loss.loss, kwargs=arguments)
             new.meta = dict(loss.meta)
             loss.replace_all_uses_with(new)
             swaps.append((loss, new))
@@ -54,112 +60,120 @@ def chunked(captured: GraphModule) -> Iterator[None]:
             captured.recompile()
 
 
-def _arguments(loss: Node) -> tuple[Any, ...] | None:
-    """Those of `_loss`, if it can stand for this call and the layer before it."""
+def _arguments(loss: Node) -> dict[str, Any] | None:
+    """Those of `chunked_loss.loss`, if it can stand for this call and the layer before it."""
     call = inspect.signature(F.cross_entropy).bind(*loss.args, **loss.kwargs)
     call.apply_defaults()
-    given = call.arguments
-    if any(given[name] != plain for name, plain in _PLAIN.items()) or given["reduction"] == "none":
-        return None
-    chain = [given["input"]]
-    while name_of(chain[-1].target) in _RESHAPES and chain[-1].op != "placeholder":
-        chain.append(chain[-1].all_input_nodes[0])
+    given, chain = call.arguments, _chain(call.arguments["input"])
     layer = chain[-1]
-    if layer.target is not F.linear or layer.kwargs or any(len(node.users) > 1 for node in chain):
+    is_linear = layer.target is F.linear
+    if not (is_linear or layer.target in _PRODUCTS) or layer.kwargs:
+        return None
+    if (given["size_average"], given["reduce"]) != (None, None) or isinstance(given["label_smoothing"], Node):
         return None
     given_to_layer: Any = (*layer.args, None)
     x, weight, bias = given_to_layer[:3]
-    operands = layer.all_input_nodes
-    values: list[Any] = [tensor_of(node) for node in (given["target"], weight, loss, *chain, *operands)]
-    if any(value is None for value in values) or free_symbols(values):
+    values: list[Any] = [tensor_of(node) for node in (given["target"], weight, loss, *chain)]
+    if any(value is None for value in values) or has_free_unbacked_symbols(values):
         return None
-    labels, matrix, result, logits = values[:4]
+    labels, matrix, result, logits = *values[:3], values[-1]
     fits = (
-        (logits.dim(), matrix.dim(), labels.dtype) == (2, 2, torch.int64)
-        and logits.shape[1] == matrix.shape[0]
-        and {value.dtype for value in values[1:]} == {torch.float32}
+        (matrix.dim(), labels.dtype) == (2, torch.int64)
+        and all(_same(vector.shape, logits.shape[-1:]) for vector in tensors_in([bias, given["weight"]]))
+        and not any(shares.requires_grad for shares in tensors_in([given["weight"]]))
+        and logits.is_floating_point()
+        and _keeps_rows(chain)
         and result.requires_grad == logits.requires_grad
-        and logits.requires_grad == any(value.requires_grad for value in values[-len(operands) :])
-        and not any(map(write_count, chain))
+        and logits.requires_grad == any(operand.requires_grad for operand in tensors_in(layer.args))
         and not _may_change_between(layer, loss)
     )
-    pays = logits.nbytes >= LEAST_BYTES and len(logits) >= max(
-        CHUNKS, LEAST_ROWS_PER_FEATURE * matrix.shape[-1]
-    )
+    if not (fits and _pays(labels.numel(), tensors_in([x])[0].shape[-1], logits, matrix.requires_grad)):
+        return None
+    return {
+        **{"x": x, "weight": weight, "bias": bias, "labels": given["target"], "shares": given["weight"]},
+        "is_transposed": not is_linear,
+        "selections": [node.args[1] for node in reversed(chain) if node.target is operator.getitem],
+        "dtypes": (logits.dtype, result.dtype),
+        "ignored": given["ignore_index"],
+        "reduction": given["reduction"],
+        "smoothing": given["label_smoothing"],
+    }
+
+
+def _chain(scores: Node) -> list[Node]:
+    """The loss's input, and what that was made from in turn. No slice may follow a reshape."""
+    chain, allowed = [scores], {*_TRANSPOSES, *_RESHAPES, *_CASTS, "getitem"}
+    while chain[-1].op != "placeholder" and (name := name_of(chain[-1].target)) in allowed:
+        allowed -= {*_TRANSPOSES, *(_RESHAPES if name == "getitem" else ())}
+        chain.append(chain[-1].all_input_nodes[0])
+    return chain
+
+
+def _keeps_rows(chain: Sequence[Node]) -> bool:
+    """Whether only the loss gets the logits, and it gets whole rows of them, unrounded and in their order."""
+    scores, *earlier = values = tensors_in(chain)
+    logits = values[-1]
+    if name_of(chain[0].target) in _TRANSPOSES:
+        moved = scores.movedim(min(1, scores.dim() - 1), -1)
+        is_in_order = _same((*moved.shape, *moved.stride()), (*earlier[0].shape, *earlier[0].stride()))
+    else:
+        is_in_order, earlier = scores.dim() == 2, values
     return (
-        (x, weight, bias, given["target"], given["ignore_index"], given["reduction"])
-        if fits and pays
-        else None
+        is_in_order
+        and all(_same(value.shape[-1:], logits.shape[-1:]) for value in earlier)
+        and all(_takes_whole_rows(node) for node in chain if node.target is operator.getitem)
+        and all(value.device == logits.device for value in values)
+        and {value.dtype for value in values}
+        <= {logits.dtype, torch.promote_types(logits.dtype, torch.float32)}
+        and all(sum(not _is_size(user) for user in node.users) == 1 for node in chain)
+        and not any(map(write_count, chain))
+    )
+
+
+def _takes_whole_rows(selection: Node) -> bool:
+    source, index = selection.args
+    items = index if isinstance(index, tuple) else (index,)
+    return all(item is ... or type(item) in (int, slice) for item in items) and (
+        items[-1:] == (slice(None),) or (... not in items and len(items) < tensors_in([source])[0].dim())
     )
 
 
 def _may_change_between(layer: Node, loss: Node) -> bool:
-    """Whether a mode, or an operand of the layer, may be another at the loss."""
+    """Whether the mode of gradients, or an operand of the layer, may be another at the loss."""
     node = layer.next
     while node is not loss:
-        if node.op != "placeholder" and (tensor_of(node) is None or aliasing.written_by(node)):
+        is_harmless = node.op == "placeholder" or node.target in _AUTOCAST or _is_size(node)
+        if not is_harmless and (tensor_of(node) is None or aliasing.written_by(node)):
             return True
         node = node.next
     return False
 
 
-def _loss(x: Tensor, weight: Tensor, bias: Any, labels: Tensor, ignored: int, reduction: str) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    needs = [
-        torch.is_grad_enabled() and getattr(value, "requires_grad", False) for value in (x, weight, bias)
-    ]
-    return _Loss.apply(rows, weight, bias, labels, ignored, reduction == "mean", needs)
+def _pays(rows: Any, features: Any, logits: Tensor, is_trained: bool) -> bool:
+    """A trained weight's gradient is kept from the forward pass on, so it must be well under the logits."""
+    features, classes = _first_value(features), _first_value(logits.shape[-1])
+    least = max(
+        -(-LEAST_BYTES // (max(classes, 1) * max(logits.itemsize, 4))),
+        chunked_loss.CHUNKS * max(min(features // 2, AMPLE_CHUNK_ROWS), 1),
+        2 * features * is_trained,
+    )
+    # This guards on a symbolic size, which Dynamo refuses if the user gave that size a range.
+    return bool(classes and features and (_first_value(rows) if _has_range(rows) else rows) >= least)
 
 
-class _Loss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Any,
-        labels: Tensor,
-        ignored: int,
-        is_mean: bool,
-        needs: Any,
-    ) -> Tensor:
-        losses: list[Tensor] = []
-        of_rows: list[Tensor] = []
-        of_weight = of_bias = None
-        for rows, wanted in zip(x.chunk(CHUNKS), labels.chunk(CHUNKS), strict=True):
-            logits = aten.linear(_after(rows, *losses[-1:], *of_rows[-1:], of_weight, of_bias), weight, bias)
-            loss, slopes = _loss_and_slopes(logits, wanted, ignored)
-            losses.append(loss)
-            if needs[0]:
-                of_rows.append(slopes @ weight)
-            if needs[1]:
-                of_weight = slopes.T @ rows if of_weight is None else slopes.T @ rows + of_weight
-            if needs[2]:
-                of_bias = slopes.sum(0) if of_bias is None else slopes.sum(0) + of_bias
-        count = (labels != ignored).sum() if is_mean else labels.new_ones(())
-        ctx.save_for_backward(count, torch.cat(of_rows) if of_rows else None, of_weight, of_bias)
-        return torch.stack(losses).sum() / count
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        count, *parts = ctx.saved_tensors
-        scale = torch.where(count > 0, gradient / count, 0)
-        return *(None if part is None else part * scale for part in parts), None, None, None, None
+def _has_range(size: Any) -> bool:
+    inputs = () if isinstance(size, int) else size.node.shape_env.tracked_fakes or ()
+    ranges = (getattr(given.symbolic_context, "constraint_sizes", None) or () for given in inputs)
+    return any(isinstance(constraint, StrictMinMaxConstraint) for sizes in ranges for constraint in sizes)
 
 
-def _loss_and_slopes(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
-    """The sum of the rows' losses, and its gradient."""
-    peak, counts = logits.amax(-1), labels != ignored
-    weights = (logits - peak[:, None]).exp()
-    total = weights.sum(-1)
-    losses = peak + aten.nll_loss(logits, labels, None, _UNREDUCED, ignored) + total.log()
-    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    return losses.where(counts, 0).sum(), (weights * (1 / total)[:, None] - is_label.float()) * counts[
-        :, None
-    ]
+def _first_value(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint
 
 
-def _after(x: Tensor, *earlier: Tensor | None) -> Tensor:
-    """Multiplies by a 1 that depends on the earlier tensors, or fusion would compute all chunks at once."""
-    elements = [tensor.flatten()[0] for tensor in earlier if tensor is not None]
-    return x * torch.stack(elements).sum().isnan().float().clamp_min(1) if elements else x
+def _is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("example_value"), torch.SymInt | torch.Size)
+
+
+def _same(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
+    return statically_known_true(sym_eq(tuple(sizes), tuple(others)))

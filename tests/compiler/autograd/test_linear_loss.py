@@ -6,10 +6,11 @@ import torch.nn.functional as F
 from stories import agree
 from torch import nn
 from torch.autograd import grad
+from torch.testing import assert_close
 from training import leaves, saved_elements
 
 import fuseline
-from fuseline.compiler.autograd import linear_loss
+from fuseline.compiler.autograd import chunked_loss, linear_loss
 
 ROWS, FEATURES, CLASSES = 64, 4, 37
 
@@ -74,3 +75,106 @@ def test_a_write_between_the_layer_and_the_loss_is_not_seen():
 
     weight, labels = torch.randn(CLASSES, FEATURES), torch.randint(CLASSES, (ROWS,))
     agree(lambda compile: compile(loss)(torch.randn(ROWS, FEATURES), weight, labels))
+
+
+SHARES = torch.arange(CLASSES) % 5 / 2
+
+
+def rows_of(logits):
+    return logits.reshape(-1, logits.size(-1))
+
+
+def after_autocast(x, weight, bias, labels):
+    with torch.autocast("cpu"):
+        logits = x @ weight.T
+    return F.cross_entropy(rows_of(logits[..., :-1, :].float()), labels[:, 1:].flatten()) + bias.sum()
+
+
+def in_float16(x, weight, bias, labels):
+    with torch.autocast("cpu", torch.float16):
+        return loss_of(x, weight, labels, bias) * 1024
+
+
+def through(change, pick=torch.flatten, **options):
+    def loss(x, weight, bias, labels):
+        return F.cross_entropy(change(F.linear(x, weight, bias)), pick(labels), **options)
+
+    return loss
+
+
+CHUNKED = {
+    "weights": through(rows_of, weight=SHARES),
+    "smoothing": through(rows_of, label_smoothing=0.2, reduction="sum"),
+    "both": through(rows_of, weight=SHARES, label_smoothing=0.2),
+    "unreduced": through(lambda z: z.transpose(1, 2), torch.clone, weight=SHARES, reduction="none"),
+    "one sequence": through(lambda z: z[1][2:], lambda labels: labels[0, 2:]),
+    "autocast": after_autocast,
+    "float16": in_float16,
+}
+WHOLE = {
+    "shuffled": through(lambda z: z.transpose(1, 2).reshape(-1, CLASSES)),
+    "rows swapped": through(lambda z: z.permute(1, 2, 0), torch.t),
+    "classes along rows": through(lambda z: z, lambda labels: labels),
+    "some classes": through(lambda z: rows_of(z[..., 1:]), lambda labels: labels.flatten().clamp_max(9)),
+    "rounded": through(lambda z: rows_of(z.to(torch.bfloat16).float())),
+    "sliced late": through(lambda z: rows_of(z)[3:], lambda labels: labels.flatten()[3:]),
+}
+
+
+def operands(length=CLASSES):
+    labels = torch.randint(CLASSES, (2, length))
+    labels[0, ::3] = -100
+    return *leaves((2, length, FEATURES), (CLASSES, FEATURES), CLASSES), labels
+
+
+def loss_and_gradients(function, inputs):
+    loss = function(*inputs)
+    return loss, grad(loss, inputs[:3], torch.arange(loss.numel()).view(loss.shape).cos())
+
+
+def assert_near(ours, theirs, tolerance):
+    for our, their in zip((ours[0], *ours[1]), (theirs[0], *theirs[1]), strict=True):
+        assert_close(our, their, rtol=0, atol=tolerance * their.abs().max().item())
+
+
+@pytest.mark.parametrize("form", [*CHUNKED, *WHOLE])
+def test_each_form_is_rewritten_or_left_alone(form):
+    """The rewritten graph runs in PyTorch here, which saves building its kernels."""
+    function, inputs, found = (CHUNKED | WHOLE)[form], operands(), []
+
+    def rewrite(captured, _):
+        def run(*given):
+            with linear_loss.chunked(captured):
+                found.extend(captured.graph.find_nodes(op="call_function", target=chunked_loss.loss))
+                return captured(*given)
+
+        return run
+
+    torch.compiler.reset()
+    ours = loss_and_gradients(torch.compile(function, backend=rewrite, fullgraph=True, dynamic=False), inputs)
+    tolerance = {"autocast": 2e-2, "float16": 2e-3}.get(form, 1e-5)
+    assert_near(ours, loss_and_gradients(function, inputs), tolerance)
+    assert len(found) == (form in CHUNKED)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["cpp", "triton"])
+@pytest.mark.parametrize(("form", "tolerance"), [("both", 1e-5), ("unreduced", 1e-5), ("autocast", 2e-2)])
+def test_one_graph_serves_all_large_sizes(form, tolerance, target):
+    graphs = []
+    fast = fuseline.compile(CHUNKED[form], strict=True, dynamic=True, target=target)
+    for length in (29, 50, 41):
+        inputs = operands(length)
+        assert_near(loss_and_gradients(fast, inputs), loss_and_gradients(CHUNKED[form], inputs), tolerance)
+        assert saved_elements(fast, *inputs) < length * CLASSES
+        graphs.append(fuseline.explain(fast, *inputs).kernels[0].source)
+    assert graphs[0] is graphs[1] is graphs[2]
+
+
+@pytest.mark.sweep
+def test_a_size_with_a_range_gets_no_guard():
+    inputs = operands()
+    for tensor in (inputs[0], inputs[3]):
+        torch._dynamo.mark_dynamic(tensor, 1, min=2, max=100)
+    fast = fuseline.compile(CHUNKED["weights"], strict=True)
+    assert_near(loss_and_gradients(fast, inputs), loss_and_gradients(CHUNKED["weights"], inputs), 1e-5)
