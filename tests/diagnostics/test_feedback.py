@@ -16,8 +16,8 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import fuseline
+from fuseline import progress
 from fuseline.runtime import profiling
-from fuseline.runtime.build import progress
 
 
 @pytest.fixture

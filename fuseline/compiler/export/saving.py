@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fuseline import native
+from fuseline import native, progress
 from fuseline.compiler.export import folder as folders
 from fuseline.compiler.export.declaration import Declaration
 from fuseline.compiler.export.interface import Arguments
@@ -24,7 +24,7 @@ from fuseline.plan import expressions
 from fuseline.plan.expressions import Expression
 from fuseline.plan.printer import plan_text
 from fuseline.runtime import host
-from fuseline.runtime.build import linking, progress
+from fuseline.runtime.build import linking
 from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.runtime.saved import manifest
 from fuseline.target import CPUS, Cpu

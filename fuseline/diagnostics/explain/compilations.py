@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from fuseline import progress
 from fuseline.diagnostics.explain.reasons import in_plain_words
 from fuseline.diagnostics.explain.recorder import off_the_clock
 from fuseline.diagnostics.report.records import Compilation
-from fuseline.runtime.build import libraries, progress
+from fuseline.runtime.build import libraries
 
 _current: ContextVar[tuple[Compilation, str] | None] = ContextVar("fuseline_compilation", default=None)
 

@@ -12,7 +12,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fuseline.runtime.build import cache, loader, progress
+from fuseline import progress
+from fuseline.runtime.build import cache, loader
 from fuseline.runtime.build.toolchain import Toolchain
 
 log = logging.getLogger("fuseline.timing")

@@ -4,7 +4,8 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from fuseline.runtime.build import cache, libraries, progress
+from fuseline import progress
+from fuseline.runtime.build import cache, libraries
 from fuseline.runtime.build.toolchain import Toolchain
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from fuseline import progress
 from fuseline.plan.triton import Module, Phase, Run
 from fuseline.runtime.arguments import picker
-from fuseline.runtime.build import progress
 from fuseline.runtime.triton.executor import Executor, Unsuitable
 from fuseline.runtime.triton.gpu import Gpu
 from fuseline.runtime.triton.steps import Loaded, Pick, Step

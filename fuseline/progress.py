@@ -1,4 +1,4 @@
-"""One line that says what a long compilation is doing, on a terminal or in a notebook, and nowhere else."""
+"""One line that says what long work is doing, on a terminal or in a notebook, and nowhere else."""
 
 import contextvars
 import shutil
