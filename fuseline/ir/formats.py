@@ -1,10 +1,13 @@
 """How an operand of a `Contract` is stored, if a kernel can stream it as it lies."""
 
+import math
+
 import torch
 
-from fuseline.ir.index import Index, row_major
+from fuseline.ir.index import ZERO, Index, row_major
 from fuseline.ir.node import Node
 from fuseline.ir.sizes import Size, rounded_up_quotient
+from fuseline.native.constants import GROUP_BLOCK, GROUP_PANEL, VNNI_WORD
 
 
 class Format(Node):
@@ -31,3 +34,38 @@ class Format(Node):
     def offset(self, outer: Index, k: Index, extent: Size, depth: Size) -> Index:
         """How far an element lies from the first of its matrix."""
         return row_major(self.position(outer, k), self.shape(extent, depth))
+
+
+class GroupFormat(Node):
+    """A right operand of 4 or 8 bits, with a step and a zero for each group along the depth.
+
+    It lies in two tables, as quantization/groups.py describes, and the operand is `groups.widened_weight`
+    of three loads from them. Like a `Format`, it is only a promise about those.
+    """
+
+    bits: int
+    group_size: int
+
+    @property
+    def block(self) -> int:
+        """The values of the depth that the left operand rounds together."""
+        return math.gcd(self.group_size, GROUP_BLOCK)
+
+    def positions(self, column: Index, k: Index) -> tuple[tuple[Index, ...], ...]:
+        """Where an element's word lies in the table of codes, and its zero and its step in that of groups."""
+        panel, lane, group = column // GROUP_PANEL, column % GROUP_PANEL, k // self.group_size
+        return (
+            (panel, k // (32 // self.bits), lane),
+            (panel, group, ZERO + 1, lane),
+            (panel, group, ZERO, lane),
+        )
+
+    def offsets(self, column: Index, k: Index, depth: Size) -> tuple[Index, ...]:
+        """How far those three lie from the starts of their tables."""
+        of_groups = (1, depth // self.group_size, 2, GROUP_PANEL)
+        shapes = (1, depth * self.bits // 32, GROUP_PANEL), of_groups, of_groups
+        return tuple(map(row_major, self.positions(column, k), shapes))
+
+    def shift(self, k: Index) -> Index:
+        """The lowest bit of an element's code in its word."""
+        return k % VNNI_WORD * 8 + k // VNNI_WORD % (8 // self.bits) * self.bits

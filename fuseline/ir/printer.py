@@ -8,7 +8,7 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View
-from fuseline.ir.formats import Format
+from fuseline.ir.formats import Format, GroupFormat
 from fuseline.ir.index import Atom, Axis, Index, Indirect, Quotient
 from fuseline.ir.kernels import Body, Nest, RowTile, Store
 from fuseline.ir.rewrite import walk
@@ -168,9 +168,11 @@ def _bare(text: str) -> str:
     return text[1:-1] if text.startswith("(") else text
 
 
-def _in_format(operand: str, format: Format | None) -> str:
+def _in_format(operand: str, format: Format | GroupFormat | None) -> str:
     if format is None:
         return operand
+    if isinstance(format, GroupFormat):
+        return f"groups{format.group_size}_of_{format.bits}_bits({_bare(operand)})"
     return f"{'panels' if format.interleave == 1 else 'vnni'}{format.panel_width}({_bare(operand)})"
 
 

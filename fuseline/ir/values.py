@@ -15,7 +15,7 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
-from fuseline.ir.formats import Format
+from fuseline.ir.formats import Format, GroupFormat
 from fuseline.ir.index import Axis, Index, Indirect, as_index
 from fuseline.ir.node import Node
 from fuseline.ir.scalar_ops import FLOATS, HALVES, INTEGERS, SCALAR_OPS, identity
@@ -190,7 +190,7 @@ class Contract(Value):
     right: Value
     roles: tuple[Role, ...] = ()  # of a convolution: one for each axis around it, then for each of `over`
     left_format: Format | None = None
-    right_format: Format | None = None
+    right_format: Format | GroupFormat | None = None
     algorithm: Literal["matmul", "winograd"] = "matmul"  # the latter is for 3 by 3 filters of stride 1
 
     @cached_property
@@ -207,7 +207,7 @@ class Contract(Value):
         return torch.int8 if self.dtype == torch.int32 else self.dtype
 
     @property
-    def formats(self) -> tuple[Format | None, Format | None]:
+    def formats(self) -> tuple[Format | None, Format | GroupFormat | None]:
         return self.left_format, self.right_format
 
 

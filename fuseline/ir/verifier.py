@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 
 from fuseline.ir.attention import can_share_a_nest
+from fuseline.ir.formats import Format, GroupFormat
+from fuseline.ir.groups import weight_parts, widened_weight
 from fuseline.ir.index import Axis, Index, always_equal, flat_index, start_of, volume
 from fuseline.ir.kernels import Body, Nest
 from fuseline.ir.rewrite import loads, walk
@@ -58,13 +60,27 @@ def _verify_records(product: Contract, axes: Sequence[Axis]) -> None:
     """Back ends trust a contraction's roles and formats, and do not look at its addresses again."""
     _require(len(product.roles) in (0, len(axes) + len(product.over)), "an axis has no role")
     for operand, format, outer in zip(product.operands, product.formats, axes[-2:], strict=True):
-        if format is None:
+        if isinstance(format, GroupFormat):
+            _verify_groups(product, format, outer)
+        if not isinstance(format, Format):
             continue
         stored = loads([operand])
         _require([load.dtype for load in stored] == [format.dtype], "an operand is not of its format's type")
         start = start_of(stored[0].address, (outer, *product.over))
         offset = format.offset(outer.index, flat_index(product.over), outer.extent, volume(product.over))
         _require(always_equal(stored[0].address, start + offset), "an operand does not lie in its format")
+
+
+def _verify_groups(product: Contract, format: GroupFormat, column: Axis) -> None:
+    k, depth = flat_index(product.over), volume(product.over)
+    dtypes = [load.dtype for load in loads([product.right])]
+    _require(dtypes == [torch.int32, torch.uint8, torch.uint8], "an operand is not of its format's type")
+    parts = weight_parts(product)
+    _require(product.right is widened_weight(format, k, *parts), "an operand is not its format's formula")
+    codes, groups = (start_of(load.address, (column, *product.over)) for load in (parts.word, parts.step))
+    places = zip(parts, (codes, groups, groups), format.offsets(column.index, k, depth), strict=True)
+    lies_so = all(always_equal(load.address, start + offset) for load, start, offset in places)
+    _require(lies_so and depth % format.group_size == 0, "an operand does not lie in its format")
 
 
 def _verify_nest(nest: Nest) -> None:

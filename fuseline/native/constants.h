@@ -21,6 +21,11 @@ constexpr int GEMM_MAX_DEPTH_UNIT = 1024;    // values of the depth that a fill 
 constexpr int VNNI_WORD = 4;          // values of the depth in one 32-bit lane
 constexpr int VNNI_ZERO_POINT = 128;  // what unsigned panels add to each element
 
+// Weights in groups. Stored models rely on the first two, and on VNNI_WORD.
+constexpr int GROUP_PANEL = 16;           // outputs whose words lie side by side
+constexpr int GROUP_BLOCK = 32;           // inputs that are rounded together, unless groups are cut finer
+constexpr int GROUP_MAX_DEPTH = 1 << 16;  // that the driver can stage
+
 constexpr int ATTENTION_MAX_DOTS = 2;      // products in one kernel's scores
 constexpr int ATTENTION_MAX_SUMS = 2;      // weighted sums in one kernel
 constexpr int ATTENTION_KEYS = 128;        // in a block

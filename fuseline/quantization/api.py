@@ -1,9 +1,10 @@
-"""The steps from a floating-point model to one in int8."""
+"""The steps from a floating-point model to one in int8, or to one with weights of 4 or 8 bits."""
 
 import copy
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,9 +13,12 @@ from torch import Tensor, nn
 from fuseline.errors import Error
 from fuseline.quantization import ranks
 from fuseline.quantization.arguments import (
+    checked_batches,
     checked_bits,
+    checked_groups,
     checked_rate,
     checked_scheme,
+    named,
     require_module,
     skipped_modules,
 )
@@ -23,6 +27,7 @@ from fuseline.quantization.layers import is_weight, quantizers_for
 from fuseline.quantization.modules import Converted, FakeQuantize, Prepared, Scaled, evaluating, read_format
 from fuseline.quantization.quantizer import ABS_MAX, CHANNEL_WISE, MOVING_AVERAGE, TOKEN_WISE, Quantizer
 from fuseline.quantization.rewriting import Rounded, convert_module, prepare_layer, restore_float
+from fuseline.quantization.weights import blank_layers, chosen_layers, held_weights, pack_layers, saved_layers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,7 +60,7 @@ def prepare(
     skipped = skipped_modules(model, skip)
     for name, layer in list(model.named_modules()):
         if layer not in skipped and any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
-            raise Error(f"{_named([name])} has no weights yet: call the model once before `prepare`.")
+            raise Error(f"{named([name])} has no weights yet: call the model once before `prepare`.")
         if layer not in skipped and (quantizers := quantizers_for(layer, of_input, of_weight)):
             prepare_layer(layer, quantizers)
     leave_fast_paths(model)
@@ -68,24 +73,27 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
     A batch is a tuple or list of arguments, a mapping of keyword arguments, or the only argument.
     """
     prepared = _prepared_modules("calibrate", model).values()
-    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
-        raise Error(f"`calibrate` takes a list of batches, not a {type(batches).__name__}: try `[batch]`.")
-    count = 0
+    batches = checked_batches("calibrate", batches)
     try:
         for module in prepared:
             module.is_calibrating = True
-        with evaluating(model), torch.no_grad():
-            for batch in batches:
-                count += 1
-                if isinstance(batch, Mapping):
-                    model(**batch)
-                else:
-                    model(*batch if isinstance(batch, tuple | list) else [batch])
+        _run("calibrate", model, batches)
     finally:
         for module in prepared:
             module.is_calibrating = False
+
+
+def _run(taker: str, model: nn.Module, batches: Iterable[Any]) -> None:
+    count = 0
+    with evaluating(model), torch.no_grad():
+        for batch in batches:
+            count += 1
+            if isinstance(batch, Mapping):
+                model(**batch)
+            else:
+                model(*batch if isinstance(batch, tuple | list) else [batch])
     if not count:
-        raise Error("`calibrate` got no batches.")
+        raise Error(f"`{taker}` got no batches.")
 
 
 def convert(model: Model) -> Model:
@@ -96,18 +104,18 @@ def convert(model: Model) -> Model:
     }
     for name, module in prepared.items():
         if (bits := max(quantizer.bits for quantizer in module.quantizers.values())) > 8:
-            raise Error(f"{_named([name])} has {bits} bits, but `convert` makes int8, which holds 8 at most.")
+            raise Error(f"{named([name])} has {bits} bits, but `convert` makes int8, which holds 8 at most.")
     learning = {name: states for name, module in prepared.items() if (states := _states(module))}
     unseen = [name for name, states in learning.items() if not all(states)]
     layers = [name for name in learning if not isinstance(prepared[name], FakeQuantize)]
     if unseen and set(layers or learning) <= set(unseen):
         raise Error(
-            f"The model is not calibrated: {_named(unseen)} saw no input. Call `calibrate` or train it "
+            f"The model is not calibrated: {named(unseen)} saw no input. Call `calibrate` or train it "
             f"before `convert`.{_without_calibration(prepared[name] for name in layers)}"
         )
     if unseen:
         warnings.warn(
-            f"Never called in calibration, so left in floating point: {_named(unseen)}.", stacklevel=2
+            f"Never called in calibration, so left in floating point: {named(unseen)}.", stacklevel=2
         )
 
     converted = _copied(model).eval()
@@ -122,20 +130,47 @@ def convert(model: Model) -> Model:
     return converted.requires_grad_(False)
 
 
+def quantize_weights(
+    model: Model,
+    *,
+    bits: int = 4,
+    group_size: int = 32,
+    calibration: Iterable[Any] | None = None,
+    skip: str | Iterable[str] = (),
+) -> Model:
+    """A copy of the model for inference, whose linear layers and embeddings have weights of 4 or 8 bits.
+
+    Each `group_size` neighbouring inputs of one output share a step and a zero. With `calibration`, batches
+    as for `calibrate`, the roundings keep each layer's output on those. `skip` names modules to leave alone.
+    """
+    _require_float("quantize_weights", model)
+    bits, group_size = checked_groups(bits, group_size)
+    batches = None if calibration is None else list(checked_batches("calibration", calibration))
+    layers = chosen_layers(original := _unwrapped(model), skipped_modules(original, skip))
+    if not layers:
+        raise Error("`quantize_weights` found no linear layer or embedding to quantize.")
+    packed = _copied(model, layers.values()).eval()
+    run = None if batches is None else partial(_run, "calibration", packed, batches)
+    with torch.no_grad():
+        pack_layers(packed, list(layers), bits, group_size, run)
+    return packed.requires_grad_(False)
+
+
 def load(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
-    """The converted model that `state_dict` was saved from. `model` gives its architecture, in floating
+    """The quantized model that `state_dict` was saved from. `model` gives its architecture, in floating
     point; it is not changed."""
     _require_float("load", model)
     if not isinstance(state_dict, Mapping) or not any(key.endswith("format") for key in state_dict):
-        raise Error("`load` takes the `state_dict()` of a model from `convert`.")
-    converted = _copied(model).eval()
-    leave_fast_paths(converted)
+        raise Error("`load` takes the `state_dict()` of a model from `convert` or `quantize_weights`.")
+    packed = saved_layers(_unwrapped(model), state_dict)
+    converted = _copied(model, packed.values()).eval()
+    blank_layers(converted, list(packed), state_dict)
     rounded: Rounded = {}
     unset = Quantizer("", ABS_MAX, 8)
     for name, module in list(converted.named_modules()):
         prefix = f"{name}." if name else ""
         quantizers = getattr(module, "quantizers", None) if isinstance(module, FakeQuantize) else None
-        quantizers = quantizers or quantizers_for(module, unset, unset)
+        quantizers = quantizers or ({} if name in packed else quantizers_for(module, unset, unset))
         keys = {tensor: f"{prefix}{quantizer.prefix}format" for tensor, quantizer in quantizers.items()}
         if any(key in state_dict for key in keys.values()):
             if not isinstance(module, FakeQuantize):
@@ -159,7 +194,7 @@ def _require_float(function: str, model: nn.Module) -> None:
         if isinstance(module, Converted) or (
             isinstance(module, Scaled) and not isinstance(module, FakeQuantize)
         ):
-            raise Error(f"`{function}` takes the original model, but {_named([name])} is quantized already.")
+            raise Error(f"`{function}` takes the original model, but {named([name])} is quantized already.")
 
 
 def _prepared_modules(function: str, model: nn.Module) -> dict[str, Prepared]:
@@ -196,23 +231,24 @@ def _require_sound_scales(name: str, module: Any) -> None:
         if (scale := quantizer.buffer(module, "scale")) is None:
             continue
         if (ranks.whole(scale) < 0).any():
-            raise Error(f"The {tensor} of {_named([name])} has a negative scale, so its state is damaged.")
+            raise Error(f"The {tensor} of {named([name])} has a negative scale, so its state is damaged.")
         if not ranks.whole(scale).isfinite().all():
             source = "is" if is_weight(tensor) else "was, in calibration or training,"
-            raise Error(f"The {tensor} of {_named([name])} {source} infinite or NaN, so it has no scale.")
+            raise Error(f"The {tensor} of {named([name])} {source} infinite or NaN, so it has no scale.")
 
 
 def _unwrapped(model: Any) -> Any:
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
-def _copied(model: Model) -> Model:
-    """`deepcopy` alone refuses a weight that a hook has computed, as pruning's does."""
+def _copied(model: Model, to_be_packed: Iterable[nn.Module] = ()) -> Model:
+    """Weights that are to be packed are not copied.
+
+    `deepcopy` alone refuses a weight that a hook has computed, as pruning's does.
+    """
+    copies = {id(weight): weight for layer in to_be_packed for weight in held_weights(layer)}
     attributes = (value for module in model.modules() for value in vars(module).values())
     computed = (value for value in attributes if isinstance(value, Tensor) and not value.is_leaf)
-    return copy.deepcopy(_unwrapped(model), {id(value): value.detach().clone() for value in computed})
-
-
-def _named(names: list[str]) -> str:
-    shown = ", ".join(repr(name) if name else "the model" for name in names[:3])
-    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
+    return copy.deepcopy(
+        _unwrapped(model), copies | {id(value): value.detach().clone() for value in computed}
+    )

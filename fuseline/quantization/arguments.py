@@ -3,11 +3,12 @@
 import difflib
 import numbers
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 from fuseline.errors import Error
+from fuseline.quantization.groups import BITS, GROUP_SIZES
 
 
 def checked_scheme(argument: str, given: object, allowed: Collection[str]) -> str:
@@ -22,6 +23,23 @@ def checked_bits(argument: str, given: object) -> int:
     if not isinstance(given, numbers.Integral) or not 2 <= int(given) <= 16:
         raise Error(f"`{argument}` must be a whole number from 2 to 16, not {given!r}.")
     return int(given)
+
+
+def checked_groups(bits: object, group_size: object) -> tuple[int, int]:
+    if not isinstance(bits, numbers.Integral) or bits not in BITS:
+        raise Error(f"`bits` must be 4 or 8, not {bits!r}.")
+    if not isinstance(group_size, numbers.Integral) or int(group_size) not in GROUP_SIZES:
+        raise Error(
+            f"`group_size` must be a multiple of {GROUP_SIZES.step}, up to {GROUP_SIZES[-1]}, "
+            f"such as 32 or 128, not {group_size!r}."
+        )
+    return int(bits), int(group_size)
+
+
+def checked_batches(taker: str, given: object) -> Iterable[object]:
+    if isinstance(given, Tensor | Mapping | str) or not isinstance(given, Iterable):
+        raise Error(f"`{taker}` takes a list of batches, not a {type(given).__name__}: try `[batch]`.")
+    return given
 
 
 def checked_axis(given: object) -> int:
@@ -39,6 +57,12 @@ def checked_rate(given: object) -> float:
 def require_module(function: str, given: object) -> None:
     if not isinstance(given, nn.Module):
         raise Error(f"`{function}` takes a torch.nn.Module, not a {type(given).__name__}.")
+
+
+def named(names: list[str]) -> str:
+    """Some modules' names, for a message."""
+    shown = ", ".join(repr(name) if name else "the model" for name in names[:3])
+    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
 
 
 def skipped_modules(model: nn.Module, skip: str | Iterable[str] | None) -> set[nn.Module]:

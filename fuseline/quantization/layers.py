@@ -13,6 +13,12 @@ from torch import Tensor, nn
 from fuseline.errors import Error
 from fuseline.quantization.attention import ProjectedAttention
 from fuseline.quantization.modules import Converted, Prepared, Scaled
+from fuseline.quantization.packed import (
+    PackedAttention,
+    PackedEmbedding,
+    PackedLinear,
+    PackedTransposedLinear,
+)
 from fuseline.quantization.quantizer import Quantizer
 
 _DIRECT = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -35,6 +41,15 @@ def quantizers_for(layer: Any, of_input: Quantizer, of_weight: Quantizer) -> dic
         of_input = replace(of_input, token_dims=1 + len(layer.kernel_size))
     settings = dict.fromkeys(inputs, of_input) | dict.fromkeys(weights, of_weight)
     return {name: replace(quantizer, prefix=f"{name}_") for name, quantizer in settings.items()}
+
+
+def packed_base(float_class: type) -> tuple[Any, Any]:
+    """The class that computes with a packed weight, and the base whose `forward` it replaces, or Nones."""
+    kinds = {nn.Linear: PackedLinear, nn.Embedding: PackedEmbedding, nn.MultiheadAttention: PackedAttention}
+    for base in float_class.__mro__:
+        if kind := PackedTransposedLinear if _is_transposed_linear(base) else kinds.get(base):
+            return kind, base
+    return None, None
 
 
 def is_weight(name: str) -> bool:
@@ -80,6 +95,11 @@ class _Int8(_Derived, Converted):
         integers, scale = quantizer.buffer(self, "int8"), quantizer.buffer(self, "scale")
         step = quantizer.spread(scale / quantizer.levels, integers)
         return (integers.to(step.dtype) * step).to(self.float_like.dtype)
+
+
+class _Packed(_Derived):
+    kind = "Packed"
+    quantizers: dict[str, Quantizer] = {}  # noqa: RUF012  (its weight's own op rounds the input)
 
 
 def _with_rounded_input(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -156,10 +176,13 @@ class _Int8Attention(_Int8):
 
 @functools.cache
 def derived_class(kind: str, float_class: type) -> Any:
-    """`kind` is "Prepared" or "Int8"."""
+    """`kind` is "Prepared", "Int8" or "Packed"."""
     members: dict[str, Any] = {"float_class": float_class, "__module__": __name__}
     members["input_names"] = _input_names(float_class)
-    if issubclass(float_class, nn.MultiheadAttention):
+    if kind == "Packed":
+        packed, base = packed_base(float_class)
+        bases = (_Packed, *(() if float_class is base else (float_class,)), packed, base)
+    elif issubclass(float_class, nn.MultiheadAttention):
         own = () if float_class is nn.MultiheadAttention else (float_class,)
         bases = (_Prepared if kind == "Prepared" else _Int8Attention, *own, ProjectedAttention)
     elif issubclass(float_class, Prepared):

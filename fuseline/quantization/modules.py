@@ -106,13 +106,19 @@ def format_of(quantizer: Quantizer, device: torch.device | None) -> Tensor:
     return torch.tensor([FORMAT_VERSION, SCHEMES.index(quantizer.scheme), quantizer.bits], device=device)
 
 
-def read_format(state_dict: Mapping[str, Tensor], key: str) -> tuple[str, int]:
-    """The scheme and the number of bits that were saved under `key`."""
+def read_version(state_dict: Mapping[str, Tensor], key: str, newest: int) -> Any:
+    """The numbers that were saved under `key`, of which the first is the format's version."""
     if key not in state_dict:
         raise Error(f"The state_dict lacks {key!r}.")
-    match ranks.whole(saved).tolist() if isinstance(saved := state_dict[key], Tensor) else None:
-        case [int(version), *_] if version > FORMAT_VERSION:
+    match numbers := ranks.whole(saved).tolist() if isinstance(saved := state_dict[key], Tensor) else None:
+        case [int(version), *_] if version > newest:
             raise Error(f"{key!r} was saved in format {version}, by a newer Fuseline: upgrade to load it.")
+    return numbers
+
+
+def read_format(state_dict: Mapping[str, Tensor], key: str) -> tuple[str, int]:
+    """The scheme and the number of bits that were saved under `key`."""
+    match read_version(state_dict, key, FORMAT_VERSION):
         case [1, scheme, bits] if scheme in range(len(SCHEMES)) and bits in range(2, 9):
             return SCHEMES[int(scheme)], int(bits)
     raise Error(f"{key!r} is damaged: it should hold a version, a scheme and a number of bits.")

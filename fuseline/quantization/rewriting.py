@@ -42,7 +42,7 @@ def convert_module(module: Any, rounded: Rounded) -> None:
     quantizers: dict[str, Quantizer] = module.quantizers
     scales = _take_scales(module)
     module.__class__ = getattr(module, "float_class", type(module))
-    _settle_weights(module)
+    settle_weights(module)
     device = next((tensor.device for tensor in (*module.parameters(), *scales.values())), None)
     for name, quantizer in quantizers.items():
         module.register_buffer(quantizer.prefix + "format", format_of(quantizer, device))
@@ -74,7 +74,7 @@ def _take_scales(module: Any) -> dict[str, Tensor]:
     return {name: module._buffers.pop(name) for name in names if name in module._buffers}
 
 
-def _settle_weights(layer: Any) -> None:
+def settle_weights(layer: Any) -> None:
     """Makes plain parameters of those that a hook or a parametrization computes."""
     for hook in list(layer._forward_pre_hooks.values()):
         if isinstance(hook, WeightNorm):

@@ -18,6 +18,7 @@ from harness import check, cpu_that_runs_here, sample
 import fuseline
 from fuseline import native
 from fuseline.codegen import cpp
+from fuseline.quantization import quantize_weights
 from fuseline.runtime import host
 from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.target import CPUS
@@ -67,7 +68,15 @@ def check_integers():
     check(product, x, w, more=[(x // 16, w)], exact=True)
 
 
-SLOW_KINDS = check_products, check_filter_gradient, check_integers
+def check_groups():
+    layers = [quantize_weights(torch.nn.Linear(150, 41), bits=bits, group_size=64) for bits in (4, 8)]
+    for layer in layers:  # the largest codes, against the largest of the rows
+        layer.packed.codes[0] = -1
+    x = torch.cat([torch.ones(1, 150), -torch.ones(1, 150), sample(57, 150)])
+    check(lambda x: [layer(x) for layer in layers], x, more=[(x[:9],)])
+
+
+SLOW_KINDS = check_products, check_filter_gradient, check_integers, check_groups
 EACH_KIND = pytest.mark.parametrize(
     "kind",
     [
@@ -104,6 +113,16 @@ def test_options_in_cxx_do_not_widen_the_vectors(monkeypatch, cpu, compiler):
     monkeypatch.setenv("CXX", f"{compiler} -march=native")
     monkeypatch.setattr(host, "cpu", lambda: CPUS[cpu])
     check_integers()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("options", ["", "-DFL_NO_DOT"])
+@pytest.mark.parametrize("cpu", CPUS)
+def test_groups_with_and_without_a_dot_instruction(monkeypatch, cpu, options):
+    cpu = cpu_that_runs_here(cpu)
+    monkeypatch.setenv("CXX", f"{Toolchain.of(cpu).command[0]} {options}")
+    monkeypatch.setattr(host, "cpu", lambda: cpu)
+    check_groups()
 
 
 def test_no_builtin_is_needed_that_new_clang_has_dropped():

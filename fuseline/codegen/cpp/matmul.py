@@ -3,17 +3,19 @@
 Computed operands and the epilogue are ordinary elementwise nests, over the blocks that the driver asks for.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from fuseline.codegen.cpp.drivers import DriverCall, Problem, braced, driver_source
 from fuseline.codegen.cpp.fills import Depth, Fill, in_memory_order, with_depth
+from fuseline.codegen.cpp.groups import groups_library, rows_operand, weight_operand
 from fuseline.codegen.cpp.matrices import as_matrices, epilogue, packed_side, sides
 from fuseline.codegen.cpp.operands import largest_load, pieces, strides
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES
-from fuseline.ir.formats import Format
+from fuseline.ir.formats import Format, GroupFormat
+from fuseline.ir.groups import RowParts, row_parts, weight_parts
 from fuseline.ir.index import Axis, as_one, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, loads
@@ -28,6 +30,9 @@ def gemm_library(element: str) -> str:
 
 
 def describe(call: DriverCall, nest: Nest) -> Problem:
+    first = nest.contracts[0]
+    if isinstance(first.right_format, GroupFormat) and (rows := row_parts(first)):
+        return _in_groups(call, nest, first.right_format, rows)
     nest = as_matrices(nest, call.vector_bytes)
     packed = packed_side(nest)
     k, moves = as_one("k", nest.inner)
@@ -35,6 +40,52 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
     is_flat = all(pieces(value, outer, k) for outer in flat if outer not in packed for value in flat[outer])
     nest, depth = with_depth(nest, is_flat, may_reorder=not packed)
     return _Matmul(call, nest, depth, packed).problem()
+
+
+def _in_groups(call: DriverCall, nest: Nest, format: GroupFormat, rows: RowParts) -> Problem:
+    """Fusion has seen to it that all products have these rows and this format."""
+    (*batch, row, column), (k,) = nest.outer, nest.inner
+    call.main.line(f"const Operand<Grouped> left{rows_operand(call, rows, (*batch, row), k)};")
+    pairs = []
+    for product in nest.contracts:
+        name = call.main.fresh("right")
+        operand = weight_operand(call, name, weight_parts(product), (*batch, column), k)
+        call.main.line(f"const Operand<Grouped> {name}{operand};")
+        pairs.append(("left", name))
+    return _problem(call, nest, "Grouped", format.group_size, pairs, groups_library(format))
+
+
+def _problem(
+    call: DriverCall, nest: Nest, factor: str, depth_unit: int, pairs: Sequence[tuple[str, str]], library: str
+) -> Problem:
+    """`pairs` has the names of each product's operands."""
+    (*batch, row, column), dtype = nest.outer, nest.contracts[0].dtype
+    fields = {
+        "batches": volume(batch),
+        "rows": row.extent,
+        "columns": column.extent,
+        "depth": volume(nest.inner),
+        "depth_unit": depth_unit,
+        "product_count": len(pairs),
+        "products": braced(*(braced(f"&{left}", f"&{right}") for left, right in pairs)),
+        "epilogue": call.callback("epilogue", dtype, epilogue(nest)),
+        "touched": braced(*_touched(call, nest)),
+    }
+    return Problem(
+        "gemm/gemm.h", f"Gemm<{ELEMENT_TYPES[dtype]}, {factor}>", fields, library, GEMM_SCRATCH_BYTES
+    )
+
+
+def _touched(call: DriverCall, nest: Nest) -> list[str]:
+    """The memory that the epilogue streams through."""
+    accesses: list[Load | Store] = [*nest.stores, *nest.loads]
+    distinct = {(access.buffer, access.address): access for access in accesses}
+    streams = [access for access in distinct.values() if access.address.axes.issuperset(nest.outer[-2:])]
+    places = (
+        call.strided_place(f"result_{at}", access, nest.outer)
+        for at, access in enumerate(streams[:GEMM_MAX_TOUCHED])
+    )
+    return list(filter(None, places))
 
 
 @dataclass(frozen=True)
@@ -58,21 +109,8 @@ class _Matmul:
                 name = names[value, outer] = main.fresh("left" if outer is row else "right")
                 main.line(f"const Operand<{factor}> {name}{self._operand(name, value, outer)};")
         pairs = zip(operands[row], operands[column], strict=True)
-        products = [braced(f"&{names[left, row]}", f"&{names[right, column]}") for left, right in pairs]
-        fields = {
-            "batches": volume(self.batch),
-            "rows": row.extent,
-            "columns": column.extent,
-            "depth": volume(self.depth.axes),
-            "depth_unit": self.depth.unit,
-            "product_count": len(products),
-            "products": braced(*products),
-            "epilogue": self.call.callback("epilogue", first.dtype, epilogue(self.nest)),
-            "touched": braced(*self._touched()),
-        }
-        return Problem(
-            "gemm/gemm.h", f"Gemm<{element}, {factor}>", fields, gemm_library(element), GEMM_SCRATCH_BYTES
-        )
+        products = [(names[left, row], names[right, column]) for left, right in pairs]
+        return _problem(self.call, self.nest, factor, self.depth.unit, products, gemm_library(element))
 
     def _operand(self, name: str, value: Value, outer: Axis) -> str:
         if format := self.packed.get(outer):
@@ -101,16 +139,3 @@ class _Matmul:
         k, moves = as_one("k", [self.depth.counted, *in_memory_order(source, self.depth.within)])
         flat = source.replaced(position=(substitute(source.address, moves),))
         return self.call.strided_place(name, flat, (*self.batch, outer, k))
-
-    def _touched(self) -> list[str]:
-        """The memory that the epilogue streams through."""
-        accesses: list[Load | Store] = [*self.nest.stores, *self.nest.loads]
-        distinct = {(access.buffer, access.address): access for access in accesses}
-        streams = [
-            access for access in distinct.values() if access.address.axes.issuperset(self.nest.outer[-2:])
-        ]
-        places = (
-            self.call.strided_place(f"result_{at}", access, self.nest.outer)
-            for at, access in enumerate(streams[:GEMM_MAX_TOUCHED])
-        )
-        return list(filter(None, places))

@@ -46,8 +46,8 @@ def packed_side(nest: Nest) -> dict[Axis, Format]:
     """The row or the column with its format, if all operands along it have the same one."""
     by_side = zip(*(product.formats for product in nest.contracts), strict=True)
     for outer, (format, *others) in zip(nest.outer[-2:], by_side, strict=True):
-        if format and all(other is format for other in others):
-            return {outer: format}
+        if (panels := _in_panels(format)) and all(other is format for other in others):
+            return {outer: panels}
     return {}
 
 
@@ -60,6 +60,10 @@ def epilogue(nest: Nest) -> Nest:
     }
     rewriter = Rewriter(done=tiles)
     return Nest(nest.outer, (), (), tuple(store.rewritten(rewriter) for store in nest.stores))
+
+
+def _in_panels(format: object) -> Format | None:
+    return format if isinstance(format, Format) else None
 
 
 def _epilogue_cost(nest: Nest, vector_bytes: int) -> float:
@@ -77,7 +81,9 @@ def _joined(nest: Nest, rows: Sequence[Axis], columns: Sequence[Axis]) -> Nest:
 def _transposed(nest: Nest) -> Nest:
     *batch, row, column = nest.outer
     swapped: dict[Value, Value] = {
-        old: Contract(old.dtype, old.over, old.right, old.left, (), old.right_format, old.left_format)
+        old: Contract(
+            old.dtype, old.over, old.right, old.left, (), _in_panels(old.right_format), old.left_format
+        )
         for old in nest.contracts
     }
     rewriter = Rewriter(done=swapped)

@@ -37,6 +37,7 @@ def join_projections(graph: Graph, target: Target, disabled: frozenset[str]) -> 
         if (
             type(stage.value) is Contract
             and len(stage.value.over) == 1
+            and not stage.value.right_format
             and target.is_cpu(stage.buffer.device)
         ):
             weights = {element.buffer.name for element in loads([stage.value.right])}

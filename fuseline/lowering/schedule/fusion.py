@@ -11,6 +11,7 @@ from fuseline.ir import sizes
 from fuseline.ir.attention import can_share_a_nest
 from fuseline.ir.buffers import coordinates, nesting_order
 from fuseline.ir.convolution import roles_of
+from fuseline.ir.formats import GroupFormat
 from fuseline.ir.index import (
     MOST_DIVISIONS,
     Axis,
@@ -222,9 +223,10 @@ def _is_matrix_product(nest: Nest) -> bool:
 
 
 def _are_in_step(products: Sequence[Contract]) -> bool:
-    """Products in the VNNI layout must share their left operand, and have panels of one kind."""
-    is_vnni = any(product.right_format and product.right_format.interleave > 1 for product in products)
-    return not is_vnni or len({(product.left, product.right_format) for product in products}) == 1
+    """Products in the VNNI layout or in groups must share their left operand, and have panels of one kind."""
+    formats = filter(None, (product.right_format for product in products))
+    is_staged = any(isinstance(format, GroupFormat) or format.interleave > 1 for format in formats)
+    return not is_staged or len({(product.left, product.right_format) for product in products}) == 1
 
 
 def _hazard(nest: Nest, in_place: Mapping[str, str]) -> str | None:

@@ -1,4 +1,4 @@
-// The problem that a generated matmul kernel gives to the driver in gemm/gemm.cpp or gemm/int8.cpp:
+// The problem that a generated matmul kernel gives to the driver in gemm/gemm.cpp or gemm/staged.h:
 //   result[batch][row][column] = sum over k of left[batch][row][k] * right[batch][column][k]
 // The kernel describes the operands and supplies the epilogue. The driver blocks, packs and threads.
 #pragma once
@@ -18,6 +18,15 @@ template <class T> struct Operand {
   // The range of k begins at a multiple of the depth's unit, and the other at a multiple of the lane count.
   Callback<T> fill;
   bool fills_along_k;
+};
+
+// Codes with a step for each few values of k. The right operands are weights, of which only the two tables'
+// starts are given, and their groups are the depth's unit. The left one is filled.
+struct Grouped;
+template <> struct Operand<Grouped> {
+  Place codes, groups;
+  Callback<i8> fill;         // by (row, k)
+  Callback<f32> fill_steps;  // by (row, block of k)
 };
 
 // Products that share an operand point to the same one, so that it is packed once.

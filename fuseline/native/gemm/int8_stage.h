@@ -7,12 +7,11 @@
 // A row that lies to one side of zero, after a ReLU or with a zero point, first has a *center* taken out.
 // A block with too many outliers is multiplied the slower way, widened.
 #pragma once
-#include "gemm/blocks.h"
-#include "gemm/int8_tile.h"
+#include "gemm/staged.h"
 
 namespace fl::gemm {
 
-constexpr i64 STAGE_BYTES = 416 << 10, MOST_ROWS = 258;
+constexpr i64 STAGE_BYTES = 416 << 10;
 constexpr i64 SLICE = 256;  // of the depth: that much of a panel stays in L1 while the rows pass
 constexpr i64 MOST_SLICES = (1 << 17) / SLICE;
 

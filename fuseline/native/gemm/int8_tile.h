@@ -96,6 +96,14 @@ template <Method METHOD> FL_INLINE V add_words(V sums, V panel, V factor) {
   return sums;
 }
 
+// What `add_words` has summed, with one sum in each lane.
+template <Method METHOD> FL_INLINE V widened_sums(V sums) {
+#if defined(__AVX2__) && !defined(FL_VECTOR_BYTES)
+  if constexpr (METHOD == HALVES) return multiply_shorts(Shorts(sums), Shorts{} + 1);
+#endif
+  return sums;
+}
+
 // A word that was taken out of its row, with its bytes widened.
 struct Outlier {
   u16 row, word;
@@ -148,12 +156,8 @@ template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(TileJob& tile
     while (k < end) advance();
     i32* to = sums;
     FL_UNROLL for (int s = 0; s < HEIGHT; ++s, pin(to += pitch))
-      FL_UNROLL for (int p = 0; p < WIDTH; ++p) {
-#if defined(__AVX2__)
-        if constexpr (METHOD == HALVES) sum[s][p] = multiply_shorts(Shorts(sum[s][p]), Shorts{} + 1);
-#endif
-        write(to + p * L, sum[s][p] + read<L>(to + p * L));
-      }
+      FL_UNROLL for (int p = 0; p < WIDTH; ++p)
+        write(to + p * L, widened_sums<METHOD>(sum[s][p]) + read<L>(to + p * L));
   }
   prefetcher.cursor = ahead;
 #if defined(__AVX2__)

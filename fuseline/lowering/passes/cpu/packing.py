@@ -57,7 +57,7 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
 
     def expand(stage: Define) -> list[Define]:
         product = stage.value
-        if not isinstance(product, Contract) or product.algorithm != "matmul":
+        if not isinstance(product, Contract) or product.algorithm != "matmul" or product.right_format:
             return [stage]
         left, right = _Operand(stage, product, True), _Operand(stage, product, False)
         if product.dtype == torch.int32:
