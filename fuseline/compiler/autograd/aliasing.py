@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fuseline.compiler.autograd import custom_functions
 from fuseline.compiler.patches.dynamo import scalar_indices
+from fuseline.compiler.patches.python.nodes import share_memory, tensor_of
 from fuseline.runtime.tensor_memory import storage_id
 
 _IN_PLACE_OPERATORS = frozenset(
@@ -59,6 +60,32 @@ def detach_stale_views(captured: GraphModule) -> None:
                 detached = captured.graph.call_method("detach", (node,))
             detached.meta = node.meta
             output.replace_input_with(node, detached)
+            captured.recompile()
+
+
+def copy_custom_views(captured: GraphModule) -> None:
+    """Copies a custom function's result if that is a view, and the caller sees its memory by two ways.
+
+    AOTAutograd would make such an output anew as a plain view, whose gradient would skip `backward`.
+    Eager refuses to differentiate these views after a write to their memory, so a copy serves as well.
+    """
+    graph = captured.graph
+    for node in graph.find_nodes(op="call_function", target=operator.getitem):
+        value = tensor_of(node)
+        if (
+            value is None
+            or not value._is_view()
+            or node.args[0].target is not torch.ops.higher_order.autograd_function_apply
+        ):
+            continue
+        outputs = [output for output in graph.output_node().all_input_nodes if share_memory(output, node)]
+        is_input = any(share_memory(given, node) for given in graph.find_nodes(op="placeholder"))
+        is_lost = len(outputs) > 1 or (is_input and outputs not in ([], [node]))
+        if is_lost and value.requires_grad and last_write(node) is node:
+            with graph.inserting_after(node):
+                copy = graph.call_method("clone")
+            node.replace_all_uses_with(copy)
+            copy.args, copy.meta = (node,), dict(node.meta)
             captured.recompile()
 
 

@@ -38,6 +38,7 @@ from fuseline.compiler.autograd import (
     inner_gradients,
     linear_loss,
     nodes,
+    output_views,
     recomputation_flags,
     repeated_layers,
     repeated_outputs,
@@ -101,10 +102,11 @@ def lower(
     if reason := empty_operands.refusal(captured):  # PyTorch's own error says more than `strict` would
         return Lowered(in_pytorch(captured, reason, strict=False), None, ())
     aliasing.detach_stale_views(captured)
+    aliasing.copy_custom_views(captured)
     custom_functions.make_differentiable(captured)
     backward_autocast.tag_own_regions(captured)
-    bare, mutated, halves = None, None, list[GraphModule]()
-    has_plain_tensors = _has_plain_tensors(captured)
+    bare, mutated, hazard, effects, halves = None, None, None, None, list[GraphModule]()
+    has_plain_tensors, parents = _has_plain_tensors(captured), output_views.parents(captured)
     modes = torch.is_grad_enabled(), backward_autocast.current_state()
 
     def compile_frozen(module: GraphModule, mutated: Sequence[int]) -> tuple[Program | None, CompiledGraph]:
@@ -114,7 +116,8 @@ def lower(
         return _compile_aten(module, options, target, load, Role(frozen))
 
     def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        nonlocal bare, mutated
+        nonlocal bare, mutated, effects
+        effects = TracingContext.get().fw_metadata
         mutated, flags = _mutated_inputs(module, len(example_inputs)), recomputation_flags.to_inputs(module)
         if mutated is None:
             return _boxed(_compile_aten(module, options, target, load, Role())[1], flags)
@@ -126,8 +129,8 @@ def lower(
     def compile_forward(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal mutated
         mutated, flags = _written_inputs(len(example_inputs)), recomputation_flags.to_inputs(module)
-        effects = TracingContext.get().fw_metadata
-        role = Role(is_training=True, first_saved=effects.num_forward if effects else None)
+        metadata = TracingContext.get().fw_metadata
+        role = Role(is_training=True, first_saved=metadata.num_forward if metadata else None)
         return _boxed(_compile_aten(module, options, target, load, role)[1], flags)
 
     def compile_backward(module: GraphModule) -> Callable[..., Any]:
@@ -145,9 +148,11 @@ def lower(
         return graphs
 
     def take_node(function: Any) -> Callable[..., Any]:
+        nonlocal hazard
         forward, backward = halves
+        hazard = nodes.hazard(function, backward)
         rerun = Rerun(captured, example_inputs, forward, function.metadata, modes, options.strict)
-        return nodes.applier(function, backward, rerun, has_plain_tensors)
+        return nodes.applier(function, backward, rerun, parents, has_plain_tensors)
 
     values = tree_leaves([node.meta.get("example_value") for node in captured.graph.nodes])
     may_vary = torch.Tensor | torch.SymInt | torch.SymFloat
@@ -180,7 +185,11 @@ def lower(
             partition_fn=split,
             keep_inference_input_mutations=True,
         )
+    if hazard:
+        return Lowered(in_pytorch(captured, hazard, options.strict), None, ())
     run = partial(nodes.with_own_views, wrapped) if halves else wrapped
+    if effects and has_plain_tensors and (views := output_views.by_base(effects, parents, (), ())):
+        run = partial(output_views.remade, run, views, effects.num_mutated_inp_runtime_indices)
     if mutated and has_plain_tensors:
         run = returned_views.corrected(run, captured, mutated)
     if repeats:

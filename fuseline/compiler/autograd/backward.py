@@ -16,7 +16,7 @@ from torch._guards import TracingContext, tracing
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from fuseline.compiler.autograd import backward_autocast, gradient_flow
+from fuseline.compiler.autograd import backward_autocast, gradient_flow, shared_gradients
 from fuseline.compiler.autograd.gradient_flow import carries, following
 from fuseline.compiler.rewrites.editing import Editor, replace
 
@@ -117,6 +117,7 @@ class Backward:
                 for node in inputs:
                     if not node.users and gradient_flow.has_tensors(node):
                         graph.erase_node(node)
+            shared_gradients.separate(graph)
             module.recompile()
             gradients = following(gradient_flow.tangents(graph))
             if autocast and not backward_autocast.apply_autocast(module, autocast, gradients):

@@ -22,14 +22,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch._aot_autograd.functional_utils import gen_alias_from_base
-from torch._functorch._aot_autograd.schemas import OutputType
 from torch.autograd import Function
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from fuseline.compiler.autograd import gradient_flow, observers
+from fuseline.compiler.autograd import gradient_flow, observers, output_views
 from fuseline.compiler.autograd.backward import Job, Request, Version
 from fuseline.compiler.autograd.gradient_flow import Flow, Results
+from fuseline.compiler.autograd.output_views import Base, View
 from fuseline.compiler.autograd.rerun import Holder, Rerun, Start, is_needed
 
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -39,15 +38,32 @@ _will_run = torch._C._will_engine_execute_node
 _made = threading.local()
 
 
-def applier(function: Any, backward: GraphModule, rerun: Rerun, is_plain: bool) -> Callable[..., Any]:
+def applier(
+    function: Any, backward: GraphModule, rerun: Rerun, parents: Mapping[int, int], is_plain: bool
+) -> Callable[..., Any]:
     """What to call in place of `function.apply`. `is_plain` says that the graph has no tensor subclasses."""
     results, graph = gradient_flow.results_with_tangents(function.metadata), backward.graph
-    has_effects = any(node.op == "call_function" and node.is_impure(False) for node in graph.nodes)
-    if is_plain and not has_effects and len(results) == len(gradient_flow.tangents(graph)):
+    if is_plain and not _has_effects(graph) and len(results) == len(gradient_flow.tangents(graph)):
         flow = Flow.of(graph, results, gradient_flow.result_marks(function.metadata))
-        if (split := _Split(function, flow, results, rerun)).views or len(results) > 1:
-            return split.apply
+        views = output_views.by_base(function.metadata, parents, flow.users, results)
+        if views or len(results) > 1:
+            return _Split(function, flow, results, views, rerun).apply
     return _single_node(function, rerun, takes_none=is_plain)
+
+
+def hazard(function: Any, backward: GraphModule) -> str | None:
+    """Several results may need several backward programs in one pass, and each would repeat a side effect."""
+    ops = [node.target for node in backward.graph.nodes if node.op == "call_function"]
+    writes = any(
+        op is torch.ops.aten.copy_.default or op is torch.ops.higher_order.with_effects for op in ops
+    )
+    if writes and sum(info.requires_grad for info in function.metadata.output_info) > 1:
+        return "its backward pass has side effects, and several of its results have gradients"
+    return None
+
+
+def _has_effects(graph: Graph) -> bool:
+    return any(node.op == "call_function" and node.is_impure(False) for node in graph.nodes)
 
 
 def with_own_views(run: Callable[..., Any], *inputs: Any) -> Any:
@@ -110,36 +126,26 @@ class _Copied:
 class _Split:
     """A graph whose results each get a node."""
 
-    def __init__(self, function: Any, flow: Flow, results: Sequence[int], rerun: Rerun) -> None:
+    def __init__(
+        self,
+        function: Any,
+        flow: Flow,
+        results: Sequence[int],
+        views: Mapping[Base, list[View]],
+        rerun: Rerun,
+    ) -> None:
         self.function, self.flow, self.rerun, self.effects = function, flow, rerun, function.metadata
         self.first_output = self.effects.num_mutated_inp_runtime_indices
         self.marks = gradient_flow.result_marks(self.effects)
         self.tangents = {result: at for at, result in enumerate(results)}
-        # By its base: ("input", position) or ("result", position).
-        self.views: dict[tuple[str, int], list[int]] = {}
-        gated = [output for output in flow.users if output in self.tangents]
-        for output in flow.users:
-            if output >= self.first_output and (base := self._base(output)):
-                self.views.setdefault(base, []).append(output)
-                gated.append(output)
+        self.views = views
+        made = {view.result for family in views.values() for view in family}
+        gated = [output for output in flow.users if output in self.tangents or output in made]
         sources = {at: [output for output in gated if at in flow.users[output]] for at in results}
         self.sources = dict(
             sorted(sources.items(), key=lambda item: len(item[1]))
         )  # a result follows its own
         self._spent: dict[Version, Results] = {}
-
-    def _base(self, output: int) -> tuple[str, int] | None:
-        info = self.effects.output_info[output - self.first_output]
-        if info.output_type is OutputType.alias_of_input:
-            base = self.effects.input_info[info.base_idx]
-            return None if base.mutates_data or base.mutates_metadata else ("input", info.base_idx)
-        if info.output_type is OutputType.alias_of_intermediate_base_is_user_output:
-            result = self.first_output + info.base_idx
-        elif info.output_type.name.startswith("alias_of_intermediate"):
-            result = self.first_output + len(self.effects.output_info) + info.base_idx
-        else:
-            return None
-        return ("result", result) if result in self.tangents else None
 
     def spent_by(self, version: Version) -> Results:
         """The results that eager could not differentiate after it, unless the graph is retained."""
@@ -164,33 +170,38 @@ class _Split:
         views: dict[int, Tensor] = {}
 
         def add_views(kind: str, position: int, base: Tensor) -> None:
-            for output in self.views.get((kind, position), ()):
-                sequence = self.effects.output_info[output - self.first_output].view_meta_sequence
-                view = gen_alias_from_base(base, values[output].alias, True, sequence, replay_views=True)
-                views[self.marks[output]] = view
-                gates[output] = _Gate.apply(call, output, observers.of_other(view), view)
+            for view in self.views.get((kind, position), ()):
+                at, parent = view.result, None if view.parent is None else views[self.marks[view.parent]]
+                made = views[self.marks[at]] = view.made(base, parent, values[at].alias)
+                if at in self.flow.users:
+                    gates[at] = _Gate.apply(call, at, observers.of_other(made), made)
 
         for kind, position in self.views:
             if kind == "input":
                 add_views(kind, position, given[position])
         for at, sources in self.sources.items():
-            own_gates = {source: gates[source] for source in sources}
+            own_gates = {source: gates[source] for source in sources if source in gates}
             edges = [*own_gates.values(), *(link for users, link in links.items() if at in users)]
             kept = _Kept(start, own_gates, [holder for users, holder in holders.items() if at in users])
             edges = edges or [torch.empty(0, requires_grad=True)]
             values[at] = result = _Result.apply(call, at, kept, [values[at]], *edges)
-            if at in self.flow.users and self._is_written_early(at, given):
+            is_used, is_input = at in self.flow.users, at < self.first_output
+            if is_input and (is_used or ("result", at) in self.views) and self._may_write(at, given):
                 written, values[at] = given[~self.marks[at]].copy_(result), _Copied()
-                gates[at] = _Gate.apply(call, at, observers.of_other(written), written)
-            elif at in self.flow.users:
+                if is_used:
+                    gates[at] = _Gate.apply(call, at, observers.of_other(written), written)
+                add_views("result", at, written)
+                continue
+            if is_used:
                 gates[at] = _Gate.apply(call, at, observers.of_result(result), result)
-            add_views("result", at, result)
+            if not is_input:
+                add_views("result", at, result)
         _made.views = views
         return values
 
-    def _is_written_early(self, result: int, inputs: Sequence[Any]) -> bool:
-        """Whether this is an input's new value that we must copy in ourselves, so that a gate leads to it."""
-        if result >= self.first_output or not torch._C._is_torch_function_enabled():
+    def _may_write(self, result: int, inputs: Sequence[Any]) -> bool:
+        """Whether we can copy an input's new value in ourselves, so that gates lead to it and its views."""
+        if not torch._C._is_torch_function_enabled():
             return False
         info, tensor = self.effects.input_info[~self.marks[result]], inputs[~self.marks[result]]
         return not info.mutates_metadata and not (tensor.is_leaf and tensor.requires_grad)
@@ -241,10 +252,10 @@ class _Call:
         if (found := self._passes.get(task := torch._C._current_graph_task_id())) is None:
             found = self._passes[task] = _Pass(self)
             # Autograd owns the callback, so the pass lasts as long as autograd's, also if that fails.
-            torch.autograd.Variable._execution_engine.queue_callback(found.drop_tensors)
+            torch.autograd.Variable._execution_engine.queue_callback(found.end)
         return found
 
-    def release(self, spent: Results, used: Sequence[int]) -> None:
+    def release(self, spent: set[int], used: set[int]) -> None:
         self.spent |= spent
         for at in (*spent, *used):
             if (node := self.results[at]()) is not None:
@@ -266,9 +277,14 @@ class _Pass:
     start: Start | None = None
     gates: dict[int, Tensor] = field(default_factory=dict)
     gradients: dict[Results, list[Any]] = field(default_factory=dict)  # of each group of inputs
+    spent: set[int] = field(default_factory=set)
+    used: set[int] = field(default_factory=set)
 
-    def drop_tensors(self) -> None:
-        self.tangents, self.saved, self.start = {}, {}, None
+    def end(self) -> None:
+        """What was saved is freed only now, as a later program of the pass may read more than an earlier."""
+        if self.used:
+            self.call.release(self.spent, self.used)
+        self.tangents, self.saved, self.start, self.used = {}, {}, None, set()
 
     def take(self, result: int, tangent: Tensor | None, kept: _Kept) -> None:
         self.arrived.add(result)
@@ -334,9 +350,10 @@ class _Pass:
             if group[0] not in saved and not version.saved.isdisjoint(group) and (holder := reference()):
                 saved |= holder.unpack()
         if not _keeps_graph():
-            call.release(call.split.spent_by(version), list(self.tangents))
+            self.spent |= call.split.spent_by(version)
+            self.used.update(self.tangents)
         if is_last:
-            self.drop_tensors()
+            self.end()
         return saved
 
     def _rerun(self, cuts: set[int], output: int | None) -> Sequence[Any]:

@@ -156,7 +156,7 @@ class Rerun:
             copies = [x.clone() if at in self._written else x for at, x in enumerate(inputs)]
             runner = _Runner(self._captured, start, {marks[at]: x for at, x in gates.items()})
             with self._draws.repeated(start.generators, lambda: runner.sites[-1]):
-                results = self._results(copies, runner.outputs(copies))
+                results = self._results(copies, runner)
         pairs = [
             (results[at], x) for at, x in tangents.items() if x is not None and results[at].requires_grad
         ]
@@ -173,10 +173,11 @@ class Rerun:
         )
         return list(map(dict(zip(wanted, found, strict=True)).get, range(len(sources))))
 
-    def _results(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    def _results(self, inputs: Sequence[Any], runner: "_Runner") -> list[Any]:
         """What AOTAutograd's function returns: the written inputs, the outputs, and the bases of views."""
+        outputs = runner.outputs(inputs)
         bases = (
-            output if output._base is None else output._base
+            runner.base_of(output)
             for output, info in zip(outputs, self._effects.output_info, strict=True)
             if info.output_type is OutputType.alias_of_intermediate_save_as_output
         )
@@ -212,6 +213,12 @@ class _Runner(Interpreter):
 
     def outputs(self, inputs: Sequence[Any]) -> list[Any]:
         return [self._originals.get(at, output) for at, output in enumerate(self.run(*inputs))]
+
+    def base_of(self, view: Tensor) -> Tensor:
+        """It looks through the stand-ins."""
+        base = view if view._base is None else view._base
+        originals = (self._originals[at] for at, stand_in in self.spliced.items() if stand_in is base)
+        return next(map(self.base_of, originals), base)
 
     def run_node(self, node: Node) -> Any:
         self.sites[-1] = call.site if (call := origins.call_of(node)) else None

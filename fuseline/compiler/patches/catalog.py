@@ -26,6 +26,7 @@ from fuseline.compiler.patches.dynamo import (
     overheads,
     scalar_indices,
     symbolic_sizes,
+    tensor_hooks,
     transformer_layers,
     users_patches,
 )
@@ -125,6 +126,7 @@ PATCHES = (
     Patch(transformer_layers.padding_dropped, EXPORT, "an encoder's padded positions are not zeros"),
     Patch(distributions.validated_in_the_graph, DYNAMO, "each check of a parameter breaks the graph"),
     Patch(gradient_calls.traced, OWN_FRAME, "a loss that calls `autograd.grad` breaks the graph"),
+    Patch(tensor_hooks.kept_outside, DYNAMO, "the caller misses what a hook does"),
     Patch(arithmetic.as_in_python, DYNAMO | AOT, "symbolic numbers round and divide unlike Python's"),
     Patch(numbers.preserved, DYNAMO, "`max`, `divmod` and floats such as -0.0 differ from Python's"),
     Patch(dtypes.corrected, DYNAMO | AOT, "NumPy's division of integers breaks the graph"),

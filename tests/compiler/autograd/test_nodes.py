@@ -11,6 +11,7 @@ from torch import nn
 from torch.autograd import grad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from training import leaves
 
 import fuseline
 import fuseline.quantization
@@ -289,3 +290,94 @@ def test_an_op_in_place_makes_two_outputs_one_tensor():
         return x.grad, first.grad, second.grad, first is second
 
     assert_close(story(fuseline.compile(model, strict=True)), story(model))
+
+
+def test_a_later_program_of_a_pass_reads_what_an_earlier_one_did_not():
+    def story(compile):
+        x = torch.randn(5, requires_grad=True)
+        first, second, loss = compile(lambda x: (h := x * 2, k := h.sin(), (k * h).sum()))(x)
+        return grad(loss, (first, second, x))
+
+    agree(story)
+
+
+def test_gradients_share_no_memory():
+    def story(compile):
+        weights = leaves((6, 4), 24, (1, 6, 4))
+        compile(lambda a, b, c: (a + b.view(6, 4) + c[0]).sin().sum())(*weights).backward()
+        for factor, weight in enumerate(weights, 2):
+            weight.grad.mul_(factor)
+        return [weight.grad for weight in weights]
+
+    agree(story)
+
+
+def views_of_a_product(x, weight):
+    hidden = x @ weight  # itself a view, of a product of matrices
+    half = hidden[:, x.shape[1] // 2 :]
+    corner = half.transpose(0, 1)[0]
+    return corner, hidden, half, corner.sin().sum() + half.cos().sum()
+
+
+def views_of_a_written_input(x, weight):
+    first = x[0]
+    early = first * 2
+    x.add_(weight[0])
+    return first, first[1:], (first * 3).sin().sum() + early.sum()
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -2 * gradient
+
+
+VIEWS = {
+    "pooled": lambda x, weight: (hidden := x @ weight, hidden[:, 0]),
+    "used inside": views_of_a_product,
+    "nothing else": lambda x, _: (rows := x.flatten(0, 1), rows[0]),
+    "written": views_of_a_written_input,
+    "reversed": lambda x, _: (hidden := x.tanh(), turned := Reversed.apply(hidden), turned.sin().sum()),
+    "reversed input": lambda x, _: (Reversed.apply(x).flatten(),),
+}
+
+
+@pytest.mark.parametrize("form", VIEWS)
+@pytest.mark.parametrize(
+    ("dynamic", "creates_graph"),
+    [(False, False), (False, True), pytest.param(True, False, marks=pytest.mark.sweep)],
+)
+def test_a_returned_view_passes_its_gradient_back_the_way_it_was_made(form, dynamic, creates_graph):
+    def story(compile):
+        x, weight = leaves((2, 5, 3), (3, 3))
+        outputs = compile(VIEWS[form])(x * 1, weight)
+        loss = sum(output.cos().sum() for output in outputs)
+        return grad(loss, (x, *outputs), create_graph=creates_graph)
+
+    agree(story, dynamic=dynamic, strict=not creates_graph)
+
+
+def test_a_backward_with_side_effects_has_them_once_and_only_if_it_is_reached():
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, total):
+            ctx.total = total
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.total.add_(gradient.norm() + 1)
+            return gradient, None
+
+    def story(compile):
+        (x,), total = leaves(5), torch.zeros(())
+        fast = compile(lambda x: (hidden := x.tanh(), Counted.apply(hidden, total).sin().sum()))
+        fast(x)[0].sum().backward()
+        hidden, loss = fast(x)
+        return grad(loss, (hidden, x)), total
+
+    agree(story, strict=False)

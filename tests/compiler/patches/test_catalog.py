@@ -595,6 +595,16 @@ def _():
     assert_same(slope(X.clone().requires_grad_()).detach(), X.cos())
 
 
+@probe("dynamo.tensor_hooks.kept_outside")
+def _():
+    def hooked(x):
+        (y := x.sin()).register_hook(lambda gradient: gradient * 3)
+        return y
+
+    y = compiled(hooked)(X.clone().requires_grad_())
+    assert_same(torch.autograd.grad(y.sum(), y)[0], torch.full_like(X, 3))
+
+
 @probe("aot.unused_draws.kept")
 def _():
     def second_draw(x):
