@@ -157,7 +157,6 @@ def _compile(model: Any, options: Options) -> Any:
         early_builds.start_for_call([model], host.target(options.target))
         with torch_internals.relied_on():
             from fuseline.compiler import modules
-            from fuseline.compiler.capture import frames
             from fuseline.compiler.optimizers import steps
 
     if is_module_class:
@@ -166,4 +165,4 @@ def _compile(model: Any, options: Options) -> Any:
         return modules.compile_module(model, options)
     if optimizer := steps.optimizer_of(model):
         return steps.compile_step(model, optimizer, options)
-    return steps.with_lists(model, frames.compile_function(model, options))
+    return steps.compile_function(model, options)

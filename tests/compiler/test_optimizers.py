@@ -10,6 +10,7 @@ from torch import optim
 from torch.testing import assert_close
 
 import fuseline
+from fuseline.compiler.autograd import aot
 
 SHAPES = [(70, 125), (64,), (3, 5, 2), (), (0, 4), (9,)]
 
@@ -88,6 +89,73 @@ def test_adafactor_follows_eager_and_compiles_once():
         results.append((parameters, optimizer.state_dict()["state"]))
     assert_close(*results)
     assert len(graphs) == 1
+
+
+def test_sparse_adam_follows_eager_and_compiles_once():
+    results, graphs = [], []
+    for compile_step in (fuseline.compile(strict=True, passes=graphs.append), lambda step: step):
+        torch.manual_seed(0)
+        table = torch.nn.Embedding(20, 6, sparse=True)
+        optimizer = optim.SparseAdam(table.parameters(), 0.1, maximize=True)
+        schedule, step = optim.lr_scheduler.ExponentialLR(optimizer, 0.8), compile_step(optimizer.step)
+        for count in (9, 0, 30, 14):
+            optimizer.zero_grad()
+            table(torch.randint(20, (count,))).sin().sum().backward()
+            step(), schedule.step()
+        results.append((table.weight, optimizer.state_dict()["state"]))
+    assert_close(*results)
+    assert len(graphs) == 1
+    table.weight.grad = torch.ones(20, 6)
+    with pytest.raises(RuntimeError, match="only sparse"):
+        fuseline.compile(optimizer.step)()
+
+
+@pytest.mark.sweep
+def test_muon_under_a_schedule_compiles_once_more_at_most(monkeypatch):
+    results, graphs, lower = [], [], aot.lower
+    monkeypatch.setattr(aot, "lower", lambda graph, *rest: graphs.append(graph) or lower(graph, *rest))
+    for compile_step in (fuseline.compile(strict=True), lambda step: step):
+        parameters = make_parameters()[:1]
+        optimizer = optim.Muon(parameters, 0.1)
+        schedule, step = optim.lr_scheduler.ExponentialLR(optimizer, 0.8), compile_step(optimizer.step)
+        for _ in range(4):
+            with_gradients(parameters), step(), schedule.step()
+        results.append(parameters)
+    assert_close(*results, atol=3e-3, rtol=0)
+    assert len(graphs) in (1, 2)
+
+
+def test_a_users_optimizer_under_a_schedule_is_captured():
+    class Signed(optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                for parameter in (weight for weight in group["params"] if weight.grad is not None):
+                    parameter.add_(parameter.grad.sign(), alpha=-group["lr"])
+
+    weight = torch.nn.Parameter(torch.zeros(3))
+    weight.grad, optimizer = torch.tensor([-2.0, 0, 5]), Signed([weight], {"lr": 1.0})
+    schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer.step = fuseline.compile(optimizer.step, strict=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for _ in range(3):
+            optimizer.step(), schedule.step()
+    assert weight.tolist() == [1.75, 0, -1.75]
+
+
+def test_tensors_may_move_and_change_their_layout_between_steps():
+    results = []
+    for compile_step in (fuseline.compile(strict=True), lambda step: step):
+        parameters = with_gradients(make_parameters())
+        step = compile_step(optim.Adam(parameters, 0.1).step)
+        step(), step()
+        parameters[1].data = parameters[1].data.clone()
+        step()
+        parameters[0].grad = parameters[0].grad.T.contiguous().T
+        step(), step()
+        results.append(parameters)
+    assert_close(*results)
 
 
 def test_a_schedule_keeps_a_traced_steps_kernel():
