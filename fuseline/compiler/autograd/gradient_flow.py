@@ -137,7 +137,8 @@ class Flow:
         for node in reversed(graph.nodes):
             if node not in needs:
                 needed = (needs[user] for user in node.users)
-                needs[node] = everything if node.op == "output" else frozenset().union(*needed)
+                is_end = node.op == "output" or (node.op == "call_function" and not node.users)  # or a check
+                needs[node] = everything if is_end else frozenset().union(*needed)
         from_saved = following(saved) - origins.keys()
         readers = [node for node in origins if not from_saved.isdisjoint(node.all_input_nodes)]
         nodes = marks(graph)
@@ -146,7 +147,7 @@ class Flow:
         }
         return Flow(
             _grouped([None if node is None else origins.get(node, everything) for node in gradients]),
-            _grouped([needs[node] for node in saved]),
+            _grouped([needs[node] or everything for node in saved]),
             {output: others for output, found in users.items() if (others := found - {output})},
             {at: frozenset(node.name for node in readers if at in origins[node]) for at in results},
         )

@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.autograd import Function
 from torch.fx import Graph, GraphModule
 
@@ -63,7 +64,11 @@ def hazard(function: Any, backward: GraphModule) -> str | None:
 
 
 def _has_effects(graph: Graph) -> bool:
-    return any(node.op == "call_function" and node.is_impure(False) for node in graph.nodes)
+    """Checks do not count, as they may run any number of times."""
+    ops: Any = (node.target for node in graph.nodes if node.op == "call_function" and node.is_impure(False))
+    return not all(
+        isinstance(op, OpOverload) and not (op._schema.returns or op._schema.is_mutable) for op in ops
+    )
 
 
 def with_own_views(run: Callable[..., Any], *inputs: Any) -> Any:

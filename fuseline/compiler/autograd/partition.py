@@ -25,6 +25,7 @@ from fuseline.compiler.rewrites.editing import Editor, named_arguments, replace
 from fuseline.compiler.torch_internals import spelled
 from fuseline.lowering.graph import has_rule
 from fuseline.lowering.rules.random import RANDOM_BITS, SEEDS
+from fuseline.lowering.rules.requirements import VALIDATE
 from fuseline.target import Target
 
 aten = torch.ops.aten
@@ -37,6 +38,7 @@ _TAG, _IS_FORWARD, _MUST_BE_FORWARD = (
     spelled(name, "_functorch/partitioners.py")
     for name in ("partitioner_tag", "is_forward", "must_be_in_forward")
 )
+_ASSERT = aten._assert_async.msg
 _CHEAP = (
     *(aten._to_copy, aten.native_dropout_backward, aten.native_layer_norm, RANDOM_BITS.overloadpacket),
     *(aten.gelu, aten.leaky_relu, aten.hardswish, aten._unsafe_view),
@@ -62,9 +64,33 @@ def partition(joint: GraphModule, inputs: Any, *, options: Options, target: Targ
             node.meta.update(recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=0)
     for node in joint.graph.nodes:
         node.meta.pop("denied", None)  # a saved value shares its metadata with a placeholder
-    forward, backward = default_partition(joint, inputs, **layout)
+    forward, backward = _cut(joint, inputs, layout)
     save_channels_last(forward.graph, backward.graph, layout["num_fwd_outputs"], target)
     return forward, backward
+
+
+def _cut(joint: GraphModule, inputs: Any, layout: Any) -> tuple[GraphModule, GraphModule]:
+    """PyTorch refuses a checkpoint in a graph with checks other than its own, so ours pass for those."""
+    for check in joint.graph.find_nodes(op="call_function", target=VALIDATE):
+        _retarget(check, _ASSERT).meta["is_validation"] = True
+    forward, backward = default_partition(joint, inputs, **layout)
+    for check in forward.graph.find_nodes(op="call_function", target=_ASSERT):
+        if check.meta.get("is_validation"):
+            _retarget(check, VALIDATE)
+    for check in backward.graph.find_nodes(op="call_function", target=_ASSERT):
+        if check.meta.get(_TAG) == _IS_FORWARD:  # it has been made
+            backward.graph.erase_node(check)
+    forward.recompile()
+    backward.recompile()
+    return forward, backward
+
+
+def _retarget(node: Node, target: Any) -> Node:
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(target, node.args)
+    new.meta = node.meta
+    node.graph.erase_node(node)
+    return new
 
 
 def _forward(joint: GraphModule) -> list[Node]:

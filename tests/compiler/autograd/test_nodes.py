@@ -381,3 +381,25 @@ def test_a_backward_with_side_effects_has_them_once_and_only_if_it_is_reached():
         return grad(loss, (hidden, x)), total
 
     agree(story, strict=False)
+
+
+def with_a_distribution(x, scale):
+    hidden = checkpoint(lambda x: x.tanh().sin(), x, use_reentrant=False)
+    return hidden, torch.distributions.Normal(hidden, scale).log_prob(x).sum()
+
+
+def with_an_assertion(x, scale):
+    torch._assert_async((scale > 0).all(), "a scale is not positive")
+    return (hidden := x.tanh()), (hidden * hidden).sum()
+
+
+@pytest.mark.parametrize("function", [with_a_distribution, with_an_assertion])
+def test_a_check_in_the_graph_hides_no_gradient(function):
+    def story(compile):
+        (x,), fast = leaves(5), compile(function)
+        with pytest.raises((ValueError, RuntimeError)):
+            fast(x, -torch.ones(5))
+        hidden, loss = fast(x, torch.ones(5))
+        return grad(loss, (hidden, x))
+
+    agree(story, strict=function is with_a_distribution)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import assert_same, sample
+from torch.utils.checkpoint import checkpoint
 
 import fuseline
 
@@ -196,3 +197,20 @@ def test_caches_between_collectives_leave_one_graph(process_group):
     caches, x = [sample(9, 5), sample(9, 5)], sample(2, 5)
     expected = layers([cache.clone() for cache in caches], x, GOOD)
     assert_same(fuseline.compile(layers, fullgraph=True)(caches, x, GOOD), expected)
+
+
+def test_a_checkpoint_repeats_its_random_numbers_when_the_graph_runs_in_pytorch():
+    def dropped(x):
+        return checkpoint(lambda x: torch.dropout(x, 0.5, True).sin(), x, use_reentrant=False)
+
+    def function(x):
+        y = x.clone()
+        y.as_strided((1,), (1,)).add_(1)  # no graph with this is compiled
+        return dropped(y) + checkpoint(dropped, y, use_reentrant=False)
+
+    results, x = [], torch.randn(40, requires_grad=True)
+    for run in (fuseline.compile(function), function):
+        torch.manual_seed(0)
+        results.append(torch.autograd.grad(run(x).sum(), x))
+    torch.testing.assert_close(*results)
+    assert [fallback.op for fallback in fuseline.explain(function, x).fallbacks] == ["whole graph"]

@@ -25,6 +25,7 @@ from torch._dynamo import disable
 from torch._dynamo.bytecode_transformation import InstructionExnTabEntry, create_instruction
 from torch._dynamo.codegen import PyCodegen
 from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
 
 from fuseline.compiler.patches.python import collectives, nodes, random_draws
 from fuseline.compiler.patches.replacing import wrapped
@@ -32,6 +33,7 @@ from fuseline.errors import DivisionByZeroError, Error, IndexOutOfRangeError, In
 
 # Other exceptions are signals, such as the one with which a checkpoint ends its recomputation.
 _OPS_ERRORS = (RuntimeError, ValueError, LookupError, ArithmeticError, AssertionError, TypeError)
+_CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
@@ -46,6 +48,7 @@ def run_again_in_python() -> Iterator[None]:
 
 def undoing_writes(captured: GraphModule) -> Callable[..., Any]:
     """Runs Dynamo's graph in PyTorch. If an op raises, the inputs get their old elements back."""
+    captured = _with_eager_checkpoints(captured)
     inputs = captured.graph.find_nodes(op="placeholder")
     written = [position for position, node in enumerate(inputs) if node.meta.get("is_undone_on_error")]
 
@@ -59,6 +62,25 @@ def undoing_writes(captured: GraphModule) -> Callable[..., Any]:
             raise
 
     return run if written else captured.forward
+
+
+def _with_eager_checkpoints(module: GraphModule) -> GraphModule:
+    """Dynamo's op for a checkpoint is meant for tracing: in the backward pass it would draw new numbers."""
+    parts = [part for part in module.modules() if isinstance(part, GraphModule)]
+    if not any(part.graph.find_nodes(op="call_function", target=_CHECKPOINT) for part in parts):
+        return module
+    twin = GraphModule(module, copy.deepcopy(module.graph))
+    for node in twin.graph.find_nodes(op="call_function", target=_CHECKPOINT):
+        with twin.graph.inserting_before(node):
+            settings = {"preserve_rng_state": node.kwargs.get("preserve_rng_state", True)}
+            call = twin.graph.call_function(checkpoint, node.args, {**settings, "use_reentrant": False})
+        node.replace_all_uses_with(call)
+        twin.graph.erase_node(node)
+    for name, part in list(twin.named_children()):
+        if isinstance(part, GraphModule):
+            setattr(twin, name, _with_eager_checkpoints(part))
+    twin.recompile()
+    return twin
 
 
 @dataclass(frozen=True)
