@@ -17,6 +17,13 @@ template <class Tested> FL_INLINE void align_branch_on(Tested& tested) {
 
 constexpr int INTO_LEVEL2 = 2, INTO_LEVEL1 = 3;  // as __builtin_prefetch counts
 
+// AMD's cores stream packed panels from memory faster if they prefetch every line, and all the way into L1.
+#if defined(FL_AMD)
+constexpr int STREAMING_LOCALITY = INTO_LEVEL1, LONGEST_PACKED_PACE = 32;
+#else
+constexpr int STREAMING_LOCALITY = INTO_LEVEL2, LONGEST_PACKED_PACE = 100;
+#endif
+
 // Rows of memory, in bytes.
 struct Region {
   const char* row;

@@ -81,7 +81,7 @@ constexpr int GROUP_PREFETCHES = STREAMS ? ceil_div(GROUP_COLUMNS * (BLOCK * BIT
 
 template <Method METHOD, int BITS, int BLOCK, int HEIGHT, bool STREAMS>
 __attribute__((noinline)) void multiply_groups(const GroupJob& job, Prefetcher& prefetcher) {
-  constexpr int WIDTH = GROUP_VECTORS;
+  constexpr int WIDTH = GROUP_VECTORS, LOCALITY = HEIGHT <= 2 ? STREAMING_LOCALITY : INTO_LEVEL2;
   Floats totals[HEIGHT][WIDTH] = {};
   auto* staged = (const RowBlock<BLOCK>*)job.rows;
   const u8* group = job.groups;
@@ -104,7 +104,7 @@ __attribute__((noinline)) void multiply_groups(const GroupJob& job, Prefetcher& 
   const char* ahead = prefetcher.cursor;
   for (i64 left = job.group_count; left > 0; --left, group += 2 * GROUP_PANEL)
     for (i64 block = 0; block < blocks_in_group; ++block, staged += GROUP_HEIGHT) {
-      prefetcher.prefetch<GROUP_PREFETCHES<BITS, BLOCK, STREAMS>>(ahead);
+      prefetcher.prefetch<GROUP_PREFETCHES<BITS, BLOCK, STREAMS>, LOCALITY>(ahead);
       BlockRows<BLOCK> rows{staged->words};
       panel.is_high = false;
       fl::multiply_tile<HEIGHT, WIDTH, BLOCK / WORD>(BLOCK, rows, panel, nullptr, finish);

@@ -13,13 +13,6 @@ using V = Vec<T, L>;
 constexpr int BESIDE_SIX = VECTOR_REGISTERS / 8, VECTORS = VECTOR_BYTES == 32 ? 3 : BESIDE_SIX;
 constexpr int PANEL = VECTORS * L, TALLEST = 8;
 
-// AMD's cores stream packed panels from memory faster if they prefetch every line, and all the way into L1.
-#if defined(FL_AMD)
-constexpr int STREAMING_LOCALITY = INTO_LEVEL1, LONGEST_PACKED_PACE = 32;
-#else
-constexpr int STREAMING_LOCALITY = INTO_LEVEL2, LONGEST_PACKED_PACE = 100;
-#endif
-
 // sums[s * pitch + p] becomes, or grows by, the sum over k of rows[s * row_stride + k] * panel(p, k).
 struct TileJob {
   const T* rows;
