@@ -33,6 +33,7 @@ from fuseline.lowering.passes.attention import find_attention
 from fuseline.lowering.passes.constant_folding import FoldedConstant, fold_constants
 from fuseline.lowering.passes.cpu.direct_convolution import use_direct_convolution
 from fuseline.lowering.passes.cpu.filters import transpose_filters
+from fuseline.lowering.passes.cpu.narrow_weights import stream_narrow_weights
 from fuseline.lowering.passes.cpu.packing import pack_weights
 from fuseline.lowering.passes.cpu.winograd import use_winograd
 from fuseline.lowering.passes.early_quantization import quantize_early
@@ -129,6 +130,8 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         # Winograd's algorithm reads filters in a layout of its own, so it chooses before they are packed.
         partial(use_winograd, target=target),
         partial(transpose_filters, target=target),
+        # Its reductions must read their codes as they lie, so it follows the passes that add copies.
+        partial(stream_narrow_weights, target=target),
         # It is last because no other pass can read a packed operand.
         partial(pack_weights, target=target),
     ]

@@ -84,7 +84,8 @@ def _narrowest(value: Value) -> Value:
 
 def _is_worth_storing(value: Value) -> bool:
     sources = loads([value])
-    read = sum(volume(load.axes) * load.dtype.itemsize for load in sources)
+    # A load may meet an element many times, as it does a word of codes or a group's scale.
+    read = sum(min(volume(load.axes) * load.dtype.itemsize, load.buffer.estimated_bytes) for load in sources)
     is_computed = bool(sources and value.operands)
     return is_computed and volume(value.axes) * value.dtype.itemsize <= max(read, SMALL_TABLE)
 

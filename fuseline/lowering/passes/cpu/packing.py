@@ -19,6 +19,7 @@ from fuseline.ir.rewrite import at, loads
 from fuseline.ir.sizes import Size, rounded_up_quotient
 from fuseline.ir.stages import Define, Graph, is_fixed
 from fuseline.ir.values import Contract, Load, Op, Value, cast, inside, load, uncast, unwidened, where
+from fuseline.lowering.passes.cpu.narrow_weights import is_narrow
 from fuseline.native.constants import VNNI_WORD, VNNI_ZERO_POINT
 from fuseline.target import Target
 
@@ -65,6 +66,8 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
         if stage.name in graph.fixed:
             return [stage]
         weight = next((operand for operand in (right, left) if _is_frozen(operand, graph)), None)
+        if weight and is_narrow(product, weight.value):
+            return [stage]
         # For a few columns the driver does better than to pad them to a vector.
         if weight and 2 * weight.outer.extent * product.dtype.itemsize > vector_bytes:
             return _packed(weight, _float_format(weight, vector_bytes), packings)
