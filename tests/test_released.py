@@ -44,6 +44,14 @@ def test_quantized_state(load):
     assert_answers_as(quantization.load(model.eval(), load("int8_state")), "converted", load)
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_packed_weights_of_format_1(bits):
+    saved = torch.load(RELEASES / "packed_format_1.pt", weights_only=False)[bits]
+    model = nn.Sequential(nn.Embedding(20, 40), nn.Linear(40, 18))
+    for module in saved["module"], quantization.load(model, saved["state"]):
+        assert_close(module(torch.arange(20)), saved["expected"], rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it was saved for x86")
 def test_saved_model_of_format_1():
     """It is `{"rows": table[ids] * 2}`, for any number of ids and a table of the numbers from 0 to 11."""

@@ -12,6 +12,7 @@ from torch import nn
 
 import fuseline
 from fuseline.compiler.capture.graphs import Backend
+from fuseline.quantization import quantize_weights
 
 TOKENS = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = {
@@ -147,6 +148,19 @@ def test_guesses_that_are_cropped_from_the_cache():
     ids, options = torch.randint(3, 99, (1, 5)), {"max_new_tokens": 12}
     guided = fast.generate(ids, assistant_model=fuseline.compile(assistant, strict=True), **options)
     assert_same(guided, model.generate(ids, **options))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "bits"), [("llama", 4), ("gpt2", 8), ("gpt2", 4), ("t5", 4), ("whisper", 4)]
+)
+def test_generating_from_packed_weights(name, bits, monkeypatch):
+    programs = spy(monkeypatch, Backend, "_load", at=1)
+    model = quantize_weights(MODELS[name](), bits=bits)
+    assert_generates_alike(fuseline.compile(model, freeze=True, strict=True), model, 1, 5)
+    ir = "".join(kernel.ir for program in programs for kernel in program.kernels)
+    packed, convolutions = ir.count("_bits("), 2 if name == "whisper" else 0
+    assert packed >= 8 and ir.count("contract(") - packed <= convolutions
 
 
 @pytest.mark.sweep

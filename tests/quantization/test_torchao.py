@@ -71,3 +71,17 @@ def test_pt2e_models(network, shape, make_quantizer, settings):
     assert (actual - expected).norm() < 0.005 * expected.norm()
     ir = "\n".join(kernel.ir for kernel in report.kernels)
     assert ir.count("vnni") == ir.count("contract(") == 4
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_weight_only_models_are_read_as_they_are_stored(bits):
+    torchao = pytest.importorskip("torchao.quantization")
+    in_groups = torchao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=torchao.PerGroup(32))
+    model = nn.Sequential(nn.Linear(256, 270), nn.GELU()).eval()
+    torchao.quantize_(model, torchao.Int8WeightOnlyConfig() if bits == 8 else in_groups)
+    fast = fuseline.compile(model, strict=True, freeze=True)
+    for rows, product in (1, "sum("), (9, "contract("):
+        with torch.no_grad():
+            torch.testing.assert_close(fast(x := torch.randn(rows, 256)), model(x))
+            (kernel,) = fuseline.explain(fast, x).kernels
+        assert product in kernel.ir and f"int8[{256 * 270}]" in kernel.ir

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from harness import assert_same, sample
 from torch import nn
 
@@ -154,6 +155,17 @@ def test_pytorchs_transformer(calibrates):
     with torch.no_grad():
         assert error_of(packed(x, x), model(x, x)) < 0.02
         assert_same(load(model, packed.state_dict())(x, x), packed(x, x), exact=True)
+
+
+@pytest.mark.parametrize("calibrates", [False, True])
+def test_gpt2s_transposed_layers(calibrates):
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2)
+    ).eval()
+    packed = quantize_weights(model, bits=8, calibration=[{"input_ids": IDS}] if calibrates else None)
+    assert all(parameter.dim() == 1 for parameter in packed.parameters())
+    assert packed.transformer.h[0].mlp.c_fc.weight.shape == (32, 128)
+    assert error_of(packed(IDS).logits, model(IDS).logits.detach()) < 0.02
 
 
 def test_attention_with_keys_of_another_width():

@@ -24,7 +24,7 @@ from fuseline.compiler.patches.python.failed_graphs import undoing_writes
 from fuseline.compiler.rewrites import origins
 from fuseline.errors import Error
 from fuseline.plan.program import Program
-from fuseline.runtime import forks, host, launch
+from fuseline.runtime import forks, heap, host, launch
 from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.binding import Binding, Tensors
 from fuseline.runtime.build import cache
@@ -97,6 +97,7 @@ class Backend:
             bare, graph = lowered.bare
             if key:
                 graph_cache.store(key, bare)
+        heap.trim_beside(example_inputs[at] for at in weights)
         overlaps = OverlapCheck(captured, example_inputs, bare.mutated, self.options.strict)
         bind, frozen = partial(self._bind, bare.program, graph), bare.program.prepared_weights
         return InferenceGraph(graph, bind, example_inputs, bare.mutated, frozen, overlaps).as_function()

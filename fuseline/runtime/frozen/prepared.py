@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fuseline.plan.program import Preparation, Program
+from fuseline.runtime import heap
 from fuseline.runtime.arena import Arena
 from fuseline.runtime.frozen.storage_marks import unmarked_alias
 from fuseline.runtime.frozen.weight_watch import Watch
@@ -99,7 +100,7 @@ class Store:
     def _prepare(self, preparer: Preparer, inputs: Inputs) -> _Set:
         watch = Watch([inputs[at] for at in preparer.positions])
         contents = dict(zip(preparer.positions, watch.contents, strict=True))
-        slabs, tensors = _Slabs(), []
+        slabs, tensors, fresh = _Slabs(), [], []
         for preparation in preparer.preparations:
             weights = [inputs[at] for at in preparation.weights]
             key = preparation.key, _places(weights)
@@ -108,9 +109,11 @@ class Store:
                 self._drop([key])
                 tensor = slabs.copy_of(*preparer.launch_of(preparation)(*map(unmarked_alias, weights)))
                 prepared = self._prepared[key] = _Prepared(tensor, current)
+                fresh.append(tensor)
                 for weight in weights:
                     self._readers_of(weight.untyped_storage()).add(key)
             tensors.append(prepared.tensor)
+        heap.trim_beside(fresh)
         return _Set(preparer.preparations, watch, tuple(tensors))
 
     def _readers_of(self, storage: torch.UntypedStorage) -> set[_Key]:

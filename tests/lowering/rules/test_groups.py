@@ -8,6 +8,7 @@ from harness import assert_same, check_interpreted, on_threads, sample
 from torch import nn
 
 import fuseline
+from fuseline.compiler.capture.graphs import Backend
 from fuseline.ir.formats import GroupFormat
 from fuseline.ir.stages import Graph
 from fuseline.ir.verifier import InvalidIRError, verify_graph
@@ -99,6 +100,20 @@ def test_a_lookup_in_the_padding_is_refused():
     fast = fuseline.compile(quantize_weights(nn.Embedding(21, 70)), strict=True)
     with pytest.raises(IndexError):
         fast(torch.tensor([21]))
+
+
+def test_freezing_keeps_no_copy_of_the_weights(monkeypatch):
+    programs, layer = harness.spy(monkeypatch, Backend, "_load", at=1), linear(100, 41)
+    harness.check(lambda x: layer(x).relu(), sample(5, 100), freeze=True)
+    assert [len(program.preparations) for program in programs] == [0]
+
+
+@pytest.mark.parametrize("rows", [1, pytest.param(9, marks=pytest.mark.sweep)])
+def test_a_weight_that_the_model_reads_itself_stays_narrow(monkeypatch, rows):
+    programs, layer = harness.spy(monkeypatch, Backend, "_load", at=1), linear(250, 270)
+    report = harness.check(lambda x: F.linear(x, layer.weight), sample(rows, 250), freeze=True)
+    assert [len(program.preparations) for program in programs] == [0]
+    assert ("sum(" if rows == 1 else "contract(") in report.kernels[0].ir
 
 
 def product(x, codes, table, scales):
