@@ -1,7 +1,8 @@
 """The C++ back end."""
 
 from fuseline.codegen.cpp.attention import attention_library
+from fuseline.codegen.cpp.groups import groups_library
 from fuseline.codegen.cpp.matmul import gemm_library
 from fuseline.codegen.cpp.source import Source, emit
 
-__all__ = ["Source", "attention_library", "emit", "gemm_library"]
+__all__ = ["Source", "attention_library", "emit", "gemm_library", "groups_library"]

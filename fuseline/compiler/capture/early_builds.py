@@ -4,7 +4,7 @@ Drivers take the longest to build. A wrong guess costs only time, since loading 
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -15,6 +15,7 @@ from fuseline.codegen import cpp
 from fuseline.compiler.rewrites.origins import call_of
 from fuseline.diagnostics.explain.reachable import reachable
 from fuseline.errors import Error
+from fuseline.ir.formats import GroupFormat
 from fuseline.runtime.build import libraries
 from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.target import Target
@@ -50,9 +51,16 @@ def start_for_graph(captured: GraphModule, target: Target) -> None:
     wanted: list[str] = []
     for node in captured.graph.nodes:
         operands = (operand.meta.get("example_value") for operand in node.all_input_nodes)
-        if (origin := call_of(node)) and origin.call in _BY_CALL and any(map(_is_native, operands)):
-            wanted += _BY_CALL[origin.call]
+        if (origin := call_of(node)) and (drivers := _drivers(origin.call, node.args)):
+            wanted += drivers if any(map(_is_native, operands)) else ()
     _start(wanted, target)
+
+
+def _drivers(call: str, arguments: Sequence[Any]) -> Sequence[str]:
+    match call, arguments:
+        case "fuseline.grouped_linear", [_, _, _, _, int(bits), int(group_size), _]:
+            return [cpp.groups_library(GroupFormat(bits, group_size))]
+    return _BY_CALL.get(call, ())
 
 
 def _is_native(value: Any) -> bool:

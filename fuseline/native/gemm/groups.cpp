@@ -15,12 +15,12 @@ constexpr int STREAMING_ROWS = 8 * GROUP_HEIGHT;  // fewer leave a tile little t
 constexpr Method WITHOUT_DOT = HAS_UNSIGNED_FACTOR && BITS == 4 ? HALVES : WIDENED;
 static_assert(BLOCK / 2 * 15 * 128 < 1 << 15);
 
-struct Stage {
+template <Method METHOD> struct Stage {
   alignas(CACHE_LINE) i8 codes[GROUP_HEIGHT * GROUP_MAX_DEPTH];  // of one tile, as the kernel fills them
   f32 steps[GROUP_HEIGHT * MOST_BLOCKS];
-  RowBlock<BLOCK> blocks[GROUP_HEIGHT * MOST_BLOCKS];
+  RowBlock<METHOD, BLOCK> blocks[GROUP_HEIGHT * MOST_BLOCKS];
 };
-static_assert(sizeof(Stage) + MOST_SUMS_BYTES <= GEMM_SCRATCH_BYTES);
+static_assert(sizeof(Stage<WITHOUT_DOT>) + MOST_SUMS_BYTES <= GEMM_SCRATCH_BYTES);
 
 // Adds a block's bytes in the quarters of a 64-bit integer.
 FL_INLINE i32 sum_of(const i8* codes) {
@@ -33,7 +33,7 @@ FL_INLINE i32 sum_of(const i8* codes) {
   return i32(sums * QUARTERS >> 48) - 128 * BLOCK;
 }
 
-struct Multiplier {
+template <Method METHOD> struct Multiplier {
   using Sum = f32;
   static constexpr i64 HEIGHT = GROUP_HEIGHT, panel_width = GROUP_COLUMNS, slices = 1;
   const Gemm<f32, Grouped>& gemm;
@@ -41,11 +41,11 @@ struct Multiplier {
   const Team& team;
 
   const Operand<Grouped>& left = *gemm.products[0].left;
-  Stage& stage = *(Stage*)team.scratch;
+  Stage<METHOD>& stage = *(Stage<METHOD>*)team.scratch;
   Sum* const sums = (Sum*)(&stage + 1);
   const i64 blocks = gemm.depth / BLOCK, groups = quotient(gemm.depth, gemm.depth_unit);
   const i64 code_bytes = gemm.depth * BITS / 8, column_bytes = code_bytes + 2 * groups;
-  const i64 fitting_blocks = lesser(CACHED_BYTES / sizeof(RowBlock<BLOCK>), HEIGHT * MOST_BLOCKS);
+  const i64 fitting_blocks = lesser(CACHED_BYTES / sizeof(RowBlock<METHOD, BLOCK>), HEIGHT * MOST_BLOCKS);
   const i64 fitting_rows = greater(quotient(fitting_blocks, blocks * HEIGHT), 1) * HEIGHT;
   i64 count;  // of the staged rows
 
@@ -57,8 +57,8 @@ struct Multiplier {
       left.fill_steps(args, team, {task.batch, rows, {0, blocks}}, stage.steps, blocks);
       for (i64 row = 0, at = 0; row < size(rows); ++row)
         for (i64 block = 0; block < blocks; ++block, ++at) {
-          RowBlock<BLOCK>& to = stage.blocks[first * blocks + block * HEIGHT + row];
-          __builtin_memcpy(to.words, stage.codes + at * BLOCK, BLOCK);
+          RowBlock<METHOD, BLOCK>& to = stage.blocks[first * blocks + block * HEIGHT + row];
+          to.take(stage.codes + at * BLOCK);
           to.step = stage.steps[at], to.sum = sum_of(stage.codes + at * BLOCK) * (-(1 << BITS) / 256.0f);
         }
     }
@@ -96,15 +96,15 @@ struct Multiplier {
     GroupJob job{stage.blocks, (const i32*)codes_of(step), (const u8*)groups_of(step)};
     job.next_codes = second * code_bytes / WORD, job.next_groups = second * 2 * groups;
     job.group_count = groups, job.blocks_in_group = gemm.depth_unit / BLOCK, job.sums = to, job.pitch = pitch;
-    const auto multiply = HAS_DOT ? multiply_rows<DOT, BITS, BLOCK> : multiply_rows<WITHOUT_DOT, BITS, BLOCK>;
-    multiply(job, count, count < STREAMING_ROWS, prefetcher);
+    multiply_rows<METHOD, BITS, BLOCK>(job, count, count < STREAMING_ROWS, prefetcher);
   }
 };
 
 }  // namespace
 
 FL_EXPORT void fuseline_driver(const Gemm<f32, Grouped>& gemm, const i64* args, const Team& team) {
-  run_staged<Multiplier>(gemm, args, team);
+  if (HAS_DOT) run_staged<Multiplier<DOT>>(gemm, args, team);
+  else run_staged<Multiplier<WITHOUT_DOT>>(gemm, args, team);
 }
 
 }  // namespace fl::gemm

@@ -14,17 +14,42 @@ using Floats = Full<f32>;
 constexpr int GROUP_VECTORS = greater(GROUP_PANEL / L, 2), GROUP_COLUMNS = GROUP_VECTORS * L;
 constexpr int GROUP_HEIGHT = VECTOR_BYTES == 64 ? 6 : VECTOR_REGISTERS == 32 || VECTOR_BYTES == 32 ? 4 : 2;
 
+#if defined(__x86_64__) && !defined(FL_VECTOR_BYTES)
+template <Method METHOD> constexpr bool TAKES_SHORTS = METHOD == WIDENED;
+#else
+template <Method METHOD> constexpr bool TAKES_SHORTS = false;
+#endif
+
 // One block of one row, as it is staged. Those of a tile's rows lie together, block after block.
-template <int BLOCK> struct RowBlock {
-  i32 words[BLOCK / WORD];
+// Where the multiplication takes 16 bits, the even bytes of each word are widened, and then the odd ones.
+template <Method METHOD, int BLOCK> struct RowBlock {
+  static constexpr int WORDS = BLOCK / WORD;
+  i32 words[TAKES_SHORTS<METHOD> ? 2 * WORDS : WORDS];
   f32 step, sum;  // the latter is that of its codes, times a weight's step for one unit of the stored zero
+
+  FL_INLINE void take(const i8* codes) {
+    if constexpr (TAKES_SHORTS<METHOD>) {
+      for (int at = 0; at < WORDS; at += 4) {
+        const auto pairs = read<8>((const i16*)codes + 2 * at);
+        write(words + at, pairs << 8 >> 8), write(words + WORDS + at, pairs >> 8);
+      }
+    } else {
+      __builtin_memcpy(words, codes, BLOCK);
+    }
+  }
 };
 
-template <int BLOCK> struct BlockRows {
+struct WidenedWord { V even, odd; };
+
+template <Method METHOD, int BLOCK> struct BlockRows {
   static constexpr int STEP = WORD;
   const i32* at;
 
-  FL_INLINE V load(int row, i64) const { return splat<L>(at[row * sizeof(RowBlock<BLOCK>) / WORD]); }
+  FL_INLINE auto load(int row, i64) const {
+    const i32* const word = at + row * sizeof(RowBlock<METHOD, BLOCK>) / WORD;
+    if constexpr (TAKES_SHORTS<METHOD>) return WidenedWord{splat<L>(*word), splat<L>(word[BLOCK / WORD])};
+    else return splat<L>(*word);
+  }
   FL_INLINE void advance() { ++at; }
   FL_INLINE void hold() {}
 };
@@ -62,6 +87,12 @@ template <Method METHOD, int BITS> struct CodePanel {
   }
   FL_INLINE void hold() {}
   static FL_INLINE void add_product(V& sum, V codes, V factor) { sum = add_words<METHOD>(sum, codes, factor); }
+#if defined(__x86_64__) && !defined(FL_VECTOR_BYTES)
+  static FL_INLINE void add_product(V& sum, V codes, WidenedWord factor) {
+    sum += multiply_widened(codes, Shorts(factor.even), Shorts(factor.odd));
+    asm volatile("" : "+v"(sum));  // as in `add_words`
+  }
+#endif
 };
 
 // sums[s * pitch + p] becomes the product of staged row s and column p of these panels.
@@ -83,7 +114,7 @@ template <Method METHOD, int BITS, int BLOCK, int HEIGHT, bool STREAMS>
 __attribute__((noinline)) void multiply_groups(const GroupJob& job, Prefetcher& prefetcher) {
   constexpr int WIDTH = GROUP_VECTORS, LOCALITY = HEIGHT <= 2 ? STREAMING_LOCALITY : INTO_LEVEL2;
   Floats totals[HEIGHT][WIDTH] = {};
-  auto* staged = (const RowBlock<BLOCK>*)job.rows;
+  auto* staged = (const RowBlock<METHOD, BLOCK>*)job.rows;
   const u8* group = job.groups;
   const i64 next_groups = job.next_groups, blocks_in_group = job.blocks_in_group;
   CodePanel<METHOD, BITS> panel{job.codes, job.next_codes};
@@ -105,7 +136,7 @@ __attribute__((noinline)) void multiply_groups(const GroupJob& job, Prefetcher& 
   for (i64 left = job.group_count; left > 0; --left, group += 2 * GROUP_PANEL)
     for (i64 block = 0; block < blocks_in_group; ++block, staged += GROUP_HEIGHT) {
       prefetcher.prefetch<GROUP_PREFETCHES<BITS, BLOCK, STREAMS>, LOCALITY>(ahead);
-      BlockRows<BLOCK> rows{staged->words};
+      BlockRows<METHOD, BLOCK> rows{staged->words};
       panel.is_high = false;
       fl::multiply_tile<HEIGHT, WIDTH, BLOCK / WORD>(BLOCK, rows, panel, nullptr, finish);
     }
@@ -117,7 +148,7 @@ __attribute__((noinline)) void multiply_groups(const GroupJob& job, Prefetcher& 
 template <Method METHOD, int BITS, int BLOCK>
 void multiply_rows(GroupJob job, i64 count, bool streams, Prefetcher& prefetcher) {
   auto move_on = [&](i64 rows, i64 blocks) {
-    count -= rows, job.sums += rows * job.pitch, job.rows = (const RowBlock<BLOCK>*)job.rows + blocks;
+    count -= rows, job.sums += rows * job.pitch, job.rows = (const RowBlock<METHOD, BLOCK>*)job.rows + blocks;
   };
   for (; count >= GROUP_HEIGHT; move_on(GROUP_HEIGHT, GROUP_HEIGHT * job.group_count * job.blocks_in_group))
     if (streams) multiply_groups<METHOD, BITS, BLOCK, GROUP_HEIGHT, true>(job, prefetcher);
