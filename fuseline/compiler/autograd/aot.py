@@ -150,6 +150,7 @@ def lower(
     def take_node(function: Any) -> Callable[..., Any]:
         nonlocal hazard
         forward, backward = halves
+        output_views.correct_detached(function.metadata)
         hazard = nodes.hazard(function, backward)
         rerun = Rerun(captured, example_inputs, forward, function.metadata, modes, options.strict)
         return nodes.applier(function, backward, rerun, parents, has_plain_tensors)

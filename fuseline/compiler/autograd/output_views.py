@@ -71,6 +71,16 @@ def by_base(
     return found
 
 
+def correct_detached(effects: Any) -> None:
+    """For `x.T, x.T.detach()` AOTAutograd would make the second from the first, and transpose it again."""
+    for at, info in enumerate(effects.output_info):
+        if (
+            info.output_type is OutputType.alias_of_intermediate_base_is_user_output
+            and not info.requires_grad
+        ):
+            effects.output_info[at] = replace(info, view_meta_sequence=None)
+
+
 def remade(run: Callable[..., Any], views: Mapping[Base, list[View]], first: int, *inputs: Any) -> list[Any]:
     """Runs a graph that has no backward pass, so that only the views of its inputs have gradients."""
     results: list[Any] = [None] * first + list(run(*inputs))

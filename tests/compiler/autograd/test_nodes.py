@@ -361,6 +361,18 @@ def test_a_returned_view_passes_its_gradient_back_the_way_it_was_made(form, dyna
     agree(story, dynamic=dynamic, strict=not creates_graph)
 
 
+def test_a_view_and_its_detached_twin():
+    def twins(x):
+        turned, part = (x * 2).T, x.sin()[1:]
+        return turned, turned.detach(), part, part.detach(), part.T
+
+    def story(compile):
+        outputs = compile(twins)(*leaves((3, 3)))
+        return outputs, [output.requires_grad for output in outputs]
+
+    agree(story)
+
+
 def test_a_backward_with_side_effects_has_them_once_and_only_if_it_is_reached():
     class Counted(torch.autograd.Function):
         @staticmethod
