@@ -1,6 +1,6 @@
 """Shows how the IR and the source of some fixed programs' kernels differ from those of another commit.
 
-Nothing is built or run. The status is 1 if any kernel differs.
+No kernel is built or run. The status is 1 if any kernel differs.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "build" / "kernels"
@@ -37,7 +38,11 @@ def write_kernels(folder: Path, names: list[str]) -> None:
             texts.extend(f"{kernel.ir}\n\n{uncommented(kernel.source)}" for kernel in part.kernels)
         raise Recorded
 
-    Backend._load, libraries.library = record, lambda *_: None
+    def deferred(*args, library=libraries.library):
+        """Only what Python waits for is built, such as the native check of the guards."""
+        return SimpleNamespace(result=lambda: library(*args).result())
+
+    Backend._load, libraries.library = record, deferred
     warnings.filterwarnings("ignore", "Fuseline failed to compile a graph: Recorded")
     warnings.filterwarnings("error", "Fuseline failed to compile a graph: (?!Recorded)")
     folder.mkdir(parents=True)
