@@ -212,10 +212,15 @@ class _Split:
         return not info.mutates_metadata and not (tensor.is_leaf and tensor.requires_grad)
 
     def _detach_shared(self, values: list[Any], taken: set[int]) -> None:
-        """Autograd attaches a node to the very object, so that must not be an input or be saved."""
+        """Autograd attaches a node to the very object, so that must not be an input or be saved.
+
+        A view would seem to need a gradient once its base has a node.
+        """
         for at, value in enumerate(values):
             if isinstance(value, Tensor):
-                if id(value) in taken or (value.requires_grad and at not in self.tangents):
+                if id(value) in taken or (
+                    at not in self.tangents and (value.requires_grad or value._is_view())
+                ):
                     values[at] = value.detach()
                 taken.add(id(value))
 

@@ -364,7 +364,7 @@ def test_a_returned_view_passes_its_gradient_back_the_way_it_was_made(form, dyna
 def test_a_view_and_its_detached_twin():
     def twins(x):
         turned, part = (x * 2).T, x.sin()[1:]
-        return turned, turned.detach(), part, part.detach(), part.T
+        return turned, turned.detach(), part, part.detach(), part.T, (own := x.cos()), own.detach().T
 
     def story(compile):
         outputs = compile(twins)(*leaves((3, 3)))
