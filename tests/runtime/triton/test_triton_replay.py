@@ -221,6 +221,27 @@ def test_only_static_graphs_are_replayed(monkeypatch, fn, symbolic, is_replayed)
     assert (programs[0].replay is not None) == is_replayed
 
 
+@pytest.mark.sweep
+def test_generating_from_one_static_cache_replays_one_recording(recorder, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, eos_token_id=None)
+    model = transformers.LlamaForCausalLM(config).eval()
+    fast = fuseline.compile(model, target="triton", cuda_graphs=True, dynamic=False)
+    cache = transformers.StaticCache(config, max_cache_len=16)
+    as_on_a_gpu = transformers.CompileConfig(backend=mock.Mock(side_effect=AssertionError))
+    as_on_a_gpu._compile_all_devices = True
+    monkeypatch.setattr(cuda_graphs, "_like", torch.zeros_like)  # unlike CUDA's, this recorder reads its ids
+    replayed = harness.spy(monkeypatch, cuda_graphs._Recording, "replay")
+    for length in (5, 7):
+        prompt, options = torch.randint(50, (1, length)), {"max_new_tokens": 6, "do_sample": False}
+        cache.reset()
+        text = fast.generate(prompt, past_key_values=cache, compile_config=as_on_a_gpu, **options)
+        assert torch.equal(text, model.generate(prompt, **options))
+    assert len(replayed) == 9 and len(set(replayed[-5:])) == 1
+    assert all(copy.numel() <= 16 for copy in replayed[-1].copies.values())  # never the keys or the values
+
+
 @pytest.mark.parametrize(("mode", "expected"), [("reduce-overhead", True), ("max-autotune", False)])
 def test_reduce_overhead_asks_for_cuda_graphs(monkeypatch, mode, expected):
     backends = harness.spy(monkeypatch, Backend, "__call__")

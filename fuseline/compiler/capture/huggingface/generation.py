@@ -60,7 +60,11 @@ def bases_for(cls: type[nn.Module], compile_part: Compile) -> tuple[type, ...]:
             encoders[model] = {encoder: compile_part(encoder)}
         return encoders[model][encoder]
 
-    for method in (generate, prepare_inputs_for_generation, get_encoder):
+    def get_compiled_call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """With a static cache on a GPU, the library would have `torch.compile` and Inductor decode."""
+        return model.__call__
+
+    for method in (generate, prepare_inputs_for_generation, get_encoder, get_compiled_call):
         if original := getattr(cls, method.__name__, None):
             never_capture(method)
             setattr(base, method.__name__, functools.wraps(original)(method))  # the library reads signatures
