@@ -35,7 +35,9 @@ class Gpu:
     def build_ahead(self, variants: Sequence[Variant]) -> None:
         missing = [variant for variant in dict.fromkeys(variants) if (variant, self.index) not in _binaries]
         built = build_all(missing, triton.runtime.driver.active.get_current_target())
-        _binaries.update(((variant, self.index), binary) for variant, binary in built.items())
+        for variant, binary in built.items():
+            # Another thread may have bound its own copy since, and Triton unloads a binary that is dropped.
+            _binaries.setdefault((variant, self.index), binary)
 
     def bind(self, variant: Variant) -> Launcher:
         try:

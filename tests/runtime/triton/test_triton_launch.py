@@ -96,6 +96,16 @@ def test_a_binary_that_does_not_fit_is_refused_every_time(small_gpu, variant):
                 small_gpu.bind(variant)
 
 
+def test_a_binary_that_another_thread_has_bound_stays_loaded(small_gpu, variant, monkeypatch):
+    def overtaken(variants, target):
+        gpu._binaries[variant, 0] = "bound"
+        return {variant: "built later"}
+
+    monkeypatch.setattr(gpu, "build_all", overtaken)
+    small_gpu.build_ahead([variant])
+    assert gpu._binaries == {(variant, 0): "bound"}
+
+
 def test_variants_build_in_parallel_and_fail_one_by_one(small_gpu, variant, monkeypatch):
     both_building, compile_one = threading.Barrier(2, timeout=60), build._compile
 
