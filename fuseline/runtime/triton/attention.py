@@ -81,15 +81,12 @@ def attention_backward(
     scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
     with _as_library_call():
         query, key, value = map(_padded, (query, key, value))
-        # The memory-efficient kernel assumes that a row of the result holds all heads, as it writes them.
-        result, gradient = (
-            _padded(x).transpose(1, 2).contiguous().transpose(1, 2) for x in (result, gradient)
-        )
         bias = None if bias is None else _aligned(bias).expand(-1, -1, rows, -1)
         with torch.enable_grad():  # some kernels take fewer shapes backward than forward
             backend = _choice(query.detach().requires_grad_(), key, value, bias, is_causal)
         if backend not in _FUSED:
             raise Unsuitable("PyTorch has no fused kernel for this attention")
+        result, gradient = (_as_forward_gives(backend, _padded(x), query) for x in (result, gradient))
         operands, log_sum = (gradient, query, key, value), log_sum.contiguous()
         no_seed = query.new_empty((), dtype=torch.int64)  # only dropout reads it
         if not query.is_cuda:
@@ -162,6 +159,20 @@ def _aligned(x: Tensor) -> Tensor:
         return x.as_strided(x.shape, (*steps, 1))
     length = x.shape[-1]
     return x.new_empty((*x.shape[:-1], length + -length % ALIGNMENT))[..., :length].copy_(x)
+
+
+def _as_forward_gives(backend: SDPBackend, x: Tensor, query: Tensor) -> Tensor:
+    """The result or its gradient, in the layout that the kernel's own forward pass would have given it.
+
+    The memory-efficient kernel assumes that layout. cuDNN's plans are cached by the strides of the other
+    operands alone, and eager's calls share them. The flash kernels take any layout.
+    """
+    if backend == SDPBackend.EFFICIENT_ATTENTION:
+        return x.transpose(1, 2).contiguous().transpose(1, 2)
+    if backend == SDPBackend.CUDNN_ATTENTION:
+        order = [*sorted(range(3), key=query.stride, reverse=True), 3]
+        return x.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
+    return x
 
 
 def _trimmed(x: Tensor, length: int) -> Tensor:

@@ -67,7 +67,23 @@ def test_both_passes_meet_the_kernels_constraints(monkeypatch, cuda, name, width
             assert arguments["attn_bias"].shape == (2, 4, 37, 45)
     # The backward kernel gets what the forward kernel would have saved.
     assert backward["logsumexp"].shape == saved[1].shape and backward["logsumexp"].is_contiguous()
-    assert backward["out"].transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("is_by_head", [False, True])
+def test_the_backward_kernel_gets_its_own_layout_with_no_needless_copy(monkeypatch, cuda, name, is_by_head):
+    choose(monkeypatch, lambda **_: BACKENDS[name])
+    by_head, by_row = cuda(2, 4, 32, 64), cuda(2, 32, 4, 64).transpose(1, 2)
+    x = by_head if is_by_head else by_row
+    for given in (by_head, by_row):
+        with Calls() as calls:
+            log_sum = cuda(2, 4, 32, dtype=torch.float32)
+            library.attention_backward(x, x, x, None, given, given, log_sum, is_causal=False, scale=None)
+        wanted = {"flash": given, "efficient": by_row, "cudnn": x}[name]
+        _, arguments, _ = calls.found[0]
+        for passed in (arguments["out"], next(iter(arguments.values()))):
+            assert passed.stride() == wanted.stride()
+            assert torch._C._is_alias_of(passed, given) == (wanted is given)
 
 
 @pytest.mark.parametrize("takes_groups", [False, True])
