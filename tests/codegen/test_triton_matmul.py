@@ -167,5 +167,5 @@ def test_tiles_fit_the_shared_memory_of_their_gpu(name, architecture):
 def test_a_loop_does_not_spill_while_registers_are_free():
     (site,) = sites(lambda x, y: [(x.t() @ y).float()], (4096, 4096), (4096, 4096), target="sm_80")
     (variant,) = site.choices["ROWS=128 COLUMNS=128 DEPTH=64"].variants
-    registers, stack_bytes = build._resources(built(variant, "sm_80"))
+    registers, stack_bytes = build.resources(built(variant, "sm_80"))
     assert registers > 0 and stack_bytes == 0

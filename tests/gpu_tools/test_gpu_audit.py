@@ -1,8 +1,11 @@
 """The audit passes on a sample, and each of its checks can fail."""
 
+import inspect
+from collections import Counter
 from dataclasses import replace
 
 import pytest
+import targets
 import torch
 from torch import nn
 
@@ -13,6 +16,7 @@ from benchmarks.gpu.audit.cases import Case
 from benchmarks.gpu.models import ResidualBlock
 from benchmarks.workloads import Call
 from fuseline.codegen.triton import chunks
+from fuseline.runtime.triton import build
 from fuseline.target import GPUS
 
 GPU = GPUS["sm_80"]
@@ -51,6 +55,21 @@ def test_what_is_read_from_a_matmul(matmul):
     assert kernel.work == (2 * (64 * 512 + 512 * 96 + 64 * 96), 2 * 64 * 512 * 96)
     assert binary.tensor_core and binary.asynchronous_loads and binary.shared_bytes and not binary.spills
     assert 16 < binary.registers <= 255 and not failed(kernel, built)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_the_counts_are_those_of_the_machine_code(matmul, architecture):
+    variant = next(iter(matmul[1]))
+    binary = binaries.examine(variant, architecture)
+    cubin = build.build_anew(variant, targets.ARCHITECTURES[architecture]).asm["cubin"]
+    ops = Counter(instruction.op for instruction in binaries._disassembled(cubin).values())
+    assert binary.tensor_core == ops["HMMA"] + ops["HGMMA"] > 0
+    assert binary.asynchronous_loads == ops["LDGSTS"] > 0
+
+
+def test_cached_results_depend_on_all_that_builds_and_reads_them():
+    for function in (build._compile, build._source, build.resources, binaries._read, binaries.main_loops):
+        assert inspect.getsource(function) in binaries._recipe()
 
 
 def test_it_fails_off_the_tensor_cores():

@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +14,7 @@ from functools import cache
 from typing import NamedTuple
 
 import triton
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 
 from fuseline.runtime.build import cache as disk
@@ -20,8 +22,10 @@ from fuseline.runtime.triton import build as building
 from fuseline.runtime.triton.build import Variant
 
 _INSTRUCTION = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);", re.MULTILINE)
-_TENSOR_CORE = ("HMMA", "HGMMA")
-_ASYNCHRONOUS_LOAD = ("LDGSTS", "UTMALDG")
+_MAIN_WORK = ("LDG", "LDGSTS", "UTMALDG", "HMMA", "HGMMA")  # loads from global memory, and tensor cores
+# These two are counted in the PTX, where each stands for at least one instruction of the machine.
+_TENSOR_CORE = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async)\S*\.(?:b?f16|tf32)\b")
+_ASYNCHRONOUS_LOAD = re.compile(r"\bcp\.async\.(?:ca|cg|bulk\S*)\.shared\S*\.global")
 _SPILL_SLOT = re.compile(r"\[R1(\+0x[0-9a-f]+)?\]")  # an array in local memory has a computed address
 
 
@@ -53,37 +57,44 @@ def standalone(variant: Variant) -> Variant:
 
 def examine(variant: Variant, architecture: str) -> Binary:
     """The result is cached by all that decides the binary, so it outlasts other changes to Fuseline."""
-    setting = (variant, variant.function.cache_key, architecture, triton.__version__, _recipe())
+    setting = (variant, variant.function.cache_key, architecture, _recipe())
     entry = disk.path("audit", hashlib.sha256(repr(setting).encode()).hexdigest()[:40])
     stored = disk.produce(entry, lambda: json.dumps(asdict(_read(variant, architecture))).encode())
     return Binary(**json.loads(stored))
 
 
 def _read(variant: Variant, architecture: str) -> Binary:
-    kernel = building.build(variant, GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32))
+    kernel = building.build_anew(variant, GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32))
+    registers, stack_bytes = building.resources(kernel)
+    assert registers, "cuobjdump did not tell the registers"
+    # Disassembling takes longer than most builds, and without a stack nothing can be spilled.
+    code = _disassembled(kernel.asm["cubin"]) if stack_bytes else {}
+    spills = {
+        at for at, (op, operands, _) in code.items() if op in ("STL", "LDL") and _SPILL_SLOT.search(operands)
+    }
+    return Binary(
+        registers,
+        kernel.metadata.shared,
+        len(spills),
+        len(spills & main_loops(code)) if spills else 0,
+        len(_TENSOR_CORE.findall(kernel.asm["ptx"])),
+        len(_ASYNCHRONOUS_LOAD.findall(kernel.asm["ptx"])),
+        len(re.findall(r"tt\.dot .*: tensor<[\dx]+xf(?:32|64)> \*", kernel.asm["ttir"])),
+    )
+
+
+def _disassembled(cubin: bytes) -> dict[int, Instruction]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
+        file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-sass", file.name]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     code = {
         int(address, 16): Instruction(op.partition(".")[0], operands, bool(predicate))
         for address, predicate, op, operands in _INSTRUCTION.findall(listing)
     }
-    registers = re.search(r"REG:(\d+)", listing)
-    assert code and registers, f"cuobjdump printed something unexpected:\n{listing[:1000]}"
-    spills = {
-        at for at, (op, operands, _) in code.items() if op in ("STL", "LDL") and _SPILL_SLOT.search(operands)
-    }
-    return Binary(
-        int(registers[1]),
-        kernel.metadata.shared,
-        len(spills),
-        len(spills & main_loops(code)) if spills else 0,
-        sum(instruction.op in _TENSOR_CORE for instruction in code.values()),
-        sum(instruction.op in _ASYNCHRONOUS_LOAD for instruction in code.values()),
-        len(re.findall(r"tt\.dot .*: tensor<[\dx]+xf(?:32|64)> \*", kernel.asm["ttir"])),
-    )
+    assert code, f"cuobjdump printed something unexpected:\n{listing[:1000]}"
+    return code
 
 
 def main_loops(code: Mapping[int, Instruction]) -> set[int]:
@@ -105,7 +116,7 @@ def main_loops(code: Mapping[int, Instruction]) -> set[int]:
     found: set[int] = set()
     for head in {target for at in addresses for target in successors[at] if target <= at}:
         loop = _reached(head, successors) & _reached(head, predecessors)
-        if any(code[at].op in ("LDG", *_ASYNCHRONOUS_LOAD, *_TENSOR_CORE) for at in loop):
+        if any(code[at].op in _MAIN_WORK for at in loop):
             found |= loop
     return found
 
@@ -137,5 +148,6 @@ def _parts(source: str) -> tuple[str, dict[str, str]]:
 
 @cache
 def _recipe() -> str:
-    """How binaries are built and read."""
-    return repr(building._OPTIONS) + inspect.getsource(_read) + inspect.getsource(main_loops)
+    """All the code that builds and reads binaries, with the settings that change Triton's output."""
+    settings = (triton.__version__, sorted(get_cache_invalidating_env_vars().items()))
+    return inspect.getsource(building) + inspect.getsource(sys.modules[__name__]) + repr(settings)

@@ -85,6 +85,12 @@ def build(variant: Variant, target: GPUTarget) -> CompiledKernel:
         return _binary(_source(variant), variant, target)
 
 
+def build_anew(variant: Variant, target: GPUTarget) -> CompiledKernel:
+    """Leaves Fuseline's cache alone, for a binary that is only looked at."""
+    with _compiling():
+        return _compile(_source(variant), variant, target)
+
+
 def build_all(variants: Sequence[Variant], target: GPUTarget) -> dict[Variant, CompiledKernel]:
     """Builds in threads, as Triton's passes and its assembler run without the GIL. Failures are left out."""
     with _compiling():
@@ -116,14 +122,14 @@ def _source(variant: Variant) -> ASTSource:
 def _binary(source: ASTSource, variant: Variant, target: GPUTarget) -> CompiledKernel:
     setting = (triton.__version__, sorted(get_cache_invalidating_env_vars().items()), target, variant)
     entry = cache.path("triton", cache.digest(repr(setting)))
-    identity, files = pickle.loads(cache.produce(entry, functools.partial(_compile, source, variant, target)))
+    identity, files = pickle.loads(cache.produce(entry, lambda: _pickled(_compile(source, variant, target))))
     with tempfile.TemporaryDirectory(prefix="fuseline") as folder:  # a CompiledKernel reads them at once
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
         return CompiledKernel(source, {name: os.path.join(folder, name) for name in files}, identity)
 
 
-def _compile(source: ASTSource, variant: Variant, target: GPUTarget) -> bytes:
+def _compile(source: ASTSource, variant: Variant, target: GPUTarget) -> CompiledKernel:
     start = time.perf_counter()
     options = {**_OPTIONS, "num_warps": variant.warps, "num_stages": variant.stages}
     binary = triton.compile(source, target=target, options=options)
@@ -131,16 +137,20 @@ def _compile(source: ASTSource, variant: Variant, target: GPUTarget) -> bytes:
         # The assembler accepts a few spills so that more programs fit on a multiprocessor. But shared
         # memory already limits the programs of a pipelined loop, so we tell it to use more registers.
         limit = min(_MOST_REGISTERS, _REGISTER_FILE // (variant.warps * target.warp_size))
-        registers, stack_bytes = _resources(binary)
+        registers, stack_bytes = resources(binary)
         if stack_bytes and registers < limit:
             roomier = triton.compile(source, target=target, options={**options, "maxnreg": limit})
-            binary = roomier if _resources(roomier)[1] < stack_bytes else binary
+            binary = roomier if resources(roomier)[1] < stack_bytes else binary
     log.info("built %s in %.2f s", variant.name, time.perf_counter() - start)
+    return binary
+
+
+def _pickled(binary: CompiledKernel) -> bytes:
     files = {name: Path(path).read_bytes() for name, path in binary.metadata_group.items()}
     return pickle.dumps((binary.hash, files))
 
 
-def _resources(binary: CompiledKernel) -> tuple[int, int]:
+def resources(binary: CompiledKernel) -> tuple[int, int]:
     """A thread's registers, and the bytes of its stack, which holds what is spilled. Zeros if unknown."""
     with suppress(OSError, RuntimeError), tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(binary.asm["cubin"])
