@@ -103,11 +103,9 @@ def evaluate(expression: Expression, symbols: Symbols) -> Any:
 
 
 def replaced(expression: Expression, replacements: Mapping[Expression, Expression]) -> Expression:
-    """With other expressions in the place of some operations."""
-    if not isinstance(expression, Operation):
-        return expression
-    if expression in replacements:
-        return replacements[expression]
+    """With other expressions in the place of some operations or symbols."""
+    if expression in replacements or not isinstance(expression, Operation):
+        return replacements.get(expression, expression)
     return Operation(
         expression.name, tuple(replaced(operand, replacements) for operand in expression.operands)
     )

@@ -4,6 +4,7 @@ A kernel is a sequence of phases. A phase has one or more candidates that comput
 tuning picks among them. A candidate is a short sequence of launches and library calls.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,8 @@ import torch
 from fuseline.plan.expressions import Expression
 
 Condition = tuple[Expression, ...]  # it holds if none of the expressions is negative
+
+FIRST_ROW = "first_row"  # the symbol that a `RowLoop` defines
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Launch:
     functions: tuple[Function, ...]
     pointers: tuple[str, ...]  # the parameters and temporaries that the functions take
     reach: Expression  # no index or size is larger than this
+    takes_first_row: bool = False  # after the kernel's symbols
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,24 @@ class LibraryCall:
 
 
 @dataclass(frozen=True)
+class RowLoop:
+    """Runs its steps for each tile of rows. The last tile ends with the rows, so it may overlap another."""
+
+    rows: Expression
+    tile_rows: Expression
+    steps: tuple[Launch | LibraryCall, ...]
+
+
+Step = Launch | LibraryCall | RowLoop
+
+
+def without_loops(steps: Iterable[Step]) -> Iterator[Launch | LibraryCall]:
+    """Each launch and each call, once."""
+    for step in steps:
+        yield from step.steps if isinstance(step, RowLoop) else [step]
+
+
+@dataclass(frozen=True)
 class Temporary:
     name: str
     dtype: torch.dtype
@@ -70,13 +92,13 @@ class Temporary:
 @dataclass(frozen=True)
 class Candidate:
     name: str  # unique in its phase
-    steps: tuple[Launch | LibraryCall, ...]
+    steps: tuple[Step, ...]
     temporaries: tuple[Temporary, ...] = ()  # they live only while the steps run, and start uninitialized
     condition: Condition = ()
 
     @property
     def calls_library(self) -> bool:
-        return any(isinstance(step, LibraryCall) for step in self.steps)
+        return any(isinstance(step, LibraryCall) for step in without_loops(self.steps))
 
 
 @dataclass(frozen=True)
@@ -84,7 +106,6 @@ class Phase:
     name: str
     candidates: tuple[Candidate, ...]  # where nothing can be timed, the first that suits the sizes runs
     written: tuple[tuple[str, Expression], ...]  # it writes only below this element of these parameters
-    without_library: str | None = None  # why PyTorch's own kernel cannot be a candidate at some or all sizes
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ from training import check_gradients, leaves
 from triton.runtime.interpreter import InterpreterBuilder
 
 import fuseline
-from fuseline.codegen.triton.attention import skipping
+from fuseline.codegen.triton.attention import composite, skipping
+from fuseline.codegen.triton.source import emit
+from fuseline.runtime.triton import steps
 from fuseline.runtime.triton.tuning import Tuner
 
 sdpa = F.scaled_dot_product_attention
@@ -262,18 +264,69 @@ def test_other_formulas_have_the_composite(attention):
     assert not products
 
 
-def test_the_composite_draws_the_same_bits_for_dropout():
-    inputs, slope = leaves(*[(2, 2, 9, 8)] * 3), sample(2, 2, 9, 8)
+def with_library_in(*passes):
+    """Chooses the candidates that call PyTorch for the forward pass, the backward pass, both or neither."""
 
-    def both_passes():
-        torch.manual_seed(0)
-        result = fuseline.compile(partial(sdpa, dropout_p=0.3), strict=True, target="triton")(*inputs)
-        return result, torch.autograd.grad(result, inputs, slope)
+    def preferred(tuner):
+        wanted = ("forward" if torch._C._current_graph_task_id() < 0 else "backward") in passes
+        return sorted(
+            tuner.site.choices.values(), key=lambda choice: choice.candidate.calls_library != wanted
+        )
 
-    with preferring("composite") as found:
-        composed = both_passes()
-    assert len(found) == 2
-    assert_same(composed, both_passes())
+    return mock.patch.object(Tuner, "_preferred", preferred)
+
+
+def both_passes(attention, *inputs):
+    torch.manual_seed(0)
+    result = attention(*inputs)
+    slope = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(result.dtype)
+    return result, torch.autograd.grad(result, inputs[:3], slope)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(composite, "TILE_BYTES", 1500)
+    yield
+    emit.cache_clear()
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_the_composite_draws_the_same_bits_for_dropout_in_each_tile(small_tiles, monkeypatch, dynamic):
+    def attention(q, k, v):
+        return sdpa(q, k, v, dropout_p=0.3, is_causal=True)
+
+    def run(*passes):
+        with with_library_in(*passes), targets.bounds_checked(), counted_products() as products:
+            fast = fuseline.compile(attention, strict=True, target="triton", dynamic=dynamic)
+            results = both_passes(fast, *inputs)
+        assert bool(products) == (len(passes) < 2)
+        return results
+
+    # No count of tiles divides these lengths, and cuBLAS needs copies of operands in this layout.
+    inputs = [sample(2, length, 2, 8).transpose(1, 2).requires_grad_() for length in (13, 11, 11)]
+    loops, expected = harness.spy(monkeypatch, steps, "_loop_step"), run()
+    assert_same(run("forward", "backward"), expected)
+    assert len(set(loops)) >= 3 and all(loop.tile_rows != loop.rows for loop in loops)
+    assert_same(run("backward"), expected)
+
+
+def test_overlapping_tiles_add_to_a_tensor_once(small_tiles):
+    def attention(total, q, k, v):
+        return total.add_((q @ k.mT / 9).tanh().softmax(-1) @ v)
+
+    with preferring("composite"):
+        check(attention, sample(1, 2, 23, 8), *qkv(2, 23, 21, 8))
+
+
+@pytest.mark.parametrize("passes", [("forward",), ("backward",), ("forward", "backward")], ids="+".join)
+def test_a_row_under_a_finite_mask_has_equal_weights_whoever_computes_it(passes):
+    inputs = [x.requires_grad_() for x in qkv(2, 40, 40, 16)] + [torch.where(HOLES, 0.0, LOWEST)]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = both_passes(sdpa, *inputs)
+    with with_library_in(*passes), targets.bounds_checked(), targets.bound_variants() as variants:
+        assert_same(both_passes(fuseline.compile(sdpa, strict=True, target="triton"), *inputs), expected)
+    epilogues = sum("library_epilogue" in variant.name for variant in variants)
+    assert epilogues == ("forward" in passes) + 2 * ("backward" in passes)
 
 
 def test_a_library_that_won_may_refuse_a_later_call():

@@ -3,12 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import spy
 
 from benchmarks.gpu.audit import checks
+from benchmarks.gpu.audit import kernels as audited
 from benchmarks.gpu.audit.binaries import examine
 from benchmarks.gpu.audit.cases import CASES, Case
 from benchmarks.gpu.audit.kernels import compile_case
 from benchmarks.workloads import Call
+from fuseline.codegen.triton.attention.composite import TILE_BYTES
 from fuseline.target import GPUS, Gpu
 
 
@@ -69,7 +72,9 @@ def test_every_tile_fits(width, architecture):
 def test_hugging_faces_masked_loops_are_pipelined(model):
     kernels = attention_kernels(CASES[model], "training", "sm_80")
     assert_sound(kernels, "sm_80")
-    assert [kernel.without_library is None for kernel in kernels] == [model != "bert"] * 2
+    assert {kernel.candidates[-1].name for kernel in kernels} == {
+        "composite" if model == "bert" else "library"
+    }
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
@@ -114,7 +119,26 @@ def test_attention_that_a_norm_reads_stays_in_half_precision(attention):
     assert all(launch.variant.precision is None for launch in key_loops(kernel.candidates))
 
 
-def test_large_attention_with_dropout_says_why_it_has_no_library():
+def test_large_attention_with_dropout_has_the_library_in_bounded_memory(monkeypatch):
+    choices = spy(monkeypatch, audited, "_candidate")
     for kernel in attention_kernels(attention_case(64, 4096, 4096, dropout_p=0.1), "training", "sm_80"):
-        assert "dropout" in kernel.without_library
-        assert not any(candidate.calls_library for candidate in kernel.candidates)
+        assert set(kernel.candidates[-1].library_types) == {torch.bfloat16}
+    composites = [choice.candidate for choice in choices if choice.candidate.name == "composite"]
+    assert len(composites) == 2
+    for candidate in composites:
+        scores = (table for table in candidate.temporaries if table.name.startswith(("scores", "weights")))
+        assert 0.9 < sum(table.elements * table.dtype.itemsize for table in scores) / TILE_BYTES < 1.01
+
+
+def test_keys_are_rotated_before_their_loop():
+    def attention(qkv, cos, sin):
+        q, k = (x * cos + torch.cat([-x[..., 64:], x[..., :64]], -1) * sin for x in qkv[:2])
+        return F.scaled_dot_product_attention(q, k, qkv[2], is_causal=True)
+
+    def build(dtype):
+        shapes = ((3, 1, 8, 1024, 128), (1024, 128), (1024, 128))
+        return Call(attention), tuple(torch.empty(shape, dtype=dtype) for shape in shapes)
+
+    (kernel,) = attention_kernels(Case(build), "inference", "sm_90")
+    loop = key_loops(kernel.candidates)[0].variant.source.partition("for step in")[2]
+    assert loop.count("tl.load(") == 2  # the keys and the values

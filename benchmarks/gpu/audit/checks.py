@@ -55,13 +55,8 @@ def programs(kernel: Kernel, binaries: Binaries, gpu: Gpu) -> Iterator[str]:
             yield f"a large launch has {most} programs for {gpu.multiprocessors} multiprocessors"
 
 
-def lacks_library(kernel: Kernel) -> bool:
-    return kernel.work.flops > 0 and not any(candidate.calls_library for candidate in kernel.candidates)
-
-
 def library(kernel: Kernel, binaries: Binaries, gpu: Gpu) -> Iterator[str]:
-    """A kernel may go without one only if its emitter says what PyTorch's kernels lack."""
-    if lacks_library(kernel) and not kernel.without_library:
+    if kernel.work.flops and not any(candidate.calls_library for candidate in kernel.candidates):
         yield "PyTorch's own kernel is not among its candidates"
 
 

@@ -65,7 +65,6 @@ class Kernel:
     kind: str
     work: Work
     candidates: tuple[Candidate, ...]
-    without_library: str | None = None  # the emitter's reason, if PyTorch has no kernel that could compete
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ def _kernels(emitted: Emitted, symbolic_size: int | None) -> Iterator[Kernel]:
         candidates = tuple(_candidate(choice, emitted, site.symbols) for choice in site.choices.values())
         work = Work(*map(sum, zip(*(_work(nest, site.symbols) for nest in nests), strict=True)))
         name = phase.name.removeprefix("fuseline_")
-        yield Kernel(name, _kind(nests[-1]), work, candidates, phase.without_library)
+        yield Kernel(name, _kind(nests[-1]), work, candidates)
 
 
 def _candidate(choice: Choice, emitted: Emitted, symbols: Mapping[str, int]) -> Candidate:
@@ -149,7 +148,9 @@ def _candidate(choice: Choice, emitted: Emitted, symbols: Mapping[str, int]) -> 
     )
     dtypes = dict(emitted.module.parameters)
     dtypes |= {temporary.name: temporary.dtype for temporary in choice.candidate.temporaries}
-    calls = (step for step in choice.candidate.steps if isinstance(step, plan.LibraryCall))
+    calls = (
+        step for step in plan.without_loops(choice.candidate.steps) if isinstance(step, plan.LibraryCall)
+    )
     library_types = tuple(dtypes[call.arguments[0].pointer] for call in calls)
     return Candidate(choice.candidate.name, launches, library_types)
 

@@ -64,17 +64,11 @@ def print_audit(results: Iterator[Audited]) -> bool:
         for audited in finished
         for check, reason in audited.faults
     ]
-    excused = [
-        f"- excused from the library check: {run}: {kernel.name}: {kernel.without_library}"
-        for run, kernel, *_ in finished
-        if checks.lacks_library(kernel) and kernel.without_library
-    ]
-    print(
-        *excused,
-        *sorted(faults),
-        f"The audit found {len(faults)} faults in {len(finished)} kernels.",
-        sep="\n",
+    candidates = sum(len(audited.kernel.candidates) for audited in finished)
+    verdict = (
+        f"The audit found {len(faults)} faults in {len(finished)} kernels, with {candidates} candidates."
     )
+    print(*sorted(faults), verdict, sep="\n")
     return not faults
 
 

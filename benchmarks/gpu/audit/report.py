@@ -68,8 +68,6 @@ def _kernel_rows(audited: Audited) -> Iterator[Sequence[object]]:
                 counts += [binary.tensor_core, binary.asynchronous_loads]
             yield [*heading, name, *counts]
             heading, name = ["", "", ""], ""
-    if kernel.without_library:
-        yield [*heading, f"no fused library kernel: {kernel.without_library}"]
 
 
 def summary_table(results: Sequence[Audited]) -> str:

@@ -14,10 +14,20 @@ from fuseline.ir.index import Axis, Index, flat_index, volume
 from fuseline.ir.kernels import Body, Nest, Store
 from fuseline.ir.sizes import Size, expression
 from fuseline.ir.values import Load, Value
-from fuseline.plan.triton import Candidate, Function, Launch, LibraryCall, Temporary, View
+from fuseline.plan.expressions import replaced
+from fuseline.plan.triton import (
+    FIRST_ROW,
+    Candidate,
+    Function,
+    Launch,
+    LibraryCall,
+    RowLoop,
+    Step,
+    Temporary,
+    View,
+    without_loops,
+)
 from fuseline.target import Gpu
-
-Step = Launch | LibraryCall
 
 _IMPORTS = """\
 import triton
@@ -32,8 +42,8 @@ from fuseline.runtime.triton.helpers import ceil_div
 class Writer:
     """Collects the Triton functions of one kernel.
 
-    A function takes the buffers that its nest touches, then the kernel's symbols, then the constants
-    that are fixed when it is built.
+    A function takes the buffers that its nest touches, then the kernel's symbols, then the first row of
+    its tile if it is in a `RowLoop`, then the constants that are fixed when it is built.
     """
 
     def __init__(self, body: Body, gpu: Gpu, deterministic: bool) -> None:
@@ -61,14 +71,17 @@ class Writer:
         touched = {load.buffer.name for load in nest.loads} | {store.buffer.name for store in nest.stores}
         buffers = (*self.body.parameters, *self._temporaries)
         pointers = tuple(buffer.name for buffer in buffers if buffer.name in touched)
+        takes_first_row = FIRST_ROW in nest.symbols
+        symbols = [*self.body.symbols, *[FIRST_ROW] * takes_first_row]
         for function, lines in functions:
             self.has_precision |= function.has_precision
             fixed = [name for name, _ in function.tilings[0].blocks]
             fixed += ["INDEX", *(["PRECISION"] if function.has_precision else [])]
-            arguments = [*pointers, *self.body.symbols, *(f"{name}: tl.constexpr" for name in fixed)]
+            arguments = [*pointers, *symbols, *(f"{name}: tl.constexpr" for name in fixed)]
             head = f"@triton.jit\ndef {function.name}({', '.join(arguments)}):"
             self._parts.append("\n    ".join([head, *lines]) + "\n")
-        return Launch(tuple(function for function, _ in functions), pointers, expression(nest_reach(nest)))
+        reach = expression(nest_reach(nest))
+        return Launch(tuple(function for function, _ in functions), pointers, reach, takes_first_row)
 
     def loops(self, name: str, nest: Nest) -> Launch:
         """Launches a nest that has no matrix product."""
@@ -83,9 +96,23 @@ class Writer:
         element = self.table("staged", value.dtype, axes)
         return self.pointwise(name, axes, [Store(element.buffer, element.address, value, None)]), element
 
+    def row_loop(self, rows: Size, tile_rows: Size, steps: Sequence[Step]) -> list[Step]:
+        """The steps, which write only temporaries, for each tile of rows. Shared prologues run only once."""
+        parameters = {buffer.name for buffer in self.body.parameters}
+        before: list[Step] = []
+        inside: list[Launch | LibraryCall] = []
+        for step in without_loops(steps):
+            if isinstance(step, LibraryCall):
+                inside.append(step)
+            elif not step.takes_first_row and len(set(step.pointers) - parameters) == 1:
+                before.append(step)  # it reads no temporary
+            else:  # one variant serves every tile, so its indices must have room for the last
+                inside.append(replace(step, reach=replaced(step.reach, {FIRST_ROW: expression(rows)})))
+        return [*before, RowLoop(expression(rows), expression(tile_rows), tuple(inside))]
+
     def candidate(self, name: str, steps: Sequence[Step], condition: Sequence[Size] = ()) -> Candidate:
         """The candidate suits the sizes at which nothing in `condition` is negative."""
-        mentioned = {pointer for step in steps for pointer in _pointers(step)}
+        mentioned = {pointer for step in without_loops(steps) for pointer in _pointers(step)}
         temporaries = tuple(
             Temporary(buffer.name, buffer.dtype, expression(buffer.span))
             for buffer in self._temporaries
@@ -127,7 +154,7 @@ def view(buffer: Buffer, address: Index, axes: Sequence[Axis]) -> View:
     return View(buffer.name, shape, tuple(map(expression, strides)), expression(address.offset))
 
 
-def _pointers(step: Step) -> Iterator[str]:
+def _pointers(step: Launch | LibraryCall) -> Iterator[str]:
     if isinstance(step, Launch):
         yield from step.pointers
     else:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fuseline.codegen.triton.candidates import Step, Writer, is_strided, view
+from fuseline.codegen.triton.candidates import Writer, is_strided, view
 from fuseline.codegen.triton.dots import exactly_as, operands
 from fuseline.ir import sizes
 from fuseline.ir.buffers import nesting_order
@@ -17,7 +17,7 @@ from fuseline.ir.index import ZERO, Axis, as_index, as_one, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, loads, walk
 from fuseline.ir.values import Contract, Load, Op, Value, cast
-from fuseline.plan.triton import Candidate, LibraryCall, View
+from fuseline.plan.triton import Candidate, LibraryCall, Step, View
 
 # cuBLAS multiplies int8 matrices only with this many rows, and with other sides that are multiples of 8.
 FEWEST_INTEGER_ROWS, INTEGER_SIDE_UNIT = 17, 8

@@ -36,13 +36,13 @@ def _phase(writer: Writer, name: str, nests: Sequence[Nest]) -> Phase:
         for buffer in dict.fromkeys(store.buffer for store in stores)
     }
     written = tuple((parameter, expression(end)) for parameter, end in ends.items())
+    return Phase(name, tuple(_candidates(writer, name, nests)), written)
+
+
+def _candidates(writer: Writer, name: str, nests: Sequence[Nest]) -> list[Candidate]:
     if nests[-1].attends:
-        candidates, reason = attention_candidates(writer, name, nests)
-        return Phase(name, tuple(candidates), written, reason)
-    return Phase(name, tuple(_candidates(writer, name, *nests)), written)
-
-
-def _candidates(writer: Writer, name: str, nest: Nest) -> list[Candidate]:
+        return attention_candidates(writer, name, nests)
+    (nest,) = nests
     if nest.contracts:
         return matmul_candidates(writer, name, nest)
     return loop_candidates(writer, name, nest)

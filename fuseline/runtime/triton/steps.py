@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fuseline.plan.expressions import Expression, Symbols, evaluate
-from fuseline.plan.triton import Launch, LibraryCall, Module, View
+from fuseline.plan.triton import FIRST_ROW, Launch, LibraryCall, Module, RowLoop, View
 from fuseline.runtime.arguments import picker
 from fuseline.runtime.tensor_memory import read_address
 from fuseline.runtime.triton.executor import Executor, Launcher
@@ -17,6 +17,7 @@ from fuseline.runtime.triton.variants import Choice
 # It takes the stream, a kernel's addresses and sizes, and for each address the tensor that it lies in.
 Step = Callable[[int, Any, Any], None]
 Pick = Callable[[Sequence[Any]], Sequence[Any]]
+_Maker = Callable[[Symbols], Step]
 _Layout = tuple[list[int], list[int], int]  # the arguments of `as_strided`
 
 
@@ -31,14 +32,17 @@ class Loaded:
         slots = {name: slot for slot, name in enumerate(dtypes)}
         sizes = range(len(slots), len(slots) + len(module.symbols))
         launches = zip(choice.variants, choice.programs, strict=True)
-        self.makers: list[Callable[[Symbols], Step]] = []
-        for step in choice.candidate.steps:
-            if isinstance(step, Launch):
-                variant, programs = next(launches)
-                arguments_of = picker([*(slots[pointer] for pointer in step.pointers), *sizes])
-                self.makers.append(partial(_launch_step, executor.bind(variant), programs, arguments_of))
-            else:
-                self.makers.append(_Library(step, slots, dtypes, len(self.temporaries)).step)
+
+        def maker(step: Launch | LibraryCall | RowLoop) -> _Maker:
+            if isinstance(step, RowLoop):
+                return partial(_loop_step, step, list(map(maker, step.steps)))
+            if isinstance(step, LibraryCall):
+                return _Library(step, slots, dtypes, len(self.temporaries)).step
+            variant, programs = next(launches)
+            arguments_of = picker([*(slots[pointer] for pointer in step.pointers), *sizes])
+            return partial(_launch_step, executor.bind(variant), programs, arguments_of, step.takes_first_row)
+
+        self.makers = list(map(maker, choice.candidate.steps))
 
     def step(self, symbols: Symbols) -> Step:
         if len(self.makers) == 1 and not self.temporaries:
@@ -61,9 +65,26 @@ def allocate(like: torch.Tensor, elements: int, dtype: torch.dtype) -> torch.Ten
     return like.new_empty(elements, dtype=dtype)
 
 
-def _launch_step(launcher: Launcher, programs: Expression, arguments_of: Pick, symbols: Symbols) -> Step:
+def _launch_step(
+    launcher: Launcher, programs: Expression, arguments_of: Pick, takes_first_row: bool, symbols: Symbols
+) -> Step:
     count = evaluate(programs, symbols)
+    if takes_first_row:
+        first = symbols[FIRST_ROW]
+        return lambda stream, arguments, owners: launcher(count, stream, (*arguments_of(arguments), first))
     return lambda stream, arguments, owners: launcher(count, stream, arguments_of(arguments))
+
+
+def _loop_step(loop: RowLoop, makers: Sequence[_Maker], symbols: Symbols) -> Step:
+    rows, tile_rows = evaluate(loop.rows, symbols), evaluate(loop.tile_rows, symbols)
+    firsts = [*range(0, rows - tile_rows, tile_rows), rows - tile_rows]
+    steps = [make({**symbols, FIRST_ROW: first}) for first in firsts for make in makers]
+
+    def run(stream: int, arguments: Sequence[int], owners: Sequence[torch.Tensor]) -> None:
+        for step in steps:
+            step(stream, arguments, owners)
+
+    return run
 
 
 class _Library:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fuseline.plan.expressions import Expression, Symbols, apply, evaluate
-from fuseline.plan.triton import Candidate, Condition, Function, Launch, Module, Phase, Tiling
+from fuseline.plan.triton import Candidate, Condition, Function, Launch, Module, Phase, Tiling, without_loops
 from fuseline.runtime.triton.build import Variant
 
 LARGEST_NARROW_INDEX = 2**31 - 2**16  # leaves room for the overhang of a tile
@@ -48,12 +48,12 @@ class Site:
         is_aligned = dict(zip(dtypes, self.is_aligned, strict=True))
         dtypes |= {temporary.name: temporary.dtype for temporary in candidate.temporaries}
         variants, programs, condition = [], [], list(candidate.condition)
-        for launch in (step for step in candidate.steps if isinstance(step, Launch)):
+        for launch in (step for step in without_loops(candidate.steps) if isinstance(step, Launch)):
             function, tiling = self._tiling(launch)
             room = apply("add", LARGEST_NARROW_INDEX, apply("mul", -1, launch.reach))
             is_wide = not holds((room,), self.symbols) or any(size.bit_length() > 31 for size in self.sizes)
             multiples_of_16 = [is_aligned.get(pointer, True) for pointer in launch.pointers]
-            multiples_of_16 += [size % 16 == 0 for size in self.sizes]
+            multiples_of_16 += [size % 16 == 0 for size in self.sizes] + [False] * launch.takes_first_row
             variants.append(
                 Variant(
                     self.module.source,

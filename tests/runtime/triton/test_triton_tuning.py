@@ -77,6 +77,17 @@ def test_library_rounds_no_sooner_than_eager(timed, tmp_path):
     assert winners(tmp_path) == ["library"] * 2
 
 
+@pytest.mark.parametrize("detaches", [False, True])
+def test_library_takes_weights_that_need_gradients(timed, tmp_path, detaches):
+    def fn(x, weight):
+        with torch.set_grad_enabled(detaches):
+            return x @ (weight.detach() if detaches else weight)
+
+    x, weight = sample(21, 24), sample(24, 40).requires_grad_()
+    harness.assert_same(fuseline.compile(fn, target="triton", strict=True)(x, weight), fn(x, weight))
+    assert winners(tmp_path) == ["library"]
+
+
 def test_tuning_leaves_the_callers_tensors_alone(timed):
     check(
         lambda total, x, w: total.add_(x @ w), sample(21, 40), sample(21, 24), sample(24, 40) / 5, kernels=1

@@ -30,6 +30,11 @@ class Formula:
         bias = where(self.visible, self.bias or const(0, self.dot.dtype), -math.inf)
         return replace(self, bias=bias, visible=None)
 
+    @property
+    def may_mask_finitely(self) -> bool:
+        """Whether the bias may hold numbers like `finfo.min`. A row of those has equal weights."""
+        return self.bias is not None and _may_be_low(self.bias)
+
 
 def read_formula(score: Value) -> Formula:
     if isinstance(score, Dot):
@@ -58,6 +63,12 @@ def read_formula(score: Value) -> Formula:
                 formula.with_mask_as_bias(), visible=visible, fill=max(formula.fill, fill), selects=True
             )
     raise NotExpressible(f"the score applies {score.name} to the product")
+
+
+def _may_be_low(bias: Value) -> bool:
+    if isinstance(bias, Op) and bias.name in ("cast", "where"):
+        return any(map(_may_be_low, bias.args[bias.name == "where" :]))
+    return not isinstance(bias, Const) or -math.inf < bias.number < HIDING_FILL / 2
 
 
 def _default_scale(dot: Dot) -> Value:

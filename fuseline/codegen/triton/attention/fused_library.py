@@ -2,18 +2,20 @@
 
 Prologue kernels write out the operands that are not strided tensors, and an epilogue makes the stores.
 PyTorch gives one log-sum-exp for each row. It stands as the row's peak, with a total of 1.
+It loses the total of a row that a finite mask hides wholly, so the epilogues of both passes redo such rows.
 """
 
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 import torch
 
+from fuseline.codegen.triton.attention.epilogues import epilogue
 from fuseline.codegen.triton.attention.formula import HIDING_FILL, Formula, NotExpressible, read_formula
-from fuseline.codegen.triton.attention.kernel import Alarm, Work, launch_attention
+from fuseline.codegen.triton.attention.kernel import Alarm
 from fuseline.codegen.triton.attention.skipping import is_not_finite
 from fuseline.codegen.triton.attention.terms import (
     causal_test,
@@ -23,28 +25,27 @@ from fuseline.codegen.triton.attention.terms import (
     unnormalized,
     with_head_groups,
 )
-from fuseline.codegen.triton.attention.tiles import choose_tiles
-from fuseline.codegen.triton.candidates import Step, Writer, is_strided, view
+from fuseline.codegen.triton.candidates import Writer, is_strided, view
 from fuseline.codegen.triton.dots import exactly_as, operands
 from fuseline.ir import sizes
 from fuseline.ir.buffers import coordinates, nesting_order
-from fuseline.ir.index import Axis, Index, as_index, as_one, flat_index, memory_order, volume
+from fuseline.ir.index import Axis, Index, as_index, as_one, flat_index, volume
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.rewrite import Rewriter, at, walk
+from fuseline.ir.rewrite import at, walk
 from fuseline.ir.values import (
     Aggregate,
+    Attend,
     Dot,
     IndexValue,
     Load,
     Op,
     Reduce,
     Value,
-    cast,
     const,
     op,
     where,
 )
-from fuseline.plan.triton import LibraryCall, View
+from fuseline.plan.triton import LibraryCall, Step, View
 
 ROW_ALIGNMENT = 8  # elements, of a bias
 _DROPOUT = "PyTorch's kernels would draw other bits for dropout than the other pass does"
@@ -61,11 +62,9 @@ def forward_steps(writer: Writer, name: str, nest: Nest) -> list[Step]:
     formula = read_formula(attend.score)
     (depth,) = formula.dot.over
     # Attention that is written out differs from PyTorch's in rows that are wholly masked or not finite.
-    is_checked = attend.kind == "softmax" or (formula.selects and causal_test(attend) is None)
-    if is_checked and len(nest.attends) > 1:
-        raise NotExpressible("the statistics of replaced scores are used")
+    is_written_out = attend.kind == "softmax" or (formula.selects and causal_test(attend) is None)
     # The check finds values that a causal kernel skips in the last row, which must see them all.
-    may_be_causal = not is_checked or sizes.at_most(key.extent, row.extent)
+    may_be_causal = not is_written_out or sizes.at_most(key.extent, row.extent)
     call = _Call(
         writer, name, formula, _Frame(batch, head, row, key), summed_operand(attend, nest), may_be_causal
     )
@@ -77,6 +76,7 @@ def forward_steps(writer: Writer, name: str, nest: Nest) -> list[Step]:
     query = call.operand(formula.dot.left, (batch, head, row, depth))
     arguments = (query, of_keys(formula.dot.right, depth), of_keys(attend.value, column), call.bias())
     results = [call.result(formula.dot.left, nest.outer)]
+    is_checked = is_written_out or formula.may_mask_finitely
     if is_checked or len(nest.attends) > 1:
         results.append(writer.table("log_sum", torch.float32, (batch, head, row)))
     views = [
@@ -85,22 +85,19 @@ def forward_steps(writer: Writer, name: str, nest: Nest) -> list[Step]:
     ]
     steps = call.steps("attention", arguments, views, with_log_sum=len(results) > 1)
     result, log_sum = results[0], results[-1]
-    if is_checked:
-        tiles = choose_tiles(nest, writer.gpu)
-        work = Work(alarms=_doubts(nest, result, log_sum, call.is_causal), known_result=result)
-        smallest = replace(tiles, shapes=tiles.shapes[-1:])
-        return [*steps, launch_attention(writer, f"{name}_epilogue", nest, smallest, work)]
-    known: dict[Value, Value] = {attend: cast(result, attend.dtype)}
-    for statistic in nest.attends[1:]:
-        is_peak = statistic.kind == "peak"
-        known[statistic] = (
-            where(op("eq", log_sum, -math.inf), 0, log_sum) if is_peak else const(1, attend.dtype)
-        )
-    return [*steps, _epilogue(writer, f"{name}_epilogue", nest, known)]
+    peak = where(op("eq", log_sum, -math.inf), 0, log_sum)
+    statistics = {"peak": peak, "total": const(1, attend.dtype)}
+    known = {node: statistics.get(node.kind, result) for node in nest.attends}
+    alarms = _doubts(nest, result, log_sum, is_written_out and call.is_causal) if is_checked else ()
+    return [*steps, epilogue(writer, f"{name}_epilogue", nest, known, alarms)]
 
 
-def backward_steps(writer: Writer, name: str, row_means: Nest | None, nests: Sequence[Nest]) -> list[Step]:
-    """`row_means` sums the result times its gradient. Raises NotExpressible."""
+def backward_steps(
+    writer: Writer, name: str, row_means: Nest | None, nests: Sequence[Nest], storing_means: Sequence[Step]
+) -> list[Step]:
+    """`row_means` sums the result times its gradient. PyTorch does that itself, but an epilogue that redoes
+    rows needs the steps that store those sums. Raises NotExpressible.
+    """
     if any(isinstance(value, Op) and value.name == "random_bits" for value in walk(nests[0].attends)):
         raise NotExpressible(_DROPOUT)
     nests = [_with_batch_and_heads(nest, keeps_groups=False)[0] for nest in nests]
@@ -122,6 +119,7 @@ def backward_steps(writer: Writer, name: str, row_means: Nest | None, nests: Seq
     (query, key), (gradient, value) = formula.dot.operands[order], of_weights.operands[order]
     call = _Call(writer, name, formula, frame, summed_operand(attend, nest), may_be_causal=True)
     by_query, by_key = (frame.batch, frame.head, frame.query), (frame.batch, frame.head, frame.key)
+    log_sum = reduce(operator.add, statistics)
     arguments = (
         call.operand(query, (*by_query, depth)),
         call.operand(key, (*by_key, depth)),
@@ -129,7 +127,7 @@ def backward_steps(writer: Writer, name: str, row_means: Nest | None, nests: Seq
         call.bias(),
         call.operand(_forward_result(row_means, mean, width), (*by_query, width)),
         call.operand(gradient, (*by_query, width)),
-        call.operand(reduce(operator.add, statistics), by_query, torch.float32),
+        call.operand(log_sum, by_query, torch.float32),
     )
     shapes = ((*by_query, depth), (*by_key, depth), (*by_key, width))
     results = [call.result(like, axes) for like, axes in zip((query, key, value), shapes, strict=True)]
@@ -137,19 +135,22 @@ def backward_steps(writer: Writer, name: str, row_means: Nest | None, nests: Seq
         view(element.buffer, element.address, axes) for element, axes in zip(results, shapes, strict=True)
     ]
     steps = call.steps("attention_backward", arguments, views)
+    steps += storing_means if formula.may_mask_finitely else []
     for position, nest in enumerate(nests):
-        known: dict[Value, Value] = {}
+        known: dict[Attend, Value] = {}
+        queries = nest.inner[0] if _is_transposed(nest) else nest.outer[2]
         for attend in nest.attends:
             which = 0 if not _is_transposed(nest) else 1 if has_dot(attend.factor) else 2
             # Two backward passes of one model can meet in a kernel, and even in a nest.
             own = {*unnormalized(attend)[1], attend.value, *walk([attend.factor])}
             wanted = [*statistics, mean if which < 2 else at(gradient, [width], [nest.outer[3].index])]
-            queries = nest.inner[0] if which else nest.outer[2]
             if not own.issuperset(at(value, [frame.query], [queries.index]) for value in wanted):
                 raise NotExpressible("the kernel holds the gradients of several attentions")
-            element = at(results[which], shapes[which], [axis.index for axis in nest.outer])
-            known[attend] = cast(element, attend.dtype)
-        steps.append(_epilogue(writer, f"{name}_epilogue{position}", nest, known))
+            known[attend] = at(results[which], shapes[which], [axis.index for axis in nest.outer])
+        along = Axis("position", queries.extent) if _is_transposed(nest) else queries
+        is_masked = at(log_sum, [frame.query], [along.index]) < HIDING_FILL / 2
+        alarms = [Alarm(is_masked, along)] if formula.may_mask_finitely else []
+        steps.append(epilogue(writer, f"{name}_epilogue{position}", nest, known, alarms))
     return steps
 
 
@@ -277,14 +278,6 @@ def _doubts(nest: Nest, result: Load, log_sum: Load, is_causal: bool) -> tuple[A
         last_row = at(result, [row, column], [as_index(row.extent - 1), position.index])
         alarms.append(Alarm(is_not_finite(last_row), position))
     return tuple(alarms)
-
-
-def _epilogue(writer: Writer, name: str, nest: Nest, known: dict[Value, Value]) -> Step:
-    rewriter = Rewriter(done=known)
-    axes = memory_order(
-        nest.outer, max((store.address for store in nest.stores), key=lambda index: len(index.axes))
-    )
-    return writer.pointwise(name, axes, [store.rewritten(rewriter) for store in nest.stores])
 
 
 def _as_test(condition: Value) -> Index | None:

@@ -3,7 +3,7 @@
 The loop over the keys has no branches, so Triton pipelines its loads. Work is skipped only by its bounds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from fuseline.ir.attention import is_per_row
 from fuseline.ir.index import Axis, unravel, volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
-from fuseline.ir.values import Attend, Const, Contract, Load, Value, cast, const
+from fuseline.ir.values import Attend, Const, Contract, Load, Value, const
 from fuseline.plan.triton import Function, Launch, Tiling
 
 FLAGS_AT_ONCE = 1024
@@ -46,7 +46,7 @@ class Work(NamedTuple):
     always: Span = Span()
     unless_alarmed: Span = Span()
     alarms: tuple[Alarm, ...] = ()
-    known_result: Value | None = None  # unless an alarm is raised, this is the sum and no key is visited
+    known: Mapping[Value, Value] = {}  # if given, these are the results unless an alarm is raised
 
 
 def launch_attention(writer: Writer, name: str, nest: Nest, tiles: Tiles, work: Work) -> Launch:
@@ -55,7 +55,7 @@ def launch_attention(writer: Writer, name: str, nest: Nest, tiles: Tiles, work: 
     code.emit()
     function = Function(name, code.tilings(), code.has_precision)
     roots = [*sum((*work.always, *work.unless_alarmed), ()), *(alarm.flag for alarm in work.alarms)]
-    tables = loads([*roots, *filter(None, [work.known_result])])
+    tables = loads([*roots, *work.known.values()])
     # The launch passes the buffers that its nest touches, so the tables are added to that nest.
     accesses = (*nest.stores, *(store_to(table, table) for table in tables))
     return writer.launch([(function, code.lines)], Nest(nest.outer, nest.inner, (), accesses))
@@ -157,7 +157,7 @@ class _Attention(Expressions):
         start, end = self._narrowed(*widest, self.work.unless_alarmed)
         if self.work.alarms:
             self._raise_alarms(self.work.alarms)
-            end = self.declare("end", f"tl.where(alarm, {widest[1]}, {0 if self.work.known_result else end})")
+            end = self.declare("end", f"tl.where(alarm, {widest[1]}, {0 if self.work.known else end})")
             if start != widest[0]:
                 start = self.declare("start", f"tl.where(alarm, {widest[0]}, {start})")
         return f"ceil_div({end}, KEYS)" if start == "0" else f"{start} // KEYS, ceil_div({end}, KEYS)"
@@ -272,7 +272,9 @@ class _Attention(Expressions):
         statistics = {"peak": f"tl.where(peak == {_LOWEST}, 0, peak)", "total": "total"}
         for attend in self.nest.attends:
             if attend.is_statistic:
-                name = self.declare(attend.kind, statistics[attend.kind])
+                name = self._unless_known(
+                    attend, self.declare(attend.kind, statistics[attend.kind]), Rewriter()
+                )
                 self.known[attend] = self.known[Rewriter().value(attend)] = name
         reciprocal = {"softmax": "1 / total", "safe_softmax": "tl.where(total == 0, 0, 1 / total)"}
         per_row = [store for store in self.nest.stores if is_per_row(store, self.nest)]
@@ -283,10 +285,13 @@ class _Attention(Expressions):
                     continue
                 if attend.kind in reciprocal:
                     sums = self.declare("result", f"{sums} * ({reciprocal[attend.kind]})")
-                if self.work.known_result:
-                    known = self.value(cast(rewriter.value(self.work.known_result), self.dtype))
-                    sums = self.declare("result", f"tl.where(alarm, {sums}, {known})")
-                self.known[rewriter.value(attend)] = sums
+                self.known[rewriter.value(attend)] = self._unless_known(attend, sums, rewriter)
             stores = [store.rewritten(rewriter) for store in self.nest.stores if store not in per_row]
             self.store(stores, [self.row, piece.axis], f"[ROWS, {piece.length}]", atomic=False)
         self.store(per_row, [self.row], "[ROWS, 1]", atomic=False)
+
+    def _unless_known(self, attend: Attend, computed: str, rewriter: Rewriter) -> str:
+        if attend not in self.work.known:
+            return computed
+        known = self.value(rewriter.value(self.work.known[attend]))
+        return self.declare("result", f"tl.where(alarm, {computed}, {known})")

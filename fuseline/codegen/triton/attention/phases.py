@@ -8,17 +8,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
-from fuseline.codegen.triton.attention import composite, decoding, skipping
+from fuseline.codegen.triton.attention import decoding, skipping
+from fuseline.codegen.triton.attention.composite import composite_steps
 from fuseline.codegen.triton.attention.formula import NotExpressible
 from fuseline.codegen.triton.attention.fused_library import backward_steps, forward_steps
 from fuseline.codegen.triton.attention.kernel import Span, Work, launch_attention
 from fuseline.codegen.triton.attention.tiles import choose_tiles
-from fuseline.codegen.triton.candidates import Step, Writer
+from fuseline.codegen.triton.candidates import Writer
 from fuseline.ir import sizes
+from fuseline.ir.index import volume
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import loads
 from fuseline.ir.sizes import Size
-from fuseline.plan.triton import Candidate, Launch
+from fuseline.plan.triton import Candidate, Launch, Step
 
 Condition = list[Size]  # it holds where none of the sizes is negative
 
@@ -35,10 +37,8 @@ def phase_nests(nests: Sequence[Nest]) -> list[Sequence[Nest]]:
     return [*([nest] for nest in nests[:first]), nests[first:]]
 
 
-def attention_candidates(
-    writer: Writer, name: str, nests: Sequence[Nest]
-) -> tuple[list[Candidate], str | None]:
-    """Also gives the reason if PyTorch's fused kernels are not among them."""
+def attention_candidates(writer: Writer, name: str, nests: Sequence[Nest]) -> list[Candidate]:
+    """The last one calls PyTorch: its fused attention where that can do the work, and otherwise cuBLAS."""
     means = [writer.loops(f"{name}_means", nest) for nest in nests if not nest.attends]
     nests = [nest for nest in nests if nest.attends]
     candidates = [
@@ -47,18 +47,15 @@ def attention_candidates(
     ]
     try:
         if _is_gradient(nests[0]):
-            steps = backward_steps(writer, f"{name}_library", _row_means(writer.body.phases, nests), nests)
+            row_means = _row_means(writer.body.phases, nests)
+            steps = backward_steps(writer, f"{name}_library", row_means, nests, means)
         else:
             steps = forward_steps(writer, f"{name}_library", nests[0])
-    except NotExpressible as reason:
-        room = sizes.normal(composite.MOST_BYTES - sum(map(composite.stored_bytes, nests)))
-        if not sizes.at_most(room, -1):
-            parts = (
-                composite.composite_steps(writer, f"{name}_part{at}", nest) for at, nest in enumerate(nests)
-            )
-            candidates.append(writer.candidate("composite", sum(parts, list[Step](means)), [room]))
-        return candidates, f"{reason}, and scores are stored only up to {composite.MOST_BYTES >> 20} MiB"
-    return [*candidates, writer.candidate("library", steps)], None
+    except NotExpressible:
+        steps = [*means, *composite_steps(writer, name, nests)]
+        scores = volume((*nests[0].outer[:-1], *nests[0].inner))  # its tiles divide by their number
+        return [*candidates, writer.candidate("composite", steps, [sizes.normal(scores - 1)])]
+    return [*candidates, writer.candidate("library", steps)]
 
 
 def _own_kernels(

@@ -21,7 +21,7 @@ from fuseline.codegen.triton.attention.terms import (
     store_to,
     unnormalized,
 )
-from fuseline.codegen.triton.candidates import Step, Writer
+from fuseline.codegen.triton.candidates import Writer
 from fuseline.ir import sizes
 from fuseline.ir.attention import MASKING_BIAS, Visibility, visibility
 from fuseline.ir.index import Axis
@@ -30,6 +30,7 @@ from fuseline.ir.rewrite import Rewriter, at
 from fuseline.ir.scalar_ops import widened
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Reduce, Value, cast, index_value, op, where
+from fuseline.plan.triton import Step
 
 # With fewer scores in a matrix, the kernels that come first would cost more than skipping saves.
 FEWEST_SCORES_BY_POSITION, FEWEST_SCORES_BY_DATA = 256**2, 1024**2
