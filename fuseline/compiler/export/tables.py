@@ -1,5 +1,6 @@
 """Writes the tables that describe a saved model to its runner (see native/saved/tables.h)."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -81,7 +82,9 @@ class Tables:
     def units(self) -> Iterable[str]:
         """Each library's source, such that they can be linked into one without any name meeting another."""
         for at, (source, names) in enumerate(self.functions.items()):
-            renames = "".join(f"#define {name} unit{at}_{name}\n" for name in sorted(names))
+            # A namespace does not hide `extern "C"` functions, some of which only their source calls.
+            exported = names.union(re.findall(r"FL_EXPORT void (\w+)", source))
+            renames = "".join(f"#define {name} unit{at}_{name}\n" for name in sorted(exported))
             yield f"{renames}#define FL_LINKED\nnamespace unit{at} {{\n{source}\n}}\n"
 
     def _linked(self, source: str, name: str) -> str:

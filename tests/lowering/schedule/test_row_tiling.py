@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import channels_last, check, lowered, on_threads, sample, spy
+from harness import assert_same, channels_last, check, lowered, on_threads, sample, spy
 
 import fuseline
 from fuseline.runtime import host
 from fuseline.runtime.arena import ArenaPool
+from fuseline.runtime.build import linking
 
 
 def use_level2(monkeypatch, kilobytes):
@@ -38,6 +39,20 @@ def inputs(samples, height, width, first_taps=1, taps=3):
 
 def test_a_bottleneck_is_one_kernel():
     check(bottleneck, *inputs(1, 64, 45), kernels=1)
+
+
+def test_a_saved_model_links_two_kernels_in_row_tiles(monkeypatch, tmp_path):
+    (x, *first), (_, *second) = inputs(1, 64, 45), inputs(1, 64, 45)
+
+    def both(pixels):
+        y = bottleneck(pixels.permute(0, 3, 1, 2), *first)
+        return y.permute(0, 2, 3, 1), bottleneck(y, *second, stride=2).permute(0, 2, 3, 1)
+
+    given = (x.permute(0, 2, 3, 1),)
+    linked = spy(monkeypatch, linking, "link")
+    fuseline.export(both, tmp_path / "model", given)
+    assert sum("run_row_tiles" in source for source, _ in linked[0]) == 2
+    assert_same(fuseline.load(tmp_path / "model")(*given), both(*given))
 
 
 def test_strided_row_tiles_of_any_number_of_samples():
