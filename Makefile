@@ -75,10 +75,11 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# For example: make bench ARGS="fusions bert_base"
+# For example: make bench ARGS="fusions bert_base". SUITE may name generation, serving, startup or optimizers.
+PEERS_generation := generation-peers
 bench: $(INSTALLED)
-	$(BIN)/python -m pip install --disable-pip-version-check --quiet --editable ".[peers]"
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m pip install --disable-pip-version-check --quiet --editable ".[$(or $(PEERS_$(SUITE)),peers)]"
+	$(BIN)/python -m benchmarks$(SUITE:%=.%) $(ARGS)
 
 # Runs the notebooks, and fails on an error in any cell.
 tutorials: $(INSTALLED)

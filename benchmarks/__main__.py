@@ -5,34 +5,23 @@ Run nothing else meanwhile. Ratios hold from run to run; absolute times do not.
 
 import argparse
 import dataclasses
-import difflib
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.ceiling import measure_ceiling
+from benchmarks.names import one_of
 from benchmarks.runners import RUNNERS
 from benchmarks.tables import Results, first_call_table, memory_table, steady_table
 from benchmarks.workloads import GROUP_OF, SETS
 
 DEFAULT_GROUPS = ["fusions", "blocks", "models"]
-
-
-def one_of(known: Collection[str]) -> Callable[[str], str]:
-    def parse(typed: str) -> str:
-        name = typed.lower().replace("-", "_")
-        if name in known:
-            return name
-        nearest = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
-        raise argparse.ArgumentTypeError(f"unknown name {typed!r}{nearest} (known: {', '.join(known)})")
-
-    return parse
 
 
 def parse_arguments() -> argparse.Namespace:
