@@ -58,7 +58,7 @@ def detach_stale_views(captured: GraphModule) -> None:
         except RuntimeError:
             with captured.graph.inserting_before(output):
                 detached = captured.graph.call_method("detach", (node,))
-            detached.meta = node.meta
+            detached.meta = node.meta | {"example_value": node.meta["example_value"].detach()}
             output.replace_input_with(node, detached)
             captured.recompile()
 

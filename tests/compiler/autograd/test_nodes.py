@@ -397,7 +397,7 @@ def test_a_backward_with_side_effects_has_them_once_and_only_if_it_is_reached():
 
 def with_a_distribution(x, scale):
     hidden = checkpoint(lambda x: x.tanh().sin(), x, use_reentrant=False)
-    return hidden, torch.distributions.Normal(hidden, scale).log_prob(x).sum()
+    return hidden, torch.distributions.Normal(hidden, scale, validate_args=True).log_prob(x).sum()
 
 
 def with_an_assertion(x, scale):
