@@ -60,7 +60,7 @@ def steady_table(results: Results, runners: Sequence[str], ceiling: Ceiling) -> 
             rivals = [
                 rival
                 for rival in rivals
-                if rival == "eager" or (rival in PEERS) == subject.endswith("frozen")
+                if rival == "eager" or (rival in PEERS) == (subject != "fuseline")
             ]
         tables.append(
             _markdown(
