@@ -48,7 +48,7 @@ def check_frozen(fn, weights, *calls, **options):
     ],
 )
 def test_packed_weights_serve_any_number_of_rows(dtype, columns, access):
-    calls = [(sample(rows, 333, dtype=dtype),) for rows in (13, 2, 3, 7, 49, 300)]
+    calls = [(sample(rows, 333, dtype=dtype),) for rows in (13, 2, 3, 4, 5, 7, 49, 300)]
     (source,) = check_frozen(F.linear, [scaled(columns, 333, dtype=dtype)], *calls, dynamic=True)
     assert f"Access::{access}" in source
 

@@ -47,8 +47,7 @@ struct Room {
 };
 
 // What the threads share when keys are split. The partial sums of each row and span follow it.
-struct Split {
-  Counter started;                // tasks
+struct alignas(Counter) Split {
   i32 finished[MOST_SPLIT_ROWS];  // spans, for each group
 };
 
@@ -101,6 +100,7 @@ class Worker {
   const Team& team;
   const bool is_single = p.by_single_rows;
   const i64 capacity = is_single ? MOST_PANELS : lesser(GROUP_ROWS / PANEL, MOST_PANELS);
+  const i64 block_keys = is_single ? SINGLE_ROW_KEYS : KEYS;
   T* const tile = (T*)team.scratch;
   T* free = tile + 2 * TILE_SIZE;
   Room dots[ATTENTION_MAX_DOTS], sums[ATTENTION_MAX_SUMS];
@@ -140,10 +140,10 @@ class Worker {
   }
 
   // Prefetches what follows a block of keys: the next block, or else the results and the next matrix.
-  void aim(Range keys, i64 next_batch) {
+  void aim(Range keys, i64 members, i64 next_batch) {
     prefetcher.clear();
     const bool is_last = keys.end == p.keys, is_short = p.rows <= GROUP_ROWS;
-    const Range next = block_at(is_last ? 0 : keys.end, KEYS, p.keys);
+    const Range next = block_at(is_last ? 0 : keys.end, block_keys, p.keys);
     for (int d = 0; is_short && !keys.begin && next_batch >= 0 && d < p.dot_count; ++d)
       look_ahead(p.dots[d].rows, dots[d], next_batch, {0, p.rows});
     if (const i64 batch = is_last ? next_batch : group->batch; batch >= 0) {
@@ -151,7 +151,9 @@ class Worker {
       for (int s = 0; s < p.sum_count; ++s) look_ahead(p.values[s], sums[s], batch, next);
     }
     if (is_short && is_last) look_ahead(p.results, *sums, group->batch, {0, p.rows});
-    prefetcher.start(CACHE_LINE);
+    // Single rows wait for memory, so all of a group share in asking for it.
+    const i64 shared_pace = LOADS_PER_PREFETCH * VECTOR_BYTES / members + 2;
+    prefetcher.start(is_single ? lesser(shared_pace, CACHE_LINE) : CACHE_LINE);
   }
 
   void start(i64 member) {
@@ -259,8 +261,8 @@ class Worker {
 
   void run_group(i64 members, Range keys, i64 next_batch) {
     for (i64 m = 0; m < members; ++m) start(m);
-    for (i64 first = keys.begin, step = is_single ? SINGLE_ROW_KEYS : KEYS; first < keys.end; first += step) {
-      const Range block = block_at(first, step, keys.end);
+    for (i64 first = keys.begin; first < keys.end; first += block_keys) {
+      const Range block = block_at(first, block_keys, keys.end);
       i64 hidden = block.end;  // the first key that some panel would skip
       for (i64 m = 0; m < members; ++m)
         hidden = lesser(hidden, group[m].visible_end = visible_end(group[m], block));
@@ -268,7 +270,7 @@ class Worker {
       for (int s = 0; s < p.sum_count; ++s) fetch(p.values[s], sums[s], block, 1);
       if (hidden < block.end && !may_skip(block, hidden))
         for (i64 m = 0; m < members; ++m) group[m].visible_end = block.end;
-      if (!is_single) aim(block, next_batch);
+      aim(block, members, next_batch);
       for (i64 m = 0; m < members; ++m)
         if (group[m].visible_end > first) advance(m, {first, group[m].visible_end});
     }
@@ -291,10 +293,13 @@ class Worker {
       const i64 row = group[member].batch * p.rows + group[member].rows.begin;
       return (T*)(&split + 1) + (row * spans + span) * partial_size();
     };
-    for (i64 task; (task = __atomic_fetch_add(&split.started.value, 1, __ATOMIC_RELAXED)) < groups * spans;) {
-      const i64 members = choose_group(task / spans).members, span = task % spans;
+    const Range tasks = share(team, groups * spans);  // neighbours, so that each can prefetch for the next
+    for (i64 task = tasks.begin; task < tasks.end; ++task) {
+      const auto [members, next_batch] = choose_group(task / spans);
+      const i64 span = task % spans;
       const Range own = part(blocks, span, spans);
-      run_group(members, {own.begin * SINGLE_ROW_KEYS, lesser(own.end * SINGLE_ROW_KEYS, p.keys)}, -1);
+      const Range keys{own.begin * SINGLE_ROW_KEYS, lesser(own.end * SINGLE_ROW_KEYS, p.keys)};
+      run_group(members, keys, task + 1 < tasks.end ? next_batch : -1);
       for (i64 m = 0; m < members; ++m) save_partial(m, partial(m, span));
       if (__atomic_add_fetch(&split.finished[task / spans], 1, __ATOMIC_ACQ_REL) < spans) continue;
       for (i64 m = 0; m < members; ++m) add_partials(m, partial(m, 0), spans), finish(m);

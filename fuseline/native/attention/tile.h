@@ -88,19 +88,24 @@ template <int COUNT> FL_INLINE V lane_sums(const V* vectors) {
   }
 }
 
+constexpr int LOADS_PER_PREFETCH = 2;  // for single rows
+
 // Single rows: lanes run along the depth, then along the keys, then along the columns.
 inline void multiply_keys(const T* keys, i64 pitch, i64 count, i64 depth, const T* row, T* products,
-                          const T*, Prefetcher&) {
+                          const T*, Prefetcher& prefetcher) {
+  const char* ahead = prefetcher.cursor;
   for (i64 first = 0; first < count; first += L, keys += L * pitch) {
     V sum[L];
     FL_UNROLL for (int s = 0; s < L; ++s) sum[s] = V{};
     for (i64 k = 0; k < depth; k += L) {
+      prefetcher.prefetch<L / LOADS_PER_PREFETCH, STREAMING_LOCALITY>(ahead);
       const V query = read<L>(row + k);
       const T* from = keys + k;
       FL_UNROLL for (int s = 0; s < L; ++s, from += pitch) sum[s] = fma(read<L>(from), query, sum[s]);
     }
     write(products + first, lane_sums<L>(sum));
   }
+  prefetcher.cursor = ahead;
 }
 
 inline void weigh_row(T* scores, i64 keys, bool normalizes, T* peak, T* total, T* decay) {
@@ -119,17 +124,21 @@ inline void weigh_row(T* scores, i64 keys, bool normalizes, T* peak, T* total, T
 constexpr int ROW_VECTORS = 4;  // rows of values and of sums are padded to so many
 
 inline void multiply_values(const T* values, i64 pitch, i64 columns, i64 keys, const T* weights, T* sums,
-                            const T* decay, Prefetcher&) {
+                            const T* decay, Prefetcher& prefetcher) {
+  const char* ahead = prefetcher.cursor;
   for (i64 first = 0; first < columns; first += ROW_VECTORS * L) {
     V sum[ROW_VECTORS] = {};
-    for (i64 key = 0; key < keys; ++key)
+    for (i64 key = 0; key < keys; ++key) {
+      prefetcher.prefetch<ROW_VECTORS / LOADS_PER_PREFETCH, STREAMING_LOCALITY>(ahead);
       FL_UNROLL for (int p = 0; p < ROW_VECTORS; ++p)
         sum[p] = fma(read<L>(values + key * pitch + first + p * L), splat<L>(weights[key]), sum[p]);
+    }
     FL_UNROLL for (int p = 0; p < ROW_VECTORS; ++p) {
       T* to = sums + first + p * L;
       write(to, decay ? fma(read<L>(to), splat<L>(*decay), sum[p]) : sum[p]);
     }
   }
+  prefetcher.cursor = ahead;
 }
 
 struct Arithmetic {

@@ -148,7 +148,7 @@ struct Worker {
     if (plan.panels.packed) {
       tile.panel = packed_panel(now, panel.begin), tile.panel_stride = operand.place.inner_stride;
       if (operand.access == Access::PANELS) return nullptr;
-      return &family.widening[operand.access == Access::F16_PANELS][size(now.down) <= 2];
+      return &family.widening[operand.access == Access::F16_PANELS].for_rows(size(now.down));
     }
     if (plan.holds_panels) {
       i64 before = plan.panels.slot[now.product] * plan.vectors * L + panel.begin;

@@ -108,7 +108,7 @@ struct GroupJob {
 
 // The prefetches for each block of a tile: with few rows, all lines of as much of the next panels.
 template <int BITS, int BLOCK, bool STREAMS>
-constexpr int GROUP_PREFETCHES = STREAMS ? ceil_div(GROUP_COLUMNS * (BLOCK * BITS / 8 + 2), CACHE_LINE) : 2;
+constexpr int GROUP_PREFETCHES = STREAMS ? ceil_div(GROUP_COLUMNS * (BLOCK * BITS / 8 + 2) * 9 / 8, CACHE_LINE) : 2;
 
 template <Method METHOD, int BITS, int BLOCK, int HEIGHT, bool STREAMS>
 __attribute__((noinline)) void multiply_groups(const GroupJob& job, Prefetcher& prefetcher) {

@@ -39,13 +39,12 @@ constexpr int unroll(int fold) { return fold > 2 ? 1 : fold == 1 ? 8 / BESIDE_SI
 // A narrow panel fills its vectors with FOLD values of k for each p, so that it too gets a whole tile of
 // independent sums: panel(p, k) is panel[k / FOLD * stride + p * FOLD + k % FOLD]. With FOLD = 1 these are
 // outer products, with FOLD = L dot products. The depth is rounded up to a multiple of FOLD.
-// With a type for Kept, the panel has elements of that type, and is packed on the way.
+// The panel has elements of the type Stored. With KEEPS it is packed on the way.
 // Moves the tile on, and goes on while the rows that are left nearly fill it.
-template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Kept>
+template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Stored, bool KEEPS>
 void multiply_tiles(TileJob& tile, Prefetcher& prefetcher) {
-  constexpr bool KEEPS = !same<Kept, void>, STREAMS = FOLD == 1 && PREFETCHES > 2 && !KEEPS;
+  constexpr bool STREAMS = FOLD == 1 && PREFETCHES > 2 && !KEEPS;
   constexpr int LOCALITY = STREAMS ? STREAMING_LOCALITY : INTO_LEVEL2;
-  using Stored = Either<KEEPS, Kept, T>;
   using Panel = FloatPanel<T, Stored, i64, true>;
   do {
     ClampedRows<T, HEIGHT, FOLD> rows(tile.rows, tile.row_stride, tile.row_count, tile.depth);
@@ -63,15 +62,27 @@ struct MicroKernel {
   f32 prefetches_per_k;
 };
 
-template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Kept = void>
-constexpr MicroKernel MICRO_KERNEL{multiply_tiles<HEIGHT, WIDTH, FOLD, PREFETCHES, Kept>, HEIGHT,
+template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Stored = T, bool KEEPS = false>
+constexpr MicroKernel MICRO_KERNEL{multiply_tiles<HEIGHT, WIDTH, FOLD, PREFETCHES, Stored, KEEPS>, HEIGHT,
                                    f32(PREFETCHES) / (unroll(FOLD) * FOLD)};
+
+// For panels of half precision. Rows that fit one tile need no widened copy.
+struct Widening {
+  MicroKernel keeping, middle, low;
+
+  const MicroKernel& for_rows(i64 count) const { return count > middle.height ? keeping : count > 2 ? middle : low; }
+};
+
+template <int HEIGHT, int WIDTH, class Half>
+constexpr Widening WIDENING{MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, Half, true>, MICRO_KERNEL<4, WIDTH, 1, 3, Half>,
+                            MICRO_KERNEL<2, WIDTH, 1, 4, Half>};
 
 // The micro-kernels for one shape of panel.
 struct Family {
   int vectors, fold;
   MicroKernel tall, prefetch_heavy, middle, low;  // `prefetch_heavy` is as tall, and prefetches faster
-  MicroKernel keeping, widening[2][2];    // the last by bfloat16 or float16, then by tall or low
+  MicroKernel keeping;
+  Widening widening[2];  // from bfloat16, and from float16
 
   const MicroKernel& for_rows(i64 count, bool is_heavy) const {
     return count >= tall.height - 1 ? (is_heavy ? prefetch_heavy : tall) : count > 2 ? middle : low;
@@ -90,13 +101,9 @@ template <int WIDTH, int FOLD> constexpr Family family() {
   } else {
     Family result{WIDTH, 1, MICRO_KERNEL<HEIGHT, WIDTH, 1, 1>, MICRO_KERNEL<HEIGHT, WIDTH, 1, 3>,
                   MICRO_KERNEL<4, WIDTH, 1, 3>, MICRO_KERNEL<2, WIDTH, 1, 4>,
-                  MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, T>};
-    if constexpr (same<T, f32>) {
-      result.widening[0][0] = MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, bf16>;
-      result.widening[0][1] = MICRO_KERNEL<2, WIDTH, 1, 3, bf16>;
-      result.widening[1][0] = MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, f16>;
-      result.widening[1][1] = MICRO_KERNEL<2, WIDTH, 1, 3, f16>;
-    }
+                  MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, T, true>};
+    if constexpr (same<T, f32>)
+      result.widening[0] = WIDENING<HEIGHT, WIDTH, bf16>, result.widening[1] = WIDENING<HEIGHT, WIDTH, f16>;
     return result;
   }
 }
