@@ -33,7 +33,8 @@ def is_checkable(value: Any) -> bool:
 
 def expect_unchanged(checklist: Checklist, tensor: torch.Tensor) -> None:
     """It says nothing of the tensor's elements, or of where its storage keeps them."""
-    checklist.expect_same_object(getattr, tensor, "requires_grad")
+    if tensor.is_floating_point() or tensor.is_complex():
+        checklist.expect_same_object(getattr, tensor, "requires_grad")
     checklist.expect_same_bytes(id(tensor) + _CLASS, 2 * _WORD)  # and so the TensorImpl is still alive
     checklist.expect_same_bytes(tensor._cdata + _HEADER, _length() or 0)
 

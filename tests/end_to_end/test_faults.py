@@ -34,6 +34,31 @@ def test_only_the_call_whose_inputs_overlap_runs_in_pytorch():
     assert not fuseline.explain(fast, x[:10], x[10:]).fallbacks
 
 
+def test_a_written_input_may_overlap_a_bound_weight():
+    class Adder(nn.Module):
+        def __init__(self, memory):
+            super().__init__()
+            for name, part in {
+                "wide": memory[10:50:4],
+                "inner": memory[20:30],
+                "last": memory[60:70],
+            }.items():
+                self.register_buffer(name, part)
+
+        def forward(self, x):
+            return x.add_(self.wide + self.inner + self.last)
+
+    memory = sample(80)
+    fast = fuseline.compile(model := Adder(memory), strict=True)
+    with torch.no_grad():
+        for start in (0, 0, 50, 70):
+            wanted = model(memory[start : start + 10].clone())
+            assert_same(fast(memory[start : start + 10]), wanted)
+        for start in (1, 35, 51, 69):
+            with pytest.raises(fuseline.Unsupported, match="shares elements"):
+                fast(memory[start : start + 10])
+
+
 def test_original_is_parametrized_after_compiling():
     model, x = nn.Linear(4, 3).requires_grad_(False), sample(2, 4)
     fast = fuseline.compile(model, strict=True)

@@ -1,7 +1,9 @@
 """A functional graph assumes that its inputs do not overlap. A call in which they do runs in PyTorch."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cache, partial
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,13 +35,15 @@ class OverlapCheck:
         self._in_pytorch = cache(partial(in_pytorch, captured, reason, strict)) if self._written else None
 
     def around(self, run: Callable[..., Any], bound: Mapping[int, torch.Tensor]) -> Callable[..., Any]:
-        """`run` takes the inputs that are not bound, and so does the result."""
+        """`run` takes the inputs that are not bound, and so does the result. No bound one is written."""
         if len(self._tensors) < 2 or (eager := self._in_pytorch) is None:
             return run
         passed = {at: place for place, at in enumerate(at for at in range(self._count) if at not in bound)}
         tensors = {at: passed[at] for at in self._tensors if at in passed}
         places, sizes = list(tensors.values()), [passed[at] for at in self._sizes if at in passed]
-        bound_spans = _spans((at, bound[at]) for at in self._tensors if at in bound)
+        bound_spans = sorted(_spans((at, bound[at]) for at in self._tensors if at in bound))
+        starts = [start for start, *_ in bound_spans]
+        reaches = list(accumulate((end for _, _, end, _ in bound_spans), max, initial=0))
         overlaps: dict[tuple[int, ...], bool] = {}
 
         def merged(inputs: Sequence[Any]) -> list[Any]:
@@ -51,7 +55,10 @@ class OverlapCheck:
                 if len(overlaps) >= _MOST_REMEMBERED:
                     overlaps.clear()
                 spans = _spans((at, inputs[place]) for at, place in tensors.items())
-                overlap = overlaps[key] = _overlap(bound_spans + spans, self._written)
+                # Generation comes here for each token, and must not walk the model's weights.
+                if any(reaches[bisect_left(starts, end)] > start for start, _, end, _ in spans):
+                    spans += bound_spans
+                overlap = overlaps[key] = _overlap(spans, self._written)
             return eager()(*merged(inputs)) if overlap else run(*inputs)
 
         return choose_and_run

@@ -91,14 +91,15 @@ class ModelCheck(Shortcut):
         part_ids = frozenset(map(id, self._parts(variables)))
         if not part_ids.isdisjoint(map(id, self._inputs(variables))):
             return False
-        self.forget()
+        self.remembered = self._seen = None
         if (start := time.perf_counter()) >= self._next_reading:
             self._remember(variables, part_ids)
             self._next_reading = start + _PATIENCE * (time.perf_counter() - start)
         return True
 
     def forget(self, _: object = None) -> None:
-        self.remembered = self._seen = None
+        """A full collection is no sign that the model keeps changing, and takes longer than a reading."""
+        self.remembered, self._seen, self._next_reading = None, None, 0.0
 
     def bound_call(
         self, models: Sequence[Any], bind: Callable[..., Callable[..., Any]]

@@ -171,6 +171,15 @@ def test_the_model_is_freed(checks, refers_to_itself):
     assert alive() is None
 
 
+def test_a_full_collection_does_not_put_off_the_quick_check(checks, monkeypatch):
+    monkeypatch.setattr(model_guards, "_PATIENCE", 1e9)
+    fast = fuseline.compile(nn.Sequential(Block()))
+    for _ in range(2):
+        settle(fast, torch.rand(4), checks)
+        gc.collect()
+        assert not any(check.remembered for check in checks)
+
+
 def test_threads_modes_and_sizes(checks):
     fast = fuseline.compile(model := nn.Sequential(Block(), Block()))
 
