@@ -58,9 +58,7 @@ def steady_table(results: Results, runners: Sequence[str], ceiling: Ceiling) -> 
         rivals = [runner for runner in runners if runner not in subjects]
         if len(subjects) > 1:
             rivals = [
-                rival
-                for rival in rivals
-                if rival == "eager" or (rival in PEERS) == (subject != "fuseline")
+                rival for rival in rivals if rival == "eager" or (rival in PEERS) == (subject != "fuseline")
             ]
         tables.append(
             _markdown(

@@ -1,4 +1,4 @@
-"""What a compiled model adds to `generate`: caches that grow in place, and a compiled encoder.
+"""What a compiled model adds to `generate`: caches that grow in place, quick bans, and a compiled encoder.
 
 The loop stays the library's own, so every way of generating keeps its meaning.
 """
@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fuseline.compiler.capture.huggingface import growing_caches
+from fuseline.compiler.capture.huggingface import banned_tokens, growing_caches
 from fuseline.compiler.capture.huggingface.tracing import is_cache
 from fuseline.compiler.patches.dynamo.lasting import never_capture
 
@@ -51,6 +51,11 @@ def bases_for(cls: type[nn.Module], compile_part: Compile) -> tuple[type, ...]:
                 growing_caches.make_room(cache, tokens.shape[1], running.grown)
         return inputs
 
+    def _sample(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if "logits_processor" in kwargs:
+            kwargs["logits_processor"] = banned_tokens.by_index(kwargs["logits_processor"])
+        return super(base, model)._sample(*args, **kwargs)
+
     def get_encoder(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`generate` calls the encoder directly, not through `forward`."""
         encoder = super(base, model).get_encoder(*args, **kwargs)
@@ -64,7 +69,7 @@ def bases_for(cls: type[nn.Module], compile_part: Compile) -> tuple[type, ...]:
         """With a static cache on a GPU, the library would have `torch.compile` and Inductor decode."""
         return model.__call__
 
-    for method in (generate, prepare_inputs_for_generation, get_encoder, get_compiled_call):
+    for method in (generate, prepare_inputs_for_generation, _sample, get_encoder, get_compiled_call):
         if original := getattr(cls, method.__name__, None):
             never_capture(method)
             setattr(base, method.__name__, functools.wraps(original)(method))  # the library reads signatures

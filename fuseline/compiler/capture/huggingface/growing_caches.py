@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
+from fuseline.compiler.capture.huggingface.tracing import is_original
+
 _LIBRARY, _LAYER = "transformers.cache_utils", "DynamicLayer"
 _LEAST_ROOM, _GROWTH = 64, 1.25  # a token is then copied five times on average
 
@@ -76,7 +78,7 @@ def make_room(cache: Any, tokens: int, grown: list[Any]) -> None:
     cache = getattr(cache, "self_attention_cache", cache)  # cross-attention's never grows
     for layer in () if getattr(cache, "offloading", False) else getattr(cache, "layers", ()):
         if not hasattr(layer, "key_store"):
-            if not _is_plain(layer) or not _can_grow(layer.keys, layer.values):
+            if not (is_original(layer, _LIBRARY, [_LAYER], "update") and _can_grow(layer.keys, layer.values)):
                 continue
             state = vars(layer)
             state.update(key_store=state.pop("keys"), value_store=state.pop("values"), length=None)
@@ -99,14 +101,6 @@ def restore(layer: Any) -> None:
     layer.__class__ = type(layer).__base__
     del layer.key_store, layer.value_store, layer.length
     layer.keys, layer.values = keys, values
-
-
-def _is_plain(layer: Any) -> bool:
-    """Whether this is the library's layer with the library's `update`, which only appends."""
-    cls = type(layer)
-    if (cls.__module__, cls.__name__) != (_LIBRARY, _LAYER) or "update" in vars(layer):
-        return False
-    return getattr(cls.update, "__globals__", {}).get("__name__") == _LIBRARY
 
 
 def _can_grow(keys: Any, values: Any) -> bool:

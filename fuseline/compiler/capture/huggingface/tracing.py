@@ -1,6 +1,6 @@
-"""What tracing needs to know: a setting, and how to tell a key-value cache and its length."""
+"""What tracing needs to know: a setting, and how to tell the library's objects, such as a key-value cache."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 # Its checkpointed layers have side effects, for which Dynamo would otherwise break the graph.
@@ -8,6 +8,14 @@ DYNAMO_CONFIG = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
 
 _LENGTH_METHOD = "get_seq_length"
 _CAPACITY_METHODS = ("get_max_length", "get_max_cache_shape")  # releases differ in the name
+
+
+def is_original(value: Any, module: str, classes: Container[str], method: str) -> bool:
+    """Whether this is of one of the library's own classes, and no one has replaced the method."""
+    cls = type(value)
+    if cls.__module__ != module or cls.__name__ not in classes or method in vars(value):
+        return False
+    return getattr(getattr(cls, method), "__globals__", {}).get("__name__") == module
 
 
 def is_cache(value: Any) -> bool:
