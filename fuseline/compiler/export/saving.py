@@ -54,7 +54,7 @@ def save(model: Callable[..., Any], folder: Path, arguments: Arguments, cpus: Se
                     tables[cpu].add(
                         variant, weights.add(variant.programs[cpu], [*variant.trace.weights.values()])
                     )
-            weight_bytes = file.tell()
+            weight_bytes = weights.finish()
         libraries = {
             cpu: _library(cpu, table.units(), table.source(declared, outputs, weight_bytes))
             for cpu, table in tables.items()

@@ -13,6 +13,7 @@ from fuseline.runtime.arena import ArenaPool
 from fuseline.runtime.tensor_memory import elements_spanned, read_address
 
 _ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
 
 
 class WeightFile:
@@ -23,7 +24,7 @@ class WeightFile:
         self._offsets: dict[bytes, int] = {}  # by checksum
         self._arenas = ArenaPool()
         self._launches: dict[str, launch.Launch] = {}
-        file.write(bytes(_ALIGNMENT))  # an empty file cannot be mapped
+        self._pending = bytearray(_ALIGNMENT)  # an empty file cannot be mapped
 
     @property
     def checksums(self) -> bytes:
@@ -55,11 +56,24 @@ class WeightFile:
                 offsets[name] = self._write(tensors[name])
         return offsets
 
+    def finish(self) -> int:
+        """Gives the file's size."""
+        self._file.write(self._pending)
+        return self._file.tell()
+
     def _write(self, tensor: torch.Tensor) -> int:
         size = elements_spanned(tensor) * tensor.itemsize if tensor.numel() else 0
-        data = (ctypes.c_char * size).from_address(read_address(tensor)) if size else b""
+        data = memoryview((ctypes.c_char * size).from_address(read_address(tensor)) if size else b"")
         if (checksum := hashlib.sha256(data).digest()) not in self._offsets:
-            self._offsets[checksum] = self._file.tell()
-            self._file.write(data)
-            self._file.write(bytes(-size % _ALIGNMENT))
+            self._offsets[checksum] = self._file.tell() + len(self._pending)
+            for start in range(0, size, _HUGE_PAGE):
+                self._append(data[start : start + _HUGE_PAGE])
+            self._append(bytes(-size % _ALIGNMENT))
         return self._offsets[checksum]
+
+    def _append(self, data: bytes | memoryview) -> None:
+        """Linux caches a file in pieces no larger than its writes, and only whole huge pages map as such."""
+        self._pending += data
+        if len(self._pending) >= _HUGE_PAGE:
+            self._file.write(self._pending[:_HUGE_PAGE])
+            del self._pending[:_HUGE_PAGE]

@@ -198,6 +198,7 @@ bool map_weights(const char* path, Mapping& weights, char* error) {
     fail(0, error, "%s cannot be mapped: %m.", path);
   else
     is_mapped = true;
+  if (is_mapped) madvise(weights.aligned, status.st_size, MADV_HUGEPAGE);  // for what is not yet cached
   if (file >= 0) close(file);
   return is_mapped;
 }
