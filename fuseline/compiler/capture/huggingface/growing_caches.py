@@ -7,7 +7,7 @@ A layer has another class for as long as `generate` runs. Only room that no one 
 """
 
 import functools
-from typing import Any
+from typing import Any, SupportsIndex
 
 from torch import Tensor
 
@@ -61,6 +61,13 @@ def _growing_class(plain: Any) -> type:
             length, self.length = self.length, None
             super().reorder_cache(beam_idx)
             self.length = length
+
+        def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+            """A copy is a plain layer: nothing would restore it, and two must not write the same room."""
+            twin: Any = object.__new__(GrowingLayer)
+            vars(twin).update(vars(self))
+            restore(twin)
+            return object.__new__, (plain,), vars(twin)
 
     return GrowingLayer
 
