@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fuseline.errors import Error
 from fuseline.quantization import ranks
@@ -88,10 +90,17 @@ def _run(taker: str, model: nn.Module, batches: Iterable[Any]) -> None:
     with evaluating(model), torch.no_grad():
         for batch in batches:
             count += 1
-            if isinstance(batch, Mapping):
-                model(**batch)
-            else:
-                model(*batch if isinstance(batch, tuple | list) else [batch])
+            kwargs = dict(batch) if isinstance(batch, Mapping) else {}
+            args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else [batch]
+            try:
+                model(*args, **kwargs)
+            except (TypeError, AttributeError) as failure:
+                if any(isinstance(leaf, Tensor) for leaf in tree_leaves([*args, kwargs])):
+                    raise
+                raise Error(
+                    f"The model refused a batch of `{taker}`, a {type(batch).__name__} with no tensor. "
+                    'A batch holds the model\'s arguments: for text, `tokenizer(text, return_tensors="pt")`.'
+                ) from failure
     if not count:
         raise Error(f"`{taker}` got no batches.")
 
@@ -162,6 +171,7 @@ def load(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     _require_float("load", model)
     if not isinstance(state_dict, Mapping) or not any(key.endswith("format") for key in state_dict):
         raise Error("`load` takes the `state_dict()` of a model from `convert` or `quantize_weights`.")
+    _require_unsaved_buffers(model)
     packed = saved_layers(_unwrapped(model), state_dict)
     converted = _copied(model, packed.values()).eval()
     blank_layers(converted, list(packed), state_dict)
@@ -181,11 +191,37 @@ def load(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
                     quantizers[tensor] = replace(quantizers[tensor], scheme=scheme, bits=bits)
                 prepare_layer(module, quantizers)
             convert_module(module, rounded)
+    state_dict = _fitted(state_dict, converted, _unwrapped(model))
     try:
         converted.load_state_dict(state_dict, assign=any(weight.is_meta for weight in model.parameters()))
     except RuntimeError as mismatch:
         raise Error(f"The state_dict is not of this model. {mismatch}") from None
     return converted.requires_grad_(False)
+
+
+def _require_unsaved_buffers(model: nn.Module) -> None:
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name in module._non_persistent_buffers_set and buffer.is_meta and buffer.numel():
+                raise Error(
+                    f"The buffer {name!r} of {named([prefix])} is on the meta device, and no state_dict "
+                    "holds it. Put only the parameters there, as Accelerate's `init_empty_weights()` does."
+                )
+
+
+def _fitted(state_dict: Mapping[str, Tensor], converted: nn.Module, model: nn.Module) -> Mapping[str, Tensor]:
+    """Gives a tied tensor all its names, and floats the model's types, which assigning them would not."""
+    fitted: Any = OrderedDict(state_dict)
+    fitted._metadata = copy.deepcopy(getattr(state_dict, "_metadata", None))  # assigning leaves marks in it
+    own = converted.state_dict(keep_vars=True)
+    saved = {id(tensor): state_dict[key] for key, tensor in own.items() if key in state_dict}
+    for key, tensor in own.items():
+        if isinstance(tensor, Tensor) and id(tensor) in saved:
+            fitted.setdefault(key, saved[id(tensor)])
+    for key in model.state_dict():  # not the quantized tensors, whose wrong types are refused
+        if all(isinstance(x, Tensor) and x.is_floating_point() for x in (own.get(key), fitted.get(key))):
+            fitted[key] = fitted[key].to(own[key].dtype)
+    return fitted
 
 
 def _require_float(function: str, model: nn.Module) -> None:

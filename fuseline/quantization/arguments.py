@@ -87,7 +87,9 @@ def _resolved(name: str, known: Collection[str]) -> str:
     alike = [other for other in known if _words(other) == _words(name)]
     if len(alike) == 1:
         return alike[0]
-    nearest = alike or difflib.get_close_matches(name, known)
+    words = _words(name)
+    ending = [other for other in known if _words(other)[-len(words) :] == words]
+    nearest = alike or ending[:3] or difflib.get_close_matches(name, known)
     hint = f"Did you mean {' or '.join(map(repr, nearest))}?" if nearest else "See `named_modules()`."
     raise Error(f"`skip` names {name!r}, but the model has no such module. {hint}")
 

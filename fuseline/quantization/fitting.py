@@ -100,9 +100,13 @@ def _elimination(moments: Tensor) -> tuple[Tensor, Tensor]:
     squares = moments.diagonal()
     order = squares.argsort(descending=True, stable=True)
     damped = moments[order][:, order].double() / squares.double().mean()
-    damped.diagonal().add_(_DAMPING)
-    # The factor of the reversed matrix, reversed, is the inverse of the wanted one.
-    factor = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1).float()
+    for tries in itertools.count():  # rounding in the moments' sums may outweigh the damping
+        damped.diagonal().add_(_DAMPING * 10**tries)
+        # The factor of the reversed matrix, reversed, is the inverse of the wanted one.
+        factor, has_failed = torch.linalg.cholesky_ex(damped.flip(0, 1))
+        if not has_failed:
+            break
+    factor = factor.flip(0, 1).float()
     identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
     return order, torch.linalg.solve_triangular(factor, identity, upper=True).contiguous()
 

@@ -194,26 +194,38 @@ def _packed(matrix: _Matrix, bits: int, size: int, moments: Tensor | None) -> Pa
     if moments is not None and not moments.isfinite().all():
         raise Error(f"The input of {matrix.name} was infinite or NaN in calibration.")
     packed = PackedWeight(matrix.weight, bits, size)
-    is_seen = moments is not None and moments.any()
+    is_seen = moments is not None and moments.diagonal().any()
     codes, steps, zeros, packed.scales = fitting.fit(matrix.weight, bits, size, moments if is_seen else None)
     packed.codes, packed.groups = groups.pack(codes, steps, zeros, bits)
     return packed
 
 
 def saved_layers(model: nn.Module, state_dict: Mapping[str, Tensor]) -> dict[str, nn.Module]:
-    """The layers for which a packed weight was saved."""
+    """The layers for which a packed weight was saved. A file may hold a tied one under only one name."""
+    saved = {
+        layer
+        for name, layer in model.named_modules(remove_duplicate=False)
+        if any(_format_key(name, attribute) in state_dict for attribute in _sources(layer))
+    }
+    held = {id(weight) for layer in saved for weight in held_weights(layer)}
     return {
         name: layer
         for name, layer in model.named_modules()
-        if any(_format_key(name, attribute) in state_dict for attribute in _sources(layer))
+        if layer in saved
+        or (f"{name}.weight" not in state_dict and not held.isdisjoint(map(id, held_weights(layer))))
     }
 
 
 def blank_layers(model: nn.Module, names: Sequence[str], state_dict: Mapping[str, Tensor]) -> None:
     """Gives these layers packed weights with the saved settings, for `load_state_dict` to fill."""
+    aliases = defaultdict(list)
+    for name, layer in model.named_modules(remove_duplicate=False):
+        aliases[layer].append(name)
     for matrix in _taken(model, names):
-        name, _, attribute = matrix.places[0]
-        bits, size, _ = read_settings(state_dict, _format_key(name, attribute))
+        keys = [_format_key(name, held) for _, layer, held in matrix.places for name in aliases[layer]]
+        if (key := next((key for key in keys if key in state_dict), None)) is None:
+            raise Error(f"The state_dict is not of this model: it has no {keys[0]!r}.")
+        bits, size, _ = read_settings(state_dict, key)
         matrix.put(PackedWeight(matrix.weight, bits, size))
 
 

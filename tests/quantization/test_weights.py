@@ -5,6 +5,7 @@ import io
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
@@ -208,6 +209,40 @@ def test_state_dict_loads_into_a_model_without_weights():
     assert_same(again(IDS), packed(IDS), exact=True)
 
 
+@pytest.mark.parametrize("skip", [(), "head"])
+def test_a_file_may_hold_a_tied_weight_once(tmp_path, skip):
+    packed = quantize_weights(Tied(), skip=skip)
+    safetensors.torch.save_model(packed, path := str(tmp_path / "small"))
+    assert_same(load(Tied(), safetensors.torch.load_file(path))(IDS), packed(IDS), exact=True)
+
+
+def test_a_model_without_weights_keeps_its_type():
+    packed = quantize_weights(Tied().bfloat16())
+    state = packed.state_dict()
+    assert_same(load(Tied().to("meta"), state)(IDS), copy.deepcopy(packed).float()(IDS), exact=True)
+    assert load(Tied(), state).body.packed.codes.data_ptr() != packed.body.packed.codes.data_ptr()
+
+
+def test_a_buffer_that_nothing_would_fill_is_refused():
+    model = Tied()
+    model.body.register_buffer("angles", torch.ones(3), persistent=False)
+    state = quantize_weights(model).state_dict()
+    with pytest.raises(Error, match="'angles' of 'body' is on the meta device"):
+        load(model.to("meta"), state)
+
+
+def test_calibration_on_inputs_whose_squares_underflow():
+    layer, x = nn.Linear(70, 9, bias=False), sample(50, 70)
+    for scale in (1e-22, 5e-23, 3e-23):
+        error = quantize_weights(layer, bits=8, calibration=[x * scale])(x) - layer(x)
+        assert error.norm() < 0.05 * layer(x).norm()
+
+
+def test_the_last_part_of_a_name_gets_the_whole_as_a_hint():
+    with pytest.raises(Error, match=r"Did you mean 'a_long_prefix\.head'"):
+        quantize_weights(nn.ModuleDict({"a_long_prefix": Tied()}), skip="head")
+
+
 @pytest.mark.parametrize(
     ("key", "change", "complaint"),
     [
@@ -237,6 +272,7 @@ def test_a_damaged_state_dict_is_refused(key, change, complaint):
         ({"skip": ["body", "head"]}, "no linear layer or embedding"),
         ({"calibration": IDS}, "list of batches"),
         ({"calibration": []}, "no batches"),
+        ({"calibration": ["some text"]}, "a str with no tensor"),
     ],
 )
 def test_bad_settings(settings, complaint):
