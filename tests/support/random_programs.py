@@ -188,17 +188,21 @@ class Program:
             leaves = [twin(x).requires_grad_(self.has_gradients and at < 2) for at, x in enumerate(inputs)]
             with (
                 torch.backends.nnpack.flags(enabled=False),  # where eager uses it, whole numbers get rounded
-                # With AVX-512, oneDNN's bfloat16 convolution spreads a NaN beyond its windows.
+                # With AVX-512, oneDNN's bfloat16 convolution spreads a NaN beyond its windows, and the
+                # gradient of a strided pointwise one of 8 channels writes past its memory.
                 onednn(self.autocast is None),
-                torch.set_grad_enabled(self.has_gradients),
-                torch.autocast("cpu", self.autocast, enabled=self.autocast is not None),
             ):
-                results = function(*leaves)
+                with (
+                    torch.set_grad_enabled(self.has_gradients),
+                    torch.autocast("cpu", self.autocast, enabled=self.autocast is not None),
+                ):
+                    results = function(*leaves)
+                gradients = _gradients(results, leaves[:2] + weights)
             outcome = {
                 "result": results,
                 "input": leaves,
                 "buffer": [buffer.clone() for buffer in module.buffers()],
-                "gradient": _gradients(results, leaves[:2] + weights),
+                "gradient": gradients,
             }
             outcomes.append({kind: [x.detach() for x in tensors] for kind, tensors in outcome.items()})
             for weight in weights[::3]:
