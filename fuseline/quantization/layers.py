@@ -20,6 +20,7 @@ from fuseline.quantization.packed import (
     PackedTransposedLinear,
 )
 from fuseline.quantization.quantizer import Quantizer
+from fuseline.quantization.read_only import computed_weight
 
 _DIRECT = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -155,8 +156,7 @@ class _StandIn:
 
 
 def _in_floating_point(name: str) -> Any:
-    """A property that dequantizes a weight, for `forward` and for models that read it or its type."""
-    return property(lambda layer: layer.rounded_weight(name))
+    return computed_weight(lambda layer: layer.rounded_weight(name))
 
 
 class _Int8Layer(_Int8):

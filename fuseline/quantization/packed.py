@@ -10,6 +10,7 @@ from fuseline.errors import Error
 from fuseline.quantization import groups
 from fuseline.quantization.attention import ProjectedAttention
 from fuseline.quantization.modules import read_version
+from fuseline.quantization.read_only import computed_weight
 
 FORMAT_VERSION = 1
 
@@ -100,10 +101,7 @@ class PackedLinear:
     packed: Weight
     bias: Tensor | None
 
-    @property
-    def weight(self) -> Tensor:
-        """In floating point, for models that read it or its type."""
-        return self.packed.rows()
+    weight = computed_weight(lambda layer: layer.packed.rows())
 
     def forward(self, input: Tensor) -> Tensor:
         return self.packed(input, self.bias)
@@ -113,9 +111,7 @@ class PackedTransposedLinear:
     packed: Weight
     bias: Tensor | None
 
-    @property
-    def weight(self) -> Tensor:
-        return self.packed.rows().T
+    weight = computed_weight(lambda layer: layer.packed.rows().T)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.packed(x, self.bias)
@@ -131,8 +127,8 @@ class PackedAttention(ProjectedAttention):
     k_packed: Weight
     v_packed: Weight
 
-    @property
-    def in_proj_weight(self) -> Tensor | None:  # type: ignore[override]
+    @computed_weight
+    def in_proj_weight(self) -> Tensor | None:
         weights = self.q_packed, self.k_packed, self.v_packed
         return torch.cat([weight.rows() for weight in weights]) if self._qkv_same_embed_dim else None
 
