@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from fuseline.errors import Error
 
+_as = Tensor._make_subclass  # `as_subclass` would make a view, with an endless chain of bases
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 _REFUSAL = (
     "A quantized layer's weight cannot be changed or trained. Change the model before you quantize it, as by "
@@ -24,7 +25,7 @@ def computed_weight(compute: Callable[[Any], Tensor | None]) -> Any:
             return compute(layer)
         with torch.inference_mode(False):  # or it would have no count of its writes
             weight = compute(layer)
-        return weight.as_subclass(ReadOnly) if type(weight) is Tensor else weight
+        return _as(ReadOnly, weight) if type(weight) is Tensor else weight
 
     return property(get)
 
@@ -40,12 +41,12 @@ class ReadOnly(Tensor):
         plain: list[tuple[Tensor, int]] = []
 
         def unwrap(weight: Tensor) -> Tensor:
-            plain.append((weight := weight.as_subclass(Tensor), weight._version))
+            plain.append((weight := _as(Tensor, weight), weight._version))
             return weight
 
         def wrap(result: Any) -> Any:
             is_view = type(result) is Tensor and any(_is_alias(result, x) for x, _ in plain)
-            return result.as_subclass(cls) if is_view else result
+            return _as(cls, result) if is_view else result
 
         if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
             raise Error(_REFUSAL)

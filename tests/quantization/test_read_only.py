@@ -59,7 +59,7 @@ def test_reading_gives_plain_tensors(layer):
     ):
         assert type(other) is torch.Tensor and torch.equal(other, weight)
         other.zero_()
-    assert weight.shape == weight.numpy().shape == (8, 32) and weight.any()
+    assert weight.shape == weight.numpy().shape == (8, 32) and weight.any() and weight._base is None
     assert not weight.requires_grad_(False).requires_grad
     assert_same(torch.autograd.grad((x @ weight.T).sum(), x)[0], weight.sum(0).expand(3, 32))
     assert_same(fuseline.compile(lambda x: x @ layer.weight.T, strict=True)(x), x @ weight.T)

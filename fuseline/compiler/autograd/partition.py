@@ -38,7 +38,8 @@ _TAG, _IS_FORWARD, _MUST_BE_FORWARD = (
     spelled(name, "_functorch/partitioners.py")
     for name in ("partitioner_tag", "is_forward", "must_be_in_forward")
 )
-_ASSERT = aten._assert_async.msg
+_TENSOR_CHECKS = (VALIDATE, aten._assert_async.default, aten._assert_async.msg)
+_SIZE_CHECK = aten._assert_scalar.default
 _CHEAP = (
     *(aten._to_copy, aten.native_dropout_backward, aten.native_layer_norm, RANDOM_BITS.overloadpacket),
     *(aten.gelu, aten.leaky_relu, aten.hardswish, aten._unsafe_view),
@@ -70,27 +71,28 @@ def partition(joint: GraphModule, inputs: Any, *, options: Options, target: Targ
 
 
 def _cut(joint: GraphModule, inputs: Any, layout: Any) -> tuple[GraphModule, GraphModule]:
-    """PyTorch refuses a checkpoint in a graph with checks other than its own, so ours pass for those."""
-    for check in joint.graph.find_nodes(op="call_function", target=VALIDATE):
-        _retarget(check, _ASSERT).meta["is_validation"] = True
+    """PyTorch refuses a checkpoint in a graph with checks of tensors, so they pass for checks of sizes."""
+    for check in [node for node in joint.graph.nodes if node.target in _TENSOR_CHECKS]:
+        check.meta["stands_for"] = check.target
+        _retarget(check, _SIZE_CHECK)
     forward, backward = default_partition(joint, inputs, **layout)
-    for check in forward.graph.find_nodes(op="call_function", target=_ASSERT):
-        if check.meta.get("is_validation"):
-            _retarget(check, VALIDATE)
-    for check in backward.graph.find_nodes(op="call_function", target=_ASSERT):
-        if check.meta.get(_TAG) == _IS_FORWARD:  # it has been made
+    for check in [
+        node for half in (forward, backward) for node in half.graph.nodes if "stands_for" in node.meta
+    ]:
+        if check.graph is backward.graph and check.meta.get(_TAG) == _IS_FORWARD:  # it has been made
             backward.graph.erase_node(check)
+        else:
+            _retarget(check, check.meta["stands_for"])
     forward.recompile()
     backward.recompile()
     return forward, backward
 
 
-def _retarget(node: Node, target: Any) -> Node:
+def _retarget(node: Node, target: Any) -> None:
     with node.graph.inserting_before(node):
         new = node.graph.call_function(target, node.args)
     new.meta = node.meta
     node.graph.erase_node(node)
-    return new
 
 
 def _forward(joint: GraphModule) -> list[Node]:

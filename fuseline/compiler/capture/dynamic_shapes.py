@@ -68,12 +68,12 @@ class Forecast:
 def _arguments(variables: Mapping[str, Any]) -> Iterator[Any]:
     """A frame's variables, with what is in its `*args` and `**kwargs`."""
     for value in variables.values():
-        yield from value.values() if type(value) is dict else value if type(value) is tuple else [value]
+        yield from [*value.values()] if type(value) is dict else value if type(value) is tuple else [value]
 
 
 def _given(arguments: Mapping[Any, Any], levels: int) -> Iterator[tuple[str, ...]]:
     """The path to each argument that is not None, also inside `**kwargs` and dictionaries of features."""
-    for name, value in arguments.items():
+    for name, value in dict(arguments).items():  # a collection may take Dynamo's names out of globals
         if type(name) is str and value is not None:
             yield (name,)
             entries = vars(value).get("data") if isinstance(value, UserDict) else value
