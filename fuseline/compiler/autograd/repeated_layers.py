@@ -80,7 +80,19 @@ def _is_needed(node: Node) -> bool:
 def _pieces(calls: Sequence[Node]) -> list[Piece]:
     """Cuts out the outermost calls of modules that repeat. What lies between two of them is one piece."""
     layers = _layers(calls, 0)
-    return [list(piece) for _, piece in groupby(calls, layers.get)]
+    pieces = [list(piece) for _, piece in groupby(calls, layers.get)]
+    # Dynamo computes a size such as a cache's new length once, which would set the first layer apart.
+    for piece in pieces[1:]:
+        for node in [node for node in piece if _is_size_of_inputs(node) and node.users.keys() - piece]:
+            piece.remove(node)
+            pieces[0].append(node)
+    return [piece for piece in pieces if piece]
+
+
+def _is_size_of_inputs(node: Node) -> bool:
+    operands = node.all_input_nodes
+    are_sizes = all(isinstance(_example(each), torch.SymInt) for each in (node, *operands))
+    return are_sizes and all(operand.op == "placeholder" for operand in operands)
 
 
 def _layers(calls: Sequence[Node], depth: int) -> dict[Node, Node]:
