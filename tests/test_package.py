@@ -64,11 +64,12 @@ def environment(tmp_path, monkeypatch):
 @pytest.fixture
 def repository(tmp_path):
     """The working tree, committed."""
-    copy = shutil.copytree(
-        ROOT,
-        tmp_path / "repository",
-        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"),
-    )
+
+    def ignored(folder, names):
+        outputs = ["build"] if Path(folder) == ROOT else []
+        return shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", *outputs)(folder, names)
+
+    copy = shutil.copytree(ROOT, tmp_path / "repository", ignore=ignored)
     for command in (["init"], ["add", "."], ["commit", "--message", "All", "--no-gpg-sign"]):
         run("git", "-c", "user.name=Test", "-c", "user.email=test@example.com", *command, cwd=copy)
     return copy

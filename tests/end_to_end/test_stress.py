@@ -89,9 +89,8 @@ def assert_compiled_like(fast, model):
 
 def test_data_loader_workers(warm):
     rows = sample(800, 500)
-    loader = DataLoader(
-        rows, 400, num_workers=2, collate_fn=lambda batch: warm(torch.stack(batch)), timeout=240
-    )
+    workers = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 240}
+    loader = DataLoader(rows, 400, collate_fn=lambda batch: warm(torch.stack(batch)), **workers)
     assert_same(torch.cat(list(loader)), smooth(rows))
 
 
