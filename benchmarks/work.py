@@ -8,21 +8,31 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
 
 
-def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any) -> int:
-    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+class _FlopCounter(TorchDispatchMode):
+    """PyTorch's own counter follows modules with hooks, which refuse `autograd.grad` inside a model."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        if func.overloadpacket is aten._scaled_dot_product_flash_attention_for_cpu:
+            query, key, value = (tensor.shape for tensor in args[:3])
+            self.flops += 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+        elif formula := flop_registry.get(func.overloadpacket):
+            self.flops += formula(*args, **kwargs, out_val=result)
+        return result
 
 
 def count_flops(model: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> int:
     """Counts matmul, convolution and attention, masked scores included. Elementwise work counts as free."""
-    cpu_attention = {aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
-    with FlopCounterMode(display=False, custom_mapping=cpu_attention) as counter:
+    with _FlopCounter() as counter:
         model(*inputs)
-    return counter.get_total_flops()
+    return counter.flops
 
 
 class _ReadRecorder(TorchDispatchMode):
