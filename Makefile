@@ -75,7 +75,8 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# For example: make bench ARGS="fusions bert_base". SUITE may name generation, serving, startup or optimizers.
+# For example: make bench ARGS="fusions bert_base". SUITE may name everyday, generation, serving, startup or optimizers.
+PEERS_everyday := models
 PEERS_generation := generation-peers
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --disable-pip-version-check --quiet --editable ".[$(or $(PEERS_$(SUITE)),peers)]"

@@ -34,12 +34,14 @@ def keep_freed_pages() -> None:
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def time_block(forward: Forward, inputs: tuple[torch.Tensor, ...]) -> float:
+def time_block(
+    forward: Forward, inputs: Inputs, seconds: float = BLOCK_SECONDS, pause: float = PAUSE_SECONDS
+) -> float:
     """The median milliseconds of a call."""
-    time.sleep(PAUSE_SECONDS)  # lets the previous runner's spinning threads park
+    time.sleep(pause)  # lets the previous runner's spinning threads park
     forward(*inputs)
     calls: list[float] = []
-    end = time.perf_counter() + BLOCK_SECONDS
+    end = time.perf_counter() + seconds
     while len(calls) < 2 or time.perf_counter() < end:
         begin = time.perf_counter()
         forward(*inputs)

@@ -1,0 +1,1 @@
+"""A survey of everyday programs that are no model. None may run slower than in eager or with Inductor."""
