@@ -17,10 +17,12 @@ Inputs = tuple[torch.Tensor, ...]
 PEERS = ("inductor_frozen", "inductor_tuned", "ort", "openvino")  # the fastest of them is the best peer
 
 
-def _fuseline(freeze: bool, workload: str, model: nn.Module, inputs: Inputs) -> Forward:
+def _fuseline(
+    freeze: bool, workload: str, model: nn.Module, inputs: Inputs, precision: str = "full"
+) -> Forward:
     import fuseline  # here, so that the first call pays for the import, as Inductor's does
 
-    return fuseline.compile(model, strict=True, freeze=freeze)
+    return fuseline.compile(model, strict=True, freeze=freeze, precision=precision)
 
 
 def _fuseline_saved(workload: str, model: nn.Module, inputs: Inputs) -> Forward:
@@ -110,6 +112,7 @@ RUNNERS: dict[str, Callable[[str, nn.Module, Inputs], Forward]] = {
     "eager": lambda workload, model, inputs: model,
     "fuseline": partial(_fuseline, False),
     "fuseline_frozen": partial(_fuseline, True),
+    "fuseline_fast": partial(_fuseline, True, precision="fast"),
     "fuseline_saved": _fuseline_saved,
     "fuseline_int8": _fuseline_int8,
     "inductor": partial(_inductor, False, False),

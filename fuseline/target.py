@@ -12,6 +12,7 @@ class Cpu:
     features: tuple[str, ...]  # the instruction sets that its code may use, as /proc/cpuinfo spells them
     level2_bytes: int  # of one core's cache
     is_amd: bool = False  # only prefetching depends on it
+    has_fast_int16: bool = True  # whether it multiplies integers of 16 bits faster than float32
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ CPUS = {
         Cpu("x86-64-v2", "x86_64", 16, (), 256 << 10),
         Cpu("x86-64-v3", "x86_64", 32, _AVX2, 512 << 10),
         Cpu("x86-64-v4", "x86_64", 64, _AVX512, 1 << 20),
-        Cpu("aarch64", "aarch64", 16, (), 1 << 20),
+        Cpu("aarch64", "aarch64", 16, (), 1 << 20, has_fast_int16=False),
     )
 }
 # Each stands for a common card of its architecture: A100, A10, RTX 4090 and H100 SXM.
@@ -59,6 +60,7 @@ class Target:
     cpu: Cpu
     gpu: Gpu = GPUS["sm_90"]
     back_end: str | None = None  # "cpp" or "triton" for all kernels; or else the device of each decides
+    precision: str = "full"  # or "fast", which lets float32 products round their operands
 
     def is_cpu(self, device: Device) -> bool:
         """Whether kernels on this device are C++. Triton's are written for the GPU, wherever tensors lie."""

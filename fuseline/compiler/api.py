@@ -8,7 +8,13 @@ from typing import Any, TypeVar, overload
 import torch
 
 from fuseline.compiler import torch_internals
-from fuseline.compiler.options import GraphPass, Options, is_disabled, warn_of_unknown_variables
+from fuseline.compiler.options import (
+    GraphPass,
+    Options,
+    is_disabled,
+    parse_precision,
+    warn_of_unknown_variables,
+)
 from fuseline.compiler.patches import collector
 from fuseline.diagnostics.report.report import Report
 from fuseline.errors import Error
@@ -31,6 +37,7 @@ def compile(
     strict: bool = False,
     cuda_graphs: bool = False,
     target: str | None = None,
+    precision: str | None = None,
     allow_ops: str | Iterable[str] = (),
     deny_ops: str | Iterable[str] = (),
     disable_fusions: str | Iterable[str] = (),
@@ -53,6 +60,8 @@ def compile(
         target: "cpp" or "triton"; by default the tensors' device decides. "triton" on CPU tensors
             runs Triton's interpreter. A kind of CPU, such as "x86-64-v3", means C++ for that CPU, and
             a GPU's architecture, such as "sm_80", means Triton for that GPU.
+        precision: "full", or "fast" for matrix products and convolutions with about TF32's accuracy.
+            By default FUSELINE_PRECISION decides, and without that it is "full".
         allow_ops: compile only these ops, such as "gelu" or "aten.add.Tensor".
         deny_ops: run these ops in PyTorch. Denying wins over allowing. "random" names all ops that draw
             random numbers, which then are eager's.
@@ -67,6 +76,7 @@ def compile(
         strict=strict,
         cuda_graphs=cuda_graphs,
         target=target,
+        precision=precision,
         allow_ops=allow_ops,
         deny_ops=deny_ops,
         disable_fusions=disable_fusions,
@@ -106,12 +116,11 @@ def export(
         args, kwargs: example arguments. Those that are not tensors are fixed at these values.
         dynamic_shapes: the sizes that may vary, as in `torch.export`. Each may also be 1.
         cpus: any of "x86-64-v2", "x86-64-v3", "x86-64-v4" and "aarch64"; by default this machine's kind.
-        precision: "full", which is the only one so far.
+        precision: "full" or "fast", as in `compile`.
     """
     if not callable(model) or isinstance(model, type | torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise Error(f"Cannot export {model!r}: pass a module or a function.")
-    if not isinstance(precision, str) or precision.strip().lower() != "full":
-        raise Error(f'precision must be "full", not {precision!r}.')
+    precision = parse_precision("precision", precision)
     with collector.paused():
         with torch_internals.relied_on():
             from fuseline.compiler import logs
@@ -119,7 +128,7 @@ def export(
 
         logs.configure()
         arguments = interface.Arguments(model, args, kwargs, dynamic_shapes)
-        saving.save(model, manifest.folder_of(folder), arguments, saving.parse_cpus(cpus))
+        saving.save(model, manifest.folder_of(folder), arguments, saving.parse_cpus(cpus), precision)
 
 
 def refresh(model: Callable[..., Any]) -> None:

@@ -17,11 +17,13 @@ from fuseline.target import CPUS, GPUS
 
 FUSIONS = ("pointwise", "reduction", "epilogue", "prologue", "attention", "horizontal", "row_tiles")
 TARGETS = ("cpp", "triton", *CPUS, *GPUS)
+PRECISIONS = ("full", "fast")
 _PREFIX = "FUSELINE_"
 _VARIABLES = (
     "ALLOW_OPS",
     "DENY_OPS",
     "DISABLE_FUSIONS",
+    "PRECISION",
     "VERIFY",
     "DISABLE",
     "CACHE_DIR",
@@ -44,6 +46,7 @@ class Options:
     strict: bool = False
     cuda_graphs: bool = False
     target: str | None = None
+    precision: str | None = None
     allow_ops: frozenset[str] = frozenset()
     deny_ops: frozenset[str] = frozenset()
     disable_fusions: frozenset[str] = frozenset()
@@ -65,7 +68,9 @@ class Options:
         for name in ("allow_ops", "deny_ops", "disable_fusions"):
             variable = f"FUSELINE_{name.upper()}"
             merged[name] = getattr(self, name) | _PARSERS[name](variable, os.environ.get(variable, ""))
-        return replace(self, **merged, verify=_is_set("FUSELINE_VERIFY") or self.verify)
+        default = parse_precision("FUSELINE_PRECISION", os.environ.get("FUSELINE_PRECISION") or "full")
+        verify = _is_set("FUSELINE_VERIFY") or self.verify
+        return replace(self, **merged, precision=self.precision or default, verify=verify)
 
 
 def unknown_variables() -> list[str]:
@@ -104,6 +109,12 @@ def parse_choices(kind: str, choices: Collection[str], source: str, value: Any) 
     names = _split(source, value)
     _check_known(kind, names, choices, source)
     return frozenset(names)
+
+
+def parse_precision(source: str, value: Any) -> str:
+    if (name := value.strip().lower() if isinstance(value, str) else value) not in PRECISIONS:
+        raise Error(f'{source} must be "full" or "fast", not {value!r}.')
+    return name
 
 
 def _check_known(kind: str, names: Iterable[str], known: Collection[str], source: str) -> None:
@@ -160,6 +171,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "strict": _flag,
     "cuda_graphs": _flag,
     "target": _target,
+    "precision": lambda source, value: None if value is None else parse_precision(source, value),
     "allow_ops": _ops,
     "deny_ops": _ops,
     "disable_fusions": _fusions,

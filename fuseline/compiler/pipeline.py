@@ -35,6 +35,7 @@ from fuseline.lowering.passes.cpu.direct_convolution import use_direct_convoluti
 from fuseline.lowering.passes.cpu.filters import transpose_filters
 from fuseline.lowering.passes.cpu.narrow_weights import stream_narrow_weights
 from fuseline.lowering.passes.cpu.packing import pack_weights
+from fuseline.lowering.passes.cpu.rounding import round_operands
 from fuseline.lowering.passes.cpu.winograd import use_winograd
 from fuseline.lowering.passes.early_quantization import quantize_early
 from fuseline.lowering.passes.inlining import inline, prune
@@ -132,7 +133,8 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         partial(transpose_filters, target=target),
         # Its reductions must read their codes as they lie, so it follows the passes that add copies.
         partial(stream_narrow_weights, target=target),
-        # It is last because no other pass can read a packed operand.
+        # These two are last because no other pass can read a packed operand.
+        partial(round_operands, target=target),
         partial(pack_weights, target=target),
     ]
 

@@ -78,7 +78,8 @@ def _emit(
             raise Error(
                 f'target="cpp" cannot compute on {kernel.device}: leave target out, or move the tensors.'
             )
-        return triton.emit(body, kernel.name, torch.are_deterministic_algorithms_enabled(), target.gpu)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return triton.emit(body, kernel.name, deterministic, target.gpu, target.precision == "fast")
     code = cpp.emit(body, target.cpu.vector_bytes)
     if builds_ahead and not sources:
         runner.start_build()

@@ -7,7 +7,7 @@ import torch
 from fuseline.ir.index import ZERO, Index, row_major
 from fuseline.ir.node import Node
 from fuseline.ir.sizes import Size, rounded_up_quotient
-from fuseline.native.constants import GROUP_BLOCK, GROUP_PANEL, VNNI_WORD
+from fuseline.native.constants import GROUP_BLOCK, GROUP_PANEL, ROUNDED_BLOCK, VNNI_WORD
 
 
 class Format(Node):
@@ -34,6 +34,29 @@ class Format(Node):
     def offset(self, outer: Index, k: Index, extent: Size, depth: Size) -> Index:
         """How far an element lies from the first of its matrix."""
         return row_major(self.position(outer, k), self.shape(extent, depth))
+
+
+class RoundedFormat(Format):
+    """A right operand of 16-bit codes, with a float32 step for each block along the depth.
+
+    Each block of a panel is a line with the bits of its steps, and then a line of words for each two codes.
+    The operand loads its word first, and then its step, with which the matrix starts.
+    """
+
+    def shape(self, extent: Size, depth: Size) -> tuple[Size, ...]:
+        lines = rounded_up_quotient(depth, ROUNDED_BLOCK) + rounded_up_quotient(depth, self.interleave)
+        return rounded_up_quotient(extent, self.panel_width), lines, self.panel_width
+
+    def position(self, outer: Index, k: Index) -> tuple[Index, ...]:
+        line = k // ROUNDED_BLOCK + 1 + k // self.interleave
+        return outer // self.panel_width, line, outer % self.panel_width
+
+    def step_position(self, outer: Index, k: Index) -> tuple[Index, ...]:
+        return outer // self.panel_width, k // ROUNDED_BLOCK * self.block_lines, outer % self.panel_width
+
+    @property
+    def block_lines(self) -> int:
+        return 1 + ROUNDED_BLOCK // self.interleave
 
 
 class GroupFormat(Node):

@@ -114,7 +114,7 @@ class Nest(Node):
         rewriter = Rewriter(moves, over=inner)
         for product in self.contracts:
             if product.roles or any(product.formats):
-                forgotten = self._outdated_records(outer, inner, moves)
+                forgotten = self._outdated_records(product, outer, inner, moves)
                 rewriter.done[product] = rewriter.value(product).replaced(**forgotten)
         element_stores = tuple(store.rewritten(rewriter) for store in self.element_stores)
         return Nest(
@@ -122,7 +122,7 @@ class Nest(Node):
         )
 
     def _outdated_records(
-        self, outer: tuple[Axis, ...], inner: tuple[Axis, ...], moves: Mapping[Axis, Index]
+        self, product: Contract, outer: tuple[Axis, ...], inner: tuple[Axis, ...], moves: Mapping[Axis, Index]
     ) -> dict[str, object]:
         """The fields of a contraction that no longer hold over other axes, each with its blank value."""
 
@@ -131,7 +131,9 @@ class Nest(Node):
 
         is_same_rank = (len(self.outer), len(self.inner)) == (len(outer), len(inner))
         keeps_axes = is_same_rank and all(map(is_renamed, self.outer + self.inner, outer + inner))
-        outdated: dict[str, object] = {} if keeps_axes else {"roles": (), "algorithm": "matmul"}
+        outdated: dict[str, object] = {} if keeps_axes else {"roles": ()}
+        if product.algorithm == "winograd" and not keeps_axes:
+            outdated["algorithm"] = "matmul"
         keeps_depth = always_equal(substitute(flat_index(self.inner), moves), flat_index(inner))
         for field, at in (("left_format", -2), ("right_format", -1)):
             if not (keeps_depth and is_renamed(self.outer[at], outer[at])):

@@ -191,7 +191,8 @@ class Contract(Value):
     roles: tuple[Role, ...] = ()  # of a convolution: one for each axis around it, then for each of `over`
     left_format: Format | None = None
     right_format: Format | GroupFormat | None = None
-    algorithm: Literal["matmul", "winograd"] = "matmul"  # the latter is for 3 by 3 filters of stride 1
+    # "winograd" is for 3 by 3 filters of stride 1. "rounded" may round blocks of both operands to 16 bits.
+    algorithm: Literal["matmul", "winograd", "rounded"] = "matmul"
 
     @cached_property
     def operands(self) -> tuple[Value, ...]:

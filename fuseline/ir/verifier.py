@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 
 from fuseline.ir.attention import can_share_a_nest
-from fuseline.ir.formats import Format, GroupFormat
+from fuseline.ir.formats import Format, GroupFormat, RoundedFormat
 from fuseline.ir.groups import weight_parts, widened_weight
 from fuseline.ir.index import Axis, Index, always_equal, flat_index, start_of, volume
 from fuseline.ir.kernels import Body, Nest
@@ -65,8 +65,9 @@ def _verify_records(product: Contract, axes: Sequence[Axis]) -> None:
         if not isinstance(format, Format):
             continue
         stored = loads([operand])
-        _require([load.dtype for load in stored] == [format.dtype], "an operand is not of its format's type")
-        start = start_of(stored[0].address, (outer, *product.over))
+        dtypes = [format.dtype] * (2 if isinstance(format, RoundedFormat) else 1)
+        _require([load.dtype for load in stored] == dtypes, "an operand is not of its format's type")
+        start = start_of(stored[-1].address, (outer, *product.over))
         offset = format.offset(outer.index, flat_index(product.over), outer.extent, volume(product.over))
         _require(always_equal(stored[0].address, start + offset), "an operand does not lie in its format")
 

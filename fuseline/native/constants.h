@@ -26,6 +26,12 @@ constexpr int GROUP_PANEL = 16;           // outputs whose words lie side by sid
 constexpr int GROUP_BLOCK = 32;           // inputs that are rounded together, unless groups are cut finer
 constexpr int GROUP_MAX_DEPTH = 1 << 16;  // that the driver can stage
 
+// Operands that are rounded to codes of 16 bits. A block of codes has an L2 norm of at most one of these, and
+// so by Cauchy-Schwarz no sum over a block overflows 32 bits. Rounding may add up to 12 to each norm.
+constexpr int ROUNDED_BLOCK = 128;           // values of the depth that share a step
+constexpr int ROUNDED_NORM = 32700;          // in the driver; it bounds each code too
+constexpr int ROUNDED_FROZEN_NORM = 65600;  // of weights that are rounded ahead of the call
+
 constexpr int ATTENTION_MAX_DOTS = 2;      // products in one kernel's scores
 constexpr int ATTENTION_MAX_SUMS = 2;      // weighted sums in one kernel
 constexpr int ATTENTION_KEYS = 128;        // in a block

@@ -117,6 +117,7 @@ class Module:
     symbols: tuple[str, ...]
     phases: tuple[Phase, ...]
     has_precision: bool  # whether any of its functions has
+    allows_tf32: bool  # even if PyTorch's setting does not
 
 
 @dataclass(frozen=True)

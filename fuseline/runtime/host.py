@@ -15,8 +15,14 @@ _LEVEL2_CACHE_SIZE = 191  # glibc's name for sysconf, which Python does not list
 _X86_KINDS = {"AVX512": "x86-64-v4", "AVX2": "x86-64-v3"}  # by PyTorch's names
 
 
-def target(name: str | None = None, devices: Iterable[torch.device] = ()) -> Target:
-    """For the `target` option, and a graph with tensors on these devices."""
+def target(
+    name: str | None = None, devices: Iterable[torch.device] = (), precision: str | None = None
+) -> Target:
+    """For the options `target` and `precision`, and a graph with tensors on these devices."""
+    return replace(_machine(name, devices), precision=precision or "full")
+
+
+def _machine(name: str | None, devices: Iterable[torch.device]) -> Target:
     if name in CPUS:
         return Target(CPUS[name], back_end="cpp")
     if name in GPUS:
@@ -34,6 +40,8 @@ def cpu() -> Cpu:
     else:
         kind = replace(CPUS["aarch64"], name=machine, architecture=machine)
     level2_bytes = max(os.sysconf(_LEVEL2_CACHE_SIZE), 0) or kind.level2_bytes
+    if kind.vector_bytes == 64:  # without VNNI, the additions take one of its two vector units
+        kind = replace(kind, has_fast_int16="avx512_vnni" in cpu_features())
     return replace(kind, level2_bytes=level2_bytes, is_amd="sse4a" in cpu_features())
 
 

@@ -135,6 +135,11 @@ def test_float32_matmuls_follow_the_precision_setting():
         assert re.search(r"mma\S+tf32", ptx_of(torch.mm, *inputs))
 
 
+def test_fast_precision_is_tf32(monkeypatch):
+    monkeypatch.setenv("FUSELINE_PRECISION", "fast")
+    assert re.search(r"mma\S+tf32", ptx_of(torch.mm, sample(64, 32), sample(32, 64)))
+
+
 def test_arithmetic_is_not_approximated():
     ptx = ptx_of(lambda a, b: (a * b + a).abs().sqrt() / b, sample(512), sample(512))
     assert all(exact in ptx for exact in ("mul.rn.f32", "add.rn.f32", "sqrt.rn.f32", "div.rn.f32"))

@@ -4,22 +4,10 @@ import harness
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, channels_last, on_threads, sample
-from torch import nn
+from harness import Weighted, assert_same, channels_last, on_threads, sample
 
 import fuseline
 from fuseline.runtime import host
-
-
-class Weighted(nn.Module):
-    """`fn(*inputs, *weights)`, with the weights as parameters."""
-
-    def __init__(self, fn, *weights):
-        super().__init__()
-        self.fn, self.weights = fn, nn.ParameterList(weights)
-
-    def forward(self, *inputs):
-        return self.fn(*inputs, *self.parameters())
 
 
 def scaled(*shape, dtype=torch.float32):

@@ -13,7 +13,7 @@ import elsewhere
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, cpu_that_runs_here, sample
+from harness import check, check_rounded, cpu_that_runs_here, sample
 
 import fuseline
 from fuseline import native
@@ -76,7 +76,16 @@ def check_groups():
     check(lambda x: [layer(x) for layer in layers], x, more=[(x[:9],)])
 
 
-SLOW_KINDS = check_products, check_filter_gradient, check_integers, check_groups
+def check_rounding():
+    def products(x, other, weight):
+        return F.linear(x, weight), x.t() @ other, other.relu() @ other.t()
+
+    x = sample(67, 301)
+    x[5] *= 1e25
+    check_rounded(products, [sample(70, 301)], (x, sample(67, 75)))
+
+
+SLOW_KINDS = check_products, check_filter_gradient, check_integers, check_groups, check_rounding
 EACH_KIND = pytest.mark.parametrize(
     "kind",
     [
@@ -116,13 +125,14 @@ def test_options_in_cxx_do_not_widen_the_vectors(monkeypatch, cpu, compiler):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("kind", [check_groups, check_rounding])
 @pytest.mark.parametrize("options", ["", "-DFL_NO_DOT"])
 @pytest.mark.parametrize("cpu", CPUS)
-def test_groups_with_and_without_a_dot_instruction(monkeypatch, cpu, options):
+def test_with_and_without_a_dot_instruction(monkeypatch, cpu, options, kind):
     cpu = cpu_that_runs_here(cpu)
     monkeypatch.setenv("CXX", f"{Toolchain.of(cpu).command[0]} {options}")
     monkeypatch.setattr(host, "cpu", lambda: cpu)
-    check_groups()
+    kind()
 
 
 def test_no_builtin_is_needed_that_new_clang_has_dropped():

@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import pytest
 import torch
+from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
@@ -147,6 +148,37 @@ def check(fn, *inputs, kernels=None, more=(), exact=False, strides=True, **optio
     if kernels is not None:
         assert len(report.kernels) == kernels, "\n".join(kernel.ir for kernel in report.kernels)
     return report
+
+
+class Weighted(nn.Module):
+    """`fn(*inputs, *weights)`, with the weights as parameters."""
+
+    def __init__(self, fn, *weights):
+        super().__init__()
+        self.fn, self.weights = fn, nn.ParameterList(weights)
+
+    def forward(self, *inputs):
+        return self.fn(*inputs, *self.parameters())
+
+
+def assert_close_enough(actual, expected):
+    """For precision="fast", which is held to TF32's relative error in each row."""
+    for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        assert got.shape == wanted.shape
+        errors, sizes = (x.flatten(1).double().norm(dim=1) for x in (got - wanted, wanted))
+        assert (errors <= 4e-4 * sizes).all()
+
+
+def check_rounded(fn, weights, *calls, freeze=True, **options):
+    """Compares `fn(*inputs, *weights)` under precision="fast", for each call's inputs. Gives the kernels."""
+    model = Weighted(fn, *weights).eval()
+    fast = fuseline.compile(model, freeze=freeze, strict=True, precision="fast", **options)
+    with torch.no_grad():
+        for inputs in calls:
+            assert_close_enough(fast(*inputs), model(*inputs))
+        kernels = fuseline.explain(fast, *calls[0]).kernels
+    assert any("rounded(" in kernel.ir for kernel in kernels) == host.cpu().has_fast_int16
+    return kernels
 
 
 def lowered(fn, *inputs, symbolic=False):

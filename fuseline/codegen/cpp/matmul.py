@@ -22,7 +22,9 @@ from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.values import Load, Value
 from fuseline.native.constants import GEMM_MAX_TOUCHED, GEMM_SCRATCH_BYTES
 
-_PANEL_ACCESS = {torch.bfloat16: "BF16_PANELS", torch.float16: "F16_PANELS"}  # by the format's type
+# By the format's type.
+_PANEL_ACCESS = {torch.bfloat16: "BF16_PANELS", torch.float16: "F16_PANELS", torch.int32: "ROUNDED_PANELS"}
+ROUNDED_LIBRARY = driver_source("gemm/rounded.cpp")
 
 
 def gemm_library(element: str) -> str:
@@ -110,11 +112,12 @@ class _Matmul:
                 main.line(f"const Operand<{factor}> {name}{self._operand(name, value, outer)};")
         pairs = zip(operands[row], operands[column], strict=True)
         products = [(names[left, row], names[right, column]) for left, right in pairs]
-        return _problem(self.call, self.nest, factor, self.depth.unit, products, gemm_library(element))
+        library = ROUNDED_LIBRARY if first.algorithm == "rounded" else gemm_library(element)
+        return _problem(self.call, self.nest, factor, self.depth.unit, products, library)
 
     def _operand(self, name: str, value: Value, outer: Axis) -> str:
         if format := self.packed.get(outer):
-            (stored,), steps = loads([value]), (volume(self.depth.axes), format.panel_width)
+            (*_, stored), steps = loads([value]), (volume(self.depth.axes), format.panel_width)
             place = self.call.place(name, stored, self.batch, (outer, *self.depth.axes), steps)
             return braced(f"Access::{_PANEL_ACCESS.get(format.dtype, 'PANELS')}", place)
         k, moves = as_one("k", self.depth.axes)

@@ -27,7 +27,7 @@ def as_matrices(nest: Nest, vector_bytes: int) -> Nest:
     choices = []
     for row_start, column_start in itertools.product(range(len(rows)), range(len(columns))):
         joined = _joined(nest, rows[row_start:], columns[column_start:])
-        ways = [joined, _transposed(joined)] if nest.contracts[0].dtype.is_floating_point else [joined]
+        ways = [joined, _transposed(joined)] if _may_transpose(nest) else [joined]
         choices.append(min(ways, key=lambda way: _epilogue_cost(way, vector_bytes)))
     limit = TOLERATED_COST * min(_epilogue_cost(choice, vector_bytes) for choice in choices)
     return next(choice for choice in choices if _epilogue_cost(choice, vector_bytes) <= limit)
@@ -62,6 +62,14 @@ def epilogue(nest: Nest) -> Nest:
     return Nest(nest.outer, (), (), tuple(store.rewritten(rewriter) for store in nest.stores))
 
 
+def _may_transpose(nest: Nest) -> bool:
+    """The staged driver needs any panels on the right, and one left operand for all products."""
+    first, *others = nest.contracts
+    if first.algorithm == "rounded":
+        return not others and not first.right_format
+    return first.dtype.is_floating_point
+
+
 def _in_panels(format: object) -> Format | None:
     return format if isinstance(format, Format) else None
 
@@ -82,7 +90,14 @@ def _transposed(nest: Nest) -> Nest:
     *batch, row, column = nest.outer
     swapped: dict[Value, Value] = {
         old: Contract(
-            old.dtype, old.over, old.right, old.left, (), _in_panels(old.right_format), old.left_format
+            old.dtype,
+            old.over,
+            old.right,
+            old.left,
+            (),
+            _in_panels(old.right_format),
+            old.left_format,
+            old.algorithm,
         )
         for old in nest.contracts
     }

@@ -16,7 +16,7 @@ from fuseline.target import Gpu
 
 
 @lru_cache(maxsize=1 << 10)
-def emit(body: Body, name: str, deterministic: bool, gpu: Gpu) -> Module:
+def emit(body: Body, name: str, deterministic: bool, gpu: Gpu, allows_tf32: bool = False) -> Module:
     """The name is for profilers. `deterministic` forbids atomics, as it does in PyTorch."""
     writer = Writer(body, gpu, deterministic)
     stem = f"fuseline_{re.sub('[^a-z0-9]+', '_', name.lower())}"
@@ -26,7 +26,7 @@ def emit(body: Body, name: str, deterministic: bool, gpu: Gpu) -> Module:
         for position, nests in enumerate(parts)
     )
     parameters = tuple((buffer.name, buffer.dtype) for buffer in body.parameters)
-    return Module(writer.source, parameters, tuple(body.symbols), phases, writer.has_precision)
+    return Module(writer.source, parameters, tuple(body.symbols), phases, writer.has_precision, allows_tf32)
 
 
 def _phase(writer: Writer, name: str, nests: Sequence[Nest]) -> Phase:

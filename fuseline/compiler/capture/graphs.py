@@ -82,7 +82,7 @@ class Backend:
         callees = Callees.of(captured)
         callees.guard()
         overridden_kernels.guard()
-        target = host.target(self.options.target, _devices(captured))
+        target = host.target(self.options.target, _devices(captured), self.options.precision)
         key = graph_cache.key_of(captured, callees, self.options, target, weights)
         if key and (bare := graph_cache.find(key)):
             graph = self._load(bare.program)

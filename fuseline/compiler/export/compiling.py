@@ -29,7 +29,7 @@ from fuseline.target import Cpu, Target
 
 
 def compile_trace(
-    trace: Trace, input_names: Sequence[str], cpus: Sequence[Cpu]
+    trace: Trace, input_names: Sequence[str], targets: Sequence[Target]
 ) -> tuple[fx.GraphModule, dict[Cpu, Program]]:
     """The graph of ATen ops as it was lowered, and its programs."""
     count, here = len(trace.weights), host.target()
@@ -44,10 +44,10 @@ def compile_trace(
             raise Unsupported(f"Cannot export a model that changes {written}. Is it in training mode?")
         role = Role(frozen=tuple(range(count)), prepares_on=here)
         with _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast():
-            for cpu in cpus:
-                program = aot.program_of(module, OPTIONS, Target(cpu, back_end="cpp"), role)
+            for target in targets:
+                program = aot.program_of(module, OPTIONS, target, role)
                 _refuse_calls(program)
-                programs[cpu] = _reading_sizes(program, count, trace.shapes)
+                programs[target.cpu] = _reading_sizes(program, count, trace.shapes)
         return module.forward
 
     origins.tag_calls(trace.graph)

@@ -27,10 +27,12 @@ from fuseline.runtime import host
 from fuseline.runtime.build import linking
 from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.runtime.saved import manifest
-from fuseline.target import CPUS, Cpu
+from fuseline.target import CPUS, Cpu, Target
 
 
-def save(model: Callable[..., Any], folder: Path, arguments: Arguments, cpus: Sequence[Cpu]) -> None:
+def save(
+    model: Callable[..., Any], folder: Path, arguments: Arguments, cpus: Sequence[Cpu], precision: str
+) -> None:
     for given in arguments.inputs:
         tensor = given.example
         if not tensor.is_cpu:
@@ -42,7 +44,8 @@ def save(model: Callable[..., Any], folder: Path, arguments: Arguments, cpus: Se
     for cpu in cpus:  # a missing compiler is reported before the long work
         Toolchain.of(cpu, is_portable=True).command  # noqa: B018
     with folders.staging(folder) as staged, progress.step("exporting"):
-        declared, variants = trace_variants(model, arguments, cpus)
+        targets = [Target(cpu, back_end="cpp", precision=precision) for cpu in cpus]
+        declared, variants = trace_variants(model, arguments, targets)
         outputs = output_layouts(variants[0].programs[cpus[0]])
         if any(len(layout.shape) > SAVED_MOST_DIMENSIONS for layout in outputs):
             raise Error(f"Cannot export a result of more than {SAVED_MOST_DIMENSIONS} dimensions.")

@@ -26,7 +26,7 @@ from fuseline.errors import Error
 from fuseline.plan import expressions
 from fuseline.plan.expressions import Expression
 from fuseline.plan.program import Program
-from fuseline.target import Cpu
+from fuseline.target import Cpu, Target
 
 _MOST_VARIANTS, _MOST_TRACES = 8, 40
 # Relative to a result's largest element. A false alarm costs only one more variant.
@@ -57,16 +57,16 @@ class Variant:
 
 
 def trace_variants(
-    model: Any, arguments: Arguments, cpus: Sequence[Cpu]
+    model: Any, arguments: Arguments, targets: Sequence[Target]
 ) -> tuple[Declaration, list[Variant]]:
-    search = _Search(model, arguments, cpus)
+    search = _Search(model, arguments, targets)
     search.run()
     return search.declared, search.variants
 
 
 class _Search:
-    def __init__(self, model: Any, arguments: Arguments, cpus: Sequence[Cpu]) -> None:
-        self._model, self._arguments, self._cpus = model, arguments, cpus
+    def __init__(self, model: Any, arguments: Arguments, targets: Sequence[Target]) -> None:
+        self._model, self._arguments, self._targets = model, arguments, targets
         examples = list(map(traceable, arguments.inputs))
         shapes, dims = [shape for shape, _ in examples], [kinds for _, kinds in examples]
         first = trace(model, arguments, shapes, dims)
@@ -128,7 +128,7 @@ class _Search:
 
     def _compiled(self, traced: Trace) -> Variant:
         lowered, programs = compile_trace(
-            traced, [given.name for given in self._arguments.inputs], self._cpus
+            traced, [given.name for given in self._arguments.inputs], self._targets
         )
         needed = [holds for *_, holds in traced.shapes.equalities()]
         needed += (assumption for program in programs.values() for assumption in program.plan.assumptions)

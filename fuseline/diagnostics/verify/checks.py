@@ -34,6 +34,7 @@ class Verifier:
 
     def __init__(self, module: fx.GraphModule, target: Target, to_program: mismatch.ToProgram) -> None:
         self._module, self._launch = module, partial(mismatch.Launch, target, to_program)
+        self._is_fast = target.precision == "fast"
         self._originals: dict[fx.Node, fx.Node] = {}
         fx.Graph().graph_copy(module.graph, self._originals)
         self._constants = {
@@ -63,7 +64,11 @@ class Verifier:
                 continue
             done = [name for name in _written(step) if name in results and last_writer[name] is step]
             check = _Check(
-                step, {name: results[name] for name in done}, self._launch, stages.signature.frozen
+                step,
+                {name: results[name] for name in done},
+                self._launch,
+                stages.signature.frozen,
+                self._is_fast,
             )
             steps += check.around(filled.intersection(_written(step)))
             filled.update(_written(step))
@@ -85,6 +90,7 @@ class _Check:
     results: Mapping[str, fx.Node]  # the arguments that are final once it has run
     launch: Callable[[Kernel, Sequence[Any]], mismatch.Launch]
     frozen: frozenset[str]
+    is_fast: bool  # whether its products may round their operands
 
     def around(self, overwritten: set[str]) -> Iterator[Kernel | Call]:
         if not self.results:
@@ -109,7 +115,7 @@ class _Check:
             segment = Segment.leading_to(list(self.results.values()), known)
             expected, actual = segment.evaluate(), [arguments[name] for name in self.results]
             gaps = list(map(distance, actual, expected))
-            for allowed in segment.allowances(expected):
+            for allowed in segment.allowances(expected, self.is_fast):
                 if not (wrong := [at for at, gap in enumerate(gaps) if (gap > allowed[at]).any()]):
                     break
             else:

@@ -113,7 +113,9 @@ def reproduce(path: Path, ops: Callable[..., Tensor], compile: Callable[..., Any
     torch.set_num_threads(case.threads)
     with torch.no_grad():
         if compile:
-            compile(ops, target=case.target.back_end, verify=True)(*case.inputs)
+            compile(ops, target=case.target.back_end, precision=case.target.precision, verify=True)(
+                *case.inputs
+            )
         else:
             launching.load(case.program, ArenaPool())(*case.arguments)
             if problem := case.finding.describe(case.arguments[case.finding.position]):

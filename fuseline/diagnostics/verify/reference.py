@@ -16,6 +16,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from fuseline.native.constants import ROUNDED_BLOCK, ROUNDED_NORM
+
 aten = torch.ops.aten
 
 _TRIALS = 12  # pairs, with opposite noise
@@ -89,7 +91,7 @@ class Segment:
             values[node] = run(node, *map_arg((node.args, node.kwargs), values.__getitem__))
         return [values[node] for node in self.results]
 
-    def allowances(self, expected: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    def allowances(self, expected: Sequence[Tensor], is_fast: bool) -> Iterator[list[Tensor]]:
         """How far each element of each result may be off: first a quick bound, then ever wider ones."""
         allowed = list(map(_last_places, expected))
         if any("attention" in _name(node) for node in self.nodes):  # a masked block is skipped, NaNs and all
@@ -97,7 +99,7 @@ class Segment:
                 bound.masked_fill(e.isnan(), math.inf) for bound, e in zip(allowed, expected, strict=True)
             ]
         yield allowed
-        noises: list[Run] = [_Noise(seed, sign) for seed in range(_TRIALS) for sign in (1, -1)]
+        noises: list[Run] = [_Noise(seed, sign, is_fast) for seed in range(_TRIALS) for sign in (1, -1)]
         for run in [*noises, _more_precisely]:
             with contextlib.suppress(RuntimeError, IndexError):  # noise may push an index out of range
                 moved = map(_spread, self.evaluate(run), expected)
@@ -159,32 +161,49 @@ def _more_precisely(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 class _Noise:
     """Runs an op on slightly wrong operands, and makes its results slightly wrong."""
 
-    def __init__(self, seed: int, sign: int) -> None:
-        self._generator, self._sign = torch.Generator().manual_seed(seed), sign
+    def __init__(self, seed: int, sign: int, is_fast: bool) -> None:
+        self._generator, self._sign, self._is_fast = torch.Generator().manual_seed(seed), sign, is_fast
 
     def __call__(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not _may_round(node):
             return _plainly(node, args, kwargs)
-        is_product = _name(node).endswith(("mm", "attention")) or "convolution" in _name(node)
-        is_coarse = is_product and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        is_product = _name(node).endswith(("mm", "mv", "attention")) or "convolution" in _name(node)
+        is_coarse = is_product and (self._is_fast or torch.backends.cuda.matmul.fp32_precision == "tf32")
         least = torch.finfo(torch.float16).eps if is_coarse else 0
+
+        def moved(x: Tensor) -> Tensor:
+            return self._moved(x, least, _rounding_error(x) if is_product and self._is_fast else 0)
+
         try:
-            noisy = tree_map_only(Tensor, lambda x: self._moved(x, least), (args, kwargs))
+            noisy = tree_map_only(Tensor, moved, (args, kwargs))
             result = _plainly(node, *noisy)
         except RuntimeError:  # the noise has left the op's domain
             result = _plainly(node, args, kwargs)
         if "upsample" in _name(node) and "nearest" not in _name(node) and result.dtype == torch.uint8:
             return result + self._sign % 256  # PyTorch's weights for bytes are rounded
-        return tree_map_only(Tensor, lambda x: self._moved(x, 0, _typical(node, x, args)), result)
+        return tree_map_only(Tensor, lambda x: self._moved(x, 0, _cancelling_error(node, x, args)), result)
 
-    def _moved(self, x: Tensor, least: float, typical: float = 0) -> Tensor:
+    def _moved(self, x: Tensor, least: float, floor: float) -> Tensor:
+        """The noise is at least `least` times each element, plus `floor`."""
         if not x.is_floating_point() or x.layout != torch.strided:
             return x
         wide = torch.promote_types(x.dtype, torch.float32)
         draws = torch.empty(x.shape, dtype=wide, device="cpu").uniform_(-0.4, 0.4, generator=self._generator)
         factors = (draws + draws.sign() * 0.6).to(x.device) * self._sign
         size = x.to(wide).nan_to_num(0, 0, 0).abs() * max(_noise_level(x.dtype), least)
-        return torch.empty_like(x).copy_(x + factors * (size + typical * _FLOOR * torch.finfo(wide).eps))
+        return torch.empty_like(x).copy_(x + factors * (size + floor))
+
+
+def _rounding_error(x: Tensor) -> float:
+    """Half the largest step that a block of this operand could have, if it is rounded to 16 bits."""
+    if not x.is_floating_point() or x.dtype == torch.float64 or x.layout != torch.strided or not x.numel():
+        return 0
+    return x.nan_to_num(0, 0, 0).abs().max().item() * math.sqrt(ROUNDED_BLOCK) / ROUNDED_NORM / 2
+
+
+def _cancelling_error(node: Node, result: Tensor, args: Iterable[Any]) -> float:
+    wide = torch.float64 if result.dtype == torch.float64 else torch.float32
+    return _typical(node, result, args) * _FLOOR * torch.finfo(wide).eps
 
 
 def _typical(node: Node, result: Tensor, args: Iterable[Any]) -> float:

@@ -73,7 +73,7 @@ def too_costly(fused: Nest) -> str | None:
         return "the kernel would hold too many matmuls"
     if len({product.left for product in contracts}) > 1 and len({product.right for product in contracts}) > 1:
         return "the matmuls share no operand"
-    if any(product.algorithm == "matmul" and _scatters_filters(product, fused) for product in contracts):
+    if any(product.algorithm != "winograd" and _scatters_filters(product, fused) for product in contracts):
         return "the kernel would scatter the filters' gradient, tap by tap"
     return None
 
@@ -223,10 +223,12 @@ def _is_matrix_product(nest: Nest) -> bool:
 
 
 def _are_in_step(products: Sequence[Contract]) -> bool:
-    """Products in the VNNI layout or in groups must share their left operand, and have panels of one kind."""
+    """Products of the staged driver must share their left operand, and have panels of one kind."""
     formats = filter(None, (product.right_format for product in products))
     is_staged = any(isinstance(format, GroupFormat) or format.interleave > 1 for format in formats)
-    return not is_staged or len({(product.left, product.right_format) for product in products}) == 1
+    is_staged = is_staged or any(product.algorithm == "rounded" for product in products)
+    kinds = {(product.left, product.right_format, product.algorithm) for product in products}
+    return not is_staged or len(kinds) == 1
 
 
 def _hazard(nest: Nest, in_place: Mapping[str, str]) -> str | None:

@@ -8,7 +8,8 @@ namespace fl {
 
 // In panels of width P = inner_stride, each padded to that width, element (outer, k) is number
 //   (outer - outer % P) * outer_stride + k * P + outer % P.
-enum class Access { COMPUTED, STRIDED, PANELS, BF16_PANELS, F16_PANELS };
+// gemm/rounding.h describes ROUNDED_PANELS.
+enum class Access { COMPUTED, STRIDED, PANELS, BF16_PANELS, F16_PANELS, ROUNDED_PANELS };
 
 template <class T> struct Operand {
   Access access;

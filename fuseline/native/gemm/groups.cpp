@@ -35,7 +35,8 @@ FL_INLINE i32 sum_of(const i8* codes) {
 
 template <Method METHOD> struct Multiplier {
   using Sum = f32;
-  static constexpr i64 HEIGHT = GROUP_HEIGHT, panel_width = GROUP_COLUMNS, slices = 1;
+  static constexpr i64 HEIGHT = GROUP_HEIGHT, row_unit = HEIGHT, panel_width = GROUP_COLUMNS;
+  static constexpr i64 slices = 1, staged_slices = 1;
   const Gemm<f32, Grouped>& gemm;
   const i64* args;
   const Team& team;
@@ -49,7 +50,8 @@ template <Method METHOD> struct Multiplier {
   const i64 fitting_rows = greater(quotient(fitting_blocks, blocks * HEIGHT), 1) * HEIGHT;
   i64 count;  // of the staged rows
 
-  void stage_rows(const Block& task, i64) {
+  void stage_rows(const Step& step, i64) {
+    const Block& task = step.task;
     count = size(task.outer);
     for (i64 first = 0; first < count; first += HEIGHT) {
       const Range rows = block_at(task.outer.begin + first, HEIGHT, task.outer.end);

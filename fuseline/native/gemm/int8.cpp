@@ -10,7 +10,7 @@ static_assert(sizeof(Stage) + MOST_SUMS_BYTES <= GEMM_SCRATCH_BYTES);
 
 struct Multiplier {
   using Sum = i32;
-  static constexpr i64 HEIGHT = TALLEST;
+  static constexpr i64 row_unit = TALLEST;
   const Gemm<i32, i8>& gemm;
   const i64* args;
   const Team& team;
@@ -19,7 +19,7 @@ struct Multiplier {
   Stage& stage = *(Stage*)team.scratch;
   Sum* const sums = (Sum*)(&stage + 1);
   const i64 panel_width = gemm.products[0].right->place.inner_stride, panel_stride = panel_width * WORD;
-  const i64 slices = ceil_div(gemm.depth, SLICE), column_bytes = gemm.depth;
+  const i64 slices = ceil_div(gemm.depth, SLICE), staged_slices = slices, column_bytes = gemm.depth;
   const i64 all_words = ceil_div(gemm.depth, WORD), stride = Stage::stride_for(gemm.depth);
   const i64 fitting_rows = quotient(STAGE_BYTES, stride) - 1;
 
@@ -30,7 +30,8 @@ struct Multiplier {
     return panels + step.column * all_words * WORD + step.slice * SLICE * panel_width;
   }
 
-  void stage_rows(const Block& task, i64 vectors) {
+  void stage_rows(const Step& step, i64 vectors) {
+    const Block& task = step.task;
     const Place& place = left.place;
     const bool is_strided = left.access == Access::STRIDED && place.inner_stride == 1;
     auto* origin = is_strided ? (const i8*)place.locate(args, task.batch, task.outer) : nullptr;

@@ -1,14 +1,14 @@
-// How the drivers that multiply bytes share out a product. See gemm/gemm.h for its contract, which this
-// narrows: all products share their left operand, which fills along k, and the right ones lie in panels.
+// How the drivers that multiply integers share out a product. See gemm/gemm.h for its contract, which this
+// narrows: all products share their left operand, and the right ones become panels.
 //
-// A thread stages a block of rows over the whole depth, and keeps it while one panel after another passes.
-// A *multiplier* knows the layouts and the arithmetic. Those in use are in gemm/int8.cpp and gemm/groups.cpp.
+// A thread stages a block of rows, and keeps it while one panel after another passes. A *multiplier* knows the
+// layouts and the arithmetic. Those in use are in gemm/int8.cpp, gemm/groups.cpp and gemm/rounded.cpp.
 //
-//   Sum, HEIGHT                        the type of the sums, and the rows of a tile
+//   Sum, row_unit                      the type of the sums, and the rows that blocks are made of
 //   gemm, sums                         the problem, and the scratch that the stage leaves
 //   panel_width, slices, column_bytes  a step's columns, the steps along a panel, and the memory of a column
-//   fitting_rows                       that the stage holds
-//   stage_rows(task, vectors)          they are to meet so many vectors of columns
+//   fitting_rows, staged_slices        that the stage holds; mostly that is the whole depth
+//   stage_rows(step, vectors)          from this step's slice on; they are to meet so many vectors of columns
 //   rows_of(task), add_panel(step, prefetcher), prefetches(step)
 //                                      what to prefetch for a task and for a step, and how often a step does
 //   multiply(step, sums, pitch, prefetcher)
@@ -33,7 +33,6 @@ struct Step {
 
 // A task is one part of `down` by one part of `across`, in one matrix of the batch.
 template <class Multiplier> struct Plan {
-  static constexpr i64 HEIGHT = Multiplier::HEIGHT;
   const Multiplier& multiplier;
   const i64 threads;
 
@@ -43,14 +42,14 @@ template <class Multiplier> struct Plan {
   const bool prefetches_result = gemm.batches * gemm.rows * all_columns > CACHED_BYTES / 8;
 
   const i64 tallest = lesser(multiplier.fitting_rows, holds_panels ? HELD_ROWS : MOST_ROWS);
-  Partition down = shared({gemm.rows, lesser(tallest, HEIGHT), tallest}, row_blocks_wanted());
+  Partition down = shared({gemm.rows, lesser(tallest, multiplier.row_unit), tallest}, row_blocks_wanted());
   const i64 widest = quotient(SUMS_SIZE, down.longest() * gemm.product_count);
   Partition across = shared({gemm.columns, multiplier.panel_width, widest}, quotient_up(plenty(), down.parts));
 
   i64 plenty() const { return threads > 1 ? quotient_up(8 * threads, gemm.batches) : 1; }
 
   i64 row_blocks_wanted() const {
-    if (holds_panels) return lesser(plenty(), quotient(gemm.rows, 2 * HEIGHT));
+    if (holds_panels) return lesser(plenty(), quotient(gemm.rows, 2 * multiplier.row_unit));
     return lesser(quotient(threads * FEW_COLUMNS, all_columns * gemm.batches), quotient(gemm.rows, FEW_ROWS));
   }
 
@@ -85,19 +84,23 @@ template <class Multiplier> struct Worker {
     return {{batch, plan.down[row - batch * plan.down.parts], across}, across.begin};
   }
 
-  Step following(Step step, const Step& next) const {
-    if (++step.slice == multiplier.slices) step.slice = 0, ++step.product;
+  // All panels pass the staged slices before the next are staged.
+  Step following(Step step, Range staged, const Step& next) const {
+    if (++step.slice == staged.end) step.slice = staged.begin, ++step.product;
     if (step.product == gemm.product_count) step.product = 0, step.column += multiplier.panel_width;
-    return step.column < step.task.inner.end ? step : next;
+    if (step.column >= step.task.inner.end) step.column = step.task.inner.begin, step.slice = staged.end;
+    return step.slice < multiplier.slices ? step : next;
   }
 
   static bool has_same_rows(const Block& a, const Block& b) {
     return a.batch == b.batch && a.outer.begin == b.outer.begin;
   }
 
-  void stage_rows(const Block& task) {
+  // Gives the slices that it has staged.
+  Range stage_rows(const Step& step) {
     const i64 sharers = quotient_up(team.count, gemm.batches * plan.down.parts);
-    multiplier.stage_rows(task, quotient_up(plan.all_columns, L * sharers));
+    multiplier.stage_rows(step, quotient_up(plan.all_columns, L * sharers));
+    return block_at(step.slice, multiplier.staged_slices, multiplier.slices);
   }
 
   // Step `number` of `count` asks for the next one's panel, and for its share of what follows the task.
@@ -116,15 +119,17 @@ template <class Multiplier> struct Worker {
   }
 
   void run() {
-    Block staged{-1};
+    Block rows{-1};
+    Range staged{};
     for (Step now = next_task(); now.task.batch >= 0;) {
       const Block task = now.task;
       const Step next = next_task();
-      if (!has_same_rows(task, staged)) is_cold = staged.batch != task.batch, stage_rows(staged = task);
+      if (!has_same_rows(task, rows)) is_cold = rows.batch != task.batch, rows = task, staged = {};
       const i64 panels = quotient_up(size(task.inner), multiplier.panel_width) * gemm.product_count;
       const i64 count = panels * multiplier.slices;
       for (i64 number = 0; number < count; ++number) {
-        const Step after = following(now, next);
+        if (now.slice < staged.begin || now.slice >= staged.end) staged = stage_rows(now);
+        const Step after = following(now, staged, next);
         look_ahead(now, after, next.task, number, count);
         const i64 first = now.product * sums_per_product + (now.column - task.inner.begin);
         multiplier.multiply(now, multiplier.sums + first, pitch, prefetcher);

@@ -84,6 +84,7 @@ class Runner:
                 self.states.append(shared.setdefault((id(module), id(phase)), state))
                 self.pickers.append((picker(slots), picker(slots[: len(module.parameters)])))
         self.has_precision = any(state.module.has_precision for state in shared.values())
+        self.allows_tf32 = all(state.module.allows_tf32 for state in shared.values())
         self.recent: OrderedDict[_Call, list[Step]] = OrderedDict()
 
     def __call__(
@@ -92,7 +93,7 @@ class Runner:
         """`owners` has the tensor that each address lies in."""
         is_aligned = reduce(or_, addresses) % 16 == 0
         alignments = None if is_aligned else tuple(address % 16 == 0 for address in addresses)
-        call = (sizes, alignments, _matmul_precision() if self.has_precision else "ieee")
+        call = (sizes, alignments, _matmul_precision(self.allows_tf32) if self.has_precision else "ieee")
         slots = addresses + sizes
         with self.executor.current():
             stream, steps = self.executor.stream(), self.recent.get(call)
@@ -155,7 +156,7 @@ def executor_for(device: torch.device) -> Executor:
     return Interpreter()
 
 
-def _matmul_precision() -> str:
+def _matmul_precision(allows_tf32: bool) -> str:
     """`torch.set_float32_matmul_precision` sets this flag. Its own getter raises after the newer API."""
-    allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" and torch.version.hip is None
-    return "tf32" if allows_tf32 else "ieee"
+    allows_tf32 = allows_tf32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allows_tf32 and torch.version.hip is None else "ieee"

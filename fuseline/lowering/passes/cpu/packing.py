@@ -30,7 +30,7 @@ Packings = dict[tuple[Value, tuple[Axis, ...]], Define]  # by value and axes: la
 
 
 @dataclass(frozen=True)
-class _Operand:
+class Operand:
     """One side of the product that a stage computes."""
 
     stage: Define
@@ -60,12 +60,12 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
         product = stage.value
         if not isinstance(product, Contract) or product.algorithm != "matmul" or product.right_format:
             return [stage]
-        left, right = _Operand(stage, product, True), _Operand(stage, product, False)
+        left, right = Operand(stage, product, True), Operand(stage, product, False)
         if product.dtype == torch.int32:
             return _packed(right, _vnni_format(right.outer.extent, vector_bytes), packings)
         if stage.name in graph.fixed:
             return [stage]
-        weight = next((operand for operand in (right, left) if _is_frozen(operand, graph)), None)
+        weight = next((operand for operand in (right, left) if is_frozen(operand, graph)), None)
         if weight and is_narrow(product, weight.value):
             return [stage]
         # For a few columns the driver does better than to pad them to a vector.
@@ -79,13 +79,13 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
     return graph.expanded(expand, target.is_cpu)
 
 
-def _is_frozen(operand: _Operand, graph: Graph) -> bool:
+def is_frozen(operand: Operand, graph: Graph) -> bool:
     axes = [axis for axis in (operand.outer, *operand.product.over) if axis.extent != 1]
     value = operand.value
     return is_fixed(value, graph.fixed, axes) and value.axes.issuperset(axes) and bool(loads([value]))
 
 
-def _packed(operand: _Operand, format: Format, packings: Packings) -> list[Define]:
+def _packed(operand: Operand, format: Format, packings: Packings) -> list[Define]:
     """The stage that makes the panels, unless there is one already, and the stage that reads them."""
     stage, value, outer, over = operand.stage, operand.value, operand.outer, operand.product.over
     batch, depth = [axis for axis in stage.axes[:-2] if axis in value.axes], volume(over)
@@ -106,7 +106,7 @@ def _packed(operand: _Operand, format: Format, packings: Packings) -> list[Defin
     return [packing, reader] if packing.buffer is buffer else [reader]
 
 
-def _format_in_place(operand: _Operand, vector_bytes: int) -> Format | None:
+def _format_in_place(operand: Operand, vector_bytes: int) -> Format | None:
     """The format of an operand whose matrices are each one panel as they lie, and so need no copy."""
     stored, outer = unwidened(operand.value), operand.outer
     over = [axis for axis in operand.product.over if axis.extent != 1]
@@ -124,7 +124,7 @@ def _format_in_place(operand: _Operand, vector_bytes: int) -> Format | None:
     return Format(stored.dtype, width) if is_panel and is_padded else None
 
 
-def _float_format(weight: _Operand, vector_bytes: int) -> Format:
+def _float_format(weight: Operand, vector_bytes: int) -> Format:
     """Panels of three vectors are the fastest with AVX2. With AVX-512 they match four, in finer tasks."""
     dtype, stored = weight.value.dtype, _stored_type(weight.value)
     lanes = vector_bytes // dtype.itemsize
