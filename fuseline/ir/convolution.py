@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fuseline.ir.index import Axis
-from fuseline.ir.values import Contract, Role
+from fuseline.ir import sizes
+from fuseline.ir.index import ZERO, Axis, Index
+from fuseline.ir.rewrite import at, walk
+from fuseline.ir.values import Contract, Role, Value
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,26 @@ def roles_of(product: Contract, axes: Sequence[Axis]) -> Roles | None:
     (source,), (target,) = playing("source"), playing("target")
     spatial = playing("phase"), playing("position"), playing("tap")
     return Roles(sample, group, *spatial, source, target, is_gradient=sample in product.over)
+
+
+def sliding(image: Value, position: Axis, tap: Axis) -> tuple[Axis, Index] | None:
+    """The index through which the two axes reach the image, and the one of them that moves it by 1."""
+    if position.extent == 1 or tap.extent == 1:
+        return (tap, tap.index) if position.extent == 1 else (position, position.index)
+    for form in (form for part in walk([image]) for index in part.indices for form in index.linear_forms()):
+        for fine, coarse in ((tap, position), (position, tap)):
+            steps = form.coefficient(coarse), form.coefficient(fine)
+            if 0 not in steps and (ratio := sizes.exact_quotient(*steps)) and sizes.at_most(1, ratio):
+                return fine, fine.index + coarse.index * ratio
+    return None
+
+
+def dilation_of(image: Value, position: Axis, tap: Axis) -> int | None:
+    """The number d, if the image varies with the two axes only through `position + d * tap`."""
+    _, reached = sliding(image, position, tap) or (None, ZERO)
+    dilation = reached.coefficient(tap)
+    if reached.coefficient(position) != 1 or not isinstance(dilation, int):
+        return None
+    padded = Axis("padded", sizes.normal(position.extent + dilation * (tap.extent - 1)))
+    whole = at(image, [position, tap], [padded.index, ZERO])
+    return dilation if at(whole, [padded], [reached]) is image else None

@@ -16,10 +16,10 @@ from fuseline.codegen.cpp.drivers import (
 )
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES
 from fuseline.ir import sizes
-from fuseline.ir.convolution import Roles, roles_of
-from fuseline.ir.index import ZERO, Axis, Index, as_one, substitute
+from fuseline.ir.convolution import Roles, dilation_of, roles_of
+from fuseline.ir.index import ZERO, Axis, Index, as_one, substitute, volume
 from fuseline.ir.kernels import Nest
-from fuseline.ir.rewrite import Rewriter, at
+from fuseline.ir.rewrite import Rewriter
 from fuseline.ir.values import Load, Value, unwidened
 from fuseline.native.constants import (
     WINOGRAD_BLOCK,
@@ -36,10 +36,21 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
     (product,) = nest.contracts
     roles = roles_of(product, nest.outer)
     assert roles is not None
-    result = (roles.sample, roles.group, *roles.positions)
+    (*planes, y, x), (*deep_taps, i, j) = roles.positions, roles.taps
+    down, across = dilation_of(product.left, y, i), dilation_of(product.left, x, j)
+    assert down and across
+    source, sources = as_one(roles.source.name, (*deep_taps, roles.source))
+    batch = (roles.sample, *planes, roles.group)
+    result = (*batch, y, x)
+
+    # The image is filled with its padding, over the sum of each position and its tap.
+    padded_y = Axis(f"{y.name}_padded", sizes.normal(y.extent + down * (WINOGRAD_TAPS - 1)))
+    lattice, padded_x = _by_lattices(x, across, WINOGRAD_TAPS - 1)
+    image = Rewriter(sources | {y: padded_y.index, x: padded_x, i: ZERO, j: ZERO}).value(product.left)
+    extents = (axis.extent for axis in (roles.group, y, x, source, roles.target))
     fields: dict[str, str | bool] = {
-        "shape": braced(*(axis.extent for axis in (*result, roles.source, roles.target))),
-        "image": call.callback("image", product.dtype, _image(product.left, roles)),
+        "shape": braced(volume(batch[:-1]), *extents, down, across),
+        "image": call.callback("image", product.dtype, _fill((*batch, padded_y, *lattice, source), image)),
     }
     if roles.is_gradient:
         by_filter, by_tap = (_epilogue(nest, *_filter_rows(roles, by_tap)) for by_tap in (False, True))
@@ -56,23 +67,23 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
 
     filters = unwidened(product.right)
     assert isinstance(filters, Load)
+    lattice, own_x = _by_lattices(x, across, 0)
+    epilogue = _epilogue(nest, (*batch, y, *lattice, roles.target), {x: own_x})
     fields |= {
-        "epilogue": call.callback("epilogue", product.dtype, _epilogue(nest, nest.outer, {})),
+        "epilogue": call.callback("epilogue", product.dtype, epilogue),
         "filters": _filters(filters, roles),
     }
     library = driver_source("winograd/winograd.cpp", ELEMENT_TYPES[filters.dtype])
-    steps = sizes.rounded_up_quotient(roles.source.extent, WINOGRAD_STEP)
+    steps = sizes.rounded_up_quotient(source.extent, WINOGRAD_STEP)
     scratch_bytes = WINOGRAD_SCRATCH_BYTES + WINOGRAD_STEP_BYTES * steps
     return Problem(_HEADER, "winograd::Convolution", fields, library, scratch_bytes)
 
 
-def _image(operand: Value, roles: Roles) -> Nest:
-    """Fills in the left operand as a padded image, over the sum of each position and its tap."""
-    padded = [
-        Axis(f"{axis.name}_padded", sizes.normal(axis.extent + WINOGRAD_TAPS - 1)) for axis in roles.positions
-    ]
-    image = at(operand, [*roles.positions, *roles.taps], [*(axis.index for axis in padded), ZERO, ZERO])
-    return _fill((roles.sample, roles.group, *padded, roles.source), image)
+def _by_lattices(x: Axis, dilation: int, margin: int) -> tuple[tuple[Axis, Axis], Index]:
+    """The axes that number the lattices and the pixels in one, and where in the row that is."""
+    left = Axis("left", dilation)
+    pixel = Axis("pixel", sizes.normal(sizes.rounded_up_quotient(x.extent, dilation) + margin))
+    return (left, pixel), left.index + pixel.index * dilation
 
 
 def _filters(stored: Load, roles: Roles) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fuseline.ir import sizes
-from fuseline.ir.convolution import roles_of
+from fuseline.ir.convolution import roles_of, sliding
 from fuseline.ir.index import ZERO, Axis, Index, unravel, volume
 from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
 from fuseline.ir.stages import Define, Graph
@@ -53,9 +53,9 @@ def _with_image(stage: Define) -> list[Define]:
     reached: list[Index] = [sample.index]
     moves: dict[Axis, Index] = {}
     for position, tap in zip(roles.positions, roles.taps, strict=True):
-        if (sliding := _sliding(product.left, position, tap)) is None:
+        if (slides := sliding(product.left, position, tap)) is None:
             return [stage]
-        fine, index = sliding
+        fine, index = slides
         assert index.bounds is not None
         axes.append(Axis(f"reached{len(axes)}", sizes.normal(index.bounds[1] + 1)))
         reached.append(index)
@@ -81,18 +81,6 @@ def _lies_along(operand: Value, axis: Axis) -> bool:
         and addresses[0].is_affine
         and (axis.extent == 1 or addresses[0].coefficient(axis) == 1)
     )
-
-
-def _sliding(operand: Value, position: Axis, tap: Axis) -> tuple[Axis, Index] | None:
-    """The index through which the two axes reach the operand, and the one of them that moves it by 1."""
-    if position.extent == 1 or tap.extent == 1:
-        return (tap, tap.index) if position.extent == 1 else (position, position.index)
-    for form in (form for part in walk([operand]) for index in part.indices for form in index.linear_forms()):
-        for fine, coarse in ((tap, position), (position, tap)):
-            steps = form.coefficient(coarse), form.coefficient(fine)
-            if 0 not in steps and (ratio := sizes.exact_quotient(*steps)) and sizes.at_most(1, ratio):
-                return fine, fine.index + coarse.index * ratio
-    return None
 
 
 def _by_columns(stage: Define) -> list[Define]:

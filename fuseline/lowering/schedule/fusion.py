@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fuseline.ir import sizes
 from fuseline.ir.attention import can_share_a_nest
 from fuseline.ir.buffers import coordinates, nesting_order
-from fuseline.ir.convolution import roles_of
+from fuseline.ir.convolution import dilation_of, roles_of
 from fuseline.ir.formats import GroupFormat
 from fuseline.ir.index import (
     MOST_DIVISIONS,
@@ -75,7 +75,16 @@ def too_costly(fused: Nest) -> str | None:
         return "the matmuls share no operand"
     if any(product.algorithm != "winograd" and _scatters_filters(product, fused) for product in contracts):
         return "the kernel would scatter the filters' gradient, tap by tap"
+    if any(product.algorithm == "winograd" and _scatters_pixels(product, fused) for product in contracts):
+        return "the kernel would scatter a dilated convolution's pixels, one by one"
     return None
+
+
+def _scatters_pixels(product: Contract, nest: Nest) -> bool:
+    roles = roles_of(product, nest.outer)
+    if roles is None or dilation_of(product.left, roles.positions[-1], roles.taps[-1]) == 1:
+        return False
+    return any(store.address.coefficient(roles.target) != 1 for store in nest.stores)
 
 
 def _scatters_filters(product: Contract, nest: Nest) -> bool:

@@ -18,13 +18,19 @@ template <int ROWS> struct Panel { V at[ROWS][VECTORS]; char odd[CACHE_LINE]; };
 
 using PatchRow = f32[STRIP * TILE + TAPS - 1][DEPTH];
 using Patch = PatchRow[SIDE];
-struct Strip {
-  i64 sample, y, x, tiles;
-  FL_INLINE Strip tile(i64 t) const { return {sample, y, x + t * TILE, 1}; }
+
+// A dilated convolution is a plain one of each lattice: the pixels that lie whole dilations from (top, left).
+struct Lattice { i64 sample, top, left, height, width; };
+struct Strip : Lattice {
+  i64 y, x, tiles;
+  FL_INLINE Strip tile(i64 t) const { return {*this, y, x + t * TILE, 1}; }
 };
 
+// All lattices have as many tiles as the largest.
+FL_INLINE i64 tiles_down(const Shape& shape) { return ceil_div(shape.height, TILE * shape.down); }
+FL_INLINE i64 tiles_across(const Shape& shape) { return ceil_div(shape.width, TILE * shape.across); }
 FL_INLINE i64 count_tiles(const Shape& shape) {
-  return shape.samples * ceil_div(shape.height, TILE) * ceil_div(shape.width, TILE);
+  return shape.samples * shape.down * shape.across * tiles_down(shape) * tiles_across(shape);
 }
 
 // Spare rows and lanes are computed too. What other kernels left there may be denormal, which is slow.
@@ -39,22 +45,30 @@ struct Tiling {
   Patch& patch;
 
   FL_INLINE i64 row_number(const Strip& strip, i64 i, i64 margin = 0) const {
-    return (strip.sample * shape.groups + group) * (shape.height + margin) + strip.y + i;
+    const i64 first = (strip.sample * shape.groups + group) * (shape.height + margin * shape.down);
+    return (first + strip.top + (strip.y + i) * shape.down) * shape.across + strip.left;
   }
 
   // How many rows and columns of a strip's results exist.
-  FL_INLINE i64 height_of(const Strip& strip) const { return lesser(TILE, shape.height - strip.y); }
+  FL_INLINE i64 height_of(const Strip& strip) const { return lesser(TILE, strip.height - strip.y); }
   FL_INLINE i64 width_of(const Strip& strip) const {
-    return lesser(strip.tiles * TILE, shape.width - strip.x);
+    return lesser(strip.tiles * TILE, strip.width - strip.x);
+  }
+
+  FL_INLINE Lattice lattice(i64 number) const {
+    if (shape.down * shape.across == 1) return {number, 0, 0, shape.height, shape.width};
+    const i64 left = number % shape.across, top = number / shape.across % shape.down;
+    const i64 height = ceil_div(shape.height - top, shape.down);
+    return {number / shape.across / shape.down, top, left, height, ceil_div(shape.width - left, shape.across)};
   }
 
   // Calls visit(strip, how many of the tiles come before it).
   template <class Visit> FL_INLINE void for_each_strip(Range tiles, Visit visit) const {
-    const i64 across = ceil_div(shape.width, TILE), down = ceil_div(shape.height, TILE);
+    const i64 across = tiles_across(shape), down = tiles_down(shape);
     for (i64 tile = tiles.begin; tile < tiles.end;) {
       const i64 column = tile % across, row = tile / across;
       const i64 count = lesser(STRIP, lesser(across - column, tiles.end - tile));
-      visit(Strip{row / down, row % down * TILE, column * TILE, count}, tile - tiles.begin);
+      visit(Strip{lattice(row / down), row % down * TILE, column * TILE, count}, tile - tiles.begin);
       tile += count;
     }
   }
@@ -62,9 +76,9 @@ struct Tiling {
   // Fills the patch from an operand that is larger than the result by a margin. What overhangs it is zero.
   void read_patch(Callback<f32> fill, i64 margin, const Strip& strip, Range channels) const {
     const i64 length = strip.tiles * TILE + margin;
-    const Range pixels = block_at(strip.x, length, shape.width + margin);
+    const Range pixels = block_at(strip.x, length, strip.width + margin);
     for (i64 i = 0; i < TILE + margin; ++i) {
-      const bool exists = strip.y + i < shape.height + margin;
+      const bool exists = strip.y + i < strip.height + margin;
       if (exists) fill(args, team, {row_number(strip, i, margin), pixels, channels}, patch[i][0], DEPTH);
       for (i64 x = exists ? size(pixels) : 0; x < length; ++x)
         FL_UNROLL for (int k = 0; k < DEPTH; k += L) write(&patch[i][x][k], V{});

@@ -1,7 +1,7 @@
 // The problems that a generated kernel gives to the Winograd drivers, for 3 by 3 filters of stride 1:
-//   result[y][x][target] = sum of image[y + i][x + j][source] * filter[target][source][i][j]
+//   result[y][x][target] = sum of image[y + down * i][x + across * j][source] * filter[target][source][i][j]
 // The image includes its padding. The kernel computes the operands, and takes the result, row by row.
-// So each block is one of (x, channel), and its batch counts through samples, groups and y.
+// So each block is one of (x / across, channel), and its batch counts through samples, groups, y and x % across.
 #pragma once
 #include "driver/driver.h"
 
@@ -9,8 +9,8 @@ namespace fl::winograd {
 
 constexpr i64 BLOCK = WINOGRAD_BLOCK;  // targets; filters come in whole blocks
 
-// The size of the result, and the channels in each group.
-struct Shape { i64 samples, groups, height, width, sources, targets; };
+// The size of the result, the channels in each group, and the dilations. A `Gradient` has none.
+struct Shape { i64 samples, groups, height, width, sources, targets, down, across; };
 
 // Distances in elements, of which one of the last three is a unit. Taps count in row-major order.
 struct Filters {

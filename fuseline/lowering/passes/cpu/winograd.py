@@ -3,6 +3,9 @@
 before:  y = contract(x, w for tap, source)
 after:   p[block, source, tap, lane] = w[16*block + lane, source, tap], unless the driver can read w
          y = winograd(x, p for tap, source)
+
+It transforms the last two dimensions. Along any earlier one, the positions count as further samples, and the
+taps as further sources.
 """
 
 from collections.abc import Container
@@ -12,8 +15,8 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.convolution import Roles, roles_of
-from fuseline.ir.index import ZERO, Axis, as_index, make_axes, substitute
+from fuseline.ir.convolution import Roles, dilation_of, roles_of
+from fuseline.ir.index import Axis, as_index, flat_index, make_axes, substitute, unravel, volume
 from fuseline.ir.rewrite import at, can_fault
 from fuseline.ir.stages import Define, Graph, is_fixed
 from fuseline.ir.values import Contract, Load, Value, at_least_zero, cast, load, unwidened, where
@@ -36,7 +39,11 @@ def _as_winograd(stage: Define, fixed: Container[str]) -> list[Define] | None:
     if not isinstance(product, Contract) or product.dtype != torch.float32:
         return None
     roles = roles_of(product, stage.axes)
-    if roles is None or not _applies(product, roles) or not _pays(roles):
+    if roles is None or not _applies(product, roles):
+        return None
+    down, across = (dilation_of(product.left, roles.positions[dim], roles.taps[dim]) for dim in (-2, -1))
+    is_plain = (down, across, len(roles.taps)) == (1, 1, 2)
+    if not (down and across and _pays(roles, down, across)) or (roles.is_gradient and not is_plain):
         return None
     # Filters are read as they lie if they can be, unless they can be packed ahead of the call.
     is_readable = roles.target.extent % BLOCK == 0 and _is_readable(product.right, roles)
@@ -47,27 +54,20 @@ def _as_winograd(stage: Define, fixed: Container[str]) -> list[Define] | None:
 
 
 def _applies(product: Contract, roles: Roles) -> bool:
+    fixed_axes = (roles.group, roles.source, roles.target, *roles.taps)
     return (
-        [axis.extent for axis in roles.taps] == [TAPS, TAPS]
+        [axis.extent for axis in roles.taps[-2:]] == [TAPS, TAPS]
         and not roles.phases
-        and all(isinstance(axis.extent, int) for axis in (roles.group, roles.source, roles.target))
+        and all(isinstance(axis.extent, int) for axis in fixed_axes)
+        and (volume(roles.taps[:-2]) == 1 or roles.source.extent % BLOCK == 0)  # no vector spans two taps
         and not can_fault(product.operands)
-        and _slides_by_one(product.left, roles)
     )
-
-
-def _slides_by_one(image: Value, roles: Roles) -> bool:
-    """Whether the image varies with each position and its tap only through their sum."""
-    padded = [Axis(f"{axis.name}_padded", sizes.normal(axis.extent + TAPS - 1)) for axis in roles.positions]
-    whole = at(image, [*roles.positions, *roles.taps], [*(axis.index for axis in padded), ZERO, ZERO])
-    sums = [position.index + tap.index for position, tap in zip(roles.positions, roles.taps, strict=True)]
-    return at(whole, padded, sums) is image
 
 
 def _is_readable(filters: Value, roles: Roles) -> bool:
     """Whether the filters lie as `Filters` in winograd.h can describe them."""
-    stored, target, (down, across) = unwidened(filters), roles.target, roles.taps
-    if not isinstance(stored, Load) or stored.guard:
+    stored, target, (down, across) = unwidened(filters), roles.target, roles.taps[-2:]
+    if not isinstance(stored, Load) or stored.guard or volume(roles.taps[:-2]) != 1:
         return False
     block, lane = Axis("block", sizes.rounded_up_quotient(target.extent, BLOCK)), Axis("lane", BLOCK)
     address = substitute(stored.address, {target: block.index * BLOCK + lane.index})
@@ -80,10 +80,12 @@ def _is_readable(filters: Value, roles: Roles) -> bool:
     )
 
 
-def _pays(roles: Roles) -> bool:
-    axes = (roles.sample, *roles.positions, roles.source, roles.target)
-    samples, height, width, sources, targets = (sizes.estimate(axis.extent) for axis in axes)
-    tiles = max(samples * -(-height // TILE) * -(-width // TILE), _FEWEST_TILES)
+def _pays(roles: Roles, down: int, across: int) -> bool:
+    samples = sizes.estimate(volume((roles.sample, *roles.positions[:-2])))
+    sources = sizes.estimate(volume((*roles.taps[:-2], roles.source)))
+    height, width, targets = (sizes.estimate(axis.extent) for axis in (*roles.positions[-2:], roles.target))
+    in_lattice = -(-height // (TILE * down)) * -(-width // (TILE * across))
+    tiles = max(samples * down * across * in_lattice, _FEWEST_TILES)
     source_blocks, target_blocks = -(-sources // BLOCK), -(-targets // BLOCK)
     per_filter = tiles * _TILE_PRODUCTS + -(-tiles // _TILES_IN_CACHE) * _FILTER_TRANSFORM
     time = sources * target_blocks * per_filter + tiles * (source_blocks + target_blocks) * _TILE_TRANSFORM
@@ -92,14 +94,27 @@ def _pays(roles: Roles) -> bool:
 
 def _packed(stage: Define, filters: Value, roles: Roles) -> tuple[Define, Value]:
     """A stage that stores the filters in whole blocks of targets, and their element there."""
-    group, source, target, (i, j) = roles.group, roles.source, roles.target, roles.taps
-    shape = (group.extent, sizes.rounded_up_quotient(target.extent, BLOCK), source.extent, TAPS, TAPS, BLOCK)
-    own = make_axes("i", shape)
-    own_group, block, *own_over, lane = (axis.index for axis in own)
+    group, target, sources, (i, j) = (
+        roles.group,
+        roles.target,
+        (*roles.taps[:-2], roles.source),
+        roles.taps[-2:],
+    )
+    blocks = sizes.rounded_up_quotient(target.extent, BLOCK)
+    own = make_axes("i", shape := (group.extent, blocks, volume(sources), TAPS, TAPS, BLOCK))
+    own_group, block, own_source, own_i, own_j, lane = (axis.index for axis in own)
     channel = block * BLOCK + lane
     room = as_index(target.extent - 1) - channel
-    element = at(unwidened(filters), [group, target, source, i, j], [own_group, channel, *own_over], [room])
+    place = [own_group, channel, *unravel(own_source, (axis.extent for axis in sources)), own_i, own_j]
+    element = at(unwidened(filters), [group, target, *sources, i, j], place, [room])
     packed = contiguous(f"{stage.name}_filters", element.dtype, shape, stage.buffer.device)
-    position = [group.index, target.index // BLOCK, source.index, i.index, j.index, target.index % BLOCK]
+    position = [
+        group.index,
+        target.index // BLOCK,
+        flat_index(sources),
+        i.index,
+        j.index,
+        target.index % BLOCK,
+    ]
     packing = Define(packed, own, where(at_least_zero(room), element, 0), stage.origins)
     return packing, cast(load(packed, position), filters.dtype)
