@@ -13,6 +13,7 @@ class Cpu:
     level2_bytes: int  # of one core's cache
     is_amd: bool = False  # only prefetching depends on it
     has_fast_int16: bool = True  # whether it multiplies integers of 16 bits faster than float32
+    has_bfloat16_dot: bool = False  # whether it has `vdpbf16ps`, and that is faster than two FMAs
 
 
 @dataclass(frozen=True)

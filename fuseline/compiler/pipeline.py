@@ -35,7 +35,10 @@ from fuseline.lowering.passes.cpu.direct_convolution import use_direct_convoluti
 from fuseline.lowering.passes.cpu.filters import transpose_filters
 from fuseline.lowering.passes.cpu.narrow_weights import stream_narrow_weights
 from fuseline.lowering.passes.cpu.packing import pack_weights
+from fuseline.lowering.passes.cpu.pairs import multiply_in_pairs
+from fuseline.lowering.passes.cpu.planes import keep_planes
 from fuseline.lowering.passes.cpu.rounding import round_operands
+from fuseline.lowering.passes.cpu.small_products import multiply_small_matrices
 from fuseline.lowering.passes.cpu.winograd import use_winograd
 from fuseline.lowering.passes.early_quantization import quantize_early
 from fuseline.lowering.passes.inlining import inline, prune
@@ -116,6 +119,8 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         quantize_early,
         # It joins the projections that feed what `find_attention` found.
         partial(join_projections, target=target, disabled=disabled),
+        # It exempts some convolutions from the layouts that the next pass chooses.
+        partial(keep_planes, target=target),
         # Inlining weighs a value by the loops that would compute it, and those follow the layouts.
         partial(choose_layouts, target=target),
         partial(inline, target=target, disabled=disabled),
@@ -123,13 +128,16 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         update_in_place,
         # After inlining, batch norm is one formula on a product, whose scale can move into the weights.
         fold_scales,
-        # It turns some convolutions into reductions, which changes how their operands are best laid out.
+        # These two turn some products into reductions, which changes how their operands are best laid out.
         partial(use_direct_convolution, target=target),
+        partial(multiply_small_matrices, target=target),
         # These two add copies on purpose, which inlining would have removed again.
         partial(store_as_read, disabled=disabled),
         partial(transpose_strided_operands, target=target),
         # Winograd's algorithm reads filters in a layout of its own, so it chooses before they are packed.
         partial(use_winograd, target=target),
+        # It takes what Winograd's algorithm leaves, and its filters need no transposed copy.
+        partial(multiply_in_pairs, target=target),
         partial(transpose_filters, target=target),
         # Its reductions must read their codes as they lie, so it follows the passes that add copies.
         partial(stream_narrow_weights, target=target),

@@ -192,7 +192,8 @@ class Contract(Value):
     left_format: Format | None = None
     right_format: Format | GroupFormat | None = None
     # "winograd" is for 3 by 3 filters of stride 1. "rounded" may round blocks of both operands to 16 bits.
-    algorithm: Literal["matmul", "winograd", "rounded"] = "matmul"
+    # "pairs" is for operands of bfloat16 with an even depth.
+    algorithm: Literal["matmul", "winograd", "rounded", "pairs"] = "matmul"
 
     @cached_property
     def operands(self) -> tuple[Value, ...]:
@@ -344,6 +345,18 @@ def uncast(value: Value) -> Value:
 def unwidened(value: Value) -> Value:
     """A half-precision value as it was before it became float32, and any other value as it is."""
     return uncast(value) if value.dtype == torch.float32 and uncast(value).dtype in HALVES else value
+
+
+def stored_type(value: Value) -> torch.dtype:
+    """The half-precision type that each element is widened from, apart from padding, or else its own."""
+    pending, sources = [value], set()
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Op) and part.name == "where":
+            pending += part.args[1:]
+        elif part is not const(0, part.dtype):
+            sources.add(unwidened(part).dtype)
+    return sources.pop() if len(sources) == 1 else value.dtype
 
 
 _SMALL = (torch.bool, torch.uint8, torch.int8, torch.int16)

@@ -34,6 +34,36 @@ def test_awkward_shapes(shape, targets, settings):
     assert count(check(lambda x, w: F.conv2d(x, w, **settings), sample(*shape), weight)) == 1
 
 
+@pytest.mark.parametrize(
+    ("layout", "size", "dilation"),
+    [
+        (sample, (25, 37), (3, 2)),  # the lattices differ in size, and some end with empty tiles
+        (channels_last, (21, 23), (1, 3)),
+    ],
+)
+def test_dilation(layout, size, dilation):
+    def there_and_back(x, weight):
+        y = F.conv2d(x, weight, padding=(2, 3), dilation=dilation).relu()
+        return y, F.conv_transpose2d(y, weight, padding=(2, 3), dilation=dilation)
+
+    x = layout(2, 64, *size)
+    x[0, 3, 7, 20] = torch.nan
+    assert count(check(there_and_back, x, filters(80, 64))) == 2
+
+
+def test_dilation_beyond_a_symbolic_size():
+    layer = nn.Conv2d(32, 32, 3, padding=4, dilation=4).requires_grad_(False)
+    more = [(sample(3, 32, 2, 3),), (sample(2, 32, 17, 6),)]
+    assert count(check(layer, sample(2, 32, 9, 13), more=more, dynamic=True)) == 1
+
+
+@pytest.mark.parametrize(("depth", "stride", "groups"), [(3, 1, 1), (1, 1, 1), (2, 2, 2)])
+def test_three_dimensions(depth, stride, groups):
+    x, weight = sample(2, 48 * groups, 5, 11, 12), sample(32 * groups, 48, depth, 3, 3) / 30
+    report = check(lambda x, w: F.conv3d(x, w, None, (stride, 1, 1), 1, 1, groups).relu(), x, weight)
+    assert count(report) == 1
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_filters_are_read_as_they_lie_in_both_directions(memory_format):
     def there_and_back(x, weight):

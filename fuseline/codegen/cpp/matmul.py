@@ -13,6 +13,7 @@ from fuseline.codegen.cpp.fills import Depth, Fill, in_memory_order, with_depth
 from fuseline.codegen.cpp.groups import groups_library, rows_operand, weight_operand
 from fuseline.codegen.cpp.matrices import as_matrices, epilogue, packed_side, sides
 from fuseline.codegen.cpp.operands import largest_load, pieces, strides
+from fuseline.codegen.cpp.pairs import in_words
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES
 from fuseline.ir.formats import Format, GroupFormat
 from fuseline.ir.groups import RowParts, row_parts, weight_parts
@@ -24,7 +25,11 @@ from fuseline.native.constants import GEMM_MAX_TOUCHED, GEMM_SCRATCH_BYTES
 
 # By the format's type.
 _PANEL_ACCESS = {torch.bfloat16: "BF16_PANELS", torch.float16: "F16_PANELS", torch.int32: "ROUNDED_PANELS"}
-ROUNDED_LIBRARY = driver_source("gemm/rounded.cpp")
+# By the algorithm.
+LIBRARIES = {
+    "rounded": driver_source("gemm/rounded.cpp"),
+    "pairs": "#define FL_PAIRS\n" + driver_source("gemm/gemm.cpp", "f32"),
+}
 
 
 def gemm_library(element: str) -> str:
@@ -37,6 +42,9 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
         return _in_groups(call, nest, first.right_format, rows)
     nest = as_matrices(nest, call.vector_bytes)
     packed = packed_side(nest)
+    if first.algorithm == "pairs":
+        nest = in_words(nest)
+        packed = {outer: Format(torch.float32, format.panel_width) for outer, format in packed.items()}
     k, moves = as_one("k", nest.inner)
     flat = sides(nest.rewritten(nest.outer, (k,), moves))
     is_flat = all(pieces(value, outer, k) for outer in flat if outer not in packed for value in flat[outer])
@@ -112,7 +120,7 @@ class _Matmul:
                 main.line(f"const Operand<{factor}> {name}{self._operand(name, value, outer)};")
         pairs = zip(operands[row], operands[column], strict=True)
         products = [(names[left, row], names[right, column]) for left, right in pairs]
-        library = ROUNDED_LIBRARY if first.algorithm == "rounded" else gemm_library(element)
+        library = LIBRARIES.get(first.algorithm) or gemm_library(element)
         return _problem(self.call, self.nest, factor, self.depth.unit, products, library)
 
     def _operand(self, name: str, value: Value, outer: Axis) -> str:

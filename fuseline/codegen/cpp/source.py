@@ -7,9 +7,12 @@ last the address of the phase's library function.
 from dataclasses import dataclass
 from functools import lru_cache
 
+import torch
+
 from fuseline.codegen.cpp import attention, matmul, row_tiles, winograd
 from fuseline.codegen.cpp.drivers import DriverCall, Problem
 from fuseline.codegen.cpp.expressions import partial_sums_width
+from fuseline.codegen.cpp.pairs import words_name
 from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir.kernels import THREADS, Body, Nest
@@ -35,6 +38,10 @@ def emit(body: Body, vector_bytes: int) -> Source:
     for name in body.symbols:
         arguments[name] = f"const i64 {name} = args[{len(arguments)}];"
     library = f"args[{len(arguments)}]"
+    for at, parameter in enumerate(body.parameters):
+        if parameter.dtype == torch.bfloat16:
+            words = words_name(parameter.name)
+            arguments[words] = f"const f32* {words} = (const f32*)args[{at}];"
     arguments["faults"] = "i32 faults = 0;"
 
     lines = ['#include "kernel.h"', ""]

@@ -3,6 +3,8 @@
 Each lane is a row. A task computes a run of neighbouring rows at once, with the taps in that direction
 unrolled. Equal values are one node, so the run loads each input and each weight once, and only the
 loads at its two ends are left with a guard. Along the other taps, padding is skipped by a branch.
+
+If lanes run along the image, the rows of a few filters are *jammed* into one, so that they share its loads.
 """
 
 import itertools
@@ -10,25 +12,27 @@ import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import torch
 
 from fuseline.codegen.cpp.lanes import Lanes, cheapest, choose_lanes, cost
 from fuseline.codegen.cpp.loops import STREAMED_BYTES, Loops, Range
-from fuseline.codegen.cpp.writer import Local, Writer
+from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Local, Writer
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, nesting_order
-from fuseline.ir.index import ZERO, Axis, Index, as_index, flat_index, substitute, volume
-from fuseline.ir.kernels import Nest
+from fuseline.ir.index import ZERO, Axis, Index, as_index, as_one, flat_index, substitute, volume
+from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, can_fault, walk
 from fuseline.ir.sizes import estimate
 from fuseline.ir.sweeps import Sweep, sweeps
-from fuseline.ir.values import IndexValue, Load, Op, Reduce, Value, const, neutral
+from fuseline.ir.values import IndexValue, Load, Op, Reduce, Value, const, neutral, unwidened, where
 from fuseline.native.constants import CACHE_LINE
 
-LARGEST_WINDOW = 256  # points
+LARGEST_WINDOW, LARGEST_FILTER = 256, 1024  # points
+MOST_JAMMED = 4  # filters
+SHORTEST_TILED_RUN = 4
 SHORTEST_COLUMN = 32
 LONGEST_RUN = 8  # rows: their accumulators and a few weights fill 16 registers
 MOST_UNROLLED_TAPS = 9
@@ -50,16 +54,71 @@ class Window:
     above: Axis | None = None  # a task is a stack of runs along it, which share cached inputs
     within: tuple[Axis, ...] = ()  # a task has all of these, which lie inside `along` in memory
     ahead: tuple[tuple[Buffer, Index], ...] = ()  # what to prefetch at each point, for a run's first row
+    is_jammed: bool = False
 
 
 def loops_for(code: Writer, nest: Nest, vector_bytes: int) -> Loops:
     lanes = choose_lanes(nest, vector_bytes)
-    is_short = bool(nest.inner) and sizes.at_most(volume(nest.inner), LARGEST_WINDOW)
-    if lanes is None or not is_short or nest.is_sequential or can_fault(nest.values):
+    if lanes is None or nest.is_sequential or can_fault(nest.values):
+        return Loops(code, nest, lanes)
+    if not nest.inner:
+        return _in_whole_rows(code, nest, lanes, vector_bytes) or Loops(code, nest, lanes)
+    if in_planes := _in_planes(code, nest, vector_bytes):
+        return in_planes
+    if not sizes.at_most(volume(nest.inner), LARGEST_WINDOW):
         return Loops(code, nest, lanes)
     if window := _find_window(nest, lanes, vector_bytes):
         return WindowLoops(code, nest, window)
     return _in_wide_columns(code, nest, lanes) or Loops(code, nest, lanes)
+
+
+def _in_whole_rows(code: Writer, nest: Nest, plain: Lanes, vector_bytes: int) -> Loops | None:
+    """Joins the two axes of a row that interleaves phases, if it can then be stored through tiles."""
+    if len(nest.outer) < 3 or not sizes.at_most(nest.outer[-1].extent, LONGEST_RUN):
+        return None
+    row, moves = as_one(nest.outer[-2].name, nest.outer[-2:])
+    joined = nest.rewritten((*nest.outer[:-2], row), (), moves)
+    lanes = cheapest(joined, vector_bytes, [(axis, row) for axis in nest.outer[:-2]])
+    return Loops(code, joined, lanes) if 1.5 * cost(joined, lanes) < cost(nest, plain) else None
+
+
+def _in_planes(code: Writer, nest: Nest, vector_bytes: int) -> Loops | None:
+    """Lanes run along the rows of an image, and the filters are broadcast. A run is a stack of rows."""
+    if len(nest.outer) < 2 or nest.element_stores or not sizes.at_most(volume(nest.inner), LARGEST_FILTER):
+        return None
+    *others, pixel = nest.outer
+    lanes = cheapest(nest, vector_bytes, [(pixel, None)])
+    summed = [load for load in nest.loads if load.axes.issuperset(nest.inner)]
+    images = [load for load in summed if pixel in load.axes]
+    filters = [load for load in summed if pixel not in load.axes]
+    rows = [axis for axis in others if all(axis not in load.axes for load in filters)]
+    if not (images and filters and rows) or any(lanes.step(load.address) not in (1, 2) for load in images):
+        return None
+    if any(lanes.step(store.address) != 1 for store in nest.stores):
+        return None
+    targets = [axis for axis in others if all(axis not in load.axes for load in images)]
+    most = max(1, MOST_UNROLLED_VALUES // 2 // len(nest.values))  # results in a task
+    target = max(targets, key=lambda axis: _jam_length(axis.extent, most), default=None)
+    jammed = _jam_length(target.extent, most) if target else 1
+    accumulators = min(most, 16 if vector_bytes == 64 else 9)
+    run = min(LONGEST_RUN, accumulators // jammed)
+    run = _run_length(rows[-1].extent, run) if isinstance(rows[-1].extent, int) else run
+    tap, stride = _nearest_tap(nest, images[0], rows[-1])
+    window = Window(lanes, rows[-1], run, tap, stride, is_jammed=jammed > 1)
+    return WindowLoops(code, _jammed(nest, target, jammed) if target else nest, window)
+
+
+def _jam_length(extent: sizes.Size, longest: int) -> int:
+    lengths = range(min(longest, MOST_JAMMED), 0, -1)
+    return next(length for length in lengths if sizes.exact_quotient(extent, length) is not None)
+
+
+def _jammed(nest: Nest, axis: Axis, length: int) -> Nest:
+    """The nest with so many neighbouring rows in each of its own."""
+    block = Axis(axis.name, sizes.exact_quotient(axis.extent, length))
+    outer = tuple(block if old is axis else old for old in nest.outer)
+    rows = (nest.rewritten(outer, nest.inner, {axis: block.index * length + at}) for at in range(length))
+    return Nest(outer, nest.inner, (), tuple(store for row in rows for store in row.row_stores))
 
 
 def _in_wide_columns(code: Writer, nest: Nest, lanes: Lanes) -> Loops | None:
@@ -99,6 +158,8 @@ def _find_window(nest: Nest, plain: Lanes, vector_bytes: int) -> Window | None:
     if len(nest.outer) < 2 or nest.element_stores:
         return None
     lanes = cheapest(nest, vector_bytes, [(axis, None) for axis in reversed(nest.outer)])
+    if sizes.at_most(nest.outer[-1].extent, LONGEST_RUN):  # scalars beat a few lanes that must be gathered
+        lanes = min(lanes, Lanes(nest.outer[-1], 1), key=lambda choice: cost(nest, choice))
     axes = [axis for axis in reversed(nest.outer) if axis is not lanes.axis]
     summed = [load for load in nest.loads if load.axes.issuperset(nest.inner)]
     sharing = [
@@ -108,16 +169,21 @@ def _find_window(nest: Nest, plain: Lanes, vector_bytes: int) -> Window | None:
     images = [load for load in summed if along in load.axes and (sharing or _moves(load, nest))]
     if not images or cost(nest, lanes) > 2 * cost(nest, plain):
         return None
-    steps = {axis: estimate(images[0].address.coefficient(axis)) or 1 for axis in (along, *nest.inner)}
-    nearest = min(nest.inner, key=lambda axis: max(steps[axis] / steps[along], steps[along] / steps[axis]))
-    tap = nearest if estimate(nearest.extent) <= MOST_UNROLLED_TAPS else None
+    tap, stride = _nearest_tap(nest, images[0], along)
     size = (
         sum(1 + (estimate(tap.extent) - 1) * (tap in value.axes) // 4 for value in nest.values) if tap else 1
     )
     run = _run_length(along.extent, min(LONGEST_RUN, max(1, MOST_UNROLLED_VALUES // size)))
     within, beyond = axes[: axes.index(along)], axes[axes.index(along) + 1 :]
     above = beyond[0] if beyond and beyond[0] in images[0].axes and len(nest.inner) > 1 else None
-    return Window(lanes, along, run, tap, steps[along] / steps[nearest], above, tuple(reversed(within)))
+    return Window(lanes, along, run, tap, stride, above, tuple(reversed(within)))
+
+
+def _nearest_tap(nest: Nest, image: Load, along: Axis) -> tuple[Axis | None, float]:
+    """The inner axis that moves most like `along`, if it can be unrolled, and a `Window`'s stride."""
+    steps = {axis: abs(estimate(image.address.coefficient(axis))) or 1 for axis in (along, *nest.inner)}
+    nearest = min(nest.inner, key=lambda axis: max(steps[axis] / steps[along], steps[along] / steps[axis]))
+    return nearest if estimate(nearest.extent) <= MOST_UNROLLED_TAPS else None, steps[along] / steps[nearest]
 
 
 def _moves(load: Load, nest: Nest) -> bool:
@@ -164,11 +230,15 @@ class WindowLoops(Loops):
         begin, end = ranges[along]
         lane_range = ranges[self.window.lanes.axis]
         if sizes.exact_quotient(along.extent, run) is not None:
-            self._run("", begin, run, lane_range)
-        else:
-            self._run(f"if ({begin} + {run} <= {sizes.text(along.extent)})", begin, run, lane_range)
-            with self.code.block(f"else for (i64 row = {begin}; row < {end}; ++row)"):
-                self._run("", "row", 1, lane_range)
+            return self._run("", begin, run, lane_range)
+        self._run(f"if ({begin} + {run} <= {sizes.text(along.extent)})", begin, run, lane_range)
+        if isinstance(along.extent, int):
+            return self._run("else", begin, along.extent % run, lane_range)
+        with self.code.block("else"):
+            self.code.line(f"i64 row = {begin};")
+            for length in (run // 2, 1) if run > LONGEST_RUN // 2 else (1,):
+                with self.code.block(f"for (; row + {length} <= {end}; row += {length})"):
+                    self._run("", "row", length, lane_range)
 
     def _run(self, head: str, begin: str, length: int, lane_range: Range) -> None:
         nest, along = self.nest, self.window.along
@@ -184,7 +254,25 @@ class WindowLoops(Loops):
             with self._loop(self.window.lanes.axis, lane_range):
                 for sweep in sweeps(Nest(nest.outer, nest.inner, element_stores, row_stores)):
                     self._reduce(sweep, places)
-                self._stores(row_stores, {}, in_lanes=True)
+                self._store_rows(rows)
+
+    def _store_rows(self, rows: Sequence[Nest]) -> None:
+        """A run that is contiguous in memory, where the lanes are not, is transposed in a tile."""
+        lanes = replace(self.window.lanes, tiled=self.window.along)
+        places: dict[Store, str] = {}
+        write_backs = []
+        for at, store in enumerate(self.nest.row_stores):
+            if not (SHORTEST_TILED_RUN <= len(rows) <= lanes.count and lanes.goes_through_tile(store)):
+                continue
+            tile, stores = self.code.fresh("tile"), [row.row_stores[at] for row in rows]
+            self.code.line(f"Tile<{ELEMENT_TYPES[store.buffer.dtype]}, {lanes.count}> {tile}{{}};")
+            places |= {own: f"{tile}.vectors[{row}]" for row, own in enumerate(stores)}
+            corner = f"{store.buffer.name} + ({self.expressions.first_lane(stores[0].address)})"
+            step = sizes.text(lanes.step(store.address))
+            write_backs.append(f"{tile}.store({corner}, {step}, {len(rows)}, live);")
+        self._stores([store for row in rows for store in row.row_stores], places, in_lanes=True)
+        for line in write_backs:
+            self.code.line(line)
 
     def _reduce(self, sweep: Sweep, places: Mapping[Value, int]) -> None:
         code, tap, reductions = self.code, self.window.tap, sweep.reductions
@@ -194,7 +282,11 @@ class WindowLoops(Loops):
             code.line(f"auto {name} = {self.expressions.vector(nothing)};")
         rolled = [axis for axis in self.nest.inner if axis is not tap]
         tests = [
-            [test.index for test in _peeled(reduction.body, reduction)[0] if isinstance(test, IndexValue)]
+            [
+                test.index
+                for test in _peeled(reduction.body, neutral(reduction))[0]
+                if isinstance(test, IndexValue)
+            ]
             for reduction in reductions
         ]
         skipping = [
@@ -212,9 +304,10 @@ class WindowLoops(Loops):
             if skipping:
                 condition = " && ".join(f"{self.expressions.index(index)} >= 0" for index in skipping)
                 loops.enter_context(code.block(f"if ({condition})", rolled))
+            # Terms go in the order of the image, unless the filters are too many to stay in registers.
+            stride = 0 if self.window.is_jammed else self.window.stride
             terms = sorted(
-                self._terms(reductions, skipping, rolled),
-                key=lambda term: places[term[0]] * self.window.stride + term[1],
+                self._terms(reductions, skipping, rolled), key=lambda term: places[term[0]] * stride + term[1]
             )
             uses = Counter(load for *_, term in terms for load in _own_loads(term))
             for reduction, _, term in terms:
@@ -256,10 +349,16 @@ class WindowLoops(Loops):
 
     def _take(self, total: str, reduction: Reduce, term: Value) -> None:
         vector = self.expressions.vector
-        tests, term = _peeled(term, reduction)
+        tests, term = _peeled(term, neutral(reduction))
         is_product = isinstance(term, Op) and term.name == "mul" and term.dtype.is_floating_point
         if reduction.combiner == "add" and is_product:
-            taken = f"fma({', '.join(map(vector, term.operands))}, {total})"
+            # Many terms share each factor, so to mask the factors costs less than to mask each sum.
+            masks = [
+                test for test in tests if isinstance(test, IndexValue) and self.window.lanes.axis in test.axes
+            ]
+            tests = [test for test in tests if test not in masks]
+            factors = (vector(_zero_unless(masks, factor)) for factor in term.operands)
+            taken = f"fma({', '.join(factors)}, {total})"
         else:
             taken = f"{reduction.combiner.title()}::of({total}, {vector(term)})"
         if tests:
@@ -293,9 +392,16 @@ def _own_loads(term: Value) -> list[Load]:
     return [value for value in walk([term], finished) if isinstance(value, Load)]
 
 
-def _peeled(term: Value, reduction: Reduce) -> tuple[list[Value], Value]:
-    """The tests that must all hold for a term to count, and its value where they do."""
-    nothing = neutral(reduction)
+def _zero_unless(tests: Sequence[Value], factor: Value) -> Value:
+    """The factor where all tests hold. A load needs none of its guard's, as it gives zero where they fail."""
+    own, element = _peeled(factor, const(0, factor.dtype))
+    guard = source.guard if isinstance(source := unwidened(element), Load) else ()
+    needed = [test for test in (*own, *tests) if not (isinstance(test, IndexValue) and test.index in guard)]
+    return where(reduce(operator.and_, needed, _TRUE), element, 0)
+
+
+def _peeled(term: Value, nothing: Value) -> tuple[list[Value], Value]:
+    """The tests that must all hold for a term to be other than `nothing`, and its value where they do."""
     waiting, tests = [], []
     while isinstance(term, Op) and term.name == "where" and term.args[2] is nothing:
         waiting.append(term.args[0])

@@ -73,7 +73,7 @@ def save(
 def parse_cpus(names: Any) -> list[Cpu]:
     """The best kind comes first, as a loader takes the first that it can run."""
     if names is None:
-        return [host.cpu()]
+        return [replace(host.cpu(), has_bfloat16_dot=False)]  # which others of its kind may lack
     given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not all(isinstance(name, str) for name in given):
         raise Error(f"cpus must be a list of names, such as {list(CPUS)}, not {names!r}.")

@@ -18,12 +18,24 @@ from fuseline.ir.convolution import roles_of, sliding
 from fuseline.ir.index import ZERO, Axis, Index, unravel, volume
 from fuseline.ir.rewrite import Rewriter, at, can_fault, loads, walk
 from fuseline.ir.stages import Define, Graph
-from fuseline.ir.values import Aggregate, Contract, Load, Op, Reduce, Value, cast, load, reduced_axes
+from fuseline.ir.values import (
+    Aggregate,
+    Contract,
+    Load,
+    Op,
+    Reduce,
+    Value,
+    cast,
+    load,
+    reduced_axes,
+    stored_type,
+)
 from fuseline.lowering.passes.tables import stored
 from fuseline.target import Target
 
 FEWEST_REUSES = 16
 FEWEST_ROWS = 32
+MOST_TERMS = 256
 LINE = 16  # elements in a cache line
 
 
@@ -65,7 +77,8 @@ def _with_image(stage: Define) -> list[Define]:
     image = Rewriter(moves).value(product.left)
     if not image.axes.issubset(axes) or at(image, axes, reached) is not product.left:
         return [stage]
-    copy = stored(stage, "image", axes, cast(image, product.factor_type))
+    dtype = stored_type(image) if image.dtype.is_floating_point else product.factor_type
+    copy = stored(stage, "image", axes, cast(image, dtype))
     left = cast(load(copy.buffer, reached), product.dtype)
     return [copy, replace(stage, value=product.replaced(left=left))]
 
@@ -109,7 +122,10 @@ def _by_columns(stage: Define) -> list[Define]:
 def _with_tables(stage: Define, transposes: bool) -> list[Define]:
     """Small operands, such as a depthwise filter or a statistic of each group, in the large ones' order."""
     over = reduced_axes(stage.value)
-    if (innermost := _axis_with_step(_streamed(stage), stage.axes, 1)) is None:
+    streamed, usable_steps = _streamed(stage), {0, 1}
+    if not streamed and transposes and _sums_products(stage):  # both factors are reused, so the result leads
+        streamed, usable_steps = [stage.buffer.address(stage.position)], {0, 1, 2}
+    if (innermost := _axis_with_step(streamed, stage.axes, 1)) is None:
         return [stage]
     loops = sorted((*over, *stage.axes), key=lambda axis: axis is innermost)
     copies: list[Define] = []
@@ -119,12 +135,22 @@ def _with_tables(stage: Define, transposes: bool) -> list[Define]:
         is_divided = any(
             innermost in address.axes and address.coefficient(innermost) == 0 for address in addresses
         )
-        is_strided = bool(over) and any(address.coefficient(innermost) not in (0, 1) for address in addresses)
+        is_strided = bool(over) and any(
+            address.coefficient(innermost) not in usable_steps for address in addresses
+        )
         if (is_divided or (transposes and is_strided)) and not can_fault([operand]):
             axes = [axis for axis in loops if axis in operand.axes]
             copies.append(stored(stage, f"table{len(copies)}", axes, operand))
             tables[operand] = copies[-1].element(axes)
     return [*copies, stage.rewritten(Rewriter(done=tables)) if copies else stage]
+
+
+def _sums_products(stage: Define) -> bool:
+    """Whether it is a short matrix product or a convolution that was left to the ordinary loops."""
+    total = stage.value
+    if not isinstance(total, Reduce) or not isinstance(total.body, Op) or total.body.name != "mul":
+        return False
+    return total.combiner == "add" and sizes.at_most(volume(total.over), MOST_TERMS)
 
 
 def _streamed(stage: Define) -> list[Index]:

@@ -101,6 +101,21 @@ template <class T, class Stored, class Stride, bool PINS_FMAS> struct FloatPanel
   }
 };
 
+// Each lane of a factor holds two bfloat16 numbers, and both products are added.
+struct PairPanel : FloatPanel<f32, f32, i64, true> {
+  using FloatPanel::FloatPanel;
+
+  static FL_INLINE void add_product(Sum& sum, Factor a, Factor b) {
+#if defined(__AVX512F__)
+    asm volatile("vdpbf16ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else  // only tests choose pairs for such a CPU
+    const auto x = bit_cast<Mask<L>>(a), y = bit_cast<Mask<L>>(b);
+    sum = fma(bit_cast<Sum>(x & -0x10000), bit_cast<Sum>(y & -0x10000), sum);
+    sum = fma(bit_cast<Sum>(x << 16), bit_cast<Sum>(y << 16), sum);
+#endif
+  }
+};
+
 // Any panel, which also leaves what it loads packed at `copy`, for the tiles that follow.
 template <class Panel> struct CopiedPanel : Panel {
   typename Panel::Factor* copy;

@@ -6,6 +6,7 @@
 
 #include "gemm/copy.h"
 #include "gemm/plan.h"
+#include "gemm/tiny.h"
 
 namespace fl::gemm {
 namespace {
@@ -226,6 +227,13 @@ struct Worker {
     }
   }
 
+  void multiply_streaming() const {
+    const Matrix rows = block_of(*plan.broadcast.operands[now.product], now.down, staged);
+    const Matrix wide = in_place(*plan.panels.operands[now.product], now.across).transposed();
+    stream(size(now.down), rows, wide, size(now.depth), size(now.across), sums + now.product * sums_per_product,
+           pitch, now.depth.begin > 0);
+  }
+
   void finish() const {
     if (!plan.transposed)
       return gemm.epilogue(args, team, {now.batch, now.down, now.across}, sums, pitch, sums_per_product);
@@ -243,8 +251,8 @@ struct Worker {
   void run() {
     for (now = next_task(); now.batch >= 0; now = next) {
       next = following();
-      look_ahead();
-      multiply();
+      if (plan.streams) multiply_streaming();
+      else look_ahead(), multiply();
       if (ends_task()) finish();
     }
   }
@@ -254,6 +262,7 @@ struct Worker {
 
 FL_EXPORT void fuseline_driver(const Gemm<T>& gemm, const i64* args, const Team& team) {
   if (gemm.batches <= 0 || gemm.rows <= 0 || gemm.columns <= 0) return;
+  if (is_tiny(gemm)) return multiply_tiny(gemm, args, team);
   Side left(gemm, true), right(gemm, false);
   Plan by_rows{gemm, left, right, true}, by_columns{gemm, right, left, false};
   auto cost = [](const Plan& plan) { return plan.cost().total(plan); };

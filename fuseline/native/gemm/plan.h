@@ -1,7 +1,7 @@
 // Decides how one GEMM runs: which operand becomes panels, the blocks of depth, and the tasks.
 #pragma once
 #include "gemm/blocks.h"
-#include "gemm/tile.h"
+#include "gemm/streaming.h"
 
 namespace fl::gemm {
 
@@ -17,6 +17,7 @@ constexpr i64 GROUP = 48, MOST_ROWS = 256;          // rows at a time, and in a 
 constexpr i64 ROW_UNIT = 16;                        // whole vectors of any type
 constexpr i64 FEW_PANELS = 144;                     // the columns that long rows meet at a time
 constexpr i64 MOST_HELD_PANELS = 64;
+constexpr i64 STREAMED_SUMS_SIZE = (16 << 10) / sizeof(T), NARROWEST_STREAM = 1024 / sizeof(T);
 
 // The left or the right operands of all products.
 struct Side {
@@ -25,7 +26,7 @@ struct Side {
   int slot[GEMM_MAX_PRODUCTS];       // the operand's number among the distinct ones
   i64 extent, distinct = 0;
   bool computed = false, along_k = true, along_outer = true;  // the last two: contiguous that way
-  bool packed;
+  bool packed, has_fill = false;
 
   Side(const Gemm<T>& gemm, bool left) : extent(left ? gemm.rows : gemm.columns) {
     for (int i = 0; i < gemm.product_count; ++i) {
@@ -33,7 +34,7 @@ struct Side {
       for (first_use[i] = 0; operands[first_use[i]] != &operand;) ++first_use[i];
       slot[i] = first_use[i] == i ? distinct++ : slot[first_use[i]];
       bool is_computed = operand.access == Access::COMPUTED;
-      computed |= is_computed;
+      computed |= is_computed, has_fill |= bool(operand.fill);
       along_k &= is_computed ? operand.fills_along_k : operand.place.inner_stride == 1;
       along_outer &= is_computed ? !operand.fills_along_k : operand.place.outer_stride == 1;
     }
@@ -59,6 +60,8 @@ struct Plan {
   const bool long_rows =
       rows_in_place && !panels.packed && panels.extent <= lesser(broadcast.extent, MOST_ROWS);
   const bool long_panel_rows = !holds_panels && !panels.packed && !panels.computed && panels.along_outer;
+  const bool streams = long_panel_rows && !panels.has_fill && broadcast.extent <= MOST_STREAMING_ROWS &&
+                       panels.extent >= NARROWEST_STREAM && gemm.depth > 0;  // see gemm/streaming.h
   // The rows of one task stay in L2 for the next, while one panel after another streams past.
   const i64 fitting_rows = quotient(cached * 7 / 8, depth * broadcast.distinct);
   const bool holds_rows = !holds_panels && !long_rows && rows_in_place &&
@@ -73,7 +76,11 @@ struct Plan {
   Partition down{broadcast.extent, ROW_UNIT, tallest()}, across{panels.extent, panel_width, widest()};
 
   // A small operand is probably still in the cache, and costs more to prefetch than to miss.
-  const bool prefetches_rows = long_rows || gemm.batches * broadcast.extent * depth > cached * 7 / 8;
+  const bool prefetches_rows = 
+#ifdef XNO
+  !(long_rows && panels.extent <= 4) &&
+#endif
+  (long_rows || gemm.batches * broadcast.extent * depth > cached * 7 / 8);
   const bool prefetches_result = gemm.batches * gemm.rows * gemm.columns > cached / 2;
 
   i64 tasks() const { return gemm.batches * across.parts * down.parts; }
@@ -82,6 +89,7 @@ struct Plan {
   i64 group() const { return long_rows ? GROUP : broadcast.extent; }
 
   i64 deepest() const {
+    if (streams) return GEMM_MAX_DEPTH_UNIT;
     if (long_rows) return quotient(cached / 4 * (holds_panels ? 4 : 3), lesser(vectors * L, FEW_PANELS));
     i64 slice = quotient(SLICE_SIZE, panel_width);
     if (broadcast.computed && broadcast.along_k) slice *= 2;  // to fill or pack a block has a cost of its own
@@ -101,6 +109,7 @@ struct Plan {
   i64 widest() const {
     const i64 sums = greater(cached * 3 / 8, rows_in_place ? 0 : STAGED_SUMS_SIZE);
     const i64 width = quotient(sums, (down.longest() + TALLEST) * gemm.product_count);
+    if (streams) return lesser(width, quotient(STREAMED_SUMS_SIZE, broadcast.extent));
     if (long_panel_rows && rows_in_place) return lesser(width, quotient(cached / 4, depth_block));
     if (long_rows && !holds_panels)
       return lesser(lesser(width, FEW_PANELS), quotient(PANELS_SIZE, depth_block + L));

@@ -8,6 +8,13 @@ using T = FL_ELEMENT;
 constexpr int L = VECTOR_BYTES / sizeof(T);
 using V = Vec<T, L>;
 
+#if defined(FL_PAIRS)  // each element of an operand is the bits of two bfloat16 numbers
+constexpr bool IN_PAIRS = true;
+#else
+constexpr bool IN_PAIRS = false;
+#endif
+template <class Stored> using PanelOf = Either<IN_PAIRS, PairPanel, FloatPanel<T, Stored, i64, true>>;
+
 // Of all tiles that fit, the widest needs the fewest loads for each FMA. With AVX2 that is 4 rows by 3
 // vectors, which takes every register. Otherwise it is 6 rows by BESIDE_SIX.
 constexpr int BESIDE_SIX = VECTOR_REGISTERS / 8, VECTORS = VECTOR_BYTES == 32 ? 3 : BESIDE_SIX;
@@ -45,7 +52,7 @@ template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Stored, bool KE
 void multiply_tiles(TileJob& tile, Prefetcher& prefetcher) {
   constexpr bool STREAMS = FOLD == 1 && PREFETCHES > 2 && !KEEPS;
   constexpr int LOCALITY = STREAMS ? STREAMING_LOCALITY : INTO_LEVEL2;
-  using Panel = FloatPanel<T, Stored, i64, true>;
+  using Panel = PanelOf<Stored>;
   do {
     ClampedRows<T, HEIGHT, FOLD> rows(tile.rows, tile.row_stride, tile.row_count, tile.depth);
     Either<KEEPS, CopiedPanel<Panel>, Panel> panel{Panel((const Stored*)tile.panel, tile.panel_stride)};
@@ -102,7 +109,7 @@ template <int WIDTH, int FOLD> constexpr Family family() {
     Family result{WIDTH, 1, MICRO_KERNEL<HEIGHT, WIDTH, 1, 1>, MICRO_KERNEL<HEIGHT, WIDTH, 1, 3>,
                   MICRO_KERNEL<4, WIDTH, 1, 3>, MICRO_KERNEL<2, WIDTH, 1, 4>,
                   MICRO_KERNEL<HEIGHT, WIDTH, 1, 3, T, true>};
-    if constexpr (same<T, f32>)
+    if constexpr (same<T, f32> && !IN_PAIRS)
       result.widening[0] = WIDENING<HEIGHT, WIDTH, bf16>, result.widening[1] = WIDENING<HEIGHT, WIDTH, f16>;
     return result;
   }

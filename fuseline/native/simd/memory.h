@@ -30,6 +30,12 @@ template <class T, int L> constexpr bool HAS_MASKED_MOVES = sizeof(T) >= 4 && L 
 template <class T, int L> constexpr bool HAS_MASKED_MOVES = false;
 #endif
 
+#if defined(__AVX512F__)
+template <class T, int L> constexpr bool HAS_MASKED_HALVES = (same<T, f16> || same<T, bf16>) && L >= 8;
+#else
+template <class T, int L> constexpr bool HAS_MASKED_HALVES = false;
+#endif
+
 // The vector whose live lanes are element(lane).
 template <class T, int L, class Live, class Element>
 FL_INLINE Register<T, L> gather(Live live, Element element) {
@@ -56,6 +62,14 @@ template <int L, class T> FL_INLINE Register<T, L> load(const T* from, Mask<L> l
 #elif defined(__AVX2__)
     if constexpr (sizeof(T) == 4) asm("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(source), "x"(live));
     else asm("vpmaskmovq %1, %2, %0" : "=x"(v) : "m"(source), "x"(convert<i64>(live)));
+#endif
+    return v;
+  } else if constexpr (HAS_MASKED_HALVES<T, L>) {
+    Vec<f32, L> v;
+#if defined(__AVX512F__)
+    const auto& source = *(const T(*)[L])from;
+    if constexpr (same<T, f16>) asm("vcvtph2ps %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(source), "Yk"(mask_register(live)));
+    else asm("vpmovzxwd %1, %0%{%2%}%{z%}\n\tvpslld $16, %0, %0" : "=v"(v) : "m"(source), "Yk"(mask_register(live)));
 #endif
     return v;
   } else {
@@ -114,6 +128,12 @@ template <class T, class V> FL_INLINE void store(T* to, V x, Mask<LANES<V>> live
 #elif defined(__AVX2__)
     if constexpr (sizeof(T) == 4) asm("vpmaskmovd %1, %2, %0" : "+m"(target) : "x"(x), "x"(live));
     else asm("vpmaskmovq %1, %2, %0" : "+m"(target) : "x"(x), "x"(convert<i64>(live)));
+#endif
+  } else if constexpr (HAS_MASKED_HALVES<T, L>) {
+#if defined(__AVX512F__)
+    auto& target = *(T(*)[L])to;
+    if constexpr (same<T, f16>) asm("vcvtps2ph $0, %1, %0%{%2%}" : "+m"(target) : "v"(x), "Yk"(mask_register(live)));
+    else asm("vpmovdw %1, %0%{%2%}" : "+m"(target) : "v"(bit_cast<Mask<L>>(x) >> 16), "Yk"(mask_register(live)));
 #endif
   } else {
     T packed[L];

@@ -13,12 +13,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from fuseline.ir.buffers import contiguous
+from fuseline.ir.convolution import roles_of
 from fuseline.ir.formats import Format
 from fuseline.ir.index import Axis, always_equal, as_index, flat_index, make_axes, start_of, unravel, volume
 from fuseline.ir.rewrite import at, loads
 from fuseline.ir.sizes import Size, rounded_up_quotient
 from fuseline.ir.stages import Define, Graph, is_fixed
-from fuseline.ir.values import Contract, Load, Op, Value, cast, inside, load, uncast, unwidened, where
+from fuseline.ir.values import Contract, Load, Value, cast, inside, load, stored_type, unwidened, where
 from fuseline.lowering.passes.cpu.narrow_weights import is_narrow
 from fuseline.native.constants import VNNI_WORD, VNNI_ZERO_POINT
 from fuseline.target import Target
@@ -58,7 +59,11 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
 
     def expand(stage: Define) -> list[Define]:
         product = stage.value
-        if not isinstance(product, Contract) or product.algorithm != "matmul" or product.right_format:
+        if (
+            not isinstance(product, Contract)
+            or product.algorithm not in ("matmul", "pairs")
+            or product.right_format
+        ):
             return [stage]
         left, right = Operand(stage, product, True), Operand(stage, product, False)
         if product.dtype == torch.int32:
@@ -66,11 +71,16 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
         if stage.name in graph.fixed:
             return [stage]
         weight = next((operand for operand in (right, left) if is_frozen(operand, graph)), None)
+        is_in_pairs = product.algorithm == "pairs"
+        if is_in_pairs and not weight and _are_spread_filters(right):
+            weight = right
         if weight and is_narrow(product, weight.value):
             return [stage]
         # For a few columns the driver does better than to pad them to a vector.
         if weight and 2 * weight.outer.extent * product.dtype.itemsize > vector_bytes:
             return _packed(weight, _float_format(weight, vector_bytes), packings)
+        if is_in_pairs:
+            return [stage]
         ready = {side: format for side in (left, right) if (format := _format_in_place(side, vector_bytes))}
         if widest := max(ready, key=lambda side: side.outer.extent, default=None):
             return [widest.replaced(widest.value, ready[widest])]
@@ -83,6 +93,14 @@ def is_frozen(operand: Operand, graph: Graph) -> bool:
     axes = [axis for axis in (operand.outer, *operand.product.over) if axis.extent != 1]
     value = operand.value
     return is_fixed(value, graph.fixed, axes) and value.axes.issuperset(axes) and bool(loads([value]))
+
+
+def _are_spread_filters(operand: Operand) -> bool:
+    """Whether they are filters whose taps lie between the two halves of each pair."""
+    roles = roles_of(operand.product, operand.stage.axes)
+    if roles is None or roles.is_gradient or not isinstance(roles.target.extent, int):
+        return False
+    return any(filters.address.coefficient(roles.source) != 1 for filters in loads([operand.value]))
 
 
 def _packed(operand: Operand, format: Format, packings: Packings) -> list[Define]:
@@ -126,13 +144,14 @@ def _format_in_place(operand: Operand, vector_bytes: int) -> Format | None:
 
 def _float_format(weight: Operand, vector_bytes: int) -> Format:
     """Panels of three vectors are the fastest with AVX2. With AVX-512 they match four, in finer tasks."""
-    dtype, stored = weight.value.dtype, _stored_type(weight.value)
+    dtype, stored = weight.value.dtype, stored_type(weight.value)
     lanes = vector_bytes // dtype.itemsize
     vectors = rounded_up_quotient(weight.outer.extent, lanes)
+    interleave = 2 if weight.product.algorithm == "pairs" else 1
     if vector_bytes >= 32 and vectors % 3 == 0:
-        return Format(stored, 3 * lanes)
-    is_narrow = vectors <= 2 and stored == dtype
-    return Format(stored, (vectors if is_narrow else _widest(vector_bytes)) * lanes)
+        return Format(stored, 3 * lanes, interleave)
+    is_narrow = vectors <= 2 and stored.itemsize * interleave == dtype.itemsize
+    return Format(stored, (vectors if is_narrow else _widest(vector_bytes)) * lanes, interleave)
 
 
 def _vnni_format(columns: Size, vector_bytes: int) -> Format:
@@ -148,16 +167,3 @@ def _vnni_format(columns: Size, vector_bytes: int) -> Format:
 def _widest(vector_bytes: int) -> int:
     """The vectors across a register tile of six rows."""
     return 2 if vector_bytes == 32 else 4
-
-
-def _stored_type(weight: Value) -> torch.dtype:
-    """Half precision, if every element is a widened half."""
-    pending, sources = [weight], set()
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Op) and value.name == "where":
-            pending += value.args[1:]
-        else:
-            sources.add(uncast(value).dtype)
-    is_half = weight.dtype == torch.float32 and sources in ({torch.bfloat16}, {torch.float16})
-    return sources.pop() if is_half else weight.dtype
