@@ -33,6 +33,7 @@ from fuseline.lowering.passes.attention import find_attention
 from fuseline.lowering.passes.constant_folding import FoldedConstant, fold_constants
 from fuseline.lowering.passes.cpu.direct_convolution import use_direct_convolution
 from fuseline.lowering.passes.cpu.filters import transpose_filters
+from fuseline.lowering.passes.cpu.long_products import split_long_products
 from fuseline.lowering.passes.cpu.narrow_weights import stream_narrow_weights
 from fuseline.lowering.passes.cpu.packing import pack_weights
 from fuseline.lowering.passes.cpu.pairs import multiply_in_pairs
@@ -136,6 +137,8 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         partial(transpose_strided_operands, target=target),
         # Winograd's algorithm reads filters in a layout of its own, so it chooses before they are packed.
         partial(use_winograd, target=target),
+        # Its chunks are plain matrix products, so it follows the passes that look for convolutions.
+        partial(split_long_products, target=target),
         # It takes what Winograd's algorithm leaves, and its filters need no transposed copy.
         partial(multiply_in_pairs, target=target),
         partial(transpose_filters, target=target),

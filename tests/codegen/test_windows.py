@@ -112,3 +112,15 @@ def test_direct_convolutions_need_no_driver(channels, filters, groups, stride):
 
     report = check(fn, image(2, channels, 9, 21), sample(*filters), sample(filters[0]), kernels=1)
     assert "sum(" in report.kernels[0].ir  # a driver's product would be a `contract`
+
+
+def test_a_window_over_channels_last_stores_channels_first_through_a_tile():
+    report = check(lambda x: F.max_pool2d(x, 3, 1, 1).contiguous(), image(2, 21, 5, 19), kernels=1)
+    assert "Tile<" in report.kernels[0].source
+
+
+def test_the_phases_of_a_transposed_convolution_interleave_in_a_tile():
+    report = check(
+        lambda x, w: F.conv_transpose2d(x, w, None, 2, 1), sample(1, 9, 4, 17), sample(9, 32, 4, 4)
+    )
+    assert "Tile<" in report.kernels[-1].source

@@ -132,3 +132,41 @@ def test_the_gradient_of_a_filter_fills_windows_across_the_depth(check):
 
     weight = channels_last(20, 32, 3, 3)
     check(gradient, channels_last(3, 20, 10, 9) / 16, channels_last(3, 32, 20, 18), weight, kernels=1)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4])
+def test_few_rows_stream_through_a_wide_matrix(rows):
+    def products(x, a, b):
+        return (x.relu() @ a).tanh() * (x.relu() @ b), a.t() @ x.t()
+
+    x, a, b = sample(rows, 1043) / 32, sample(1043, 1301), sample(1043, 1301)
+    a[5, -1], x[0, 1042] = torch.inf, 0
+    harness.check(products, x, a, b)
+    fast = fuseline.compile(torch.mm, strict=True)
+    first, *others = on_threads(lambda: fast(x, b))
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_one_row_reads_halves_as_they_lie(dtype):
+    x, w = sample(1, 270, dtype=dtype) / 16, sample(270, 270, dtype=dtype)
+    assert "sum(" in harness.check(lambda x, w: (x @ w, x @ w.t()), x, w).kernels[0].ir
+
+
+@pytest.mark.parametrize(
+    ("depth", "dtype"), [(8193, torch.float32), (16384, torch.float64), (9000, torch.bfloat16)]
+)
+def test_a_long_depth_is_split_among_threads(depth, dtype):
+    x, y = (sample(depth, 5).round().to(dtype) for _ in range(2))
+    report = harness.check(lambda x, y: (x.t() @ y).relu(), x, y, exact=True)
+    assert any(f"sweep j0 < {depth // 8192 * 4}:" in kernel.ir for kernel in report.kernels)
+
+
+def test_a_small_filters_gradient_is_split_by_samples():
+    def gradient(y, x, weight):
+        settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [False, True, False]
+        return torch.ops.aten.convolution_backward(y, x, weight, None, *settings)[1]
+
+    inputs = sample(5, 6, 41, 43).round(), sample(5, 2, 41, 43).round(), sample(6, 2, 3, 3)
+    report = harness.check(gradient, *inputs, exact=True)
+    assert any("sweep j0 < 4:" in kernel.ir for kernel in report.kernels)

@@ -224,9 +224,8 @@ def _can_hold_partial_sums(nest: Nest) -> bool:
 
 def _is_matrix_product(nest: Nest) -> bool:
     """Whether its contractions, if any, still have a row operand and a column operand of one type."""
-    is_alike = len({(product.dtype, product.algorithm) for product in nest.contracts}) <= 1 and _are_in_step(
-        nest.contracts
-    )
+    kinds = {(product.dtype, product.algorithm) for product in nest.contracts}
+    is_alike = len(kinds) <= 1 and _are_in_step(nest.contracts)
     return is_alike and all(
         nest.outer[-1] not in product.left.axes and nest.outer[-2] not in product.right.axes
         for product in nest.contracts

@@ -60,7 +60,7 @@ class Worker {
   Worker(const Problem<T>& problem, const i64* args, const Team& team) : p(problem), args(args), team(team) {
     for (int d = 0; d < p.dot_count; ++d) dots[d] = room(p.dots[d].depth, L);
     for (int s = 0; s < p.sum_count; ++s)
-      sums[s] = room(p.columns, is_single ? ROW_VECTORS * L : greater(L, HEIGHT));
+      sums[s] = room(p.columns, is_single ? L : greater(L, HEIGHT));
   }
 
   void run() {

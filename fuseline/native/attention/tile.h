@@ -121,24 +121,32 @@ inline void weigh_row(T* scores, i64 keys, bool normalizes, T* peak, T* total, T
   *total = *total * *decay + combine_lanes<Add>(sum), *peak = new_peak;
 }
 
-constexpr int ROW_VECTORS = 4;  // rows of values and of sums are padded to so many
+constexpr int ROW_VECTORS = 8;  // of sums, in registers
+
+// One row's weighted sum, for `count` vectors of columns, which are at most WIDTH.
+template <int WIDTH = ROW_VECTORS>
+FL_INLINE void weigh_values(i64 count, const T* values, i64 pitch, i64 keys, const T* weights, T* sums,
+                            const T* decay, Prefetcher& prefetcher) {
+  if constexpr (WIDTH > 1)
+    if (count < WIDTH) return weigh_values<WIDTH - 1>(count, values, pitch, keys, weights, sums, decay, prefetcher);
+  const char* ahead = prefetcher.cursor;
+  V sum[WIDTH] = {};
+  for (i64 key = 0; key < keys; ++key, values += pitch) {
+    prefetcher.prefetch<ceil_div(WIDTH, LOADS_PER_PREFETCH), STREAMING_LOCALITY>(ahead);
+    FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[p] = fma(read<L>(values + p * L), splat<L>(weights[key]), sum[p]);
+  }
+  FL_UNROLL for (int p = 0; p < WIDTH; ++p, sums += L)
+    write(sums, decay ? fma(read<L>(sums), splat<L>(*decay), sum[p]) : sum[p]);
+  prefetcher.cursor = ahead;
+}
 
 inline void multiply_values(const T* values, i64 pitch, i64 columns, i64 keys, const T* weights, T* sums,
                             const T* decay, Prefetcher& prefetcher) {
-  const char* ahead = prefetcher.cursor;
-  for (i64 first = 0; first < columns; first += ROW_VECTORS * L) {
-    V sum[ROW_VECTORS] = {};
-    for (i64 key = 0; key < keys; ++key) {
-      prefetcher.prefetch<ROW_VECTORS / LOADS_PER_PREFETCH, STREAMING_LOCALITY>(ahead);
-      FL_UNROLL for (int p = 0; p < ROW_VECTORS; ++p)
-        sum[p] = fma(read<L>(values + key * pitch + first + p * L), splat<L>(weights[key]), sum[p]);
-    }
-    FL_UNROLL for (int p = 0; p < ROW_VECTORS; ++p) {
-      T* to = sums + first + p * L;
-      write(to, decay ? fma(read<L>(to), splat<L>(*decay), sum[p]) : sum[p]);
-    }
+  const i64 vectors = ceil_div(columns, L), passes = ceil_div(vectors, ROW_VECTORS);
+  for (i64 pass = 0; pass < passes; ++pass) {
+    const Range own = passes > 1 ? part(vectors, pass, passes) : Range{0, vectors};
+    weigh_values(size(own), values + own.begin * L, pitch, keys, weights, sums + own.begin * L, decay, prefetcher);
   }
-  prefetcher.cursor = ahead;
 }
 
 struct Arithmetic {

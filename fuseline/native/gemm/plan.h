@@ -76,11 +76,7 @@ struct Plan {
   Partition down{broadcast.extent, ROW_UNIT, tallest()}, across{panels.extent, panel_width, widest()};
 
   // A small operand is probably still in the cache, and costs more to prefetch than to miss.
-  const bool prefetches_rows = 
-#ifdef XNO
-  !(long_rows && panels.extent <= 4) &&
-#endif
-  (long_rows || gemm.batches * broadcast.extent * depth > cached * 7 / 8);
+  const bool prefetches_rows = long_rows || gemm.batches * broadcast.extent * depth > cached * 7 / 8;
   const bool prefetches_result = gemm.batches * gemm.rows * gemm.columns > cached / 2;
 
   i64 tasks() const { return gemm.batches * across.parts * down.parts; }
@@ -141,6 +137,11 @@ struct Plan {
   void share_among(i64 threads) {
     const i64 plenty = 8 * threads;
     if (threads == 1 || tasks() >= plenty) return;
+    if (streams) {  // the longer its rows, the faster a task reads
+      const i64 wanted = round_up(across.parts, quotient_up(threads, gemm.batches));
+      across.parts = greater(across.parts, lesser(wanted, quotient(panels.extent, NARROWEST_STREAM / 2)));
+      return;
+    }
     Cost work = cost();
     if (long_panel_rows) work.per_part_across += 200, work.per_part_down += 24 * vectors;  // for memory
     const i64 streaming = holds_panels || long_rows ? 0 : 36 * vectors * panels.distinct;

@@ -16,6 +16,7 @@ LAYERS = {
     "few targets": (lambda: nn.Conv2d(40, 3, 3, padding=1), (1, 40, 7, 18)),
     "narrow groups": (lambda: nn.Conv2d(6, 9, 3, padding=1, groups=3), (2, 6, 6, 17)),
     "1d": (lambda: nn.Conv1d(2, 7, 11, padding=5), (3, 2, 150)),
+    "unfolded": (lambda: nn.Conv1d(1, 20, 10, 5, 2), (2, 1, 203)),
     "3d": (lambda: nn.Conv3d(1, 4, 3, padding=1), (1, 1, 3, 5, 9)),
     "transposed": (lambda: nn.ConvTranspose2d(9, 3, 4, 2, 1), (1, 9, 5, 19)),
 }
@@ -37,7 +38,7 @@ def test_each_narrow_kind(name):
     assert "sum(" in report.kernels[0].ir  # a driver's product would be a `contract`
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_other_types(dtype):
     make, shape = LAYERS["strided"]
     check(make().to(dtype).requires_grad_(False), sample(*shape, dtype=dtype), kernels=1)

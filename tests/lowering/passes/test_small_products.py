@@ -35,6 +35,18 @@ def test_other_types(dtype):
     assert is_a_plain_sum(check(torch.matmul, *sample(2, 40, 5, 5, dtype=dtype), kernels=1))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_driver_takes_tiny_matrices_of_any_size(dtype):
+    def pair(*sizes):
+        batch, rows, depth, columns = sizes
+        return sample(batch, rows, depth, dtype=dtype), sample(batch, depth, columns, dtype=dtype)
+
+    def products(a, b):
+        return (a @ b).relu(), a @ a.mT
+
+    check(products, *pair(9, 3, 4, 5), more=[pair(7, 16, 15, 2), pair(3, 17, 2, 18)], dynamic=True)
+
+
 def test_a_batch_of_any_size():
     more = [(sample(count, 3, 3), sample(count, 3, 3)) for count in (2, 77)]
     assert is_a_plain_sum(check(lambda a, b: a @ b @ a.mT, sample(30, 3, 3), sample(30, 3, 3), more=more))

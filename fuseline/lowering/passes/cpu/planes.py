@@ -81,6 +81,6 @@ def _by_planes(stage: Define, roles: Roles) -> list[Define]:
     product = stage.value
     assert isinstance(product, Contract)
     over = tuple(axis for axis in product.over if axis.extent != 1)
-    axes = (roles.sample, roles.group, roles.target, *roles.phases, *roles.positions)
+    axes = (roles.sample, *roles.phases, roles.group, roles.target, *roles.positions)
     planes = stored(stage, "planes", axes, Reduce(product.dtype, "add", over, product.left * product.right))
     return [planes, replace(stage, value=planes.element(axes))]
