@@ -63,6 +63,10 @@ class Target:
     back_end: str | None = None  # "cpp" or "triton" for all kernels; or else the device of each decides
     precision: str = "full"  # or "fast", which lets float32 products round their operands
 
+    @property
+    def rounds_on_cpu(self) -> bool:
+        return self.precision == "fast" and self.cpu.has_fast_int16
+
     def is_cpu(self, device: Device) -> bool:
         """Whether kernels on this device are C++. Triton's are written for the GPU, wherever tensors lie."""
         return device.type == "cpu" and self.back_end != "triton"

@@ -163,7 +163,7 @@ def _compile(model: Any, options: Options) -> Any:
         from fuseline.compiler.capture import early_builds
 
         # The drivers build in the background while Dynamo is imported.
-        early_builds.start_for_call([model], host.target(options.target))
+        early_builds.start_for_call([model], host.target(options.target, precision=options.precision))
         with torch_internals.relied_on():
             from fuseline.compiler import modules
             from fuseline.compiler.optimizers import steps

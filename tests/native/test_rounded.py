@@ -116,6 +116,21 @@ def test_no_sum_overflows(freeze):
     check_rounded(F.linear, [torch.cat([x, -x])], (x,), freeze=freeze)
 
 
+def test_frozen_weights_make_up_for_badly_scaled_channels():
+    scales = torch.logspace(-5, 5, 300)[torch.randperm(300)]
+    x, weight = sample(70, 300) * scales, sample(80, 300) / scales
+    x[:, 7], weight[:, 7] = 1e30, 0
+    check_rounded(F.linear, [weight], (x,))
+
+
+def test_layers_share_a_weight_with_other_siblings():
+    def layers(x, first, second):
+        y = F.linear(F.linear(x, first).tanh(), first)
+        return F.linear(y, second * 2) + F.linear(y, first)
+
+    check_rounded(layers, [sample(130, 130) / 22, sample(130, 130)], (sample(9, 130),))
+
+
 def results_of(x, weight, freeze):
     model = Weighted(F.linear, weight).eval()
     with torch.no_grad():

@@ -72,4 +72,5 @@ def _is_native(value: Any) -> bool:
 def _start(sources: Iterable[str], target: Target) -> None:
     with contextlib.suppress(Error):  # the first kernel reports a misspelt CXX
         for source in dict.fromkeys(sources) if target.back_end != "triton" else ():
-            libraries.library(source, Toolchain.of(target.cpu))
+            is_rounded = source == _GEMM and target.rounds_on_cpu
+            libraries.library(cpp.LIBRARIES["rounded"] if is_rounded else source, Toolchain.of(target.cpu))

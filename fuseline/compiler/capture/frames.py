@@ -306,7 +306,9 @@ class _FrameCompiler:
         """Gives Dynamo's result and the code that it left uncaptured, which only its statistics record."""
         code, is_entry = frame.f_code, frame.f_code is self.entry.__code__
         if is_entry:
-            early_builds.start_for_call(frame.f_locals.values(), host.target(self._options.target))
+            early_builds.start_for_call(
+                frame.f_locals.values(), host.target(self._options.target, precision=self._options.precision)
+            )
         break_count, refusals = len(utils.graph_break_reasons), utils.counters[_REFUSALS].copy()
         # The graph is traced again after the user's passes, which a run-time float does not survive.
         floats_vary = history.versions[code] > 0 and not self._options.passes

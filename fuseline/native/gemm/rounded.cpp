@@ -9,10 +9,11 @@
 namespace fl::gemm {
 namespace {
 
-constexpr i64 SLICE_BLOCKS = 2, SLICE = SLICE_BLOCKS * BLOCK, PANEL = WIDEST * L;
+constexpr i64 PANEL = WIDEST * L;
+constexpr i64 READ_BLOCKS = 2;  // of floats, that are filled or located at a time
 constexpr i64 STAGED_BLOCKS = CACHED_BYTES * 5 / 4 / (BLOCK * 2);  // of all rows together
 constexpr i64 DEEP_ROWS = 128;  // that are staged for a part of the depth, if too few fit for all of it
-constexpr i64 FILLED_DEPTH = SLICE + 2 * GEMM_MAX_DEPTH_UNIT + 2 * L;  // a slice, out to whole units
+constexpr i64 FILLED_DEPTH = READ_BLOCKS * BLOCK + 2 * GEMM_MAX_DEPTH_UNIT + 2 * L;  // out to whole units
 
 struct Stage {
   alignas(CACHE_LINE) i32 words[STAGED_BLOCKS * BLOCK_WORDS];  // by block, row and word
@@ -37,16 +38,18 @@ struct Multiplier {
   const bool is_packed = first_right.access == Access::ROUNDED_PANELS;
   const i64 best_width = WIDEST > 3 && gemm.columns % (3 * L) == 0 ? 3 * L : PANEL;
   const i64 panel_width = is_packed ? first_right.place.inner_stride : best_width;
-  const i64 blocks = greater(ceil_div(gemm.depth, BLOCK), 1), slices = ceil_div(blocks, SLICE_BLOCKS);
+  const i64 slice_blocks = is_packed ? 1 : READ_BLOCKS;  // this block and the next then fit L1
+  const i64 blocks = greater(ceil_div(gemm.depth, BLOCK), 1), slices = ceil_div(blocks, slice_blocks);
   const i64 panel_lines = blocks + ceil_div(gemm.depth, 2);
   const i64 column_bytes = is_packed ? panel_lines * 4 : CACHED_BYTES + 1;  // other panels are never held
   const i64 row_unit = left.fill || left.place.inner_stride != 1 ? L : height_for(panel_width / L);
   const bool is_deep = STAGED_BLOCKS < blocks * lesser(round_up(gemm.rows, L), FEW_ROWS);
-  const i64 staged_slices = is_deep ? STAGED_BLOCKS / DEEP_ROWS / SLICE_BLOCKS : slices;
-  const i64 fitting_rows = quotient(STAGED_BLOCKS, is_deep ? staged_slices * SLICE_BLOCKS : blocks) & -L;
+  const i64 staged_slices = is_deep ? STAGED_BLOCKS / DEEP_ROWS / slice_blocks : slices;
+  const i64 fitting_rows = quotient(STAGED_BLOCKS, is_deep ? staged_slices * slice_blocks : blocks) & -L;
   i64 first_block, height;  // of the stage
 
-  Range depth_of(i64 slice) const { return block_at(slice * SLICE, SLICE, gemm.depth); }
+  Range blocks_from(i64 first, i64 count) const { return block_at(first * BLOCK, count * BLOCK, gemm.depth); }
+  Range depth_of(i64 slice) const { return blocks_from(slice * slice_blocks, slice_blocks); }
   Range columns_of(const Step& step) const { return block_at(step.column, panel_width, gemm.columns); }
   const Operand<f32>& right_of(const Step& step) const { return *gemm.products[step.product].right; }
 
@@ -67,18 +70,17 @@ struct Multiplier {
 
   void stage_rows(const Step& step, i64) {
     const Range all = step.task.outer, staged = block_at(step.slice, staged_slices, slices);
-    first_block = step.slice * SLICE_BLOCKS, height = round_up(size(all), L);
-    const i64 end = lesser(staged.end * SLICE_BLOCKS, blocks);
+    first_block = step.slice * slice_blocks, height = round_up(size(all), L);
+    const i64 end = lesser(staged.end * slice_blocks, blocks);
     __builtin_memset(stage.has_wild_rows, 0, end - first_block);
     for (i64 row = 0; row < size(all); row += L) {
       const Range rows = block_at(all.begin + row, L, all.end);
-      Matrix slice;
+      Matrix part;
       for (i64 block = first_block; block < end; ++block) {
-        const i64 k = block % SLICE_BLOCKS * BLOCK, at = (block - first_block) * height + row;
-        if (!k) slice = part_of(left, step.task.batch, rows, depth_of(block / SLICE_BLOCKS), stage.filled_rows);
-        const i64 depth = lesser(gemm.depth - block * BLOCK, BLOCK);
+        const i64 k = (block - first_block) % READ_BLOCKS * BLOCK, at = (block - first_block) * height + row;
+        if (!k) part = part_of(left, step.task.batch, rows, blocks_from(block, READ_BLOCKS), stage.filled_rows);
         i32* const words = stage.words + at * BLOCK_WORDS;
-        const Floats steps = round_blocks(slice.from(0, k), size(rows), depth, words, 0);
+        const Floats steps = round_blocks(part.from(0, k), size(rows), size(blocks_from(block, 1)), words, 0);
         write(stage.steps + at, are_wild(steps) ? splat<L>(-0.0f) : steps);
         stage.has_wild_rows[block - first_block] |= any(are_wild(steps));
       }
@@ -93,12 +95,12 @@ struct Multiplier {
 
   const i32* packed_slice(const Step& step) const {
     auto* panels = (const i32*)right_of(step).place.locate(args, step.task.batch, {});
-    return panels + step.column * panel_lines + step.slice * SLICE_BLOCKS * (1 + BLOCK_WORDS) * panel_width;
+    return panels + step.column * panel_lines + step.slice * (1 + BLOCK_WORDS) * panel_width;
   }
 
   void add_panel(const Step& step, Prefetcher& prefetcher) const {
     const Range k = depth_of(step.slice);
-    const i64 lines = ceil_div(size(k), BLOCK) + ceil_div(size(k), 2);
+    const i64 lines = 1 + ceil_div(size(k), 2);
     if (is_packed) prefetcher.add({(const char*)packed_slice(step), 1, lines * panel_width * 4});
     else prefetcher.add(region_of(right_of(step).place, args, {step.task.batch, columns_of(step), k}));
   }
@@ -111,7 +113,7 @@ struct Multiplier {
   void multiply(const Step& step, Sum* to, i64 pitch, Prefetcher& prefetcher) const {
     const Range columns = columns_of(step), depth = depth_of(step.slice);
     const i64 vectors = ceil_div(size(columns), L);
-    const i32* panel = is_packed ? packed_slice(step) : stage.panel;
+    const i32* const panel = is_packed ? packed_slice(step) : stage.panel;
     Matrix slice{};
     if (!is_packed) slice = part_of(right_of(step), step.task.batch, columns, depth, stage.filled_columns);
     for (i64 first = depth.begin; first < greater(depth.end, 1); first += BLOCK) {
@@ -131,7 +133,6 @@ struct Multiplier {
                          size(step.task.outer), ceil_div(size(k), 2), panel, panel_width, to, pitch, first > 0};
       if (!any(is_wild)) (HAS_DOT ? multiply_block<DOT> : multiply_block<WIDENED>)(job, vectors, prefetcher);
       if (any(is_wild) || stage.has_wild_rows[block]) multiply_wild(step, k, job, given, any(is_wild));
-      if (is_packed) panel += (1 + BLOCK_WORDS) * panel_width;
     }
   }
 

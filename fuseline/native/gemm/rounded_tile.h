@@ -41,9 +41,9 @@ struct BlockJob {
   bool accumulates;
 };
 
-constexpr int UNROLL = 2;
+constexpr int UNROLL = 2, PACE = VECTOR_BYTES == 64 ? 4 : 1;
 constexpr int height_for(int vectors) { return vectors == WIDEST ? 6 : 8; }
-constexpr int prefetches_for(int height) { return height > 4 ? WIDEST / 2 : 2 * WIDEST; }  // in a turn
+constexpr int prefetches_for(int height) { return height > 4 ? PACE : 2 * WIDEST; }  // in a turn
 
 // Moves the job on, and goes on while the rows that are left nearly fill a tile.
 template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tiles(BlockJob& job, Prefetcher& prefetcher) {
@@ -69,8 +69,8 @@ template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tiles(BlockJob& jo
   do {
     StridedRows<i32, BLOCK_WORDS, Fixed<1>> rows(job.rows);
     WordPanel<METHOD> panel{{job.panel + job.panel_pitch, job.panel_pitch}};
-    fl::multiply_tile<HEIGHT, WIDTH, UNROLL, prefetches_for(HEIGHT)>(job.words, rows, panel, &prefetcher,
-                                                                     finish);
+    fl::multiply_tile<HEIGHT, WIDTH, UNROLL, prefetches_for(HEIGHT), STREAMING_LOCALITY>(job.words, rows, panel,
+                                                                                         &prefetcher, finish);
     job.rows += HEIGHT * BLOCK_WORDS, job.row_steps += HEIGHT, job.row_count -= HEIGHT;
   } while (job.row_count >= HEIGHT - 1);
 }

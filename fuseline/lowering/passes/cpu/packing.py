@@ -47,6 +47,10 @@ class Operand:
         """The row or the column."""
         return self.stage.axes[-2 if self.is_left else -1]
 
+    @property
+    def batch(self) -> list[Axis]:
+        return [axis for axis in self.stage.axes[:-2] if axis in self.value.axes]
+
     def replaced(self, value: Value, format: Format) -> Define:
         """The stage, with this value and format on this side."""
         side = "left" if self.is_left else "right"
@@ -106,7 +110,7 @@ def _are_spread_filters(operand: Operand) -> bool:
 def _packed(operand: Operand, format: Format, packings: Packings) -> list[Define]:
     """The stage that makes the panels, unless there is one already, and the stage that reads them."""
     stage, value, outer, over = operand.stage, operand.value, operand.outer, operand.product.over
-    batch, depth = [axis for axis in stage.axes[:-2] if axis in value.axes], volume(over)
+    batch, depth = operand.batch, volume(over)
     shape = [*(axis.extent for axis in batch), *format.shape(outer.extent, depth)]
     own = make_axes("i", shape)
     *own_batch, panel, step, lane, neighbour = (axis.index for axis in own)

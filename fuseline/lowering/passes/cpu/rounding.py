@@ -5,10 +5,12 @@
              p[panel, line, lane] = a step, or a word with two codes of w / s
              y[i, j] = rounded(x[i, k], panels(code * step) for k)
 
-The driver rounds every other operand as it reads it, as native/gemm/rounding.h describes.
+Frozen weights are first balanced, as balancing.py describes. The driver rounds every other operand as it
+reads it, as native/gemm/rounding.h describes.
 """
 
 from dataclasses import replace
+from itertools import chain
 
 import torch
 
@@ -17,7 +19,7 @@ from fuseline.ir.buffers import contiguous
 from fuseline.ir.formats import RoundedFormat
 from fuseline.ir.index import Axis, Index, as_index, flat_index, make_axes, unravel, volume
 from fuseline.ir.rewrite import at
-from fuseline.ir.stages import Define, Graph
+from fuseline.ir.stages import Define, Graph, Stage
 from fuseline.ir.values import (
     Contract,
     Reduce,
@@ -30,6 +32,7 @@ from fuseline.ir.values import (
     op,
     where,
 )
+from fuseline.lowering.passes.cpu.balancing import balanced, channel_axes, scale_stages
 from fuseline.lowering.passes.cpu.narrow_weights import is_narrow
 from fuseline.lowering.passes.cpu.packing import Operand, is_frozen
 from fuseline.lowering.passes.tables import stored
@@ -40,43 +43,54 @@ from fuseline.target import Target
 FEWEST_COLUMNS, FEWEST_ROWS, LEAST_DEPTH = 64, 64, 64
 _LEAST_STEP = 2.0**-149  # is added to each step, or a denormal one could be rounded down
 
-Roundings = dict[tuple[Value, tuple[Axis, ...]], Define]  # by value and axes: layers may share a weight
+_Key = tuple[object, ...]
 
 
 def round_operands(graph: Graph, target: Target) -> Graph:
-    if target.precision != "fast" or not target.cpu.has_fast_int16:
+    rounded: dict[Stage, Define] = {}
+    siblings: dict[_Key, list[Operand]] = {}
+    for stage in graph.defines.values():
+        if isinstance(stage.value, Contract) and is_worth_rounding(stage, graph, target):
+            right = Operand(stage, stage.value.replaced(algorithm="rounded"), False)
+            rounded[stage] = replace(stage, value=right.product)
+            if _is_packed(right, graph):
+                siblings.setdefault((right.product.left, *channel_axes(right)), []).append(right)
+    tables: dict[_Key, list[Define]] = {}  # layers may share a weight
+    for weights in siblings.values():
+        key = ("scales", *(weight.value for weight in weights), *channel_axes(weights[0]))
+        scales = tables.setdefault(key, scale_stages(weights))[-1]
+        for weight in (balanced(weight, scales) for weight in weights):
+            format = _format(weight.outer, target.cpu.vector_bytes)
+            key = ("panels", weight.value, weight.outer, *channel_axes(weight))
+            panels = tables.setdefault(key, _rounding_stages(weight, format))[-1]
+            rounded[weight.stage] = weight.replaced(_element(weight, panels, format), format)
+    if not rounded:
         return graph
-    roundings: Roundings = {}
-
-    def expand(stage: Define) -> list[Define]:
-        product = stage.value
-        if not isinstance(product, Contract) or product.dtype != torch.float32 or stage.name in graph.fixed:
-            return [stage]
-        if product.algorithm != "matmul" or any(product.formats):
-            return [stage]
-        right = Operand(stage, product.replaced(algorithm="rounded"), False)
-        is_packed = is_frozen(right, graph) and not is_narrow(product, product.right)
-        if not _pays(stage, product, is_packed):
-            return [stage]
-        if is_packed:
-            return _packed(right, _format(right.outer, target.cpu.vector_bytes), roundings)
-        return [replace(stage, value=right.product)]
-
-    return graph.expanded(expand, target.is_cpu)
+    # The first of some siblings needs the weights of them all.
+    fixed = [stage for stage in graph.stages if stage.name in graph.fixed]
+    others = [rounded.get(stage, stage) for stage in graph.stages if stage.name not in graph.fixed]
+    return replace(graph, stages=(*fixed, *chain.from_iterable(tables.values()), *others))
 
 
-def _pays(stage: Define, product: Contract, is_packed: bool) -> bool:
+def is_worth_rounding(stage: Define, graph: Graph, target: Target) -> bool:
     """Frozen weights pay for any number of rows, since they halve."""
+    product = stage.value
+    if not target.rounds_on_cpu or not target.is_cpu(stage.buffer.device):
+        return False
+    if not isinstance(product, Contract) or product.dtype != torch.float32 or stage.name in graph.fixed:
+        return False
+    if product.algorithm != "matmul" or any(product.formats):
+        return False
+    is_packed = _is_packed(Operand(stage, product, False), graph)
     lefts, rights = product.left.axes, product.right.axes
-    rows, columns, depth = (
-        sizes.estimate(volume(axes))
-        for axes in (
-            (lefts - rights).intersection(stage.axes),
-            stage.axes[-1:] if is_packed else (rights - lefts).intersection(stage.axes),
-            product.over,
-        )
-    )
-    return columns >= FEWEST_COLUMNS and depth >= LEAST_DEPTH and (is_packed or rows >= FEWEST_ROWS)
+    rows = (lefts - rights).intersection(stage.axes)
+    columns = stage.axes[-1:] if is_packed else (rights - lefts).intersection(stage.axes)
+    height, width, depth = (sizes.estimate(volume(axes)) for axes in (rows, columns, product.over))
+    return width >= FEWEST_COLUMNS and depth >= LEAST_DEPTH and (is_packed or height >= FEWEST_ROWS)
+
+
+def _is_packed(right: Operand, graph: Graph) -> bool:
+    return is_frozen(right, graph) and not is_narrow(right.product, right.value)
 
 
 def _format(column: Axis, vector_bytes: int) -> RoundedFormat:
@@ -86,24 +100,24 @@ def _format(column: Axis, vector_bytes: int) -> RoundedFormat:
     return RoundedFormat(torch.int32, vectors * lanes, 2)
 
 
-def _packed(weight: Operand, format: RoundedFormat, roundings: Roundings) -> list[Define]:
-    """The stages that make the panels, unless there are some already, and the stage that reads them."""
-    batch = [axis for axis in weight.stage.axes[:-2] if axis in weight.value.axes]
-    outer, over = weight.outer, weight.product.over
-    key = weight.value, (*batch, outer, *over)
-    added = [] if key in roundings else _rounding_stages(weight, batch, format)
-    panels = roundings.setdefault(key, added[-1]) if added else roundings[key]
-    k = flat_index(over)
-    word, step = (
-        load(panels.buffer, [*(axis.index for axis in batch), *position(outer.index, k)])
+def _element(weight: Operand, panels: Define, format: RoundedFormat) -> Value:
+    """The weight as its panels hold it.
+
+    In a block with an infinity, the finite weights keep only their signs, which is all that can matter.
+    """
+    k = flat_index(weight.product.over)
+    word, bits = (
+        load(panels.buffer, [*(axis.index for axis in weight.batch), *position(weight.outer.index, k)])
         for position in (format.position, format.step_position)
     )
-    code = op("shift_right", op("shift_left", word, index_value(k % 2 * -16 + 16, torch.int32)), 16)
-    return [*added, weight.replaced(_widened(cast(code, torch.float32), op("bitcast", step)), format)]
+    high_half = op("shift_left", word, index_value(k % 2 * -16 + 16, torch.int32))
+    code, step = cast(op("shift_right", high_half, 16), torch.float32), op("bitcast", bits)
+    return where((op("abs", code) < 2) & op("eq", step, torch.inf), code, code * step)
 
 
-def _rounding_stages(weight: Operand, batch: list[Axis], format: RoundedFormat) -> list[Define]:
-    stage, outer, over = weight.stage, weight.outer, weight.product.over
+def _rounding_stages(weight: Operand, format: RoundedFormat) -> list[Define]:
+    """The last holds the panels."""
+    stage, batch, outer, over = weight.stage, weight.batch, weight.outer, weight.product.over
     depth = volume(over)
     panels, lines, width = format.shape(outer.extent, depth)
 
@@ -148,8 +162,3 @@ def _code(element: Value, step: Value) -> Value:
     code = op("round", size / step)
     code = where(size < torch.inf, where(code > 1, code, 1), 2)
     return cast(where(size > 0, op("copysign", code, element), 0), torch.int32)
-
-
-def _widened(code: Value, step: Value) -> Value:
-    """In a block with an infinity, the finite weights keep only their signs, which is all that can matter."""
-    return where((op("abs", code) < 2) & op("eq", step, torch.inf), code, code * step)

@@ -8,7 +8,6 @@ It transforms the last two dimensions. Along any earlier one, the positions coun
 taps as further sources.
 """
 
-from collections.abc import Container
 from dataclasses import replace
 
 import torch
@@ -20,6 +19,7 @@ from fuseline.ir.index import Axis, as_index, flat_index, make_axes, substitute,
 from fuseline.ir.rewrite import at, can_fault
 from fuseline.ir.stages import Define, Graph, is_fixed
 from fuseline.ir.values import Contract, Load, Value, at_least_zero, cast, load, unwidened, where
+from fuseline.lowering.passes.cpu.rounding import is_worth_rounding
 from fuseline.native.constants import WINOGRAD_BLOCK as BLOCK
 from fuseline.native.constants import WINOGRAD_TAPS as TAPS
 from fuseline.native.constants import WINOGRAD_TILE as TILE
@@ -28,13 +28,14 @@ from fuseline.target import Target
 # Times, in multiply-adds of one block of channels.
 _TILE_PRODUCTS, _FILTER_TRANSFORM, _TILE_TRANSFORM = 42, 150, 400
 _FEWEST_TILES, _TILES_IN_CACHE = 4, 28
+_ROUNDED_SPEED = 1.7  # of a direct convolution in 16 bits, against one in float32
 
 
 def use_winograd(graph: Graph, target: Target) -> Graph:
-    return graph.expanded(lambda stage: _as_winograd(stage, graph.fixed) or [stage], target.is_cpu)
+    return graph.expanded(lambda stage: _as_winograd(stage, graph, target) or [stage], target.is_cpu)
 
 
-def _as_winograd(stage: Define, fixed: Container[str]) -> list[Define] | None:
+def _as_winograd(stage: Define, graph: Graph, target: Target) -> list[Define] | None:
     product = stage.value
     if not isinstance(product, Contract) or product.dtype != torch.float32:
         return None
@@ -43,11 +44,14 @@ def _as_winograd(stage: Define, fixed: Container[str]) -> list[Define] | None:
         return None
     down, across = (dilation_of(product.left, roles.positions[dim], roles.taps[dim]) for dim in (-2, -1))
     is_plain = (down, across, len(roles.taps)) == (1, 1, 2)
-    if not (down and across and _pays(roles, down, across)) or (roles.is_gradient and not is_plain):
+    direct_speed = _ROUNDED_SPEED if is_worth_rounding(stage, graph, target) else 1
+    if not (down and across and _pays(roles, down, across, direct_speed)) or (
+        roles.is_gradient and not is_plain
+    ):
         return None
     # Filters are read as they lie if they can be, unless they can be packed ahead of the call.
     is_readable = roles.target.extent % BLOCK == 0 and _is_readable(product.right, roles)
-    if roles.is_gradient or (is_readable and not is_fixed(product.right, fixed)):
+    if roles.is_gradient or (is_readable and not is_fixed(product.right, graph.fixed)):
         return [replace(stage, value=product.replaced(algorithm="winograd"))]
     packing, right = _packed(stage, product.right, roles)
     return [packing, replace(stage, value=product.replaced(right=right, algorithm="winograd"))]
@@ -80,7 +84,7 @@ def _is_readable(filters: Value, roles: Roles) -> bool:
     )
 
 
-def _pays(roles: Roles, down: int, across: int) -> bool:
+def _pays(roles: Roles, down: int, across: int, direct_speed: float) -> bool:
     samples = sizes.estimate(volume((roles.sample, *roles.positions[:-2])))
     sources = sizes.estimate(volume((*roles.taps[:-2], roles.source)))
     height, width, targets = (sizes.estimate(axis.extent) for axis in (*roles.positions[-2:], roles.target))
@@ -89,7 +93,7 @@ def _pays(roles: Roles, down: int, across: int) -> bool:
     source_blocks, target_blocks = -(-sources // BLOCK), -(-targets // BLOCK)
     per_filter = tiles * _TILE_PRODUCTS + -(-tiles // _TILES_IN_CACHE) * _FILTER_TRANSFORM
     time = sources * target_blocks * per_filter + tiles * (source_blocks + target_blocks) * _TILE_TRANSFORM
-    return time < samples * height * width * TAPS * TAPS * sources * targets / BLOCK
+    return time * direct_speed < samples * height * width * TAPS * TAPS * sources * targets / BLOCK
 
 
 def _packed(stage: Define, filters: Value, roles: Roles) -> tuple[Define, Value]:
