@@ -66,7 +66,7 @@ def _require(x: torch.Tensor, holds: torch.Tensor, fault: torch.Tensor) -> torch
     return x
 
 
-_LIBM = 60  # called lane by lane
+_COSTLY = 60  # a long polynomial, or a loop over the lanes
 
 SCALAR_OPS = {
     "add": ScalarOp(2, NUMBERS, 1, torch.add),
@@ -79,10 +79,10 @@ SCALAR_OPS = {
     "maximum": ScalarOp(2, NUMBERS, 2, torch.maximum),
     "minimum": ScalarOp(2, NUMBERS, 2, torch.minimum),
     "copysign": ScalarOp(2, FLOATS, 1, torch.copysign),
-    "quotient": ScalarOp(2, INTEGERS, _LIBM, lambda a, b: a.div(b, rounding_mode="trunc"), can_fault=True),
-    "remainder": ScalarOp(2, INTEGERS, _LIBM, torch.fmod, can_fault=True),
+    "quotient": ScalarOp(2, INTEGERS, _COSTLY, lambda a, b: a.div(b, rounding_mode="trunc"), can_fault=True),
+    "remainder": ScalarOp(2, INTEGERS, _COSTLY, torch.fmod, can_fault=True),
     "require": ScalarOp(3, NUMBERS, 2, _require, can_fault=True),  # x, whether it is valid, the fault's bit
-    "power": ScalarOp(2, INTEGERS, _LIBM, torch.pow),
+    "power": ScalarOp(2, INTEGERS, _COSTLY, torch.pow),
     "shift_left": ScalarOp(2, INTEGERS, 2, torch.bitwise_left_shift),
     "shift_right": ScalarOp(2, INTEGERS, 2, torch.bitwise_right_shift),
     "bit_and": ScalarOp(2, BITS, 1, torch.bitwise_and),
@@ -101,13 +101,15 @@ SCALAR_OPS = {
         for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
     },
     **{
-        name: ScalarOp(1, FLOATS, _LIBM, getattr(torch, name))
+        name: ScalarOp(1, FLOATS, _COSTLY, getattr(torch, name))
         for name in (
             *("exp2", "log2", "log10", "tan", "asin", "acos", "atan"),
             *("sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "lgamma"),
         )
     },
-    **{name: ScalarOp(2, FLOATS, _LIBM, getattr(torch, name)) for name in ("atan2", "pow", "fmod", "hypot")},
+    **{
+        name: ScalarOp(2, FLOATS, _COSTLY, getattr(torch, name)) for name in ("atan2", "pow", "fmod", "hypot")
+    },
 }
 
 # The ops that reductions, scans and scatters may combine with. Only scans take "logaddexp".

@@ -41,56 +41,6 @@ template <class V> FL_INLINE auto bitcast(V x) {
   else return bit_cast<Like<f64, V>>(x);
 }
 
-template <class V> FL_INLINE V copysign(V size, V sign) {
-  using Bits = detail::BitsOf<V>;
-  const Bits sign_bit = bit_cast<Bits>(-V{});
-  return bit_cast<V>((bit_cast<Bits>(size) & ~sign_bit) | (bit_cast<Bits>(sign) & sign_bit));
-}
-
-template <class V> FL_INLINE V abs(V x) {
-  if constexpr (IS_FLOAT<V>) return copysign(x, V{});
-  else return x < 0 ? -x : x;
-}
-
-#if defined(__AVX512F__)
-#define FL_ROUND "vrndscale"
-#else
-#define FL_ROUND "vround"
-#endif
-
-// One instruction on x86 with AVX2 or on NEON; otherwise the C function, lane by lane.
-#if defined(__AVX2__)
-#define FL_INSTRUCTION(x86, immediate, neon)                                  \
-  if constexpr (sizeof(V) >= 16 && same<Element<V>, f32>) {                   \
-    asm(x86 "ps " immediate "%1, %0" : "=v"(x) : "v"(x));                     \
-    return x;                                                                 \
-  } else if constexpr (sizeof(V) >= 16) {                                     \
-    asm(x86 "pd " immediate "%1, %0" : "=v"(x) : "v"(x));                     \
-    return x;                                                                 \
-  } else
-#elif defined(__aarch64__)
-#define FL_INSTRUCTION(x86, immediate, neon)                                  \
-  if constexpr (same<V, Vec<f32, 4>>) return neon##q_f32(x);                  \
-  else if constexpr (same<V, Vec<f64, 2>>) return neon##q_f64(x);             \
-  else
-#else
-#define FL_INSTRUCTION(x86, immediate, neon)
-#endif
-
-#define FL_EXACT_FUNCTION(name, c_name, x86, immediate, neon)                 \
-  template <class V> FL_INLINE V name(V x) {                                  \
-    FL_INSTRUCTION(x86, immediate, neon)                                      \
-    if constexpr (same<Element<V>, f32>)                                      \
-      return each_lane([](f32 one) { return __builtin_##c_name##f(one); }, x); \
-    else return each_lane([](f64 one) { return __builtin_##c_name(one); }, x); \
-  }
-
-FL_EXACT_FUNCTION(sqrt, sqrt, "vsqrt", "", vsqrt)
-FL_EXACT_FUNCTION(round, nearbyint, FL_ROUND, "$8, ", vrndn)
-FL_EXACT_FUNCTION(floor, floor, FL_ROUND, "$9, ", vrndm)
-FL_EXACT_FUNCTION(ceil, ceil, FL_ROUND, "$10, ", vrndp)
-FL_EXACT_FUNCTION(trunc, trunc, FL_ROUND, "$11, ", vrnd)
-
 template <class V> constexpr Element<V> BITS = 8 * sizeof(Element<V>);
 
 template <class V> FL_INLINE V shift_left(V x, V by) {
