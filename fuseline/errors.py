@@ -47,7 +47,7 @@ class Requirement(enum.Enum):
     PROBABILITY = "bernoulli: every probability must be between 0 and 1"
     DEVIATION = "normal expects all elements of std >= 0.0"
     QUANTILE = "quantile() q values must be in the range [0, 1]"
-    OFFSETS = "embedding_bag: offsets must not decrease"
+    OFFSETS = "embedding_bag: offsets must start at 0, and must not decrease"
     ZERO_POINT = "`zero_point` must be between `quant_min` and `quant_max`"
     SORTER = "torch.searchsorted(): sorter index out of range"
     FILLER = "value cannot be converted to the tensor's type without overflow"

@@ -16,7 +16,7 @@ import mpmath as mp
 import numpy as np
 
 HEADER = Path(__file__).parents[1] / "fuseline/native/simd/coefficients.h"
-OPENING = """// The coefficients of polynomials, lowest first, and constants in two words: written by tools/fit_polynomials.py.
+OPENING = """// Coefficients, lowest first, and double words: written by tools/fit_polynomials.py.
 #pragma once
 #include "simd/vec.h"
 

@@ -34,6 +34,7 @@ from fuseline.lowering.passes.constant_folding import FoldedConstant, fold_const
 from fuseline.lowering.passes.cpu.direct_convolution import use_direct_convolution
 from fuseline.lowering.passes.cpu.filters import transpose_filters
 from fuseline.lowering.passes.cpu.long_products import split_long_products
+from fuseline.lowering.passes.cpu.lookups import transpose_lookup_tables
 from fuseline.lowering.passes.cpu.narrow_weights import stream_narrow_weights
 from fuseline.lowering.passes.cpu.packing import pack_weights
 from fuseline.lowering.passes.cpu.pairs import multiply_in_pairs
@@ -132,8 +133,9 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         # These two turn some products into reductions, which changes how their operands are best laid out.
         partial(use_direct_convolution, target=target),
         partial(multiply_small_matrices, target=target),
-        # These two add copies on purpose, which inlining would have removed again.
+        # These three add copies on purpose, which inlining would have removed again.
         partial(store_as_read, disabled=disabled),
+        partial(transpose_lookup_tables, target=target),
         partial(transpose_strided_operands, target=target),
         # Winograd's algorithm reads filters in a layout of its own, so it chooses before they are packed.
         partial(use_winograd, target=target),

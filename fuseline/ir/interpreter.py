@@ -147,7 +147,7 @@ class _Grid:
         if isinstance(atom, Axis):
             return torch.arange(self._size(atom.extent)).view(self._shape([atom]))
         if isinstance(atom, Indirect):
-            position, bound = self.value(atom.value), self._size(atom.bound)
+            position, bound = self.value(atom.value).long(), self._size(atom.bound)
             position = torch.where(position < 0, position + bound, position) if atom.wraps else position
             if ((position < 0) | (position >= bound)).any():
                 raise IndexError("index out of range")

@@ -307,7 +307,9 @@ def indirect(value: Value, bound: Size, *, wraps: bool) -> Index:
         for candidate in (known, known + bound) if wraps else (known,):
             if candidate.within(bound):
                 return candidate
-    return as_index(Indirect(cast(value, torch.int64), bound, wraps))
+    # Twice as many 32-bit lanes fit in a vector.
+    stays_narrow = value.dtype == torch.int32 and (not wraps or sizes.at_most(bound, 2**31 - 1))
+    return as_index(Indirect(value if stays_narrow else cast(value, torch.int64), bound, wraps))
 
 
 def checking(position: Iterable[Index], value: Value) -> Value:

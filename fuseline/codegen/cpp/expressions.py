@@ -8,10 +8,21 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fuseline.codegen.cpp.lanes import SHUFFLED_STEPS, Lanes
+from fuseline.codegen.cpp.lanes import Lanes
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Local, Writer
 from fuseline.ir import sizes
-from fuseline.ir.index import ZERO, Atom, Axis, Index, Indirect, Quotient, substitute
+from fuseline.ir.index import (
+    ZERO,
+    Atom,
+    Axis,
+    Index,
+    Indirect,
+    Quotient,
+    Remainder,
+    as_index,
+    combine,
+    substitute,
+)
 from fuseline.ir.kernels import PARTIAL_SUM, THREADS, Store
 from fuseline.ir.printer import sum_text
 from fuseline.ir.rewrite import walk
@@ -122,14 +133,56 @@ class Expressions:
             text = f"load<1>({name} + ({self.index(load.address)}))"
         elif step == 1:
             text = f"load<{self.count}>({name} + ({self.first_lane(load.address)}), {live})"
-        elif step in SHUFFLED_STEPS:
+        elif self.lanes and self.lanes.is_shuffled(step):
             text = f"load_stepping<{self.count}, {step}>({name} + ({self.first_lane(load.address)}), {live})"
         else:
             text = self._lane_by_lane(load.dtype, live, f"{name}[{self.index(load.address)}]")
+            if any(self._checked(atom).is_vector for atom in load.address.indirects):
+                text = text if masks else self._looked_up(load, text)
+            elif step is None:
+                text = self._between_wraps(load, live, text)
         if conditions := [test.text for test in tests if not test.is_vector]:
             nothing = f"Register<{ELEMENT_TYPES[load.dtype]}, {self.count if is_vector else 1}>{{}}"
             text = f"{' && '.join(conditions)} ? {text} : {nothing}"
         return self.declare(name, text, is_vector, depth)
+
+    def _looked_up(self, load: Load, otherwise: str) -> str:
+        """A load whose lanes differ only in their indices from data, which then add up in a vector."""
+        terms = [
+            (atom, factor)
+            for atom, factor in load.address.terms
+            if isinstance(atom, Indirect) and self._checked(atom).is_vector and sizes.at_most(1, factor)
+        ]
+        varying = combine((as_index(atom), factor) for atom, factor in terms)
+        if self._step(start := load.address - varying) != 0 or varying.bounds is None:
+            return otherwise
+        size, places = sizes.normal(varying.bounds[1] + 1), self._checked(terms[0][0]).text
+        fits = True
+        if [factor for _, factor in terms] != [1]:
+            products = (
+                f"convert<i32>({self._checked(atom).text}) * i32({sizes.text(by)})" for atom, by in terms
+            )
+            places, fits = " + ".join(products), sizes.at_most(size, 2**31)
+        text = f"look_up({load.buffer.name} + ({self.first_lane(start)}), {places}, {sizes.text(size)}, live)"
+        return text if fits else f"({sizes.text(size)} <= {2**31} ? {text} : {otherwise})"
+
+    def _between_wraps(self, load: Load, live: str, otherwise: str) -> str:
+        """A load at a divided address, as after `roll`, whose lanes are mostly neighbours, or equal."""
+        assert self.lanes is not None
+        between = self.lanes.step_between_wraps(load.address)
+        if between is None or between[0] not in ((1,) if load.guard else (0, 1)):
+            return otherwise
+        address = f"{load.buffer.name} + ({self.first_lane(load.address)})"
+        text = (
+            f"load<{self.count}>({address}, {live})"
+            if between[0]
+            else f"splat<{self.count}>(load<1>({address}))"
+        )
+        ends = (
+            (dividend % divisor + step * (self.count - 1), divisor) for dividend, step, divisor in between[1]
+        )
+        tests = (f"u64({self.first_lane(end)}) < u64({sizes.text(divisor)})" for end, divisor in ends)
+        return f"(__builtin_expect({' && '.join(tests)}, 1) ? {text} : {otherwise})"
 
     def _position(self, value: IndexValue, depth: int) -> Local:
         step, element = self._step(value.index), ELEMENT_TYPES[value.dtype]
@@ -160,8 +213,12 @@ class Expressions:
             return atom.name
         if isinstance(atom, Indirect):
             local = self._checked(atom)
-            return f"{local.text}[lane]" if local.is_vector else local.text
+            text = f"{local.text}[lane]" if local.is_vector else local.text
+            return text if atom.value.dtype == torch.int64 else f"i64({text})"
         dividend, divisor = sum_text(atom.dividend, self._atom), sizes.text(atom.divisor)
+        is_near = isinstance(atom, Remainder) and (atom.dividend + atom.divisor).within(3 * atom.divisor)
+        if is_near and not (isinstance(atom.divisor, int) and atom.dividend.is_nonnegative):
+            return f"wrapped({dividend}, {divisor})"
         if atom.dividend.is_nonnegative:
             return f"i64(u64({dividend}) {'/' if isinstance(atom, Quotient) else '%'} {divisor})"
         return f"{'floor_div' if isinstance(atom, Quotient) else 'floor_mod'}({dividend}, {divisor})"

@@ -1,20 +1,22 @@
 """How a nest maps onto vector lanes: which axis they run along, and how each address then moves."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, Index, substitute, volume
+from fuseline.ir.index import Axis, Index, Quotient, Remainder, substitute, volume
 from fuseline.ir.kernels import PARTIAL_SUM, Nest, Store
+from fuseline.ir.ragged import ragged_bounds
 from fuseline.ir.rewrite import own_cost
 from fuseline.ir.sizes import Size, estimate
-from fuseline.ir.values import Load, Reduce, Value
+from fuseline.ir.values import Load, Reduce, Scan, Value, uncast
 
-SHUFFLED_STEPS = (-1, 2)
-MOST_INTERLEAVED = 4
+MOST_INTERLEAVED = 8
 
 # Costs of one vector's worth, in additions.
 _TILED = 6
+_BETWEEN_WRAPS = 5
 _LANE_BY_LANE = 2  # for each lane
 _COMBINING_LANES = 12
 
@@ -53,6 +55,26 @@ class Lanes:
     def direct_step(self, index: Index) -> Size | None:
         """As `step`, where the indirect atoms are known to be the same in all lanes."""
         return _step(self, index)
+
+    def is_shuffled(self, step: Size | None) -> bool:
+        """Whether a few loads and shuffles fetch lanes that lie this far apart."""
+        return isinstance(step, int) and (step == -1 or 2 <= step <= max(2, self.count // 2))
+
+    def step_between_wraps(self, index: Index) -> tuple[Size, list[tuple[Index, int, Size]]] | None:
+        """The step of a divided index in a vector within which no quotient changes, if most are such.
+
+        With it come the dividends that move from lane to lane, each with its step and its divisor.
+        """
+        step, dividends = index.coefficient(self.axis), []
+        for atom, factor in index.terms:
+            if isinstance(atom, Quotient | Remainder) and self.axis in atom.dividend.atoms:
+                if (inner := self.step_between_wraps(atom.dividend)) is None or not isinstance(inner[0], int):
+                    return None
+                if estimate(atom.divisor) < 2 * self.count * abs(inner[0]):
+                    return None
+                dividends += inner[1] + [(atom.dividend, inner[0], atom.divisor)] * (inner[0] != 0)
+                step = sizes.normal(step + factor * inner[0] * isinstance(atom, Remainder))
+        return step, dividends
 
     def goes_through_tile(self, access: Load | Store) -> bool:
         address = access.address
@@ -109,6 +131,8 @@ def cost(nest: Nest, lanes: Lanes) -> float:
     """The time for each point of the nest."""
     extent, length = estimate(lanes.axis.extent), estimate(volume(nest.inner))
     total = 1.0
+    if any(lanes.axis in bound.axes for value in nest.values for bound in ragged_bounds(value) or ()):
+        return math.inf  # each lane would need a loop of its own length
     parts: list[Value | Store] = [*nest.values, *nest.stores]
     for part in parts:
         axes = part.address.axes if isinstance(part, Store) else part.axes
@@ -117,6 +141,7 @@ def cost(nest: Nest, lanes: Lanes) -> float:
     total *= sizes.rounded_up_quotient(extent, lanes.count) / extent
     if lanes.axis in nest.inner:
         total += _COMBINING_LANES * sum(isinstance(value, Reduce) for value in nest.values) / length
+        total += _LANE_BY_LANE * lanes.count * sum(map(is_in_order, nest.values))
     return total
 
 
@@ -128,7 +153,25 @@ def _access_cost(access: Load | Store, lanes: Lanes) -> float:
         return lanes.interleave_factor(access) or _TILED * lanes.count / min(
             estimate(lanes.tiled.extent), lanes.count
         )
-    return 3 if step in SHUFFLED_STEPS and isinstance(access, Load) else _LANE_BY_LANE * lanes.count
+    if isinstance(access, Load) and lanes.is_shuffled(step):
+        return max(3, 2 * estimate(step) - 1)
+    if isinstance(access, Load) and not access.address.indirects:
+        between = lanes.step_between_wraps(access.address)
+        if between is not None and between[0] in (0, 1):
+            return _BETWEEN_WRAPS
+    return _LANE_BY_LANE * lanes.count
+
+
+def is_in_order(value: Value) -> bool:
+    """Whether this is a scan whose steps must be eager's.
+
+    In another order a product could overflow, and a sum of terms that are not negative could fall by a
+    rounding error, unless it has digits to spare.
+    """
+    if not isinstance(value, Scan) or not value.dtype.is_floating_point:
+        return False
+    is_widened = uncast(value.body).dtype.itemsize < value.dtype.itemsize
+    return value.combiner == "mul" or (value.combiner == "add" and not is_widened)
 
 
 def _widest(nest: Nest, axis: Axis) -> int:

@@ -11,12 +11,13 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from fuseline.codegen.cpp.expressions import Expressions, literal
-from fuseline.codegen.cpp.lanes import MOST_INTERLEAVED, Lanes
-from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
+from fuseline.codegen.cpp.lanes import MOST_INTERLEAVED, Lanes, is_in_order
+from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Local, Writer
 from fuseline.ir import sizes
 from fuseline.ir.index import Axis, flat_index, substitute, volume
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.rewrite import can_fault, walk
+from fuseline.ir.ragged import Bounds, ragged_bounds
+from fuseline.ir.rewrite import can_fault, own_cost, walk
 from fuseline.ir.scalar_ops import widened
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.sweeps import Sweep, sweeps
@@ -26,6 +27,7 @@ BLOCK, TILED_BLOCK, LONGEST_WHOLE_ROW, MANY_ROWS = 1024, 64, 16384, 64  # in ele
 QUEUED_ROW = 4096  # a task this long repays the atomic add that lets a fast thread help a slow one
 LONGEST_PLAIN_SUM = 256  # terms in one float32 accumulator
 STREAMED_BYTES = 1 << 20  # a buffer this large is not in cache, so its next row is worth asking for
+LARGEST_UNROLLED = 800  # additions in all turns of a short loop
 
 Range = tuple[str, str]
 
@@ -98,13 +100,27 @@ class Loops:
                 loops.enter_context(self._loop(lanes.axis, ranges[lanes.axis]))
             all_sweeps = sweeps(self.nest)
             for sweep in all_sweeps:
-                self._sweep(sweep, self._prefetches(sweep, all_sweeps))
+                for bounds, part in self._by_bounds(sweep).items():
+                    self._sweep(part, self._prefetches(sweep, all_sweeps), bounds)
             tiles: dict[Store, str] = {}
             if lanes is not None and lanes.tiled in self.nest.outer:
                 tiles = loops.enter_context(self._tiles(ranges[lanes.tiled], _stored(stores), stores))
             self._stores(stores, tiles, in_lanes)
 
-    def _sweep(self, sweep: Sweep, prefetches: Sequence[str]) -> None:
+    def _by_bounds(self, sweep: Sweep) -> dict[Bounds | None, Sweep]:
+        """Ragged reductions get a loop for each range, and keep nothing for later sweeps."""
+        lanes, nest = self.lanes, self.nest
+        if not any(map(ragged_bounds, nest.values)) or nest.is_sequential or (lanes and lanes.tiled):
+            return {None: sweep}
+        found = {reduction: ragged_bounds(reduction) for reduction in sweep.reductions}
+        return {
+            bounds: Sweep(
+                (), tuple(key for key in found if found[key] == bounds), () if bounds else sweep.stores
+            )
+            for bounds in [*found.values(), *[None] * bool(sweep.stores)]
+        }
+
+    def _sweep(self, sweep: Sweep, prefetches: Sequence[str], bounds: Bounds | None) -> None:
         lanes, expressions = self.lanes, self.expressions
         assert lanes is not None
         row_depth = self.code.depth
@@ -120,7 +136,9 @@ class Loops:
                 if axis is lanes.tiled:
                     tiles = loops.enter_context(self._tiles(whole, roots, sweep.stores))
                 else:
-                    loops.enter_context(self._loop(axis, whole))
+                    loops.enter_context(
+                        self._ragged_loop(axis, bounds) if bounds else self._loop(axis, whole)
+                    )
             slot = self._slot()
             expressions.provided |= {value: f"{row}[{slot}]" for value, row in self._kept.items()}
             for line in prefetches:
@@ -157,6 +175,7 @@ class Loops:
         (begin, end), lanes = bounds, self.lanes
         if lanes is None or axis is not lanes.axis:
             head, tail = f"for (i64 {axis.name} = {begin}; {axis.name} < {end}; ++{axis.name})", "}"
+            head = f"FL_UNROLL {head}" if self._is_unrolled(axis) else head
         elif lanes.has_tail:
             head, tail = (
                 f"vectors<{lanes.count}>({begin}, {end}, [&](i64 {lanes.vector.name}, auto live) FL_LAMBDA",
@@ -169,6 +188,27 @@ class Loops:
                 "}",
             )
         with self.code.block(head, [axis], tail):
+            yield
+
+    def _is_unrolled(self, axis: Axis) -> bool:
+        """A narrow row stays in registers only if its loop is unrolled."""
+        lanes = self.lanes
+        if lanes is None or axis is not lanes.tiled or not sizes.at_most(axis.extent, MOST_INTERLEAVED):
+            return False
+        return (
+            axis.extent * sum(own_cost(value) for value in self.nest.values if axis in value.axes)
+            <= LARGEST_UNROLLED
+        )
+
+    @contextmanager
+    def _ragged_loop(self, axis: Axis, bounds: Bounds) -> Iterator[None]:
+        assert self.lanes is not None
+        begin, end = map(self.expressions.index, bounds)
+        if axis is self.lanes.axis:  # whole vectors, in which the tests still choose
+            end = f"lesser(round_up({end}, {self.lanes.count}), {sizes.text(axis.extent)})"
+        with self._loop(axis, (f"({begin})", end)):
+            if axis is not self.lanes.axis:
+                self.code.blocks[-1].locals |= dict.fromkeys(bounds.tests(axis), Local("i32(-1)", False, 0))
             yield
 
     @contextmanager
@@ -233,8 +273,10 @@ class Loops:
 
     def _scan_state(self, scan: Scan) -> str:
         assert self.lanes is not None
-        name, count = self.code.fresh("scan"), self.lanes.count if self.lanes.axis in self.nest.outer else 1
-        kind = f"Scan<{scan.combiner.title()}, {_register(scan.dtype, count)}>"
+        is_across = self.lanes.axis in self.nest.inner
+        name, count = self.code.fresh("scan"), 1 if is_across and is_in_order(scan) else self.lanes.count
+        kind = "ParallelScan" if is_across and count > 1 else "Scan"
+        kind += f"<{scan.combiner.title()}, {_register(scan.dtype, count)}>"
         self.code.line(f"{kind} {name}{{splat<{count}>({literal(neutral(scan))})}};")
         return name
 

@@ -11,7 +11,7 @@ from fuseline.ir.index import Axis
 from fuseline.ir.scalar_ops import FLOATS
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, index_value, op, where
-from fuseline.lowering.builder import Builder, CannotLower, Tensor, replace_at
+from fuseline.lowering.builder import Builder, CannotLower, Tensor
 from fuseline.lowering.rules.registry import lowers
 from fuseline.lowering.rules.upsampling import Resampling, far_cubic, near_cubic, rounded_index, weighted_sum
 
@@ -71,7 +71,8 @@ def _resize(radius: int, backward: bool, builder: Builder, x: Tensor, *settings:
     if not all(isinstance(factor, float | int | None) for factor in factors):
         raise CannotLower("its scale is only known at run time")
     shapes: Sequence[Sequence[Size]] = (x.shape, builder.result.shape)[:: -1 if backward else 1]
-    for dim in (2, 3) if backward else (3, 2):
+    # A pass along the rows costs more than one across them, so it comes when they are fewest.
+    for dim in (2, 3) if builder.at_most(builder.result.shape[2], x.shape[2]) else (3, 2):
         inputs, outputs, factor = shapes[0][dim], shapes[1][dim], (*factors, None, None)[dim - 2]
         if builder.at_most(inputs, outputs) and builder.at_most(outputs, inputs):
             if factor in (None, 1) and not aligns_corners:
@@ -92,14 +93,15 @@ def _filtered(builder: Builder, x: Tensor, dim: int, kernel: _Filter, backward: 
     totals = Tensor((each_output,), builder.reduce("add", weight, [tap]))
 
     own, tap = index_value(axes[dim], x.dtype), Axis("tap", kernel.most(builder, of_inputs=not backward))
-    other = (kernel.first_output if backward else kernel.first_input)(own) + index_value(tap, x.dtype)
-    last = index_value(x.shape[dim] - 1, x.dtype)
-    place = rounded_index(builder, op("minimum", other, last), x.shape[dim])
+    first = (kernel.first_output if backward else kernel.first_input)(own)
+    other, last = first + index_value(tap, x.dtype), index_value(x.shape[dim] - 1, x.dtype)
     weight = kernel.weight(other, own) if backward else kernel.weight(own, other)
-    total = totals.at([place if backward else axes[dim]])
+    total = totals.at(
+        [rounded_index(builder, op("minimum", other, last), x.shape[dim]) if backward else axes[dim]]
+    )
     weight = where(op("ne", total, 0), weight / total, 0)
     counts = (other <= last) & (kernel.covers(other, own) if backward else kernel.covers(own, other))
-    return Tensor(axes, weighted_sum(builder, x.at(replace_at(axes, dim, place)), weight, counts, tap))
+    return weighted_sum(builder, x, axes, dim, first, tap, where(counts, weight, math.nan))
 
 
 for _name, _radius in ANTIALIASED.items():

@@ -1,4 +1,7 @@
-"""Bags of embeddings. Their lengths are data, so each row is scattered into its bag."""
+"""Bags of embeddings, whose lengths are data.
+
+On the CPU each bag is a ragged reduction. On a GPU, and in gradients, each lookup finds its own bag.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +10,8 @@ from typing import Any
 import torch
 
 from fuseline.errors import Requirement
-from fuseline.ir.index import Axis, Index
+from fuseline.ir.index import Axis, Index, as_index
+from fuseline.ir.ragged import Bounds
 from fuseline.ir.scalar_ops import INTEGERS, identity
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, at_least_zero, cast, checking, const, index_value, op, where
@@ -32,7 +36,6 @@ class _Members:
     row: Index
     bag: Index
     counts: Value
-    number: Value  # of its bag, even if it does not count
 
     def combined(self, builder: Builder, combiner: str, value: Value, bags: Size, *features: Axis) -> Tensor:
         nothing = identity(combiner, value.dtype)
@@ -42,21 +45,59 @@ class _Members:
         return after_scatter(builder, Scattered(empty, (self.axis, *features), position, term, combiner))
 
 
-def _members(
-    builder: Builder, ids: Tensor, offsets: Tensor, rows: Size, bags: Size, padding: Size
-) -> _Members:
+@dataclass(frozen=True)
+class _Ranges(_Members):
+    """The same lookups as each bag sees them: those within its bounds."""
+
+    bounds: Bounds
+
+    def combined(self, builder: Builder, combiner: str, value: Value, bags: Size, *features: Axis) -> Tensor:
+        nothing = const(identity(combiner, value.dtype), value.dtype)
+        term = self.bounds.around(self.axis, where(self.counts, value, nothing), nothing)
+        return Tensor((builder.axes[0], *features), builder.reduce(combiner, term, [self.axis]))
+
+
+def _starts(ids: Tensor, offsets: Tensor, bags: Size) -> Tensor:
     if ids.rank != 1 or offsets.rank != 1 or ids.is_empty or bags == 0:
         raise CannotLower("it has no bags, or nothing in them")
     if offsets.dtype not in INTEGERS:
         raise CannotLower(f"its offsets are {offsets.dtype}")
     earlier = offsets.axes[0].index - 1
     is_rising = ~at_least_zero(earlier) | (offsets.at([earlier], [earlier]) <= offsets.value)
-    starts = Tensor(offsets.axes, required(offsets.value, is_rising, Requirement.OFFSETS))
-    number = run_numbers(builder, starts, ids.shape[0]) - 1
-    is_padding = op("eq", cast(ids.value, torch.int64), builder.element(padding, torch.int64))
-    counts = (number < index_value(bags)) & ~is_padding
+    return Tensor(offsets.axes, required(offsets.value, is_rising, Requirement.OFFSETS))
+
+
+def _bag_numbers(builder: Builder, ids: Tensor, offsets: Tensor, bags: Size) -> Value:
+    """The bag of each lookup, even of one that does not count."""
+    return run_numbers(builder, _starts(ids, offsets, bags), ids.shape[0]) - 1
+
+
+def _is_wanted(builder: Builder, row: Value, padding: Size) -> Value:
+    if padding == -1:
+        return const(True, torch.bool)
+    return op("ne", cast(row, torch.int64), builder.element(padding, torch.int64))
+
+
+def _members(
+    builder: Builder, ids: Tensor, offsets: Tensor, rows: Size, bags: Size, padding: Size
+) -> _Members:
+    number = _bag_numbers(builder, ids, offsets, bags)
+    counts = (number < index_value(bags)) & _is_wanted(builder, ids.value, padding)
     bag = checked(builder.share(where(counts, number, 0)), bags)
-    return _Members(ids.axes[0], checked(ids.value, rows), bag, counts, number)
+    return _Members(ids.axes[0], checked(ids.value, rows), bag, counts)
+
+
+def _ranges(builder: Builder, ids: Tensor, offsets: Tensor, rows: Size, padding: Size) -> _Ranges:
+    bag, axis = builder.axes[0], Axis("lookup", ids.shape[0])
+    starts, room = _starts(ids, offsets, bag.extent), axis.extent + 1
+    begin = cast(starts.at([bag]), torch.int64)
+    begin = required(begin, at_least_zero(bag.index - 1) | op("eq", begin, 0), Requirement.OFFSETS)
+    later = as_index(offsets.shape[0] - 2) - bag.index  # how many offsets follow the next
+    end = cast(offsets.at([bag.index + 1], [later]), torch.int64)
+    end = required(end, ~at_least_zero(later) | (begin <= end), Requirement.OFFSETS)
+    end = where(at_least_zero(later), end, index_value(axis.extent))
+    bounds, row = Bounds(checked(begin, room), checked(end, room)), ids.at([axis])
+    return _Ranges(axis, checked(row, rows), bag.index, _is_wanted(builder, row, padding), bounds)
 
 
 @lowers(aten._embedding_bag, aten._embedding_bag_forward_only)
@@ -77,18 +118,27 @@ def embedding_bag(
     if table.is_empty or counted is None or (weights is not None and weights.dtype != table.dtype):
         raise CannotLower("its arguments do not fit")
     members = _members(builder, ids, offsets, table.shape[0], bag.extent, padding)
-    size = members.combined(builder, "add", const(1, torch.int64), counted.shape[0])
+    sizes = members.combined(builder, "add", const(1, torch.int64), counted.shape[0])
+    size = sizes.at([bag])
+    if builder.target.is_cpu(builder.device) and ids.shape != (1,):
+        members = _ranges(builder, ids, offsets, table.shape[0], padding)
+        begin, end = map(index_value, members.bounds)
+        size = (
+            end - begin
+            if padding == -1
+            else members.combined(builder, "add", const(1, torch.int64), bag.extent).value
+        )
     element = checking([members.row], widen(table.at([members.row, feature])))
     chosen_row = None
     if mode == _MAX:
         result, chosen_row = _maxima(builder, members, element, ids)
-        result = where(size.at([bag]) > 0, result, 0)
+        result = where(size > 0, result, 0)
     else:
-        element = element if weights is None else element * widen(weights.value)
+        element = element if weights is None else element * widen(weights.at([members.axis]))
         result = members.combined(builder, "add", element, bag.extent, feature).value
     if mode == _MEAN:
-        result = result / cast(op("maximum", size.at([bag]), 1), result.dtype)
-    return result, members.number, size, chosen_row
+        result = result / cast(op("maximum", size, 1), result.dtype)
+    return result, _bag_numbers(builder, ids, offsets, bag.extent), sizes, chosen_row
 
 
 def _maxima(builder: Builder, members: _Members, element: Value, ids: Tensor) -> tuple[Value, Value]:

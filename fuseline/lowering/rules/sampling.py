@@ -1,5 +1,6 @@
 """Sampling an image or a volume at the points of a grid, and its gradients."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -27,9 +28,8 @@ _NEIGHBOURS = {_LINEAR: 2, _NEAREST: 1, _CUBIC: 4}
 
 @dataclass(frozen=True)
 class _Neighbours:
-    """A point's neighbours along one dimension, one at each `tap`."""
+    """A point's neighbour along one dimension, or all of them if its tap is an axis."""
 
-    tap: Axis
     index: Index
     is_inside: Value
     weight: Value
@@ -54,12 +54,12 @@ def _neighbours(
     builder: Builder,
     coordinate: Value,
     extent: Size,
-    name: str,
+    tap: Index,
     mode: int,
     padding: int,
     aligns_corners: bool,
 ) -> _Neighbours:
-    tap, last = Axis(name, _NEIGHBOURS[mode]), index_value(extent - 1, coordinate.dtype)
+    last = index_value(extent - 1, coordinate.dtype)
     scale = (last if aligns_corners else last + 1) * 0.5
     x = (coordinate + 1) * scale if aligns_corners else op("muladd", coordinate + 1, scale, -0.5)
     x, slope = _brought_inside(x, last, _ZEROS if mode == _CUBIC else padding, aligns_corners)
@@ -73,7 +73,7 @@ def _neighbours(
         weight, tilt = _cubic(x - left + (1 - step), (step > 0) & (step < 3), step > 1)
     is_inside = (position >= 0) & (position <= last)
     index = rounded_index(builder, where(is_inside, position, 0), extent)
-    return _Neighbours(tap, index, builder.share(is_inside), builder.share(weight), tilt * slope * scale)
+    return _Neighbours(index, builder.share(is_inside), builder.share(weight), tilt * slope * scale)
 
 
 def _cubic(offset: Value, is_near: Value, is_ahead: Value) -> tuple[Value, Value]:
@@ -92,10 +92,10 @@ def _is_placed(coordinate: Value, padding: int) -> Value:
     return op("eq", coordinate, coordinate) if padding == _BORDER else op("abs", coordinate) < math.inf
 
 
-def _around(
+def _coordinates(
     builder: Builder, x: Tensor, grid: Tensor, settings: Sequence[Any]
-) -> tuple[tuple[Axis, ...], list[_Neighbours], Value]:
-    """The axes of the samples, each point's neighbours, and whether the taps lead into `x`."""
+) -> tuple[tuple[Axis, ...], list[Value]]:
+    """The axes of the samples, and each point's coordinates in the order of the dimensions."""
     require_same_type(x, grid)
     dims = x.rank - 2
     if x.dtype not in FLOATS:
@@ -107,11 +107,11 @@ def _around(
     coordinates = (grid.at([sample, *points, as_index(dims - 1 - dim)]) for dim in range(dims))
     if dims == 3 and settings[1] != _ZEROS:  # in a volume, eager moves a NaN coordinate to the far edge
         coordinates = (where(_is_placed(given, settings[1]), given, 1) for given in coordinates)
-    found = [
-        _neighbours(builder, coordinate, x.shape[2 + dim], f"tap{dim}", *settings[:3])
-        for dim, coordinate in enumerate(coordinates)
-    ]
-    return axes, found, reduce(operator.and_, (neighbours.is_inside for neighbours in found))
+    return axes, list(coordinates)
+
+
+def _are_inside(around: Sequence[_Neighbours]) -> Value:
+    return reduce(operator.and_, (neighbours.is_inside for neighbours in around))
 
 
 def _weighted(element: Value, is_inside: Value, factors: Sequence[Value]) -> Value:
@@ -124,17 +124,30 @@ def _weighted(element: Value, is_inside: Value, factors: Sequence[Value]) -> Val
 
 @lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)
 def sample_grid(builder: Builder, x: Tensor, grid: Tensor, *settings: Any) -> Value:
-    axes, around, is_inside = _around(builder, x, grid, settings)
-    element = x.at([*axes[:2], *(neighbours.index for neighbours in around)])
-    term = _weighted(element, is_inside, [neighbours.weight for neighbours in around])
-    return builder.reduce("add", term, [neighbours.tap for neighbours in around])
+    """The taps are written out, so that the samples are elementwise work on a few tables of the points."""
+    axes, coordinates = _coordinates(builder, x, grid, settings)
+    taps = [as_index(tap) for tap in range(_NEIGHBOURS[settings[0]])]
+    sides = [
+        [_neighbours(builder, coordinate, extent, tap, *settings[:3]) for tap in taps]
+        for coordinate, extent in zip(coordinates, x.shape[2:], strict=True)
+    ]
+    terms = []
+    for corner in itertools.product(*sides):
+        element = x.at([*axes[:2], *(neighbour.index for neighbour in corner)])
+        terms.append(_weighted(element, _are_inside(corner), [neighbour.weight for neighbour in corner]))
+    return reduce(operator.add, terms)
 
 
 @lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
 def gradients(builder: Builder, grad: Tensor, x: Tensor, grid: Tensor, *settings: Any) -> tuple[Any, ...]:
-    axes, around, is_inside = _around(builder, x, grid, settings)
+    axes, coordinates = _coordinates(builder, x, grid, settings)
     sample, channel, *points = axes
-    taps, weights = [neighbours.tap for neighbours in around], [neighbours.weight for neighbours in around]
+    taps = make_axes("tap", [_NEIGHBOURS[settings[0]]] * len(coordinates))
+    around = [
+        _neighbours(builder, coordinate, extent, tap.index, *settings[:3])
+        for coordinate, extent, tap in zip(coordinates, x.shape[2:], taps, strict=True)
+    ]
+    is_inside, weights = _are_inside(around), [neighbours.weight for neighbours in around]
     position = (sample.index, channel.index, *(neighbours.index for neighbours in around))
     share = where(is_inside, math.prod(weights, start=grad.at(axes)), 0)
     of_input = Scattered(filled(x.shape, 0, x.dtype), (*axes, *taps), position, share, "add")

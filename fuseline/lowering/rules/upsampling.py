@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, Index
+from fuseline.ir.index import Axis, Index, as_index
 from fuseline.ir.scalar_ops import widened
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, cast, const, index_value, indirect, op, where
@@ -30,6 +30,7 @@ MODES = {
 }
 _NEIGHBOURS = {"nearest": 1, "nearest-exact": 1, "linear": 2, "cubic": 4}
 CUBIC_SHARPNESS = -0.75
+FEW_TAPS = 8
 
 
 @dataclass(frozen=True)
@@ -141,10 +142,28 @@ def rounded_index(builder: Builder, position: Value, extent: Size) -> Index:
     return indirect(builder.share(cast(position, torch.int32)), extent, wraps=False)
 
 
-def weighted_sum(builder: Builder, element: Value, weight: Value, counts: Value, tap: Axis) -> Value:
-    """Sums over the taps that count. As in eager, a tap whose weight is zero still passes on a NaN."""
-    weight = builder.share(where(counts, weight, math.nan))  # so that one table says both
-    return builder.reduce("add", where(op("eq", weight, weight), element * weight, 0), [tap])
+def weighted_sum(
+    builder: Builder, x: Tensor, axes: tuple[Axis, ...], dim: int, first: Value, tap: Axis, weight: Value
+) -> Tensor:
+    """Sums `x` over the positions `first + tap` along a dimension.
+
+    A weight of NaN says that a tap does not count. As in eager, one of zero still passes on a NaN.
+    """
+    last = as_index(x.shape[dim] - 1)
+    start = builder.share(cast(op("minimum", first, index_value(last, first.dtype)), torch.int32))
+    if (
+        sizes.estimate(tap.extent) > FEW_TAPS
+    ):  # enough to fill the lanes, so they are neighbours in both operands
+        place = indirect(start, x.shape[dim], wraps=False) + tap.index
+        element, order = x.at(replace_at(axes, dim, place), [last - place]), (axes[dim], tap)
+    else:
+        nearest = op("minimum", start + index_value(tap, torch.int32), index_value(last, torch.int32))
+        element, order = (
+            x.at(replace_at(axes, dim, indirect(nearest, x.shape[dim], wraps=False))),
+            (tap, axes[dim]),
+        )
+    weight = builder.stage(order, (), weight)
+    return Tensor(axes, builder.reduce("add", where(op("eq", weight, weight), element * weight, 0), [tap]))
 
 
 def _upsample(mode: str, builder: Builder, x: Tensor, _: Sequence[Size], *settings: Any) -> Value:
@@ -153,7 +172,7 @@ def _upsample(mode: str, builder: Builder, x: Tensor, _: Sequence[Size], *settin
         if along.repeats:
             x = Tensor(axes, x.at(replace_at(axes, dim, axes[dim].index // along.repeats)))
             continue
-        if builder.result.strides[-1] == 1:  # with lanes along a row, each lookup would be a gather
+        if builder.result.strides[-1] == 1:  # with lanes along a row, a lookup costs more than a load
             x = Tensor(x.axes, builder.share(x.value))
         terms = []
         for position, weight in along.neighbours(index_value(axes[dim], along.dtype)):
@@ -184,10 +203,8 @@ def _upsample_backward(
         neighbours = [(op("eq", place, own), weight) for place, weight in along.neighbours(output)]
         is_reader = reduce(operator.or_, (is_own for is_own, _ in neighbours)) & (output <= last)
         weight = reduce(operator.add, (where(is_own, weight, 0) for is_own, weight in neighbours))
-        element = grad.at(
-            replace_at(axes, dim, rounded_index(builder, op("minimum", output, last), along.outputs))
-        )
-        grad = Tensor(axes, weighted_sum(builder, element, weight, is_reader, reader))
+        weight = where(is_reader, weight, math.nan)
+        grad = weighted_sum(builder, grad, axes, dim, along.first_reader(own), reader, weight)
     return builder.reduce("add", grad.at(position), copies)
 
 

@@ -14,6 +14,7 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import Axis, flat_index, volume
 from fuseline.ir.kernels import PARTIAL_SUM, THREADS, Nest, Store
+from fuseline.ir.ragged import ragged_bounds
 from fuseline.ir.values import Reduce, cast, load
 from fuseline.lowering.schedule.splitting import runs_down_columns
 from fuseline.target import Target
@@ -34,6 +35,7 @@ def as_partial_sums(nest: Nest, target: Target) -> tuple[Nest, Nest] | None:
         and all(load.dtype != torch.float64 for load in nest.loads)
         and sizes.estimate(volume(nest.inner)) >= FEWEST_ROWS
         and sizes.estimate(columns) <= MOST_COLUMNS
+        and not ragged_bounds(total)
         and runs_down_columns(nest)
     ):
         return None

@@ -12,6 +12,7 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import Axis, as_index, flat_index, volume
 from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.ragged import ragged_bounds
 from fuseline.ir.rewrite import at, can_fault
 from fuseline.ir.scalar_ops import identity
 from fuseline.ir.values import Reduce, at_least_zero, load, where
@@ -28,7 +29,7 @@ def split_reduction(nest: Nest, target: Target) -> list[Nest]:
     """The nest itself, or the nest of its partial results and the nest that combines them."""
     if len(nest.row_stores) != 1 or not isinstance(nest.row_stores[0].value, Reduce):
         return [nest]
-    if not target.is_cpu(nest.row_stores[0].buffer.device):
+    if not target.is_cpu(nest.row_stores[0].buffer.device) or ragged_bounds(nest.row_stores[0].value):
         return [nest]
     length = volume(nest.inner)
     is_few_rows = sizes.at_most(volume(nest.outer), ENOUGH_ROWS - 1)

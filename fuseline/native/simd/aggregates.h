@@ -77,17 +77,36 @@ template <class V, class Live = All> FL_INLINE void add_partial_sum(f64* sums, V
   }
 }
 
-// S is a vector if each lane is a scan of its own, and a scalar if one scan runs through the lanes.
+// S is a vector if each lane is a scan of its own, and a scalar if one scan runs through the lanes, in order.
 template <class Combiner, class S> struct Scan {
   S running;
 
   template <class V, class Live> FL_INLINE V take(V x, Live live) {
     if constexpr (same<S, V>) return running = Combiner::of(running, x);
     else {
-      for (int at = 0; at < LANES<V> && is_live(live, at); ++at)
-        x[at] = running = Combiner::of(running, Element<V>(x[at]));
+      FL_UNROLL for (int at = 0; at < LANES<V>; ++at)
+        if (is_live(live, at)) x[at] = running = Combiner::of(running, Element<V>(x[at]));
       return x;
     }
+  }
+};
+
+// One scan through the lanes, in log2(lanes) steps. Each lane takes in what lies 1, 2, 4... lanes before it.
+template <class Combiner, class V> struct ParallelScan {
+  static constexpr int L = LANES<V>;
+  template <int DISTANCE> struct Before { static constexpr int at(int i) { return L + i - DISTANCE; } };
+  struct Last { static constexpr int at(int) { return L - 1; } };
+  const V identity;
+  V running = identity;
+
+  template <int DISTANCE = 1> FL_INLINE V within(V x) const {
+    if constexpr (DISTANCE >= L) return x;
+    else return within<2 * DISTANCE>(Combiner::of(shuffle<Before<DISTANCE>>(identity, x), x));
+  }
+  template <class Live> FL_INLINE V take(V x, Live live) {
+    const V own = within(where(live, x, identity)), result = Combiner::of(running, own);
+    running = Combiner::of(running, shuffle<Last>(own, own));
+    return result;
   }
 };
 

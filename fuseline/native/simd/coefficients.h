@@ -1,4 +1,4 @@
-// The coefficients of polynomials, lowest first, and constants in two words: written by tools/fit_polynomials.py.
+// Coefficients, lowest first, and double words: written by tools/fit_polynomials.py.
 #pragma once
 #include "simd/vec.h"
 

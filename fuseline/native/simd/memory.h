@@ -9,6 +9,11 @@ constexpr All live;  // a loop with a tail has a `live` of its own
 template <class M> FL_INLINE M operator&(All, M mask) { return mask; }
 FL_INLINE bool is_live(All, int) { return true; }
 template <class M> FL_INLINE bool is_live(M mask, int at) { return lane(mask, at); }
+// Whether a comparison holds in any live lane.
+template <class Live, class C> FL_INLINE bool any_live(Live live, C comparison) {
+  if constexpr (same<Live, All>) return any(comparison);
+  else return any(live & to_mask(comparison));
+}
 
 // Calls body(number of the vector, live) over the elements from `begin`, a multiple of L, to `end`.
 template <int L, class Body> FL_INLINE void vectors(i64 begin, i64 end, Body body) {
@@ -88,25 +93,84 @@ template <class V> FL_INLINE V in_register(V x) {
 }
 
 template <int L> struct Reversed { static constexpr int at(int i) { return L - 1 - i; } };
-template <int L> struct Alternate { static constexpr int at(int i) { return 2 * i + (2 * i >= L); } };
-// Undoes Alternate for one of its two operands, whose other lanes come from the second argument.
-template <int L, int HALF> struct Spaced {
-  static constexpr int at(int i) { return i % 2 == HALF ? (HALF * L + i) / 2 : L; }
-};
 
 template <class Pick> FL_INLINE All shuffled(All) { return {}; }
 template <class Pick, class M> FL_INLINE M shuffled(M live) { return shuffle<Pick>(live, M{}); }
 
-// Lanes that lie STEP elements apart, for the steps that shuffles serve.
+// One of the STEP vectors that hold L lanes STEP elements apart. The last ends with the last lane.
+template <int L, int STEP, int PART> struct Stretch {
+  static constexpr int START = PART * L - (PART == STEP - 1 ? STEP - 1 : 0);
+  struct Owner {  // of each element, or L if no lane is
+    static constexpr int at(int i) { return (START + i) % STEP ? L : (START + i) / STEP; }
+  };
+  // Takes its lanes from the second operand, and the others from the first: the first stretch, or the lanes so far.
+  static constexpr int at(int i) {
+    const int place = i * STEP;
+    return place >= START && place < START + L ? L + place - START : PART == 1 && place < L ? place : i;
+  }
+  template <class T, class Live> static FL_INLINE auto of(const T* from, Live live) {
+    return load<L>(from + START, shuffled<Owner>(live));
+  }
+};
+
+template <int L, int STEP, class T, class Live, int... PART>
+FL_INLINE Register<T, L> load_stretches(const T* from, Live live, Sequence<PART...>) {
+  auto lanes = Stretch<L, STEP, 0>::of(from, live);
+  ((lanes = shuffle<Stretch<L, STEP, PART + 1>>(lanes, Stretch<L, STEP, PART + 1>::of(from, live))), ...);
+  return lanes;
+}
+
+// Lanes that lie STEP elements apart, for the steps that shuffles serve: -1, and from 2 to L.
 template <int L, int STEP, class T, class Live>
 FL_INLINE Register<T, L> load_stepping(const T* from, Live live) {
-  if constexpr (STEP == 2) {
-    return shuffle<Alternate<L>>(load<L>(from, shuffled<Spaced<L, 0>>(live)),
-                                 load<L>(from + L - 1, shuffled<Spaced<L, 1>>(live)));
-  } else {
+  if constexpr (STEP > 0) return load_stretches<L, STEP>(from, live, Count<STEP - 1>{});
+  else {
     const auto lanes = load<L>(from - (L - 1), shuffled<Reversed<L>>(live));
     return shuffle<Reversed<L>>(lanes, lanes);
   }
+}
+
+// Whether one or two instructions take any lanes from a pair of these vectors.
+#if defined(__AVX512F__)
+template <class V> constexpr bool HAS_PERMUTES = sizeof(V) >= 32;
+#elif defined(__AVX2__)
+template <class V> constexpr bool HAS_PERMUTES = sizeof(V) == 32 && LANES<V> == 8;
+#else
+template <class V> constexpr bool HAS_PERMUTES = false;
+#endif
+
+// Lane i of the result is lane picks[i] of a followed by b.
+template <class V, class I> FL_INLINE V permute(V a, V b, I picks) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Element<V>) == 4) asm("vpermt2d %2, %1, %0" : "+v"(a) : "v"(convert<i32>(picks)), "v"(b));
+  else asm("vpermt2q %2, %1, %0" : "+v"(a) : "v"(convert<i64>(picks)), "v"(b));
+#elif defined(__AVX2__)
+  asm("vpermd %1, %2, %0" : "=x"(a) : "x"(a), "x"(picks));
+  asm("vpermd %1, %2, %0" : "=x"(b) : "x"(b), "x"(picks));
+  a = picks < LANES<V> ? a : b;
+#endif
+  return a;
+}
+
+// The elements at these places of a table, all of which lie below `size`, even in lanes that are not live.
+// Places that lie close together, as in resizing or in a small table, take two loads and a permute.
+template <class T, class I, class Live>
+FL_INLINE Register<T, LANES<I>> look_up(const T* table, I places, i64 size, Live live) {
+  constexpr int L = LANES<I>;
+  if constexpr (HAS_PERMUTES<Register<T, L>>) {
+    const i64 start = greater(lesser(places[0], size - 2 * L), 0);
+    const I picks = places - Element<I>(start);
+    if (size >= 2 * L) {
+      if (!any_live(live, (picks & -2 * L) != 0)) return permute(load<L>(table + start), load<L>(table + start + L), picks);
+    } else {
+      const Mask<L> low = iota<i32, L>() < i32(size), high = iota<i32, L>() < i32(size - L);
+      return permute(load<L>(table, low), load<L>(table + L, high), picks);
+    }
+  }
+  Element<I> spilled[L];
+  write(spilled, places);
+  asm("" : "+m"(spilled));  // loading the places again is faster than extracting them
+  return gather<T, L>(All{}, [&](int at) FL_LAMBDA { return table[spilled[at]]; });
 }
 
 // Calls put(lane, element) for each live lane, in order.

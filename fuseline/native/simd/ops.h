@@ -81,14 +81,18 @@ template <class V, class Live> FL_INLINE V require(V x, V holds, V fault, Live l
 
 // An index from data. One that is out of range is a fault, and becomes 0 so that the kernel can finish.
 template <bool WRAPS, class V, class Live> FL_INLINE V checked(V index, i64 bound, Live live, i32& faults) {
-  if constexpr (WRAPS) index = index < 0 ? index + bound : index;
-  const auto is_bad = lt(index, V{}) | le(V{} + bound, index);
-  if (any(live & is_bad)) faults |= INDEX_OUT_OF_RANGE;
-  return where(is_bad, V{}, index);
+  using Unsigned = Element<BitsOf<V>>;
+  if constexpr (WRAPS) index = index < 0 ? index + Element<V>(bound) : index;
+  const auto is_bad = bits_of(index) >= Unsigned(sizeof(Unsigned) == 4 ? lesser(bound, 1LL << 31) : bound);
+  if (__builtin_expect(!any_live(live, is_bad), 1) && same<Live, All>) return index;
+  if (any_live(live, is_bad)) faults |= INDEX_OUT_OF_RANGE;
+  return is_bad ? V{} : index;
 }
 
 FL_INLINE i64 floor_div(i64 a, i64 b) { return a / b - (a % b < 0); }
 FL_INLINE i64 floor_mod(i64 a, i64 b) { return a % b + (a % b < 0 ? b : 0); }
+// The same, for an `a` from -b up to 2 b.
+FL_INLINE i64 wrapped(i64 a, i64 b) { return a < 0 ? a + b : a < b ? a : a - b; }
 
 // The lanes where first + step * lane is at least zero, for a step whose multiples fit 32 bits.
 template <int L> FL_INLINE Mask<L> at_least_zero(i64 first, i32 step) {

@@ -58,8 +58,8 @@ template <class V> FL_INLINE V positive_lgamma(V a) {
   const V logarithm = a < 1 ? fma(exponent, filled<V>(LN2), near_one) : V{};
   const V small = fma(other_zero * t, horner(t, Fit<V>::LGAMMA), 0 - logarithm);
   const V rest = fma(inverse, horner(inverse * inverse, Fit<V>::STIRLING), filled<V>(0.4189385332046727));
-  using F = FormatOf<V>;
-  const V less_one = fma(exponent, filled<V>(F::LN2_HIGH), filled<V>(-1)) + fma(exponent, filled<V>(F::LN2_LOW), near_one);
+  const V coarse = fma(exponent, filled<V>(FormatOf<V>::LN2_HIGH), filled<V>(-1));
+  const V less_one = coarse + fma(exponent, filled<V>(FormatOf<V>::LN2_LOW), near_one);
   return a > 3 ? fma(a - 0.5f, less_one, rest) : small;
 }
 
