@@ -26,7 +26,8 @@ template <class T> struct Coefficients;
 """
 SAMPLES = 300
 LAWSON_ROUNDS = 150
-ERF_PIECES, ERF_PIECE_WIDTH, ERF_PIECE_DEGREE, ERF_SATURATION = 32, 0.125, 4, 3.93
+ERF_PIECES = {"f32": (32, 1 / 8, 4), "f64": (16, 13 / 32, 13)}  # their number, width and degree
+ERF_SATURATION = 3.93
 MANTISSA_BITS = {"f32": 23, "f64": 52}
 
 mp.mp.dps = 50
@@ -191,16 +192,17 @@ def erf_problem() -> Problem:
     )
 
 
-def fit_erf_piece(piece: int) -> tuple[list[float], float]:
+def fit_erf_piece(piece: int, dtype: str) -> tuple[list[float], float]:
     """erf(centre + r) = P(r); the first piece has no constant term, to stay accurate near zero."""
-    centre, reach = piece * ERF_PIECE_WIDTH, ERF_PIECE_WIDTH / 2
+    _, width, degree = ERF_PIECES[dtype]
+    centre, reach = piece * width, width / 2
 
     def erf(r: mp.mpf) -> mp.mpf:
         return mp.erf(centre + r)
 
     if piece > 0:
-        return fit(Problem(-reach, reach, ERF_PIECE_DEGREE, erf, lambda r: 1, erf, relative=False))
-    coefficients, error = fit(Problem(0, reach, ERF_PIECE_DEGREE - 1, lambda r: erf(r) / r, lambda r: r, erf))
+        return fit(Problem(-reach, reach, degree, erf, lambda r: 1, erf, dtype, relative=False))
+    coefficients, error = fit(Problem(0, reach, degree - 1, lambda r: erf(r) / r, lambda r: r, erf, dtype))
     return [0.0, *coefficients], error
 
 
@@ -256,17 +258,18 @@ def declarations() -> str:
         text += f"template <> struct Coefficients<{dtype}> {{\n"
         for name, values in tables.items():
             text += wrap(f"  static constexpr {dtype} {name}[] = {{{literals(values, dtype)}}};")
-        text += "};\n\n"
-    pieces, errors = zip(*map(fit_erf_piece, range(ERF_PIECES)), strict=True)
-    print(f"ERF_PIECES: {max(errors):.2f} ULP")
-    text += f"alignas(64) constexpr f32 ERF_PIECES[][{ERF_PIECES}] = {{\n"
-    for same_power in zip(*pieces, strict=True):
-        text += wrap(f"   {{{literals(list(same_power), 'f32')}}},")
-    return text + "};\n"
+        count = ERF_PIECES[dtype][0]
+        pieces, errors = zip(*(fit_erf_piece(piece, dtype) for piece in range(count)), strict=True)
+        print(f"ERF_PIECES in {dtype}: {max(errors):.4f} ULP")
+        text += f"  alignas(64) static constexpr {dtype} ERF_PIECES[][{count}] = {{\n"
+        for same_power in zip(*pieces, strict=True):
+            text += wrap(f"   {{{literals(list(same_power), dtype)}}},")
+        text += "  };\n};\n\n"
+    return text
 
 
 def main() -> None:
-    HEADER.write_text(f"{OPENING}{declarations()}\n}}  // namespace fl::detail\n")
+    HEADER.write_text(f"{OPENING}{declarations()}}}  // namespace fl::detail\n")
 
 
 if __name__ == "__main__":

@@ -164,6 +164,8 @@ class Expressions:
             )
             places, fits = " + ".join(products), sizes.at_most(size, 2**31)
         text = f"look_up({load.buffer.name} + ({self.first_lane(start)}), {places}, {sizes.text(size)}, live)"
+        if len(terms) > 1:  # points in a plane seldom lie in one row
+            text = f"gather_at({load.buffer.name} + ({self.first_lane(start)}), {places})"
         return text if fits else f"({sizes.text(size)} <= {2**31} ? {text} : {otherwise})"
 
     def _between_wraps(self, load: Load, live: str, otherwise: str) -> str:

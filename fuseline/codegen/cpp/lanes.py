@@ -19,6 +19,8 @@ _TILED = 6
 _BETWEEN_WRAPS = 5
 _LANE_BY_LANE = 2  # for each lane
 _COMBINING_LANES = 12
+_SCALAR_WORK = 12  # so little is done sooner in scalars than its lanes are taken apart for a scatter
+_OUT_OF_ORDER = 1.1  # a factor, for loops that do not follow memory
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Lanes:
                 if estimate(atom.divisor) < 2 * self.count * abs(inner[0]):
                     return None
                 dividends += inner[1] + [(atom.dividend, inner[0], atom.divisor)] * (inner[0] != 0)
-                step = sizes.normal(step + factor * inner[0] * isinstance(atom, Remainder))
+                step = sizes.normal(step + factor * inner[0] * int(isinstance(atom, Remainder)))
         return step, dividends
 
     def goes_through_tile(self, access: Load | Store) -> bool:
@@ -109,7 +111,16 @@ def choose_lanes(nest: Nest, vector_bytes: int) -> Lanes | None:
         (axis, tiled) for axis in nest.outer for tiled in nest.inner[-1:] or nest.outer if tiled is not axis
     ]
     choices += [(axis, tiled) for axis in inner for tiled in inner if tiled is not axis]
-    return cheapest(nest, vector_bytes, choices, may_interleave=True) if choices else None
+    if not choices:
+        return None
+    best = cheapest(nest, vector_bytes, choices, may_interleave=True)
+    is_scattered = any(store.address.indirects and best.step(store.address) is None for store in nest.stores)
+    if (
+        is_scattered
+        and sum(own_cost(value) for value in nest.values if best.axis in value.axes) <= _SCALAR_WORK
+    ):
+        return Lanes((nest.outer + nest.inner)[-1], 1)
+    return best
 
 
 def choose_block_lanes(nest: Nest, vector_bytes: int) -> Lanes:
@@ -130,7 +141,7 @@ def cheapest(
 def cost(nest: Nest, lanes: Lanes) -> float:
     """The time for each point of the nest."""
     extent, length = estimate(lanes.axis.extent), estimate(volume(nest.inner))
-    total = 1.0
+    total = repeated = 1.0
     if any(lanes.axis in bound.axes for value in nest.values for bound in ragged_bounds(value) or ()):
         return math.inf  # each lane would need a loop of its own length
     parts: list[Value | Store] = [*nest.values, *nest.stores]
@@ -138,6 +149,17 @@ def cost(nest: Nest, lanes: Lanes) -> float:
         axes = part.address.axes if isinstance(part, Store) else part.axes
         own = _access_cost(part, lanes) if isinstance(part, Load | Store) else own_cost(part)
         total += own / (length if axes.isdisjoint(nest.inner) else 1)
+        repeated += own if lanes.tiled in axes else 0
+    looked_up = {axis for load in nest.loads for atom in load.address.indirects for axis in atom.value.axes}
+    if (
+        lanes.tiled is not None
+        and not nest.inner
+        and lanes.axis in looked_up
+        and lanes.tiled not in looked_up
+    ):
+        # The loop over a tiled axis lies innermost, so lookups along it find their places once.
+        turns = min(estimate(lanes.tiled.extent), lanes.count)
+        total = min(total, _OUT_OF_ORDER * (repeated + (total - repeated) / turns))
     total *= sizes.rounded_up_quotient(extent, lanes.count) / extent
     if lanes.axis in nest.inner:
         total += _COMBINING_LANES * sum(isinstance(value, Reduce) for value in nest.values) / length

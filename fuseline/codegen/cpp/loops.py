@@ -14,19 +14,22 @@ from fuseline.codegen.cpp.expressions import Expressions, literal
 from fuseline.codegen.cpp.lanes import MOST_INTERLEAVED, Lanes, is_in_order
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Local, Writer
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, flat_index, substitute, volume
+from fuseline.ir.index import ZERO, Axis, Index, flat_index, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.ragged import Bounds, ragged_bounds
-from fuseline.ir.rewrite import can_fault, own_cost, walk
+from fuseline.ir.rewrite import Rewriter, can_fault, own_cost, walk
 from fuseline.ir.scalar_ops import widened
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.sweeps import Sweep, sweeps
-from fuseline.ir.values import Load, Reduce, Scan, Value, neutral
+from fuseline.ir.values import IndexValue, Load, Reduce, Scan, Value, const, neutral
+from fuseline.native.constants import CACHE_LINE
 
 BLOCK, TILED_BLOCK, LONGEST_WHOLE_ROW, MANY_ROWS = 1024, 64, 16384, 64  # in elements
 QUEUED_ROW = 4096  # a task this long repays the atomic add that lets a fast thread help a slow one
 LONGEST_PLAIN_SUM = 256  # terms in one float32 accumulator
 STREAMED_BYTES = 1 << 20  # a buffer this large is not in cache, so its next row is worth asking for
+MOST_LINES_AHEAD = 10  # that one vector asks for
+TEST_COST = 8  # additions, to make a mask and to load under it
 LARGEST_UNROLLED = 800  # additions in all turns of a short loop
 
 Range = tuple[str, str]
@@ -78,7 +81,7 @@ class Loops:
             self._rows(ranges)
         self._report_faults()
 
-    def _block_lengths(self) -> dict[Axis, int | None]:
+    def _block_lengths(self) -> Mapping[Axis, Size | None]:
         """For each outer axis that a task has a range of, the range's length: None for all of it."""
         if self.lanes is None or self.lanes.axis in self.nest.inner:
             return {}
@@ -105,7 +108,64 @@ class Loops:
             tiles: dict[Store, str] = {}
             if lanes is not None and lanes.tiled in self.nest.outer:
                 tiles = loops.enter_context(self._tiles(ranges[lanes.tiled], _stored(stores), stores))
-            self._stores(stores, tiles, in_lanes)
+            if in_lanes and not tiles and not self.nest.inner and (usual := self._usual_tests()):
+                self._interior_and_edges(usual)
+            else:
+                self._stores(stores, tiles, in_lanes)
+
+    def _usual_tests(self) -> dict[Index, bool]:
+        """The tests of positions along the lanes, each with its answer in the middle of a long row.
+
+        There are none if they are a small part of the work, or if the middle is a small part of the row.
+        """
+        lanes, nest = self.lanes, self.nest
+        assert lanes is not None
+        indices = [index for load in nest.loads for index in load.guard]
+        indices += [
+            value.index
+            for value in nest.values
+            if isinstance(value, IndexValue) and value.dtype == torch.bool
+        ]
+        tests = [index for index in dict.fromkeys(indices) if index.is_affine and index.axes == {lanes.axis}]
+        extent = estimate(lanes.axis.extent)
+        if (
+            lanes.tiled
+            or extent < 4 * lanes.count
+            or TEST_COST * len(tests) < sum(map(own_cost, nest.values))
+        ):
+            return {}
+
+        def holds(test: Index, position: int) -> bool:
+            size = test.offset + test.coefficient(lanes.axis) * position
+            return sizes.evaluate(sizes.normal(size), dict.fromkeys(test.symbols, sizes.TYPICAL_SIZE)) >= 0
+
+        usual = {test: holds(test, extent // 4) for test in tests}
+        return usual if usual == {test: holds(test, extent * 3 // 4) for test in tests} else {}
+
+    def _interior_and_edges(self, usual: Mapping[Index, bool]) -> None:
+        """Vectors that lie between the margins of a padded row need no masks."""
+        lanes = self.lanes
+        assert lanes is not None
+
+        def unguarded(load: Load) -> Value:
+            if lanes.axis not in load.address.axes:  # it may be loaded ahead of the test
+                return load
+            return load.replaced(guard=tuple(index for index in load.guard if not usual.get(index)))
+
+        known: dict[Value, Value] = {
+            IndexValue(torch.bool, test): const(holds, torch.bool) for test, holds in usual.items()
+        }
+        rewriter = Rewriter(replace_load=unguarded, done=known)
+        ends = (
+            self.expressions.first_lane(test + test.coefficient(lanes.axis) * lane)
+            + (" >= 0" if holds else " < 0")
+            for test, holds in usual.items()
+            for lane in (0, lanes.count - 1)
+        )
+        with self.code.block(f"if ({' && '.join(ends)})", [lanes.axis]):
+            self._stores([store.rewritten(rewriter) for store in self.nest.row_stores], {}, in_lanes=True)
+        with self.code.block("else", [lanes.axis]):
+            self._stores(self.nest.row_stores, {}, in_lanes=True)
 
     def _by_bounds(self, sweep: Sweep) -> dict[Bounds | None, Sweep]:
         """Ragged reductions get a loop for each range, and keep nothing for later sweeps."""
@@ -162,6 +222,8 @@ class Loops:
             )
 
     def _stores(self, stores: Sequence[Store], tiles: Mapping[Store, str], in_lanes: bool) -> None:
+        if in_lanes:
+            self._prefetch_next_table(stores)
         for value in _stored(stores):  # all are computed first, as a store may overwrite what they read
             self.expressions.value(value)
         for store in stores:
@@ -260,14 +322,12 @@ class Loops:
     def _accumulator(self, reduction: Reduce) -> str:
         assert self.lanes is not None
         name, count = self.code.fresh("accumulator"), self.lanes.count
-        register = _register(reduction.dtype, count)
+        kind = register(reduction.dtype, count)
         is_short = sizes.at_most(
             volume(self.nest.inner), LONGEST_PLAIN_SUM * (count if self.lanes.axis in self.nest.inner else 1)
         )
         is_long_sum = reduction.combiner == "add" and reduction.dtype == torch.float32 and not is_short
-        kind = (
-            f"LongSum<{register}>" if is_long_sum else f"Reduction<{reduction.combiner.title()}, {register}>"
-        )
+        kind = f"LongSum<{kind}>" if is_long_sum else f"Reduction<{reduction.combiner.title()}, {kind}>"
         self.code.line(f"{kind} {name}{{splat<{count}>({literal(neutral(reduction))})}};")
         return name
 
@@ -276,7 +336,7 @@ class Loops:
         is_across = self.lanes.axis in self.nest.inner
         name, count = self.code.fresh("scan"), 1 if is_across and is_in_order(scan) else self.lanes.count
         kind = "ParallelScan" if is_across and count > 1 else "Scan"
-        kind += f"<{scan.combiner.title()}, {_register(scan.dtype, count)}>"
+        kind += f"<{scan.combiner.title()}, {register(scan.dtype, count)}>"
         self.code.line(f"{kind} {name}{{splat<{count}>({literal(neutral(scan))})}};")
         return name
 
@@ -292,14 +352,38 @@ class Loops:
 
     def _row_of_scratch(self, value: Value) -> str:
         count, name = self.expressions.count, self.code.fresh("kept")
-        register = _register(value.dtype, count)
+        kind = register(value.dtype, count)
         self.code.line(
-            f"auto* __restrict {name} = ({register}*)(team.scratch + {sizes.text(self.scratch_bytes)});", 0
+            f"auto* __restrict {name} = ({kind}*)(team.scratch + {sizes.text(self.scratch_bytes)});", 0
         )
         row_bytes = volume(self._scratch_axes()) * count * widened(value.dtype).itemsize
         self.scratch_bytes = sizes.normal(self.scratch_bytes + sizes.rounded_up(row_bytes, 64))
         self._kept[value] = name
         return name
+
+    def _prefetch_next_table(self, stores: Sequence[Store]) -> None:
+        """Where each row looks up a table of its own, asks for the next row's in the order of memory."""
+        lanes, nest = self.lanes, self.nest
+        if lanes is None or lanes.tiled or not stores or (nest.inner and not nest.is_sequential):
+            return
+        accesses: list[Load | Store] = [*nest.loads, *stores]
+        starts = {}
+        for access in accesses:
+            atoms = access.address.indirects
+            if access.buffer.estimated_bytes >= STREAMED_BYTES and any(
+                lanes.axis in atom.value.axes for atom in atoms
+            ):
+                starts[access.buffer] = substitute(access.address, {}, dict.fromkeys(atoms, ZERO))
+        for buffer, start in starts.items():
+            row = next((axis for axis in reversed(nest.outer) if axis in start.axes), None)
+            if row is None or lanes.axis in start.axes or not start.is_affine:
+                continue
+            pitch, line = start.coefficient(row), CACHE_LINE // buffer.dtype.itemsize
+            ratio = -(-estimate(pitch) // estimate(lanes.axis.extent))
+            if 0 < ratio * lanes.count <= MOST_LINES_AHEAD * line:
+                for offset in range(0, ratio * lanes.count, line):
+                    ahead = self.expressions.first_lane(start + pitch + lanes.axis.index * ratio + offset)
+                    self.code.line(f"__builtin_prefetch({buffer.name} + ({ahead}));")
 
     def _prefetches(self, sweep: Sweep, all_sweeps: Sequence[Sweep]) -> list[str]:
         """Keeps memory busy during the sweeps that only compute, by asking for what comes next."""
@@ -346,5 +430,5 @@ def _stored(stores: Sequence[Store]) -> list[Value]:
     return [value for store in stores for value in store.operands]
 
 
-def _register(dtype: torch.dtype, count: int) -> str:
+def register(dtype: torch.dtype, count: int) -> str:
     return f"Vec<{ELEMENT_TYPES[widened(dtype)]}, {count}>"

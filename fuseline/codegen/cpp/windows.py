@@ -17,6 +17,7 @@ from functools import reduce
 
 import torch
 
+from fuseline.codegen.cpp.columns import in_columns
 from fuseline.codegen.cpp.lanes import Lanes, cheapest, choose_lanes, cost
 from fuseline.codegen.cpp.loops import STREAMED_BYTES, Loops, Range
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Local, Writer
@@ -59,8 +60,10 @@ class Window:
 
 def loops_for(code: Writer, nest: Nest, vector_bytes: int) -> Loops:
     lanes = choose_lanes(nest, vector_bytes)
-    if lanes is None or nest.is_sequential or can_fault(nest.values):
+    if lanes is None:
         return Loops(code, nest, lanes)
+    if nest.is_sequential or can_fault(nest.values):
+        return in_columns(code, nest, lanes) or Loops(code, nest, lanes)
     if not nest.inner:
         return _in_whole_rows(code, nest, lanes, vector_bytes) or Loops(code, nest, lanes)
     if in_planes := _in_planes(code, nest, vector_bytes):

@@ -8,6 +8,8 @@ after:   y[i] = x[i] * 2 + b[i]
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
 from fuseline.ir.buffers import nesting_order
 from fuseline.ir.index import MOST_DIVISIONS, Axis, substitute, volume
 from fuseline.ir.origin import merged_origins
@@ -29,6 +31,7 @@ HELD_OPERAND, LONGEST_TILE = 1 << 16, 256  # elements
 LARGEST_OPERAND = 48  # additions; attention computes its keys again for each group of rows
 LONGEST_GPU_TILE = 128  # elements
 SHORTEST_HOISTED_LOOP = 8
+SHORTEST_LOOP_AFTER_AN_INDEX = 128  # all loads of the loop wait while scalars compute the index
 
 
 def prune(graph: Graph) -> Graph:
@@ -216,6 +219,8 @@ def _evaluations(reader: Define | Scatter, load: Load) -> int:
         if axis in load.axes:
             break
         constant_run *= estimate(axis.extent)
+    if load.dtype == torch.int32 and SHORTEST_HOISTED_LOOP <= constant_run < SHORTEST_LOOP_AFTER_AN_INDEX:
+        return estimate(volume(loops)) // constant_run
     return 0 if constant_run >= SHORTEST_HOISTED_LOOP else estimate(volume(loops))
 
 

@@ -27,6 +27,8 @@ from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
 
+FEWEST_CHANNELS = 8  # for lanes to run along the channels of a table, and not along the lookups
+
 _COMBINERS = {
     None: None,
     "add": "add",

@@ -3,21 +3,22 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 import torch
 
+from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index, as_index, make_axes
 from fuseline.ir.scalar_ops import FLOATS
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, const, index_value, op, where
+from fuseline.ir.values import Value, cast, const, index_value, indirect, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Scattered, Tensor, require_same_type
-from fuseline.lowering.rules.indexing import filled
+from fuseline.lowering.rules.indexing import FEWEST_CHANNELS, after_scatter, filled
 from fuseline.lowering.rules.registry import lowers
-from fuseline.lowering.rules.upsampling import CUBIC_SHARPNESS, far_cubic, near_cubic, rounded_index
+from fuseline.lowering.rules.upsampling import CUBIC_SHARPNESS, far_cubic, near_cubic
 
 aten = torch.ops.aten
 
@@ -51,7 +52,7 @@ def _brought_inside(x: Value, last: Value, padding: int, aligns_corners: bool) -
 
 
 def _neighbours(
-    builder: Builder,
+    share: Callable[[Value], Value],
     coordinate: Value,
     extent: Size,
     tap: Index,
@@ -72,8 +73,8 @@ def _neighbours(
         position, _ = _brought_inside(left + step - 1, last, padding, aligns_corners)
         weight, tilt = _cubic(x - left + (1 - step), (step > 0) & (step < 3), step > 1)
     is_inside = (position >= 0) & (position <= last)
-    index = rounded_index(builder, where(is_inside, position, 0), extent)
-    return _Neighbours(index, builder.share(is_inside), builder.share(weight), tilt * slope * scale)
+    index = indirect(share(cast(where(is_inside, position, 0), torch.int32)), extent, wraps=False)
+    return _Neighbours(index, share(is_inside), share(weight), tilt * slope * scale)
 
 
 def _cubic(offset: Value, is_near: Value, is_ahead: Value) -> tuple[Value, Value]:
@@ -124,11 +125,18 @@ def _weighted(element: Value, is_inside: Value, factors: Sequence[Value]) -> Val
 
 @lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)
 def sample_grid(builder: Builder, x: Tensor, grid: Tensor, *settings: Any) -> Value:
-    """The taps are written out, so that the samples are elementwise work on a few tables of the points."""
+    """The taps are written out, so that the samples are elementwise work."""
     axes, coordinates = _coordinates(builder, x, grid, settings)
+    # With few channels, lanes run along the points, and the loop over the channels lies inside that one.
+    is_on_cpu = builder.target.is_cpu(builder.device)
+    share = (
+        (lambda value: value)
+        if is_on_cpu and not sizes.at_most(FEWEST_CHANNELS, x.shape[1])
+        else builder.share
+    )
     taps = [as_index(tap) for tap in range(_NEIGHBOURS[settings[0]])]
     sides = [
-        [_neighbours(builder, coordinate, extent, tap, *settings[:3]) for tap in taps]
+        [_neighbours(share, coordinate, extent, tap, *settings[:3]) for tap in taps]
         for coordinate, extent in zip(coordinates, x.shape[2:], strict=True)
     ]
     terms = []
@@ -138,19 +146,32 @@ def sample_grid(builder: Builder, x: Tensor, grid: Tensor, *settings: Any) -> Va
     return reduce(operator.add, terms)
 
 
+def _channels_last(items: Sequence[Any]) -> tuple[Any, ...]:
+    return items[0], *items[2:], items[1]
+
+
 @lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
 def gradients(builder: Builder, grad: Tensor, x: Tensor, grid: Tensor, *settings: Any) -> tuple[Any, ...]:
     axes, coordinates = _coordinates(builder, x, grid, settings)
     sample, channel, *points = axes
     taps = make_axes("tap", [_NEIGHBOURS[settings[0]]] * len(coordinates))
     around = [
-        _neighbours(builder, coordinate, extent, tap.index, *settings[:3])
+        _neighbours(builder.share, coordinate, extent, tap.index, *settings[:3])
         for coordinate, extent, tap in zip(coordinates, x.shape[2:], taps, strict=True)
     ]
     is_inside, weights = _are_inside(around), [neighbours.weight for neighbours in around]
     position = (sample.index, channel.index, *(neighbours.index for neighbours in around))
     share = where(is_inside, math.prod(weights, start=grad.at(axes)), 0)
-    of_input = Scattered(filled(x.shape, 0, x.dtype), (*axes, *taps), position, share, "add")
+    of_input: Scattered | Tensor = Scattered(
+        filled(x.shape, 0, x.dtype), (*axes, *taps), position, share, "add"
+    )
+    if builder.target.is_cpu(builder.device) and sizes.at_most(FEWEST_CHANNELS, channel.extent):
+        # With the channels innermost, each point adds whole vectors.
+        zeros = filled(_channels_last(x.shape), 0, x.dtype)
+        table = after_scatter(
+            builder, Scattered(zeros, (*axes, *taps), _channels_last(position), share, "add")
+        )
+        of_input = Tensor(x.axes, table.at(_channels_last(x.axes)))
 
     coordinate, of_grid = Axis("coordinate", len(around)), const(0, x.dtype)
     for dim, neighbours in enumerate(around if settings[0] != _NEAREST else ()):

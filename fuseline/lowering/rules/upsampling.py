@@ -18,7 +18,7 @@ from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index, as_index
 from fuseline.ir.scalar_ops import widened
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Value, cast, const, index_value, indirect, op, where
+from fuseline.ir.values import Reduce, Value, cast, const, index_value, indirect, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, replace_at, widen
 from fuseline.lowering.rules.registry import lowers
 
@@ -151,9 +151,8 @@ def weighted_sum(
     """
     last = as_index(x.shape[dim] - 1)
     start = builder.share(cast(op("minimum", first, index_value(last, first.dtype)), torch.int32))
-    if (
-        sizes.estimate(tap.extent) > FEW_TAPS
-    ):  # enough to fill the lanes, so they are neighbours in both operands
+    is_wide = sizes.estimate(tap.extent) > FEW_TAPS
+    if is_wide and dim == x.rank - 1:  # the taps can fill the lanes, so they are neighbours in both operands
         place = indirect(start, x.shape[dim], wraps=False) + tap.index
         element, order = x.at(replace_at(axes, dim, place), [last - place]), (axes[dim], tap)
     else:
@@ -163,7 +162,11 @@ def weighted_sum(
             (tap, axes[dim]),
         )
     weight = builder.stage(order, (), weight)
-    return Tensor(axes, builder.reduce("add", where(op("eq", weight, weight), element * weight, 0), [tap]))
+    term = where(op("eq", weight, weight), element * weight, 0)
+    if tap.extent == 1:
+        return Tensor(axes, term)
+    laid_out = tuple(sorted(axes, key=lambda axis: -sizes.estimate(builder.result.strides[axes.index(axis)])))
+    return Tensor(axes, builder.stage(laid_out, (tap,), Reduce(term.dtype, "add", (tap,), term)))
 
 
 def _upsample(mode: str, builder: Builder, x: Tensor, _: Sequence[Size], *settings: Any) -> Value:

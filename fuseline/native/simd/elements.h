@@ -104,6 +104,13 @@ template <int L, class T> FL_INLINE Register<T, L> unpack(const T* from) {
   }
 }
 
+// The same for elements that lie in the low bits of 32-bit lanes.
+template <class T, class I> FL_INLINE Register<T, LANES<I>> unpack_bits(I words) {
+  const auto narrow = convert<Raw<T>>(words);
+  if constexpr (same<T, bf16>) return bit_cast<Like<f32, I>>(words << 16);
+  else return unpack<LANES<I>>((const T*)&narrow);
+}
+
 // The register must hold a value of T, as `cast<T>` leaves it.
 template <class T, class V> FL_INLINE void pack(T* to, V x) {
   constexpr int L = LANES<V>;

@@ -22,6 +22,17 @@ template <int L, class Body> FL_INLINE void vectors(i64 begin, i64 end, Body bod
   if (end % L) body(whole, iota<i32, L>() < i32(end % L));
 }
 
+// The same for a run of at most N vectors, unrolled: body(place in the run, number of the vector, live).
+template <int L, int N, bool HAS_TAIL, class Body> FL_INLINE void run_of_vectors(i64 begin, i64 end, Body body) {
+  FL_UNROLL for (int at = 0; at < N; ++at) {
+    const i64 left = end - begin - at * L;
+    if (left >= L) body(at, begin / L + at, All{});
+    else if constexpr (HAS_TAIL) {
+      if (left > 0) body(at, begin / L + at, iota<i32, L>() < i32(left));
+    }
+  }
+}
+
 #if defined(__AVX512F__)
 template <class M> FL_INLINE u16 mask_register(M mask) {
   if constexpr (LANES<M> == 16) return __builtin_ia32_cvtd2mask512(mask);
@@ -130,53 +141,14 @@ FL_INLINE Register<T, L> load_stepping(const T* from, Live live) {
   }
 }
 
-// Whether one or two instructions take any lanes from a pair of these vectors.
-#if defined(__AVX512F__)
-template <class V> constexpr bool HAS_PERMUTES = sizeof(V) >= 32;
-#elif defined(__AVX2__)
-template <class V> constexpr bool HAS_PERMUTES = sizeof(V) == 32 && LANES<V> == 8;
-#else
-template <class V> constexpr bool HAS_PERMUTES = false;
-#endif
-
-// Lane i of the result is lane picks[i] of a followed by b.
-template <class V, class I> FL_INLINE V permute(V a, V b, I picks) {
-#if defined(__AVX512F__)
-  if constexpr (sizeof(Element<V>) == 4) asm("vpermt2d %2, %1, %0" : "+v"(a) : "v"(convert<i32>(picks)), "v"(b));
-  else asm("vpermt2q %2, %1, %0" : "+v"(a) : "v"(convert<i64>(picks)), "v"(b));
-#elif defined(__AVX2__)
-  asm("vpermd %1, %2, %0" : "=x"(a) : "x"(a), "x"(picks));
-  asm("vpermd %1, %2, %0" : "=x"(b) : "x"(b), "x"(picks));
-  a = picks < LANES<V> ? a : b;
-#endif
-  return a;
-}
-
-// The elements at these places of a table, all of which lie below `size`, even in lanes that are not live.
-// Places that lie close together, as in resizing or in a small table, take two loads and a permute.
-template <class T, class I, class Live>
-FL_INLINE Register<T, LANES<I>> look_up(const T* table, I places, i64 size, Live live) {
-  constexpr int L = LANES<I>;
-  if constexpr (HAS_PERMUTES<Register<T, L>>) {
-    const i64 start = greater(lesser(places[0], size - 2 * L), 0);
-    const I picks = places - Element<I>(start);
-    if (size >= 2 * L) {
-      if (!any_live(live, (picks & -2 * L) != 0)) return permute(load<L>(table + start), load<L>(table + start + L), picks);
-    } else {
-      const Mask<L> low = iota<i32, L>() < i32(size), high = iota<i32, L>() < i32(size - L);
-      return permute(load<L>(table, low), load<L>(table + L, high), picks);
-    }
-  }
-  Element<I> spilled[L];
-  write(spilled, places);
-  asm("" : "+m"(spilled));  // loading the places again is faster than extracting them
-  return gather<T, L>(All{}, [&](int at) FL_LAMBDA { return table[spilled[at]]; });
-}
-
 // Calls put(lane, element) for each live lane, in order.
 template <class V, class Live, class Put> FL_INLINE void scatter(V x, Live live, Put put) {
-  for (int at = 0; at < LANES<V>; ++at)
-    if (is_live(live, at)) put(at, lane(x, at));
+  if constexpr (same<Live, All>) {
+    FL_UNROLL for (int at = 0; at < LANES<V>; ++at) put(at, lane(x, at));
+  } else {
+    for (int at = 0; at < LANES<V>; ++at)
+      if (is_live(live, at)) put(at, lane(x, at));
+  }
 }
 
 template <class T, class V> FL_INLINE void store(T* to, V x, All = {}) { pack(to, x); }

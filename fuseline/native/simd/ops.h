@@ -1,6 +1,6 @@
 // The IR's scalar ops that C++ has no operator for, on scalars and on vectors alike.
 #pragma once
-#include "simd/memory.h"
+#include "simd/lookups.h"
 #include "simd/random.h"
 #include "runner/team.h"
 #include "simd/transcendental.h"

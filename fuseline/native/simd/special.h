@@ -1,46 +1,43 @@
 // The error function, its complement, and the logarithm of the gamma function.
 #pragma once
 #include "simd/exponential.h"
+#include "simd/lookups.h"
 #include "simd/trigonometric.h"
 
 namespace fl::detail {
 
 #if defined(__AVX512F__)
-template <class V> FL_INLINE V look_up(const f32 (&table)[32], V index_in_low_bits) {
-  const Mask<16> index = bit_cast<Mask<16>>(index_in_low_bits);
-#if defined(__clang__)
-  return __builtin_ia32_vpermi2varps512(read<16>(table), index, read<16>(table + 16));
-#else
-  return __builtin_shuffle(read<16>(table), read<16>(table + 16), index);
-#endif
-}
-
-// One quartic around each multiple of 1/8.
-template <class V> FL_INLINE V single_erf(V x) {
-  constexpr int DEGREE = sizeof ERF_PIECES / sizeof ERF_PIECES[0] - 1, TO_NEAREST_EIGHTH = 3 << 4;
-  const V a = at_most(abs(x), 3.93f), piece = a + ROUNDER<V> / 8;
-  V r;  // GCC and Clang disagree on this builtin's arguments
-  asm("vreduceps %2, %1, %0" : "=v"(r) : "v"(a), "n"(TO_NEAREST_EIGHTH));
-  V sum = look_up(ERF_PIECES[DEGREE], piece);
-  FL_UNROLL for (int i = DEGREE - 1; i >= 0; --i) sum = fma(sum, r, look_up(ERF_PIECES[i], piece));
+// One polynomial around each multiple of a width. Two vectors hold all the coefficients of one power.
+template <class V> FL_INLINE V inline_erf(V x) {
+  constexpr auto& PIECES = Fit<V>::ERF_PIECES;
+  constexpr int L = LANES<V>, DEGREE = sizeof PIECES / sizeof PIECES[0] - 1;
+  const V a = at_most(abs(x), IS_SINGLE<V> ? 3.93f : 6);
+  V piece, r;  // the number of the piece is in the low bits
+  if constexpr (IS_SINGLE<V>) {
+    constexpr int TO_NEAREST_EIGHTH = 3 << 4;
+    piece = a + ROUNDER<V> / 8;  // GCC and Clang disagree on the arguments of the next instruction's builtin
+    asm("vreduceps %2, %1, %0" : "=v"(r) : "v"(a), "n"(TO_NEAREST_EIGHTH));
+  } else {
+    constexpr f64 WIDTH = 13.0 / 32;
+    piece = fma(a, filled<V>(1 / WIDTH), filled<V>(ROUNDER<V>));
+    r = fma(piece - ROUNDER<V>, filled<V>(-WIDTH), a);
+  }
+  const auto coefficient = [&](int power) FL_LAMBDA {
+    return permute(read<L>(PIECES[power]), read<L>(PIECES[power] + L), bit_cast<decltype(a < a)>(piece));
+  };
+  V sum = coefficient(DEGREE);
+  FL_UNROLL for (int power = DEGREE - 1; power >= 0; --power) sum = fma(sum, r, coefficient(power));
   return times_sign(sum, bits_of(x));
 }
 #else
-// y / sqrt(1 + y^2) levels off as erf does, so one short polynomial for y serves every x.
-template <class V> FL_INLINE V single_erf(V x) {
-  const V a = at_most(abs(x), 4.5f), y = fma(a, horner(a * a, Fit<V>::ERF), a);
-  return times_sign(y / sqrt(fma(y, y, filled<V>(1))), bits_of(x));
+// In float32, y / sqrt(1 + y^2) levels off as erf does, so one short polynomial for y serves every x.
+// In float64, erf(a) = 1 - exp(-y).
+template <class V> FL_INLINE V inline_erf(V x) {
+  const V a = at_most(abs(x), IS_SINGLE<V> ? 4.5f : 6), y = fma(a, horner(IS_SINGLE<V> ? a * a : a, Fit<V>::ERF), a);
+  if constexpr (IS_SINGLE<V>) return times_sign(y / sqrt(fma(y, y, filled<V>(1))), bits_of(x));
+  else return copysign(inline_expm1(-y), x);
 }
 #endif
-
-// In float64, erf(a) = 1 - exp(-a - a P(a)).
-template <class V> FL_INLINE V inline_erf(V x) {
-  if constexpr (IS_SINGLE<V>) return single_erf(x);
-  else {
-    const V a = at_most(abs(x), 6);
-    return copysign(inline_expm1(-fma(a, horner(a, Fit<V>::ERF), a)), x);
-  }
-}
 
 // erfc(a) = exp(-a^2) (1 + P(t)) / (1 + 2 a), where t = (a - 3) / (a + 3).
 template <class V> FL_INLINE V inline_erfc(V x) {

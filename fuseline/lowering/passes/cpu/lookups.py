@@ -4,75 +4,101 @@
     after:   table[q, c] = x[c, q]
              y[c, p] = table[at[p], c] + table[at[p] + 1, c]
 
-Lanes then run along the channels, so each lookup is one load and not a gather. Indices that follow from
+Lanes then run along the channels, so each lookup is one load and not a gather. The stage's other operands
+follow if it reads them more than once, as do those of a scatter into such a table. Indices that come from
 positions alone, as in resizing, are left as they are: their lanes lie close together.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, flat_index, make_axes, unravel, volume
+from fuseline.ir.buffers import Buffer
+from fuseline.ir.index import Axis, Index, flat_index, make_axes, unravel, volume
 from fuseline.ir.rewrite import Rewriter, loads
-from fuseline.ir.stages import Define, Graph
-from fuseline.ir.values import Aggregate, Load, Reduce, Value, load, reduced_axes
+from fuseline.ir.sizes import Size, estimate
+from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage
+from fuseline.ir.values import Attend, Contract, Load, Scan, Value, load, reduced_axes
 from fuseline.lowering.passes.tables import stored
+from fuseline.lowering.rules.indexing import FEWEST_CHANNELS
 from fuseline.target import Target
 
-FEWEST_CHANNELS = 8
 FEWEST_READS = 2  # of each element, to repay its copy
+
+Shape = tuple[Size, Size, Size]  # of a buffer, as its samples, its channels and its columns
 
 
 def transpose_lookup_tables(graph: Graph, target: Target) -> Graph:
     positional: set[str] = set()
-    for stage in graph.defines.values():
+    tables: dict[tuple[Buffer, Shape], Define] = {}
+    stages: list[Stage] = []
+    for stage in graph.stages:
+        if isinstance(stage, Call) or not target.is_cpu(stage.buffer.device):
+            stages.append(stage)
+            continue
         if positional.issuperset(stage.reads):
             positional.add(stage.name)
-    return graph.expanded(lambda stage: _with_tables(stage, positional), target.is_cpu)
+        moved: dict[Value, Value] = {}
+        for source, shape in _worth_transposing(stage, positional):
+            if (table := tables.get((source.buffer, shape))) is None:
+                sample, channel, column = axes = make_axes("i", shape)
+                element = load(source.buffer.flat, [flat_index(axes)])
+                table = stored(stage, f"lookups{len(tables)}", (sample, column, channel), element)
+                stages.append(tables.setdefault((source.buffer, shape), table))
+            first, middle, last = unravel(source.address, shape)
+            moved[source] = load(table.buffer, (first, last, middle))
+        stages.append(stage.rewritten(Rewriter(done=moved)) if moved else stage)
+    return replace(graph, stages=tuple(stages))
 
 
-def _with_tables(stage: Define, positional: set[str]) -> list[Define]:
-    if isinstance(stage.value, Aggregate) and not isinstance(stage.value, Reduce):
-        return [stage]
-    lookups: dict[tuple[str, Axis, sizes.Size], list[Load]] = {}
-    for source in stage.loads:
-        indices = loads(atom.value for atom in source.address.indirects)
-        if not positional.issuperset(index.buffer.name for index in indices) and (
-            channel := _channel(source)
-        ):
-            lookups.setdefault((source.buffer.name, channel, source.address.coefficient(channel)), []).append(
-                source
-            )
-    tables: list[Define] = []
-    moved: dict[Load, Value] = {}
-    points = sizes.estimate(volume(stage.axes + reduced_axes(stage.value)))
-    for (_, channel, stride), sources in lookups.items():
-        buffer = sources[0].buffer
-        samples = sizes.exact_quotient(buffer.span, sizes.normal(channel.extent * stride))
-        if samples is None or len(sources) * points < FEWEST_READS * sizes.estimate(buffer.span):
-            continue
-        sample, own, column = axes = make_axes("i", (samples, channel.extent, stride))
-        table = stored(
-            stage, f"lookups{len(tables)}", (sample, column, own), load(buffer.flat, [flat_index(axes)])
-        )
-        positions = [unravel(source.address, (samples, channel.extent, stride)) for source in sources]
-        if not any(index.divisions for position in positions for index in position):
-            tables.append(table)
-            for source, (first, middle, last) in zip(sources, positions, strict=True):
-                moved[source] = load(table.buffer, (first, last, middle))
-    if not tables:
-        return [stage]
-    return [
-        *tables,
-        replace(stage, value=Rewriter(replace_load=lambda old: moved.get(old, old)).value(stage.value)),
+def _worth_transposing(stage: Define | Scatter, positional: set[str]) -> Iterator[tuple[Load, Shape]]:
+    if isinstance(stage.value, Attend | Contract | Scan):
+        return
+    points = estimate(volume(stage.axes + reduced_axes(stage.value)))
+    lookups = [
+        source
+        for source in stage.loads
+        if not positional.issuperset(index.buffer.name for index in loads(source.operands))
     ]
+    if isinstance(stage, Scatter):
+        address = stage.buffer.address(stage.position)
+        channel = _channel(address) if address.indirects else None
+        channel = channel if channel and address.coefficient(channel) == 1 else None
+    else:
+        channel = next(filter(None, (_channel(source.address) for source in lookups)), None)
+    if channel is None:
+        return
+    strided: dict[tuple[Buffer, Shape], list[Load]] = defaultdict(list)
+    for source in stage.loads:
+        if shape := _shape(source, channel):
+            strided[source.buffer, shape].append(source)
+    chosen = [
+        (source, shape)
+        for (buffer, shape), sources in strided.items()
+        for source in sources
+        if len(sources) * points >= FEWEST_READS * estimate(buffer.span)
+    ]
+    if isinstance(stage, Scatter) or any(source in lookups for source, _ in chosen):
+        yield from chosen
 
 
-def _channel(source: Load) -> Axis | None:
-    """An axis that no index from data varies with, if the address has none that it is contiguous along."""
-    address = source.address
+def _channel(address: Index) -> Axis | None:
+    """Of the axes that no index from data varies with, that of the shortest step, if it is long enough."""
     looked_up = frozenset().union(*(atom.value.axes for atom in address.indirects))
     steps = {atom: step for atom, step in address.terms if isinstance(atom, Axis) and atom not in looked_up}
-    wide = [axis for axis in steps if sizes.at_most(FEWEST_CHANNELS, axis.extent)]
-    if source.guard or not looked_up or 1 in steps.values():
+    nearest = min(steps, key=lambda axis: estimate(steps[axis]), default=None)
+    return nearest if nearest and sizes.at_most(FEWEST_CHANNELS, nearest.extent) else None
+
+
+def _shape(source: Load, channel: Axis) -> Shape | None:
+    """The load's buffer in three dimensions, if it is strided along the channel and fits them."""
+    stride = source.address.coefficient(channel)
+    if source.guard or not sizes.at_most(1, stride) or stride == 1:
         return None
-    return min(wide, key=lambda axis: sizes.estimate(steps[axis]), default=None)
+    samples = sizes.exact_quotient(source.buffer.span, sizes.normal(channel.extent * stride))
+    if samples is None or any(
+        index.divisions for index in unravel(source.address, (samples, channel.extent, stride))
+    ):
+        return None
+    return samples, channel.extent, stride

@@ -1,0 +1,133 @@
+"""A nest that goes down columns, as a scan, a scatter or a sum of looked-up rows does, as C++ loops.
+
+Each lane is a column. A task takes a run of neighbouring vectors through the inner axes together. So it
+finds each row once, reads a stretch of it, and has a chain of additions in flight for each vector.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+from fuseline.codegen.cpp.expressions import literal
+from fuseline.codegen.cpp.lanes import Lanes
+from fuseline.codegen.cpp.loops import LONGEST_PLAIN_SUM, STREAMED_BYTES, Loops, Range, register
+from fuseline.codegen.cpp.writer import Writer
+from fuseline.ir import sizes
+from fuseline.ir.index import ZERO, Axis, substitute, volume
+from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.ragged import ragged_bounds
+from fuseline.ir.rewrite import at, own_cost
+from fuseline.ir.sizes import estimate
+from fuseline.ir.sweeps import sweeps
+from fuseline.ir.values import Load, Op, Reduce, Scan, Value, neutral, uncast
+
+LONGEST_RUN = 8  # vectors
+LARGEST_RUN = 400  # additions in all of them, which bounds the time that a kernel takes to build
+ENOUGH_TASKS = 256
+MOST_ROWS_AHEAD, LANES_AHEAD = 64, 4096  # how far ahead rows that are looked up are asked for
+
+
+def in_columns(code: Writer, nest: Nest, lanes: Lanes) -> Loops | None:
+    if not nest.inner or lanes.axis not in nest.outer or lanes.tiled or len(sweeps(nest)) != 1:
+        return None
+    reductions = [value for value in nest.values if isinstance(value, Reduce)]
+    ranges = set(map(ragged_bounds, reductions))
+    # Eager sums a bag in plain float32 too.
+    is_long_sum = None in ranges and not sizes.at_most(volume(nest.inner), LONGEST_PLAIN_SUM)
+    if is_long_sum or len(ranges) > 1 or (reductions and nest.is_sequential):
+        return None
+    vectors = -(-estimate(lanes.axis.extent) // lanes.count)
+    work = 1 + sum(own_cost(value) for value in nest.values if lanes.axis in value.axes)
+    longest = max(1, min(LONGEST_RUN, LARGEST_RUN // work))
+    return ColumnLoops(code, nest, lanes, -(-vectors // -(-vectors // longest)))
+
+
+class ColumnLoops(Loops):
+    lanes: Lanes
+
+    def __init__(self, code: Writer, nest: Nest, lanes: Lanes, run: int) -> None:
+        super().__init__(code, nest, lanes)
+        self.run = run
+
+    def _block_lengths(self) -> Mapping[Axis, sizes.Size | None]:
+        """Runs are shorter if threads would otherwise be idle. No result depends on their length."""
+        lanes = self.lanes
+        vectors = sizes.normal(
+            lanes.vector.extent * volume(axis for axis in self.nest.outer if axis is not lanes.axis)
+        )
+        if self.run == 1 or sizes.at_most(ENOUGH_TASKS * self.run, vectors):
+            return {lanes.axis: self.run * lanes.count}
+        self.code.line(f"const i64 run = greater(lesser({sizes.text(vectors)} / team.count, {self.run}), 1);")
+        return {lanes.axis: sizes.symbol("run", positive=True) * lanes.count}
+
+    def _rows(self, ranges: Mapping[Axis, Range]) -> None:
+        nest, code, expressions, count = self.nest, self.code, self.expressions, self.lanes.count
+        states = {value: code.fresh("running") for value in nest.values if isinstance(value, Reduce | Scan)}
+        for value, name in states.items():
+            kind = register(value.dtype, count)
+            if isinstance(value, Scan):
+                kind, expressions.scans[value] = f"Scan<{value.combiner.title()}, {kind}>", f"{name}[place]"
+            start = f"splat<{count}>({literal(neutral(value))})"
+            code.line(f"{kind} {name}[] = {{{', '.join([start] * self.run)}}};")
+        totals = {value: f"{name}[place]" for value, name in states.items() if isinstance(value, Reduce)}
+        bounds = None if nest.element_stores else next(map(ragged_bounds, totals), None)
+        with ExitStack() as loops:
+            for axis in nest.inner:
+                whole = ("0", sizes.text(axis.extent))
+                loops.enter_context(self._ragged_loop(axis, bounds) if bounds else self._loop(axis, whole))
+            terms = {reduction: reduction.body for reduction in totals}
+            if len(totals) == 1 and not nest.element_stores:
+                terms = {reduction: self._unless_skipped(reduction, loops) for reduction in totals}
+            with self._run(ranges):
+                self._prefetch_rows()
+                for reduction, total in totals.items():
+                    term = expressions.vector(terms[reduction])
+                    code.line(f"{total} = {reduction.combiner.title()}::of({total}, {term});")
+                self._stores(nest.element_stores, {}, in_lanes=True)
+        if nest.row_stores:
+            with self._run(ranges):
+                for reduction, total in totals.items():
+                    code.blocks[-1].locals[reduction] = expressions.declare("total", total, True, code.depth)
+                self._stores(nest.row_stores, {}, in_lanes=True)
+
+    def _unless_skipped(self, reduction: Reduce, loops: ExitStack) -> Value:
+        """The term, inside one branch for the whole run if a test of the row says whether it counts."""
+        body = reduction.body
+        if not (isinstance(body, Op) and body.name == "where" and body.args[2] is neutral(reduction)):
+            return body
+        if self.lanes.axis in body.args[0].axes or (test := self.expressions.value(body.args[0])).is_vector:
+            return body
+        loops.enter_context(self.code.block(f"if ({test.text})"))
+        return body.args[1]
+
+    @contextmanager
+    def _run(self, ranges: Mapping[Axis, Range]) -> Iterator[None]:
+        lanes = self.lanes
+        head = f"run_of_vectors<{lanes.count}, {self.run}, {str(lanes.has_tail).lower()}>"
+        body = f"[&](int place, i64 {lanes.vector.name}, auto live) FL_LAMBDA"
+        with self.code.block(f"{head}({', '.join(ranges[lanes.axis])}, {body}", [lanes.axis], "});"):
+            yield
+
+    def _prefetch_rows(self) -> None:
+        """Asks for the rows of a large table that later ids name, or else for those past a window of rows.
+
+        A bad id does no harm there.
+        """
+        axis = self.nest.inner[-1]
+        later = axis.index + min(MOST_ROWS_AHEAD, LANES_AHEAD // (self.run * self.lanes.count))
+        accesses: list[Load | Store] = [*self.nest.loads, *self.nest.element_stores]
+        for buffer, address in dict.fromkeys((access.buffer, access.address) for access in accesses):
+            if buffer.estimated_bytes < STREAMED_BYTES or len(address.indirects) != 1:
+                continue
+            (atom,) = address.indirects
+            if self.lanes.step(address) != 1 or axis not in atom.value.axes:
+                continue
+            step = address.coefficient(atom)
+            if isinstance(ids := uncast(atom.value), Load) and not ids.operands:
+                row = self.expressions.value(at(ids, [axis], [later], [later * -1 + (axis.extent - 1)])).text
+                start = self.expressions.first_lane(substitute(address, {}, {atom: ZERO}))
+                self.code.line(
+                    f"__builtin_prefetch({buffer.name} + ({start}) + {sizes.text(step)} * i64({row}));"
+                )
+            elif not self.nest.is_sequential:
+                ahead = self.expressions.first_lane(address + step * axis.extent)
+                self.code.line(f"__builtin_prefetch({buffer.name} + ({ahead}), 0, 2);")
