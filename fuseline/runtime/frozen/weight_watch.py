@@ -1,7 +1,8 @@
 """Tells cheaply that frozen weights have not changed, and otherwise which of them have.
 
 While a storage keeps its mark, nothing has written to it through PyTorch. Readers such as `torch.save` take
-the mark off too, so a checksum then decides. Memory that others can write gets a checksum in each call.
+the mark off too, so a checksum then decides. A NumPy array of the storage writes past the mark, so
+then its pages are watched too. Any other memory that others can write gets a checksum in each call.
 
 PyTorch takes the mark off before a write and says nothing at its end, unless it counts a version. So while
 another thread may be in the middle of a write, a new mark is not trusted for a moment.
@@ -25,6 +26,7 @@ from fuseline.runtime import forks
 from fuseline.runtime.checklist import Checklist
 from fuseline.runtime.frozen import checksum, storage_marks
 from fuseline.runtime.frozen.checksum import Span
+from fuseline.runtime.frozen.pages import Protection
 from fuseline.runtime.frozen.storage_aliases import Survey
 from fuseline.runtime.tensor_memory import elements_spanned, read_address
 
@@ -51,17 +53,26 @@ class _Record:
     readings: dict[Span, _Reading] = field(default_factory=dict)
     watches: weakref.WeakSet["Watch"] = field(default_factory=weakref.WeakSet)
     export: weakref.ref[torch.Tensor] | None = None  # lives as long as a NumPy array of the storage
+    pages: Protection | None = None  # see the writes through that array
 
     def renew(self, weights: Sequence[torch.Tensor], survey: Survey) -> None:
         """Puts the mark back, if it is gone and would see every write."""
         storage = weights[0].untyped_storage()
         if self.marked is not None:
-            if self.marked == storage_marks.state(storage):
+            is_marked = self.marked == storage_marks.state(storage)
+            if is_marked and (self.pages is None or (self._is_exported() and self.pages.holds())):
                 return
             self._end_watches()  # the new mark would look to them like their own
         for reading in self.readings.values():
             reading.has_lost_mark = True
-        is_watchable = not weights[0].is_cpu or self._has_one_writer(weights, survey)
+        self.pages, is_watchable = None, not weights[0].is_cpu or survey.is_private(weights[0])
+        if is_watchable and weights[0].is_cpu:
+            if not self._is_exported() and (tensor := survey.exported(weights)) is not None:
+                self.export = weakref.ref(tensor, self._end_watches)
+            if self._is_exported():
+                start = read_address(weights[0]) - int(weights[0].storage_offset()) * weights[0].itemsize
+                self.pages = Protection.of((start, storage.nbytes()))
+                is_watchable = self.pages is not None
         self.marked = storage_marks.mark(storage) if is_watchable else None
 
     def read(self, weight: torch.Tensor, settling_seconds: float) -> _Reading:
@@ -81,12 +92,8 @@ class _Record:
         self.readings[span] = _Reading(contents, version, settles_at if settles_at > now else None)
         return self.readings[span]
 
-    def _has_one_writer(self, weights: Sequence[torch.Tensor], survey: Survey) -> bool:
-        if (self.export is not None and self.export() is not None) or not survey.is_private(weights[0]):
-            return False
-        if (tensor := survey.exported(weights)) is not None:
-            self.export = weakref.ref(tensor, self._end_watches)
-        return tensor is None
+    def _is_exported(self) -> bool:
+        return self.export is not None and self.export() is not None
 
     def _end_watches(self, _: object = None) -> None:
         watches, self.watches = self.watches, weakref.WeakSet()
@@ -114,6 +121,7 @@ class Watch:
             for storage in sharing:
                 address, _ = storage_marks.state_span(storage)
                 marks.expect_bytes(address, _records[storage].marked or storage_marks.state(storage))
+            protections = [pages for storage in sharing if (pages := _records[storage].pages)]
             records = [_records[weight.untyped_storage()] for weight in weights]
             settling_seconds = SETTLING_SECONDS if _is_another_thread_busy() else 0
             pairs = list(zip(records, weights, strict=True))
@@ -126,6 +134,7 @@ class Watch:
             ]
         self.bindings: weakref.WeakSet[Any] = weakref.WeakSet()  # that hold on to what was prepared
         self._marks_hold = marks.checker()
+        self._pages = Protection.joined(protections) if protections else None
         self.contents: list[Any] = [reading.contents for reading in readings]
         self._has_version = [reading.version is not None for reading in readings]
         self._versions = [reading.version for reading in readings if reading.version is not None]
@@ -151,6 +160,7 @@ class Watch:
         """All of `holds` but the versions. The weights' storages must be alive."""
         return (
             self._marks_hold()
+            and (self._pages is None or self._pages.holds())
             and not self.has_ended  # after the marks, as a watch is ended before a mark is put back
             and (self._ends_at == math.inf or time.monotonic() < self._ends_at)
             and (not self._spans or checksum.of(self._spans) == self._checksums)

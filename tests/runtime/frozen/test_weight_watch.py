@@ -5,6 +5,7 @@ import ctypes
 import gc
 import io
 import itertools
+import mmap
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ from processes import Child
 from test_freeze import SIZE, SPOT, Net, agree, frozen, made, without_gradients  # noqa: F401
 from torch import nn
 
-from fuseline.runtime.frozen import checksum, prepared, storage_marks, weight_watch
+from fuseline.runtime.frozen import checksum, pages, prepared, storage_marks, weight_watch
 
 
 @pytest.fixture
@@ -95,6 +96,48 @@ def test_a_numpy_array_is_followed_for_as_long_as_it_lives(run, source, is_taken
         row[50] += 1
     del row
     assert_settles(run, model, summed)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("watches_pages", [True, False])
+def test_an_array_may_write_anywhere(run, source, watches_pages, tmp_path, monkeypatch):
+    if not watches_pages:
+        monkeypatch.setattr(pages, "_protect", lambda start, size: False)
+    model = with_state(SOURCES[source](tmp_path))
+    other, elements = frozen(model), model.weight.detach().numpy().ravel()
+    for at in (0, len(elements) // 2, -1):
+        for _ in range(2):
+            check(run, model)
+            agree(other, model)
+        elements[at] += 1
+    del elements
+    check(run, model)
+    agree(other, model)
+
+
+def test_a_weight_with_an_array_is_not_read_whole(run, summed):
+    model = Net().eval()
+    array = model.weight.detach().numpy()
+    if pages.Protection.of((array.ctypes.data, array.nbytes)) is None:
+        pytest.skip("the system does not watch pages")
+    check(run, model)
+    summed.clear()
+    check(run, model)
+    assert 0 < sum(size for spans in summed for _, size in spans) < 2 * mmap.PAGESIZE
+
+
+def test_a_child_and_its_parent_each_see_their_own_array(run):
+    def write():
+        for _ in range(2):
+            array[SIZE // 2] += 1
+            check(run, model)
+            check(run, model)
+
+    model = Net().eval()
+    array = model.weight.detach().numpy()
+    check(run, model)
+    Child(write).result()
+    write()
 
 
 @pytest.mark.parametrize("is_mapped", [False, True])
