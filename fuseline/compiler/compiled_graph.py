@@ -11,7 +11,7 @@ from torch.autograd import profiler
 from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from fuseline.compiler.patches.python.failed_graphs import undoing_writes
+from fuseline.compiler.patches.python.failed_graphs import LeftToPythonError, undoing_writes
 from fuseline.diagnostics.explain import compilations
 from fuseline.diagnostics.explain.measuring import Load, Source
 from fuseline.diagnostics.explain.recorder import current_recorder
@@ -65,9 +65,17 @@ class CompiledGraph:
             binding.unload()
 
 
-def in_pytorch(captured: GraphModule, reason: str, strict: bool) -> Callable[..., Any]:
+def in_pytorch(captured: GraphModule | None, reason: str, strict: bool) -> Callable[..., Any]:
+    """A frame from the cache has no captured graph, and runs its own Python instead."""
+    fallbacks = (Fallback("whole graph", reason),)
+    if captured is None:
+        return CompiledGraph(lambda: _leave_to_python, fallbacks, strict).run
     _LazyGraphModule.force_recompile(captured)  # called as a module, it would print each error it raises
-    return CompiledGraph(lambda: undoing_writes(captured), (Fallback("whole graph", reason),), strict).run
+    return CompiledGraph(lambda: undoing_writes(captured), fallbacks, strict).run
+
+
+def _leave_to_python(*inputs: Any) -> NoReturn:
+    raise LeftToPythonError
 
 
 def after_fault(run_in_pytorch: Callable[..., Any], fault: Exception, strict: bool) -> CompiledGraph:

@@ -12,7 +12,6 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fuseline.compiler.compiled_graph import in_pytorch
 from fuseline.runtime.tensor_memory import elements_spanned, read_address
 
 _MOST_REMEMBERED = 256  # sets of addresses
@@ -25,14 +24,19 @@ class OverlapCheck:
     """Leaves to PyTorch the calls in which an input that is written shares elements with another."""
 
     def __init__(
-        self, captured: GraphModule, examples: Sequence[Any], written: Sequence[int], strict: bool
+        self,
+        examples: Sequence[Any],
+        written: Sequence[int],
+        sizes: Sequence[int],
+        in_pytorch: Callable[[str], Callable[..., Any]],
     ) -> None:
+        """`sizes` are from `sizes_in_layouts`. `in_pytorch` takes a reason, and gives what runs instead."""
         self._count = len(examples)
         self._tensors = [at for at, value in enumerate(examples) if _is_in_memory(value)]
         self._written = frozenset(written).intersection(self._tensors)
-        self._sizes = _sizes_in_layouts(captured) if self._written else []
+        self._sizes = sizes
         reason = "an input that it writes shares elements with another input"
-        self._in_pytorch = cache(partial(in_pytorch, captured, reason, strict)) if self._written else None
+        self._in_pytorch = cache(partial(in_pytorch, reason)) if self._written else None
 
     def around(self, run: Callable[..., Any], bound: Mapping[int, torch.Tensor]) -> Callable[..., Any]:
         """`run` takes the inputs that are not bound, and so does the result. No bound one is written."""
@@ -72,7 +76,7 @@ def _is_in_memory(value: Any) -> bool:
     )
 
 
-def _sizes_in_layouts(captured: GraphModule) -> list[int]:
+def sizes_in_layouts(captured: GraphModule) -> list[int]:
     """The positions of the numbers that say how far a tensor reaches. Others, such as a counter, do not."""
     values = [node.meta.get("example_value") for node in captured.graph.find_nodes(op="placeholder")]
     layouts = set(free_symbols([value for value in values if isinstance(value, torch.Tensor)]))

@@ -13,6 +13,7 @@ import warnings
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -28,6 +29,8 @@ from torch.compiler import is_dynamo_compiling
 from fuseline.compiler import logs
 from fuseline.compiler.capture import early_builds, graph_breaks, settings
 from fuseline.compiler.capture.dynamic_shapes import Forecast
+from fuseline.compiler.capture.frame_cache import records, restoring
+from fuseline.compiler.capture.frame_cache.recording import Recording
 from fuseline.compiler.capture.graph_breaks import GraphBreak
 from fuseline.compiler.capture.graphs import Backend
 from fuseline.compiler.compiled_graph import refusal
@@ -147,6 +150,8 @@ class _History:
     """What compiling has learnt about one model."""
 
     shapes: dict[Any, Any] = field(default_factory=lambda: defaultdict(pgo.CodeState))
+    # Dynamo's keys differ between processes, so the entry's sizes, which the frame cache stores, lie apart.
+    entry_shapes: Any = field(default_factory=pgo.CodeState)
     versions: Counter[CodeType] = field(default_factory=Counter)
     # The same count, for each set of arguments that the code was called with.
     by_arguments: dict[CodeType, Counter[Hashable]] = field(default_factory=lambda: defaultdict(Counter))
@@ -172,7 +177,7 @@ class _FrameCompiler:
 
     def __init__(self, source: FunctionType, backend: Backend) -> None:
         lasting.prepare_torch()
-        self._options = backend.options
+        self._backend, self._options = backend, backend.options
         self.source_code, self.entry = source.__code__, _private_copy(source)
         hooks = Hooks()
         convert: Any
@@ -279,7 +284,7 @@ class _FrameCompiler:
         start = time.perf_counter()
         compilation = history.versions_made[code].next(name, frame.f_locals)
         with compilations.recorded(compilation, "Dynamo"):
-            result, fallbacks = self._trace(frame, cache_entry, frame_state, history, forecast)
+            result, fallbacks = self._restore_or_trace(frame, cache_entry, frame_state, history, forecast)
         if result.guarded_code is None and not fallbacks:
             return result  # library code, or a frame without tensors
         graph_break = GraphBreak(fallbacks, self._options.strict, compilation.versions)
@@ -300,8 +305,33 @@ class _FrameCompiler:
             manager.root.add_epilogue_lambda_guard(graph_break.admit, ["the graph break is allowed"], None)
         return result
 
-    def _trace(
+    def _restore_or_trace(
         self, frame: Any, cache_entry: Any, frame_state: Any, history: _History, forecast: Forecast
+    ) -> tuple[Any, list[Fallback]]:
+        """The frame cache holds the entries that became one graph."""
+        code, is_entry = frame.f_code, frame.f_code is self.entry.__code__
+        version = history.versions[code]
+        patched = functools.partial(
+            settings.applied,
+            self._options.dynamic,
+            is_entry,
+            shape_history=defaultdict(lambda: history.entry_shapes) if is_entry else history.shapes,
+            forecast=forecast,
+            # The graph is traced again after the user's passes, which a run-time float does not survive.
+            floats_vary=version > 0 and not self._options.passes,
+        )
+        key = records.key_of(frame, history.entry_shapes, version, self._backend) if is_entry else None
+        if key and (found := restoring.find(key, frame, frame_state, self._backend, patched(observer=None))):
+            result, history.entry_shapes = found
+            return result, []
+        recording = Recording(key) if key else None
+        result, fallbacks = self._trace(frame, cache_entry, frame_state, patched(observer=recording))
+        if recording and result.guarded_code and not fallbacks:
+            recording.store(result.guarded_code.code, history.entry_shapes)
+        return result, fallbacks
+
+    def _trace(
+        self, frame: Any, cache_entry: Any, frame_state: Any, patches: AbstractContextManager[None]
     ) -> tuple[Any, list[Fallback]]:
         """Gives Dynamo's result and the code that it left uncaptured, which only its statistics record."""
         code, is_entry = frame.f_code, frame.f_code is self.entry.__code__
@@ -310,10 +340,8 @@ class _FrameCompiler:
                 frame.f_locals.values(), host.target(self._options.target, precision=self._options.precision)
             )
         break_count, refusals = len(utils.graph_break_reasons), utils.counters[_REFUSALS].copy()
-        # The graph is traced again after the user's passes, which a run-time float does not survive.
-        floats_vary = history.versions[code] > 0 and not self._options.passes
         try:
-            with settings.applied(self._options.dynamic, history.shapes, forecast, is_entry, floats_vary):
+            with patches:
                 result = self._convert(frame, cache_entry, frame_state)
         except exc.Unsupported as error:
             raise GraphBreakError(f"Cannot capture {code.co_name} as one graph: {error}") from None

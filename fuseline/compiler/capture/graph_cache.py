@@ -4,11 +4,13 @@ A graph has a key only if its text says all that it does: it calls nothing but P
 functions, on plain tensors and literals. The key also holds the code of all that these call in turn.
 """
 
+import hashlib
 import logging
 import marshal
 import os
 import pickle
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from types import (
@@ -18,6 +20,7 @@ from types import (
     FunctionType,
     GetSetDescriptorType,
     MethodDescriptorType,
+    ModuleType,
     WrapperDescriptorType,
 )
 from typing import Any
@@ -26,6 +29,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._dynamo.source import LocalSource
 from torch._functorch import config as aot_config
+from torch._guards import Source
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_config
@@ -35,7 +39,7 @@ from torch.utils._pytree import tree_leaves
 from fuseline.compiler import logs
 from fuseline.compiler.autograd.aot import Bare
 from fuseline.compiler.guards import overridden_kernels
-from fuseline.compiler.guards.callees import TRUSTED, Callees, is_patch
+from fuseline.compiler.guards.callees import TRUSTED, Callees, calls_in, is_patch
 from fuseline.compiler.options import Options
 from fuseline.compiler.rewrites.origins import call_of
 from fuseline.runtime.build import cache
@@ -44,11 +48,11 @@ from fuseline.target import Target
 
 _KIND = "graph"
 _MOST_IN_MEMORY = 64
-_LITERALS = (
+LITERALS = (
     *(bool, int, float, complex, str, type(None), EllipsisType),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-# Functions of these modules read no state beyond what `_settings` lists.
+# Functions of these modules read no state beyond what `settings` lists.
 _PLAIN_MODULES = frozenset(
     {
         *("builtins", "math", "_operator"),
@@ -56,6 +60,8 @@ _PLAIN_MODULES = frozenset(
         *("torch._C", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
     }
 )
+_PLAIN_OPS = ("aten.", "fuseline.grouped_")
+_OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _NAMED = (type, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, GetSetDescriptorType)
 # PyTorch's decompositions call into these, whatever the graph names.
 _NAMESPACES = (torch, torch.Tensor, torch.nn.functional, torch.special, torch.linalg)
@@ -63,14 +69,55 @@ _NAMESPACES = (torch, torch.Tensor, torch.nn.functional, torch.special, torch.li
 _in_memory: dict[str, bytes] = {}  # oldest first
 
 
-class _OpaqueError(Exception):
-    """The graph's text does not determine this part of it."""
+class OpaqueError(Exception):
+    """This part of a graph or of a frame has no description that holds in another process."""
 
 
 @dataclass(frozen=True)
 class Key:
     digest: str
     sizes: tuple[torch.SymInt, ...]  # the graph's symbolic inputs
+
+
+@dataclass(frozen=True)
+class StoredGraph:
+    """What a frame's record keeps of its graph."""
+
+    digest: str
+    checksum: str  # a program for other sizes may take the same key
+    target: str
+    calls: tuple[Any, ...]  # the name of a method, or the module and the name of a function
+    callees: tuple[str, ...]
+    inputs: tuple[Source, ...]
+    sizes_in_layouts: tuple[int, ...]
+
+    @staticmethod
+    def of(key: Key, captured: GraphModule, target: Target, sizes: Iterable[int]) -> "StoredGraph | None":
+        """For a graph that was just found or stored."""
+        if (data := _in_memory.get(key.digest) or cache.read(_KIND, key.digest)) is None:
+            return None
+        functions = (call for call in calls_in(captured) if not isinstance(call, _OPS))
+        named = tuple(call if type(call) is str else (call.__module__, call.__name__) for call in functions)
+        callees = _describe_callees(_callees_of(named))
+        inputs = tuple(node._dynamo_source for node in captured.graph.find_nodes(op="placeholder"))
+        return StoredGraph(key.digest, _checksum(data), repr(target), named, callees, inputs, tuple(sizes))
+
+    def read(self, target: Target) -> tuple[Bare, Callees]:
+        """Raises OpaqueError if the program is gone, or if it is not for this process."""
+        data, callees = _in_memory.get(self.digest) or cache.read(_KIND, self.digest), _callees_of(self.calls)
+        if data is None or (_checksum(data), repr(target)) != (self.checksum, self.target):
+            raise OpaqueError("its program")
+        if _describe_callees(callees) != self.callees:
+            raise OpaqueError("what its graph calls")
+        return pickle.loads(data)[1], callees
+
+
+def _callees_of(calls: Iterable[Any]) -> Callees:
+    return Callees.of(call if type(call) is str else getattr(sys.modules[call[0]], call[1]) for call in calls)
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def key_of(
@@ -81,22 +128,26 @@ def key_of(
     sizes = tuple(value for value in inputs if isinstance(value, torch.SymInt))
     try:
         if options.passes or options.verify:
-            raise _OpaqueError("passes" if options.passes else "checks")
+            raise OpaqueError("passes" if options.passes else "checks")
         if overridden_kernels.current():
-            raise _OpaqueError("overridden kernels")
+            raise OpaqueError("overridden kernels")
         numbers = {node: at for at, node in enumerate(captured.graph.nodes)}
         parts = [*_describe_inputs(inputs, sizes), *(_describe_node(node, numbers) for node in numbers)]
-        parts += [f"{lookup} {_describe_callee(lookup.value)}" for lookup in callees.reached]
-    except _OpaqueError as error:
+        parts += _describe_callees(callees)
+    except OpaqueError as error:
         logs.logger("cache").info("graph is not cached, because of its %s", error)
         return None
     lists = [sorted(names) for names in (options.allow_ops, options.deny_ops, options.disable_fusions)]
-    return Key(cache.digest(repr(target), repr(_settings()), repr(lists), repr(weights), *parts), sizes)
+    return Key(cache.digest(repr(target), repr(settings()), repr(lists), repr(weights), *parts), sizes)
+
+
+def is_logged() -> bool:
+    """Whoever asked to see the stages of compilation needs them to run."""
+    return any(logs.logger(topic).isEnabledFor(logging.INFO) for topic in logs.FORMS)
 
 
 def find(key: Key) -> Bare | None:
-    # Whoever asked to see the stages of compilation needs them to run.
-    if any(logs.logger(topic).isEnabledFor(logging.INFO) for topic in logs.FORMS):
+    if is_logged():
         return None
     bare = None
     if data := _in_memory.get(key.digest) or cache.read(_KIND, key.digest):
@@ -106,17 +157,19 @@ def find(key: Key) -> Bare | None:
     return bare
 
 
-def store(key: Key, bare: Bare) -> None:
+def store(key: Key, bare: Bare) -> bool:
+    """Tells whether it could."""
     if not bare.program.portable:
-        return
+        return False
     # Eager never decomposes, so a process with such patches may still use the graphs of others.
     if patch := _patch_under_decompositions():
         logs.logger("cache").info("graph is not stored, because %s is not PyTorch's own", patch)
-        return
+        return False
     data = _in_memory[key.digest] = pickle.dumps((_guards_on(key.sizes), bare))
     if len(_in_memory) > _MOST_IN_MEMORY:
         del _in_memory[next(iter(_in_memory))]
     cache.write(_KIND, key.digest, data)
+    return True
 
 
 def _patch_under_decompositions() -> str | None:
@@ -155,7 +208,7 @@ def _replay(guards: str | None, sizes: tuple[torch.SymInt, ...]) -> bool:
         return False
 
 
-def _settings() -> tuple[object, ...]:
+def settings() -> tuple[object, ...]:
     """The global state that changes which ATen ops a call becomes."""
     cuda = torch.backends.cuda  # its switches govern attention on the CPU too
     return (
@@ -187,20 +240,20 @@ def _describe_inputs(inputs: list[Any], sizes: tuple[torch.SymInt, ...]) -> list
             flags = (value.requires_grad, value.is_conj(), value.is_neg(), value.is_inference())
             descriptions.append(repr((value.dtype, value.device, layout, flags)))
         else:
-            raise _OpaqueError(f"input of type {type(value).__name__}")
+            raise OpaqueError(f"input of type {type(value).__name__}")
     if not free_symbols(inputs) <= free_symbols(sizes):
-        raise _OpaqueError("sizes that are not inputs")
+        raise OpaqueError("sizes that are not inputs")
     return descriptions
 
 
 def _describe_node(node: Node, numbers: dict[Node, int]) -> str:
     if node.op in ("get_attr", "call_module"):
-        raise _OpaqueError(f"attribute {node.target}")
+        raise OpaqueError(f"attribute {node.target}")
     for value in tree_leaves(node.meta.get("example_value")):
         # Tracing these changes the state of Dynamo in ways that guards do not replay.
         is_sized = isinstance(value, torch.Tensor | torch.SymInt | torch.SymBool)
         if isinstance(value, torch.SymFloat) or (is_sized and has_free_unbacked_symbols(value)):
-            raise _OpaqueError(f"run-time value {node.name}")
+            raise OpaqueError(f"run-time value {node.name}")
     target = "" if node.op == "placeholder" else _describe_target(node.target)
     return f"{node.op} {target} {_describe_argument((node.args, node.kwargs), numbers)} {call_of(node)}"
 
@@ -208,35 +261,51 @@ def _describe_node(node: Node, numbers: dict[Node, int]) -> str:
 def _describe_target(target: Any) -> str:
     if isinstance(target, str):
         if target != "output" and not hasattr(torch.Tensor, target):
-            raise _OpaqueError(f"method {target}")
+            raise OpaqueError(f"method {target}")
         return target
-    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        if str(target).startswith("aten."):
+    if isinstance(target, _OPS):
+        if str(target).startswith(_PLAIN_OPS):
             return str(target)
     elif (module := getattr(target, "__module__", None)) in _PLAIN_MODULES:
         name = getattr(target, "__name__", "")
         if getattr(sys.modules[module], name, None) is target:
             return f"{module}.{name} {_describe_callee(target)}"
-    raise _OpaqueError(f"call of {target}")
+    raise OpaqueError(f"call of {target}")
+
+
+def _describe_callees(callees: Callees) -> tuple[str, ...]:
+    return tuple(f"{lookup} {_describe_callee(lookup.value)}" for lookup in callees.reached)
+
+
+def digest_of(code: CodeType) -> str:
+    # Later formats of marshal depend on reference counts.
+    return _checksum(marshal.dumps(_without_slices(code), 2))[:40]
+
+
+def name_of_builtin(value: Any) -> str:
+    """A class or a native function of Python's or PyTorch's, which their versions determine."""
+    is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | type | None)
+    if isinstance(value, _NAMED) and not is_bound:
+        module = getattr(value, "__module__", None) or "torch"
+        if module.partition(".")[0] in TRUSTED:
+            return f"{module}.{value.__qualname__}"
+    raise OpaqueError(f"object of type {type(value).__name__}")
 
 
 def _describe_callee(value: Any) -> str:
     """A function, or a part of one. One of PyTorch's may have been put in the place of another."""
     if isinstance(value, CodeType):
-        # Later formats of marshal depend on reference counts.
-        return cache.digest(marshal.dumps(_without_slices(value), 2).hex())
+        return digest_of(value)
     if isinstance(value, FunctionType):
         if is_patch(value):
-            raise _OpaqueError(f"patch {value.__qualname__}")
+            raise OpaqueError(f"patch {value.__qualname__}")
         return f"{value.__code__.co_filename} {value.__code__.co_qualname} {value.__code__.co_firstlineno}"
     if isinstance(value, Enum):
         return repr(value)
     if isinstance(value, property):
         return _describe_callee(value.fget)
     if isinstance(value, _NAMED):
-        module = getattr(value, "__module__", None) or "torch"
-        if module.partition(".")[0] in TRUSTED:
-            return f"{module}.{value.__qualname__}"
+        return name_of_builtin(value)
     if isinstance(value, dict | tuple):
         return repr([*map(_describe_callee, value.items() if isinstance(value, dict) else value)])
     return _describe_argument(value, {})
@@ -254,7 +323,7 @@ def _without_slices(constant: Any) -> Any:
 def _describe_argument(value: Any, numbers: dict[Node, int]) -> str:
     if isinstance(value, Node):
         return f"%{numbers[value]}"
-    if type(value) in _LITERALS:
+    if type(value) in LITERALS:
         return repr(value)
     if isinstance(value, slice):
         items: Any = (value.start, value.stop, value.step)
@@ -263,5 +332,5 @@ def _describe_argument(value: Any, numbers: dict[Node, int]) -> str:
     elif isinstance(value, list | tuple):
         items = value
     else:
-        raise _OpaqueError(f"argument of type {type(value).__name__}")
+        raise OpaqueError(f"argument of type {type(value).__name__}")
     return f"{type(value).__name__}({', '.join(_describe_argument(item, numbers) for item in items)})"

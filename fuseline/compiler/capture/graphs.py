@@ -12,12 +12,13 @@ from torch.fx import GraphModule
 
 from fuseline.compiler import logs
 from fuseline.compiler.autograd import aot
-from fuseline.compiler.autograd.overlapping_inputs import OverlapCheck
+from fuseline.compiler.autograd.overlapping_inputs import OverlapCheck, sizes_in_layouts
 from fuseline.compiler.capture import early_builds, freezing, graph_cache
+from fuseline.compiler.capture.graph_cache import StoredGraph
 from fuseline.compiler.capture.inference import InferenceGraph
-from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, raising
+from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, in_pytorch, raising
 from fuseline.compiler.guards import overridden_kernels
-from fuseline.compiler.guards.callees import Callees
+from fuseline.compiler.guards.callees import Callees, calls_in
 from fuseline.compiler.options import Options
 from fuseline.compiler.patches.dynamo import lasting
 from fuseline.compiler.patches.python.failed_graphs import undoing_writes
@@ -79,11 +80,12 @@ class Backend:
     def _compile(self, captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         origins.tag_calls(captured)
         weights = freezing.weights_of(captured, example_inputs) if self.options.freeze else ()
-        callees = Callees.of(captured)
+        callees = Callees.of(calls_in(captured))
         callees.guard()
         overridden_kernels.guard()
-        target = host.target(self.options.target, _devices(captured), self.options.precision)
+        target = host.target(self.options.target, _devices(captured))
         key = graph_cache.key_of(captured, callees, self.options, target, weights)
+        sizes = sizes_in_layouts(captured)
         if key and (bare := graph_cache.find(key)):
             graph = self._load(bare.program)
         else:
@@ -92,15 +94,53 @@ class Backend:
                 captured, example_inputs, weights, self.options, target, self._load, bool(key)
             )
             if not lowered.bare:
-                overlaps = OverlapCheck(captured, example_inputs, lowered.mutated, self.options.strict)
+                overlaps = self._overlap_check(captured, example_inputs, lowered.mutated, sizes)
                 return overlaps.around(lowered.wrapped, {})
             bare, graph = lowered.bare
-            if key:
-                graph_cache.store(key, bare)
-        heap.trim_beside(example_inputs[at] for at in weights)
-        overlaps = OverlapCheck(captured, example_inputs, bare.mutated, self.options.strict)
+            key = key if key and graph_cache.store(key, bare) else None
+        stored = StoredGraph.of(key, captured, target, sizes) if key else None
+        return self._inference(captured, example_inputs, bare, graph, sizes, stored).as_function()
+
+    def find(
+        self, stored: StoredGraph, examples: Sequence[Any]
+    ) -> tuple[Callable[[], InferenceGraph], Callees]:
+        """For a frame from the cache: a function that loads its graph, and what that graph calls."""
+        devices = [value.device for value in examples if isinstance(value, torch.Tensor)]
+        bare, callees = stored.read(host.target(self.options.target, devices))
+
+        def load() -> InferenceGraph:
+            self._free_arenas_with_model(examples)
+            return self._inference(
+                None, examples, bare, self._load(bare.program), stored.sizes_in_layouts, stored
+            )
+
+        return load, callees
+
+    def _inference(
+        self,
+        captured: GraphModule | None,
+        examples: Sequence[Any],
+        bare: aot.Bare,
+        graph: CompiledGraph,
+        sizes: Sequence[int],
+        stored: StoredGraph | None,
+    ) -> InferenceGraph:
         bind, frozen = partial(self._bind, bare.program, graph), bare.program.prepared_weights
-        return InferenceGraph(graph, bind, example_inputs, bare.mutated, frozen, overlaps).as_function()
+        if self.options.freeze:
+            heap.trim_beside(value for value in examples if isinstance(value, torch.Tensor))
+        overlaps = self._overlap_check(captured, examples, bare.mutated, sizes)
+        return InferenceGraph(graph, bind, examples, bare.mutated, frozen, overlaps, stored)
+
+    def _overlap_check(
+        self,
+        captured: GraphModule | None,
+        examples: Sequence[Any],
+        written: Sequence[int],
+        sizes: Sequence[int],
+    ) -> OverlapCheck:
+        return OverlapCheck(
+            examples, written, sizes, partial(in_pytorch, captured, strict=self.options.strict)
+        )
 
     @logs.timed("building and loading")
     def _load(self, program: Program) -> CompiledGraph:

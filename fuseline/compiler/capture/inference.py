@@ -8,6 +8,7 @@ import torch
 
 from fuseline.compiler.autograd.aot import without_modes
 from fuseline.compiler.autograd.overlapping_inputs import OverlapCheck
+from fuseline.compiler.capture.graph_cache import StoredGraph
 from fuseline.compiler.compiled_graph import CompiledGraph
 from fuseline.runtime.binding import Binding, Tensors
 from fuseline.runtime.launch import Launch
@@ -24,7 +25,9 @@ class InferenceGraph:
         written: Sequence[int],
         frozen: Sequence[int],
         overlaps: OverlapCheck,
+        stored: StoredGraph | None,
     ) -> None:
+        self.stored = stored
         self.written, self.frozen = frozenset(written), frozenset(frozen)
         self._graph, self._bind, self._overlaps, self._count = graph, bind, overlaps, len(examples)
         # Dynamo guards on both modes, so what holds now holds at each call.

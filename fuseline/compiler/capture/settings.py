@@ -7,7 +7,6 @@ from typing import Any
 
 from torch._dynamo import config
 
-from fuseline.compiler.capture.dynamic_shapes import Forecast
 from fuseline.compiler.capture.huggingface import tracing as huggingface
 from fuseline.compiler.patches import catalog
 from fuseline.compiler.patches.catalog import Stage
@@ -30,16 +29,14 @@ _DYNAMIC = {
 
 
 @contextmanager
-def applied(
-    dynamic: bool | None, shape_history: dict[Any, Any], forecast: Forecast, is_entry: bool, floats_vary: bool
-) -> Iterator[None]:
-    """Hold Dynamo's compile lock around this, because the patches are global."""
+def applied(dynamic: bool | None, is_entry: bool, **facts: Any) -> Iterator[None]:
+    """Hold Dynamo's compile lock around this, because the patches are global. They ask for the facts."""
     stages = Stage.DYNAMO | Stage.OWN_FRAME
     # By default Dynamo records a stack for each side effect, only to word messages for its debug log.
     is_quiet = config.side_effect_replay_policy == "info"
     quiet = {"side_effect_replay_policy": "silent"} if is_quiet else {}
     with (
-        catalog.applied(stages, shape_history=shape_history, forecast=forecast, floats_vary=floats_vary),
+        catalog.applied(stages, **facts),
         # An entry frame without ops may have some for other arguments, so it needs guards, not a skip.
         config.patch({**_CONFIG, **_DYNAMIC[dynamic], **quiet, "allow_empty_graphs": is_entry}),
     ):

@@ -10,7 +10,7 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -49,16 +49,11 @@ class Callees:
         self._lookups: dict[tuple[int, str], Lookup] = {}
 
     @classmethod
-    def of(cls, captured: GraphModule) -> "Callees":
+    def of(cls, calls: Iterable[Any]) -> "Callees":
+        """Each call is a function, or the name of a tensor's method."""
         callees = cls()
-        graphs = (module.graph for module in captured.modules() if isinstance(module, GraphModule))
-        for node in (node for graph in graphs for node in graph.nodes):
-            if node.op == "call_method":
-                callees._add_method(node.target)
-            elif node.target is getattr:
-                callees._add_method(node.args[1])
-            elif node.op == "call_function":
-                callees.add_call(node.target)
+        for call in calls:
+            (callees._add_method if isinstance(call, str) else callees.add_call)(call)
         return callees
 
     @property
@@ -134,12 +129,25 @@ class Callees:
         """From now on, Dynamo compiles the frame again if one of the look-ups changes."""
         if self._lookups:
             install_guard(
-                GlobalStateSource().make_guard(functools.partial(_guard_unchanged, reached=self.reached))
+                GlobalStateSource().make_guard(functools.partial(guard_unchanged, reached=self.reached))
             )
+
+
+def calls_in(captured: GraphModule) -> list[Any]:
+    graphs = (module.graph for module in captured.modules() if isinstance(module, GraphModule))
+    nodes = (node for graph in graphs for node in graph.nodes if node.op in ("call_method", "call_function"))
+    calls = (node.args[1] if node.target is getattr else node.target for node in nodes)
+    return list({id(call): call for call in calls}.values())
 
 
 def _is_torchs(function: FunctionType) -> bool:
     return function.__code__.co_filename.startswith(_TORCH_FOLDER)
+
+
+def is_trusted(code: CodeType) -> bool:
+    """Whether it is PyTorch's or Python's own, and so is determined by their versions."""
+    file = code.co_filename
+    return file.startswith(_TORCH_FOLDER) or (bool(_LIBRARY.search(file)) and "-packages" not in file)
 
 
 def is_patch(function: FunctionType) -> bool:
@@ -158,7 +166,7 @@ def _is_lasting(lookup: Lookup) -> bool:
     return value is not ABSENT and value is lookup.value and not _is_ours(value)
 
 
-def _guard_unchanged(builder: Any, guard: Any, reached: list[Lookup]) -> None:
+def guard_unchanged(builder: Any, guard: Any, reached: list[Lookup]) -> None:
     lasting = filter(_is_lasting, reached)
     lookups.guard(builder.guard_manager.root, [(lookup, lookup.value) for lookup in lasting])
 

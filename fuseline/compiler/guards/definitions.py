@@ -7,7 +7,7 @@ class and function once, however many layers share it.
 import abc
 import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
@@ -44,7 +44,7 @@ class Unchanged(Shortcut):
         self._names = frozenset(used.names)
         self._replaceable = frozenset(code for code, is_so in used.is_replaceable.items() if is_so)
         bases = {base for cls in used.classes for base in cls.__mro__}
-        definitions = [*(cls for cls in bases if not cls.__flags__ & _IMMUTABLE_TYPE), *used.functions]
+        definitions = [*filter(is_mutable, bases), *used.functions]
         self._classes = list(map(weakref.ref, bases))
         self._summaries = [(weakref.ref(one), self._summary(one)) for one in definitions]
 
@@ -65,20 +65,14 @@ class Unchanged(Shortcut):
             return _identity(
                 (code, defaults, tuple((keyword_defaults or {}).items()), definition.__globals__)
             )
-        names = self._names.difference(_CONSTRUCTORS) if definition is nn.Module else self._names
-        members = {
-            name: self._member_summary(member)
-            for name, member in list(vars(definition).items())
-            if name in names or (_is_operator(name) and _is_descriptor(member))
-        }
-        return _identity(definition.__mro__), members, self._virtual_subclasses(definition)
-
-    def _virtual_subclasses(self, cls: type) -> list[Any]:
-        """The classes that tracing met and that `register` has made subclasses of this abstract class."""
-        if type(cls).__subclasscheck__ is not abc.ABCMeta.__subclasscheck__:
-            return []
+        members = members_of(definition, self._names)
+        summaries = {name: self._member_summary(member) for name, member in members.items()}
         classes = (found for ref in self._classes if (found := ref()) is not None)
-        return [id(other) for other in classes if cls not in other.__mro__ and issubclass(other, cls)]
+        return (
+            _identity(definition.__mro__),
+            summaries,
+            list(map(id, virtual_subclasses(definition, classes))),
+        )
 
     def _member_summary(self, member: Any) -> Any:
         if self._is_replaceable(member):  # a context manager may make its patch anew for each call
@@ -88,6 +82,27 @@ class Unchanged(Shortcut):
 
     def _is_replaceable(self, member: Any) -> bool:
         return type(member) is FunctionType and member.__code__ in self._replaceable
+
+
+def members_of(cls: type, names: Collection[str]) -> dict[str, Any]:
+    """The class's own members that a trace can depend on, if it looked up these names."""
+    return {
+        name: member
+        for name, member in (list(vars(cls).items()) if is_mutable(cls) else ())
+        if (name in names and not (cls is nn.Module and name in _CONSTRUCTORS))
+        or (_is_operator(name) and _is_descriptor(member))
+    }
+
+
+def virtual_subclasses(cls: type, classes: Iterable[type]) -> list[type]:
+    """Those of the classes that `register` has made subclasses of this abstract class."""
+    if type(cls).__subclasscheck__ is not abc.ABCMeta.__subclasscheck__:
+        return []
+    return [other for other in classes if cls not in other.__mro__ and issubclass(other, cls)]
+
+
+def is_mutable(cls: type) -> bool:
+    return not cls.__flags__ & _IMMUTABLE_TYPE
 
 
 def _quick_check(definitions: Sequence[Any]) -> QuickCheck:

@@ -77,21 +77,37 @@ def DISTINCT(builder: Any, guard: Guard, address: int) -> None:  # named like th
         builder.no_tensor_aliasing_guard_managers.append(builder.get_guard_manager(guard))
 
 
-def add_in_python(reads: Sequence[Read], output: Any, manager: Any) -> None:
+@dataclass(frozen=True)
+class InPython:
     """Dynamo's own tree of guards takes no new kinds of guard on a dictionary."""
 
-    def guard(sources: Sequence[Source], measure: Callable[[Any], Any], claim: str) -> None:
-        find = _finder(sources, output)
-        now = measure(find(output.local_scope))
-        manager.root.add_epilogue_lambda_guard(lambda scope: measure(find(scope)) == now, [claim], None)
+    ordered: list[Source]  # OrderedDicts, which keep their order
+    distinct: list[Source]  # containers
 
-    guarded = {guard.name for guard in output.guards}
-    in_order = [source for source in output.guard_on_key_order if source.name in guarded]
-    found = zip(in_order, _finder(in_order, output)(output.local_scope), strict=True)
-    if movable := [source for source, value in found if isinstance(value, OrderedDict) and len(value) > 1]:
-        guard(movable, _orders, "its ordered dictionaries keep their order")
-    if containers := _containers_like_written_ones(reads):
-        guard(containers, lambda values: len(set(map(id, values))), "its containers are distinct objects")
+    @staticmethod
+    def of(reads: Sequence[Read], output: Any) -> "InPython":
+        guarded = {guard.name for guard in output.guards}
+        in_order = [source for source in output.guard_on_key_order if source.name in guarded]
+        found = zip(in_order, _finder(in_order, output)(output.local_scope), strict=True)
+        movable = [source for source, value in found if isinstance(value, OrderedDict) and len(value) > 1]
+        return InPython(movable, _containers_like_written_ones(reads))
+
+    def add_to(self, manager: Any, output: Any) -> None:
+        def guard(sources: Sequence[Source], holds: Callable[[Any], bool], claim: str) -> None:
+            find = _finder(sources, output)
+            manager.root.add_epilogue_lambda_guard(lambda scope: holds(find(scope)), [claim], None)
+
+        if self.ordered:
+            now = _orders(_finder(self.ordered, output)(output.local_scope))
+            guard(
+                self.ordered, lambda found: _orders(found) == now, "its ordered dictionaries keep their order"
+            )
+        if self.distinct:
+            guard(self.distinct, _are_distinct, "its containers are distinct objects")
+
+
+def _are_distinct(values: Sequence[Any]) -> bool:
+    return len(set(map(id, values))) == len(values)
 
 
 def _finder(sources: Sequence[Source], output: Any) -> Callable[[Any], list[Any]]:

@@ -31,10 +31,10 @@ def current() -> frozenset[tuple[str, str]]:
 
 def guard() -> None:
     """From now on, Dynamo compiles the frame again if the set of overridden kernels changes."""
-    install_guard(GlobalStateSource().make_guard(_guard_unchanged))
+    install_guard(GlobalStateSource().make_guard(guard_unchanged))
 
 
-def _guard_unchanged(builder: Any, guard: Any) -> None:
+def guard_unchanged(builder: Any, guard: Any) -> None:
     registered, known = torch.library._impls, current()
     count = len(registered)
 

@@ -27,6 +27,7 @@ from fuseline.compiler.patches.dynamo import (
     scalar_indices,
     symbolic_sizes,
     tensor_hooks,
+    traces,
     transformer_layers,
     users_patches,
 )
@@ -115,6 +116,7 @@ PATCHES = (
     Patch(missing_guards.absences_guarded, DYNAMO, "a new key or attribute goes unnoticed"),
     Patch(missing_guards.aliases_guarded, DYNAMO, "an argument stays the same object as a global"),
     Patch(missing_guards.constants_compared_exactly, DYNAMO, "the code for 0.0 serves -0.0"),
+    Patch(traces.observed, OWN_FRAME, "each process traces each frame again", since=(2, 14)),
 
     # Other threads.
     Patch(other_threads.generator_not_rewound, DYNAMO, "their random tensors come again"),

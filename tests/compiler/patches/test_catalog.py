@@ -23,7 +23,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import assert_same, channels_last, twin
+from harness import assert_same, channels_last, spy, twin
 from torch import nn
 from torch._dynamo import convert_frame, eval_frame, guards, symbolic_convert
 from torch._subclasses import fake_tensor
@@ -31,6 +31,7 @@ from torch._subclasses import fake_tensor
 import fuseline
 from fuseline.compiler import torch_internals
 from fuseline.compiler.capture import graph_cache
+from fuseline.compiler.capture.frame_cache import records
 from fuseline.compiler.export.interface import Arguments
 from fuseline.compiler.export.variants import trace_variants
 from fuseline.compiler.guards import model_state
@@ -43,6 +44,7 @@ NEWEST = (2, 14)  # on this release and later ones, each patch without a `fixed_
 PROBES = {}
 X = torch.arange(1.0, 5.0)
 SHARED = [1.0]
+KEY_OF = graph_cache.key_of
 
 
 def probe(name):
@@ -618,6 +620,16 @@ def _():
     assert_same(*results)
 
 
+@probe("dynamo.traces.observed")
+def _():
+    if torch_internals.RELEASE >= (2, 14):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(graph_cache, "key_of", KEY_OF)
+            written = spy(patch, records, "write")
+            agree(eval(f"lambda x: x + {random.random()}", {"__name__": "probe"}))
+        assert written
+
+
 @probe("aot.node.handed_over")
 def _():
     inner, outer = compiled(lambda x: (y := x.sin(), y * 2))(X.clone().requires_grad_())
@@ -689,7 +701,9 @@ def test_a_missing_target_in_aot_autograd_is_no_fallback(fresh_traces, monkeypat
 
 def test_an_optional_patch_may_lose_its_target(monkeypatch):
     monkeypatch.delattr(guards, "profile_guard_manager")
-    with catalog.applied(catalog.OWN_FRAME, shape_history={}, forecast=None, floats_vary=False):
+    with catalog.applied(
+        catalog.OWN_FRAME, shape_history={}, forecast=None, floats_vary=False, observer=None
+    ):
         assert symbolic_convert.get_funcname(__file__, 50) is None
 
 

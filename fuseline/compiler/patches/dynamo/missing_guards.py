@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -171,12 +172,26 @@ class _Reads:
         objects = object_guards.with_guarded_type(self._objects, output)
         object_guards.add_to_dynamos(objects, self.dictionaries, output)
         built = build(code, output, *args, **kwargs)
-        object_guards.add_in_python(objects, output, built.guard_manager)
-        definitions.Unchanged(built.guard_manager, self._used)
-        # A global that is defined later, as in a notebook, would hide the builtin of its name.
-        lookups.guard(built.guard_manager.root, [(name, lookups.ABSENT) for name in self._builtins.values()])
-        guard_locks.managers.add(built.guard_manager)
+        in_python = object_guards.InPython.of(objects, output)
+        output.extra_guards = ExtraGuards(self._used, in_python, list(self._builtins.values()))
+        output.extra_guards.add_to(built.guard_manager, output)
         return built
+
+
+@dataclass(frozen=True)
+class ExtraGuards:
+    """The guards that join Dynamo's after those are built."""
+
+    used: definitions.Used
+    in_python: object_guards.InPython
+    builtins: list[lookups.Lookup]
+
+    def add_to(self, manager: Any, output: Any) -> None:
+        self.in_python.add_to(manager, output)
+        definitions.Unchanged(manager, self.used)
+        # A global that is defined later, as in a notebook, would hide the builtin of its name.
+        lookups.guard(manager.root, [(name, lookups.ABSENT) for name in self.builtins])
+        guard_locks.managers.add(manager)
 
 
 def _has_mutable_part(value: Any) -> bool:

@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,47 +32,56 @@ _LITERALS = {"torch": torch, "inf": math.inf}  # what the key of a dictionary ma
 
 
 @dataclass
-class _Link:
+class Link:
     """Joins a frame's call of its graph to the check among its guards, which are built later."""
 
     questions: list[Question] = field(default_factory=list)  # that the binding relies on
+    models: list[str] = field(default_factory=list)  # the call's first parameters
+    others: list[str] = field(default_factory=list)  # the rest of them
+    inputs: list[str] = field(default_factory=list)  # Python for each of the graph's, from those
+    bound: list[int] = field(default_factory=list)  # the inputs that come from the models
     check: ModelCheck | None = None
 
 
 @contextmanager
 def kept_apart() -> Iterator[None]:
-    link = _Link()
+    link = Link()
 
     def call_graph(emit_call: Any, codegen: Any, name: str) -> None:
         nonlocal link
-        link = _Link()  # Dynamo may have started the frame again
+        link = Link()  # Dynamo may have started the frame again
         _emit_call(emit_call, codegen, name, link)
 
-    def build_guards(build_all: Any, code: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+    def build(build_all: Any, code: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal link
-
-        def build(guards: Collection[Guard]) -> Any:
-            with replaced(output.guards, "inner", guards):
-                return build_all(code, output, *args, **kwargs)
-
-        own, link = link, _Link()
-        if (parts := model_guards.split(output.guards, output, is_bound=bool(own.questions))) is None:
-            return build_all(code, output, *args, **kwargs)
-        main, apart = map(build, parts)
-        questions = [*map(model_guards.question, parts[1]), *own.questions]
-        has_tensor_guard = any(model_guards.question(guard)[0] == "TENSOR_MATCH" for guard in parts[0])
-        own.check = ModelCheck(questions, apart.guard_manager, main.guard_manager, has_tensor_guard)
-        apart.guard_manager = main.guard_manager  # what to discard when a type that is known by its id dies
-        return main
+        own, link = link, Link()
+        return build_guards(partial(build_all, code, output, *args, **kwargs), output, own)
 
     with (
-        wrapped(convert_frame, "CheckFunctionManager", build_guards),
+        wrapped(convert_frame, "CheckFunctionManager", build),
         wrapped(PyCodegen, "make_call_generated_code", call_graph),
     ):
         yield
 
 
-def _emit_call(emit_call: Any, codegen: Any, name: str, link: _Link) -> None:
+def build_guards(build_all: Callable[[], Any], output: Any, link: Link) -> Any:
+    """`build_all` builds whichever guards the output has."""
+
+    def build(guards: Collection[Guard]) -> Any:
+        with replaced(output.guards, "inner", guards):
+            return build_all()
+
+    if (parts := model_guards.split(output.guards, output, is_bound=bool(link.questions))) is None:
+        return build_all()
+    main, apart = map(build, parts)
+    questions = [*map(model_guards.question, parts[1]), *link.questions]
+    has_tensor_guard = any(model_guards.question(guard)[0] == "TENSOR_MATCH" for guard in parts[0])
+    link.check = ModelCheck(questions, apart.guard_manager, main.guard_manager, has_tensor_guard)
+    apart.guard_manager = main.guard_manager  # what to discard when a type that is known by its id dies
+    return main
+
+
+def _emit_call(emit_call: Any, codegen: Any, name: str, link: Link) -> None:
     output = codegen.tx.output
     graph: Any = getattr(output.global_scope.get(name), "fuseline_graph", None)
     reader, arguments = Reader(output.local_scope, output.global_scope), output.graphargs
@@ -87,28 +97,23 @@ def _emit_call(emit_call: Any, codegen: Any, name: str, link: _Link) -> None:
     if not paths:
         return emit_call(codegen, name)
     others = {at: f"input{at}" for at in range(len(arguments)) if at not in paths}
-    every = ", ".join((paths | others)[at] for at in range(len(arguments)))
-    fetch_all = eval(f"lambda {', '.join([*models.values(), *others.values()])}: [{every}]", _LITERALS)
-    call = _graph_caller(graph, link, len(models), list(paths), fetch_all, len(others))
+    link.models, link.others, link.bound = list(models.values()), list(others.values()), list(paths)
+    link.inputs = [(paths | others)[at] for at in range(len(arguments))]
     passed = [
         *(GraphArg(model, None, False, None, is_tensor=False) for model in models),
         *map(arguments.__getitem__, others),
     ]
     with replaced(type(output), "graphargs", passed):
-        return emit_call(codegen, output.install_global("__call_graph", call))
+        return emit_call(codegen, output.install_global("__call_graph", graph_caller(graph, link)))
 
 
-def _graph_caller(
-    graph: Any,
-    link: _Link,
-    model_count: int,
-    bound: list[int],
-    fetch_all: Callable[..., list[Any]],
-    others: int,
-) -> Callable[..., Any]:
+def graph_caller(graph: Any, link: Link) -> Callable[..., Any]:
+    model_count = len(link.models)
+    fetch_all = eval(f"lambda {', '.join(link.models + link.others)}: [{', '.join(link.inputs)}]", _LITERALS)
+
     def bind(*models: Any) -> Callable[..., Any]:
-        inputs = fetch_all(*models, *[None] * others)
-        return graph.bind({at: inputs[at] for at in bound})
+        inputs = fetch_all(*models, *[None] * len(link.others))
+        return graph.bind({at: inputs[at] for at in link.bound})
 
     def call_graph(*args: Any) -> Any:
         callback = set_eval_frame(None)
@@ -120,4 +125,5 @@ def _graph_caller(
             set_eval_frame(callback)
 
     lasting.never_capture(call_graph)
+    call_graph.fuseline_link = link  # type: ignore[attr-defined]
     return call_graph

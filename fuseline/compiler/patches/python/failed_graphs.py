@@ -83,20 +83,27 @@ def _with_eager_checkpoints(module: GraphModule) -> GraphModule:
     return twin
 
 
+class LeftToPythonError(Exception):
+    """A graph that has done nothing yet asks for its frame to run in Python."""
+
+
 @dataclass(frozen=True)
-class _Frame:
+class Frame:
     code: CodeType  # takes all its arguments by position
     scope: dict[str, Any]
     has_handlers: bool
     has_draws: bool
 
     def rerun(self, error: BaseException, args: Any, cells: tuple[CellType, ...]) -> Any:
+        run = FunctionType(self.code, self.scope, closure=cells)
+        if isinstance(error, LeftToPythonError):
+            return run(*args)
         if not _is_an_ops_error(error):
             raise error
         if self.has_draws:
             random_draws.rewind()
         try:
-            result = FunctionType(self.code, self.scope, closure=cells)(*args)
+            result = run(*args)
         except Exception as eagers_error:
             if not isinstance(error, type(eagers_error)):
                 raise
@@ -128,12 +135,23 @@ def _with_a_handler(call_graph: Any, codegen: Any, name: str) -> None:
     codegen.append_output(end)
 
 
+def rerunner(
+    code: CodeType, scope: dict[str, Any], has_handlers: bool, has_draws: bool
+) -> Callable[..., Any]:
+    count = _argument_count(code)
+    positional = code.replace(co_argcount=count, co_kwonlyargcount=0, co_flags=code.co_flags & ~_VARIADIC)
+    return disable(Frame(positional, scope, has_handlers, has_draws).rerun)
+
+
+def _argument_count(code: CodeType) -> int:
+    return code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _VARIADIC).bit_count()
+
+
 def _return_rerun(codegen: Any, error: str) -> None:
     output, code = codegen.tx.output, codegen.tx.f_code
-    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _VARIADIC).bit_count()
-    positional = code.replace(co_argcount=count, co_kwonlyargcount=0, co_flags=code.co_flags & ~_VARIADIC)
+    count = _argument_count(code)
     has_handlers = any(traced.co_exceptiontable for traced in output.tracing_context.traced_code)
-    rerun = disable(_Frame(positional, codegen.tx.f_globals, has_handlers, bool(output.random_calls)).rerun)
+    rerun = rerunner(code, codegen.tx.f_globals, has_handlers, bool(output.random_calls))
     codegen.extend_output(codegen.load_function_name(output.install_global("__rerun", rerun), True))
     codegen.append_output(codegen.create_load(error))
     for name in code.co_varnames[:count]:
