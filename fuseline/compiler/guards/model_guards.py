@@ -53,7 +53,8 @@ def _once_for_each_class(guards: Sequence[Guard], covered: Sequence[Guard], read
     for guard in guards:
         key: Any = id(guard)
         if (found := reader.class_behind(guard.originating_source)) and found[0].name in typed:
-            key = guard.create_fn, found[1], guard.name.replace(found[0].name, "x")
+            operands = repr(getattr(guard.create_fn, "keywords", None))
+            key = guard.inner_create_fn(), operands, found[1], guard.name.replace(found[0].name, "x")
         distinct.setdefault(key, guard)
     return list(distinct.values())
 

@@ -55,7 +55,7 @@ class Reader:
         if kind in ON_IDENTITY:
             return True
         if kind == "HASATTR":  # torch 2.11 has the name in the source, which is then known to be there
-            return operand is None or self._lacks(value, operand)
+            return operand is None or self._owns(value, operand) or self._lacks(value, operand)
         if kind in ("TENSOR_MATCH", SAME_VERSION):
             if is_checkable := tensor_fields.is_checkable(value):
                 (self.versioned if kind == SAME_VERSION else self.tensors)[id(value)] = value
@@ -89,7 +89,10 @@ class Reader:
         """If the source goes through `type(x)` for an `x` in a model: the source of `x`, and its class."""
         while isinstance(source, ChainedSource):
             value, is_in_model = self._reach(source.base)
-            if type(source) is sources.TypeSource and is_in_model and value is not UNKNOWN:
+            is_class = type(source) is sources.TypeSource or (
+                getattr(source, "member", None) == "__class__" and value.__class__ is type(value)
+            )
+            if is_class and is_in_model and value is not UNKNOWN:
                 return source.base, type(value)
             source = source.base
         return None
@@ -98,6 +101,11 @@ class Reader:
         value, is_in_model = self._reach(source)
         is_object = is_in_model and value is not UNKNOWN and not isinstance(value, dict)
         return type(value) if is_object and self._note(value) else UNKNOWN
+
+    def _owns(self, value: Any, name: str) -> bool:
+        """`definitions` guards that the class does not gain the name."""
+        is_object = not isinstance(value, dict) and self._note(value)
+        return is_object and name in vars(value) and not hasattr(type(value), name)
 
     def _lacks(self, module: Any, name: str) -> bool:
         """`definitions` guards that the class does not gain the name."""

@@ -37,13 +37,14 @@ class Block(nn.Module):
         self.weight, self.settings, self.terms = nn.Parameter(torch.rand(4)), Settings(), [1]
         self.steps, self.ordered, self.pair = {"a": 1, "b": 2}, OrderedDict(a=1, b=2), (1, (2, 3))
         self.register_buffer("table", torch.rand(4))
+        self.note = "unread"
 
     def forward(self, x):
         x = x + (x is self.table) + self.pair[1][0] + self.settings.twice
         x = (x * self.weight + self.table) ** self.settings.power + sum(self.terms)
         for step in (*self.steps.values(), *self.ordered.values()):
             x = x / 2 + step
-        return x + self.training + hasattr(self, "extra")
+        return x + self.training + hasattr(self, "extra") + hasattr(self, "note")
 
 
 class Doubled(nn.Module):
@@ -83,6 +84,7 @@ def test_every_change_is_seen(checks):
         "forward of an instance": lambda: setattr(model[1][2], "forward", torch.sqrt),
         "all attributes": lambda: object.__setattr__(block, "__dict__", {**vars(block), "pair": (0, (5,))}),
         "new attribute": lambda: block.register_buffer("extra", torch.ones(1)),
+        "lost attribute": lambda: delattr(block, "note"),
         "list": lambda: block.terms.append(3),
         "dictionary": lambda: block.steps.update(a=block.steps.pop("a") + 4),
         "field": lambda: setattr(block.settings, "power", 2),

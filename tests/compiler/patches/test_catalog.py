@@ -231,7 +231,7 @@ def _():
 
 def traced_for_export(model, args, **options):
     arguments = Arguments(model, args, None, options.get("dynamic_shapes"))
-    return trace_variants(model, arguments, [host.cpu()])[1]
+    return trace_variants(model, arguments, [host.target(None)])[1]
 
 
 @probe("dynamo.transformer_layers.padding_dropped")
