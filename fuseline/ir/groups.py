@@ -31,6 +31,13 @@ def widened_weight(format: GroupFormat, k: Index, word: Value, zero: Value, step
     return (cast(code, torch.float32) - zero) * cast(step, torch.float32)
 
 
+def weight_factors(product: Contract) -> tuple[Value, Value]:
+    """The code less its zero, and the step."""
+    assert isinstance(product.right, Op)
+    centered, step = product.right.args
+    return centered, step
+
+
 def weight_parts(product: Contract) -> WeightParts:
     return WeightParts(*loads([product.right]))
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from benchmarks.gpu.models import ResidualBlock, repeated
 from benchmarks.workloads import FUSIONS, Call
+from fuseline.quantization.packed import PackedWeight
 
 PRECISIONS = ("bfloat16", "autocast")
 DIRECTIONS = ("inference", "training")
@@ -24,6 +25,7 @@ class Case:
     build: Callable[[torch.dtype], tuple[nn.Module, tuple[Any, ...]]]  # takes the type of the weights
     directions: tuple[str, ...] = DIRECTIONS
     symbolic_size: int | None = None  # the value of every size that the case marks as dynamic
+    converts: bool = True  # whether the audit gives the weights their type
 
 
 def _fusion(name: str, dtype: torch.dtype) -> tuple[nn.Module, tuple[Any, ...]]:
@@ -81,6 +83,21 @@ def _llama_decode(dtype: torch.dtype, *, is_static: bool) -> tuple[nn.Module, tu
     return Call(step, llama), (torch.ones(1, 1, dtype=torch.long), cache)
 
 
+def _quantized_mlp(bits: int, tokens: int) -> Case:
+    """That of Llama-3-8B."""
+
+    def gated(layers: nn.ModuleList, x: torch.Tensor) -> torch.Tensor:
+        gate, up, down = layers
+        return x + down(F.silu(gate(x)) * up(x))
+
+    def build(dtype: torch.dtype) -> tuple[nn.Module, tuple[Any, ...]]:
+        shapes = (14336, 4096), (14336, 4096), (4096, 14336)
+        layers = nn.ModuleList(PackedWeight(torch.empty(shape, dtype=dtype), bits, 32) for shape in shapes)
+        return Call(gated, layers), (torch.empty(tokens, 4096, dtype=dtype),)
+
+    return Case(build, ("inference",), converts=False)
+
+
 def _batch_norm() -> nn.Module:
     return nn.Sequential(nn.BatchNorm2d(64), nn.ReLU())
 
@@ -100,6 +117,9 @@ GROUPS: dict[str, dict[str, Case]] = {
         "llama_prompt": Case(_llama_prompt),
         "llama_decode": Case(partial(_llama_decode, is_static=True), ("inference",)),
         "llama_decode_dynamic": Case(partial(_llama_decode, is_static=False), ("inference",), GROWN_CACHE),
+        "mlp_4_bits_prompt": _quantized_mlp(4, 4096),
+        "mlp_4_bits_decode": _quantized_mlp(4, 1),
+        "mlp_8_bits_prompt": _quantized_mlp(8, 4096),
         "resnet_block": _on_random(lambda: ResidualBlock(256, 64, 256), 128, 256, 56, 56),
         "resnet_block_channels_last": _on_random(
             lambda: ResidualBlock(256, 64, 256), 128, 256, 56, 56, layout=torch.channels_last

@@ -21,6 +21,7 @@ from fuseline.codegen.triton.attention.phases import phase_nests
 from fuseline.codegen.triton.candidates import Writer
 from fuseline.compiler.capture.graphs import Backend
 from fuseline.ir import sizes
+from fuseline.ir.groups import row_parts
 from fuseline.ir.index import volume
 from fuseline.ir.kernels import Body, Nest
 from fuseline.ir.values import Aggregate, Attend, Contract, Scan
@@ -29,7 +30,7 @@ from fuseline.plan.expressions import evaluate
 from fuseline.runtime.triton.build import Variant
 from fuseline.runtime.triton.variants import Choice, Site
 
-KINDS = ("pointwise", "reduction", "scan", "matmul", "attention")
+KINDS = ("pointwise", "reduction", "scan", "matmul", "quantized", "attention")
 # For CUDA tensors the rules leave these to cuDNN. For CPU tensors they would compile them.
 LEFT_TO_CUDNN = ("aten.convolution.default", "aten.convolution_backward.default")
 
@@ -85,7 +86,9 @@ def compile_case(case: Case, precision: str, direction: str, architecture: str) 
     with FakeTensorMode(allow_non_fake_inputs=True):
         model, inputs = case.build(dtype)
         for tensor in (*model.parameters(), *model.buffers()):  # `to` cannot swap fake parameters
-            tensor.data = tensor.data.to(dtype) if tensor.is_floating_point() else tensor.data
+            tensor.data = (
+                tensor.data.to(dtype) if tensor.is_floating_point() and case.converts else tensor.data
+            )
     if torch.is_tensor(inputs[0]) and inputs[0].is_floating_point():
         inputs[0].requires_grad_(trains)
     options = {"target": architecture, "deny_ops": LEFT_TO_CUDNN, "fullgraph": True}
@@ -156,6 +159,8 @@ def _candidate(choice: Choice, emitted: Emitted, symbols: Mapping[str, int]) -> 
 
 
 def _kind(nest: Nest) -> str:
+    if any(map(row_parts, nest.contracts)):
+        return "quantized"
     for kind, aggregate in (
         ("attention", Attend),
         ("matmul", Contract),

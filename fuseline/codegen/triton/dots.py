@@ -4,7 +4,10 @@ import torch
 
 from fuseline.codegen.triton.expressions import type_text
 from fuseline.codegen.triton.tiling import fitted
+from fuseline.ir.formats import GroupFormat
+from fuseline.ir.groups import row_parts, weight_factors
 from fuseline.ir.index import Axis
+from fuseline.ir.rewrite import at
 from fuseline.ir.scalar_ops import HALVES
 from fuseline.ir.values import Const, Contract, Op, Value, cast, uncast, where
 
@@ -17,9 +20,31 @@ def dot_side(length: int, axis: Axis) -> int:
 
 
 def operands(contract: Contract) -> tuple[Value, Value]:
-    """A product's two sides, in int8 or half precision if they were only widened from it."""
+    """A product's two sides, in int8 or half precision if they were only widened from it.
+
+    Of a product in groups they are the codes, less their zeros, which bfloat16 holds exactly.
+    """
+    if rows := row_parts(contract):
+        return cast(rows.code, torch.bfloat16), cast(weight_factors(contract)[0], torch.bfloat16)
     left, right = narrowed(*(cast(side, contract.factor_type) for side in contract.operands))
     return left, right
+
+
+def block_scale(contract: Contract) -> tuple[Axis, Value] | None:
+    """For a product in groups: the blocks of its depth, and the factor of each block's sum."""
+    if (rows := row_parts(contract)) is None:
+        return None
+    (depth,), step = contract.over, weight_factors(contract)[1]
+    return rows.block, rows.step * at(step, [depth], [rows.block.index * block_length(contract)])
+
+
+def block_length(contract: Contract) -> int:
+    """For a product in groups: how deep a tile is. For any other product, 0."""
+    return (
+        contract.right_format.block
+        if isinstance(contract.right_format, GroupFormat) and row_parts(contract)
+        else 0
+    )
 
 
 def narrowed(*sides: Value) -> tuple[Value, ...]:

@@ -3,11 +3,12 @@
 import operator
 from collections.abc import Sequence
 from functools import reduce
+from itertools import zip_longest
 
 import torch
 
 from fuseline.codegen.triton.candidates import Writer
-from fuseline.codegen.triton.dots import dot_line, operands
+from fuseline.codegen.triton.dots import block_length, block_scale, dot_line, operands
 from fuseline.codegen.triton.expressions import ACROSS, DOWN, Expressions, type_text
 from fuseline.codegen.triton.library import library_candidates
 from fuseline.codegen.triton.matmul_tiles import Tile, split_depth_tile, tiling, whole_depth_tiles
@@ -25,7 +26,9 @@ def matmul_candidates(writer: Writer, name: str, nest: Nest) -> list[Candidate]:
     whole = writer.per_tiling(_launch(writer, name, nest, whole_depth_tiles(nest, writer.gpu)))
     tile = split_depth_tile(nest, writer.gpu)
     split = _split_depth(writer, name, nest, tile) if tile else []
-    return [*split, *whole, *library_candidates(writer, name, nest)]
+    # PyTorch has no kernel for weights in groups, and would need them all in float32.
+    library = [] if block_length(nest.contracts[0]) else library_candidates(writer, name, nest)
+    return [*split, *whole, *library]
 
 
 def _with_one_depth(nest: Nest) -> Nest:
@@ -83,7 +86,11 @@ def _lines(nest: Nest, tiles: Sequence[Tile]) -> list[str]:
     pairs = [(left, at(right, [depth], [down.index])) for left, right in map(operands, nest.contracts)]
     dtype = nest.contracts[0].dtype
     products = [code.declare("product", f"tl.zeros([ROWS, COLUMNS], {type_text(dtype)})") for _ in pairs]
-    with code.loop([depth, down], stride, [side for pair in pairs for side in pair]):
+    scales = list(filter(None, map(block_scale, nest.contracts)))
+    blocks = {axis for axis, _ in scales}
+    with code.loop([depth, down, *blocks], stride, [side for pair in pairs for side in pair]):
+        for axis in blocks:  # past the end, the operands are zeros
+            code.line(f"{axis.name} = tl.cast(tl.minimum({block}, {sizes.text(axis.extent)} - 1), INDEX)")
         is_ragged = overhangs(depth, [tile.depth * splits for tile in tiles])
         code.bind(depth, block, "DEPTH", ACROSS, overhangs=is_ragged)
         code.bind(down, block, "DEPTH", DOWN, overhangs=is_ragged)
@@ -92,8 +99,11 @@ def _lines(nest: Nest, tiles: Sequence[Tile]) -> list[str]:
             right: _operand(code, right, column, down, "[DEPTH, COLUMNS]")
             for right in dict.fromkeys(right for _, right in pairs)
         }
-        for product, (left, right) in zip(products, pairs, strict=True):
-            code.line(dot_line(product, lefts[left], rights[right], left.dtype, dtype))
+        for product, (left, right), scale in zip_longest(products, pairs, scales):
+            if scale:
+                code.line(f"{product} += tl.dot({lefts[left]}, {rights[right]}) * {code.value(scale[1])}")
+            else:
+                code.line(dot_line(product, lefts[left], rights[right], left.dtype, dtype))
     code.known.update(zip(nest.contracts, products, strict=True))
     code.store(nest.stores, [row, column], "[ROWS, COLUMNS]", atomic=False)
     return code.lines

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from fuseline.codegen.triton.dots import SMALLEST_SIDE, dot_side, operands
+from fuseline.codegen.triton.dots import SMALLEST_SIDE, block_length, dot_side, operands
 from fuseline.codegen.triton.tiling import block_count
 from fuseline.ir import sizes
 from fuseline.ir.index import volume
@@ -89,11 +89,13 @@ def _fitting_tiles(nest: Nest, gpu: Gpu) -> list[Tile]:
         room = ACCUMULATOR_BYTES // 2
     else:
         room = ACCUMULATOR_BYTES if _needs_few_registers(nest) else ACCUMULATOR_BYTES * 3 // 4
-    shallowest = max(SMALLEST_DEPTH_BYTES // itemsize, SMALLEST_SIDE)
+    if block := block_length(nest.contracts[0]):  # a block's sums need registers beside the totals
+        room //= 2
+    shallowest = block or max(SMALLEST_DEPTH_BYTES // itemsize, SMALLEST_SIDE)
     tiles: dict[tuple[int, int], Tile] = {}
     shapes = FEW_ROWS_SHAPES if itemsize <= 2 and sizes.at_most(row.extent, FEW_ROWS) else SHAPES
     for rows, columns, depth_bytes in shapes:
-        depth = max(dot_side(depth_bytes // itemsize, nest.inner[0]), shallowest)
+        depth = block or max(dot_side(depth_bytes // itemsize, nest.inner[0]), shallowest)
         tile = Tile(dot_side(rows, row), dot_side(columns, column), depth)
         while not _fits(nest, tile, gpu) and tile.depth > shallowest:
             tile = replace(tile, depth=tile.depth // 2)

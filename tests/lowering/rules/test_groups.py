@@ -167,3 +167,19 @@ def test_export(tmp_path):
     (weights,) = (tmp_path / "saved").glob("weights*")
     assert weights.stat().st_size < 100 * 41 * 1.2
     assert_same(torch.export.export(layer, (x,)).module()(x), layer(x), exact=True)
+
+
+@pytest.mark.parametrize("depth", [96, 1056])
+def test_triton_multiplies_codes_on_tensor_cores(check_triton, depth):
+    """The longer depth is split among programs, whose last block lies past its end."""
+    layers = [
+        linear(depth, 20),
+        linear(depth, 20),
+        linear(depth, 20, bits=8, group_size=48),
+        nn.Linear(depth, 20),
+    ]
+    x = sample(3, depth)
+    x[1, 40] = torch.inf
+    with torch.no_grad():
+        report = check_triton(lambda x: sum(layer(x) for layer in layers), x)
+    assert sum(kernel.source.count("+= tl.dot(") for kernel in report.kernels) >= 3
