@@ -134,7 +134,7 @@ def test_the_gradient_of_a_filter_fills_windows_across_the_depth(check):
     check(gradient, channels_last(3, 20, 10, 9) / 16, channels_last(3, 32, 20, 18), weight, kernels=1)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4])
+@pytest.mark.parametrize("rows", [1, 2])
 def test_few_rows_stream_through_a_wide_matrix(rows):
     def products(x, a, b):
         return (x.relu() @ a).tanh() * (x.relu() @ b), a.t() @ x.t()

@@ -95,20 +95,29 @@ def _in_planes(code: Writer, nest: Nest, vector_bytes: int) -> Loops | None:
     images = [load for load in summed if pixel in load.axes]
     filters = [load for load in summed if pixel not in load.axes]
     rows = [axis for axis in others if all(axis not in load.axes for load in filters)]
-    if not (images and filters and rows) or any(lanes.step(load.address) not in (1, 2) for load in images):
-        return None
-    if any(lanes.step(store.address) != 1 for store in nest.stores):
-        return None
     targets = [axis for axis in others if all(axis not in load.axes for load in images)]
-    most = max(1, MOST_UNROLLED_VALUES // 2 // len(nest.values))  # results in a task
-    target = max(targets, key=lambda axis: _jam_length(axis.extent, most), default=None)
-    jammed = _jam_length(target.extent, most) if target else 1
-    accumulators = min(most, 16 if vector_bytes == 64 else 9)
+    if not (images and filters and rows + targets):
+        return None
+    if any(lanes.step(load.address) not in (1, 2) for load in images) or any(
+        lanes.step(store.address) != 1 for store in nest.stores
+    ):
+        return None
+    accumulators = min(16 if vector_bytes == 64 else 9, max(1, MOST_UNROLLED_VALUES // 2 // len(nest.values)))
+    if not rows:  # then the run is one of filters
+        run = _run_length(targets[-1].extent, accumulators)
+        return WindowLoops(code, nest, Window(lanes, targets[-1], run, None, 0))
+    target = max(targets, key=lambda axis: _jam_length(axis.extent, accumulators), default=None)
+    jammed = _jam_length(target.extent, accumulators) if target else 1
     run = min(LONGEST_RUN, accumulators // jammed)
     run = _run_length(rows[-1].extent, run) if isinstance(rows[-1].extent, int) else run
-    tap, stride = _nearest_tap(nest, images[0], rows[-1])
-    window = Window(lanes, rows[-1], run, tap, stride, is_jammed=jammed > 1)
-    return WindowLoops(code, _jammed(nest, target, jammed) if target else nest, window)
+    window = Window(lanes, rows[-1], run, *_nearest_tap(nest, images[0], rows[-1]), is_jammed=jammed > 1)
+    if target is None:
+        return WindowLoops(code, nest, window)
+    block = Axis(target.name, sizes.exact_quotient(target.extent, jammed))
+    # An image that is nearly as large as the result is read only once: each part meets all filters in turn.
+    if MOST_JAMMED * images[0].buffer.estimated_bytes >= nest.stores[0].buffer.estimated_bytes:
+        window = replace(window, within=(block,))
+    return WindowLoops(code, _jammed(nest, target, block), window)
 
 
 def _jam_length(extent: sizes.Size, longest: int) -> int:
@@ -116,9 +125,9 @@ def _jam_length(extent: sizes.Size, longest: int) -> int:
     return next(length for length in lengths if sizes.exact_quotient(extent, length) is not None)
 
 
-def _jammed(nest: Nest, axis: Axis, length: int) -> Nest:
-    """The nest with so many neighbouring rows in each of its own."""
-    block = Axis(axis.name, sizes.exact_quotient(axis.extent, length))
+def _jammed(nest: Nest, axis: Axis, block: Axis) -> Nest:
+    """The nest over blocks of the axis, with all of a block's rows in one."""
+    length = sizes.exact_quotient(axis.extent, block.extent)
     outer = tuple(block if old is axis else old for old in nest.outer)
     rows = (nest.rewritten(outer, nest.inner, {axis: block.index * length + at}) for at in range(length))
     return Nest(outer, nest.inner, (), tuple(store for row in rows for store in row.row_stores))

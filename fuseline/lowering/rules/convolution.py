@@ -14,13 +14,19 @@ from dataclasses import dataclass
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, Index, as_index, make_axes, volume
+from fuseline.ir.index import Axis, Index, as_index, make_axes, range_guard, row_major, unravel, volume
 from fuseline.ir.rewrite import at
+from fuseline.ir.sizes import Size
 from fuseline.ir.values import Role, Value, const, inside, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, require_same_type, widen
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
+
+# A transposed convolution is computed by phases unless they take so many times the useful multiplications.
+# A single phase may go on to Winograd's algorithm.
+MOST_WASTE, MOST_WASTE_IN_ONE_PHASE = 1.2, 3
+MANY_SOURCES = 64  # which repay a pass over all products of a pixel and a tap
 
 _Axes = dict[Role, Sequence[Axis]]  # in their order
 
@@ -141,7 +147,9 @@ def _spread(
     sample, channel, *positions = axes
     group, source = Axis("group", groups), Axis("source", weight.shape[0] // groups)
     target = Axis("target", weight.shape[1])
-    choices = map(_phases, itertools.count(), windows, weight.shape[2:], positions)
+    choices = list(map(_phases, itertools.count(), windows, weight.shape[2:], positions))
+    if _is_mostly_border(choices, windows, x.shape[2:], weight.shape[2:]) and source.extent >= MANY_SOURCES:
+        return _overlapped(builder, x, weight, windows, group, axes)
     result: Value = widen(const(0, x.dtype))
     for parts in itertools.product(*choices):
         patch = _patch_at(x, sample, _within(group, source), [part.reached for part in parts])
@@ -161,6 +169,54 @@ def _spread(
         guard = [index for part in parts for index in part.guard]
         result = where(inside(guard), at(total, list(moves), list(moves.values()), guard), result)
     return result
+
+
+def _is_mostly_border(
+    choices: Sequence[Sequence["_Phases"]],
+    windows: Sequence[_Window],
+    image: Sequence[Size],
+    taps: Sequence[Size],
+) -> bool:
+    """Whether the image is so small that the phases would multiply much padding."""
+    computed = sizes.product(
+        sum(volume((part.phase, part.step, part.tap)) for part in dim) for dim in choices
+    )
+    useful = sizes.product((*image, *taps))
+    most = MOST_WASTE if any(window.stride > 1 for window in windows) else MOST_WASTE_IN_ONE_PHASE
+    return isinstance(computed, int) and isinstance(useful, int) and computed > most * useful
+
+
+def _overlapped(
+    builder: Builder, x: Tensor, weight: Tensor, windows: Sequence[_Window], group: Axis, axes: Sequence[Axis]
+) -> Value:
+    """A transposed convolution as the product of each pixel with all taps, and then the sum where they overlap."""
+    sample, channel, *positions = axes
+    source, targets = Axis("source", weight.shape[0] // group.extent), weight.shape[1]
+    pixels, column = make_axes("pixel", x.shape[2:]), Axis("column", sizes.product(weight.shape[1:]))
+    left = widen(x.at([sample, _within(group, source), *pixels]))
+    right = widen(weight.at([_within(group, source), *unravel(column.index, weight.shape[1:])]))
+    product = builder.contract(left, right, (group, sample, *pixels, column), source)
+    over, reached, taps, guard = [], [], [], []
+    for pixel, window, position, length in zip(pixels, windows, positions, weight.shape[2:], strict=True):
+        shifted, reaching = (
+            position.index + window.padding,
+            (length - 1) * window.dilation // window.stride + 1,
+        )
+        over.append(Axis(f"over_{pixel.name}", min(reaching, pixel.extent)))
+        reached.append(
+            shifted // window.stride - over[-1].index if reaching < pixel.extent else over[-1].index
+        )
+        distance = shifted - reached[-1] * window.stride
+        taps.append(distance // window.dilation)
+        guard += [*range_guard(reached[-1], pixel.extent), *range_guard(taps[-1], length)]
+        guard += [distance % window.dilation * -1]
+    place = [
+        channel.index // targets,
+        *reached,
+        row_major([channel.index % targets, *taps], weight.shape[1:]),
+    ]
+    term = at(product, [group, *pixels, column], place, guard)
+    return builder.reduce("add", where(inside(guard), term, 0), over)
 
 
 def _correlated(

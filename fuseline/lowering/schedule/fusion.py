@@ -75,16 +75,22 @@ def too_costly(fused: Nest) -> str | None:
         return "the matmuls share no operand"
     if any(product.algorithm != "winograd" and _scatters_filters(product, fused) for product in contracts):
         return "the kernel would scatter the filters' gradient, tap by tap"
-    if any(product.algorithm == "winograd" and _scatters_pixels(product, fused) for product in contracts):
-        return "the kernel would scatter a dilated convolution's pixels, one by one"
+    if any(_scatters_pixels(product, fused) for product in contracts):
+        return "the kernel would scatter a convolution's pixels, one by one"
     return None
 
 
 def _scatters_pixels(product: Contract, nest: Nest) -> bool:
-    roles = roles_of(product, nest.outer)
-    if roles is None or dilation_of(product.left, roles.positions[-1], roles.taps[-1]) == 1:
+    """Whether neighbours in memory belong to different phases, or to different lattices of a dilation."""
+    if (roles := roles_of(product, nest.outer)) is None:
         return False
-    return any(store.address.coefficient(roles.target) != 1 for store in nest.stores)
+    interleaved = roles.phases
+    if (
+        product.algorithm == "winograd"
+        and dilation_of(product.left, roles.positions[-1], roles.taps[-1]) != 1
+    ):
+        interleaved = roles.positions
+    return any(1 in map(store.address.coefficient, interleaved) for store in nest.stores)
 
 
 def _scatters_filters(product: Contract, nest: Nest) -> bool:

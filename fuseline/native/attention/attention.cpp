@@ -125,7 +125,7 @@ class Worker {
 
   // Single rows do too little with a block to make up for copying it.
   void fetch(const Operand<T>& operand, Room& room, Range keys, i64 unit) const {
-    if (is_single && operand.is_plain && room.width == room.padded_width && !(size(keys) & (unit - 1))) {
+    if (is_single && operand.is_plain && !(size(keys) & (unit - 1))) {
       room.current_pitch = operand.place.outer_stride;
       room.current = (const T*)operand.place.locate(args, group->batch, keys);
       room.current += keys.begin * room.current_pitch;
@@ -201,7 +201,7 @@ class Worker {
   static bool is_finite(const T* from, i64 count, i64 pitch, i64 width) {
     auto is_bad = V{} != V{};
     for (i64 row = 0; row < count; ++row, from += pitch)
-      for (i64 at = 0; at < width; at += L) is_bad |= read<L>(from + at) * 0 != 0;
+      vectors<L>(0, width, [&](i64 at, auto live) FL_LAMBDA { is_bad |= load<L>(from + at * L, live) * 0 != 0; });
     return !any(is_bad);
   }
 
@@ -209,7 +209,7 @@ class Worker {
   bool may_skip(Range block, i64 first) const {
     auto holds_numbers = [&](const Room& room) {
       const T* const from = room.current + (first - block.begin) * room.current_pitch;
-      return is_finite(from, block.end - first, room.current_pitch, room.padded_width);
+      return is_finite(from, block.end - first, room.current_pitch, room.width);
     };
     for (int d = 0; d < p.dot_count; ++d)
       if (!holds_numbers(dots[d])) return false;

@@ -97,12 +97,12 @@ inline void multiply_keys(const T* keys, i64 pitch, i64 count, i64 depth, const 
   for (i64 first = 0; first < count; first += L, keys += L * pitch) {
     V sum[L];
     FL_UNROLL for (int s = 0; s < L; ++s) sum[s] = V{};
-    for (i64 k = 0; k < depth; k += L) {
+    vectors<L>(0, depth, [&](i64 vector, auto live) FL_LAMBDA {
       prefetcher.prefetch<L / LOADS_PER_PREFETCH, STREAMING_LOCALITY>(ahead);
-      const V query = read<L>(row + k);
-      const T* from = keys + k;
-      FL_UNROLL for (int s = 0; s < L; ++s, from += pitch) sum[s] = fma(read<L>(from), query, sum[s]);
-    }
+      const V query = read<L>(row + vector * L);
+      const T* from = keys + vector * L;
+      FL_UNROLL for (int s = 0; s < L; ++s, from += pitch) sum[s] = fma(load<L>(from, live), query, sum[s]);
+    });
     write(products + first, lane_sums<L>(sum));
   }
   prefetcher.cursor = ahead;
@@ -123,17 +123,21 @@ inline void weigh_row(T* scores, i64 keys, bool normalizes, T* peak, T* total, T
 
 constexpr int ROW_VECTORS = 8;  // of sums, in registers
 
-// One row's weighted sum, for `count` vectors of columns, which are at most WIDTH.
+// One row's weighted sum, for columns that take at most WIDTH vectors. `last` says which lanes of the last exist.
 template <int WIDTH = ROW_VECTORS>
-FL_INLINE void weigh_values(i64 count, const T* values, i64 pitch, i64 keys, const T* weights, T* sums,
+FL_INLINE void weigh_values(i64 count, Mask<L> last, const T* values, i64 pitch, i64 keys, const T* weights, T* sums,
                             const T* decay, Prefetcher& prefetcher) {
   if constexpr (WIDTH > 1)
-    if (count < WIDTH) return weigh_values<WIDTH - 1>(count, values, pitch, keys, weights, sums, decay, prefetcher);
+    if (count < WIDTH)
+      return weigh_values<WIDTH - 1>(count, last, values, pitch, keys, weights, sums, decay, prefetcher);
   const char* ahead = prefetcher.cursor;
   V sum[WIDTH] = {};
   for (i64 key = 0; key < keys; ++key, values += pitch) {
     prefetcher.prefetch<ceil_div(WIDTH, LOADS_PER_PREFETCH), STREAMING_LOCALITY>(ahead);
-    FL_UNROLL for (int p = 0; p < WIDTH; ++p) sum[p] = fma(read<L>(values + p * L), splat<L>(weights[key]), sum[p]);
+    FL_UNROLL for (int p = 0; p < WIDTH; ++p) {
+      const V lanes = p + 1 < WIDTH ? read<L>(values + p * L) : load<L>(values + p * L, last);
+      sum[p] = fma(lanes, splat<L>(weights[key]), sum[p]);
+    }
   }
   FL_UNROLL for (int p = 0; p < WIDTH; ++p, sums += L)
     write(sums, decay ? fma(read<L>(sums), splat<L>(*decay), sum[p]) : sum[p]);
@@ -145,7 +149,9 @@ inline void multiply_values(const T* values, i64 pitch, i64 columns, i64 keys, c
   const i64 vectors = ceil_div(columns, L), passes = ceil_div(vectors, ROW_VECTORS);
   for (i64 pass = 0; pass < passes; ++pass) {
     const Range own = passes > 1 ? part(vectors, pass, passes) : Range{0, vectors};
-    weigh_values(size(own), values + own.begin * L, pitch, keys, weights, sums + own.begin * L, decay, prefetcher);
+    const Mask<L> last = iota<i32, L>() < i32(columns - (own.end - 1) * L);
+    weigh_values(size(own), last, values + own.begin * L, pitch, keys, weights, sums + own.begin * L, decay,
+                 prefetcher);
   }
 }
 

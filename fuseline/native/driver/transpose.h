@@ -9,6 +9,7 @@ enum class Ragged {
   NEITHER,
   ROWS,     // the rows past its end are not read, and count as zeros
   COLUMNS,  // the columns past its end are neither read nor written
+  BOTH,
 };
 
 struct Unchanged {
@@ -21,22 +22,24 @@ template <Ragged RAGGED, int FOLD = 1, class From, class To, class Adjust = Unch
 void transpose_block(const From* from, i64 stride, i64 rows, i64 columns, To* to, i64 pitch,
                      Adjust adjust = {}) {
   constexpr int L = VECTOR_BYTES / sizeof(To), SIDE = L / FOLD;
-  static_assert(FOLD == 1 || RAGGED != Ragged::COLUMNS);
+  constexpr bool ENDS_IN_ROWS = RAGGED == Ragged::ROWS || RAGGED == Ragged::BOTH;
+  constexpr bool ENDS_IN_COLUMNS = RAGGED == Ragged::COLUMNS || RAGGED == Ragged::BOTH;
+  static_assert(FOLD == 1 || !ENDS_IN_COLUMNS);
   using V = Vec<To, L>;
   for (i64 i = 0; i < rows; i += SIDE) {
     auto move_square = [&](i64 j, auto live) FL_LAMBDA {
       V square[SIDE];
       const From* source = from + i * stride + j;
       FL_UNROLL for (int at = 0; at < SIDE; ++at, source += stride)
-        square[at] = RAGGED != Ragged::ROWS || at < rows - i ? adjust(load<L>(source, live), j) : V{};
+        square[at] = !ENDS_IN_ROWS || at < rows - i ? adjust(load<L>(source, live), j) : V{};
       transpose(square);
       To* target = to + j / FOLD * pitch + i * FOLD;
       FL_UNROLL for (int at = 0; at < SIDE; ++at, target += pitch)
         if (same<decltype(live), All> || j + at < columns) write(target, square[at]);
     };
-    const i64 whole = RAGGED == Ragged::COLUMNS ? columns & -L : columns;
+    const i64 whole = ENDS_IN_COLUMNS ? columns & -L : columns;
     for (i64 j = 0; j < whole; j += L) move_square(j, All{});
-    if constexpr (RAGGED == Ragged::COLUMNS)
+    if constexpr (ENDS_IN_COLUMNS)
       if (whole < columns) move_square(whole, iota<i32, L>() < i32(columns - whole));
   }
 }

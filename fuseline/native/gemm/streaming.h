@@ -1,4 +1,4 @@
-// A few rows by a wide matrix that lies along its columns, as in vector by matrix.
+// One or two rows by a wide matrix that lies along its columns, as in vector by matrix.
 //
 // The time goes into reading the matrix. The hardware prefetches a few long rows of it at once faster than any
 // software does, so those rows are read from end to end, and the sums stay in L1 rather than in registers.
@@ -7,7 +7,7 @@
 
 namespace fl::gemm {
 
-constexpr int MOST_STREAMING_ROWS = 4;
+constexpr int MOST_STREAMING_ROWS = 2;  // with more, the stores of the sums hold up the loads
 
 // The sums become, or grow by, the products of STEP values of k. `wide` is by (k, column).
 template <int ROWS, int STEP>

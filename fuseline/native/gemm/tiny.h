@@ -3,7 +3,7 @@
 #pragma once
 #include "gemm/gemm.h"
 #include "gemm/tile.h"
-#include "simd/memory.h"
+#include "driver/transpose.h"
 
 namespace fl::gemm {
 
@@ -20,13 +20,18 @@ inline void multiply_tiny(const Gemm<T>& gemm, const i64* args, const Team& team
   const i64 rows = gemm.rows, columns = gemm.columns, depth = gemm.depth;
   const Mask<L> exists = iota<i32, L>() < i32(columns);
   V panel[TINY_SIDE] = {}, sums[TINY_SIDE];
+  const bool transposes = right.outer_stride != 1 && right.inner_stride == 1 && columns * depth > 2 * L;
   const Range batches = share(team, gemm.batches);
   for (i64 batch = batches.begin; batch < batches.end; ++batch) {
     auto* a = (const T*)left.locate(args, batch, {0, rows});
     auto* b = (const T*)right.locate(args, batch, {0, columns});
-    for (i64 k = 0; k < depth; ++k, b += right.inner_stride)
-      if (right.outer_stride == 1) panel[k] = load<L>(b, exists);
-      else for (i64 column = 0; column < columns; ++column) panel[k][column] = b[column * right.outer_stride];
+    if (transposes) {
+      transpose_block<Ragged::BOTH>(b, right.outer_stride, columns, depth, (T*)panel, L);
+    } else {
+      for (i64 k = 0; k < depth; ++k, b += right.inner_stride)
+        if (right.outer_stride == 1) panel[k] = load<L>(b, exists);
+        else for (i64 column = 0; column < columns; ++column) panel[k][column] = b[column * right.outer_stride];
+    }
     for (i64 row = 0; row < rows; ++row, a += left.outer_stride) {
       V sum{};
       for (i64 k = 0; k < depth; ++k) PanelOf<T>::add_product(sum, panel[k], splat<L>(a[k * left.inner_stride]));

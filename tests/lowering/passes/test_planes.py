@@ -44,6 +44,15 @@ def test_other_types(dtype):
     check(make().to(dtype).requires_grad_(False), sample(*shape, dtype=dtype), kernels=1)
 
 
+@pytest.mark.parametrize("settings", [{"padding": 2}, {"stride": 2, "dilation": 3, "groups": 2}])
+def test_a_wide_convolution_of_one_long_row_needs_no_copy(settings):
+    layer = nn.Conv1d(38, 42, 5, **settings).requires_grad_(False)
+    report = check(
+        nn.Sequential(layer, nn.ReLU()), sample(2, 38, 301), more=[(sample(3, 38, 20),)], kernels=1
+    )
+    assert report.kernels[0].ir.count(" for i0 ") == 1 and "contract(" in report.kernels[0].ir
+
+
 def test_symbolic_sizes():
     more = [(sample(3, 2, 2, 3),), (sample(2, 2, 9, 150),)]
     layer = nn.Conv2d(2, 8, 3, padding=1).requires_grad_(False)

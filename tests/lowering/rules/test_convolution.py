@@ -160,3 +160,19 @@ def test_what_eager_refuses(refused):
     for function in (refused, fuseline.compile(refused)):
         with pytest.raises(RuntimeError):
             function(*inputs)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((3, 4), (4, 5), (2,), (1,), extra=(1, 0), channels=(64, 5)),
+        Case((1, 1), (4, 4), extra=(0,), groups=2, channels=(64, 3)),
+        Case((2,), (5,), (2,), (1,), (3,), extra=(1,), channels=(65, 2)),
+    ],
+)
+def test_a_small_image_is_multiplied_by_each_tap_once(case):
+    inputs = case.inputs()
+    stages, _ = lowered(case.forward, *inputs)
+    (product,) = (stage for stage in stages.stages if isinstance(stage.value, Contract))
+    assert volume(product.axes + product.value.over) == inputs[0].numel() * inputs[1][0].numel()
+    check(case.forward, *inputs)

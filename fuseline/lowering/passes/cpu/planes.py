@@ -4,7 +4,8 @@
     after:   y[n, target, h, w] = sum(x[n, source, h + i, w + j] * filter for i, j, source)
 
 Lanes then run along the rows of the image. A wide convolution does so much with each element that it can
-afford to put its channels innermost, and then its narrow neighbours do too.
+afford to put its channels innermost, and then its narrow neighbours do too. In one dimension it need
+not: it stays a matrix product, of the filters with windows that are copied along the row.
 """
 
 from collections.abc import Sequence
@@ -14,8 +15,8 @@ from fuseline.ir.convolution import Roles, roles_of
 from fuseline.ir.index import volume
 from fuseline.ir.rewrite import loads
 from fuseline.ir.sizes import at_most, estimate
-from fuseline.ir.stages import Define, Graph
-from fuseline.ir.values import Contract, Reduce
+from fuseline.ir.stages import Define, Graph, is_fixed
+from fuseline.ir.values import Contract, Reduce, Value, stored_type
 from fuseline.lowering.passes.layout import FEWEST_CHANNELS
 from fuseline.lowering.passes.tables import stored
 from fuseline.lowering.passes.transposes import FEWEST_REUSES
@@ -24,6 +25,7 @@ from fuseline.target import Target
 
 FEW_SOURCES, FEW_TARGETS, FEW_TERMS = 4, 8, 32  # in a group; any one of them makes it narrow
 MOST_TERMS = 1024
+LONG_ROW = 128  # pixels
 SHORTEST_ROW = 8  # fewer pixels would leave most of a vector idle
 
 
@@ -39,7 +41,8 @@ def keep_planes(graph: Graph, target: Target) -> Graph:
     planar = {
         name
         for name, roles in convolutions.items()
-        if _is_narrow(roles) and _lies_in_planes(graph.defines[name], roles, uses[name])
+        if (_is_narrow(roles) or _is_one_long_row(graph.defines[name], roles, graph, target))
+        and _lies_in_planes(graph.defines[name], roles, uses[name])
     }
     if len(planar) < len(convolutions):
         planar = {name for name in planar if _has_few_channels(convolutions[name])}
@@ -50,9 +53,24 @@ def keep_planes(graph: Graph, target: Target) -> Graph:
 
 
 def _is_narrow(roles: Roles) -> bool:
-    terms = volume((*roles.taps, roles.source))
-    limits = (roles.source.extent, FEW_SOURCES), (roles.target.extent, FEW_TARGETS), (terms, FEW_TERMS)
+    terms, few_targets = (
+        volume((*roles.taps, roles.source)),
+        FEW_TARGETS * (1 if roles.group.extent == 1 else 2),
+    )
+    limits = (roles.source.extent, FEW_SOURCES), (roles.target.extent, few_targets), (terms, FEW_TERMS)
     return at_most(terms, MOST_TERMS) and any(at_most(size, limit) for size, limit in limits)
+
+
+def _is_one_long_row(stage: Define, roles: Roles, graph: Graph, target: Target) -> bool:
+    """Whether the driver can multiply panels of the image by the filters as they lie, however wide they are."""
+    product, (row, *others) = stage.value, roles.positions
+    assert isinstance(product, Contract)
+    is_packed = is_fixed(product.right, graph.fixed) or stored_type(product.right) != product.dtype
+    return (
+        not (others or roles.phases or is_packed)
+        and target.precision == "full"
+        and estimate(row.extent) >= LONG_ROW
+    )
 
 
 def _has_few_channels(roles: Roles) -> bool:
@@ -80,7 +98,11 @@ def _lies_in_planes(stage: Define, roles: Roles, uses: Sequence[Use]) -> bool:
 def _by_planes(stage: Define, roles: Roles) -> list[Define]:
     product = stage.value
     assert isinstance(product, Contract)
-    over = tuple(axis for axis in product.over if axis.extent != 1)
+    over = tuple(axis for axis in (roles.source, *roles.taps) if axis.extent != 1)
     axes = (roles.sample, *roles.phases, roles.group, roles.target, *roles.positions)
-    planes = stored(stage, "planes", axes, Reduce(product.dtype, "add", over, product.left * product.right))
+    if _is_narrow(roles):
+        total: Value = Reduce(product.dtype, "add", over, product.left * product.right)
+    else:
+        total = Contract(product.dtype, over, product.right, product.left)
+    planes = stored(stage, "planes", axes, total)
     return [planes, replace(stage, value=planes.element(axes))]

@@ -36,7 +36,7 @@ def _as_reduction(stage: Define) -> list[Define]:
         return [stage]
     if estimate(volume((*batch, row))) < FEWEST_ROWS:
         return [stage]
-    if product.right.axes.isdisjoint(batch):
+    if product.right.axes.isdisjoint(batch) or at_most(SMALL_SIDE + 1, row.extent):
         is_small = at_most(depth, SHALLOW)
     else:
         # If enough rows meet a matrix, a later pass stores it along its columns.
