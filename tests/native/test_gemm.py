@@ -139,7 +139,7 @@ def test_few_rows_stream_through_a_wide_matrix(rows):
     def products(x, a, b):
         return (x.relu() @ a).tanh() * (x.relu() @ b), a.t() @ x.t()
 
-    x, a, b = sample(rows, 1043) / 32, sample(1043, 1301), sample(1043, 1301)
+    x, a, b = sample(rows, 1043) / 32, sample(1043, 1001), sample(1043, 1001)
     a[5, -1], x[0, 1042] = torch.inf, 0
     harness.check(products, x, a, b)
     fast = fuseline.compile(torch.mm, strict=True)
@@ -160,6 +160,13 @@ def test_a_long_depth_is_split_among_threads(depth, dtype):
     x, y = (sample(depth, 5).round().to(dtype) for _ in range(2))
     report = harness.check(lambda x, y: (x.t() @ y).relu(), x, y, exact=True)
     assert any(f"sweep j0 < {depth // 8192 * 4}:" in kernel.ir for kernel in report.kernels)
+
+
+def test_threads_share_the_rows_of_a_wide_matrix_that_meets_a_vector():
+    report = harness.check(
+        lambda x, w: (x @ w).relu(), sample(300).round(), sample(300, 1030).round(), exact=True
+    )
+    assert any("sweep j0 < 4:" in kernel.ir for kernel in report.kernels)
 
 
 def test_a_small_filters_gradient_is_split_by_samples():

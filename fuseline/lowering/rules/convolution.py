@@ -23,10 +23,10 @@ from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
 
-# A transposed convolution is computed by phases unless they take so many times the useful multiplications.
-# A single phase may go on to Winograd's algorithm.
-MOST_WASTE, MOST_WASTE_IN_ONE_PHASE = 1.2, 3
-MANY_SOURCES = 64  # which repay a pass over all products of a pixel and a tap
+# Of a transposed convolution, in times the useful multiplications. Past the first, its phases are cut apart.
+# Past the others it is not computed by phases, of which a single one could go on to Winograd's algorithm.
+SLIGHT_WASTE, MOST_WASTE, MOST_WASTE_IN_ONE_PHASE = 1.1, 1.4, 3
+MANY_CHANNELS = 64  # which repay the further passes over an image
 
 _Axes = dict[Role, Sequence[Axis]]  # in their order
 
@@ -147,9 +147,16 @@ def _spread(
     sample, channel, *positions = axes
     group, source = Axis("group", groups), Axis("source", weight.shape[0] // groups)
     target = Axis("target", weight.shape[1])
-    choices = list(map(_phases, itertools.count(), windows, weight.shape[2:], positions))
-    if _is_mostly_border(choices, windows, x.shape[2:], weight.shape[2:]) and source.extent >= MANY_SOURCES:
+    dims = list(zip(itertools.count(), windows, weight.shape[2:], positions))
+    choices = [_phases(*dim, are_cut=False) for dim in dims]
+    waste = _waste(choices, (*x.shape[2:], *weight.shape[2:]))
+    most = MOST_WASTE if any(window.stride > 1 for window in windows) else MOST_WASTE_IN_ONE_PHASE
+    if waste > most and source.extent >= MANY_CHANNELS:
         return _overlapped(builder, x, weight, windows, group, axes)
+    import os
+
+    if waste > float(os.environ.get("XC", SLIGHT_WASTE)) and target.extent >= MANY_CHANNELS:
+        choices = [_phases(*dim, are_cut=True) for dim in dims]
     result: Value = widen(const(0, x.dtype))
     for parts in itertools.product(*choices):
         patch = _patch_at(x, sample, _within(group, source), [part.reached for part in parts])
@@ -171,19 +178,13 @@ def _spread(
     return result
 
 
-def _is_mostly_border(
-    choices: Sequence[Sequence["_Phases"]],
-    windows: Sequence[_Window],
-    image: Sequence[Size],
-    taps: Sequence[Size],
-) -> bool:
-    """Whether the image is so small that the phases would multiply much padding."""
+def _waste(choices: Sequence[Sequence["_Phases"]], pixels_and_taps: Sequence[Size]) -> float:
+    """The phases' multiplications over the useful ones. The others meet the padding around a small image."""
     computed = sizes.product(
         sum(volume((part.phase, part.step, part.tap)) for part in dim) for dim in choices
     )
-    useful = sizes.product((*image, *taps))
-    most = MOST_WASTE if any(window.stride > 1 for window in windows) else MOST_WASTE_IN_ONE_PHASE
-    return isinstance(computed, int) and isinstance(useful, int) and computed > most * useful
+    useful = sizes.product(pixels_and_taps)
+    return computed / useful if isinstance(computed, int) and isinstance(useful, int) else 1
 
 
 def _overlapped(
@@ -246,7 +247,8 @@ class _Phases:
     guard: list[Index]
 
 
-def _phases(dim: int, window: _Window, length: int, position: Axis) -> list[_Phases]:
+def _phases(dim: int, window: _Window, length: int, position: Axis, *, are_cut: bool) -> list[_Phases]:
+    """Phases that stay together share their windows. Those that start a step apart then both take one more."""
     stride, padding, dilation = window.stride, window.padding, window.dilation
     # Tap `phase + period * j` takes input i to output `stride * (i + gap * j) + dilation * phase - padding`.
     common = math.gcd(stride, dilation)
@@ -256,10 +258,12 @@ def _phases(dim: int, window: _Window, length: int, position: Axis) -> list[_Pha
     own_step = shifted // stride - own_phase * dilation // stride
     fewest, longer = divmod(length, period)
     found = []
-    for first, end, taps in ((0, longer, fewest + 1), (longer, period, fewest)):
+    cut = padding % stride if are_cut and dilation == 1 else 0
+    for first, end in itertools.pairwise(sorted({0, longer, cut, period})):
+        taps = fewest + (first < longer)
         start = -((dilation * (end - 1) - padding) // stride)
         reach = sizes.normal(position.extent + padding - dilation * first - stride * start)
-        if first == end or taps == 0 or sizes.at_most(reach, 0):
+        if taps == 0 or sizes.at_most(reach, 0):
             continue
         phase, tap = Axis(f"phase{dim}", end - first), Axis(f"tap{dim}", taps)
         step = Axis(f"step{dim}", sizes.rounded_up_quotient(reach, stride))

@@ -7,7 +7,7 @@
 
 namespace fl::gemm {
 
-constexpr i64 TINY_SIDE = 16;
+constexpr i64 TINY_SIDE = 16, TINY_HEIGHT = 4;
 
 inline bool is_tiny(const Gemm<T>& gemm) {
   auto lies_whole = [](const Operand<T>* operand) { return operand->access == Access::STRIDED && !operand->fill; };
@@ -32,10 +32,15 @@ inline void multiply_tiny(const Gemm<T>& gemm, const i64* args, const Team& team
         if (right.outer_stride == 1) panel[k] = load<L>(b, exists);
         else for (i64 column = 0; column < columns; ++column) panel[k][column] = b[column * right.outer_stride];
     }
-    for (i64 row = 0; row < rows; ++row, a += left.outer_stride) {
-      V sum{};
-      for (i64 k = 0; k < depth; ++k) PanelOf<T>::add_product(sum, panel[k], splat<L>(a[k * left.inner_stride]));
-      sums[row] = sum;
+    for (i64 first = 0; first < rows; first += TINY_HEIGHT) {
+      V tile[TINY_HEIGHT] = {};
+      const T* starts[TINY_HEIGHT];  // the last row stands in for any past it
+      FL_UNROLL for (int row = 0; row < TINY_HEIGHT; ++row)
+        starts[row] = a + lesser(first + row, rows - 1) * left.outer_stride;
+      for (i64 k = 0; k < depth; ++k)
+        FL_UNROLL for (int row = 0; row < TINY_HEIGHT; ++row)
+          PanelOf<T>::add_product(tile[row], panel[k], splat<L>(starts[row][k * left.inner_stride]));
+      FL_UNROLL for (int row = 0; row < TINY_HEIGHT; ++row) sums[first + row] = tile[row];
     }
     gemm.epilogue(args, team, {batch, {0, rows}, {0, columns}}, (T*)sums, L);
   }

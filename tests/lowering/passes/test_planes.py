@@ -72,6 +72,13 @@ def test_lanes_follow_the_neighbours():
     ]
 
 
+def test_patches_that_become_tokens_have_their_channels_innermost():
+    def tokens(x, filters):
+        return F.layer_norm(F.conv2d(x, filters, stride=2).relu().flatten(2).mT, [24])
+
+    assert sums(tokens, sample(1, 3, 20, 20), sample(24, 3, 2, 2))[0].outer[-1].extent == 24
+
+
 def test_the_padding_of_a_depthwise_convolution_meets_no_filter():
     x, filters = sample(2, 3, 9, 21), sample(3, 1, 3, 3)
     filters[0, 0, 0, 0], filters[1, 0, 1, 2] = torch.nan, torch.inf

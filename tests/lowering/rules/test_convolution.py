@@ -131,6 +131,14 @@ def test_only_the_weights_gradient():
     check(gradient, CASES["1d"].forward(*inputs), *inputs[:2])
 
 
+def test_wide_phases_that_start_apart_take_no_extra_step():
+    case = Case((6, 5), (4, 7), (2, 3), (1, 2), extra=(0,), channels=(3, 64))
+    stages, _ = lowered(case.forward, *case.inputs())
+    products = [stage for stage in stages.stages if isinstance(stage.value, Contract)]
+    assert sum(volume(stage.axes[2:-1]) for stage in products) == 12 * 15
+    check(case.forward, *case.inputs())
+
+
 def test_a_transposed_convolution_does_not_multiply_the_gaps_of_its_stride():
     case = Case((32, 32), (3, 3), (2,), (1,), extra=(1,), channels=(4, 4))
     stages, _ = lowered(case.forward, *case.inputs())

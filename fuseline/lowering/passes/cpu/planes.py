@@ -8,7 +8,7 @@ afford to put its channels innermost, and then its narrow neighbours do too. In 
 not: it stays a matrix product, of the filters with windows that are copied along the row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fuseline.ir.convolution import Roles, roles_of
@@ -16,7 +16,7 @@ from fuseline.ir.index import volume
 from fuseline.ir.rewrite import loads
 from fuseline.ir.sizes import at_most, estimate
 from fuseline.ir.stages import Define, Graph, is_fixed
-from fuseline.ir.values import Contract, Reduce, Value, stored_type
+from fuseline.ir.values import Aggregate, Contract, Reduce, Value, stored_type
 from fuseline.lowering.passes.layout import FEWEST_CHANNELS
 from fuseline.lowering.passes.tables import stored
 from fuseline.lowering.passes.transposes import FEWEST_REUSES
@@ -24,7 +24,7 @@ from fuseline.lowering.uses import Use, uses_of
 from fuseline.target import Target
 
 FEW_SOURCES, FEW_TARGETS, FEW_TERMS = 4, 8, 32  # in a group; any one of them makes it narrow
-MOST_TERMS = 1024
+MOST_TERMS, MOST_UNFOLDED = 1024, 64
 LONG_ROW = 128  # pixels
 SHORTEST_ROW = 8  # fewer pixels would leave most of a vector idle
 
@@ -38,12 +38,12 @@ def keep_planes(graph: Graph, target: Target) -> Graph:
         and not roles.is_gradient
     }
     uses = uses_of(graph) if convolutions else {}
-    planar = {
-        name
-        for name, roles in convolutions.items()
-        if (_is_narrow(roles) or _is_one_long_row(graph.defines[name], roles, graph, target))
-        and _lies_in_planes(graph.defines[name], roles, uses[name])
-    }
+
+    def suits_planes(stage: Define, roles: Roles) -> bool:
+        is_fit = _is_narrow(roles) or _is_one_long_row(stage, roles, graph, target)
+        return is_fit and _reads_planes(stage, roles) and _is_read_in_planes(stage, uses)
+
+    planar = {name for name, roles in convolutions.items() if suits_planes(graph.defines[name], roles)}
     if len(planar) < len(convolutions):
         planar = {name for name in planar if _has_few_channels(convolutions[name])}
     return graph.expanded(
@@ -81,18 +81,37 @@ def _has_few_channels(roles: Roles) -> bool:
     )
 
 
-def _lies_in_planes(stage: Define, roles: Roles, uses: Sequence[Use]) -> bool:
+def _reads_planes(stage: Define, roles: Roles) -> bool:
     product, row = stage.value, roles.positions[-1]
     assert isinstance(product, Contract)
     steps = {image.address.coefficient(row) for image in loads([product.left])}
     # For a larger stride, a later pass unfolds the image into a table, which should not outgrow the result.
-    may_unfold = at_most(max(FEWEST_REUSES, estimate(volume(product.over))), roles.target.extent)
-    return (
-        product.dtype.is_floating_point
-        and estimate(row.extent) >= SHORTEST_ROW
-        and (steps in ({1}, {2}) or may_unfold)
-        and all(reader.buffer.strides[-1:] == (1,) for reader, _ in uses)
-    )
+    terms = estimate(volume(product.over))
+    may_unfold = terms <= MOST_UNFOLDED and at_most(max(FEWEST_REUSES, terms), roles.target.extent)
+    is_contiguous = steps in ({1}, {2}) or (may_unfold and _is_narrow(roles))
+    return product.dtype.is_floating_point and estimate(row.extent) >= SHORTEST_ROW and is_contiguous
+
+
+def _is_read_in_planes(stage: Define, uses: Mapping[str, Sequence[Use]]) -> bool:
+    """Whether the result is channels-first, and nothing then runs along its channels, as after patches."""
+    pending = {reader.name: reader for reader, _ in uses[stage.name]}
+    seen = set(pending)
+    while pending:
+        _, image = pending.popitem()
+        if len(image.buffer.shape) < 3 or image.buffer.strides[-1] != 1:
+            return False
+        for reader, element in uses[image.name]:
+            value = reader.value
+            if isinstance(value, Contract) and value.roles:
+                continue
+            innermost = (value.over if isinstance(value, Aggregate) else reader.axes)[-1:]
+            channel, *_, pixel = (index.axes for index in element.position[1:])
+            if channel.intersection(innermost) and pixel.isdisjoint(innermost):
+                return False
+            if reader.name not in seen and reader.buffer.shape == image.buffer.shape:
+                seen.add(reader.name)
+                pending[reader.name] = reader
+    return True
 
 
 def _by_planes(stage: Define, roles: Roles) -> list[Define]:
