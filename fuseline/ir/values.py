@@ -191,7 +191,7 @@ class Contract(Value):
     roles: tuple[Role, ...] = ()  # of a convolution: one for each axis around it, then for each of `over`
     left_format: Format | None = None
     right_format: Format | GroupFormat | None = None
-    # "winograd" is for 3 by 3 filters of stride 1. "rounded" may round blocks of both operands to 16 bits.
+    # "winograd" is for small filters of stride 1. "rounded" may round blocks of both operands to 16 bits.
     # "pairs" is for operands of bfloat16 with an even depth.
     algorithm: Literal["matmul", "winograd", "rounded", "pairs"] = "matmul"
 

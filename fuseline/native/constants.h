@@ -42,7 +42,7 @@ constexpr int ATTENTION_SPLIT_BYTES = 256 << 10;  // of scratch, for the partial
 constexpr int NEGLIGIBLE_IN_FLOAT32 = 69;
 constexpr int NEGLIGIBLE_IN_FLOAT64 = 600;
 
-constexpr int WINOGRAD_TAPS = 3;                 // along each side of a filter
+constexpr int WINOGRAD_TAPS = 3;                 // along each side of a filter; or one fewer
 constexpr int WINOGRAD_TILE = 4;                 // results along each side of a tile
 constexpr int WINOGRAD_BLOCK = 16;               // output channels whose filters lie together
 constexpr int WINOGRAD_STEP = 32;                // input channels that a convolution sums in registers

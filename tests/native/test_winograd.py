@@ -1,5 +1,7 @@
 """Convolutions that are computed by Winograd's algorithm."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,6 +51,35 @@ def test_dilation(layout, size, dilation):
     x = layout(2, 64, *size)
     x[0, 3, 7, 20] = torch.nan
     assert count(check(there_and_back, x, filters(80, 64))) == 2
+
+
+def upsample(x, weight):
+    return F.conv_transpose2d(x, weight, stride=2, padding=1)
+
+
+def test_each_phase_of_a_transposed_convolution_has_two_taps():
+    x, weight = sample(2, 72, 15, 18), sample(72, 40, 4, 4) / 17
+    x[0, 3, 7, 9], x[1, 70, 14, 0] = torch.nan, torch.inf
+    assert count(check(upsample, x, weight)) == 4
+
+
+def test_large_values_stay_in_their_windows_of_two_taps():
+    fast, weight = fuseline.compile(upsample, strict=True), sample(72, 40, 4, 4)
+    for place, factor in itertools.product(PLACES.values(), (20, 1e2, 1e4, 1e6, 1e30, 1e-4, 0)):
+        x = channels_last(2, 72, 18, 15).relu()
+        x[place] = (x[place] + 0.5) * factor
+        sizes = upsample(x.double().abs(), weight.double().abs())
+        assert_accurate(fast(x, weight), upsample(x.double(), weight.double()), sizes, 3e-5)
+    assert count(fuseline.explain(fast, x, weight)) == 4
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_filters_of_two_taps_are_read_as_they_lie(memory_format):
+    def there_and_back(x, weight):
+        return F.conv_transpose2d(F.conv2d(x, weight, padding=1), weight, padding=1)
+
+    weight = (sample(64, 64, 2, 2) / 16).contiguous(memory_format=memory_format)
+    assert count(check(there_and_back, channels_last(1, 64, 23, 24), weight, kernels=2)) == 2
 
 
 def test_dilation_beyond_a_symbolic_size():

@@ -26,7 +26,6 @@ from fuseline.native.constants import (
     WINOGRAD_SCRATCH_BYTES,
     WINOGRAD_STEP,
     WINOGRAD_STEP_BYTES,
-    WINOGRAD_TAPS,
 )
 
 _HEADER = "winograd/winograd.h"
@@ -44,8 +43,8 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
     result = (*batch, y, x)
 
     # The image is filled with its padding, over the sum of each position and its tap.
-    padded_y = Axis(f"{y.name}_padded", sizes.normal(y.extent + down * (WINOGRAD_TAPS - 1)))
-    lattice, padded_x = _by_lattices(x, across, WINOGRAD_TAPS - 1)
+    padded_y = Axis(f"{y.name}_padded", sizes.normal(y.extent + down * (i.extent - 1)))
+    lattice, padded_x = _by_lattices(x, across, j.extent - 1)
     image = Rewriter(sources | {y: padded_y.index, x: padded_x, i: ZERO, j: ZERO}).value(product.left)
     extents = (axis.extent for axis in (roles.group, y, x, source, roles.target))
     fields: dict[str, str | bool] = {
@@ -73,7 +72,9 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
         "epilogue": call.callback("epilogue", product.dtype, epilogue),
         "filters": _filters(filters, roles),
     }
-    library = driver_source("winograd/winograd.cpp", ELEMENT_TYPES[filters.dtype])
+    library = f"#define FL_TAPS {j.extent}\n" + driver_source(
+        "winograd/winograd.cpp", ELEMENT_TYPES[filters.dtype]
+    )
     steps = sizes.rounded_up_quotient(source.extent, WINOGRAD_STEP)
     scratch_bytes = WINOGRAD_SCRATCH_BYTES + WINOGRAD_STEP_BYTES * steps
     return Problem(_HEADER, "winograd::Convolution", fields, library, scratch_bytes)

@@ -38,20 +38,23 @@ FEWEST_ROWS = 32
 MOST_TERMS = 256
 LINE = 16  # elements in a cache line
 
+Images = dict[tuple[Value, tuple[Axis, ...]], Define]  # by value and axes: convolutions may share one
+
 
 def transpose_strided_operands(graph: Graph, target: Target) -> Graph:
-    return graph.expanded(lambda stage: _with_copies(stage, target.is_cpu(stage.buffer.device)))
+    images: Images = {}
+    return graph.expanded(lambda stage: _with_copies(stage, target.is_cpu(stage.buffer.device), images))
 
 
-def _with_copies(stage: Define, transposes: bool) -> list[Define]:
+def _with_copies(stage: Define, transposes: bool, images: Images) -> list[Define]:
     if isinstance(stage.value, Contract):
-        return _with_image(stage) if transposes else [stage]
+        return _with_image(stage, images) if transposes else [stage]
     if isinstance(stage.value, Reduce) or not isinstance(stage.value, Aggregate):
         return [part for step in _by_columns(stage) for part in _with_tables(step, transposes)]
     return [stage]
 
 
-def _with_image(stage: Define) -> list[Define]:
+def _with_image(stage: Define, images: Images) -> list[Define]:
     """Copies a convolution's left operand, padding included, with its channels innermost."""
     product = stage.value
     assert isinstance(product, Contract)
@@ -79,8 +82,10 @@ def _with_image(stage: Define) -> list[Define]:
         return [stage]
     dtype = stored_type(image) if image.dtype.is_floating_point else product.factor_type
     copy = stored(stage, "image", axes, cast(image, dtype))
-    left = cast(load(copy.buffer, reached), product.dtype)
-    return [copy, replace(stage, value=product.replaced(left=left))]
+    shared = images.setdefault((copy.value, copy.axes), copy)
+    left = cast(load(shared.buffer, reached), product.dtype)
+    reader = replace(stage, value=product.replaced(left=left))
+    return [copy, reader] if shared is copy else [reader]
 
 
 def _lies_along(operand: Value, axis: Axis) -> bool:

@@ -23,9 +23,9 @@ from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
 
-# Of a transposed convolution, in times the useful multiplications. Past the first, its phases are cut apart.
-# Past the others it is not computed by phases, of which a single one could go on to Winograd's algorithm.
-SLIGHT_WASTE, MOST_WASTE, MOST_WASTE_IN_ONE_PHASE = 1.1, 1.4, 3
+# A transposed convolution is computed by phases unless they take so many times the useful multiplications.
+# A single phase may go on to Winograd's algorithm.
+MOST_WASTE, MOST_WASTE_IN_ONE_PHASE = 1.4, 3
 MANY_CHANNELS = 64  # which repay the further passes over an image
 
 _Axes = dict[Role, Sequence[Axis]]  # in their order
@@ -153,9 +153,12 @@ def _spread(
     most = MOST_WASTE if any(window.stride > 1 for window in windows) else MOST_WASTE_IN_ONE_PHASE
     if waste > most and source.extent >= MANY_CHANNELS:
         return _overlapped(builder, x, weight, windows, group, axes)
-    import os
-
-    if waste > float(os.environ.get("XC", SLIGHT_WASTE)) and target.extent >= MANY_CHANNELS:
+    # Alone, a phase takes no extra step and may suit Winograd's algorithm. That pays if it has many channels.
+    if (
+        target.extent >= MANY_CHANNELS // 2
+        and len(windows) > 1
+        and all(window.stride == 2 for window in windows)
+    ):
         choices = [_phases(*dim, are_cut=True) for dim in dims]
     result: Value = widen(const(0, x.dtype))
     for parts in itertools.product(*choices):
@@ -190,7 +193,7 @@ def _waste(choices: Sequence[Sequence["_Phases"]], pixels_and_taps: Sequence[Siz
 def _overlapped(
     builder: Builder, x: Tensor, weight: Tensor, windows: Sequence[_Window], group: Axis, axes: Sequence[Axis]
 ) -> Value:
-    """A transposed convolution as the product of each pixel with all taps, and then the sum where they overlap."""
+    """A transposed convolution as the products of each pixel with all taps, summed where they overlap."""
     sample, channel, *positions = axes
     source, targets = Axis("source", weight.shape[0] // group.extent), weight.shape[1]
     pixels, column = make_axes("pixel", x.shape[2:]), Axis("column", sizes.product(weight.shape[1:]))
@@ -248,7 +251,7 @@ class _Phases:
 
 
 def _phases(dim: int, window: _Window, length: int, position: Axis, *, are_cut: bool) -> list[_Phases]:
-    """Phases that stay together share their windows. Those that start a step apart then both take one more."""
+    """Phases that stay together share their windows, but take one more step if they start a step apart."""
     stride, padding, dilation = window.stride, window.padding, window.dilation
     # Tap `phase + period * j` takes input i to output `stride * (i + gap * j) + dilation * phase - padding`.
     common = math.gcd(stride, dilation)

@@ -35,19 +35,21 @@ template <int DISTANCE = 1> FL_INLINE V largest_lane(V x) {
 template <class Get> FL_INLINE V largest_point(Get value_at) {
   constexpr int KEPT[] = {0, 1, 3, 5};
   V peak{};
-  FL_UNROLL for (int i : KEPT) FL_UNROLL for (int j : KEPT) peak = larger(peak, value_at(i * SIDE + j));
+  FL_UNROLL for (int i : KEPT) FL_UNROLL for (int j : KEPT)
+    if (i < SIDE && j < SIDE) peak = larger(peak, value_at(i * SIDE + j));
   return peak;
 }
 
 // The largest magnitudes in a tile of the image: on its rim, and in each quarter of the rest.
-// The window of every result holds a whole quarter.
+// The window of every result holds a whole quarter. For two taps, that is a single pixel.
 struct TilePeaks {
   static constexpr f32 WIDEST_RANGE = 32;  // trained networks seldom exceed it
   V rim[2], quarters[2][2];
 
   template <class Get> FL_INLINE void take(Get pixel_at) {
     FL_UNROLL for (int i = 0; i < SIDE; ++i) FL_UNROLL for (int j = 0; j < SIDE; ++j) {
-      const bool is_rim = i % (SIDE - 1) == 0 || j % (SIDE - 1) == 0;
+      constexpr int RIM_PERIOD = TAPS == 3 ? SIDE - 1 : 2;
+      const bool is_rim = i % RIM_PERIOD == 0 || j % RIM_PERIOD == 0;
       V& peak = is_rim ? rim[(i + j) % 2] : quarters[i / 3][j / 3];
       peak = larger(peak, pixel_at(i, j));
     }

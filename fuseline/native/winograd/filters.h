@@ -57,14 +57,14 @@ inline Region region_of(const Filters& layout, const T* first, i64 targets, i64 
 constexpr int PREFETCHES = 2;  // for each source that `lead` takes
 
 // One row of points of packed filters, as the polynomial near + point * (middle + point * far).
-// At the points 0 and infinity that is just `near`.
+// At the points 0 and infinity that is just `near`. With two taps it is scale * near + point * middle.
 struct FilterRow {
   const f32 *near, *middle, *far;
-  f32 point;
+  f32 point, scale;
   i64 depth;
 };
 
-// The six points of a row, from one tile and one vector of targets on.
+// The points of a row, from one tile and one vector of targets on.
 struct Products {
   const Images* images;
   Panel<DEPTH>* panels;
@@ -86,7 +86,9 @@ template <bool IS_NEAR, bool KEEPS> void lead(FilterRow row, Products to, Prefet
         const i64 at = (k * AREA + j) * BLOCK + v * L;
         g[j] = read<L>(row.near + at);
         if (IS_NEAR) continue;
-        const V rest = scaled_plus(row.point, read<L>(row.far + at), read<L>(row.middle + at));
+        V rest = read<L>(row.middle + at);
+        if constexpr (TAPS == 3) rest = scaled_plus(row.point, read<L>(row.far + at), rest);
+        else g[j] *= row.scale;
         g[j] = scaled_plus(row.point, rest, g[j]);
       }
       transform_filter(g, u);

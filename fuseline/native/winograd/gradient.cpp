@@ -10,6 +10,22 @@
 namespace fl::winograd {
 namespace {
 
+// The filter's gradient runs the transforms of the filters and of the sums backwards.
+FL_INLINE void transform_gradient(const V (&y)[TILE], V (&e)[SIDE]) {
+  const V even_a = scaled_plus(A * A, y[2], y[0]), odd_a = scaled_plus(A * A, y[3], y[1]);
+  const V even_b = scaled_plus(B * B, y[2], y[0]), odd_b = scaled_plus(B * B, y[3], y[1]);
+  e[0] = y[0], e[5] = y[3];
+  e[1] = scaled_plus(A, odd_a, even_a), e[2] = minus_scaled(even_a, A, odd_a);
+  e[3] = scaled_plus(B, odd_b, even_b), e[4] = minus_scaled(even_b, B, odd_b);
+}
+
+FL_INLINE void transform_to_taps(const V (&m)[SIDE], V (&g)[TAPS]) {
+  const V even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
+  g[0] = scaled_plus(AT_A, even_a, scaled_plus(AT_B * A * A, even_b, m[0]));
+  g[1] = scaled_plus(AT_A * A, odd_a, f32(AT_B * A) * odd_b);
+  g[2] = scaled_plus(AT_A * A * A, even_a, scaled_plus(AT_B, even_b, m[5]));
+}
+
 constexpr int TARGETS = DEPTH, WIDTH = TARGETS / L;  // in a task
 
 // Shares of the largest sum, for one block of tiles. A tap below the first may be a sum of zeros, and has its

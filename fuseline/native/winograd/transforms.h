@@ -2,6 +2,7 @@
 //
 // The filter is a polynomial, taken at the points 0, A, -A, B, -B and infinity. With A = 3/2 and B = 1/A the
 // rounding error is under half of that with 1 and 2, and the filter's transform needs only A and its square.
+// F(4, 2) is the same without the point at infinity, where a filter of two taps is zero.
 #pragma once
 #include "simd/vec.h"
 
@@ -10,7 +11,11 @@ namespace fl::winograd {
 constexpr int L = VECTOR_BYTES / sizeof(f32);
 using V = Vec<f32, L>;
 
-constexpr int TILE = WINOGRAD_TILE, TAPS = WINOGRAD_TAPS;
+#if !defined(FL_TAPS)
+#define FL_TAPS WINOGRAD_TAPS
+#endif
+constexpr int TILE = WINOGRAD_TILE, TAPS = FL_TAPS;
+constexpr bool HAS_INFINITY = TAPS == 3;
 constexpr int SIDE = TILE + TAPS - 1, AREA = TAPS * TAPS, POINTS = SIDE * SIDE;
 constexpr f64 A = 1.5, B = 1 / A;
 
@@ -19,8 +24,12 @@ FL_INLINE V minus_scaled(V minuend, f32 factor, V x) { return scaled_plus(-facto
 
 // At B and -B this is A * A times the polynomial.
 FL_INLINE void transform_filter(const V (&g)[TAPS], V (&u)[SIDE]) {
-  const V even_a = scaled_plus(A * A, g[2], g[0]), even_b = scaled_plus(A * A, g[0], g[2]);
-  u[0] = g[0], u[5] = g[2];
+  V even_a = g[0], even_b = f32(A * A) * g[0];
+  u[0] = g[0];
+  if constexpr (HAS_INFINITY) {
+    const V last = u[SIDE - 1] = g[TAPS - 1];
+    even_a = scaled_plus(A * A, last, g[0]), even_b = scaled_plus(A * A, g[0], last);
+  }
   u[1] = scaled_plus(A, g[1], even_a), u[2] = minus_scaled(even_a, A, g[1]);
   u[3] = scaled_plus(A, g[1], even_b), u[4] = minus_scaled(even_b, A, g[1]);
 }
@@ -29,7 +38,7 @@ FL_INLINE void transform_image(const V (&d)[SIDE], V (&v)[SIDE]) {
   const V even_a = minus_scaled(d[4], B * B, d[2]), odd_a = minus_scaled(d[3], B * B, d[1]);
   const V even_b = minus_scaled(d[4], A * A, d[2]), odd_b = minus_scaled(d[3], A * A, d[1]);
   v[0] = minus_scaled(d[0] + d[4], A * A + B * B, d[2]);
-  v[5] = minus_scaled(d[1] + d[5], A * A + B * B, d[3]);
+  if constexpr (HAS_INFINITY) v[SIDE - 1] = minus_scaled(d[1] + d[SIDE - 1], A * A + B * B, d[3]);
   v[1] = scaled_plus(A, odd_a, even_a), v[2] = minus_scaled(even_a, A, odd_a);
   v[3] = scaled_plus(B, odd_b, even_b), v[4] = minus_scaled(even_b, B, odd_b);
 }
@@ -42,23 +51,8 @@ FL_INLINE void transform_sums(const V (&m)[SIDE], V (&y)[TILE]) {
   y[0] = scaled_plus(AT_A, even_a, scaled_plus(AT_B, even_b, m[0]));
   y[1] = scaled_plus(AT_A * A, odd_a, f32(AT_B * B) * odd_b);
   y[2] = scaled_plus(AT_A * A * A, even_a, f32(AT_B * B * B) * even_b);
-  y[3] = scaled_plus(AT_A * A * A * A, odd_a, scaled_plus(AT_B * B * B * B, odd_b, m[5]));
-}
-
-// The filter's gradient runs the first and the last of these backwards.
-FL_INLINE void transform_gradient(const V (&y)[TILE], V (&e)[SIDE]) {
-  const V even_a = scaled_plus(A * A, y[2], y[0]), odd_a = scaled_plus(A * A, y[3], y[1]);
-  const V even_b = scaled_plus(B * B, y[2], y[0]), odd_b = scaled_plus(B * B, y[3], y[1]);
-  e[0] = y[0], e[5] = y[3];
-  e[1] = scaled_plus(A, odd_a, even_a), e[2] = minus_scaled(even_a, A, odd_a);
-  e[3] = scaled_plus(B, odd_b, even_b), e[4] = minus_scaled(even_b, B, odd_b);
-}
-
-FL_INLINE void transform_to_taps(const V (&m)[SIDE], V (&g)[TAPS]) {
-  const V even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
-  g[0] = scaled_plus(AT_A, even_a, scaled_plus(AT_B * A * A, even_b, m[0]));
-  g[1] = scaled_plus(AT_A * A, odd_a, f32(AT_B * A) * odd_b);
-  g[2] = scaled_plus(AT_A * A * A, even_a, scaled_plus(AT_B, even_b, m[5]));
+  const V rest = scaled_plus(AT_B * B * B * B, odd_b, HAS_INFINITY ? m[SIDE - 1] : V{});
+  y[3] = scaled_plus(AT_A * A * A * A, odd_a, rest);
 }
 
 // A transform down the columns and then along the rows, from get(i, j) to put(i, j, vector).

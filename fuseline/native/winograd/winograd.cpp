@@ -1,4 +1,5 @@
-// The Winograd driver, built once for each type of filter, FL_ELEMENT. Its contract is winograd/winograd.h.
+// The Winograd driver, built once for each type of filter, FL_ELEMENT, and for each size, FL_TAPS.
+// Its contract is winograd/winograd.h.
 //
 // A thread transforms a block of tiles of the image, multiplies it by one panel of targets after another, and
 // transforms the sums back, all within its cache. Filters are transformed as they are used: stored, they
@@ -82,13 +83,14 @@ struct TileBlock : Tiling {
     for (int i = 0; i < SIDE; ++i) {
       const Images* images = scratch.images[sources.begin / DEPTH] + i * SIDE;
       Panel<MOST_TILES>* sums = scratch.sums + i * SIDE;
-      const bool is_near = i == 0 || i == SIDE - 1;
+      const bool is_near = i == 0 || (HAS_INFINITY && i == SIDE - 1), is_reversed = i >= 3;  // at B and infinity
       auto run = is_near ? lead<true, true> : lead<false, true>;
       if (LEADING && !keeps) run = is_near ? lead<true, false> : lead<false, false>;
-      const i64 down = TAPS * BLOCK, near = i < SIDE / 2 ? -down : down;  // B and infinity reverse the taps
+      const i64 down = TAPS * BLOCK, near = is_reversed && TAPS == 3 ? down : -down;
+      const f32 point = i % 2 ? A : -A, scale = is_reversed ? A * A : 1;
       for (int v = 0; v < VECTORS; v += SPAN) {
         const f32* middle = filters[v] + down;
-        const FilterRow row{middle + near, middle, middle - near, f32(i % 2 ? A : -A), depth};
+        const FilterRow row{middle + near, middle, middle - near, point, scale, depth};
         for (i64 at = 0; at < leads; ++at)
           run(row, {images, scratch.panels, sums, at * LEADING, v, adds}, prefetcher);
       }

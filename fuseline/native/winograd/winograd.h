@@ -1,4 +1,4 @@
-// The problems that a generated kernel gives to the Winograd drivers, for 3 by 3 filters of stride 1:
+// The problems that a generated kernel gives to the Winograd drivers, for 3 by 3 or 2 by 2 filters of stride 1:
 //   result[y][x][target] = sum of image[y + down * i][x + across * j][source] * filter[target][source][i][j]
 // The image includes its padding. The kernel computes the operands, and takes the result, row by row.
 // So each block is one of (x / across, channel), and its batch counts through samples, groups, y and x % across.

@@ -44,7 +44,7 @@ def test_other_types(dtype):
     check(make().to(dtype).requires_grad_(False), sample(*shape, dtype=dtype), kernels=1)
 
 
-@pytest.mark.parametrize("settings", [{"padding": 2}, {"stride": 2, "dilation": 3, "groups": 2}])
+@pytest.mark.parametrize("settings", [{"padding": 2}, {"stride": 2, "dilation": 3}])
 def test_a_wide_convolution_of_one_long_row_needs_no_copy(settings):
     layer = nn.Conv1d(38, 42, 5, **settings).requires_grad_(False)
     report = check(

@@ -132,10 +132,10 @@ def test_only_the_weights_gradient():
 
 
 def test_wide_phases_that_start_apart_take_no_extra_step():
-    case = Case((6, 5), (4, 7), (2, 3), (1, 2), extra=(0,), channels=(3, 64))
+    case = Case((6, 5), (4, 6), (2,), (1, 3), extra=(0,), channels=(3, 64))
     stages, _ = lowered(case.forward, *case.inputs())
     products = [stage for stage in stages.stages if isinstance(stage.value, Contract)]
-    assert sum(volume(stage.axes[2:-1]) for stage in products) == 12 * 15
+    assert sum(volume(stage.axes[2:-1]) for stage in products) == 12 * 8
     check(case.forward, *case.inputs())
 
 

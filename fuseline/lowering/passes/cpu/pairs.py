@@ -17,14 +17,19 @@ from fuseline.target import Target
 
 
 def multiply_in_pairs(graph: Graph, target: Target) -> Graph:
-    return graph.expanded(_in_pairs, target.is_cpu) if target.cpu.has_bfloat16_dot else graph
+    def expand(stage: Define) -> list[Define]:
+        product = stage.value
+        if isinstance(product, Contract) and product.algorithm == "matmul" and suits_pairs(product, target):
+            return [replace(stage, value=product.replaced(algorithm="pairs"))]
+        return [stage]
+
+    return graph.expanded(expand, target.is_cpu)
 
 
-def _in_pairs(stage: Define) -> list[Define]:
-    product = stage.value
-    if not isinstance(product, Contract) or product.algorithm != "matmul" or any(product.formats):
-        return [stage]
-    is_even = exact_quotient(product.over[-1].extent, 2) is not None
-    if not is_even or any(stored_type(operand) != torch.bfloat16 for operand in product.operands):
-        return [stage]
-    return [replace(stage, value=product.replaced(algorithm="pairs"))]
+def suits_pairs(product: Contract, target: Target) -> bool:
+    return (
+        target.cpu.has_bfloat16_dot
+        and not any(product.formats)
+        and exact_quotient(product.over[-1].extent, 2) is not None
+        and all(stored_type(operand) == torch.bfloat16 for operand in product.operands)
+    )

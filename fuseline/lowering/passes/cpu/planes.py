@@ -62,12 +62,13 @@ def _is_narrow(roles: Roles) -> bool:
 
 
 def _is_one_long_row(stage: Define, roles: Roles, graph: Graph, target: Target) -> bool:
-    """Whether the driver can multiply panels of the image by the filters as they lie, however wide they are."""
+    """Whether the driver can multiply panels of the image by the filters as they lie."""
     product, (row, *others) = stage.value, roles.positions
     assert isinstance(product, Contract)
     is_packed = is_fixed(product.right, graph.fixed) or stored_type(product.right) != product.dtype
     return (
         not (others or roles.phases or is_packed)
+        and roles.group.extent == 1
         and target.precision == "full"
         and estimate(row.extent) >= LONG_ROW
     )

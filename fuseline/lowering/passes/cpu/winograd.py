@@ -19,16 +19,17 @@ from fuseline.ir.index import Axis, as_index, flat_index, make_axes, substitute,
 from fuseline.ir.rewrite import at, can_fault
 from fuseline.ir.stages import Define, Graph, is_fixed
 from fuseline.ir.values import Contract, Load, Value, at_least_zero, cast, load, unwidened, where
+from fuseline.lowering.passes.cpu.pairs import suits_pairs
 from fuseline.lowering.passes.cpu.rounding import is_worth_rounding
 from fuseline.native.constants import WINOGRAD_BLOCK as BLOCK
 from fuseline.native.constants import WINOGRAD_TAPS as TAPS
 from fuseline.native.constants import WINOGRAD_TILE as TILE
 from fuseline.target import Target
 
-# Times, in multiply-adds of one block of channels.
+# Times, in multiply-adds of one block of channels, for filters of 3 by 3.
 _TILE_PRODUCTS, _FILTER_TRANSFORM, _TILE_TRANSFORM = 42, 150, 400
 _FEWEST_TILES, _TILES_IN_CACHE = 4, 28
-_ROUNDED_SPEED = 1.7  # of a direct convolution in 16 bits, against one in float32
+_SPEED_IN_16_BITS = 1.7  # of a direct convolution, against one in float32
 
 
 def use_winograd(graph: Graph, target: Target) -> Graph:
@@ -43,11 +44,11 @@ def _as_winograd(stage: Define, graph: Graph, target: Target) -> list[Define] | 
     if roles is None or not _applies(product, roles):
         return None
     down, across = (dilation_of(product.left, roles.positions[dim], roles.taps[dim]) for dim in (-2, -1))
-    is_plain = (down, across, len(roles.taps)) == (1, 1, 2)
-    direct_speed = _ROUNDED_SPEED if is_worth_rounding(stage, graph, target) else 1
-    if not (down and across and _pays(roles, down, across, direct_speed)) or (
-        roles.is_gradient and not is_plain
-    ):
+    is_plain = [down, across, *(tap.extent for tap in roles.taps)] == [1, 1, TAPS, TAPS]
+    if not down or not across or (roles.is_gradient and not is_plain):
+        return None
+    is_in_16_bits = is_worth_rounding(stage, graph, target) or suits_pairs(product, target)
+    if not _pays(roles, down, across, _SPEED_IN_16_BITS if is_in_16_bits else 1):
         return None
     # Filters are read as they lie if they can be, unless they can be packed ahead of the call.
     is_readable = roles.target.extent % BLOCK == 0 and _is_readable(product.right, roles)
@@ -60,7 +61,7 @@ def _as_winograd(stage: Define, graph: Graph, target: Target) -> list[Define] | 
 def _applies(product: Contract, roles: Roles) -> bool:
     fixed_axes = (roles.group, roles.source, roles.target, *roles.taps)
     return (
-        [axis.extent for axis in roles.taps[-2:]] == [TAPS, TAPS]
+        [axis.extent for axis in roles.taps[-2:]] in ([TAPS] * 2, [TAPS - 1] * 2)
         and not roles.phases
         and all(isinstance(axis.extent, int) for axis in fixed_axes)
         and (volume(roles.taps[:-2]) == 1 or roles.source.extent % BLOCK == 0)  # no vector spans two taps
@@ -79,7 +80,7 @@ def _is_readable(filters: Value, roles: Roles) -> bool:
     return (
         address.is_affine
         and address.axes <= {roles.group, block, lane, roles.source, down, across}
-        and address.coefficient(down) == TAPS * tap
+        and address.coefficient(down) == across.extent * tap
         and 1 in (address.coefficient(lane), address.coefficient(roles.source), tap, -tap)
     )
 
@@ -93,7 +94,9 @@ def _pays(roles: Roles, down: int, across: int, direct_speed: float) -> bool:
     source_blocks, target_blocks = -(-sources // BLOCK), -(-targets // BLOCK)
     per_filter = tiles * _TILE_PRODUCTS + -(-tiles // _TILES_IN_CACHE) * _FILTER_TRANSFORM
     time = sources * target_blocks * per_filter + tiles * (source_blocks + target_blocks) * _TILE_TRANSFORM
-    return time * direct_speed < samples * height * width * TAPS * TAPS * sources * targets / BLOCK
+    taps = roles.taps[-1].extent
+    time *= ((TILE + taps - 1) / (TILE + TAPS - 1)) ** 2
+    return time * direct_speed < samples * height * width * taps * taps * sources * targets / BLOCK
 
 
 def _packed(stage: Define, filters: Value, roles: Roles) -> tuple[Define, Value]:
@@ -105,7 +108,7 @@ def _packed(stage: Define, filters: Value, roles: Roles) -> tuple[Define, Value]
         roles.taps[-2:],
     )
     blocks = sizes.rounded_up_quotient(target.extent, BLOCK)
-    own = make_axes("i", shape := (group.extent, blocks, volume(sources), TAPS, TAPS, BLOCK))
+    own = make_axes("i", shape := (group.extent, blocks, volume(sources), i.extent, j.extent, BLOCK))
     own_group, block, own_source, own_i, own_j, lane = (axis.index for axis in own)
     channel = block * BLOCK + lane
     room = as_index(target.extent - 1) - channel
