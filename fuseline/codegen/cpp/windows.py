@@ -10,8 +10,8 @@ If lanes run along the image, the rows of a few filters are *jammed* into one, s
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -23,7 +23,7 @@ from fuseline.codegen.cpp.loops import STREAMED_BYTES, Loops, Range
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Local, Writer
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, nesting_order
-from fuseline.ir.index import ZERO, Axis, Index, as_index, as_one, flat_index, substitute, volume
+from fuseline.ir.index import ZERO, Axis, Index, as_index, as_one, flat_index, start_of, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, can_fault, walk
 from fuseline.ir.sizes import estimate
@@ -56,6 +56,9 @@ class Window:
     within: tuple[Axis, ...] = ()  # a task has all of these, which lie inside `along` in memory
     ahead: tuple[tuple[Buffer, Index], ...] = ()  # what to prefetch at each point, for a run's first row
     is_jammed: bool = False
+    has_interior: bool = (
+        False  # vectors that meet no padding get code without masks, which are slow before AVX-512
+    )
 
 
 def loops_for(code: Writer, nest: Nest, vector_bytes: int) -> Loops:
@@ -79,10 +82,12 @@ def _in_whole_rows(code: Writer, nest: Nest, plain: Lanes, vector_bytes: int) ->
     """Joins the two axes of a row that interleaves phases, if it can then be stored through tiles."""
     if len(nest.outer) < 3 or not sizes.at_most(nest.outer[-1].extent, LONGEST_RUN):
         return None
+    if all(plain.step(store.address) == 1 or plain.goes_through_tile(store) for store in nest.stores):
+        return None
     row, moves = as_one(nest.outer[-2].name, nest.outer[-2:])
     joined = nest.rewritten((*nest.outer[:-2], row), (), moves)
     lanes = cheapest(joined, vector_bytes, [(axis, row) for axis in nest.outer[:-2]])
-    return Loops(code, joined, lanes) if 1.5 * cost(joined, lanes) < cost(nest, plain) else None
+    return Loops(code, joined, lanes) if cost(joined, lanes) < cost(nest, plain) else None
 
 
 def _in_planes(code: Writer, nest: Nest, vector_bytes: int) -> Loops | None:
@@ -102,6 +107,9 @@ def _in_planes(code: Writer, nest: Nest, vector_bytes: int) -> Loops | None:
         lanes.step(store.address) != 1 for store in nest.stores
     ):
         return None
+    wide = [axis for axis in targets if sizes.at_most(lanes.count, axis.extent)]
+    if any(load.address.coefficient(axis) == 1 for load in filters for axis in wide):
+        return None  # the filters lie ready for lanes of their own
     accumulators = min(16 if vector_bytes == 64 else 9, max(1, MOST_UNROLLED_VALUES // 2 // len(nest.values)))
     if not rows:  # then the run is one of filters
         run = _run_length(targets[-1].extent, accumulators)
@@ -111,6 +119,7 @@ def _in_planes(code: Writer, nest: Nest, vector_bytes: int) -> Loops | None:
     run = min(LONGEST_RUN, accumulators // jammed)
     run = _run_length(rows[-1].extent, run) if isinstance(rows[-1].extent, int) else run
     window = Window(lanes, rows[-1], run, *_nearest_tap(nest, images[0], rows[-1]), is_jammed=jammed > 1)
+    window = replace(window, has_interior=vector_bytes < 64 and estimate(pixel.extent) >= 4 * lanes.count)
     if target is None:
         return WindowLoops(code, nest, window)
     block = Axis(target.name, sizes.exact_quotient(target.extent, jammed))
@@ -287,19 +296,36 @@ class WindowLoops(Loops):
             self.code.line(line)
 
     def _reduce(self, sweep: Sweep, places: Mapping[Value, int]) -> None:
-        code, tap, reductions = self.code, self.window.tap, sweep.reductions
-        totals = {reduction: code.fresh("total") for reduction in reductions}
+        code, lanes = self.code, self.window.lanes
+        totals = {reduction: code.fresh("total") for reduction in sweep.reductions}
         for reduction, name in totals.items():
-            nothing = neutral(reduction)
-            code.line(f"auto {name} = {self.expressions.vector(nothing)};")
+            code.line(f"auto {name} = {self.expressions.vector(neutral(reduction))};")
+        bodies = {reduction: reduction.body for reduction in totals}
+        edges = _edge_tests(bodies.values(), lanes, self.nest.inner) if self.window.has_interior else {}
+        if edges:
+            inside = " && ".join(f"{self.expressions.first_lane(least)} >= 0" for least in edges.values())
+            rewriter = self._assuming(list(edges), [lanes.axis])
+            with code.block(f"if ({inside})", [lanes.axis]):
+                self._accumulate(
+                    sweep, {old: rewriter.value(body) for old, body in bodies.items()}, totals, places
+                )
+        with code.block("else", [lanes.axis]) if edges else nullcontext():
+            self._accumulate(sweep, bodies, totals, places)
+        for reduction, name in totals.items():
+            code.blocks[-1].locals[reduction] = Local(name, True, code.depth)
+
+    def _accumulate(
+        self,
+        sweep: Sweep,
+        bodies: Mapping[Reduce, Value],
+        totals: Mapping[Reduce, str],
+        places: Mapping[Value, int],
+    ) -> None:
+        code, tap = self.code, self.window.tap
         rolled = [axis for axis in self.nest.inner if axis is not tap]
         tests = [
-            [
-                test.index
-                for test in _peeled(reduction.body, neutral(reduction))[0]
-                if isinstance(test, IndexValue)
-            ]
-            for reduction in reductions
+            [test.index for test in _peeled(body, neutral(reduction))[0] if isinstance(test, IndexValue)]
+            for reduction, body in bodies.items()
         ]
         skipping = [
             index
@@ -319,35 +345,36 @@ class WindowLoops(Loops):
             # Terms go in the order of the image, unless the filters are too many to stay in registers.
             stride = 0 if self.window.is_jammed else self.window.stride
             terms = sorted(
-                self._terms(reductions, skipping, rolled), key=lambda term: places[term[0]] * stride + term[1]
+                self._terms(bodies, skipping, rolled), key=lambda term: places[term[0]] * stride + term[1]
             )
             uses = Counter(load for *_, term in terms for load in _own_loads(term))
             for reduction, _, term in terms:
                 self._hold([load for load in _own_loads(term) if uses.pop(load, 0) > 1])
                 self._take(totals[reduction], reduction, term)
             self._stores(sweep.stores, {}, in_lanes=True)
-        for reduction, name in totals.items():
-            code.blocks[-1].locals[reduction] = Local(name, True, code.depth)
 
     def _terms(
-        self, reductions: Sequence[Reduce], holding: Sequence[Index], rolled: Sequence[Axis]
+        self, bodies: Mapping[Reduce, Value], holding: Sequence[Index], rolled: Sequence[Axis]
     ) -> Iterator[tuple[Reduce, int, Value]]:
         """The body of each reduction at each unrolled tap, where the `holding` tests are known to hold."""
+        tap = self.window.tap
+        for at in range(estimate(tap.extent) if tap else 1):
+            rewriter = replace(self._assuming(holding, rolled), axes={tap: as_index(at)} if tap else {})
+            yield from ((reduction, at, rewriter.value(body)) for reduction, body in bodies.items())
+
+    def _assuming(self, holding: Sequence[Index], bound: Sequence[Axis]) -> Rewriter:
+        """Drops tests, for use in a branch that binds these axes."""
 
         def unguarded(load: Load) -> Value:
-            if load.address.axes.isdisjoint(rolled):  # it may be loaded ahead of the test
+            if load.address.axes.isdisjoint(bound):  # it may be loaded ahead of the test
                 return load
-            guard = tuple(index for index in load.guard if index not in holding)
-            return Load(load.dtype, load.buffer, load.position, guard)
+            return load.replaced(guard=tuple(index for index in load.guard if index not in holding))
 
-        tap = self.window.tap
         known: dict[Value, Value] = {IndexValue(torch.bool, index): _TRUE for index in holding}
         known |= {
             value: value for block in self.code.blocks for value in block.locals if isinstance(value, Reduce)
         }
-        for at in range(estimate(tap.extent) if tap else 1):
-            rewriter = Rewriter({tap: as_index(at)} if tap else {}, unguarded, done=dict(known))
-            yield from ((reduction, at, rewriter.value(reduction.body)) for reduction in reductions)
+        return Rewriter(replace_load=unguarded, done=known)
 
     def _prefetch(self, buffer: Buffer, address: Index) -> None:
         self.code.line(f"__builtin_prefetch({buffer.name} + ({self.expressions.index(address)}), 0, 2);")
@@ -376,6 +403,19 @@ class WindowLoops(Loops):
         if tests:
             taken = f"where({self.expressions.value(reduce(operator.and_, tests)).text}, {taken}, {total})"
         self.code.line(f"{total} = {taken};")
+
+
+def _edge_tests(bodies: Iterable[Value], lanes: Lanes, taps: Sequence[Axis]) -> dict[Index, Index]:
+    """The tests for padding along the lanes, each with its least value in a vector, over all taps."""
+    found = {}
+    for value in walk(bodies):
+        if isinstance(value, IndexValue) and value.dtype == torch.bool and (test := value.index).is_affine:
+            steps = {axis: test.coefficient(axis) for axis in (lanes.axis, *taps)}
+            if steps[lanes.axis] != 0 and all(isinstance(step, int) for step in steps.values()):
+                spans = {axis: lanes.count if axis is lanes.axis else axis.extent for axis in steps}
+                lowest = sum(min(step, 0) * (spans[axis] - 1) for axis, step in steps.items())
+                found[test] = start_of(test, taps) + lowest
+    return found
 
 
 def _lines_of_next_run(nest: Nest, window: Window) -> Iterator[tuple[Buffer, Index]]:

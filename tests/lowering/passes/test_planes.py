@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, channels_last, check, lowered, sample
+from harness import assert_same, channels_last, check, cpu_that_runs_here, lowered, sample
 from torch import nn
 
 import fuseline
@@ -12,7 +12,7 @@ from fuseline.ir.kernels import Kernel
 LAYERS = {
     "one source": (lambda: nn.Conv2d(1, 12, 3, padding=1), (2, 1, 11, 37)),
     "one channel": (lambda: nn.Conv2d(1, 1, (5, 4), padding=(2, 3), dilation=(1, 2)), (1, 1, 19, 21)),
-    "strided": (lambda: nn.Conv2d(3, 10, 5, 2, 2), (1, 3, 13, 41)),
+    "strided": (lambda: nn.Conv2d(3, 6, 5, 2, 2), (1, 3, 13, 41)),
     "few targets": (lambda: nn.Conv2d(40, 3, 3, padding=1), (1, 40, 7, 18)),
     "narrow groups": (lambda: nn.Conv2d(6, 9, 3, padding=1, groups=3), (2, 6, 6, 17)),
     "1d": (lambda: nn.Conv1d(2, 7, 11, padding=5), (3, 2, 150)),
@@ -38,13 +38,22 @@ def test_each_narrow_kind(name):
     assert "sum(" in report.kernels[0].ir  # a driver's product would be a `contract`
 
 
+@pytest.mark.parametrize("cpu", ["x86-64-v2", "x86-64-v3"])
+def test_narrower_vectors_take_no_masks_between_the_edges(cpu):
+    def convolutions(x, dense, depthwise):
+        return F.conv2d(x, dense, padding=(1, 9), dilation=(1, 3)), F.conv2d(x, depthwise, None, 2, 2, 1, 3)
+
+    inputs = sample(2, 3, 7, 77), sample(4, 3, 3, 5), sample(3, 1, 5, 5)
+    check(convolutions, *inputs, target=cpu_that_runs_here(cpu).name)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_other_types(dtype):
     make, shape = LAYERS["strided"]
     check(make().to(dtype).requires_grad_(False), sample(*shape, dtype=dtype), kernels=1)
 
 
-@pytest.mark.parametrize("settings", [{"padding": 2}, {"stride": 2, "dilation": 3}])
+@pytest.mark.parametrize("settings", [{"padding": 2}, {"dilation": 3}])
 def test_a_wide_convolution_of_one_long_row_needs_no_copy(settings):
     layer = nn.Conv1d(38, 42, 5, **settings).requires_grad_(False)
     report = check(

@@ -41,7 +41,7 @@ def keep_planes(graph: Graph, target: Target) -> Graph:
 
     def suits_planes(stage: Define, roles: Roles) -> bool:
         is_fit = _is_narrow(roles) or _is_one_long_row(stage, roles, graph, target)
-        return is_fit and _reads_planes(stage, roles) and _is_read_in_planes(stage, uses)
+        return is_fit and _reads_planes(stage, roles, target) and _is_read_in_planes(stage, uses)
 
     planar = {name for name, roles in convolutions.items() if suits_planes(graph.defines[name], roles)}
     if len(planar) < len(convolutions):
@@ -82,14 +82,16 @@ def _has_few_channels(roles: Roles) -> bool:
     )
 
 
-def _reads_planes(stage: Define, roles: Roles) -> bool:
+def _reads_planes(stage: Define, roles: Roles, target: Target) -> bool:
     product, row = stage.value, roles.positions[-1]
     assert isinstance(product, Contract)
     steps = {image.address.coefficient(row) for image in loads([product.left])}
-    # For a larger stride, a later pass unfolds the image into a table, which should not outgrow the result.
     terms = estimate(volume(product.over))
-    may_unfold = terms <= MOST_UNFOLDED and at_most(max(FEWEST_REUSES, terms), roles.target.extent)
-    is_contiguous = steps in ({1}, {2}) or (may_unfold and _is_narrow(roles))
+    if steps == {2}:  # without AVX-512 the shuffles cost more than to transpose a result of many channels
+        is_contiguous = target.cpu.vector_bytes == 64 or at_most(roles.target.extent, FEW_TARGETS)
+    else:  # a later pass unfolds a strided image into a table, which should not outgrow the result
+        may_unfold = terms <= MOST_UNFOLDED and at_most(max(FEWEST_REUSES, terms), roles.target.extent)
+        is_contiguous = steps == {1} or (may_unfold and _is_narrow(roles))
     return product.dtype.is_floating_point and estimate(row.extent) >= SHORTEST_ROW and is_contiguous
 
 
