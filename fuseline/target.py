@@ -14,6 +14,7 @@ class Cpu:
     is_amd: bool = False  # only prefetching depends on it
     has_fast_int16: bool = True  # whether it multiplies integers of 16 bits faster than float32
     has_bfloat16_dot: bool = False  # whether it has `vdpbf16ps`, and that is faster than two FMAs
+    has_bfloat16_tiles: bool = False  # whether it has AMX, which only PyTorch's kernels use
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Target:
     gpu: Gpu = GPUS["sm_90"]
     back_end: str | None = None  # "cpp" or "triton" for all kernels; or else the device of each decides
     precision: str = "full"  # or "fast", which lets float32 products round their operands
+    may_fall_back: bool = False  # whether an op that has a rule may run in PyTorch, if it is faster there
 
     @property
     def rounds_on_cpu(self) -> bool:

@@ -42,6 +42,7 @@ def cpu() -> Cpu:
     level2_bytes = max(os.sysconf(_LEVEL2_CACHE_SIZE), 0) or kind.level2_bytes
     if kind.vector_bytes == 64:  # without VNNI, the additions take one of its two vector units
         kind = replace(kind, has_fast_int16="avx512_vnni" in cpu_features())
+        kind = replace(kind, has_bfloat16_tiles="amx_bf16" in cpu_features())
     is_amd = "sse4a" in cpu_features()
     has_bfloat16_dot = is_amd and kind.vector_bytes == 64 and "avx512_bf16" in cpu_features()
     return replace(kind, level2_bytes=level2_bytes, is_amd=is_amd, has_bfloat16_dot=has_bfloat16_dot)

@@ -111,6 +111,8 @@ def _in_planes(code: Writer, nest: Nest, vector_bytes: int) -> Loops | None:
     if any(load.address.coefficient(axis) == 1 for load in filters for axis in wide):
         return None  # the filters lie ready for lanes of their own
     accumulators = min(16 if vector_bytes == 64 else 9, max(1, MOST_UNROLLED_VALUES // 2 // len(nest.values)))
+    if not rows and images[0].buffer.estimated_bytes < filters[0].buffer.estimated_bytes:
+        return None  # it is the other way round: lanes run along the filters
     if not rows:  # then the run is one of filters
         run = _run_length(targets[-1].extent, accumulators)
         return WindowLoops(code, nest, Window(lanes, targets[-1], run, None, 0))
@@ -136,7 +138,7 @@ def _jam_length(extent: sizes.Size, longest: int) -> int:
 
 def _jammed(nest: Nest, axis: Axis, block: Axis) -> Nest:
     """The nest over blocks of the axis, with all of a block's rows in one."""
-    length = sizes.exact_quotient(axis.extent, block.extent)
+    length = estimate(sizes.exact_quotient(axis.extent, block.extent))
     outer = tuple(block if old is axis else old for old in nest.outer)
     rows = (nest.rewritten(outer, nest.inner, {axis: block.index * length + at}) for at in range(length))
     return Nest(outer, nest.inner, (), tuple(store for row in rows for store in row.row_stores))

@@ -42,17 +42,21 @@ def start_for_call(parts: Iterable[Any], target: Target) -> None:
                 layers = layers or value.modules()
             elif type(value) is torch.nn.Parameter and value.dim() > 1 and _is_native(value):
                 attends = any("Attention" in type(layer).__name__ for layer in layers)
-                _start([_GEMM, _ATTENTION] if attends else [_GEMM], target)
+                _start([(_GEMM, value.dtype), *[(_ATTENTION, value.dtype)] * attends], target)
                 break
 
 
 def start_for_graph(captured: GraphModule, target: Target) -> None:
     """Guesses from Dynamo's graph, before AOTAutograd and lowering. The graph's calls must be tagged."""
-    wanted: list[str] = []
+    wanted: list[tuple[str, torch.dtype]] = []
     for node in captured.graph.nodes:
         operands = (operand.meta.get("example_value") for operand in node.all_input_nodes)
         if (origin := call_of(node)) and (drivers := _drivers(origin.call, node.args)):
-            wanted += drivers if any(map(_is_native, operands)) else ()
+            wanted += [
+                (driver, first.dtype)
+                for first in islice(filter(_is_native, operands), 1)
+                for driver in drivers
+            ]
     _start(wanted, target)
 
 
@@ -69,8 +73,12 @@ def _is_native(value: Any) -> bool:
     )
 
 
-def _start(sources: Iterable[str], target: Target) -> None:
+def _start(wanted: Iterable[tuple[str, torch.dtype]], target: Target) -> None:
+    """Each driver comes with the type of its operands."""
     with contextlib.suppress(Error):  # the first kernel reports a misspelt CXX
-        for source in dict.fromkeys(sources) if target.back_end != "triton" else ():
-            is_rounded = source == _GEMM and target.rounds_on_cpu
-            libraries.library(cpp.LIBRARIES["rounded"] if is_rounded else source, Toolchain.of(target.cpu))
+        for source, dtype in dict.fromkeys(wanted) if target.back_end != "triton" else ():
+            if source == _GEMM and dtype == torch.bfloat16 and target.cpu.has_bfloat16_dot:
+                source = cpp.LIBRARIES["pairs"]
+            elif source == _GEMM and target.rounds_on_cpu:
+                source = cpp.LIBRARIES["rounded"]
+            libraries.library(source, Toolchain.of(target.cpu))

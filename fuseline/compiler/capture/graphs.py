@@ -1,7 +1,8 @@
 """The back end that Dynamo calls with each graph that it has captured."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,7 @@ from fuseline.runtime.binding import Binding, Tensors
 from fuseline.runtime.build import cache
 from fuseline.runtime.frozen import prepared
 from fuseline.runtime.launch import Around, Launch
+from fuseline.target import Target
 
 # With these a back end tells Dynamo to trace again, or to break the graph.
 _DYNAMO_SIGNALS = (TorchDynamoException, *exceptions_allowed_to_be_fallback)
@@ -83,7 +85,7 @@ class Backend:
         callees = Callees.of(calls_in(captured))
         callees.guard()
         overridden_kernels.guard()
-        target = host.target(self.options.target, _devices(captured))
+        target = self._target(_devices(captured))
         key = graph_cache.key_of(captured, callees, self.options, target, weights)
         sizes = sizes_in_layouts(captured)
         if key and (bare := graph_cache.find(key)):
@@ -101,12 +103,17 @@ class Backend:
         stored = StoredGraph.of(key, captured, target, sizes) if key else None
         return self._inference(captured, example_inputs, bare, graph, sizes, stored).as_function()
 
+    def _target(self, devices: Iterable[torch.device]) -> Target:
+        target = host.target(self.options.target, devices, self.options.precision)
+        # Only there does strictness change a program, so elsewhere both settings share one in the cache.
+        return replace(target, may_fall_back=target.cpu.has_bfloat16_tiles and not self.options.strict)
+
     def find(
         self, stored: StoredGraph, examples: Sequence[Any]
     ) -> tuple[Callable[[], InferenceGraph], Callees]:
         """For a frame from the cache: a function that loads its graph, and what that graph calls."""
         devices = [value.device for value in examples if isinstance(value, torch.Tensor)]
-        bare, callees = stored.read(host.target(self.options.target, devices))
+        bare, callees = stored.read(self._target(devices))
 
         def load() -> InferenceGraph:
             self._free_arenas_with_model(examples)

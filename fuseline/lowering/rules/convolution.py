@@ -19,6 +19,7 @@ from fuseline.ir.rewrite import at
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Role, Value, const, inside, where
 from fuseline.lowering.builder import Builder, CannotLower, Tensor, require_same_type, widen
+from fuseline.lowering.rules.matmul import leave_to_tiles
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
@@ -112,6 +113,7 @@ def _checked_windows(builder: Builder, x: Tensor, weight: Tensor, *settings: Seq
     windows = [_Window(*(int(setting[dim % len(setting)]) for setting in settings)) for dim in range(dims)]
     if any(window.stride < 1 or window.padding < 0 or window.dilation < 1 for window in windows):
         raise CannotLower("its strides, paddings or dilations do not fit")
+    leave_to_tiles(builder, x.dtype, sizes.product((x.shape[0], *x.shape[2:])), *weight.shape[:2])
     return windows
 
 

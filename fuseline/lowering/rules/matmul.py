@@ -1,20 +1,36 @@
 """Matrix products."""
 
+import math
+
 import torch
 
 from fuseline.ir.index import Axis
+from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.values import Value
-from fuseline.lowering.builder import Builder, Operand, Tensor, require_same_type, widen
+from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, require_same_type, widen
 from fuseline.lowering.rules.promotion import is_constant
 from fuseline.lowering.rules.registry import lowers
 
 aten = torch.ops.aten
+
+FEWEST_IN_TILES, LEAST_WORK_IN_TILES = 32, 1 << 22  # along each side of a product, and in all
+
+
+def leave_to_tiles(builder: Builder, dtype: torch.dtype, *sides: Size) -> None:
+    """PyTorch multiplies bfloat16 with AMX, which for a large product gains more than fusion does."""
+    target, extents = builder.target, list(map(estimate, sides))
+    is_large = min(extents) >= FEWEST_IN_TILES and math.prod(extents) >= LEAST_WORK_IN_TILES
+    is_faster = target.cpu.has_bfloat16_tiles and target.is_cpu(builder.device) and dtype == torch.bfloat16
+    if target.may_fall_back and is_faster and is_large:
+        raise CannotLower("PyTorch multiplies bfloat16 faster on this CPU, with AMX")
 
 
 def _product(builder: Builder, a: Tensor, b: Tensor, axes: tuple[Axis, ...]) -> Value:
     require_same_type(a, b)
     *batch, row, column = axes
     depth = Axis("k", a.shape[-1])
+    if not batch:  # a batch may be part of attention
+        leave_to_tiles(builder, a.dtype, row.extent, column.extent, depth.extent)
     left, right = widen(a.at([*batch, row, depth])), widen(b.at([*batch, depth, column]))
     if left.dtype.is_floating_point and depth.extent not in (0, 1):
         return builder.contract(left, right, axes, depth)

@@ -67,3 +67,16 @@ def test_layers(freeze):
     x = whole(2, 18, 9, 20)
     more = [(whole(*x.shape, make=channels_last),)]
     assert count(check(model, x, more=more, exact=True, freeze=freeze, dynamic=False)) == 5
+
+
+def test_large_products_are_left_to_amx_unless_that_is_forbidden(monkeypatch):
+    def products(x, w, image, filters):
+        return x @ w, x[:8] @ w, F.conv2d(image, filters, stride=2)
+
+    cpu = replace(host.cpu(), has_bfloat16_tiles=True)
+    monkeypatch.setattr(host, "cpu", lambda: cpu)
+    inputs = whole(128, 256), whole(256, 128), whole(1, 64, 32, 32), whole(64, 64, 1, 1)
+    assert count(check(products, *inputs, exact=True)) == 3
+    report = check(products, *inputs, exact=True, strict=False)
+    assert count(report) == 1
+    assert ["AMX" in fallback.reason for fallback in report.fallbacks] == [True, True]

@@ -56,9 +56,8 @@ def test_other_types(dtype):
 @pytest.mark.parametrize("settings", [{"padding": 2}, {"dilation": 3}])
 def test_a_wide_convolution_of_one_long_row_needs_no_copy(settings):
     layer = nn.Conv1d(38, 42, 5, **settings).requires_grad_(False)
-    report = check(
-        nn.Sequential(layer, nn.ReLU()), sample(2, 38, 301), more=[(sample(3, 38, 20),)], kernels=1
-    )
+    check(layer, sample(2, 38, 301), more=[(sample(3, 38, 20),)])
+    report = check(nn.Sequential(layer, nn.ReLU()), sample(2, 38, 301), kernels=1)
     assert report.kernels[0].ir.count(" for i0 ") == 1 and "contract(" in report.kernels[0].ir
 
 

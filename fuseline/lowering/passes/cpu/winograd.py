@@ -95,8 +95,8 @@ def _pays(roles: Roles, down: int, across: int, direct_speed: float) -> bool:
     per_filter = tiles * _TILE_PRODUCTS + -(-tiles // _TILES_IN_CACHE) * _FILTER_TRANSFORM
     time = sources * target_blocks * per_filter + tiles * (source_blocks + target_blocks) * _TILE_TRANSFORM
     taps = roles.taps[-1].extent
-    time *= ((TILE + taps - 1) / (TILE + TAPS - 1)) ** 2
-    return time * direct_speed < samples * height * width * taps * taps * sources * targets / BLOCK
+    share = ((TILE + taps - 1) / (TILE + TAPS - 1)) ** 2  # of the points
+    return time * share * direct_speed < samples * height * width * taps * taps * sources * targets / BLOCK
 
 
 def _packed(stage: Define, filters: Value, roles: Roles) -> tuple[Define, Value]:
