@@ -114,6 +114,14 @@ def test_direct_convolutions_need_no_driver(channels, filters, groups, stride):
     assert "sum(" in report.kernels[0].ir  # a driver's product would be a `contract`
 
 
+def test_doubles_interleave_by_any_factor():
+    def fn(*planes):
+        pixels = [(plane + 1).t().contiguous() for plane in planes]
+        return pixels, [(plane.view(-1, len(plane)) + 1).t().contiguous() for plane in planes]
+
+    check(fn, *(sample(count, 29, dtype=torch.float64) for count in range(2, 9)), exact=True)
+
+
 def test_a_window_over_channels_last_stores_channels_first_through_a_tile():
     report = check(lambda x: F.max_pool2d(x, 3, 1, 1).contiguous(), image(2, 21, 5, 19), kernels=1)
     assert "Tile<" in report.kernels[0].source

@@ -101,7 +101,10 @@ template <class Pick, class V, int... I> FL_INLINE V shuffle(V a, V b, Sequence<
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, Pick::at(I)...);
 #else
-  return __builtin_shuffle(a, b, decltype(a < b){Pick::at(I)...});
+  using Bits = decltype(a < b);
+  // GCC 12 makes a `vpermilpd` of some shuffles of eight doubles that it cannot do. Integers have no such one.
+  if constexpr (same<V, Vec<f64, 8>>) return V(__builtin_shuffle(Bits(a), Bits(b), Bits{Pick::at(I)...}));
+  else return __builtin_shuffle(a, b, Bits{Pick::at(I)...});
 #endif
 }
 template <class Pick, class V> FL_INLINE V shuffle(V a, V b) {
