@@ -89,9 +89,11 @@ def accuracy_on_digits(model, compile):
         return (model.eval()(images[held_out]).argmax(1) == labels[held_out]).float().mean()
 
 
+@pytest.mark.parametrize("precision", ["full", pytest.param("fast", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("make_model", [convnet, RowTransformer])
-def test_digits(make_model):
+def test_digits(make_model, precision):
     model = make_model()
     expected = accuracy_on_digits(copy.deepcopy(model), lambda unchanged: unchanged)
     assert expected > 0.95
-    assert abs(accuracy_on_digits(model, fuseline.compile(strict=True)) - expected) <= 0.01
+    compile = fuseline.compile(strict=True, precision=precision)
+    assert abs(accuracy_on_digits(model, compile) - expected) <= 0.01

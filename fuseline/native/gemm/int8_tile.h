@@ -1,6 +1,6 @@
 // The micro-kernels of the int8 driver. Each 32-bit lane holds a *word*: four bytes along the depth.
 #pragma once
-#include "driver/prefetcher.h"
+#include "driver/policies.h"
 
 extern "C" unsigned long getauxval(unsigned long type) noexcept;
 
@@ -96,6 +96,16 @@ template <Method METHOD> FL_INLINE V add_words(V sums, V panel, V factor) {
   return sums;
 }
 
+// A policy for driver/register_tile.h. ADD adds the products of two words to their lane.
+template <V ADD(V sums, V panel, V factor)> struct WordPanel : Stepper<i32, i64> {
+  using Factor = V;
+  using Sum = V;
+
+  FL_INLINE V load(int vector) const { return read<L>(at + vector * L); }
+  template <int WIDTH> FL_INLINE void advance(const V (&)[WIDTH]) { Stepper::advance(); }
+  static FL_INLINE void add_product(V& sums, V panel, V factor) { sums = ADD(sums, panel, factor); }
+};
+
 // What `add_words` has summed, with one sum in each lane.
 template <Method METHOD> FL_INLINE V widened_sums(V sums) {
 #if defined(__AVX2__) && !defined(FL_VECTOR_BYTES)
@@ -126,8 +136,22 @@ struct TileJob {
 
 constexpr int PREFETCHES = VECTORS / 2;  // for each word of a tile
 
-// Moves the tile on to the next rows.
-template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(TileJob& tile, Prefetcher& prefetcher) {
+// With a dot instruction, the sums stay in registers throughout.
+template <int HEIGHT, int WIDTH> FL_INLINE void multiply_at_once(TileJob& tile, Prefetcher& prefetcher) {
+  auto finish = [&](auto& sums) FL_LAMBDA {
+    if (const i32* starts = tile.starts)
+      FL_UNROLL for (int s = 0; s < HEIGHT; ++s)
+        FL_UNROLL for (int p = 0; p < WIDTH; ++p) sums[s][p] += starts[s];
+    store_sums(sums, tile.sums, tile.pitch, !tile.starts);
+  };
+  ClampedRows<i32, HEIGHT, 1> rows((const i32*)tile.rows, tile.row_stride / WORD, HEIGHT, tile.words);
+  WordPanel<add_words<DOT>> panel{{(const i32*)tile.panel, tile.panel_stride / WORD}};
+  multiply_tile<HEIGHT, WIDTH, 2, 2 * PREFETCHES, STREAMING_LOCALITY>(tile.words, rows, panel, &prefetcher,
+                                                                      finish);
+}
+
+template <Method METHOD, int HEIGHT, int WIDTH>
+FL_INLINE void multiply_in_runs(TileJob& tile, Prefetcher& prefetcher) {
   const i64 pitch = tile.pitch, stride = tile.panel_stride, run = tile.run * WORD;
   i32* const sums = tile.sums;
   if (const i32* starts = tile.starts)
@@ -175,7 +199,13 @@ template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tile(TileJob& tile
     tile.outliers = outlier;
   }
 #endif
-  tile.first_row += HEIGHT, tile.rows += HEIGHT * tile.row_stride, tile.sums += HEIGHT * pitch;
+}
+
+// Moves the tile on to the next rows.
+template <Method METHOD, int HEIGHT, int WIDTH> void next_tile(TileJob& tile, Prefetcher& prefetcher) {
+  if constexpr (METHOD == DOT) multiply_at_once<HEIGHT, WIDTH>(tile, prefetcher);
+  else multiply_in_runs<METHOD, HEIGHT, WIDTH>(tile, prefetcher);
+  tile.first_row += HEIGHT, tile.rows += HEIGHT * tile.row_stride, tile.sums += HEIGHT * tile.pitch;
   if (tile.starts) tile.starts += HEIGHT;
 }
 
@@ -185,9 +215,9 @@ void multiply(TileJob tile, i64 rows, i64 vectors, Prefetcher& prefetcher) {
   constexpr int TALL = METHOD == WIDENED ? TALLEST * 2 / 3 : TALLEST;  // widened factors take more registers
   if (vectors >= WIDTH) {
     TileJob part = tile;
-    while (part.first_row + TALL <= rows) multiply_tile<METHOD, TALL, WIDTH>(part, prefetcher);
-    while (part.first_row + 2 <= rows) multiply_tile<METHOD, 2, WIDTH>(part, prefetcher);
-    if (part.first_row < rows) multiply_tile<METHOD, 1, WIDTH>(part, prefetcher);
+    while (part.first_row + TALL <= rows) next_tile<METHOD, TALL, WIDTH>(part, prefetcher);
+    while (part.first_row + 2 <= rows) next_tile<METHOD, 2, WIDTH>(part, prefetcher);
+    if (part.first_row < rows) next_tile<METHOD, 1, WIDTH>(part, prefetcher);
     vectors -= WIDTH, tile.panel += WIDTH * VECTOR_BYTES, tile.sums += WIDTH * L;
   }
   if constexpr (WIDTH > 1)

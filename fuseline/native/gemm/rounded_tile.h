@@ -7,27 +7,20 @@ namespace fl::gemm {
 
 constexpr int WIDEST = VECTOR_BYTES == 64 ? 4 : 2;  // vectors
 
-// A policy for driver/register_tile.h.
-template <Method METHOD> struct WordPanel : Stepper<i32, i64> {
-  using Factor = V;
-  using Sum = V;
-
-  FL_INLINE V load(int vector) const { return read<L>(at + vector * L); }
-  template <int WIDTH> FL_INLINE void advance(const V (&)[WIDTH]) { Stepper::advance(); }
-
-  static FL_INLINE void add_product(V& sum, V a, V b) {
+// Adds to each lane the two products of its codes.
+template <Method METHOD> FL_INLINE V add_pairs(V sums, V a, V b) {
 #if defined(__x86_64__) && !defined(FL_VECTOR_BYTES)
-    if constexpr (METHOD != DOT) sum += multiply_shorts(Shorts(a), Shorts(b));
+  if constexpr (METHOD != DOT) sums += multiply_shorts(Shorts(a), Shorts(b));
 #if defined(__AVX2__)
-    else if constexpr (VECTOR_BYTES == 64) asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    else asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  else if constexpr (VECTOR_BYTES == 64) asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  else asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
 #endif
-    asm volatile("" : "+v"(sum));  // or GCC puts the additions off, and spills the products
+  asm volatile("" : "+v"(sums));  // or GCC puts the additions off, and spills the products
+  return sums;
 #else
-    sum += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+  return sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 #endif
-  }
-};
+}
 
 // sums[row * pitch + column] becomes, or grows by, the product of one block of the rows and one of a panel.
 struct BlockJob {
@@ -68,9 +61,9 @@ template <Method METHOD, int HEIGHT, int WIDTH> void multiply_tiles(BlockJob& jo
   };
   do {
     StridedRows<i32, BLOCK_WORDS, Fixed<1>> rows(job.rows);
-    WordPanel<METHOD> panel{{job.panel + job.panel_pitch, job.panel_pitch}};
-    fl::multiply_tile<HEIGHT, WIDTH, UNROLL, prefetches_for(HEIGHT), STREAMING_LOCALITY>(job.words, rows, panel,
-                                                                                         &prefetcher, finish);
+    WordPanel<add_pairs<METHOD>> panel{{job.panel + job.panel_pitch, job.panel_pitch}};
+    multiply_tile<HEIGHT, WIDTH, UNROLL, prefetches_for(HEIGHT), STREAMING_LOCALITY>(job.words, rows, panel,
+                                                                                     &prefetcher, finish);
     job.rows += HEIGHT * BLOCK_WORDS, job.row_steps += HEIGHT, job.row_count -= HEIGHT;
   } while (job.row_count >= HEIGHT - 1);
 }

@@ -48,7 +48,9 @@ template <class T, int L> constexpr bool HAS_MASKED_MOVES = false;
 
 #if defined(__AVX512F__)
 template <class T, int L> constexpr bool HAS_MASKED_HALVES = (same<T, f16> || same<T, bf16>) && L >= 8;
+template <class T, int L> constexpr bool HAS_MASKED_BYTES = (same<T, i8> || same<T, u8>) && L >= 8;
 #else
+template <class T, int L> constexpr bool HAS_MASKED_BYTES = false;
 template <class T, int L> constexpr bool HAS_MASKED_HALVES = false;
 #endif
 
@@ -78,6 +80,14 @@ template <int L, class T> FL_INLINE Register<T, L> load(const T* from, Mask<L> l
 #elif defined(__AVX2__)
     if constexpr (sizeof(T) == 4) asm("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(source), "x"(live));
     else asm("vpmaskmovq %1, %2, %0" : "=x"(v) : "m"(source), "x"(convert<i64>(live)));
+#endif
+    return v;
+  } else if constexpr (HAS_MASKED_BYTES<T, L>) {
+    Vec<i32, L> v;
+#if defined(__AVX512F__)
+    const auto& source = *(const T(*)[L])from;
+    if constexpr (same<T, i8>) asm("vpmovsxbd %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(source), "Yk"(mask_register(live)));
+    else asm("vpmovzxbd %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(source), "Yk"(mask_register(live)));
 #endif
     return v;
   } else if constexpr (HAS_MASKED_HALVES<T, L>) {
