@@ -89,11 +89,19 @@ def accuracy_on_digits(model, compile):
         return (model.eval()(images[held_out]).argmax(1) == labels[held_out]).float().mean()
 
 
-@pytest.mark.parametrize("precision", ["full", pytest.param("fast", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("make_model", [convnet, RowTransformer])
-def test_digits(make_model, precision):
+def test_digits(make_model):
     model = make_model()
     expected = accuracy_on_digits(copy.deepcopy(model), lambda unchanged: unchanged)
     assert expected > 0.95
-    compile = fuseline.compile(strict=True, precision=precision)
-    assert abs(accuracy_on_digits(model, compile) - expected) <= 0.01
+    assert abs(accuracy_on_digits(model, fuseline.compile(strict=True)) - expected) <= 0.01
+
+
+@pytest.mark.sweep
+def test_digits_in_fast_precision():
+    """The models above are too narrow for any product to be rounded."""
+    hidden = nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 128), nn.GELU()
+    model = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10))
+    expected = accuracy_on_digits(copy.deepcopy(model), lambda unchanged: unchanged)
+    assert expected > 0.95
+    assert abs(accuracy_on_digits(model, fuseline.compile(strict=True, precision="fast")) - expected) <= 0.01

@@ -82,7 +82,7 @@ def check_rounding():
 
     x = sample(67, 301)
     x[5] *= 1e25
-    check_rounded(products, [sample(70, 301)], (x, sample(67, 75)))
+    check_rounded(products, [sample(70, 301)], (x, sample(67, 95)))
 
 
 SLOW_KINDS = check_products, check_filter_gradient, check_integers, check_groups, check_rounding

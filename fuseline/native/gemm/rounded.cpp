@@ -89,7 +89,7 @@ struct Multiplier {
 
   // Rows that would push the staged ones out of the cache are left to the hardware.
   Region rows_of(const Block& task) const {
-    const bool is_small = lesser(gemm.rows, lesser(fitting_rows, MOST_ROWS)) * gemm.depth * 4 <= CACHED_BYTES;
+    const bool is_small = height * gemm.depth * 4 <= CACHED_BYTES;
     return is_small ? region_of(left.place, args, {task.batch, task.outer, {0, gemm.depth}}) : Region{};
   }
 

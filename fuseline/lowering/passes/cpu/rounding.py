@@ -41,6 +41,7 @@ from fuseline.target import Target
 
 # Rounding an element costs as much as some tens of products, so each must enter many.
 FEWEST_COLUMNS, FEWEST_ROWS, LEAST_DEPTH = 64, 64, 64
+FEWEST_PRODUCTS = 400_000  # in each matrix, unless its weights are frozen
 _LEAST_STEP = 2.0**-149  # is added to each step, or a denormal one could be rounded down
 
 _Key = tuple[object, ...]
@@ -86,7 +87,8 @@ def is_worth_rounding(stage: Define, graph: Graph, target: Target) -> bool:
     rows = (lefts - rights).intersection(stage.axes)
     columns = stage.axes[-1:] if is_packed else (rights - lefts).intersection(stage.axes)
     height, width, depth = (sizes.estimate(volume(axes)) for axes in (rows, columns, product.over))
-    return width >= FEWEST_COLUMNS and depth >= LEAST_DEPTH and (is_packed or height >= FEWEST_ROWS)
+    has_enough_rows = is_packed or (height >= FEWEST_ROWS and height * width * depth >= FEWEST_PRODUCTS)
+    return width >= FEWEST_COLUMNS and depth >= LEAST_DEPTH and has_enough_rows
 
 
 def _is_packed(right: Operand, graph: Graph) -> bool:
