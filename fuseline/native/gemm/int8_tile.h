@@ -1,6 +1,7 @@
 // The micro-kernels of the int8 driver. Each 32-bit lane holds a *word*: four bytes along the depth.
 #pragma once
 #include "driver/policies.h"
+#include "simd/memory.h"
 
 extern "C" unsigned long getauxval(unsigned long type) noexcept;
 
@@ -101,7 +102,7 @@ template <V ADD(V sums, V panel, V factor)> struct WordPanel : Stepper<i32, i64>
   using Factor = V;
   using Sum = V;
 
-  FL_INLINE V load(int vector) const { return read<L>(at + vector * L); }
+  FL_INLINE V load(int vector) const { return in_register(read<L>(at + vector * L)); }
   template <int WIDTH> FL_INLINE void advance(const V (&)[WIDTH]) { Stepper::advance(); }
   static FL_INLINE void add_product(V& sums, V panel, V factor) { sums = ADD(sums, panel, factor); }
 };

@@ -9,17 +9,19 @@ constexpr int WIDEST = VECTOR_BYTES == 64 ? 4 : 2;  // vectors
 
 // Adds to each lane the two products of its codes.
 template <Method METHOD> FL_INLINE V add_pairs(V sums, V a, V b) {
-#if defined(__x86_64__) && !defined(FL_VECTOR_BYTES)
-  if constexpr (METHOD != DOT) sums += multiply_shorts(Shorts(a), Shorts(b));
-#if defined(__AVX2__)
-  else if constexpr (VECTOR_BYTES == 64) asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-  else asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
-#endif
-  asm volatile("" : "+v"(sums));  // or GCC puts the additions off, and spills the products
-  return sums;
+#if defined(__AVX2__) && !defined(FL_VECTOR_BYTES)
+  // The tile fills the registers. Left to itself, GCC spills the products, or loads the panel again for each.
+  if constexpr (V products; METHOD != DOT)
+    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+  else if constexpr (VECTOR_BYTES == 64) asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  else asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#elif defined(__x86_64__) && !defined(FL_VECTOR_BYTES)
+  sums += multiply_shorts(Shorts(a), Shorts(b));
+  asm volatile("" : "+x"(sums));
 #else
-  return sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+  sums += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 #endif
+  return sums;
 }
 
 // sums[row * pitch + column] becomes, or grows by, the product of one block of the rows and one of a panel.
