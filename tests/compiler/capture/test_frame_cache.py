@@ -1,13 +1,15 @@
 """A frame comes from the cache exactly when tracing would make the same of it."""
 
+import builtins
 import enum
 import gc
 import os
+import re
 import subprocess
 import sys
 import types
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,6 +28,7 @@ pytestmark = pytest.mark.skipif(torch_internals.RELEASE < (2, 14), reason="earli
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
 KNOWN = {0: None}
+NAMES = {"first", "second", "third"}
 SETTINGS = types.SimpleNamespace(scale=2.0, table=OrderedDict(a=1.0, b=3.0), mode=None)
 
 
@@ -116,6 +119,12 @@ def test_another_model_of_the_kind_is_not_traced(traced, freeze):
     assert len(traced) == 1 and fuseline.explain(fast, X).kernels
 
 
+def test_pytorchs_encoder_is_not_traced_again(traced):
+    for _ in range(2):
+        check(nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval(), X[None])
+    assert len(traced) == 1
+
+
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_before_or_after_the_look_up_is_seen(traced, change, monkeypatch):
     check(Net(), X)
@@ -125,6 +134,58 @@ def test_a_change_before_or_after_the_look_up_is_seen(traced, change, monkeypatc
     check(model, X)
     assert len(traced) > 1
     assert_same(restored(X), model(X))
+
+
+# Each is run with 1 and with 2 in the place of `N`. No plain guard leads to what the expression reads.
+PROGRAMS = {
+    "member by name": ("class Mode(enum.Enum): A = N", "Mode['A'].value"),
+    "member by value": ("class Mode(enum.Enum): A, BB = N, 3 - N", "len(Mode(1).name)"),
+    "member's attribute": ("class Mode(enum.Enum): A = 1\nMode.A.scale = N", "Mode(1).scale"),
+    "metaclass": ("class Meta(type): table = [N]\nclass Kind(metaclass=Meta): pass", "Kind.table[0]"),
+    "method's attribute": ("class Kind:\n def g(self): pass\n g.aN = 0\nit = Kind()", "hasattr(it.g, 'a1')"),
+    "named tuple": ("class Pair(typing.NamedTuple): a: int = N", "Pair().a"),
+    "mapping": ("table = collections.UserDict(aN=0)", "('a1' in table.keys())"),
+    "annotation": ("def g(a: N): pass", "g.__annotations__['a']"),
+    "signature": ("known = inspect.signature(lambda a=N: a)", "known.parameters['a'].default"),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_only_an_edited_program_is_traced_again(name, traced, monkeypatch):
+    source = "import collections, enum, inspect, typing\n{}\ndef function(x): return x * {}".format(
+        *PROGRAMS[name]
+    )
+    for number in "112":
+        monkeypatch.setitem(sys.modules, "edited", module := types.ModuleType("edited"))
+        exec(re.sub(r"N\b", number, source), vars(module))
+        check(module.function, X, fullgraph=True)
+    assert len(traced) == 2
+
+
+def test_a_new_builtin_is_found(monkeypatch):
+    def function(x):
+        try:
+            return x + callable(get_ipython)
+        except NameError:
+            return -x
+
+    check(function, X)
+    monkeypatch.setattr(builtins, "get_ipython", abs, raising=False)
+    check(function, X)
+
+
+def test_a_named_tuple_has_the_class_of_this_call(traced):
+    for _ in range(2):
+        kind = namedtuple("Pair", "first second")
+        result = fuseline.compile(lambda x, kind: kind(x + 1, 2), allow_ops="erfinv")(X, kind)
+        assert type(result) is kind
+        assert_same(tuple(result), (X + 1, 2))
+    assert len(traced) == 1
+
+
+def test_a_view_is_told_from_its_base():
+    for x in (X.clone(), X):
+        check(lambda x: x + (x._base is None), x)
 
 
 def test_inputs_and_modes_are_compared(traced):
@@ -198,6 +259,11 @@ def assumed():
         lambda x: x + id(Net),
         lambda x: (x + 1, id(SETTINGS)),
         lambda x: x + (id(Net) in KNOWN),
+        lambda x: torch.stack([x * len(name) for name in NAMES]),
+        lambda x: x * len([*NAMES][1]),
+        lambda x: x * len(next(iter(dict.fromkeys(NAMES)))),
+        lambda x: x * str(NAMES).index("first"),
+        lambda x: x + sys.getrecursionlimit(),
     ],
 )
 def test_what_belongs_to_one_process_is_not_stored(function, traced):

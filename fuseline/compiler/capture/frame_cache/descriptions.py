@@ -6,6 +6,7 @@ descriptions also say that the same ones are identical.
 
 import importlib.metadata
 import importlib.util
+import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -24,7 +25,11 @@ from fuseline.compiler.guards import definitions, lookups
 
 _LITERALS = frozenset({*graph_cache.LITERALS, bytes, range, torch.Size})
 # Dynamo calls these while it traces, and their results belong to one process.
-_UNREPEATABLE = frozenset(map(id, (hash, importlib.util.find_spec, importlib.metadata.version)))
+_UNREPEATABLE = frozenset(
+    map(id, (hash, importlib.util.find_spec, importlib.metadata.version, sys.getrecursionlimit))
+)
+# Dynamo guards on nothing that it reads of these.
+_UNGUARDED = (inspect.Signature, inspect.Parameter)
 
 _ON_VALUE = {"CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "CLOSURE_MATCH"}
 _ON_IDENTITY = {"ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "FUNCTION_MATCH", "BUILTIN_MATCH"}
@@ -75,7 +80,7 @@ class Describer:
         if kind in _ON_VALUE or kind in _ON_IDENTITY:
             return self.exactly(value)
         if kind == "TYPE_MATCH":
-            return self.exactly(type(value))
+            return self.exactly((type(value), repr(value) if type(value) in _UNGUARDED else None))
         if kind == "HASATTR":
             return str(hasattr(value, keywords["attr"]))
         if kind in _ON_LENGTH:
@@ -93,6 +98,8 @@ class Describer:
             raise OpaqueError(f"call of {value.__name__}")
         if type(value) in (tuple, list):
             return f"{type(value).__name__}({', '.join(map(self.exactly, value))})"
+        if type(value) is dict:
+            return f"dict of {self.exactly(list(value.items()))}"
         if type(value) in (set, frozenset) and is_literal(items := tuple(value)):
             return f"{type(value).__name__}{sorted(map(repr, items))}"
         if is_literal(value):
@@ -117,19 +124,26 @@ class Describer:
         if isinstance(value, type):
             yield f"class {value.__module__}.{value.__qualname__}"
             yield self.exactly((type(value), value.__mro__[1:]))
-            members = definitions.members_of(value, self._names)
-            yield from (f"{name}={self._roughly(member)}" for name, member in sorted(members.items()))
+            for name, member in sorted(definitions.members_of(value, self._names).items()):
+                is_unguarded = issubclass(value, type) and not hasattr(type(member), "__get__")
+                yield f"{name}={self.exactly(member) if is_unguarded else self._roughly(member)}"
+            if issubclass(value, Enum):  # Dynamo looks members up by name or value without a guard
+                yield self.exactly(dict(value.__members__))
+                yield self._roughly(vars(value).get("_missing_"))
         elif isinstance(value, FunctionType):
             yield f"function of {value.__globals__.get('__name__')} {value.__globals__ is self._scope}"
             yield self.exactly(value.__code__)
             cells = (lookups.Lookup(cell, "cell_contents").value for cell in value.__closure__ or ())
             yield self._roughly((*cells, value.__defaults__, *(value.__kwdefaults__ or {}).items()))
+            # Dynamo has no guard on annotations, nor on which attributes a method has.
+            yield repr((sorted(vars(value)), "__annotations__" in self._names and value.__annotations__))
         elif isinstance(value, CodeType):
             yield graph_cache.digest_of(value)
         elif isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
             yield f"module {value.__name__}"
         elif isinstance(value, Enum):
-            yield self.exactly((type(value), value.name, value.value))
+            own = {name: part for name, part in vars(value).items() if name in self._names}
+            yield self.exactly((type(value), value.name, value.value, own))
         elif isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             yield f"op {value}"
         elif type(value) is object:
@@ -168,4 +182,5 @@ class Describer:
         pairs = zip((*sizes, *strides), (*tensor.shape, *tensor.stride()), strict=True)
         layout = [None if expected is None else actual for expected, actual in pairs]
         kind = type(tensor).__name__, tensor.dtype, tensor.device, torch._C._dispatch_keys(tensor).raw_repr()
-        return f"{kind} {tensor.requires_grad} {layout} {tensor.storage_offset()}"
+        history = tensor.requires_grad, tensor.is_leaf, tensor._is_view()
+        return f"{kind} {history} {layout} {tensor.storage_offset()}"

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch._dynamo import polyfills
@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 from fuseline.compiler import logs
 from fuseline.compiler.capture.frame_cache import records
 from fuseline.compiler.capture.frame_cache.descriptions import Describer, is_literal
-from fuseline.compiler.capture.frame_cache.records import Definitions, Record, StoredGuard
+from fuseline.compiler.capture.frame_cache.records import Definitions, Method, Record, StoredGuard
 from fuseline.compiler.capture.graph_cache import OpaqueError
 from fuseline.compiler.guards import callees, definitions, object_guards, overridden_kernels
 from fuseline.compiler.patches.python.failed_graphs import Frame
@@ -30,7 +30,7 @@ class Recording:
 
     def __init__(self, key: str) -> None:
         self._key = key
-        self._record: Record | None = None
+        self._described: tuple[Record, Describer] | None = None
         self._folded: dict[Any, None] = {}
         self._addresses: set[int] = set()
         self._addressed: set[Source | None] = set()
@@ -53,17 +53,26 @@ class Recording:
             try:
                 if self._addresses.intersection(_integers_in(output.graph)):
                     raise OpaqueError("call of id")
-                self._record = _record_of(code, output, self._folded, self._addressed)
+                self._described = _record_of(code, output, self._folded, self._addressed)
             except Exception as error:  # describing runs the user's properties, which may raise anything
                 self._obstacle = str(error) if isinstance(error, OpaqueError) else repr(error)
 
     def store(self, rewritten: CodeType, shapes: Any) -> None:
         try:
-            if self._record is None or self._obstacle is not None:
+            if self._described is None or self._obstacle is not None:
                 raise OpaqueError(self._obstacle)
-            records.write(self._key, replace(self._record, code=rewritten, shapes=shapes), self._addresses)
+            record, describer = self._described
+            code = rewritten.replace(
+                co_consts=tuple(_stored(part, describer) for part in rewritten.co_consts)
+            )
+            records.write(self._key, replace(record, code=code, shapes=shapes), self._addresses)
         except OpaqueError as error:
             logs.logger("cache").info("frame %s is not cached, because of its %s", rewritten.co_name, error)
+
+
+def _stored(constant: Any, describer: Describer) -> Any:
+    owner = describer.number_of(constant.__self__) if type(constant) is MethodType else None
+    return constant if owner is None else Method(owner, constant.__name__)
 
 
 def _integers_in(graph: Graph) -> list[int]:
@@ -75,7 +84,7 @@ def _integers_in(graph: Graph) -> list[int]:
 
 def _record_of(
     code: CodeType, output: Any, folded: Iterable[Any], addressed: Container[Source | None]
-) -> Record:
+) -> tuple[Record, Describer]:
     scope, extra = output.global_scope, vars(output).pop("extra_guards")
     installed = {name: _recipe(name, scope[name], scope) for name in output.installed_globals}
     graphs = [graph for kind, graph in installed.values() if kind == "graph"]
@@ -88,7 +97,7 @@ def _record_of(
     on_sizes = next(guard.code_list or () for guard in in_order if guard.create_fn is GuardBuilder.SHAPE_ENV)
     if any(name in condition for condition in on_sizes for name in installed):
         raise OpaqueError("size that comes from a new global")
-    return Record(
+    record = Record(
         code=code,
         imports=dict(output.import_sources),
         installed=installed,
@@ -103,6 +112,7 @@ def _record_of(
         graph=graphs[0],
         shapes=None,
     )
+    return record, describer
 
 
 def _recipe(name: str, value: Any, scope: dict[str, Any]) -> tuple[str, Any]:
@@ -111,6 +121,8 @@ def _recipe(name: str, value: Any, scope: dict[str, Any]) -> tuple[str, Any]:
         return "builtins", None
     if isinstance(value, ModuleType):
         return "module", value.__name__
+    if type(value) is dict and value is not scope:
+        return "globals", records.name_of_globals(value)
     if type(value) is FunctionType:
         if graph := vars(value).get("fuseline_graph"):
             return "graph", graph.stored
@@ -186,8 +198,4 @@ def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
 
 def _name_of(namespace: dict[str, Any], scope: dict[str, Any]) -> str | None:
     """None stands for the frame's own globals."""
-    if namespace is scope:
-        return None
-    if vars(records.module_named(name := namespace["__name__"])) is not namespace:
-        raise OpaqueError(f"globals of {name}")
-    return name
+    return None if namespace is scope else records.name_of_globals(namespace)

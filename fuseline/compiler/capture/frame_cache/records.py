@@ -5,6 +5,7 @@ import io
 import marshal
 import pickle
 import sys
+from collections import namedtuple
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -29,6 +30,8 @@ _KIND = "frame"
 _MOST_FOR_A_KEY = 8  # such as first calls of different sizes, or models of one class
 _OUTLINE_LEVELS = 2  # the variables, and what is in `*args` and `**kwargs`
 _SINCE = (2, 14)  # earlier releases of torch spell their guards differently
+# Each named tuple's constructor has globals of its own, all alike.
+_NAMED_TUPLE, _NAMED_TUPLES_GLOBALS = "<named tuple>", namedtuple("Any", ()).__new__.__globals__
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,14 @@ class Definitions:
     classes: tuple[int, ...]
     functions: tuple[int, ...]
     replaceable: tuple[int, ...]  # code
+
+
+@dataclass(frozen=True)
+class Method:
+    """Stands for a constant of the code, such as the method that makes a named tuple."""
+
+    owner: int  # by the number that a `Describer` gives it
+    name: str
 
 
 @dataclass(frozen=True)
@@ -137,6 +148,20 @@ def module_named(name: str) -> Any:
     return importlib.import_module(name)
 
 
+def name_of_globals(namespace: dict[str, Any]) -> str:
+    """Some of Python's modules, such as `_collections_abc`, have another's `__name__`."""
+    if namespace.keys() == _NAMED_TUPLES_GLOBALS.keys():
+        return _NAMED_TUPLE
+    for name in (namespace.get("__name__", ""), *sys.stdlib_module_names):
+        if getattr(sys.modules.get(name), "__dict__", None) is namespace:
+            return name
+    raise OpaqueError(f"globals of {namespace.get('__name__')}")
+
+
+def globals_named(name: str) -> dict[str, Any]:
+    return dict(_NAMED_TUPLES_GLOBALS) if name == _NAMED_TUPLE else vars(module_named(name))
+
+
 def _stored(key: str) -> list[bytes]:
     return marshal.loads(data) if (data := cache.read(_KIND, key)) else []
 
@@ -151,7 +176,9 @@ class _Pickler(pickle.Pickler):
             return _installed_source, (value.global_name,)
         if type(value) is not CodeType:
             return NotImplemented
-        if not all(is_literal(constant) or type(constant) is CodeType for constant in value.co_consts):
+        if not all(
+            is_literal(constant) or type(constant) in (CodeType, Method) for constant in value.co_consts
+        ):
             raise OpaqueError("code that holds an object")
         return _code_with, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
 

@@ -17,7 +17,7 @@ from torch._guards import CompileContext, Guard, GuardsSet, compile_context
 from fuseline.compiler import logs
 from fuseline.compiler.capture.frame_cache import records
 from fuseline.compiler.capture.frame_cache.descriptions import Describer
-from fuseline.compiler.capture.frame_cache.records import Record
+from fuseline.compiler.capture.frame_cache.records import Method, Record
 from fuseline.compiler.capture.graph_cache import OpaqueError
 from fuseline.compiler.capture.graphs import Backend
 from fuseline.compiler.guards import callees, definitions, lookups, object_guards, overridden_kernels
@@ -63,6 +63,7 @@ class _Restoration:
                 raise OpaqueError(f"module {name}")
         self._install("builtins", lambda _: get_builtins_dict(self._scope))
         self._install("module", records.module_named)
+        self._install("globals", records.globals_named)
         self._install("function", lambda function: function)
         with torch._C.DisableTorchFunction():
             extra = self._compared()
@@ -78,13 +79,17 @@ class _Restoration:
         self._install("call", partial(model_shortcut.graph_caller, graph))
         self._install("rerun", partial(failed_graphs.rerunner, original, self._scope, has_draws=False))
         code = record.code.replace(
-            co_names=tuple(self._names.get(name, name) for name in record.code.co_names)
+            co_names=tuple(self._names.get(name, name) for name in record.code.co_names),
+            co_consts=tuple(map(self._constant, record.code.co_consts)),
         )
         # Dynamo's books, by which `torch.compiler.reset` finds the code, and the globals die with it.
         convert_frame.input_codes.add(original)
         convert_frame.output_codes.add(code)
         utils.orig_code_map[code], utils.CleanupManager.instance[code] = original, self._cleanups
         return wrap_guarded_code(GuardedCode(code, manager, identity, f"Torch-Compiled Region: {identity}"))
+
+    def _constant(self, stored: Any) -> Any:
+        return getattr(self._describer.met[stored.owner], stored.name) if type(stored) is Method else stored
 
     def _install(self, kind: str, make: Any) -> None:
         for name, (other, recipe) in self.record.installed.items():
@@ -109,7 +114,7 @@ class _Restoration:
         )
         used = definitions.Used(classes, functions, set(record.names), dict.fromkeys(replaceable, True))
         builtins = [
-            lookups.Lookup(vars(records.module_named(module)) if module else self._scope, name)
+            lookups.Lookup(records.globals_named(module) if module else self._scope, name)
             for module, name in record.builtins
         ]
         return ExtraGuards(used, record.in_python, builtins)

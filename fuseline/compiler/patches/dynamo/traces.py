@@ -1,12 +1,13 @@
 """Tells the frame cache of a trace: of its guards, and of what it took from the process without a guard."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType
 from typing import Any, Protocol
 
 import torch
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, variables
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     TorchInGraphFunctionVariable,
     UserDefinedObjectVariable,
@@ -23,6 +24,7 @@ _REPEATABLE = (
     *(torch._assert, torch.is_complex, torch.is_floating_point, torch.promote_types),
     *(torch.get_autocast_dtype, torch.is_autocast_enabled, torch.nn.functional._Reduction.get_enum),  # type: ignore[attr-defined]
 )
+_CONSTANT_BUILTINS = ("NotImplemented", "Ellipsis", "__debug__")
 
 
 class Observer(Protocol):
@@ -58,6 +60,11 @@ def observed(observer: Observer | None) -> Iterator[None]:
         observer.note_unrepeatable("result that is assumed to be constant")
         return invoke(*args, **kwargs)
 
+    def load_builtin(load: Any, tracer: Any, name: str) -> Any:
+        if not callable(tracer.f_builtins.get(name)) and name not in _CONSTANT_BUILTINS:
+            observer.note_unrepeatable(f"look-up of {name} among the builtins")
+        return load(tracer, name)
+
     def build_guards(build: Any, code: CodeType, output: Any, *args: Any, **kwargs: Any) -> Any:
         built = build(code, output, *args, **kwargs)
         observer.note_guarded(code, output)
@@ -67,6 +74,43 @@ def observed(observer: Observer | None) -> Iterator[None]:
         wrapped(TorchInGraphFunctionVariable, "call_function", call),
         wrapped(VariableTracker, "get_id", address_of),
         wrapped(functions, "invoke_and_store_as_constant", assume_constant),
+        _walks_of_sets_noted(observer),
+        wrapped(InstructionTranslatorBase, "load_builtin_from_argval", load_builtin),
         wrapped(convert_frame, "CheckFunctionManager", build_guards),
     ):
+        yield
+
+
+@contextmanager
+def _walks_of_sets_noted(observer: Observer) -> Iterator[None]:
+    """The order of a set follows from hashes, and only those of numbers are the same in every process."""
+
+    def note(operands: Any) -> None:
+        for operand in operands:
+            is_set = isinstance(operand, variables.SetVariable) and operand.python_type() in (set, frozenset)
+            if (
+                is_set
+                and len(operand.items) > 1
+                and any(x.vt.python_type() is not int for x in operand.items)
+            ):
+                observer.note_unrepeatable("loop over a set")
+
+    def walk(original: Any, *args: Any, **kwargs: Any) -> Any:
+        note(args)
+        return original(*args, **kwargs)
+
+    def call_method(call: Any, sequence: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
+        note(args if name == "extend" else ())
+        return call(sequence, tracer, name, args, kwargs)
+
+    with ExitStack() as patches:
+        for owner, name, wrapper in (
+            (variables.SetVariable, "tp_iter_impl", walk),
+            (variables.SetVariable, "unpack_var_sequence", walk),
+            (variables.SetVariable, "tp_repr_impl", walk),
+            (variables.FrozensetVariable, "tp_repr_impl", walk),
+            (variables.DictBuiltinVariable, "call_custom_dict_fromkeys", walk),
+            (variables.lists.CommonListMethodsVariable, "call_method", call_method),
+        ):
+            patches.enter_context(wrapped(owner, name, wrapper))
         yield

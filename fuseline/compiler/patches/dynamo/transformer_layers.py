@@ -20,7 +20,7 @@ _ENCODER_FORWARD = nn.TransformerEncoder.forward
 @contextmanager
 def opened() -> Iterator[None]:
     with (
-        stand_ins.traced({torch.backends.mha.get_fastpath_enabled: lambda: False}, callers="torch.nn."),
+        stand_ins.traced({torch.backends.mha.get_fastpath_enabled: _is_fast_path_on}, callers="torch.nn."),
         stand_ins.traced({_ENCODER_FORWARD: _encode}),
     ):
         yield
@@ -29,6 +29,11 @@ def opened() -> Iterator[None]:
 def padding_dropped() -> AbstractContextManager[None]:
     """The same for `torch.export`, which runs the layers' Python on fake tensors."""
     return wrapped(nn.TransformerEncoder, "forward", _encode_if_fake)
+
+
+def _is_fast_path_on() -> bool:
+    """The frame cache finds a stand-in by its name."""
+    return False
 
 
 def _encode_if_fake(forward: Any, encoder: Any, src: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
