@@ -30,7 +30,7 @@ def test_short_strides(each_width, dtype):
     assert "load_stepping" in source_of(check(strided, sample(311, dtype=dtype), exact=True))
 
 
-@pytest.mark.parametrize("width", [2, 5, 8])
+@pytest.mark.parametrize("width", [2, 5, 8, 11])
 def test_narrow_rows(each_width, width):
     check(
         lambda x: (x.softmax(-1), x.cumsum(-1), x.argmax(-1)), sample(131, width), more=[(sample(70, width),)]
@@ -50,6 +50,21 @@ def test_rolled_and_repeated_rows(each_width):
 def test_the_interior_of_a_padded_row(each_width, mode):
     more = [(sample(2, 3, length),) for length in (64, 20)]
     check(lambda x: F.pad(x, (3, 19), mode), sample(2, 3, 131), more=more, exact=True)
+
+
+def test_the_pieces_of_a_joined_row(each_width):
+    def inputs(*widths):
+        return [sample(3, width) for width in widths]
+
+    more = [inputs(37, 90, 2, 64), inputs(3, 2, 70, 5)]
+    report = check(lambda *parts: torch.cat(parts, 1).flip(1), *inputs(50, 13, 64, 35), more=more, exact=True)
+    assert "else if" in source_of(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+def test_whole_and_partial_tiles(each_width, dtype):
+    more = [(sample(2, 1040, 19, dtype=dtype),), (sample(2, 3, 5, dtype=dtype),)]
+    check(lambda x: x.mT.contiguous(), sample(2, 37, 1050, dtype=dtype), more=more, exact=True)
 
 
 @pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
@@ -112,6 +127,13 @@ def test_scans_and_scatters_down_columns(each_width):
 
     more = [(sample(7, 5), torch.randint(5, (7,)))]
     assert "run_of_vectors" in source_of(check(down, sample(9, 300), torch.randint(5, (9,)), more=more))
+
+
+def test_tables_large_enough_to_prefetch():
+    def looked_up(table, ids, columns):
+        return F.embedding(ids, table), F.embedding_bag(ids, table), table.gather(1, columns)
+
+    check(looked_up, sample(4100, 70), torch.randint(4100, (9, 20)), torch.randint(70, (4100, 50)))
 
 
 def bags(features, count=70):

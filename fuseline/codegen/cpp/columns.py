@@ -9,21 +9,21 @@ from contextlib import ExitStack, contextmanager
 
 from fuseline.codegen.cpp.expressions import literal
 from fuseline.codegen.cpp.lanes import Lanes
-from fuseline.codegen.cpp.loops import LONGEST_PLAIN_SUM, STREAMED_BYTES, Loops, Range, register
+from fuseline.codegen.cpp.loops import LONGEST_PLAIN_SUM, Loops, Range, register
+from fuseline.codegen.cpp.prefetching import prefetch_rows
 from fuseline.codegen.cpp.writer import Writer
 from fuseline.ir import sizes
-from fuseline.ir.index import ZERO, Axis, substitute, volume
-from fuseline.ir.kernels import Nest, Store
+from fuseline.ir.index import Axis, volume
+from fuseline.ir.kernels import Nest
 from fuseline.ir.ragged import ragged_bounds
-from fuseline.ir.rewrite import at, own_cost
+from fuseline.ir.rewrite import own_cost
 from fuseline.ir.sizes import estimate
 from fuseline.ir.sweeps import sweeps
-from fuseline.ir.values import Load, Op, Reduce, Scan, Value, neutral, uncast
+from fuseline.ir.values import Op, Reduce, Scan, Value, neutral
 
 LONGEST_RUN = 8  # vectors
 LARGEST_RUN = 400  # additions in all of them, which bounds the time that a kernel takes to build
 ENOUGH_TASKS = 256
-MOST_ROWS_AHEAD, LANES_AHEAD = 64, 4096  # how far ahead rows that are looked up are asked for
 
 
 def in_columns(code: Writer, nest: Nest, lanes: Lanes) -> Loops | None:
@@ -78,7 +78,7 @@ class ColumnLoops(Loops):
             if len(totals) == 1 and not nest.element_stores:
                 terms = {reduction: self._unless_skipped(reduction, loops) for reduction in totals}
             with self._run(ranges):
-                self._prefetch_rows()
+                prefetch_rows(expressions, nest, nest.inner[-1], self.run * count)
                 for reduction, total in totals.items():
                     term = expressions.vector(terms[reduction])
                     code.line(f"{total} = {reduction.combiner.title()}::of({total}, {term});")
@@ -106,28 +106,3 @@ class ColumnLoops(Loops):
         body = f"[&](int place, i64 {lanes.vector.name}, auto live) FL_LAMBDA"
         with self.code.block(f"{head}({', '.join(ranges[lanes.axis])}, {body}", [lanes.axis], "});"):
             yield
-
-    def _prefetch_rows(self) -> None:
-        """Asks for the rows of a large table that later ids name, or else for those past a window of rows.
-
-        A bad id does no harm there.
-        """
-        axis = self.nest.inner[-1]
-        later = axis.index + min(MOST_ROWS_AHEAD, LANES_AHEAD // (self.run * self.lanes.count))
-        accesses: list[Load | Store] = [*self.nest.loads, *self.nest.element_stores]
-        for buffer, address in dict.fromkeys((access.buffer, access.address) for access in accesses):
-            if buffer.estimated_bytes < STREAMED_BYTES or len(address.indirects) != 1:
-                continue
-            (atom,) = address.indirects
-            if self.lanes.step(address) != 1 or axis not in atom.value.axes:
-                continue
-            step = address.coefficient(atom)
-            if isinstance(ids := uncast(atom.value), Load) and not ids.operands:
-                row = self.expressions.value(at(ids, [axis], [later], [later * -1 + (axis.extent - 1)])).text
-                start = self.expressions.first_lane(substitute(address, {}, {atom: ZERO}))
-                self.code.line(
-                    f"__builtin_prefetch({buffer.name} + ({start}) + {sizes.text(step)} * i64({row}));"
-                )
-            elif not self.nest.is_sequential:
-                ahead = self.expressions.first_lane(address + step * axis.extent)
-                self.code.line(f"__builtin_prefetch({buffer.name} + ({ahead}), 0, 2);")

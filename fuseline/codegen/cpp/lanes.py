@@ -149,7 +149,7 @@ def cost(nest: Nest, lanes: Lanes) -> float:
         axes = part.address.axes if isinstance(part, Store) else part.axes
         own = _access_cost(part, lanes) if isinstance(part, Load | Store) else own_cost(part)
         total += own / (length if axes.isdisjoint(nest.inner) else 1)
-        repeated += own if lanes.tiled in axes else 0
+        repeated += own if lanes.tiled in axes or lanes.axis not in axes else 0
     looked_up = {axis for load in nest.loads for atom in load.address.indirects for axis in atom.value.axes}
     if (
         lanes.tiled is not None

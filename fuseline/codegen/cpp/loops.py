@@ -6,31 +6,29 @@ With lanes along an outer axis each lane is a row of its own.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
 from fuseline.codegen.cpp.expressions import Expressions, literal
-from fuseline.codegen.cpp.lanes import MOST_INTERLEAVED, Lanes, is_in_order
+from fuseline.codegen.cpp.lanes import Lanes, is_in_order
+from fuseline.codegen.cpp.pieces import pieces
+from fuseline.codegen.cpp.prefetching import STREAMED_BYTES, prefetch_rows, prefetch_tables
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Local, Writer
 from fuseline.ir import sizes
-from fuseline.ir.index import ZERO, Axis, Index, flat_index, substitute, volume
+from fuseline.ir.index import Axis, flat_index, substitute, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.ragged import Bounds, ragged_bounds
-from fuseline.ir.rewrite import Rewriter, can_fault, own_cost, walk
+from fuseline.ir.rewrite import can_fault, own_cost, walk
 from fuseline.ir.scalar_ops import widened
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.sweeps import Sweep, sweeps
-from fuseline.ir.values import IndexValue, Load, Reduce, Scan, Value, const, neutral
-from fuseline.native.constants import CACHE_LINE
+from fuseline.ir.values import Load, Reduce, Scan, Value, neutral
 
-BLOCK, TILED_BLOCK, LONGEST_WHOLE_ROW, MANY_ROWS = 1024, 64, 16384, 64  # in elements
+BLOCK, TILED_BLOCK, LONGEST_WHOLE_ROW, MANY_ROWS = 1024, 16, 16384, 64  # in elements
 QUEUED_ROW = 4096  # a task this long repays the atomic add that lets a fast thread help a slow one
 LONGEST_PLAIN_SUM = 256  # terms in one float32 accumulator
-STREAMED_BYTES = 1 << 20  # a buffer this large is not in cache, so its next row is worth asking for
-MOST_LINES_AHEAD = 10  # that one vector asks for
-TEST_COST = 8  # additions, to make a mask and to load under it
-LARGEST_UNROLLED = 800  # additions in all turns of a short loop
+LARGEST_UNROLLED, LIGHT_WORK = 800, 8  # additions in all turns of a narrow tile, and in each of a whole one
 
 Range = tuple[str, str]
 
@@ -41,6 +39,7 @@ class Loops:
         self.expressions = Expressions(code, lanes)
         self.scratch_bytes: Size = 0
         self._kept: dict[Value, str] = {}
+        self._is_block = False
 
     def as_tasks(self) -> None:
         """This thread's share of the whole nest."""
@@ -74,6 +73,7 @@ class Loops:
     def as_block(self, batch: str, ranges: Mapping[Axis, Range]) -> None:
         """A block of one matrix of a batch, for the matmul driver."""
         assert self.lanes is not None
+        self._is_block = True
         declare_batch(self.code, batch, [axis for axis in self.nest.outer if axis not in ranges])
         with ExitStack() as loops:
             for axis in ranges.keys() - {self.lanes.axis, self.lanes.tiled}:
@@ -87,8 +87,14 @@ class Loops:
             return {}
         axis, tiled = self.lanes.axis, self.lanes.tiled
         if tiled in self.nest.outer:
-            is_thin = sizes.at_most(tiled.extent, MOST_INTERLEAVED)
-            return {tiled: TILED_BLOCK, axis: BLOCK if is_thin else TILED_BLOCK}
+            # A task is a narrow strip, along which the stores follow memory.
+            is_wide = not sizes.at_most(tiled.extent, TILED_BLOCK)
+            across, along = (
+                (axis, tiled)
+                if is_wide and any(map(self.lanes.goes_through_tile, self.nest.stores))
+                else (tiled, axis)
+            )
+            return {across: TILED_BLOCK, along: BLOCK}
         if self.nest.inner:
             vectors = BLOCK // (self.lanes.count * max(1, estimate(volume(self.nest.inner))))
             return {axis: self.lanes.count * max(1, vectors)}
@@ -108,64 +114,25 @@ class Loops:
             tiles: dict[Store, str] = {}
             if lanes is not None and lanes.tiled in self.nest.outer:
                 tiles = loops.enter_context(self._tiles(ranges[lanes.tiled], _stored(stores), stores))
-            if in_lanes and not tiles and not self.nest.inner and (usual := self._usual_tests()):
-                self._interior_and_edges(usual)
+            if lanes is not None and not self.nest.inner and not lanes.tiled:
+                self._elementwise()
             else:
                 self._stores(stores, tiles, in_lanes)
 
-    def _usual_tests(self) -> dict[Index, bool]:
-        """The tests of positions along the lanes, each with its answer in the middle of a long row.
-
-        There are none if they are a small part of the work, or if the middle is a small part of the row.
-        """
-        lanes, nest = self.lanes, self.nest
+    def _elementwise(self) -> None:
+        lanes, nest, code = self.lanes, self.nest, self.code
         assert lanes is not None
-        indices = [index for load in nest.loads for index in load.guard]
-        indices += [
-            value.index
-            for value in nest.values
-            if isinstance(value, IndexValue) and value.dtype == torch.bool
-        ]
-        tests = [index for index in dict.fromkeys(indices) if index.is_affine and index.axes == {lanes.axis}]
-        extent = estimate(lanes.axis.extent)
-        if (
-            lanes.tiled
-            or extent < 4 * lanes.count
-            or TEST_COST * len(tests) < sum(map(own_cost, nest.values))
-        ):
-            return {}
-
-        def holds(test: Index, position: int) -> bool:
-            size = test.offset + test.coefficient(lanes.axis) * position
-            return sizes.evaluate(sizes.normal(size), dict.fromkeys(test.symbols, sizes.TYPICAL_SIZE)) >= 0
-
-        usual = {test: holds(test, extent // 4) for test in tests}
-        return usual if usual == {test: holds(test, extent * 3 // 4) for test in tests} else {}
-
-    def _interior_and_edges(self, usual: Mapping[Index, bool]) -> None:
-        """Vectors that lie between the margins of a padded row need no masks."""
-        lanes = self.lanes
-        assert lanes is not None
-
-        def unguarded(load: Load) -> Value:
-            if lanes.axis not in load.address.axes:  # it may be loaded ahead of the test
-                return load
-            return load.replaced(guard=tuple(index for index in load.guard if not usual.get(index)))
-
-        known: dict[Value, Value] = {
-            IndexValue(torch.bool, test): const(holds, torch.bool) for test, holds in usual.items()
-        }
-        rewriter = Rewriter(replace_load=unguarded, done=known)
-        ends = (
-            self.expressions.first_lane(test + test.coefficient(lanes.axis) * lane)
-            + (" >= 0" if holds else " < 0")
-            for test, holds in usual.items()
-            for lane in (0, lanes.count - 1)
-        )
-        with self.code.block(f"if ({' && '.join(ends)})", [lanes.axis]):
-            self._stores([store.rewritten(rewriter) for store in self.nest.row_stores], {}, in_lanes=True)
-        with self.code.block("else", [lanes.axis]):
-            self._stores(self.nest.row_stores, {}, in_lanes=True)
+        prefetch_tables(self.expressions, nest)
+        for row in [axis for axis in nest.outer if axis is not lanes.axis][-1:]:
+            prefetch_rows(self.expressions, nest, row, estimate(lanes.axis.extent))
+        head = ""
+        for guard, stores in pieces(nest, lanes):
+            tests = " && ".join(f"{self.expressions.first_lane(index)} >= 0" for index in guard)
+            with code.block(f"{head} if ({tests})".lstrip(), [lanes.axis]):
+                self._stores(stores, {}, in_lanes=True)
+            head = "else"
+        with code.block(head, [lanes.axis]) if head else nullcontext():
+            self._stores(nest.row_stores, {}, in_lanes=True)
 
     def _by_bounds(self, sweep: Sweep) -> dict[Bounds | None, Sweep]:
         """Ragged reductions get a loop for each range, and keep nothing for later sweeps."""
@@ -201,6 +168,8 @@ class Loops:
                     )
             slot = self._slot()
             expressions.provided |= {value: f"{row}[{slot}]" for value, row in self._kept.items()}
+            if self.nest.is_sequential and not lanes.tiled:
+                prefetch_tables(expressions, self.nest)
             for line in prefetches:
                 self.code.line(line)
             for value in sweep.keeps:
@@ -222,8 +191,6 @@ class Loops:
             )
 
     def _stores(self, stores: Sequence[Store], tiles: Mapping[Store, str], in_lanes: bool) -> None:
-        if in_lanes:
-            self._prefetch_next_table(stores)
         for value in _stored(stores):  # all are computed first, as a store may overwrite what they read
             self.expressions.value(value)
         for store in stores:
@@ -237,7 +204,6 @@ class Loops:
         (begin, end), lanes = bounds, self.lanes
         if lanes is None or axis is not lanes.axis:
             head, tail = f"for (i64 {axis.name} = {begin}; {axis.name} < {end}; ++{axis.name})", "}"
-            head = f"FL_UNROLL {head}" if self._is_unrolled(axis) else head
         elif lanes.has_tail:
             head, tail = (
                 f"vectors<{lanes.count}>({begin}, {end}, [&](i64 {lanes.vector.name}, auto live) FL_LAMBDA",
@@ -251,16 +217,6 @@ class Loops:
             )
         with self.code.block(head, [axis], tail):
             yield
-
-    def _is_unrolled(self, axis: Axis) -> bool:
-        """A narrow row stays in registers only if its loop is unrolled."""
-        lanes = self.lanes
-        if lanes is None or axis is not lanes.tiled or not sizes.at_most(axis.extent, MOST_INTERLEAVED):
-            return False
-        return (
-            axis.extent * sum(own_cost(value) for value in self.nest.values if axis in value.axes)
-            <= LARGEST_UNROLLED
-        )
 
     @contextmanager
     def _ragged_loop(self, axis: Axis, bounds: Bounds) -> Iterator[None]:
@@ -284,11 +240,16 @@ class Loops:
         loads = [
             value for value in walk(roots, self._kept) if isinstance(value, Load) and value not in self.code
         ]
-        head = (
-            f"for (i64 {first.name} = {bounds[0]}; {first.name} < {bounds[1]}; {first.name} += {lanes.count})"
-        )
-        with self.code.block(head):
-            self.code.line(f"const i64 count = lesser({lanes.count}, {bounds[1]} - {first.name});")
+        name, extent, (begin, end) = lanes.tiled.name, lanes.tiled.extent, bounds
+        # Only an unrolled tile stays in registers. A driver's many blocks would take too long to build.
+        work = sum(own_cost(value) for value in self.nest.values if lanes.tiled in value.axes)
+        is_narrow = sizes.at_most(extent, lanes.count)
+        is_light = extent * work <= LARGEST_UNROLLED if is_narrow else work <= LIGHT_WORK
+        unrolled = 0 if self._is_block or not is_light else extent if is_narrow else lanes.count
+        head = f"each_tile<{lanes.count}, {unrolled}>"
+        with self.code.block(
+            f"{head}({begin}, {end}, [&](i64 {first.name}, auto count) FL_LAMBDA", tail="});"
+        ):
             places, write_backs = {}, []
             accesses: list[Load | Store] = [*loads, *stores]
             for access in filter(lanes.goes_through_tile, accesses):
@@ -310,7 +271,9 @@ class Loops:
                 else:
                     places[access] = place
                     write_backs.append(f"{tile}.store({arguments});")
-            with self._loop(lanes.tiled, (first.name, f"{first.name} + count")):
+            with self.code.block(
+                f"each_point({first.name}, count, [&](i64 {name}) FL_LAMBDA", [lanes.tiled], "});"
+            ):
                 yield places
             for line in write_backs:
                 self.code.line(line)
@@ -360,30 +323,6 @@ class Loops:
         self.scratch_bytes = sizes.normal(self.scratch_bytes + sizes.rounded_up(row_bytes, 64))
         self._kept[value] = name
         return name
-
-    def _prefetch_next_table(self, stores: Sequence[Store]) -> None:
-        """Where each row looks up a table of its own, asks for the next row's in the order of memory."""
-        lanes, nest = self.lanes, self.nest
-        if lanes is None or lanes.tiled or not stores or (nest.inner and not nest.is_sequential):
-            return
-        accesses: list[Load | Store] = [*nest.loads, *stores]
-        starts = {}
-        for access in accesses:
-            atoms = access.address.indirects
-            if access.buffer.estimated_bytes >= STREAMED_BYTES and any(
-                lanes.axis in atom.value.axes for atom in atoms
-            ):
-                starts[access.buffer] = substitute(access.address, {}, dict.fromkeys(atoms, ZERO))
-        for buffer, start in starts.items():
-            row = next((axis for axis in reversed(nest.outer) if axis in start.axes), None)
-            if row is None or lanes.axis in start.axes or not start.is_affine:
-                continue
-            pitch, line = start.coefficient(row), CACHE_LINE // buffer.dtype.itemsize
-            ratio = -(-estimate(pitch) // estimate(lanes.axis.extent))
-            if 0 < ratio * lanes.count <= MOST_LINES_AHEAD * line:
-                for offset in range(0, ratio * lanes.count, line):
-                    ahead = self.expressions.first_lane(start + pitch + lanes.axis.index * ratio + offset)
-                    self.code.line(f"__builtin_prefetch({buffer.name} + ({ahead}));")
 
     def _prefetches(self, sweep: Sweep, all_sweeps: Sequence[Sweep]) -> list[str]:
         """Keeps memory busy during the sweeps that only compute, by asking for what comes next."""

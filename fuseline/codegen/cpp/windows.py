@@ -19,7 +19,8 @@ import torch
 
 from fuseline.codegen.cpp.columns import in_columns
 from fuseline.codegen.cpp.lanes import Lanes, cheapest, choose_lanes, cost
-from fuseline.codegen.cpp.loops import STREAMED_BYTES, Loops, Range
+from fuseline.codegen.cpp.loops import Loops, Range
+from fuseline.codegen.cpp.prefetching import STREAMED_BYTES
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Local, Writer
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, nesting_order

@@ -8,8 +8,6 @@ after:   y[i] = x[i] * 2 + b[i]
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from fuseline.ir.buffers import nesting_order
 from fuseline.ir.index import MOST_DIVISIONS, Axis, substitute, volume
 from fuseline.ir.origin import merged_origins
@@ -31,7 +29,7 @@ HELD_OPERAND, LONGEST_TILE = 1 << 16, 256  # elements
 LARGEST_OPERAND = 48  # additions; attention computes its keys again for each group of rows
 LONGEST_GPU_TILE = 128  # elements
 SHORTEST_HOISTED_LOOP = 8
-SHORTEST_LOOP_AFTER_AN_INDEX = 128  # all loads of the loop wait while scalars compute the index
+SLOW_IN_SCALARS, SHORTEST_LOOP_AFTER_SCALARS = 16, 128  # additions, and the elements whose work hides them
 
 
 def prune(graph: Graph) -> Graph:
@@ -63,7 +61,7 @@ def inline(graph: Graph, target: Target, disabled: frozenset[str]) -> Graph:
             and stage.name not in pinned
             and not isinstance(stage.value, Aggregate)
             and all(_fusion_kind(stage, reader, kinds) not in disabled for reader, _ in uses[stage.name])
-            and _is_worth_inlining(stage, uses[stage.name], stored)
+            and _is_worth_inlining(stage, uses[stage.name], stored, target)
             and (target.is_cpu(stage.buffer.device) or _suits_gpu_loops(stage, uses[stage.name]))
             and (target.is_cpu(stage.buffer.device) or not _rounds_attention(stage, stored))
             and _keeps_indices_short(stage, uses[stage.name])
@@ -92,7 +90,7 @@ def _with_producers(stage: Define | Scatter, inlined: dict[str, Define]) -> Defi
     return replace(stage.rewritten(Rewriter(replace_load=computed)), origins=origins)
 
 
-def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Stage]) -> bool:
+def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Stage], target: Target) -> bool:
     if is_free(stage.value):
         return True
     if len(walk([stage.value])) > LARGEST_INLINED:
@@ -122,7 +120,8 @@ def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Sta
     is_padded = is_guarded and any(len(reader.loads) == 1 and len(reader.axes) > 3 for reader in readers)
     if (is_in_a_window or is_padded) and could_be_an_epilogue:
         return False
-    evaluations = sum(_evaluations(*use) for use in uses)
+    is_slow = target.is_cpu(stage.buffer.device) and cost([stage.value]) > SLOW_IN_SCALARS
+    evaluations = sum(_evaluations(*use, is_slow) for use in uses)
     is_a_piece = is_guarded and len(uses) == 1 and not any(load.guard for load in stage.loads)
     if evaluations <= elements * (4 if is_a_piece and not is_in_a_window else 1):
         return True
@@ -209,7 +208,7 @@ def _slides(reader: Define | Scatter, load: Load) -> bool:
     return any(not index.axes.isdisjoint(over) and not index.axes.issubset(over) for index in load.position)
 
 
-def _evaluations(reader: Define | Scatter, load: Load) -> int:
+def _evaluations(reader: Define | Scatter, load: Load, is_slow: bool) -> int:
     """How often the reader would compute the value: hardly at all if it is constant in the innermost loop."""
     order = nesting_order(reader.buffer.shape, reader.buffer.strides) if isinstance(reader, Define) else None
     loops = list(reader.axes) if order is None else [reader.axes[dim] for dim in order]
@@ -219,7 +218,7 @@ def _evaluations(reader: Define | Scatter, load: Load) -> int:
         if axis in load.axes:
             break
         constant_run *= estimate(axis.extent)
-    if load.dtype == torch.int32 and SHORTEST_HOISTED_LOOP <= constant_run < SHORTEST_LOOP_AFTER_AN_INDEX:
+    if is_slow and SHORTEST_HOISTED_LOOP <= constant_run < SHORTEST_LOOP_AFTER_SCALARS:
         return estimate(volume(loops)) // constant_run
     return 0 if constant_run >= SHORTEST_HOISTED_LOOP else estimate(volume(loops))
 

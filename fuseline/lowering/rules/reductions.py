@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, flat_index, volume
+from fuseline.ir.index import ZERO, Axis, flat_index, volume
 from fuseline.ir.values import Value, cast, index_value, op, where
 from fuseline.lowering.builder import Builder, Operand, Tensor, widen
 from fuseline.lowering.rules.elementwise import is_nan
@@ -101,9 +101,16 @@ def _spread(
     **_: Any,
 ) -> tuple[Tensor, ...]:
     over = x.along(dims)
-    if builder.target.is_cpu(builder.device) or x.dtype == torch.float64:
-        # As in eager, float64 keeps the squares of very large and very small numbers.
+    if x.dtype == torch.float64 or (x.is_empty and builder.target.is_cpu(builder.device)):
         mean, squares = squared_deviations(builder, cast(x.value, torch.float64), over)
+    elif builder.target.is_cpu(builder.device):
+        # As in eager, float64 keeps the squares of very large and very small numbers. Around the first
+        # element it also has the digits for one pass.
+        first = cast(x.at([ZERO if axis in over else axis for axis in x.axes]), torch.float64)
+        first = where(op("abs", first) < torch.inf, first, 0)
+        deviation = cast(x.value, torch.float64) - first
+        error, variance = corrected_variance(builder, deviation, over)
+        mean, squares = first + error, variance * index_value(volume(over), torch.float64)
     else:  # Most GPUs are slow in float64, so the elements are scaled into range instead.
         body = widen(x.value)
         unit = op("maximum", builder.reduce("maximum", op("abs", body), over), torch.finfo(body.dtype).tiny)

@@ -175,7 +175,8 @@ def _upsample(mode: str, builder: Builder, x: Tensor, _: Sequence[Size], *settin
         if along.repeats:
             x = Tensor(axes, x.at(replace_at(axes, dim, axes[dim].index // along.repeats)))
             continue
-        if builder.result.strides[-1] == 1:  # with lanes along a row, a lookup costs more than a load
+        is_read_again = sizes.estimate(along.outputs) * _NEIGHBOURS[mode] > sizes.estimate(along.inputs)
+        if builder.result.strides[-1] == 1 and is_read_again:  # along a row, a lookup costs more than a load
             x = Tensor(x.axes, builder.share(x.value))
         terms = []
         for position, weight in along.neighbours(index_value(axes[dim], along.dtype)):

@@ -33,6 +33,29 @@ template <int L, int N, bool HAS_TAIL, class Body> FL_INLINE void run_of_vectors
   }
 }
 
+template <int N> struct Unrolled {
+  constexpr operator i64() const { return N; }
+};
+template <class N> constexpr bool IS_UNROLLED = false;
+template <int N> constexpr bool IS_UNROLLED<Unrolled<N>> = true;
+
+// Calls body(first, count) for each tile of at most L points. A count of UNROLLED is passed as a type.
+// If UNROLLED is from 1 to L - 1, there are just so many points.
+template <int L, int UNROLLED, class Body> FL_INLINE void each_tile(i64 first, i64 end, Body body) {
+  if constexpr (UNROLLED > 0)
+    for (; first + UNROLLED <= end; first += UNROLLED) body(first, Unrolled<UNROLLED>{});
+  if constexpr (UNROLLED % L == 0)
+    for (; first < end; first += L) body(first, lesser(L, end - first));
+}
+
+// Calls body(point) for the points of a tile.
+template <class Body> FL_INLINE void each_point(i64 first, i64 count, Body body) {
+  for (i64 point = first; point < first + count; ++point) body(point);
+}
+template <int N, class Body> FL_INLINE void each_point(i64 first, Unrolled<N>, Body body) {
+  FL_UNROLL for (int at = 0; at < N; ++at) body(first + at);
+}
+
 #if defined(__AVX512F__)
 template <class M> FL_INLINE u16 mask_register(M mask) {
   if constexpr (LANES<M> == 16) return __builtin_ia32_cvtd2mask512(mask);
@@ -193,25 +216,32 @@ template <class T, class V> FL_INLINE void store(T* to, V x, Mask<LANES<V>> live
 template <class T, int L> struct Tile {
   Register<T, L> vectors[L];
 
-  template <class Live> FL_INLINE void load(const T* from, i64 step, i64 count, Live live) {
+  template <class N, class Live> FL_INLINE void load(const T* from, i64 step, N count, Live live) {
+    const Mask<L> present = iota<i32, L>() < i32(count);
     if (same<Live, All> && count == L) {
       FL_UNROLL for (int at = 0; at < L; ++at) vectors[at] = unpack<L>(from + at * step);
     } else {
-      const Mask<L> present = iota<i32, L>() < i32(count);
-      for (int at = 0; at < L; ++at)
+      each_point(0, rows<N, Live>(), [&](int at) FL_LAMBDA {
         vectors[at] = is_live(live, at) ? fl::load<L>(from + at * step, present) : Register<T, L>{};
+      });
     }
     transpose(vectors);
   }
 
-  template <class Live> FL_INLINE void store(T* to, i64 step, i64 count, Live live) {
+  template <class N, class Live> FL_INLINE void store(T* to, i64 step, N count, Live live) {
     transpose(vectors);
     const Mask<L> present = iota<i32, L>() < i32(count);
-    for (int at = 0; at < L; ++at) {
-      if (!is_live(live, at)) continue;
+    each_point(0, rows<N, Live>(), [&](int at) FL_LAMBDA {
+      if (!is_live(live, at)) return;
       if (count == L) pack(to + at * step, vectors[at]);
       else fl::store(to + at * step, vectors[at], present);
-    }
+    });
+  }
+
+  // The loop over the rows in memory is unrolled if that over the vectors is, and all lanes are live.
+  template <class N, class Live> static FL_INLINE auto rows() {
+    if constexpr (same<Live, All> && (same<N, Unrolled<L>> || (IS_UNROLLED<N> && HAS_MASKED_MOVES<T, L>))) return Unrolled<L>{};
+    else return i64(L);
   }
 };
 

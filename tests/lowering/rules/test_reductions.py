@@ -173,3 +173,9 @@ def test_cross_entropy_of_other_ranks(check):
         sample(2, 7, 5, 9),
         torch.randint(7, (2, 5, 9)),
     )
+
+
+def test_a_variance_in_one_pass_does_not_cancel(check):
+    x = sample(6, 131) / 8 + 1e6
+    x[1], x[2, 0], x[3, 0], x[4, 70], x[5, 0] = 0.1, torch.inf, torch.nan, torch.inf, -3e7
+    check(lambda x: x.var(-1), x)
