@@ -36,6 +36,10 @@ def _below(limit: int, *shape: int) -> Callable[[], Tensor]:
     return lambda: randint(limit, shape)
 
 
+def _offsets(ids: int, bags: int) -> Tensor:
+    return F.pad(randint(ids, (bags - 1,)).sort().values, (1, 0))
+
+
 def _diffuse(x: Tensor) -> Tensor:
     for _ in range(4):
         x = x + 0.1 * (x.roll(1, 0) + x.roll(-1, 0) + x.roll(1, 1) + x.roll(-1, 1) - 4 * x)
@@ -112,6 +116,11 @@ PRODUCTS = {
 }
 
 RESIZING = {
+    "bilinear_shrink": function(partial(F.interpolate, size=(224, 224), mode="bilinear"), (8, 3, 720, 1280)),
+    "bicubic": function(partial(F.interpolate, size=(150, 170), mode="bicubic"), (4, 16, 96, 96)),
+    "grid_sample_rgb": function(
+        lambda x, grid: F.grid_sample(x, grid.tanh(), align_corners=False), (4, 3, 128, 128), (4, 128, 128, 2)
+    ),
     "bilinear": function(partial(F.interpolate, scale_factor=2, mode="bilinear"), (4, 64, 96, 96)),
     "bicubic_antialias": function(
         partial(F.interpolate, size=(224, 224), mode="bicubic", antialias=True), (4, 3, 720, 1280)
@@ -122,6 +131,16 @@ RESIZING = {
 }
 
 LOOKUPS = {
+    "embedding": Program(lambda: (nn.Embedding(50_000, 256), (randint(50_000, (32, 256)),))),
+    "ragged_bags": Program(
+        lambda: (nn.EmbeddingBag(100_000, 100), (randint(100_000, (60_000,)), _offsets(60_000, 2048)))
+    ),
+    "index_add": function(
+        lambda x, at, y: x.index_add(0, at, y), (10_000, 64), _below(10_000, 100_000), (100_000, 64)
+    ),
+    "scatter_add": function(
+        lambda x, at, y: x.scatter_add(1, at, y), (1024, 512), _below(512, 1024, 1024), (1024, 1024)
+    ),
     "embedding_bag": Program(
         lambda: (nn.EmbeddingBag(200_000, 64, mode="sum"), (randint(200_000, (2048, 40)),))
     ),
@@ -129,6 +148,10 @@ LOOKUPS = {
 }
 
 ROWS = {
+    "cumsum_columns": function(lambda x: x.cumsum(0), (2048, 1024)),
+    "variance": function(lambda x: x.var(-1), (2000, 1000)),
+    "join_rows": function(lambda *parts: torch.cat(parts, -1), (2000, 500), (2000, 130), (2000, 640)),
+    "transpose": function(lambda x: x.mT.contiguous(), (1500, 1500)),
     "group_norm": layer(lambda: nn.Sequential(nn.GroupNorm(32, 320), nn.SiLU()), 2, 320, 64, 64),
     "cumsum": function(lambda x: x.cumsum(-1), (512, 8192)),
     "narrow_softmax": function(lambda x: x.softmax(-1), (500_000, 5)),
@@ -136,6 +159,7 @@ ROWS = {
 }
 
 SCIENCE = {
+    "log_gamma": function(lambda x: x.lgamma() + x.asinh(), _positive(1_000_000)),
     "stencil": function(_diffuse, (1024, 1024)),
     "powers": function(lambda x, y: x**y + x**2.2, *[_positive(2_000_000)] * 2),
     "angles": function(lambda x, y: torch.atan2(x, y) + x.atan() + y.tanh().asin(), *[(2_000_000,)] * 2),
@@ -175,20 +199,20 @@ KINDS = {
     "gradients": _variants(
         "grad",
         "conv_gray conv_plain conv_transposed conv_depthwise conv1d tiny_matrices linear "
-        "bilinear grid_sample gather group_norm cumsum powers",
+        "bilinear bicubic_antialias grid_sample embedding_bag gather group_norm cumsum powers",
         has_gradients=True,
     ),
     "half": _variants(
         "bf16",
         "conv_plain conv_strided conv_pointwise conv_depthwise square_matmul linear linear_one_row "
-        "long_decode_attention bilinear group_norm",
+        "long_decode_attention bilinear group_norm gather embedding_bag",
         dtype=torch.bfloat16,
     )
     | _variants("f16", "conv_pointwise linear_one_row cumsum narrow_softmax", dtype=torch.float16),
     "symbolic": _variants(
         "symbolic",
         "conv_gray conv_transposed conv_depthwise conv1d tiny_matrices linear vector_matrix "
-        "long_decode_attention bilinear gather group_norm cumsum stencil",
+        "long_decode_attention bilinear grid_sample embedding_bag gather group_norm cumsum stencil",
         is_symbolic=True,
     ),
 }

@@ -61,6 +61,12 @@ def test_the_pieces_of_a_joined_row(each_width):
     assert "else if" in source_of(report)
 
 
+def test_a_piece_that_is_not_chosen_is_still_checked():
+    fast = fuseline.compile(lambda x, at: torch.where(torch.arange(131) < 50, x[at], 0), strict=True)
+    with pytest.raises(IndexError):
+        fast(sample(120), torch.arange(131).roll(-20))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
 def test_whole_and_partial_tiles(each_width, dtype):
     more = [(sample(2, 1040, 19, dtype=dtype),), (sample(2, 3, 5, dtype=dtype),)]

@@ -114,7 +114,7 @@ class Loops:
             tiles: dict[Store, str] = {}
             if lanes is not None and lanes.tiled in self.nest.outer:
                 tiles = loops.enter_context(self._tiles(ranges[lanes.tiled], _stored(stores), stores))
-            if lanes is not None and not self.nest.inner and not lanes.tiled:
+            if lanes is not None and not (self.nest.inner or lanes.tiled or self._is_block):
                 self._elementwise()
             else:
                 self._stores(stores, tiles, in_lanes)

@@ -18,7 +18,8 @@ from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Index
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, own_cost, walk
-from fuseline.ir.values import IndexValue, Load, Value, const
+from fuseline.ir.scalar_ops import SCALAR_OPS
+from fuseline.ir.values import IndexValue, Load, Op, Value, const
 
 TEST_COST = 12  # additions, to make a mask and to load under it
 SHORTEST_PIECE, SHORTEST_ROW = 2, 4  # vectors
@@ -43,6 +44,8 @@ def pieces(nest: Nest, lanes: Lanes) -> list[Piece]:
     }
     if not tests or nest.inner or lanes.tiled or extent < SHORTEST_ROW * lanes.count:
         return []
+    if _checks_lanes(nest, axis):  # a piece would skip the checks of the values that it does not choose
+        return []
     turns = {min(max(-offset // step, 0), extent) for offset, step in tests.values()}
     found = []
     for begin, end in itertools.pairwise(sorted({0, extent, *turns})):
@@ -53,6 +56,13 @@ def pieces(nest: Nest, lanes: Lanes) -> list[Piece]:
             found.append(Piece(list(dict.fromkeys(guard)), _simplified(nest, axis, answers)))
     work = (walk(operand for store in piece.stores for operand in store.operands) for piece in found)
     return found if all(sum(map(own_cost, values)) <= TEST_COST * len(tests) for values in work) else []
+
+
+def _checks_lanes(nest: Nest, axis: Axis) -> bool:
+    checked = [atom.value for index in nest.indices for atom in index.indirects]
+    ops = (value for value in nest.values if isinstance(value, Op) and value.name in SCALAR_OPS)
+    checked += [op for op in ops if SCALAR_OPS[op.name].can_fault]
+    return any(axis in value.axes for value in checked)
 
 
 def _typical(size: sizes.Size) -> int:
