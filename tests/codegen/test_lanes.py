@@ -37,6 +37,10 @@ def test_narrow_rows(each_width, width):
     )
 
 
+def test_narrow_rows_of_float64(each_width):
+    check(lambda x: x.mT.contiguous(), sample(3, 6, 16, dtype=torch.float64), exact=True)
+
+
 def test_rolled_and_repeated_rows(each_width):
     def moved(x):
         spread = x.repeat_interleave(40, 0).t().flatten()[3:]
