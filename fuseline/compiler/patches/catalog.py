@@ -50,10 +50,12 @@ from fuseline.compiler.patches.python import (
     data_assignment,
     failed_graphs,
     graph_breaks,
+    instance_dictionaries,
     iterators,
     memoized_calls,
     older_releases,
     random_draws,
+    set_order,
     side_effects,
 )
 
@@ -142,10 +144,12 @@ PATCHES = (
     Patch(containers.tracked, DYNAMO, "changes to deques and ordered dictionaries come out wrong"),
     Patch(data_assignment.checked, DYNAMO, "old views follow a tensor whose `.data` is assigned"),
     Patch(failed_graphs.run_again_in_python, DYNAMO, "a graph that raises drops its frame's side effects"),
+    Patch(instance_dictionaries.kept_whole, DYNAMO, "`vars` is empty, or out of order", since=(2, 14)),
     Patch(iterators.kept_lazy, DYNAMO, "a generator that leaves the graph runs to its end"),
     Patch(memoized_calls.served_by_their_caches, DYNAMO, "`functools.cache` is ignored"),
     Patch(older_releases.corrected, DYNAMO, "setters run late, and class counters stick", fixed_in=(2, 14)),
     Patch(random_draws.as_in_python, DYNAMO, "Python's and NumPy's generators give other numbers"),
+    Patch(set_order.as_in_python, DYNAMO, "a loop over a set takes another order", since=(2, 14)),
     Patch(side_effects.kept, DYNAMO, "changes to classes, globals and settings are lost"),
 
     # Single ops.

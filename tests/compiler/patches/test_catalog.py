@@ -620,6 +620,30 @@ def _():
     assert_same(*results)
 
 
+@probe("python.set_order.as_in_python")
+def _():
+    if torch_internals.RELEASE >= (2, 14):
+        agree(lambda x: (x + 1, list({3, x.dim(), 2}), [*set(range(9, 0, -1)) - {x.dim()}]))
+        agree(lambda x: (x + 1, [name for name in set(["b", "c", str(x.dim())])]))  # noqa: C405, C416
+
+
+@probe("python.instance_dictionaries.kept_whole")
+def _():
+    class Pair:
+        def __init__(self, first):
+            self.first, self.second = first, 2
+
+    def function(x):
+        kept.second, new = 3, Pair(x + 2)
+        return vars(Pair(x + 1)), list(vars(kept)), new, vars(new)
+
+    if torch_internals.RELEASE >= (2, 14):
+        kept = Pair(1)
+        entries, names, new, own = compiled(function, fullgraph=True)(X)
+        assert_same((entries, names), ({"first": X + 1, "second": 2}, ["first", "second"]))
+        assert own is vars(new)
+
+
 @probe("dynamo.traces.observed")
 def _():
     if torch_internals.RELEASE >= (2, 14):

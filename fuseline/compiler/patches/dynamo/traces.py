@@ -1,12 +1,12 @@
 """Tells the frame cache of a trace: of its guards, and of what it took from the process without a guard."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any, Protocol
 
 import torch
-from torch._dynamo import convert_frame, variables
+from torch._dynamo import convert_frame
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     TorchInGraphFunctionVariable,
@@ -17,6 +17,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.torch import constant_fold_functions
 from torch._guards import Source
 
+from fuseline.compiler.patches.python import set_order
 from fuseline.compiler.patches.replacing import wrapped
 
 # These follow from their arguments, and from settings that are part of a record's key.
@@ -65,6 +66,11 @@ def observed(observer: Observer | None) -> Iterator[None]:
             observer.note_unrepeatable(f"look-up of {name} among the builtins")
         return load(tracer, name)
 
+    def note_walk(items: Any) -> None:
+        """The order of a set follows from hashes, and only those of numbers are the same in every process."""
+        if any(key.vt.python_type() is not int for key in items.items):
+            observer.note_unrepeatable("loop over a set")
+
     def build_guards(build: Any, code: CodeType, output: Any, *args: Any, **kwargs: Any) -> Any:
         built = build(code, output, *args, **kwargs)
         observer.note_guarded(code, output)
@@ -74,43 +80,8 @@ def observed(observer: Observer | None) -> Iterator[None]:
         wrapped(TorchInGraphFunctionVariable, "call_function", call),
         wrapped(VariableTracker, "get_id", address_of),
         wrapped(functions, "invoke_and_store_as_constant", assume_constant),
-        _walks_of_sets_noted(observer),
+        set_order.before_walks(note_walk),
         wrapped(InstructionTranslatorBase, "load_builtin_from_argval", load_builtin),
         wrapped(convert_frame, "CheckFunctionManager", build_guards),
     ):
-        yield
-
-
-@contextmanager
-def _walks_of_sets_noted(observer: Observer) -> Iterator[None]:
-    """The order of a set follows from hashes, and only those of numbers are the same in every process."""
-
-    def note(operands: Any) -> None:
-        for operand in operands:
-            is_set = isinstance(operand, variables.SetVariable) and operand.python_type() in (set, frozenset)
-            if (
-                is_set
-                and len(operand.items) > 1
-                and any(x.vt.python_type() is not int for x in operand.items)
-            ):
-                observer.note_unrepeatable("loop over a set")
-
-    def walk(original: Any, *args: Any, **kwargs: Any) -> Any:
-        note(args)
-        return original(*args, **kwargs)
-
-    def call_method(call: Any, sequence: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
-        note(args if name == "extend" else ())
-        return call(sequence, tracer, name, args, kwargs)
-
-    with ExitStack() as patches:
-        for owner, name, wrapper in (
-            (variables.SetVariable, "tp_iter_impl", walk),
-            (variables.SetVariable, "unpack_var_sequence", walk),
-            (variables.SetVariable, "tp_repr_impl", walk),
-            (variables.FrozensetVariable, "tp_repr_impl", walk),
-            (variables.DictBuiltinVariable, "call_custom_dict_fromkeys", walk),
-            (variables.lists.CommonListMethodsVariable, "call_method", call_method),
-        ):
-            patches.enter_context(wrapped(owner, name, wrapper))
         yield
