@@ -15,6 +15,7 @@ from harness import assert_same, sample
 from processes import Child, compiler_that
 
 import fuseline
+from fuseline.compiler import torch_internals
 from fuseline.compiler.capture import graph_cache
 from fuseline.runtime import host, runner
 from fuseline.runtime.build import cache, libraries
@@ -122,7 +123,8 @@ def test_damaged_entry_is_a_miss():
 def test_damaged_kernels_and_graphs_are_rebuilt(folder, builds):
     Child(run_model).result()
     entries, count = contents(folder), builds()
-    assert {entry.parent.name for entry in entries} == {"graph", "kernels"}
+    frames = {"frame"} if torch_internals.RELEASE >= (2, 14) else set()
+    assert {entry.parent.name for entry in entries} == {"graph", "kernels", *frames}
     for at, (entry, data) in enumerate(entries.items()):
         entry.write_bytes(data[: len(data) // 2] if at % 2 else flipped(data))
     run_model()

@@ -24,6 +24,7 @@ from fuseline.compiler.capture.graph_cache import OpaqueError, StoredGraph
 from fuseline.compiler.capture.graphs import Backend
 from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.guards.object_guards import InPython
+from fuseline.runtime import host
 from fuseline.runtime.build import cache
 
 _KIND = "frame"
@@ -93,7 +94,7 @@ def key_of(frame: Any, shapes: Any, version: int, backend: Backend) -> str | Non
         for name, value in backend.options.arguments().items()
     ]
     state = torch._C._dynamo.guards.GlobalStateGuard().__getstate__(), graph_cache.settings()
-    process = sys.version, sys.flags.optimize, np.__version__, _dynamos_settings()
+    process = host.cpu(), sys.version, sys.flags.optimize, np.__version__, _dynamos_settings()
     history = version, sorted(shapes.automatic_dynamic.items())
     parts = _outline(dict(frame.f_locals), _OUTLINE_LEVELS), history, options, state, process
     return cache.digest(graph_cache.digest_of(frame.f_code), *map(repr, parts))
