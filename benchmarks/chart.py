@@ -9,13 +9,12 @@ import matplotlib.pyplot as plt
 
 from benchmarks.workloads import SETS
 
-# Each bar is the fastest of some runners.
 BARS = {
-    "eager PyTorch": (("eager",), "#c9ccd1"),
-    "Inductor, frozen": (("inductor_frozen", "inductor_tuned"), "#e0a458"),
-    "ONNX Runtime": (("ort",), "#8e7cc3"),
-    "OpenVINO": (("openvino",), "#6aa98a"),
-    "Fuseline, frozen": (("fuseline_frozen",), "#1f5fbf"),
+    "eager PyTorch": ("eager", "#c9ccd1"),
+    "Inductor, frozen": ("inductor_frozen", "#e0a458"),
+    "ONNX Runtime": ("ort", "#8e7cc3"),
+    "OpenVINO": ("openvino", "#6aa98a"),
+    "Fuseline, frozen": ("fuseline_frozen", "#1f5fbf"),
 }
 
 
@@ -38,8 +37,8 @@ def main() -> None:
 
     figure, axes = plt.subplots(figsize=(10, 3.4), layout="constrained")
     width = 0.84 / len(BARS)
-    for at, (label, (runners, colour)) in enumerate(BARS.items()):
-        heights = [max(speed_up(rounds, runner) for runner in runners) for rounds in models.values()]
+    for at, (label, (runner, colour)) in enumerate(BARS.items()):
+        heights = [speed_up(rounds, runner) for rounds in models.values()]
         places = [model + (at - len(BARS) // 2) * width for model in range(len(models))]
         axes.bar(places, heights, width, label=label, color=colour)
     axes.set_xticks(range(len(models)), models, fontsize=9)

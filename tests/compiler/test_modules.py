@@ -204,6 +204,8 @@ def test_deleting_it_frees_weights_and_arenas(x, make, monkeypatch):
             super().__init__()
             pools.add(self)
 
+    for _ in range(3):  # an earlier test's model would get a new pool when it dies
+        gc.collect()
     monkeypatch.setattr(graphs, "ArenaPool", WatchedPool)
     fast = fuseline.compile(make())
     fast(x)

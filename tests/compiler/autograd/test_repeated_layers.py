@@ -9,6 +9,7 @@ import fuseline
 from fuseline.compiler import pipeline
 from fuseline.compiler.autograd import aot, repeated_layers
 from fuseline.compiler.capture import graph_cache
+from fuseline.compiler.capture.frame_cache import records
 
 LAYERS = 6
 IN_PYTORCH = {"allow_ops": "erfinv"}  # only tracing matters, so no kernel is built
@@ -32,10 +33,15 @@ def stack(first=lambda layer, x: x, scales=(2,) * LAYERS):
     return nn.Sequential(*(Layer(first, scale) for scale in scales)).eval()
 
 
+@pytest.fixture(autouse=True)
+def uncached(monkeypatch):
+    monkeypatch.setattr(graph_cache, "find", lambda key: None)
+    monkeypatch.setattr(records, "read", lambda key: [])
+
+
 @pytest.fixture
 def traces(monkeypatch):
     """Compares what `make()` gives with eager, and counts the traces of pieces and of whole graphs."""
-    monkeypatch.setattr(graph_cache, "find", lambda key: None)
     pieces, wholes, whole = spy(monkeypatch, repeated_layers, "_to_aten"), [], aot.aot_module_simplified
     monkeypatch.setattr(aot, "aot_module_simplified", lambda *a, **k: wholes.append(1) or whole(*a, **k))
 
@@ -141,7 +147,6 @@ def test_a_language_model_gets_the_kernels_of_a_whole_trace(monkeypatch, cache):
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=5, **sizes)
     model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 50, (1, 7))
     request = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "cache_implementation": cache}
-    monkeypatch.setattr(graph_cache, "find", lambda key: None)
     stored, pieces = (
         spy(monkeypatch, graph_cache, "store", at=1),
         spy(monkeypatch, repeated_layers, "_to_aten"),

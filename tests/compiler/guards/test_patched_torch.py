@@ -1,6 +1,7 @@
 """Compiled code follows a user's changes to PyTorch itself, and keeps them out of the graph cache."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -174,4 +175,4 @@ def test_processes_that_share_a_cache(tmp_path):
         )
         for role in ("patched", "clean", "patched", "clean")
     ]
-    assert any(b"graph" in line and b"hit" in line for line in logs[-1].splitlines())
+    assert re.search(rb"(graph|frame) \w+: hit", logs[-1])
