@@ -149,7 +149,7 @@ PATCHES = (
     Patch(memoized_calls.served_by_their_caches, DYNAMO, "`functools.cache` is ignored"),
     Patch(older_releases.corrected, DYNAMO, "setters run late, and class counters stick", fixed_in=(2, 14)),
     Patch(random_draws.as_in_python, DYNAMO, "Python's and NumPy's generators give other numbers"),
-    Patch(set_order.as_in_python, DYNAMO, "a loop over a set takes another order", since=(2, 14)),
+    Patch(set_order.as_in_python, DYNAMO, "a loop over a set takes another order"),
     Patch(side_effects.kept, DYNAMO, "changes to classes, globals and settings are lost"),
 
     # Single ops.

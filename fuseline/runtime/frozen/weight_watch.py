@@ -58,14 +58,14 @@ class _Record:
     def renew(self, weights: Sequence[torch.Tensor], survey: Survey) -> None:
         """Puts the mark back, if it is gone and would see every write."""
         storage = weights[0].untyped_storage()
+        is_marked = self.marked == storage_marks.state(storage)
         if self.marked is not None:
-            is_marked = self.marked == storage_marks.state(storage)
             if is_marked and (self.pages is None or (self._is_exported() and self.pages.holds())):
                 return
             self._end_watches()  # the new mark would look to them like their own
         for reading in self.readings.values():
             reading.has_lost_mark = True
-        self.pages, is_watchable = None, not weights[0].is_cpu or survey.is_private(weights[0])
+        self.pages, is_watchable = None, is_marked or not weights[0].is_cpu or survey.is_private(weights[0])
         if is_watchable and weights[0].is_cpu:
             if not self._is_exported() and (tensor := survey.exported(weights)) is not None:
                 self.export = weakref.ref(tensor, self._end_watches)
@@ -73,7 +73,8 @@ class _Record:
                 start = read_address(weights[0]) - int(weights[0].storage_offset()) * weights[0].itemsize
                 self.pages = Protection.of((start, storage.nbytes()))
                 is_watchable = self.pages is not None
-        self.marked = storage_marks.mark(storage) if is_watchable else None
+        if not (is_marked and is_watchable):
+            self.marked = storage_marks.mark(storage) if is_watchable else None
 
     def read(self, weight: torch.Tensor, settling_seconds: float) -> _Reading:
         span, version = _span(weight), None if weight.is_inference() else weight._version

@@ -622,9 +622,8 @@ def _():
 
 @probe("python.set_order.as_in_python")
 def _():
-    if torch_internals.RELEASE >= (2, 14):
-        agree(lambda x: (x + 1, list({3, x.dim(), 2}), [*set(range(9, 0, -1)) - {x.dim()}]))
-        agree(lambda x: (x + 1, [name for name in set(["b", "c", str(x.dim())])]))  # noqa: C405, C416
+    agree(lambda x: (x + 1, list({3, x.dim(), 2}), [*set(range(9, 0, -1)) - {x.dim()}]))
+    agree(lambda x: (x + 1, [name for name in set(["b", "c", str(x.dim())])]))  # noqa: C405, C416
 
 
 @probe("python.instance_dictionaries.kept_whole")

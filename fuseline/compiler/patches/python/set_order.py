@@ -6,6 +6,7 @@ from typing import Any
 
 from torch._dynamo import variables
 
+from fuseline.compiler import torch_internals
 from fuseline.compiler.patches.replacing import wrapped
 
 
@@ -39,14 +40,16 @@ def before_walks(visit: Callable[[Any], None]) -> Iterator[None]:
         visit_sets(args if name == "extend" else ())
         return call(sequence, tracer, name, args, kwargs)
 
-    with ExitStack() as patches:
-        for owner, name, wrapper in (
+    walks: list[Any] = [(variables.SetVariable, "unpack_var_sequence", walk)]
+    if torch_internals.RELEASE >= (2, 14):  # it has more ways to walk one
+        walks += [
             (variables.SetVariable, "tp_iter_impl", walk),
-            (variables.SetVariable, "unpack_var_sequence", walk),
             (variables.SetVariable, "tp_repr_impl", walk),
             (variables.FrozensetVariable, "tp_repr_impl", walk),
             (variables.DictBuiltinVariable, "call_custom_dict_fromkeys", walk),
             (variables.lists.CommonListMethodsVariable, "call_method", call_method),
-        ):
+        ]
+    with ExitStack() as patches:
+        for owner, name, wrapper in walks:
             patches.enter_context(wrapped(owner, name, wrapper))
         yield
