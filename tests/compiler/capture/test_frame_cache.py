@@ -23,6 +23,7 @@ import fuseline
 from fuseline.compiler import torch_internals
 from fuseline.compiler.capture import graphs
 from fuseline.compiler.capture.frame_cache import records
+from fuseline.runtime.build import cache
 
 pytestmark = pytest.mark.skipif(torch_internals.RELEASE < (2, 14), reason="earlier releases always trace")
 
@@ -35,7 +36,7 @@ SETTINGS = types.SimpleNamespace(scale=2.0, table=OrderedDict(a=1.0, b=3.0), mod
 @pytest.fixture(autouse=True)
 def traced(monkeypatch, tmp_path):
     """The graphs that Dynamo captures, starting with no frame in the cache."""
-    monkeypatch.setattr(records, "_KIND", tmp_path.name)
+    monkeypatch.setattr(records, "_KIND", cache.digest(str(tmp_path)))  # workers share names
     with torch.no_grad():
         yield spy(monkeypatch, graphs.Backend, "_compile", at=1)
 

@@ -14,13 +14,14 @@ from torch.testing import assert_close
 import fuseline
 from fuseline.compiler import pipeline
 from fuseline.compiler.capture import graph_cache
+from fuseline.runtime.build import cache
 
 
 @pytest.fixture
 def lowered(monkeypatch, tmp_path):
     """The graphs that get as far as lowering, starting with no graph in the cache."""
     monkeypatch.setattr(graph_cache, "_in_memory", {})
-    monkeypatch.setattr(graph_cache, "_KIND", tmp_path.name)
+    monkeypatch.setattr(graph_cache, "_KIND", cache.digest(str(tmp_path)))  # workers share names
     return spy(monkeypatch, pipeline, "compile_graph")
 
 

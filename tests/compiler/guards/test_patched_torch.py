@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import fuseline
 from fuseline.compiler import pipeline
 from fuseline.compiler.capture import graph_cache
+from fuseline.runtime.build import cache
 
 ATTENTION, LAYER_NORM = F.scaled_dot_product_attention, torch.layer_norm
 LAYER = torch.nn.MultiheadAttention(8, 2).eval().requires_grad_(False)
@@ -86,7 +87,7 @@ CHANGES = {
 @pytest.fixture
 def lowered(monkeypatch, tmp_path):
     monkeypatch.setattr(graph_cache, "_in_memory", {})
-    monkeypatch.setattr(graph_cache, "_KIND", tmp_path.name)
+    monkeypatch.setattr(graph_cache, "_KIND", cache.digest(str(tmp_path)))  # workers share names
     return spy(monkeypatch, pipeline, "compile_graph")
 
 
