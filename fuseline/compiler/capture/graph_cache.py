@@ -94,7 +94,7 @@ class StoredGraph:
     @staticmethod
     def of(key: Key, captured: GraphModule, target: Target, sizes: Iterable[int]) -> "StoredGraph | None":
         """For a graph that was just found or stored."""
-        if (data := _in_memory.get(key.digest) or cache.read(_KIND, key.digest)) is None:
+        if (data := _entry(key.digest)) is None:
             return None
         functions = (call for call in calls_in(captured) if not isinstance(call, _OPS))
         named = tuple(call if type(call) is str else (call.__module__, call.__name__) for call in functions)
@@ -104,12 +104,16 @@ class StoredGraph:
 
     def read(self, target: Target) -> tuple[Bare, Callees]:
         """Raises OpaqueError if the program is gone, or if it is not for this process."""
-        data, callees = _in_memory.get(self.digest) or cache.read(_KIND, self.digest), _callees_of(self.calls)
+        data, callees = _entry(self.digest), _callees_of(self.calls)
         if data is None or (_checksum(data), repr(target)) != (self.checksum, self.target):
             raise OpaqueError("its program")
         if _describe_callees(callees) != self.callees:
             raise OpaqueError("what its graph calls")
         return pickle.loads(data)[1], callees
+
+
+def _entry(digest: str) -> bytes | None:
+    return _in_memory.get(digest) or cache.read(_KIND, digest)
 
 
 def _callees_of(calls: Iterable[Any]) -> Callees:
@@ -150,7 +154,7 @@ def find(key: Key) -> Bare | None:
     if is_logged():
         return None
     bare = None
-    if data := _in_memory.get(key.digest) or cache.read(_KIND, key.digest):
+    if data := _entry(key.digest):
         guards, stored = pickle.loads(data)
         bare = stored if _replay(guards, key.sizes) else None
     logs.logger("cache").info("graph %s: %s", key.digest[:12], "miss" if bare is None else "hit")

@@ -22,6 +22,7 @@ from torch._guards import Source
 from fuseline.compiler.capture import graph_cache
 from fuseline.compiler.capture.graph_cache import OpaqueError
 from fuseline.compiler.guards import definitions, lookups
+from fuseline.compiler.guards.bindings import ON_IDENTITY
 
 _LITERALS = frozenset({*graph_cache.LITERALS, bytes, range, torch.Size})
 # Dynamo calls these while it traces, and their results belong to one process.
@@ -32,7 +33,6 @@ _UNREPEATABLE = frozenset(
 _UNGUARDED = (inspect.Signature, inspect.Parameter)
 
 _ON_VALUE = {"CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "CLOSURE_MATCH"}
-_ON_IDENTITY = {"ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "FUNCTION_MATCH", "BUILTIN_MATCH"}
 _ON_LENGTH = {"SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"}
 _ON_KEYS = {"DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"}
 # These expect the same whatever they are built on, so it is enough that they pass.
@@ -77,7 +77,7 @@ class Describer:
         value = self.value_of(source)
         if keywords.get("only_for_address"):
             return f"{self.exactly(type(value))} {self._numbered(value)}"
-        if kind in _ON_VALUE or kind in _ON_IDENTITY:
+        if kind in _ON_VALUE or kind in ON_IDENTITY:
             return self.exactly(value)
         if kind == "TYPE_MATCH":
             return self.exactly((type(value), repr(value) if type(value) in _UNGUARDED else None))
