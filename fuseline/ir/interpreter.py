@@ -16,8 +16,21 @@ from fuseline.ir.index import Atom, Axis, Index, Indirect, Quotient
 from fuseline.ir.kernels import PARTIAL_SUM, THREADS, Kernel, Schedule, Store
 from fuseline.ir.rewrite import walk
 from fuseline.ir.scalar_ops import SCALAR_OPS
+from fuseline.ir.sorting import sort
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Variable
-from fuseline.ir.values import Aggregate, Attend, Const, Contract, IndexValue, Load, Op, Reduce, Scan, Value
+from fuseline.ir.values import (
+    Aggregate,
+    Attend,
+    Const,
+    Contract,
+    IndexValue,
+    Load,
+    Op,
+    Reduce,
+    Scan,
+    Sort,
+    Value,
+)
 from fuseline.plan import expressions
 
 _REDUCE: dict[str, Any] = {"add": torch.sum, "mul": torch.prod, "maximum": torch.amax, "minimum": torch.amin}
@@ -178,12 +191,16 @@ class _Grid:
             )
         if isinstance(value, Attend):
             return self._attended(value, *args)
-        assert isinstance(value, Reduce | Scan | Contract)
+        assert isinstance(value, Reduce | Scan | Sort | Contract)
         body = self._spread(args[0] * args[1] if isinstance(value, Contract) else args[0], value.over)
         dims = [self.axes.index(axis) for axis in value.over]
         last = list(range(len(self.axes) - len(dims), len(self.axes)))
         moved = body.movedim(dims, last)
         rows = moved.reshape(*moved.shape[: len(self.axes) - len(dims)], -1)
+        if isinstance(value, Sort):
+            positions = torch.zeros(rows.shape, dtype=value.dtype)
+            sort(rows, positions[..., : self._size(value.count.offset)], value.method, value.is_descending)
+            return positions.view(moved.shape).movedim(last, dims)
         if isinstance(value, Scan):
             return _SCAN[value.combiner](rows, -1).view(moved.shape).movedim(last, dims)
         reduced = _REDUCE["add" if isinstance(value, Contract) else value.combiner](rows, -1)

@@ -14,11 +14,12 @@ from fuseline.ir.origin import Origin, Refusal
 from fuseline.ir.rewrite import Rewriter, own_cost, walk
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Signature
-from fuseline.ir.values import Attend, Contract, Load, Scan, Value
+from fuseline.ir.values import Attend, Contract, Load, Scan, Sort, Value
 from fuseline.plan import plan
 
 PARTIAL_SUM = "partial_sum"
 THREADS = sizes.symbol(plan.THREADS, positive=True)
+_SORT_WORK = 64  # additions for each key
 
 
 class Store(Node):
@@ -77,13 +78,18 @@ class Nest(Node):
         return sorted(found, key=lambda attend: attend.is_statistic)
 
     @cached_property
+    def is_sort(self) -> bool:
+        """Whether the nest stores a `Sort`, and so nothing else."""
+        return any(isinstance(value, Sort) for value in self.values)
+
+    @cached_property
     def partial_sums(self) -> list[Store]:
         return [store for store in self.stores if store.combiner == PARTIAL_SUM]
 
     @cached_property
     def is_sequential(self) -> bool:
-        """Whether the order of the inner points matters: to a scan, or to stores that may meet."""
-        return any(isinstance(value, Scan) for value in self.values) or any(
+        """Whether the order of the inner points matters: to a scan, a sort, or to stores that may meet."""
+        return any(isinstance(value, Scan | Sort) for value in self.values) or any(
             store.combiner or store.address.indirects or not store.address.axes.issuperset(self.inner)
             for store in self.element_stores
         )
@@ -105,7 +111,7 @@ class Nest(Node):
         """The nest's rough cost, as a number of additions."""
         products = len(self.contracts) + len(self.attends)
         per_point = products or len(self.loads) + len(self.stores) + sum(map(own_cost, self.values))
-        return sizes.normal(volume(self.outer + self.inner) * per_point)
+        return sizes.normal(volume(self.outer + self.inner) * (per_point + _SORT_WORK * self.is_sort))
 
     def rewritten(
         self, outer: tuple[Axis, ...], inner: tuple[Axis, ...], moves: Mapping[Axis, Index]

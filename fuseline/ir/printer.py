@@ -14,7 +14,7 @@ from fuseline.ir.kernels import Body, Nest, RowTile, Store
 from fuseline.ir.rewrite import walk
 from fuseline.ir.stages import Call, Define, Graph, Stage, Variable
 from fuseline.ir.sweeps import sweeps
-from fuseline.ir.values import Attend, Const, Contract, IndexValue, Load, Op, Reduce, Scan, Value
+from fuseline.ir.values import Attend, Const, Contract, IndexValue, Load, Op, Reduce, Scan, Sort, Value
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "bit_and": "&", "bit_or": "|", "bit_xor": "^"},
@@ -118,6 +118,9 @@ class _Lines:
         if isinstance(value, Contract):
             name = type(value).__name__.lower() if value.algorithm == "matmul" else value.algorithm
             args = list(map(_in_format, args, value.formats))
+        elif isinstance(value, Sort):
+            name = f"argsort_{value.method}{'_descending' * value.is_descending}"
+            args.insert(0, self.indices([value.count]))
         else:
             assert isinstance(value, Reduce | Scan)
             name = f"{'running_' if isinstance(value, Scan) else ''}{_AGGREGATE[value.combiner]}"

@@ -8,7 +8,7 @@ import torch
 from fuseline.ir import values
 from fuseline.ir.index import MOST_DIVISIONS, Axis, Index, Indirect, substitute
 from fuseline.ir.scalar_ops import SCALAR_OPS
-from fuseline.ir.values import Attend, Contract, Dot, IndexValue, Load, Op, Reduce, Scan, Value
+from fuseline.ir.values import Aggregate, Attend, Contract, Dot, IndexValue, Load, Op, Value
 
 MOST_VALUES = 400  # in one kernel
 
@@ -105,7 +105,7 @@ class Rewriter:
             index = self.index(value.index)
             is_test = value.dtype == torch.bool
             return values.at_least_zero(index) if is_test else values.index_value(index, value.dtype)
-        if isinstance(value, Reduce | Scan | Contract | Attend):
+        if isinstance(value, Aggregate):
             over = value.over if self.over is None or isinstance(value, Dot) else self.over
             if isinstance(value, Attend):
                 return Attend(
@@ -113,7 +113,7 @@ class Rewriter:
                 )
             if isinstance(value, Contract):
                 return value.replaced(over=over, left=self.done[value.left], right=self.done[value.right])
-            return type(value)(value.dtype, value.combiner, over, self.done[value.body])
+            return value.replaced(over=over, body=self.done[value.body])
         return value
 
 

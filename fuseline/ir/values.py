@@ -23,6 +23,7 @@ from fuseline.ir.sizes import Size
 
 Number = bool | int | float
 Role = Literal["sample", "group", "phase", "position", "tap", "source", "target"]  # see `convolution.Roles`
+SortMethod = Literal["stable", "unstable", "top", "unsorted_top", "last"]
 
 
 class Value(Node):
@@ -174,6 +175,33 @@ class Scan(_Combining):
         return self.body.axes.union(self.over)
 
 
+class Sort(Value):
+    """At each point of `over`, the position of the `body` that sorting puts there. NaN is greatest.
+
+    Only the first `count` points have a meaning. The method says where equal keys go: "stable" keeps their
+    order, "unstable" is eager's `sort`, and "top" and "unsorted_top" are eager's `topk`. "last" is its
+    `kthvalue`, and gives a meaning to the last of those points alone.
+    """
+
+    over: tuple[Axis, ...]
+    body: Value
+    count: Index  # a size
+    is_descending: bool
+    method: SortMethod
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.count,)
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.body,)
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return self.body.axes.union(self.over)
+
+
 class Contract(Value):
     """The sum of `left * right` over `over`: a matrix product, or with several axes a convolution.
 
@@ -250,7 +278,7 @@ class Attend(Value):
         return self.kind in ("peak", "total")
 
 
-Aggregate = Reduce | Scan | Contract | Attend
+Aggregate = Reduce | Scan | Sort | Contract | Attend
 
 
 def const(number: Number, dtype: torch.dtype) -> Value:

@@ -96,6 +96,7 @@ def _verify_nest(nest: Nest) -> None:
         if isinstance(value, Aggregate):
             _require(value.over == nest.inner, "an aggregate runs over other axes than its nest's")
             _require(isinstance(value, Contract) == bool(nest.contracts), "a contraction shares a nest")
+    _require(not nest.is_sort or len(nest.stores) == 1, "a sort shares a nest")
     for contract in nest.contracts:
         row, column = nest.outer[-2:]
         _require(column not in contract.left.axes and row not in contract.right.axes, "not a matrix product")

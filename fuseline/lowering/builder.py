@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from fuseline.ir import scalar_ops
+from fuseline.ir import scalar_ops, sizes
 from fuseline.ir.buffers import Buffer, View, contiguous
 from fuseline.ir.index import MOST_DIVISIONS, ZERO, Axis, Index, as_index, make_axes, volume
 from fuseline.ir.origin import Origin
@@ -23,6 +23,8 @@ from fuseline.ir.values import (
     Reduce,
     Role,
     Scan,
+    Sort,
+    SortMethod,
     Value,
     cast,
     const,
@@ -207,6 +209,14 @@ class Builder:
         scan = Scan(body.dtype, combiner, (axis,), body)
         return body if axis.extent == 1 else self.stage(_sorted(scan.axes), (), scan)
 
+    def sort(self, key: Value, axis: Axis, count: Size, is_descending: bool, method: SortMethod) -> Value:
+        """The position of the key that sorting puts at each of the axis's first `count` points."""
+        if axis.extent == 1:
+            return const(0, torch.int64)
+        dtype = torch.int32 if sizes.at_most(axis.extent, 2**31 - 1) else torch.int64
+        sort = Sort(dtype, (axis,), key, as_index(count), is_descending, method)
+        return self.stage((*_sorted(key.axes - {axis}), axis), (), sort)
+
     def contract(
         self, left: Value, right: Value, axes: Sequence[Axis], *over: Axis, roles: Sequence[Role] = ()
     ) -> Value:
@@ -253,7 +263,7 @@ class Builder:
         own, reduced = make_axes("i", shape), make_axes("r", (axis.extent for axis in over))
         renamed = dict(zip(axes + over, own + reduced, strict=True))
         moves = {old: new.index for old, new in renamed.items()}
-        bound = (renamed[value.over[0]],) if isinstance(value, Scan) else reduced
+        bound = (renamed[value.over[0]],) if isinstance(value, Scan | Sort) else reduced
         buffer = contiguous(self.fresh_name(), value.dtype, shape, self.device)
         if like is not None:
             buffer = Buffer(buffer.name, value.dtype, shape, like.strides, self.device)

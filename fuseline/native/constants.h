@@ -13,6 +13,8 @@ constexpr int CACHE_LINE = 64;  // bytes
 
 constexpr int ROW_TILE_STATE_BYTES = 8 << 10;  // of scratch, for the threads that share a row tile
 
+constexpr int SORT_MARGIN = 64;  // keys of scratch at each end of a row
+
 constexpr int GEMM_SCRATCH_BYTES = 2 << 20;  // for each thread
 constexpr int GEMM_MAX_PRODUCTS = 4;         // in one kernel
 constexpr int GEMM_MAX_TOUCHED = 3;          // buffers of an epilogue that are prefetched

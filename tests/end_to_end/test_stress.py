@@ -200,7 +200,7 @@ def test_odd_names_stay_text(target):
 
     twice.__name__ = ODD
     scope = {"twice": twice}
-    text = "def forward(self, x):\n    return twice(next(iter(self.layers.values()))(x)).sort().values.tanh()"
+    text = "def forward(self, x):\n    return twice(next(iter(self.layers.values()))(x)).pinverse().tanh()"
     exec(compile(text, f"/models/{ODD.replace('/', '|')}", "exec"), scope)
     model = type(ODD, (nn.Module,), {"forward": scope["forward"]})()
     model.layers = nn.ModuleDict({ODD: nn.LayerNorm(19)})

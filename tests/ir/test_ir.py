@@ -175,7 +175,7 @@ PROGRAMS = {
     "reductions": lambda x, y, ids: (F.layer_norm(x + y, [x.shape[1]]), x.argmax(0), y.cumsum(1), x.var()),
     "matmul": lambda x, y, ids: torch.addmm(y[:, 0], x, y.t()).relu(),
     "indexing": lambda x, y, ids: (x[ids] + 1, x.index_add(0, ids, y), F.cross_entropy(x, ids)),
-    "fallback": lambda x, y, ids: (x * 2).t().sort(0).values + 1,
+    "fallback": lambda x, y, ids: torch.linalg.svdvals((x * 2).t()) + 1,
 }
 
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import torch
 
-from fuseline.codegen.cpp import attention, matmul, row_tiles, winograd
+from fuseline.codegen.cpp import attention, matmul, row_tiles, sorting, winograd
 from fuseline.codegen.cpp.drivers import DriverCall, Problem
 from fuseline.codegen.cpp.expressions import partial_sums_width
 from fuseline.codegen.cpp.pairs import words_name
@@ -56,6 +56,11 @@ def emit(body: Body, vector_bytes: int) -> Source:
             lines += call.lines(problem, library)
             libraries.append(problem.library)
             scratch_bytes.append(problem.scratch_bytes)
+        elif nest.is_sort:
+            code = Writer(arguments)
+            scratch_bytes.append(sorting.sort_rows(code, nest, vector_bytes))
+            lines += [sorting.HEADER, "", *code.phase(name)]
+            libraries.append(None)
         else:
             loops = loops_for(Writer(arguments), nest, vector_bytes)
             loops.as_tasks()

@@ -9,6 +9,7 @@ from fuseline.codegen.triton.candidates import Writer
 from fuseline.codegen.triton.chunks import loop_candidates
 from fuseline.codegen.triton.matmul import matmul_candidates
 from fuseline.codegen.triton.reach import index_reach, largest
+from fuseline.codegen.triton.sorting import sort_candidate
 from fuseline.ir.kernels import Body, Nest
 from fuseline.ir.sizes import expression
 from fuseline.plan.triton import Candidate, Module, Phase
@@ -43,6 +44,8 @@ def _candidates(writer: Writer, name: str, nests: Sequence[Nest]) -> list[Candid
     if nests[-1].attends:
         return attention_candidates(writer, name, nests)
     (nest,) = nests
+    if nest.is_sort:
+        return [sort_candidate(writer, name, nest)]
     if nest.contracts:
         return matmul_candidates(writer, name, nest)
     return loop_candidates(writer, name, nest)

@@ -61,6 +61,7 @@ def group(graph: Graph, in_place: Mapping[str, str], policy: Policy) -> list[Gro
             has_host = by_thread and grouper.has_host(by_thread[0], stage.origins[-1].site)
             nests = by_thread if by_thread and has_host else split_reduction(nest, policy.target)
             is_sealed = isinstance(stage, Scatter) and not (stage.name in in_place and stage.is_whole)
+            is_sealed |= nest.is_sort
             is_split = len(nests) > 1 or (isinstance(stage, Define) and stage.is_split)
             for nest in nests:
                 grouper.add(
@@ -137,6 +138,7 @@ class _Grouper:
                 and isinstance(producer.work, Nest)
             ):
                 reason = "a scatter, which writes only some elements, has loops of its own"
+                reason = "a sort has loops of its own" if work.is_sort or producer.work.is_sort else reason
                 new.refusals[producer] = Refusal(producer.origins[-1], origins[-1], reason)
 
     def settle_refusals(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from fuseline.ir.sorting import sort
 from fuseline.runtime.triton.attention import attention, attention_backward
 from fuseline.runtime.triton.executor import Unsuitable
 
@@ -47,4 +48,5 @@ OPS: dict[str, Callable[..., Sequence[torch.Tensor] | None]] = {
     "matmul": matmul,
     "attention": attention,
     "attention_backward": attention_backward,
+    "sort": sort,
 }

@@ -62,6 +62,8 @@ DIFFERENTIABLE = {
     "unfold": (lambda x: F.unfold(x, (2, 3), (2, 1), 1, (1, 2)), lambda n: (sample(2, 2, 5, n),)),
     "windows": (lambda x: x.unfold(1, 3, 2) * 2, lambda n: (sample(2, n),)),
     "sort": (lambda x: x.sort(descending=True, stable=True).values, lambda n: (sample(3, n).round(),)),
+    "topk": (lambda x: x.topk(3, 0).values, lambda n: (sample(n, 3).round(),)),
+    "kthvalue": (lambda x: x.kthvalue(4).values, lambda n: (sample(3, n).round(),)),
     "median": (lambda x: x.median(0).values, lambda n: (sample(n, 3).round(),)),
     "logcumsumexp": (lambda x: x.logcumsumexp(1), lambda n: (sample(3, n) * 3,)),
     "bag_mean": (partial(bags, "mean"), lambda n: (sample(6, n), labels(6, 11))),
@@ -92,7 +94,7 @@ DIFFERENTIABLE = {
     "addbmm": (partial(torch.addbmm, alpha=2), lambda n: (sample(4), sample(3, n, 5), sample(3, 5, 4))),
     "lgamma": (torch.lgamma, lambda n: (sample(n) * 3,)),
 }
-QUICK = ("scatter_mean", "sort", "bag_mean", "logcumsumexp")
+QUICK = ("scatter_mean", "sort", "topk", "bag_mean", "logcumsumexp")
 
 
 @pytest.mark.parametrize(
@@ -125,11 +127,6 @@ def test_ties_and_nans_are_ordered_as_in_eager(check):
         return x.sort(), x.argsort(descending=True), x.median(0), x.nanmedian(0)
 
     check(ordered, awkward(), exact=True)
-
-
-def test_a_long_row_is_sorted_by_pytorch():
-    (fallback,) = fuseline.explain(lambda x: x.sort(stable=True), sample(1000)).fallbacks
-    assert "longer than" in fallback.reason
 
 
 def test_searching(check):

@@ -121,13 +121,13 @@ def test_each_fusion_can_be_turned_off(check, disabled, kernels):
 
 def test_ops_without_a_rule_run_between_kernels(check):
     report = check(
-        lambda x: (x * 2).t().sort(dim=0, stable=True).values.exp() + 1,
+        lambda x: torch.linalg.svdvals((x / 8).t()).exp() + 1,
         sample(9, 70),
         strict=False,
         kernels=2,
     )
     assert [(fallback.op, fallback.reason) for fallback in report.fallbacks] == [
-        ("aten.sort.stable", "its rows are empty, or longer than 64")
+        ("aten._linalg_svd.default", "it has no lowering")
     ]
 
 

@@ -200,6 +200,7 @@ def test_failure_to_record_only_warns(recorder, monkeypatch):
     ("fn", "symbolic", "is_replayed"),
     [
         (lambda x: x.sort().values * 2, False, True),
+        (lambda x: torch.fft.hfft(x) * 2, False, True),
         (lambda x: x * 2, True, False),
         (lambda x: x.nonzero() * 2, False, False),
     ],

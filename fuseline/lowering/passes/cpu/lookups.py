@@ -19,7 +19,7 @@ from fuseline.ir.index import Axis, Index, flat_index, make_axes, unravel, volum
 from fuseline.ir.rewrite import Rewriter, loads
 from fuseline.ir.sizes import Size, estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage
-from fuseline.ir.values import Attend, Contract, Load, Scan, Value, load, reduced_axes
+from fuseline.ir.values import Attend, Contract, Load, Scan, Sort, Value, load, reduced_axes
 from fuseline.lowering.passes.tables import stored
 from fuseline.lowering.rules.indexing import FEWEST_CHANNELS
 from fuseline.target import Target
@@ -53,7 +53,7 @@ def transpose_lookup_tables(graph: Graph, target: Target) -> Graph:
 
 
 def _worth_transposing(stage: Define | Scatter, positional: set[str]) -> Iterator[tuple[Load, Shape]]:
-    if isinstance(stage.value, Attend | Contract | Scan):
+    if isinstance(stage.value, Attend | Contract | Scan | Sort):
         return
     points = estimate(volume(stage.axes + reduced_axes(stage.value)))
     lookups = [
