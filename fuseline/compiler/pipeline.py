@@ -24,6 +24,7 @@ from torch import fx
 from fuseline.compiler import logs
 from fuseline.compiler.programs import to_program
 from fuseline.diagnostics.explain.step_graphs import step_graph
+from fuseline.ir.control import leaves
 from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.printer import graph_text
 from fuseline.ir.stages import Graph
@@ -46,6 +47,7 @@ from fuseline.lowering.passes.early_quantization import quantize_early
 from fuseline.lowering.passes.inlining import inline, prune
 from fuseline.lowering.passes.integer_products import sum_as_integers
 from fuseline.lowering.passes.layout import choose_layouts
+from fuseline.lowering.passes.loop_bodies import optimize_bodies
 from fuseline.lowering.passes.projections import join_projections
 from fuseline.lowering.passes.result_layout import store_as_read
 from fuseline.lowering.passes.scale_folding import fold_scales
@@ -146,9 +148,11 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         partial(transpose_filters, target=target),
         # Its reductions must read their codes as they lie, so it follows the passes that add copies.
         partial(stream_narrow_weights, target=target),
-        # These two are last because no other pass can read a packed operand.
+        # These two come late, because none of the passes above can read a packed operand.
         partial(round_operands, target=target),
-        partial(pack_weights, target=target),
+        pack := partial(pack_weights, target=target),
+        # What it moves out of a body has been through all these passes there.
+        partial(optimize_bodies, optimize=partial(optimize, target=target, disabled=disabled), pack=pack),
     ]
 
 
@@ -171,7 +175,7 @@ def to_kernels(stages: Graph, policy: Policy) -> Schedule:
     if ir_log.isEnabledFor(logging.INFO):
         ir_log.info("%s", graph_text(stages))
     kernels = schedule(stages, policy)
-    for body in {step.body for step in kernels.steps if isinstance(step, Kernel)}:
+    for body in {step.body for step in leaves(kernels.steps) if isinstance(step, Kernel)}:
         verify_body(body)
     return kernels
 

@@ -10,6 +10,7 @@ import torch
 from fuseline.codegen import cpp, triton
 from fuseline.compiler import logs
 from fuseline.errors import Error
+from fuseline.ir.control import leaves
 from fuseline.ir.kernels import Body, Kernel, Schedule
 from fuseline.ir.printer import body_text
 from fuseline.ir.stages import Call
@@ -31,7 +32,7 @@ ir_log, code_log = map(logs.logger, ("ir", "code"))
 @logs.timed("code generation")
 def to_program(schedule: Schedule, target: Target, builds_ahead: bool = True) -> Program:
     """With `builds_ahead`, each C++ kernel starts to build while the later ones are written."""
-    kernels = [step for step in schedule.steps if isinstance(step, Kernel)]
+    kernels = [step for step in leaves(schedule.steps) if isinstance(step, Kernel)]
     sources: dict[str, int] = {}  # of the libraries, with their positions
     shared = share_bodies(kernels, target)
     emitted = {
@@ -66,7 +67,7 @@ def to_program(schedule: Schedule, target: Target, builds_ahead: bool = True) ->
         tuple(sources),
         plan_replay(schedule),
         reports,
-        _fallbacks(step for step in schedule.steps if isinstance(step, Call)),
+        _fallbacks(step for step in leaves(schedule.steps) if isinstance(step, Call)),
     )
 
 

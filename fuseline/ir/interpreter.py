@@ -3,6 +3,7 @@
 It is for tests. It runs a graph of stages or a schedule of kernels, and ignores the storage plan.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View
+from fuseline.ir.control import Control, Loop, Region
 from fuseline.ir.index import Atom, Axis, Index, Indirect, Quotient
 from fuseline.ir.kernels import PARTIAL_SUM, THREADS, Kernel, Schedule, Store
 from fuseline.ir.rewrite import walk
@@ -66,7 +68,9 @@ class _Machine:
         self.symbols = {str(THREADS): 1}
 
     def run(self, step: Define | Scatter | Call | Kernel) -> None:
-        if isinstance(step, Call):
+        if isinstance(step, Control):
+            self._run_control(step)
+        elif isinstance(step, Call):
             result = step.function(*self.argument(step.args), **self.argument(step.kwargs))
             if isinstance(step.result, Buffer) and result.stride() != self.argument(step.result.strides):
                 result = self.allocate(step.result).copy_(result)
@@ -81,6 +85,34 @@ class _Machine:
             grid.write(
                 [(Store(step.buffer, step.buffer.address(step.position), step.value, combiner), step.axes)]
             )
+
+    def _run_control(self, control: Control) -> None:
+        for name, result in control.results.items():
+            if start := control.starts.get(name):
+                self.objects[name] = self.objects[start.name]
+            elif name not in self.objects:
+                self.allocate(result)
+        if not isinstance(control, Loop):
+            return self._run_region(control.bodies[not self._is_true(control.flag)])
+        for step in itertools.count() if control.count is None else range(self.argument(control.count)):
+            if not self._is_true(control.flag):
+                break
+            self.symbols |= {str(control.counter): step, str(control.parity): step % 2}
+            self._run_region(control.bodies[0])
+
+    def _run_region(self, region: Region) -> None:
+        for window in region.windows:
+            self.allocate(window.buffer)
+        for step in region.steps:
+            self.run(step)
+        for window in region.windows:
+            span, start = (window.buffer.span,), window.start + window.index * window.stride
+            self.argument(View(window.owner, span, (1,), start)).copy_(
+                self.argument(View.of(window.buffer.flat))
+            )
+
+    def _is_true(self, flag: Buffer | None) -> bool:
+        return flag is None or bool(self.objects[flag.name])
 
     def _run_kernel(self, kernel: Kernel) -> None:
         memory = {}

@@ -1,13 +1,14 @@
 """The IR as text."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View
+from fuseline.ir.control import Control, Loop
 from fuseline.ir.formats import Format, GroupFormat
 from fuseline.ir.index import Atom, Axis, Index, Indirect, Quotient
 from fuseline.ir.kernels import Body, Nest, RowTile, Store
@@ -153,7 +154,25 @@ def _nest_lines(nest: Nest, tile: RowTile | None) -> list[str]:
     return lines + printer.take("  ")
 
 
+def _control_lines(control: Control) -> Iterator[str]:
+    for name, result in control.results.items():
+        yield _buffer_text(result) + (f" from {control.starts[name].name}" if name in control.starts else "")
+    flag = control.flag and control.flag.name
+    headings = [f"if {flag}:", "else:"]
+    if isinstance(control, Loop):
+        limit = f"while {flag}" if control.count is None else f"< {sizes.text(control.count)}"
+        headings = [f"loop for {control.counter} {limit}:"]
+    for heading, body in zip(headings, control.bodies, strict=True):
+        yield heading
+        yield from (f"  {line}" for stage in body.steps for line in _stage_lines(stage))
+        for window in body.windows:
+            start = sizes.text(sizes.normal(window.start + window.index * window.stride))
+            yield f"  {window.buffer.name} lies in {window.owner.name} at {start}"
+
+
 def _stage_lines(stage: Stage) -> list[str]:
+    if isinstance(stage, Control):
+        return list(_control_lines(stage))
     if isinstance(stage, Call):
         arguments = [_argument_text(argument) for argument in stage.args]
         arguments += (f"{key}={_argument_text(argument)}" for key, argument in stage.kwargs.items())

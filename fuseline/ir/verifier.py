@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 
 from fuseline.ir.attention import can_share_a_nest
+from fuseline.ir.control import Control, Loop, written_by
 from fuseline.ir.formats import Format, GroupFormat, RoundedFormat
 from fuseline.ir.groups import weight_parts, widened_weight
 from fuseline.ir.index import Axis, Index, always_equal, flat_index, start_of, volume
@@ -22,9 +23,11 @@ class InvalidIRError(Exception):
 def verify_graph(graph: Graph) -> None:
     defined = {given.name for given in graph.signature.inputs} | graph.signature.constants.keys()
     for stage in graph.stages:
-        _require(stage.name not in defined, f"{stage.name} has two writers")
+        _require(defined.isdisjoint(written_by(stage)), f"{stage.name} has two writers")
         _require(defined.issuperset(stage.reads), f"{stage.name} reads what is not yet defined")
-        defined.add(stage.name)
+        defined.update(written_by(stage))
+        if isinstance(stage, Control):
+            _verify_control(stage)
         if isinstance(stage, Call):
             continue
         values = walk([stage.value])
@@ -41,6 +44,20 @@ def verify_graph(graph: Graph) -> None:
             is_allowed = isinstance(value, Dot) and isinstance(stage.value, Attend)
             _require(is_allowed or not isinstance(value, Aggregate), f"{stage.name} nests an aggregate")
     _require(defined.issuperset(references(graph.signature.outputs)), "an output is not defined")
+
+
+def _verify_control(control: Control) -> None:
+    has_count = isinstance(control, Loop) and control.count is not None
+    _require(has_count == (control.flag is None), f"{control.name} needs either a count or a flag")
+    _require(len(control.bodies) == (1 if isinstance(control, Loop) else 2), f"{control.name}: wrong bodies")
+    for body in control.bodies:
+        verify_graph(body.graph())
+        carried = control.results.keys() & body.reads
+        _require(carried <= control.starts.keys(), f"{control.name} reads a result that has no start")
+        owners = [window.owner.name for window in body.windows]
+        _require(sorted(owners) == sorted(control.results), f"{control.name} leaves a result unwritten")
+        for window in body.windows:
+            _require(window.buffer.dtype == window.owner.dtype, f"{window.buffer.name} has another type")
 
 
 def verify_body(body: Body) -> None:

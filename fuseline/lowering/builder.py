@@ -45,6 +45,14 @@ class Tensor:
     axes: tuple[Axis, ...]
     value: Value
 
+    @staticmethod
+    def of(buffer: Buffer) -> "Tensor":
+        axes = make_axes("i", buffer.shape)
+        is_empty = 0 in buffer.shape
+        return Tensor(
+            axes, const(0, buffer.dtype) if is_empty else load(buffer, [axis.index for axis in axes])
+        )
+
     @property
     def shape(self) -> tuple[Size, ...]:
         return tuple(axis.extent for axis in self.axes)
@@ -87,6 +95,8 @@ class Scattered:
 
 
 Operand: TypeAlias = Tensor | Number | Size | Variable
+# A graph that is an operand. It takes a builder and its inputs, adds its stages, and gives its results.
+Subgraph: TypeAlias = Callable[..., list[Any]]
 Definition = tuple[tuple[Axis, ...], Value, torch.device]
 
 

@@ -7,6 +7,7 @@ Every buffer is laid out as eager would lay it out. So a view needs no rule of i
 strides and offset say which element of its base each of its elements is.
 """
 
+import copy
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -51,6 +52,12 @@ def lower(graph: fx.Graph, constants: Mapping[str, Any], target: Target, frozen:
     return _Lowering(constants, target).run(graph, frozen)
 
 
+def attributes_of(module: fx.GraphModule) -> dict[str, Any]:
+    """The constants and the subgraphs that a graph names."""
+    paths = (str(node.target) for node in module.graph.find_nodes(op="get_attr"))
+    return {path: operator.attrgetter(path)(module) for path in paths}
+
+
 def buffer_names(node: fx.Node) -> list[str]:
     """What may hold a node's value. No pass may give one of these names to other elements."""
     if node.target is not operator.getitem or not isinstance(whole := node.args[0], fx.Node):
@@ -88,14 +95,9 @@ class _Lowering:
             self.overwritten.add(_name(node.all_input_nodes[0]))
         if self.symbols.are_symbolic:
             self._settle_extents(graph)
-        for node in graph.nodes:
-            if node.op == "placeholder":
-                self.inputs.append(self._bind_result(node, node.meta.get("val")))
-            elif node.op == "get_attr":
-                self.constants[_name(node)] = self.attributes[node.target]
-                self._bind_result(node, self.attributes[node.target])
-            elif node.op != "output":
-                self._lower_call(node)
+        for node in graph.find_nodes(op="placeholder"):
+            self.inputs.append(self._bind_result(node, node.meta.get("val")))
+        self._lower_nodes(graph)
         outputs = self._for_pytorch(tuple(graph.output_node().args[0]))  # type: ignore[arg-type]
         weights = frozenset(
             weight.name for weight in map(self.inputs.__getitem__, frozen) if _is_static(weight)
@@ -110,9 +112,51 @@ class _Lowering:
         )
         return Graph(signature, (*self.stages, *map(self._safe, self.mutations)))
 
+    def _lower_nodes(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                self.constants[_name(node)] = self.attributes[node.target]
+                self._bind_result(node, self.attributes[node.target])
+            elif node.op not in ("placeholder", "output"):
+                self._lower_call(node)
+
+    def _lower_subgraph(self, module: fx.GraphModule, builder: Builder, *operands: Any) -> list[Any]:
+        """See `Subgraph`. Its nodes get names of their own, as one subgraph may be lowered many times."""
+        graph, prefix = copy.deepcopy(module.graph), builder.fresh_name().removeprefix("t_")
+        inner = _Lowering(attributes_of(module), self.target)
+        inner.symbols, inner.constants = self.symbols, self.constants
+        inner.defined = builder.defined | builder.newly_defined
+        for node in graph.nodes:
+            node.name = f"{prefix}_{node.name}"
+            if _mutates(node) or "as_strided" in str(node.target):
+                raise CannotLower("its body depends on where its operands lie")
+        for node, operand in zip(graph.find_nodes(op="placeholder"), operands, strict=True):
+            is_tensor = isinstance(operand, Tensor)
+            inner.known[node] = inner._passed(node, operand, builder.origins[-1:]) if is_tensor else operand
+        inner._lower_nodes(graph)
+        builder.stages += inner.stages
+        results = map_arg(graph.output_node().args[0], inner.known.__getitem__)
+        results = results if isinstance(results, list | tuple) else [results]
+        return [result.tensor if isinstance(result, _Lowered) else result for result in results]
+
+    def _passed(self, placeholder: fx.Node, operand: Tensor, origins: tuple[Origin, ...]) -> _Lowered:
+        """A copy of the operand in the layout that its subgraph was traced with. Inlining removes it."""
+        example = placeholder.meta["val"]
+        shape, strides = self._layout(example)
+        distinct = tuple(1 if stride == 0 else extent for extent, stride in zip(shape, strides, strict=True))
+        if 0 not in shape and nesting_order(distinct, strides) is None:
+            raise CannotLower("an operand's elements may overlap")
+        buffer = Buffer(_name(placeholder), example.dtype, distinct, strides, example.device)
+        base, view = Tensor.of(buffer), View(buffer, shape, strides)
+        value = cast(operand.at(base.axes), buffer.dtype)
+        self.stages.append(Define(buffer, base.axes, value, origins))
+        return _Lowered(_elements(view, base), view, base)
+
     def _settle_extents(self, graph: fx.Graph) -> None:
         """Guards on what rules assume of symbolic shapes, before any size is spelled."""
-        values = tree_leaves([node.meta.get("val") for node in graph.nodes])
+        modules = (module for module in self.attributes.values() if isinstance(module, fx.GraphModule))
+        graphs: list[Any] = [graph, *(part.graph for module in modules for part in module.modules())]
+        values = tree_leaves([node.meta.get("val") for part in graphs for node in part.nodes])
         tensors = (value for value in values if isinstance(value, torch.Tensor) and not self._obstacle(value))
         extents: list[Any] = [extent for tensor in tensors for extent in tensor.shape]
         for extent in {
@@ -224,8 +268,7 @@ class _Lowering:
     def _leave_to_pytorch(self, node: fx.Node, example: Any, reason: str) -> None:
         if node.target is aten.view_copy.dtype and _origin(node).op == str(aten.view.dtype):
             node.target = aten.view.dtype  # the copy was only worth it inside a kernel
-        schema = getattr(node.target, "_schema", None)
-        mutates = schema is not None and schema.is_mutable
+        mutates = _mutates(node)
         is_aten = getattr(node.target, "namespace", None) == "aten"
         if mutates and node.all_input_nodes[0].op != "placeholder":
             raise NotImplementedError(f"{node.target} changes an intermediate result in place")
@@ -265,10 +308,10 @@ class _Lowering:
             return view
         if nesting_order(view.shape, view.strides) is None:
             return view
-        copy = Buffer(f"{_name(node)}_old", view.buffer.dtype, view.shape, view.strides, view.buffer.device)
+        old = Buffer(f"{_name(node)}_old", view.buffer.dtype, view.shape, view.strides, view.buffer.device)
         elements = _elements(view, None)
-        self.stages.append(Define(copy, elements.axes, elements.value, (_origin(node),)))
-        return View.of(copy)
+        self.stages.append(Define(old, elements.axes, elements.value, (_origin(node),)))
+        return View.of(old)
 
     def _bind_result(self, node: fx.Node, example: Any) -> Buffer | Variable:
         """Records something that PyTorch or the caller provides."""
@@ -335,6 +378,11 @@ class _Lowering:
 
     def _for_rule(self, builder: Builder, node: fx.Node) -> Any:
         known = self.known[node]
+        condition: Any = node.meta.get("val")
+        if node.op == "get_attr" and isinstance(module := self.attributes[str(node.target)], fx.GraphModule):
+            return partial(self._lower_subgraph, module)
+        if type(node.meta.get("val")) is torch.SymBool and self.symbols.are_known([condition]):
+            return self.symbols.size(condition)
         if not isinstance(known, _Lowered):
             return known
         if known.view.buffer.device != builder.device and not isinstance(known.tensor.value, Const):
@@ -371,6 +419,8 @@ def _finish(builder: Builder, buffer: Buffer, result: Value | Tensor | Scattered
     axes = make_axes("i", buffer.shape)
     if result is None or 0 in buffer.shape:
         value = builder.define(buffer, axes, const(0, buffer.dtype))
+    elif isinstance(result, Tensor) and result == Tensor.of(buffer):  # a loop or a branch has written it
+        return _Lowered(result, View.of(buffer), result)
     elif isinstance(result, Scattered):
         value = builder.scatter(buffer, result)
     else:
@@ -421,6 +471,11 @@ def _on_other_devices(node: fx.Node) -> list[torch.Tensor]:
 
 def _is_scalar(example: Any) -> bool:
     return example is None or isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+
+
+def _mutates(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and schema.is_mutable
 
 
 def _has_effects(node: fx.Node) -> bool:

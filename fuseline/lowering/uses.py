@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from fuseline.ir.control import Control, controls, leaves
 from fuseline.ir.rewrite import can_fault
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
 from fuseline.ir.values import Load
@@ -19,9 +20,21 @@ def uses_of(graph: Graph) -> dict[str, list[Use]]:
 
 
 def seen_outside_kernels(graph: Graph) -> set[str]:
-    """The buffers that PyTorch or the caller gets."""
+    """The buffers that PyTorch, the caller, a loop or a branch gets."""
     calls = (stage for stage in graph.stages if isinstance(stage, Call))
     return {*references(graph.signature.outputs), *(name for call in calls for name in call.reads)}
+
+
+def seen_by_pytorch(graph: Graph) -> set[str]:
+    """The buffers that PyTorch or the caller gets, also inside bodies."""
+    calls = (stage for stage in leaves(graph.stages) if isinstance(stage, Call))
+    return {*references(graph.signature.outputs), *(name for call in calls for name in call.reads)}
+
+
+def taken_over(graph: Graph) -> set[str]:
+    """The buffers whose memory a later stage writes to."""
+    bases = {stage.base.name for stage in graph.stages if isinstance(stage, Scatter)}
+    return bases | {start.name for control in controls(graph.stages) for start in control.starts.values()}
 
 
 def overwrites_input(stage: Stage, graph: Graph) -> bool:
@@ -30,6 +43,8 @@ def overwrites_input(stage: Stage, graph: Graph) -> bool:
 
 def may_raise(stage: Stage) -> bool:
     """Whether some values of its operands make it raise. On a GPU a kernel's check ends the process."""
+    if isinstance(stage, Control):
+        return any(may_raise(step) for body in stage.bodies for step in body.steps)
     if isinstance(stage, Call):
         return stage.has_effects or (stage.reason is not None and "convolution" not in stage.origin.op)
     is_indirect = isinstance(stage, Scatter) and any(index.indirects for index in stage.position)

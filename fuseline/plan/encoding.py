@@ -5,14 +5,16 @@ A call has a *frame*: an array of slots, which hold its sizes and addresses. Ins
 
 import enum
 import struct
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
-from fuseline.plan.expressions import READS, Expression, Operation
-from fuseline.plan.plan import THREADS, Kernel, Plan
+from fuseline.plan.expressions import READS, Expression, Operation, total
+from fuseline.plan.plan import THREADS, Arena, Body, Call, Control, Kernel, Loop, Plan, Run, Step, nested
 
 # The first slots of each frame. The caller fills the first three, and the runner the others.
 Slot = enum.IntEnum("Slot", "THREADS ARENA SCRATCH ARENA_BYTES SCRATCH_BYTES", start=0)
+Item = enum.IntEnum("Item", "END PHASE WINDOW LOOP BRANCH", start=0)
 
 _ON_INTEGERS = (
     *("add", "mul", "floordiv", "ceil_div", "mod", "max", "min", "and_", "or_"),
@@ -35,7 +37,8 @@ Opcode = enum.IntEnum(  # type: ignore[misc]
 def declarations() -> str:
     """C++ for the names above."""
     enums = (
-        f"enum class {kind.__name__} : long {{ {', '.join(kind.__members__)} }};" for kind in (Slot, Opcode)
+        f"enum class {kind.__name__} : long {{ {', '.join(kind.__members__)} }};"
+        for kind in (Slot, Item, Opcode)
     )
     return "".join(f"{line}\n" for line in enums)
 
@@ -61,6 +64,9 @@ class Phase:
     driver: Function | None
 
 
+PhasesOf = Callable[[Kernel], Sequence[Phase]]
+
+
 class Encoder:
     """Gives slots to a plan's sizes and addresses as they are asked for."""
 
@@ -74,6 +80,17 @@ class Encoder:
         self._code: list[int] = []
         self._slots: dict[Hashable, int] = {THREADS: Slot.THREADS}
         self._floats: set[int] = set()
+        arenas = filter(None, (plan.arena, *plan.workspaces))
+        self._arenas = {name: arena for arena in arenas for name in arena.offsets}
+        controls = [step for step in nested(plan.steps) if isinstance(step, Control)]
+        self._windows = {
+            name: window for step in controls for body in step.bodies for name, window in body.windows.items()
+        }
+        counters = (
+            name for step in controls if isinstance(step, Loop) for name in (step.counter, step.parity)
+        )
+        self._slots |= {name: self._new_slot() for name in (*counters, *map(_offset_of, self._windows))}
+        self._variables = set(self._slots)  # the symbols that do not follow from the inputs
         for name, size in plan.sizes.items():
             self._slots[name] = self._slot(size)
         for slot, size in (
@@ -91,27 +108,67 @@ class Encoder:
         """For each instruction: its opcode, the slot of its result, and those of two operands."""
         return [*self._code, Opcode["END"]]
 
-    def run_code(
-        self, is_parallel: Expression, kernels: Iterable[tuple[Kernel, Sequence[Phase]]]
-    ) -> list[int]:
-        """The slot that says whether to use threads, the number of phases, and then each phase.
+    def step_code(self, step: Run | Control, phases_of: PhasesOf) -> list[int]:
+        """The slot that says whether to use threads, the slots that each thread needs a copy of, and items.
 
-        A phase is the slots of its function and of its driver, the number of its arguments, and their slots.
-        The complement of a slot stands for that offset in the arena.
+        Each item starts with its kind, and END follows the last. A place is the slots of an address and of
+        an offset from it.
+
+            PHASE   the slots of its function and of its driver, the number of its arguments, their places
+            WINDOW  the slot of its offset, and those of the start, the index and the stride that give it
+            LOOP    the slots of its counter, its parity and its count, its flag's place or 0, 0, and a body
+            BRANCH  its flag's place, and two bodies
+
+        A body is its length, and then its items.
         """
-        count, words = 0, list[int]()
-        offsets = self._plan.arena.offsets if self._plan.arena else {}
-        for kernel, phases in kernels:
-            arguments = [
-                ~self.slot(offsets[name]) if name in offsets else self.address(Address(name))
-                for name in kernel.buffers
-            ]
-            arguments += map(self.slot, kernel.symbols)
-            for phase in phases:
-                driver = self.address(phase.driver) if phase.driver else self.slot(0)
-                words += [self.address(phase.function), driver, len(arguments), *arguments]
-            count += len(phases)
-        return [self.slot(is_parallel), count, *words]
+        items, is_parallel = self._items([step], phases_of), self.slot(step.is_parallel)
+        return [is_parallel, len(self.frame) if isinstance(step, Control) else 0, *items]
+
+    def _items(self, steps: Iterable[Step], phases_of: PhasesOf) -> list[int]:
+        words: list[int] = []
+        for step in steps:
+            assert not isinstance(step, Call)
+            if isinstance(step, Run):
+                words += (word for kernel in step.kernels for word in self._phases(kernel, phases_of(kernel)))
+                continue
+            if isinstance(step, Loop):
+                words += [Item.LOOP, *map(self.slot, (step.counter, step.parity, step.count))]
+            else:
+                words.append(Item.BRANCH)
+            words += self.place(step.flag) if step.flag else (0, 0)
+            for body in step.bodies:
+                items = [word for move in self.moves(body) for word in (Item.WINDOW, *move)]
+                items += self._items(body.steps, phases_of)
+                words += [len(items), *items]
+        return [*words, Item.END]
+
+    def _phases(self, kernel: Kernel, phases: Iterable[Phase]) -> Iterator[int]:
+        zero = self.slot(0)
+        places = [*map(self.place, kernel.buffers), *((self.slot(size), zero) for size in kernel.symbols)]
+        for phase in phases:
+            driver = self.address(phase.driver) if phase.driver else zero
+            yield from (Item.PHASE, self.address(phase.function), driver, len(places))
+            yield from chain.from_iterable(places)
+
+    def place(self, name: str) -> tuple[int, int]:
+        """Of a native kernel's buffer."""
+        owner, offset = self.memory_of(name)
+        return Slot.ARENA if isinstance(owner, Arena) else self.address(Address(owner)), self.slot(offset)
+
+    def memory_of(self, name: str) -> tuple[Arena | str, Expression]:
+        """The arena or the tensor that a buffer lies in, and its offset there."""
+        if window := self._windows.get(name):
+            return self.memory_of(window.owner)[0], _offset_of(name)
+        arena = self._arenas.get(name)
+        return (arena, arena.offsets[name]) if arena else (name, 0)
+
+    def moves(self, body: Body) -> list[tuple[int, ...]]:
+        """For each of its windows, the slots of a WINDOW item."""
+        moves = []
+        for name, window in body.windows.items():
+            start = total([self.memory_of(window.owner)[1], window.start])
+            moves.append(tuple(map(self.slot, (_offset_of(name), start, window.index, window.stride))))
+        return moves
 
     def address(self, of: Address | Function) -> int:
         if of not in self.addresses:
@@ -121,7 +178,7 @@ class Encoder:
     def slot(self, size: Expression) -> int:
         """Of an integer."""
         slot = self._slot(size)
-        if size != THREADS and (not isinstance(size, int) or size.bit_length() >= 64):
+        if size not in self._variables and (not isinstance(size, int) or size.bit_length() >= 64):
             self.computed.setdefault(slot, size)
         return slot
 
@@ -171,6 +228,11 @@ class Encoder:
     def _new_slot(self, value: int = 0) -> int:
         self.frame.append(int(value))
         return len(self.frame) - 1
+
+
+def _offset_of(window: str) -> str:
+    """The symbol for where a window now lies."""
+    return f"offset of {window}"
 
 
 def _key(size: Expression) -> Hashable:

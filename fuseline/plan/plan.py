@@ -4,13 +4,14 @@ Buffers go by name. Each is an input, a constant of the program, a tensor that t
 in an arena, or the result of a call.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from fuseline.plan.expressions import Expression
 
 THREADS = "threads"  # the symbol for the most threads that may run a kernel on the CPU
+ENDLESS = 1 << 62  # the count of a loop that only its flag ends
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,72 @@ class Call:
     frees: tuple[str, ...] = ()
 
 
-Step: TypeAlias = Run | Call
+@dataclass(frozen=True)
+class Window:
+    """A buffer that lies in another, `start + index * stride` bytes from its beginning."""
+
+    owner: str
+    start: Expression
+    index: Expression  # a loop's counter or its parity, or 0
+    stride: Expression
+
+
+@dataclass(frozen=True)
+class Body:
+    steps: tuple["Step", ...]
+    windows: Mapping[str, Window]  # they move before each pass through the steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Control:
+    """A step with bodies. If they hold only native kernels, the runner goes through all of it in one call."""
+
+    bodies: tuple[Body, ...]
+    flag: str | None  # a buffer of one boolean
+    is_parallel: Expression
+    allocates: tuple[str, ...] = ()
+    frees: tuple[str, ...] = ()
+
+    @property
+    def is_native(self) -> bool:
+        steps = [step for body in self.bodies for step in body.steps]
+        return bool(steps) and all(
+            not isinstance(step, Call) and step.is_native and not step.allocates for step in steps
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loop(Control):
+    """Goes through its one body at most `count` times, and only while any flag is true."""
+
+    counter: str  # a symbol that counts from 0
+    parity: str  # a symbol for the counter's last bit
+    count: Expression
+
+
+@dataclass(frozen=True, kw_only=True)
+class Branch(Control):
+    """Goes through its first body if its flag is true, and else through its second."""
+
+
+Step: TypeAlias = Run | Call | Control
+
+
+def nested(steps: Iterable[Step]) -> Iterator[Step]:
+    """The steps in their order, with those of its bodies after each loop or branch."""
+    for step in steps:
+        yield step
+        for body in step.bodies if isinstance(step, Control) else ():
+            yield from nested(body.steps)
+
+
+def buffers_of(step: Step) -> Iterator[str]:
+    """Those that its kernels take, and its flags."""
+    for part in nested([step]):
+        if isinstance(part, Run):
+            yield from (name for kernel in part.kernels for name in kernel.buffers)
+        elif isinstance(part, Control) and part.flag:
+            yield part.flag
 
 
 @dataclass(frozen=True)
@@ -115,4 +181,4 @@ class Plan:
 
     @property
     def runs(self) -> list[Run]:
-        return [step for step in self.steps if isinstance(step, Run)]
+        return [step for step in nested(self.steps) if isinstance(step, Run)]

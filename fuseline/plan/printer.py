@@ -2,8 +2,21 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from fuseline.plan.expressions import Expression, text
-from fuseline.plan.plan import Arena, Argument, Call, Layout, Plan, Reference, Run, Size, View
+from fuseline.plan.expressions import Expression, product, text, total
+from fuseline.plan.plan import (
+    Arena,
+    Argument,
+    Call,
+    Control,
+    Layout,
+    Loop,
+    Plan,
+    Reference,
+    Run,
+    Size,
+    Step,
+    View,
+)
 
 
 def plan_text(plan: Plan) -> str:
@@ -19,12 +32,32 @@ def _lines(plan: Plan) -> Iterator[str]:
         yield from _arena(arena)
     if plan.scratch_bytes:
         yield f"scratch of {text(plan.scratch_bytes)} bytes for each thread"
-    for step in plan.steps:
+    yield from _steps(plan.steps, plan)
+    yield f"return {', '.join(map(_argument, plan.outputs))}"
+
+
+def _steps(steps: Iterable[Step], plan: Plan) -> Iterator[str]:
+    for step in steps:
         yield from (f"allocate {name}: {_layout(plan.tensors[name])}" for name in step.allocates)
-        yield from _run(step) if isinstance(step, Run) else [_call(step)]
+        if isinstance(step, Control):
+            yield from _control(step, plan)
+        else:
+            yield from _run(step) if isinstance(step, Run) else [_call(step)]
         if step.frees:
             yield f"free {', '.join(step.frees)}"
-    yield f"return {', '.join(map(_argument, plan.outputs))}"
+
+
+def _control(control: Control, plan: Plan) -> Iterator[str]:
+    headings = [f"if {control.flag}:", "else:"]
+    if isinstance(control, Loop):
+        limit = f"while {control.flag}" if control.flag else f"< {text(control.count)}"
+        headings = [f"loop for {control.counter} {limit}:"]
+    for heading, body in zip(headings, control.bodies, strict=True):
+        yield heading
+        for name, window in body.windows.items():
+            start = total([window.start, product([window.index, window.stride])])
+            yield f"  {name} lies in {window.owner} at {text(start)}"
+        yield from (f"  {line}" for line in _steps(body.steps, plan))
 
 
 def _arena(arena: Arena) -> Iterator[str]:

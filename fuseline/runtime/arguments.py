@@ -11,6 +11,7 @@ from fuseline.plan.plan import Argument, Reference, Size, View
 Values = list[Any]  # the tensors and other objects of one call
 Frame = MutableSequence[int]
 Getter = Callable[[Values, Frame], Any]
+LinkedStep = Callable[[Values, Frame], int | None]  # gives the bits of any faults
 
 
 class Arguments:

@@ -7,10 +7,9 @@ allocating tensors, with calls, and with launching Triton's kernels.
 import ctypes
 import importlib.util
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import starmap
 from typing import Any
 
 import torch
@@ -18,11 +17,12 @@ import torch
 from fuseline.errors import Error, fault_error
 from fuseline.plan import triton
 from fuseline.plan.encoding import Address, Encoder, Function, Slot
-from fuseline.plan.plan import Arena, Call, Layout, Plan, Run
+from fuseline.plan.expressions import Expression
+from fuseline.plan.plan import Arena, Call, Control, Layout, Loop, Plan, Run, Step, buffers_of, nested
 from fuseline.plan.program import Program, resolved
-from fuseline.runtime import host, runner
+from fuseline.runtime import control, host, runner
 from fuseline.runtime.arena import ArenaPool
-from fuseline.runtime.arguments import Arguments, Frame, Values, picker
+from fuseline.runtime.arguments import Arguments, Frame, LinkedStep, Values, picker
 from fuseline.runtime.build import libraries
 from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
@@ -33,7 +33,6 @@ from fuseline.runtime.tensors import conform, empty_on_cpu, with_storage
 Launch = Callable[..., Any]
 # Stands around each kernel and each call. It gets their position in launch order, and must launch them.
 Around = Callable[[int, Callable[[], None]], None]
-_Step = Callable[[Values, Frame], int | None]  # gives the bits of any faults
 
 
 def load(
@@ -83,7 +82,7 @@ class _Linker:
         run.tensors = self.bound  # type: ignore[attr-defined]  # the frame has only their addresses
         return run
 
-    def _steps(self) -> Iterator[_Step]:
+    def _steps(self) -> Iterator[LinkedStep]:
         plan = self.plan
         for given in plan.inputs if plan.takes_over else ():
             # No guard has seen it, and a hook may have laid it out anew. An effect's token is empty, or None.
@@ -92,20 +91,42 @@ class _Linker:
         for workspace in plan.workspaces:
             layout = Layout("uint8", (workspace.bytes,), (1,), workspace.device)
             yield self._allocator(_name_of(workspace), layout)
-        unallocated = dict(plan.tensors)
-        for step in plan.steps:
-            yield from (self._allocator(name, unallocated.pop(name)) for name in step.allocates)
-            yield from self._call_steps(step) if isinstance(step, Call) else self._run_steps(step)
+        yield from self._linked(plan.steps)
+        allocated = {name for step in nested(plan.steps) for name in step.allocates}
+        yield from (self._allocator(*tensor) for tensor in plan.tensors.items() if tensor[0] not in allocated)
+
+    def _linked(self, steps: Iterable[Step]) -> Iterator[LinkedStep]:
+        for step in steps:
+            yield from (self._allocator(name, self.plan.tensors[name]) for name in step.allocates)
+            if isinstance(step, Control):
+                yield self._control(step)
+            else:
+                yield from self._call_steps(step) if isinstance(step, Call) else self._run_steps(step)
             if freed := [self.positions[name] for name in step.frees if self._is_owned(name)]:
                 yield partial(_free, freed)
-        yield from starmap(self._allocator, unallocated.items())
 
-    def _call_steps(self, call: Call) -> Iterator[_Step]:
+    def _control(self, step: Control) -> LinkedStep:
+        is_true = self._flag_reader(step.flag) if step.flag else None
+        if not step.is_native or self.around:
+            bodies = [(self.encoder.moves(body), list(self._linked(body.steps))) for body in step.bodies]
+            return control.in_python(step, bodies, is_true, self.encoder)
+        if isinstance(step, Loop) and is_true:
+            return control.in_rounds(self._native_run(replace(step, count=control.ROUND)), is_true)
+        return self._native_run(step)
+
+    def _flag_reader(self, name: str) -> control.Test:
+        owner, offset = self.encoder.memory_of(name)
+        if isinstance(owner, Arena):
+            return partial(control.flag_in_arena, self.encoder.slot(offset))
+        at = self.positions[name]
+        return lambda values, frame: bool(values[at])
+
+    def _call_steps(self, call: Call) -> Iterator[LinkedStep]:
         yield self._watched(self._call(call))
         if call.layout:
             yield self._conformer(call.result, call.layout)
 
-    def _run_steps(self, run: Run) -> Iterator[_Step]:
+    def _run_steps(self, run: Run) -> Iterator[LinkedStep]:
         """Whoever stands around the kernels gets them one at a time."""
         parts = [replace(run, kernels=(kernel,)) for kernel in run.kernels] if self.around else [run]
         for part in parts:
@@ -115,7 +136,7 @@ class _Linker:
         """Whether dropping it can free it. The caller holds its inputs, unless the plan takes them over."""
         return name not in self.fixed and (self.plan.takes_over or self.positions[name] >= len(self.passed))
 
-    def _watched(self, step: _Step) -> _Step:
+    def _watched(self, step: LinkedStep) -> LinkedStep:
         around, at = self.around, self.launches
         if around is None:
             return step
@@ -127,7 +148,7 @@ class _Linker:
 
         return lambda values, frame: around(at, partial(launch, values, frame))
 
-    def _allocator(self, name: str, layout: Layout) -> _Step:
+    def _allocator(self, name: str, layout: Layout) -> LinkedStep:
         at, dtype, device = self.positions[name], getattr(torch, layout.dtype), torch.device(layout.device)
         shape, strides = self.arguments.sizes(layout.shape), self.arguments.sizes(layout.strides)
 
@@ -139,7 +160,7 @@ class _Linker:
 
         return allocate_on_cpu if device.type == "cpu" else allocate
 
-    def _conformer(self, name: str, layout: Layout) -> _Step:
+    def _conformer(self, name: str, layout: Layout) -> LinkedStep:
         at, dtype = self.positions[name], getattr(torch, layout.dtype)
         shape, strides = self.arguments.sizes(layout.shape), self.arguments.sizes(layout.strides)
 
@@ -148,7 +169,7 @@ class _Linker:
 
         return step
 
-    def _call(self, call: Call) -> _Step:
+    def _call(self, call: Call) -> LinkedStep:
         at, function = self.positions[call.result], self.fixed[call.function]
         args, kwargs = self.arguments.getter(call.args), self.arguments.getter(call.kwargs)
 
@@ -157,22 +178,18 @@ class _Linker:
 
         return step
 
-    def _native_run(self, run: Run) -> _Step:
-        code = self.encoder.run_code(
-            run.is_parallel, ((kernel, self.program.phases_of(kernel)) for kernel in run.kernels)
-        )
-        reads = self._address_reads(run, self.plan.arena)
+    def _native_run(self, run: Run | Control) -> LinkedStep:
+        code = self.encoder.step_code(run, self.program.phases_of)
+        owners = (self.encoder.memory_of(name)[0] for name in buffers_of(run))
+        reads = self._address_reads(owner for owner in owners if isinstance(owner, str))
         return runner.step("run_kernels", [(*read, with_storage) for read in reads], code)
 
-    def _triton_run(self, run: Run) -> _Step:
-        workspace = next((arena for arena in self.plan.workspaces if arena.device == run.device), None)
-        offsets = workspace.offsets if workspace else {}
+    def _triton_run(self, run: Run) -> LinkedStep:
         # A place is a tensor and an offset in it. Buffers that share one are one pointer to the kernels.
-        places = {
-            name: (_name_of(workspace), offsets[name]) if workspace and name in offsets else (name, 0)
-            for kernel in run.kernels
-            for name in kernel.buffers
-        }
+        places: dict[str, tuple[str, Expression]] = {}
+        for name in buffers_of(run):
+            owner, offset = self.encoder.memory_of(name)
+            places[name] = _name_of(owner) if isinstance(owner, Arena) else owner, offset
         distinct = list(dict.fromkeys(places.values()))
         symbols = list(dict.fromkeys(symbol for kernel in run.kernels for symbol in kernel.symbols))
         slots: dict[Any, int] = {argument: at for at, argument in enumerate([*distinct, *symbols])}
@@ -187,7 +204,7 @@ class _Linker:
             for kernel in run.kernels
         )
         launch = _triton_runner(triton.Run(torch.device(run.device), kernels))
-        reads = self._address_reads(run, workspace)
+        reads = self._address_reads(owner for owner, _ in distinct)
         bases = picker([self.encoder.address(Address(owner)) for owner, _ in distinct])
         owners = picker([self.positions[owner] for owner, _ in distinct])
         starts, sizes = (
@@ -205,13 +222,9 @@ class _Linker:
 
         return step
 
-    def _address_reads(self, run: Run, arena: Arena | None) -> list[tuple[int, int, Callable[[Any], int]]]:
+    def _address_reads(self, tensors: Iterable[str]) -> list[tuple[int, int, Callable[[Any], int]]]:
         """For each tensor whose address a run needs anew: its slot, its position and what reads it."""
-        offsets = arena.offsets if arena else {}
-        buffers = dict.fromkeys(name for kernel in run.kernels for name in kernel.buffers)
-        names = [name for name in buffers if name not in offsets and name not in self.bound]
-        if arena and not run.is_native and not buffers.keys().isdisjoint(offsets):
-            names.append(_name_of(arena))
+        names = [name for name in dict.fromkeys(tensors) if name not in self.bound]
         return [
             (self.encoder.address(Address(name)), self.positions[name], self._reader(name)) for name in names
         ]
@@ -225,7 +238,7 @@ def _runner(
     first_frame: "array[int]",
     others: Values,
     compute_sizes: Callable[[Values, Frame], Frame] | None,
-    steps: Sequence[_Step],
+    steps: Sequence[LinkedStep],
     outputs: Callable[[Values, Frame], Any],
     plan: Plan,
     arenas: ArenaPool,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch._C._profiler import _RecordFunctionFast
 
-from fuseline.plan.plan import Run
+from fuseline.plan.plan import Call, Run, nested
 from fuseline.plan.program import Program
 from fuseline.runtime.launch import Around
 
@@ -16,8 +16,11 @@ def is_unnamed(program: Program) -> bool:
 
 def naming(program: Program) -> Around:
     names: list[str | None] = []  # PyTorch's ops name themselves
-    for step in program.plan.steps:
-        names += [f"fuseline::{kernel.name}" for kernel in step.kernels] if isinstance(step, Run) else [None]
+    for step in nested(program.plan.steps):
+        if isinstance(step, Run):
+            names += (f"fuseline::{kernel.name}" for kernel in step.kernels)
+        elif isinstance(step, Call):
+            names.append(None)
 
     def launch_by_name(at: int, launch: Callable[[], None]) -> None:
         if (name := names[at]) is None:

@@ -53,10 +53,9 @@ def test_the_judge_sees_a_wrong_gradient():
     [
         lambda x: (torch.complex(x, x + 1) * 1j).exp().real * 2,
         lambda x: torch.fft.irfft(torch.fft.rfft(x.sin()) * 2) + 1,
-        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1,
         lambda x: x[x > 0].exp().sum() + (x > 0.1).nonzero().sum(),
     ],
-    ids=["complex", "fft", "cond", "data-dependent"],
+    ids=["complex", "fft", "data-dependent"],
 )
 def test_what_is_left_to_pytorch_stays_right(fn):
     fast, given = fuseline.compile(fn), torch.randn(6)

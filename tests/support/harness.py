@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import fuseline
 from fuseline.compiler import pipeline
 from fuseline.ir.interpreter import interpret
+from fuseline.lowering.graph import attributes_of
 from fuseline.lowering.schedule.policy import Policy
 from fuseline.runtime import host
 from fuseline.target import CPUS
@@ -188,7 +189,7 @@ def lowered(fn, *inputs, symbolic=False):
         tracing_mode="symbolic" if symbolic else "fake",
     )(*inputs)
     target = host.target()
-    stages = pipeline.prune(pipeline.lower(module.graph, dict(module.named_buffers()), target))
+    stages = pipeline.prune(pipeline.lower(module.graph, attributes_of(module), target))
     return stages, pipeline.to_kernels(pipeline.optimize(stages, target), Policy(target))
 
 

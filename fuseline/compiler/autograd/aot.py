@@ -5,8 +5,7 @@ AOTAutograd gets no decompositions: `decompose` applies them afterwards, where t
 
 import copy
 import logging
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +22,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -62,6 +62,7 @@ from fuseline.diagnostics.explain import compilations
 from fuseline.diagnostics.report.records import Compilation
 from fuseline.diagnostics.verify.checks import Verifier
 from fuseline.errors import Error
+from fuseline.lowering.graph import attributes_of
 from fuseline.plan.program import Program
 from fuseline.runtime.tensor_memory import storage_id
 from fuseline.target import Target
@@ -223,19 +224,28 @@ def _compile_aten(
 
 
 def program_of(module: GraphModule, options: Options, target: Target, role: Role) -> Program:
-    origins.assign_origins(module.graph, options)
-    overridden_kernels.leave_to_pytorch(module.graph)
-    seed_random_ops(module.graph.nodes)
+    for part in _with_subgraphs(module):
+        origins.assign_origins(part.graph, options)
+        overridden_kernels.leave_to_pytorch(part.graph)
+        seed_random_ops(part.graph.nodes)
     if options.verify:
         role = replace(role, watch=Verifier(module, target, to_program).watch)
     with logs.timed("decomposition"):
-        apply_lowerings(module)
-        decompose(module)
+        for part in _with_subgraphs(module):
+            apply_lowerings(part)
+            decompose(part)
     if logs.logger("graph").isEnabledFor(logging.INFO):
         logs.logger("graph").info("%s", module.print_readable(print_output=False, include_stride=True))
-    paths = (node.target for node in module.graph.nodes if node.op == "get_attr")
-    constants = {path: operator.attrgetter(path)(module) for path in paths}
-    return pipeline.compile_graph(module.graph, constants, options.disable_fusions, target, role)
+    return pipeline.compile_graph(module.graph, attributes_of(module), options.disable_fusions, target, role)
+
+
+def _with_subgraphs(module: GraphModule) -> Iterator[GraphModule]:
+    """Each graph comes before its subgraphs, so that the caller may give it new ones."""
+    yield module
+    for attribute in attributes_of(module).values():
+        if isinstance(attribute, GraphModule):
+            _LazyGraphModule.force_recompile(attribute)  # if PyTorch runs it, then as it was traced
+            yield from _with_subgraphs(attribute)
 
 
 def _boxed(

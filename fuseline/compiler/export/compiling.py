@@ -22,7 +22,7 @@ from fuseline.errors import Unsupported
 from fuseline.lowering.rules.random import SEEDS
 from fuseline.plan import expressions
 from fuseline.plan.expressions import Expression, Operation
-from fuseline.plan.plan import Call
+from fuseline.plan.plan import Call, nested
 from fuseline.plan.program import Program, resolved
 from fuseline.runtime import host
 from fuseline.target import Cpu, Target
@@ -73,7 +73,7 @@ def compile_trace(
 
 
 def _refuse_calls(program: Program) -> None:
-    calls = [step.function for step in program.plan.steps if isinstance(step, Call)]
+    calls = [step.function for step in nested(program.plan.steps) if isinstance(step, Call)]
     if not calls:
         return
     reasons = {fallback.op: fallback.reason for fallback in program.fallbacks}

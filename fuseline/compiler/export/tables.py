@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
 
 import torch
 
@@ -11,9 +12,9 @@ from fuseline.compiler.export.shapes import extent_of
 from fuseline.compiler.export.variants import Variant
 from fuseline.errors import Requirement, Unsupported, fault_error
 from fuseline.native.constants import DIVISION_BY_ZERO, INDEX_OUT_OF_RANGE
-from fuseline.plan import encoding, expressions
+from fuseline.plan import encoding
 from fuseline.plan.encoding import Address, Encoder, Function
-from fuseline.plan.plan import Layout, Plan
+from fuseline.plan.plan import Layout, Plan, Run
 from fuseline.plan.program import Program
 from fuseline.target import Cpu
 
@@ -37,8 +38,7 @@ class Tables:
         program = variant.programs[self._cpu]
         plan, encoder = program.plan, Encoder(program.plan)
         fits = encoder.slot(variant.fits)
-        kernels = [(kernel, program.phases_of(kernel)) for run in plan.runs for kernel in run.kernels]
-        code = encoder.run_code(expressions.greatest(run.is_parallel for run in plan.runs), kernels)
+        steps = [self._array(encoder.step_code(cast(Run, step), program.phases_of)) for step in plan.steps]
         given = plan.inputs[len(variant.trace.weights) :][: len(self._inputs)]
         addresses = [encoder.address(Address(buffer.name)) for buffer in (*given, *plan.outputs)]
         extents = [encoder.slot(extent) for layout in output_layouts(program) for extent in layout.shape]
@@ -50,7 +50,7 @@ class Tables:
         ]
         parts = (
             *(fits, self._array(addresses), self._array(extents)),
-            *(self._list("Placed", weights), self._list("Linked", linked), self._array(code)),
+            *(self._list("Placed", weights), self._list("Linked", linked), self._list("i64* const", steps)),
         )
         self._variants.append(f"{{{self._sizes(encoder)}, {', '.join(map(str, parts))}}}")
 

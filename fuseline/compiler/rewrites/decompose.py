@@ -110,7 +110,7 @@ def _compiles(node: Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload):
         is_arithmetic = isinstance(node.meta.get("val"), py_sym_types)
-        return node.op != "call_function" or op is operator.getitem or is_arithmetic
+        return node.op != "call_function" or op is operator.getitem or is_arithmetic or has_rule(op)
     # as_strided would depend on storage offsets, which may differ at run time.
     if op._schema.is_mutable or torch.Tag.data_dependent_output in op.tags or op is aten.as_strided.default:
         return False

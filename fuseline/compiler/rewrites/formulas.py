@@ -9,6 +9,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from fuseline.lowering.rules.recurrence_ops import (
+    RECURRENCE,
+    RECURRENCE_BACKWARD,
+    recurrence,
+    recurrence_backward,
+)
 from fuseline.lowering.rules.reductions import AVERAGED
 
 aten = torch.ops.aten
@@ -26,6 +32,9 @@ _FOR_EACH = (
 def own_decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table: dict[OpOverload, Callable[..., Any]] = {
         aten.addbmm.default: _summed_products,
+        aten.detach_copy.default: aten.clone.default,
+        RECURRENCE: partial(recurrence, torch.ops.higher_order.scan),
+        RECURRENCE_BACKWARD: partial(recurrence_backward, torch.ops.higher_order.scan),
         aten._trilinear.default: _trilinear,
         aten.smooth_l1_loss_backward.default: _smooth_l1_gradient,
         aten.soft_margin_loss_backward.default: _soft_margin_gradient,

@@ -1,8 +1,7 @@
 """Runs a program for `explain`, timing each step. A short one is rehearsed, and the least times count."""
 
-import math
 import time
-from collections import ChainMap
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +43,7 @@ class Stopwatch:
         self.is_interpreted = any(device.type == "cpu" for device in devices)
         self._gpu = next((device for device in devices if device.type == "cuda"), None)
         self._is_warm = False
-        self._laps: list[tuple[int, Any, Any]] = []  # a launch, its start and its end
+        self._laps: list[list[tuple[int, Any, Any]]] = []  # in each run: a launch, its start and its end
         self._launch = source.load(program, self._timed)
 
     def run(self, inputs: Sequence[Any], spare_seconds: float) -> tuple[Any, list[Measure], int, float]:
@@ -58,12 +57,16 @@ class Stopwatch:
                 break
             with Snapshot() as snapshot:
                 snapshot.keep_tensors(self.given(inputs)[at] for at in graph.written)
-                self._launch(*([list(inputs[0])] if self._plan.takes_over else inputs))
+                self._timed_run([list(inputs[0])] if self._plan.takes_over else inputs)
             self._is_warm = True
         rehearsed = time.perf_counter() - start
-        result = self._launch(*inputs)
+        result = self._timed_run(inputs)
+        launches = Counter(at for at, _, _ in self._laps[-1])  # a step in a loop has many
         measures = [
-            Measure(seconds, evaluate(step.bytes, values), evaluate(step.flops, values))
+            Measure(
+                seconds,
+                *(launches[step.launch] * evaluate(amount, values) for amount in (step.bytes, step.flops)),
+            )
             for step, seconds in zip(graph.steps, self._least_seconds(), strict=True)
         ]
         return result, measures, evaluate(graph.unfused_bytes, values), rehearsed
@@ -71,10 +74,14 @@ class Stopwatch:
     def given(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return inputs[0] if self._plan.takes_over else inputs
 
+    def _timed_run(self, inputs: Sequence[Any]) -> Any:
+        self._laps.append([])
+        return self._launch(*inputs)
+
     def _timed(self, at: int, launch: Callable[[], None]) -> None:
         start = self._now()
         launch()
-        self._laps.append((at, start, self._now()))
+        self._laps[-1].append((at, start, self._now()))
 
     def _now(self) -> Any:
         if self._gpu is None:
@@ -84,11 +91,11 @@ class Stopwatch:
     def _least_seconds(self) -> list[float]:
         if self._gpu is not None:
             torch.cuda.synchronize(self._gpu)
-        least: dict[int, float] = {}
-        for at, start, end in self._laps:
-            seconds = end - start if self._gpu is None else start.elapsed_time(end) / 1e3
-            least[at] = min(least.get(at, math.inf), seconds)
-        return [least[step.launch] for step in self.step_graph.steps]
+        runs = [defaultdict[int, float](float) for _ in self._laps]
+        for seconds, laps in zip(runs, self._laps, strict=True):
+            for at, start, end in laps:
+                seconds[at] += end - start if self._gpu is None else start.elapsed_time(end) / 1e3
+        return [min(seconds[step.launch] for seconds in runs) for step in self.step_graph.steps]
 
 
 def _symbols(plan: Plan, inputs: Sequence[Any]) -> Symbols:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer, View
+from fuseline.ir.control import Control, Loop, leaves, windows
 from fuseline.ir.index import Axis
 from fuseline.ir.kernels import Body, Kernel, Nest, Schedule
 from fuseline.ir.scalar_ops import SCALAR_OPS
@@ -29,9 +30,9 @@ _WRITE_BACK = str(torch.ops.aten.copy_.default)
 
 def step_graph(schedule: Schedule, unfused: Graph | None) -> StepGraph:
     """`unfused` is what lowering gave. Kernels that come from no graph may write anywhere."""
-    calls = [step for step in schedule.steps if isinstance(step, Call)]
+    calls = [step for step in leaves(schedule.steps) if isinstance(step, Call)]
     steps = tuple(_steps(schedule, _results(calls)))
-    written = {name for step in schedule.steps for name in _written(step)}
+    written = {name for step in leaves(schedule.steps) for name in _written(step)}
     inputs = tuple(given.name for given in schedule.signature.inputs)
     return StepGraph(
         steps,
@@ -45,7 +46,8 @@ def _steps(schedule: Schedule, results: dict[str, list[Buffer]]) -> Iterator[Ste
     writers: dict[str, tuple[int, ...]] = {}
     amounts: dict[Body, tuple[Expression, Expression]] = {}
     count = kernels = 0
-    for launch, step in enumerate(schedule.steps):
+    owners = {name: window.owner.name for name, window in windows(schedule.steps).items()}
+    for launch, step in enumerate(leaves(schedule.steps)):
         sources = tuple(sorted({at for name in step.reads for at in writers.get(name, ())}))
         if isinstance(step, Kernel):
             if step.body not in amounts:
@@ -67,6 +69,8 @@ def _steps(schedule: Schedule, results: dict[str, list[Buffer]]) -> Iterator[Ste
             writers[step.name] = sources
             continue
         writers |= dict.fromkeys(_written(step), (count,))
+        for owner in (owners[name] for name in _written(step) if name in owners):
+            writers[owner] = (*writers.get(owner, ()), count)
         count += 1
 
 
@@ -156,7 +160,11 @@ def _unfused_bytes(graph: Graph) -> Iterator[Expression]:
         origin = stage.origin if isinstance(stage, Call) else stage.origins[-1]
         for name in stage.reads:
             readers[name].add(id(origin))
-        if isinstance(stage, Call):
+        if isinstance(stage, Control):  # of a branch the first body counts, and of an open loop one step
+            count = stage.count if isinstance(stage, Loop) and stage.count is not None else 1
+            body = stage.bodies[0].graph()
+            yield expressions.product([sizes.expression(count), _total(_unfused_bytes(body))])
+        elif isinstance(stage, Call):
             yield _call_bytes(stage, results) if hasattr(stage.function, "overloadpacket") else 0
         elif origin.op == _WRITE_BACK:
             written_back.update(stage.reads)

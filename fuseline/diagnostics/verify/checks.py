@@ -18,6 +18,7 @@ from fuseline.diagnostics.verify import mismatch
 from fuseline.diagnostics.verify.reference import Segment, distance
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
+from fuseline.ir.control import Control, controls, leaves, windows
 from fuseline.ir.kernels import Kernel, Schedule, Storage
 from fuseline.ir.origin import Origin
 from fuseline.ir.stages import Call, Graph, Variable
@@ -52,11 +53,11 @@ class Verifier:
         steps: list[Kernel | Call] = [_call(_KNOWN.name, start, *map(Variable, given))]
 
         results = nodes | {name: writes[node] for name, node in given.items() if node in writes}
-        kernels = [step for step in schedule.steps if isinstance(step, Kernel)]
-        last_writer = {name: kernel for kernel in kernels for name in _written(kernel)}
+        checked = [step for step in schedule.steps if isinstance(step, Kernel | Control)]
+        last_writer = {name: step for step in checked for name in _written(step)}
         filled = set(inputs)
         for step in schedule.steps:
-            if isinstance(step, Call):
+            if isinstance(step, Call) and not isinstance(step, Control):
                 steps.append(step)
                 if step.name in nodes and not getattr(step.function, "is_view", False):
                     adopt = partial(_adopt, nodes[step.name])
@@ -86,7 +87,7 @@ class Verifier:
 
 @dataclass(frozen=True, eq=False)
 class _Check:
-    kernel: Kernel
+    kernel: Kernel | Control  # a loop or a branch is checked as a whole
     results: Mapping[str, fx.Node]  # the arguments that are final once it has run
     launch: Callable[[Kernel, Sequence[Any]], mismatch.Launch]
     frozen: frozenset[str]
@@ -97,6 +98,12 @@ class _Check:
             yield self.kernel
             return
         first = next(iter(self.results))
+        if isinstance(self.kernel, Control):
+            yield self.kernel
+            yield _call(
+                f"checked_{first}", self, _KNOWN, {name: Variable(name) for name in self.results}, {}, ()
+            )
+            return
         yield (
             before := _call(
                 f"before_{first}", _copies, {name: Variable(name) for name in sorted(overwritten)}
@@ -120,6 +127,9 @@ class _Check:
                     break
             else:
                 at = wrong[0]
+                if isinstance(self.kernel, Control):
+                    finding = mismatch.Finding(at, expected[at], allowed[at])
+                    raise mismatch.report_control(self.kernel.origin, finding, actual[at])
                 position = self.kernel.arguments.index(list(self.results)[at])
                 launch = self.launch(self.kernel, [*(arguments | before).values(), *symbols])
                 finding = mismatch.Finding(position, expected[at], allowed[at])
@@ -164,7 +174,9 @@ def _call(name: str, function: Callable[..., Any], *args: Any) -> Call:
     return Call(Variable(name), function, args, {}, Origin("verify"), has_effects=True)
 
 
-def _written(kernel: Kernel) -> list[str]:
+def _written(kernel: Kernel | Control) -> list[str]:
+    if isinstance(kernel, Control):
+        return list(kernel.results)
     pairs = zip(kernel.arguments, kernel.body.parameters, strict=True)
     return [
         name for name, buffer in pairs if buffer in kernel.body.written and buffer not in kernel.body.private
@@ -174,13 +186,14 @@ def _written(kernel: Kernel) -> list[str]:
 def _as_tensors(stages: Graph, schedule: Schedule) -> Storage:
     """Makes each buffer a tensor, with its stage's layout, or flat if it has no stage."""
     tensors: dict[str, Buffer] = {}
-    for kernel in (step for step in schedule.steps if isinstance(step, Kernel)):
+    for kernel in (step for step in leaves(schedule.steps) if isinstance(step, Kernel)):
         pairs = zip(kernel.arguments, kernel.body.parameters, strict=True)
         tensors |= {name: buffer.renamed(name) for name, buffer in pairs if buffer in kernel.body.written}
-    for given in schedule.signature.inputs:
-        tensors.pop(given.name, None)
-    laid_out = {stage.name: stage.buffer for stage in stages.stages if not isinstance(stage, Call)}
+    for name in (*(given.name for given in schedule.signature.inputs), *windows(schedule.steps)):
+        tensors.pop(name, None)
+    laid_out = {stage.name: stage.buffer for stage in leaves(stages.stages) if not isinstance(stage, Call)}
     tensors = {name: laid_out.get(name, flat) for name, flat in tensors.items()}
+    tensors |= {name: result for step in controls(schedule.steps) for name, result in step.results.items()}
     return Storage({**schedule.storage.tensors, **tensors}, {}, ())
 
 

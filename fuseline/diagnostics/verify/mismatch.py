@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from fuseline.diagnostics.verify.reference import Segment, distance
 from fuseline.errors import Error
 from fuseline.ir.kernels import THREADS, Kernel, Schedule, Storage
+from fuseline.ir.origin import Origin
 from fuseline.ir.stages import Signature, Variable
 from fuseline.plan.program import Program
 from fuseline.runtime import launch as launching
@@ -105,6 +106,13 @@ def report(launch: Launch, finding: Finding, actual: Tensor, segment: Segment, i
     if is_frozen:
         lines.append("If a frozen weight was written through a raw pointer, call fuseline.refresh.")
     return Error("\n".join(lines))
+
+
+def report_control(origin: Origin, finding: Finding, actual: Tensor) -> Error:
+    place = origin.line or "inside PyTorch"
+    return Error(
+        f"The kernels of {origin.op} disagree with PyTorch: {finding.describe(actual)}.\n  source: {place}"
+    )
 
 
 def reproduce(path: Path, ops: Callable[..., Tensor], compile: Callable[..., Any] | None) -> None:

@@ -140,7 +140,11 @@ def _name(node: Node) -> str:
 
 def _may_round(node: Node) -> bool:
     op = node.target
-    return isinstance(op, torch._ops.OpOverload) and not op.is_view and _name(node) not in _EXACT
+    return (
+        isinstance(op, torch._ops.OperatorBase)
+        and not getattr(op, "is_view", False)
+        and _name(node) not in _EXACT
+    )
 
 
 def _floats(values: Any) -> list[Tensor]:
@@ -212,7 +216,7 @@ def _typical(node: Node, result: Tensor, args: Iterable[Any]) -> float:
         return 0
     if "convolution" in _name(node):  # Winograd's tiles mix their neighbours' errors
         return result.nan_to_num(0, 0, 0).abs().max().item()
-    is_pointwise = torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return max(_mean_size(result), min(map(_mean_size, _floats(args) if is_pointwise else ()), default=0))
 
 

@@ -10,15 +10,16 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from fuseline.ir.buffers import Buffer, View
+from fuseline.ir.control import controls
 from fuseline.ir.index import ZERO, Axis, memory_order, volume
 from fuseline.ir.origin import Origin
 from fuseline.ir.printer import graph_text
 from fuseline.ir.rewrite import Rewriter, loads, walk
-from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, fixed_values
+from fuseline.ir.stages import Call, Define, Graph, Signature, Stage, fixed_values
 from fuseline.ir.values import Contract, Op, Value
 from fuseline.lowering.passes.inlining import prune
 from fuseline.lowering.passes.tables import stored
-from fuseline.lowering.uses import seen_outside_kernels
+from fuseline.lowering.uses import seen_by_pytorch, taken_over
 
 SMALL_TABLE = 1 << 16  # bytes; a larger value is only stored if it is no larger than what it is made from
 
@@ -36,9 +37,9 @@ def fold_constants(graph: Graph) -> tuple[Graph, list[FoldedConstant]]:
     """Gives the rest of the graph, and the constants that it takes as further inputs."""
     if not graph.signature.frozen:
         return graph, []
-    graph = _with_fixed_parts_apart(graph)
-    bases = {stage.base.name for stage in graph.stages if isinstance(stage, Scatter)}
-    movable = graph.fixed - seen_outside_kernels(graph) - bases
+    graph = with_fixed_parts_apart(graph)
+    flags = {control.flag.name for control in controls(graph.stages) if control.flag}
+    movable = graph.fixed - seen_by_pytorch(graph) - taken_over(graph) - flags
     left = prune(replace(graph, stages=tuple(stage for stage in graph.stages if stage.name not in movable)))
     needed = movable & {name for stage in left.stages for name in stage.reads}
     results = [stage for name, stage in graph.defines.items() if name in needed]
@@ -49,7 +50,7 @@ def fold_constants(graph: Graph) -> tuple[Graph, list[FoldedConstant]]:
     )
 
 
-def _with_fixed_parts_apart(graph: Graph) -> Graph:
+def with_fixed_parts_apart(graph: Graph) -> Graph:
     """Gives a stage of its own to each fixed part of a value that is not fixed as a whole."""
     stages: list[Stage] = []
     for stage in graph.stages:

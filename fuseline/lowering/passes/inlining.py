@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fuseline.ir.buffers import nesting_order
+from fuseline.ir.control import Control, written_by
 from fuseline.ir.index import MOST_DIVISIONS, Axis, substitute, volume
 from fuseline.ir.origin import merged_origins
 from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, loads, own_cost, walk
@@ -38,10 +39,26 @@ def prune(graph: Graph) -> Graph:
     kept: list[Stage] = []
     for stage in reversed(graph.stages):
         has_effects = isinstance(stage, Call) and (stage.has_effects or stage.mutates)
-        if stage.name in needed or has_effects or overwrites_input(stage, graph):
+        if not needed.isdisjoint(written_by(stage)) or has_effects or overwrites_input(stage, graph):
+            kept.append(stage := _pruned(stage, needed) if isinstance(stage, Control) else stage)
             needed.update(stage.reads)
-            kept.append(stage)
-    return replace(graph, stages=tuple(reversed(kept)))
+    constants = {name: value for name, value in graph.signature.constants.items() if name in needed}
+    return Graph(replace(graph.signature, constants=constants), tuple(reversed(kept)))
+
+
+def _pruned(control: Control, needed: Collection[str]) -> Control:
+    """A carry is needed too if a step reads it for something that is."""
+    live = {name for name, result in control.results.items() if name in needed or result is control.flag}
+    while True:
+        bodies = [
+            replace(body, windows=tuple(window for window in body.windows if window.owner.name in live))
+            for body in control.bodies
+        ]
+        bodies = [body.holding(prune(body.graph()).stages) for body in bodies]
+        if not (more := {name for body in bodies for name in body.reads} & control.results.keys() - live):
+            starts = {name: start for name, start in control.starts.items() if name in live}
+            return replace(control, bodies=tuple(bodies), starts=starts)
+        live |= more
 
 
 def inline(graph: Graph, target: Target, disabled: frozenset[str]) -> Graph:
@@ -55,7 +72,7 @@ def inline(graph: Graph, target: Target, disabled: frozenset[str]) -> Graph:
     inlined: dict[str, Define] = {}
     stored: dict[str, Stage] = {}
     for stage in graph.stages:
-        stage = stage if isinstance(stage, Call) else _with_producers(stage, inlined)
+        stage = stage if isinstance(stage, Call) else with_producers(stage, inlined)
         if (
             isinstance(stage, Define)
             and stage.name not in pinned
@@ -77,7 +94,7 @@ def inline(graph: Graph, target: Target, disabled: frozenset[str]) -> Graph:
     return replace(graph, stages=tuple(stored.values()))
 
 
-def _with_producers(stage: Define | Scatter, inlined: dict[str, Define]) -> Define | Scatter:
+def with_producers(stage: Define | Scatter, inlined: dict[str, Define]) -> Define | Scatter:
     producers = [inlined[name] for name in stage.reads if name in inlined]
     if not producers:
         return stage

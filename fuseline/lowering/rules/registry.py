@@ -8,6 +8,8 @@ are eager's, so a rule need not cast it.
 from collections.abc import Callable
 from typing import Any
 
+from torch._ops import HigherOrderOperator
+
 Rule = Callable[..., Any]
 
 _rules: dict[str, Rule] = {}
@@ -24,6 +26,8 @@ def lowers(*ops: Any) -> Callable[[Rule], Rule]:
 
 
 def find_rule(op: Any) -> Rule | None:
+    if isinstance(op, HigherOrderOperator):
+        return _rules.get(str(op))
     if not hasattr(op, "overloadpacket") or op._schema.is_mutable:
         return None
     return _rules.get(str(op)) or _rules.get(str(op.overloadpacket))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from fuseline.ir.control import written_by
 from fuseline.ir.index import volume
 from fuseline.ir.kernels import THREADS, Nest
 from fuseline.ir.origin import Origin, Refusal, merged_origins
@@ -126,7 +127,9 @@ class _Grouper:
         siblings = [] if isinstance(work, Call) else self._siblings(work)
         for name in reads:
             self.readers[name].append(new)
-        for name in [work.name] if isinstance(work, Call) else [store.buffer.name for store in work.stores]:
+        for name in (
+            written_by(work) if isinstance(work, Call) else [store.buffer.name for store in work.stores]
+        ):
             self.writers[name] = new
         for candidate in producers + siblings:
             if not (is_sealed or candidate.is_sealed) and candidate in self.groups and candidate is not new:

@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from fuseline.ir import sizes
+from fuseline.ir import control, sizes
 from fuseline.ir.buffers import Buffer, View
 from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.sizes import Size
@@ -18,6 +18,7 @@ from fuseline.plan.expressions import Expression
 from fuseline.target import Target
 
 LEAST_PARALLEL_WORK = 1 << 17  # below it, waking the other threads takes longer than they save
+LEAST_PARALLEL_STEP = 1 << 16  # for each phase in a loop; below it, the barrier takes longer than it saves
 LEAST_TURNOVER = 1 << 20  # bytes allocated or freed, that are worth a return to Python
 ALIGNMENT, PAGE = 64, 4096
 SKEW = 5 * ALIGNMENT  # between blocks, or equal sizes would put their elements in the same cache sets
@@ -53,22 +54,36 @@ class _Planner:
         self.constants = dict(signature.constants)
         self.constant_names = {id(value): name for name, value in self.constants.items()}
         self.unallocated = dict(schedule.storage.tensors)
+        self.last_use: dict[str, Kernel | Call] = {}
         lasting = {*references(signature.outputs), *signature.constants, *schedule.storage.block_of}
-        self.last_use = {name: step for step in schedule.steps for name in step.reads if name not in lasting}
+        self._note_last_uses(schedule.steps, lasting | control.windows(schedule.steps).keys())
+
+    def _note_last_uses(self, steps: Sequence[Kernel | Call], lasting: set[str]) -> None:
+        """A body frees only its own buffers, as the next pass through it needs the others again."""
+        for step in steps:
+            self.last_use |= {name: step for name in _used(step) if name not in lasting}
+            for body in step.bodies if isinstance(step, control.Control) else ():
+                self._note_last_uses(body.steps, lasting.union(_used(step)))
 
     def make(self, scratch_bytes: Iterable[Size]) -> Planned:
         signature, storage = self.schedule.signature, self.schedule.storage
-        kernels = [step for step in self.schedule.steps if isinstance(step, Kernel)]
+        kernels = [step for step in control.leaves(self.schedule.steps) if isinstance(step, Kernel)]
+        windows = control.windows(self.schedule.steps).values()
         devices = dict.fromkeys(kernel.device for kernel in kernels)
         arenas = {device: self._arena(device) for device in devices}
-        steps = tuple(self._steps())
+        steps = tuple(self._steps(self.schedule.steps))
         outputs = self._argument(signature.outputs)
-        needed = {*references(signature.outputs), *(name for step in steps for name in step.allocates)}
+        needed = {
+            *references(signature.outputs),
+            *(name for step in plan.nested(steps) for name in step.allocates),
+        }
         made = plan.Plan(
             inputs=tuple(plan.Input(given.name, _layout_of(given)) for given in signature.inputs),
             sizes=self.sizes,
             tensors={name: _layout(buffer) for name, buffer in storage.tensors.items() if name in needed},
-            written=frozenset(name for kernel in kernels for name in kernel.written),
+            written=frozenset(name for kernel in kernels for name in kernel.written).union(
+                window.owner.name for window in windows
+            ),
             steps=steps,
             outputs=outputs,
             arena=next((arena for device, arena in arenas.items() if self.target.is_cpu(device)), None),
@@ -105,8 +120,8 @@ class _Planner:
             return name
         return size
 
-    def _steps(self) -> Iterator[plan.Step]:
-        for device, group in groupby(self.schedule.steps, lambda step: getattr(step, "device", None)):
+    def _steps(self, scheduled: Iterable[Kernel | Call]) -> Iterator[plan.Step]:
+        for device, group in groupby(scheduled, lambda step: getattr(step, "device", None)):
             steps: list[Any] = list(group)
             yield from map(self._call, steps) if device is None else map(self._run, self._runs(steps))
 
@@ -132,12 +147,11 @@ class _Planner:
 
     def _run(self, kernels: Sequence[Kernel]) -> plan.Run:
         device = kernels[0].device
-        work = sizes.normal(sum(phase.work for kernel in kernels for phase in kernel.body.phases))
         return plan.Run(
             str(device),
             self.target.is_cpu(device),
             tuple(map(self._kernel, kernels)),
-            expressions.apply("ge", sizes.expression(work), LEAST_PARALLEL_WORK),
+            expressions.apply("ge", sizes.expression(_work(kernels)), LEAST_PARALLEL_WORK),
             self._allocated(kernels),
             self._freed(kernels),
         )
@@ -146,17 +160,41 @@ class _Planner:
         code = self.code_of[kernel]
         return plan.Kernel(kernel.name, code.position, kernel.arguments, _sizes(code.sizes))
 
-    def _call(self, call: Call) -> plan.Call:
+    def _control(self, step: control.Control) -> plan.Control:
+        allocates = self._allocated([step])  # before its bodies would
+        bodies = tuple(
+            plan.Body(
+                tuple(self._steps(body.steps)),
+                {window.buffer.name: _window(window) for window in body.windows},
+            )
+            for body in step.bodies
+        )
+        kernels = [inner for inner in control.leaves([step]) if isinstance(inner, Kernel)]
+        least_work = LEAST_PARALLEL_STEP * sum(len(kernel.body.phases) for kernel in kernels)
+        is_parallel = expressions.product(
+            expressions.apply("ge", sizes.expression(work), least)
+            for work, least in ((_work(kernels), least_work), (_work([step]), LEAST_PARALLEL_WORK))
+        )
+        fields: dict[str, Any] = {"bodies": bodies, "flag": step.flag and step.flag.name}
+        fields |= {"is_parallel": is_parallel, "allocates": allocates, "frees": self._freed([step])}
+        if not isinstance(step, control.Loop):
+            return plan.Branch(**fields)
+        count = plan.ENDLESS if step.count is None else sizes.expression(step.count)
+        return plan.Loop(counter=str(step.counter), parity=str(step.parity), count=count, **fields)
+
+    def _call(self, call: Call) -> plan.Call | plan.Control:
+        if isinstance(call, control.Control):
+            return self._control(call)
         function = self._constant(call.function, call.origin.op)
         args, kwargs = self._argument(call.args), self._argument(call.kwargs)
         allocates, frees = self._allocated([call]), self._freed([call])
         return plan.Call(call.name, function, args, kwargs, _layout_of(call.result), allocates, frees)
 
     def _allocated(self, steps: Sequence[Kernel | Call]) -> tuple[str, ...]:
-        return tuple(name for step in steps for name in step.reads if self.unallocated.pop(name, None))
+        return tuple(name for step in steps for name in _used(step) if self.unallocated.pop(name, None))
 
     def _freed(self, steps: Sequence[Kernel | Call]) -> tuple[str, ...]:
-        return tuple(name for step in steps for name in step.reads if self.last_use.get(name) is step)
+        return tuple(name for step in steps for name in _used(step) if self.last_use.get(name) is step)
 
     def _argument(self, item: Any) -> plan.Argument:
         if isinstance(item, Variable):
@@ -182,6 +220,28 @@ class _Planner:
             name = self.constant_names[id(value)] = f"{stem}#{len(self.constants)}"
             self.constants[name] = value
         return self.constant_names[id(value)]
+
+
+def _used(step: Kernel | Call) -> list[str]:
+    return [*step.reads, *step.results] if isinstance(step, control.Control) else step.reads
+
+
+def _work(steps: Iterable[Kernel | Call]) -> Size:
+    """A loop that only its flag ends is guessed to be short."""
+    work: Size = 0
+    for step in steps:
+        if isinstance(step, Kernel):
+            work += sum(phase.work for phase in step.body.phases)
+        elif isinstance(step, control.Control):
+            count = step.count if isinstance(step, control.Loop) else 1
+            work += (4 if count is None else count) * sum(_work(body.steps) for body in step.bodies)
+    return sizes.normal(work)
+
+
+def _window(window: control.Window) -> plan.Window:
+    size = window.owner.dtype.itemsize
+    place = (window.start * size, window.index, window.stride * size)
+    return plan.Window(window.owner.name, *_sizes(map(sizes.normal, place)))
 
 
 def _layout_of(value: Buffer | Variable) -> plan.Layout | None:

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fuseline.ir.buffers import Buffer
+from fuseline.ir.control import Control
 from fuseline.ir.index import Index, volume
 from fuseline.ir.kernels import Body, Kernel, Nest, Schedule, Store
 from fuseline.ir.origin import Origin, merged_origins
@@ -26,33 +28,49 @@ _HEAVY = re.compile(r"mm\.|mv\.|convolution|attention")
 
 
 def schedule(graph: Graph, policy: Policy) -> Schedule:
+    steps = _steps(graph, policy)
+    return Schedule(graph.signature, steps, plan_storage(graph, steps, policy))
+
+
+def _steps(graph: Graph, policy: Policy) -> tuple[Kernel | Call, ...]:
     scatters = [stage for stage in graph.stages if isinstance(stage, Scatter)]
     in_place = {
         scatter.name: scatter.base.name for scatter in scatters if scatter.base in graph.signature.inputs
     }
     bases = {scatter.base.name: scatter.name for scatter in scatters if scatter.name not in in_place}
-    groups = group(graph, in_place, policy)
+    loops = (stage for stage in graph.stages if isinstance(stage, Control))
+    starts = {start.name: name for loop in loops for name, start in loop.starts.items()}
 
-    memory = in_place | bases  # the buffer whose memory each of these is
-    seen = seen_outside_kernels(graph)
+    memory = in_place | bases | starts  # the buffer whose memory each of these is
+    groups, seen = group(graph, in_place, policy), seen_outside_kernels(graph)
     needed = seen | memory.keys() | {scatter.name for scatter in scatters}
     needed |= {
         load.buffer.name for member in groups if isinstance(member.work, Nest) for load in member.work.loads
     }
+    lasting = (seen | in_place.keys()) - starts.keys()
     for member in groups:
         if isinstance(member.work, Nest):
-            member.work = _without_spare_stores(member.work, needed, seen | in_place.keys(), memory)
+            member.work = _without_spare_stores(member.work, needed, lasting, memory)
 
     joined = join_attention_gradients(_as_phases(groups, seen, policy.disabled), policy.target)
     kernels = tile_rows(joined, seen, memory, policy)
     if policy.reuses_memory:
         apart = seen.union(memory, memory.values(), *(phases.images for phases in kernels))
         memory |= overwritten([phases.nests for phases in kernels if phases.nests], apart, policy.target)
-    steps = [
-        first if isinstance(first := phases.groups[0].work, Call) else _kernel(phases, memory)
+    return tuple(
+        _scheduled(first, policy)
+        if isinstance(first := phases.groups[0].work, Call)
+        else _kernel(phases, memory)
         for phases in kernels
-    ]
-    return Schedule(graph.signature, tuple(steps), plan_storage(graph, steps, policy))
+    )
+
+
+def _scheduled(call: Call, policy: Policy) -> Call:
+    """A loop or a branch gets kernels for its stages. Those before it already write its starts in place."""
+    if not isinstance(call, Control):
+        return call
+    bodies = tuple(body.holding(_steps(body.graph(), policy)) for body in call.bodies)
+    return replace(call, bodies=bodies, starts={})
 
 
 def _without_spare_stores(nest: Nest, needed: set[str], seen: set[str], memory: dict[str, str]) -> Nest:
@@ -167,5 +185,5 @@ def _kernel(phases: Phases, memory: Mapping[str, str]) -> Kernel:
 def _name(origins: Sequence[Origin]) -> str:
     """Names a kernel after its matmul, convolution or attention, its first ops, and its last op."""
     heavy = (origin for origin in origins if _HEAVY.search(origin.op))
-    names = [(origin.call or origin.op.split(".")[1]).strip("_") for origin in (*heavy, *origins)]
+    names = [(origin.call or origin.op.split(".")[:2][-1]).strip("_") for origin in (*heavy, *origins)]
     return "_".join(dict.fromkeys([*list(dict.fromkeys(names))[: LONGEST_NAME - 1], names[-1]]))

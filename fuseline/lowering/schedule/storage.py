@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from operator import attrgetter
@@ -11,11 +11,12 @@ import torch
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import Buffer
+from fuseline.ir.control import Control, controls, leaves, windows
 from fuseline.ir.kernels import Block, Kernel, Storage
 from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Graph
 from fuseline.lowering.schedule.policy import Policy
-from fuseline.lowering.uses import seen_outside_kernels
+from fuseline.lowering.uses import seen_by_pytorch
 
 LARGE_RESULT = 1 << 18  # bytes
 
@@ -23,24 +24,40 @@ _start = attrgetter("start")
 
 
 def plan_storage(graph: Graph, steps: Sequence[Kernel | Call], policy: Policy) -> Storage:
-    seen = seen_outside_kernels(graph)
-    written = (stage.buffer for stage in graph.stages if not isinstance(stage, Call))
+    seen, inside = seen_by_pytorch(graph), windows(steps)
+    flags = [control.flag for control in controls(steps) if control.flag]
+    seen |= {flag.name for flag in flags if not policy.target.is_cpu(flag.device)}  # Python reads these
+    written = [stage.buffer for stage in leaves(graph.stages) if not isinstance(stage, Call)]
+    written += (window.owner for window in inside.values())
     tensors = {buffer.name: buffer for buffer in written if buffer.name in seen}
-    placed = seen | {given.name for given in graph.signature.inputs}
-    kernels = [step for step in steps if isinstance(step, Kernel)]
+    placed = seen | inside.keys() | {given.name for given in graph.signature.inputs}
+    kernels = [step for step in leaves(steps) if isinstance(step, Kernel)]
     in_scratch = set(_row_tiled_images(kernels)) if policy.reuses_memory else set()
     if graph.signature.takes_over:  # an arena would be at its largest while the gradients are too
-        taken = placed | in_scratch
-        tensors |= {name: buffer for name, buffer in _large_results(kernels) if name not in taken}
+        taken, outermost = placed | in_scratch, [step for step in steps if isinstance(step, Kernel)]
+        tensors |= {name: buffer for name, buffer in _large_results(outermost) if name not in taken}
         placed |= tensors.keys()
-    last_use = {name: at for at, kernel in enumerate(kernels) for name in kernel.arguments}
+    uses = list(_uses(steps))
+    last_use = {name: at for at, (used, _) in enumerate(uses) for name in used}
     temporaries: dict[str, _Temporary] = {}
-    for at, kernel in enumerate(kernels):
-        for name, parameter in kernel.written.items():
+    for at, (_, results) in enumerate(uses):
+        for name, buffer in results.items():
             if name not in placed and name not in temporaries:
-                size = 0 if name in in_scratch else sizes.normal(parameter.span * parameter.dtype.itemsize)
-                temporaries[name] = _Temporary(name, kernel.device, size, range(at, last_use[name] + 1))
+                size = 0 if name in in_scratch else sizes.normal(buffer.span * buffer.dtype.itemsize)
+                temporaries[name] = _Temporary(name, buffer.device, size, range(at, last_use[name] + 1))
     return Storage(tensors, *_as_blocks(_stack(temporaries.values())))
+
+
+def _uses(steps: Iterable[Kernel | Call]) -> Iterator[tuple[Iterable[str], Mapping[str, Buffer]]]:
+    """What each kernel uses, and what it writes. A loop or a branch uses its own all through its bodies."""
+    for step in steps:
+        if isinstance(step, Kernel):
+            yield step.arguments, step.written
+        elif isinstance(step, Control):
+            yield (), step.results
+            for body in step.bodies:
+                yield from _uses(body.steps)
+            yield [*step.reads, *step.results], {}
 
 
 @dataclass(eq=False)

@@ -1,5 +1,5 @@
 // Runs a plan, as plan/encoding.py encodes it: computes its sizes, and runs its kernels on a team of threads.
-// Whoever includes this file first declares `Slot` and `Opcode`. It provides the threads, too.
+// Whoever includes this file first declares `Slot`, `Item` and `Opcode`. It provides the threads, too.
 #pragma once
 #include "runner/team.h"
 
@@ -56,8 +56,8 @@ bool compute(Opcode opcode, i64 a, i64 b, i64& result) {
 }
 
 struct Run {
-  const i64 *phases, *frame;
-  i64 phase_count;
+  const i64 *items, *frame;
+  i64 copied_slots;
   Counter* taken;  // for each thread in even phases, then in odd ones
   i32 faults;
   Counter arrivals;
@@ -71,29 +71,76 @@ void arrive_and_wait(Counter& arrivals, i64 wanted) {
   wait_until(arrivals, wanted);
 }
 
+// One thread's way through a run. All threads take the same way, each with its own counters in its own frame.
+struct Walker {
+  Run& run;
+  i64* frame;
+  Team team;
+  i64 phases = 0;
+
+  i64 place(const i64* slots) const { return frame[slots[0]] + frame[slots[1]]; }
+  bool has_faults() const { return __atomic_load_n(&run.faults, __ATOMIC_RELAXED); }
+
+  // Kernels rely on this barrier, and on finding their counters at zero.
+  void begin_phase() {
+    if (team.count > 1 && phases) arrive_and_wait(run.arrivals, phases * team.count);
+    team.taken = run.taken + phases % 2 * team.count;
+    run.taken[++phases % 2 * team.count + team.index].value = 0;
+  }
+
+  // It is a phase of its own, so that no kernel runs while the threads look.
+  bool is_true(const i64* flag) {
+    begin_phase();
+    return !has_faults() && *(const bool*)place(flag);
+  }
+
+  const i64* phase(const i64* item) {
+    begin_phase();
+    const i64 arguments = item[2];
+    i64 args[arguments + 1];
+    for (i64 at = 0; at < arguments; ++at) args[at] = place(item + 3 + 2 * at);
+    args[arguments] = frame[item[1]];
+    // After a fault nothing more is written, but every thread must still reach every barrier.
+    if (!has_faults()) ((void (*)(const i64*, const Team&))frame[item[0]])(args, team);
+    return item + 3 + 2 * arguments;
+  }
+
+  static const i64* after(const i64* body) { return body + 1 + body[0]; }
+
+  const i64* loop(const i64* item) {
+    const i64 *flag = item + 3, *body = item + 5;
+    for (i64 step = 0; step < frame[item[2]] && (!flag[0] || is_true(flag)); ++step) {
+      frame[item[0]] = step, frame[item[1]] = step & 1;
+      walk(body + 1);
+    }
+    return after(body);
+  }
+
+  const i64* branch(const i64* item) {
+    const i64 *first = item + 2, *second = after(first);
+    walk((is_true(item) ? first : second) + 1);
+    return after(second);
+  }
+
+  void walk(const i64* item) {
+    for (;;) switch ((Item)*item++) {
+      case Item::END: return;
+      case Item::PHASE: item = phase(item); break;
+      case Item::WINDOW: frame[item[0]] = frame[item[1]] + frame[item[2]] * frame[item[3]], item += 4; break;
+      case Item::LOOP: item = loop(item); break;
+      case Item::BRANCH: item = branch(item); break;
+    }
+  }
+};
+
 using Work = void (*)(void* data, i64 thread, i64 threads);
 
 void run_phases(void* data, i64 index, i64 count) {
   Run& run = *(Run*)data;
-  const i64 *frame = run.frame, *phase = run.phases;
-  Team team{index, count, (char*)run[Slot::SCRATCH] + index * run[Slot::SCRATCH_BYTES], &run.faults};
-  for (i64 number = 0; number < run.phase_count; ++number) {
-    // Kernels rely on this barrier, and on finding their counters at zero.
-    if (count > 1 && number) arrive_and_wait(run.arrivals, number * count);
-    team.taken = run.taken + number % 2 * count;
-    run.taken[(number + 1) % 2 * count + index].value = 0;
-    const i64 arguments = phase[2];
-    i64 args[arguments + 1];
-    for (i64 at = 0; at < arguments; ++at) {
-      const i64 slot = phase[3 + at];
-      args[at] = slot < 0 ? run[Slot::ARENA] + frame[~slot] : frame[slot];
-    }
-    args[arguments] = frame[phase[1]];
-    // After a fault nothing more is written, but every thread must still reach every barrier.
-    if (!__atomic_load_n(&run.faults, __ATOMIC_RELAXED))
-      ((void (*)(const i64*, const Team&))frame[phase[0]])(args, team);
-    phase += 3 + arguments;
-  }
+  i64 own[run.copied_slots + 1];
+  __builtin_memcpy(own, run.frame, run.copied_slots * sizeof(i64));
+  const Team team{index, count, (char*)run[Slot::SCRATCH] + index * run[Slot::SCRATCH_BYTES], &run.faults};
+  Walker{run, run.copied_slots ? own : (i64*)run.frame, team}.walk(run.items);
 }
 
 // Fills the frame with the sizes that follow from those of the inputs. False if one cannot be computed here.

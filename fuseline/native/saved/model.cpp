@@ -147,9 +147,10 @@ int execute(Model& model, const Variant& variant, i64* frame, const fuseline_ten
   }
   frame[(i64)Slot::ARENA] = (i64)context->arena.aligned;
   frame[(i64)Slot::SCRATCH] = (i64)context->arena.aligned + context->dense_bytes;
-  const i32 faults = run_kernels(variant.kernels, frame, [&](Work work, void* data, i64 threads) {
-    context->pool.run(work, data, threads);
-  });
+  auto in_pool = [&](Work work, void* data, i64 threads) { context->pool.run(work, data, threads); };
+  i32 faults = 0;
+  for (const i64* step : variant.steps)
+    if (!faults) faults = run_kernels(step, frame, in_pool);
   model.give_back(context);
   for (const Fault& fault : tables.faults)
     if (faults & fault.bit) return fail(fault.bit, error, "%s", fault.message);

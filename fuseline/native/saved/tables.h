@@ -49,7 +49,7 @@ struct Variant {
   const i64* extents;    // the slot of each dimension of each output
   List<Placed> weights;
   List<Linked> functions;
-  const i64* kernels;
+  List<const i64*> steps;
 };
 
 struct Fault {

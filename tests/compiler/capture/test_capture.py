@@ -218,7 +218,7 @@ def breaks_in_a_loop(x):
 
 @pytest.mark.parametrize(
     ("model", "reason"),
-    [(branches, "tensor's value"), (breaks_in_a_loop, "graph_break"), (nn.LSTM(4, 4), "LSTM")],
+    [(branches, "tensor's value"), (breaks_in_a_loop, "graph_break")],
 )
 def test_uncaptured_code_is_a_fallback(model, reason):
     x = torch.randn(3, 4)

@@ -527,6 +527,17 @@ def _():
     assert fuseline.explain(compiled(lambda x: x[x.argmax()] + 1), X).graph_breaks == []
 
 
+@probe("ops.recurrent_layers.admitted")
+def _():
+    fast = compiled(nn.RNN(4, 2))
+    assert not any("uncaptured" in fallback.op for fallback in fuseline.explain(fast, X[None]).fallbacks)
+
+
+@probe("ops.recurrent_layers.as_loops")
+def _():
+    assert count_graphs(nn.RNN(4, 2), *[(X.repeat(length, 1),) for length in (2, 3, 5)]) == 2
+
+
 @probe("ops.whole_ops.kept_whole")
 def _():
     upsample = functools.partial(F.interpolate, scale_factor=2, mode="bilinear")

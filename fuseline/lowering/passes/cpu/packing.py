@@ -66,7 +66,7 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
         if (
             not isinstance(product, Contract)
             or product.algorithm not in ("matmul", "pairs")
-            or product.right_format
+            or any(product.formats)
         ):
             return [stage]
         left, right = Operand(stage, product, True), Operand(stage, product, False)
