@@ -13,6 +13,7 @@ class Checklist:
     def __init__(self) -> None:
         self._answers: list[tuple[Callable[..., Any], tuple[Any, ...], Any, bool]] = []
         self._memory: list[tuple[int, bytes]] = []
+        self._kept: list[Any] = []
 
     def expect_object(self, expected: Any, function: Callable[..., Any], *arguments: Any) -> None:
         """The function, of at most two arguments, must give this very object and not raise."""
@@ -24,8 +25,9 @@ class Checklist:
     def expect_same_number(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._answers.append((function, arguments, function(*arguments), True))
 
-    def expect_bytes(self, address: int, expected: bytes) -> None:
-        """The memory must be readable whenever all that was expected before it holds."""
+    def expect_bytes(self, address: int, expected: bytes, *kept: Any) -> None:
+        """The memory must be readable whenever all that was expected before it holds, and `kept` is alive."""
+        self._kept += kept
         self._memory.append((address, expected))
 
     def expect_same_bytes(self, address: int, count: int) -> None:
@@ -44,7 +46,7 @@ class Checklist:
         for address, expected in self._memory:
             words += [address, at, len(expected)]
             at += len(expected)
-        return runner.function("check_list", words, (self._answers, saved))
+        return runner.function("check_list", words, (self._answers, self._kept, saved))
 
     def _holds(self, *_: object) -> bool:
         try:

@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from fuseline.runtime import separate_storages
 from fuseline.runtime.tensor_memory import elements_spanned, read_address
 
 _MOST_REMEMBERED = 256  # sets of addresses
@@ -48,18 +49,23 @@ class OverlapCheck:
         bound_spans = sorted(_spans((at, bound[at]) for at in self._tensors if at in bound))
         starts = [start for start, *_ in bound_spans]
         reaches = list(accumulate((end for _, _, end, _ in bound_spans), max, initial=0))
+        are_separate = separate_storages.checker(
+            places, {tensors.get(at, -1) for at in self._written}, list(zip(starts, reaches[1:], strict=True))
+        )
         overlaps: dict[tuple[int, ...], bool] = {}
 
         def merged(inputs: Sequence[Any]) -> list[Any]:
             return [bound[at] if at in bound else inputs[passed[at]] for at in range(self._count)]
 
         def choose_and_run(*inputs: Any) -> Any:
+            if are_separate(inputs):
+                return run(*inputs)
             key = (*[read_address(inputs[at]) for at in places], *[inputs[at] for at in sizes])
             if (overlap := overlaps.get(key)) is None:
                 if len(overlaps) >= _MOST_REMEMBERED:
                     overlaps.clear()
                 spans = _spans((at, inputs[place]) for at, place in tensors.items())
-                # Generation comes here for each token, and must not walk the model's weights.
+                # Inputs that share a storage come here in each call, which must not walk the model's weights.
                 if any(reaches[bisect_left(starts, end)] > start for start, _, end, _ in spans):
                     spans += bound_spans
                 overlap = overlaps[key] = _overlap(spans, self._written)

@@ -21,7 +21,7 @@ from torch._guards import ChainedSource, Source
 from fuseline.compiler.guards.bindings import ON_IDENTITY, UNKNOWN, Bindings, is_constant
 from fuseline.compiler.guards.shortcuts import QuickCheck
 from fuseline.compiler.torch_internals import guard_kinds
-from fuseline.runtime import tensor_fields
+from fuseline.runtime import object_fields, tensor_fields
 from fuseline.runtime.checklist import Checklist
 
 # DISTINCT is our own kind of guard, and torch 2.11 has no DICT_NOT_CONTAINS.
@@ -198,11 +198,9 @@ def quick_check(
 def _checklist(reader: Reader, has_tensor_guard: bool) -> Checklist:
     checklist, models = Checklist(), set(map(id, reader.models.values()))
     for table in reader.dictionaries.values():
-        # From Python 3.12, `update` of an empty dictionary may leave its version as it is.
-        checklist.expect_same_number(dict_version if table else len, table)
+        object_fields.expect_same_entries(checklist, table, dict_version)
     for part in (part for key, part in reader.objects.items() if key not in models):
-        checklist.expect_same_object(type, part)
-        checklist.expect_same_object(getattr, part, "__dict__")
+        object_fields.expect_same_class_and_attributes(checklist, part)
     reader.bindings.expect_unchanged(checklist)
     for tensor in reader.tensors.values():
         tensor_fields.expect_unchanged(checklist, tensor)

@@ -1,8 +1,11 @@
 // The runner as Python functions (see runtime/runner.py). Each is made from a table of words, which is a
 // `bytes`.
+#include "constants.h"
 #include "runner/runner.cpp"
 #define FL_CPYTHON
 #include "runner/cpython.h"
+
+extern "C" void qsort(void* first, u64 count, u64 size, int (*compare)(const void*, const void*));
 
 // These are OpenMP's functions, which runtime/openmp.py fills in, so that there is only one pool of threads.
 // Calling them directly, without -fopenmp, keeps Clang from starting a second one.
@@ -103,7 +106,8 @@ Object* check_list(Object* words, Object* const*, i64) {
   const Answer *answer = (const Answer*)(table + 2), *answers_end = answer + table[0];
   const Bytes *bytes = (const Bytes*)answers_end, *bytes_end = bytes + table[1];
   for (const Bytes* ahead = bytes; ahead < bytes_end; ++ahead)
-    for (i64 at = 0; at < ahead->count; at += 64) __builtin_prefetch(ahead->now + at, 0, 2);
+    for (u64 line = u64(ahead->now) & -CACHE_LINE; line < u64(ahead->now + ahead->count); line += CACHE_LINE)
+      __builtin_prefetch((const char*)line, 0, 2);
   for (; answer < answers_end; ++answer) {
     if (answers_end - answer > AHEAD) {
       __builtin_prefetch(answer[AHEAD].arguments[0]);
@@ -119,10 +123,47 @@ Object* check_list(Object* words, Object* const*, i64) {
   return PyBool_FromLong(bytes == bytes_end);
 }
 
+struct Span { u64 begin, end; };
+struct Storage : Span { bool is_written; };
+
+// See runtime/separate_storages.py.
+Object* are_separate(Object* words, Object* const* args, i64) {
+  const struct Table {
+    i64 to_tensor, to_storage, to_address, to_size, count, other_count;
+  }& table = *(const Table*)words_of(words);
+  const struct Input { i64 place, is_written; }* inputs = (const Input*)(&table + 1);
+  const Span* const others = (const Span*)(inputs + table.count);
+  auto word = [](u64 address, i64 offset) { return *(const u64*)(address + offset); };
+  Storage storages[table.count];
+  for (i64 at = 0; at < table.count; ++at) {
+    const u64 tensor = word(u64(PyTuple_GetItem(args[0], inputs[at].place)), table.to_tensor);
+    const u64 storage = word(tensor, table.to_storage);
+    if (!storage) return PyBool_FromLong(false);
+    const u64 begin = word(storage, table.to_address);
+    storages[at] = {{begin, begin + word(storage, table.to_size)}, bool(inputs[at].is_written)};
+  }
+  qsort(storages, table.count, sizeof(Storage), [](const void* a, const void* b) {
+    const u64 x = ((const Span*)a)->begin, y = ((const Span*)b)->begin;
+    return (x > y) - (x < y);
+  });
+  u64 reach = 0, written_reach = 0;
+  const Span* other = others;
+  for (const Storage& storage : storages) {
+    if (storage.begin < (storage.is_written ? reach : written_reach)) return PyBool_FromLong(false);
+    reach = greater(reach, storage.end);
+    if (!storage.is_written) continue;
+    written_reach = storage.end;
+    while (other < others + table.other_count && other->end <= storage.begin) ++other;
+    if (other < others + table.other_count && other->begin < storage.end) return PyBool_FromLong(false);
+  }
+  return PyBool_FromLong(true);
+}
+
 Method methods[] = {
     {"compute_sizes", step<sizes>, FASTCALL},
     {"run_kernels", step<kernels>, FASTCALL},
     {"check_list", check_list, FASTCALL},
+    {"are_separate", are_separate, FASTCALL},
 };
 
 }  // namespace
