@@ -32,13 +32,27 @@ def by_index(processors: Any) -> Any:
     )
 
 
+def spare(processors: Any, tokens: list[int]) -> bool:
+    """Whether the processors, from `by_index`, do nothing but ban other tokens than these."""
+    return not any(type(ban) is not _Ban or may_hold(ban.tokens(), tokens) for ban in processors)
+
+
+def may_hold(listed: Any, tokens: list[int]) -> bool:
+    """Whether a processor's or a criterion's tokens may include one of these."""
+    if not (isinstance(listed, Tensor) and listed.is_cpu and listed.dim() == 1):
+        return True
+    return not set(listed.tolist()).isdisjoint(tokens)
+
+
 @dataclass(frozen=True)
 class _Ban:
     processor: Any
 
+    def tokens(self) -> Any:
+        return getattr(self.processor, _TOKENS_IN[type(self.processor).__name__], None)
+
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        attribute = _TOKENS_IN[type(self.processor).__name__]
-        tokens = getattr(self.processor, attribute, None)
+        attribute, tokens = _TOKENS_IN[type(self.processor).__name__], self.tokens()
         if not (scores.is_cpu and isinstance(tokens, Tensor) and tokens.dtype == torch.int64):
             return self.processor(input_ids, scores)
         # The processor itself says whether the ban holds at this step, on a vocabulary of one token.

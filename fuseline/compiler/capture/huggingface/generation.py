@@ -1,6 +1,6 @@
-"""What a compiled model adds to `generate`: caches that grow in place, quick bans, and a compiled encoder.
+"""What a compiled model adds to `generate`: caches that grow in place, a quick loop, and a compiled encoder.
 
-The loop stays the library's own, so every way of generating keeps its meaning.
+Whatever the quick loop cannot do takes the library's own, so every way of generating keeps its meaning.
 """
 
 import functools
@@ -10,9 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
 
-from fuseline.compiler.capture.huggingface import banned_tokens, growing_caches
+from fuseline.compiler.capture.huggingface import banned_tokens, growing_caches, quick_loop
+from fuseline.compiler.capture.huggingface.known_code import is_known
 from fuseline.compiler.capture.huggingface.tracing import is_cache
 from fuseline.compiler.patches.dynamo.lasting import never_capture
 
@@ -54,7 +56,18 @@ def bases_for(cls: type[nn.Module], compile_part: Compile) -> tuple[type, ...]:
     def _sample(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if "logits_processor" in kwargs:
             kwargs["logits_processor"] = banned_tokens.by_index(kwargs["logits_processor"])
-        return super(base, model)._sample(*args, **kwargs)
+        library: Any = super(base, model)
+        grown = running.grown
+        is_traced = is_dynamo_compiling() or get_eval_frame_callback() is not None
+        if is_traced or grown is None or not quick_loop.can_run(model, library, args, kwargs):
+            return library._sample(*args, **kwargs)
+        has_plain_inputs = (
+            getattr(model.prepare_inputs_for_generation, "__func__", None) is prepare_inputs_for_generation
+            and is_known(library, "prepare_inputs_for_generation")
+            and is_known(model, "_update_model_kwargs_for_generation")
+        )
+        make_room = functools.partial(growing_caches.make_room, tokens=1, grown=grown)
+        return quick_loop.run(model, make_room if has_plain_inputs else None, *args, **kwargs)
 
     def get_encoder(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`generate` calls the encoder directly, not through `forward`."""
