@@ -52,6 +52,8 @@ class Requirement(enum.Enum):
     SORTER = "torch.searchsorted(): sorter index out of range"
     FILLER = "value cannot be converted to the tensor's type without overflow"
     RANGE = "torch.histc: the range of the input is not finite"
+    REPEATS = "repeats can not be negative"
+    BINS = "bincount only supports 1-d non-negative integral inputs."
 
     @property
     def bit(self) -> int:

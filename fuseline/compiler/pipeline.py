@@ -29,6 +29,7 @@ from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.printer import graph_text
 from fuseline.ir.stages import Graph
 from fuseline.ir.verifier import verify_body, verify_graph
+from fuseline.lowering.data_sizes import require_keys
 from fuseline.lowering.graph import lower
 from fuseline.lowering.passes.attention import find_attention
 from fuseline.lowering.passes.constant_folding import FoldedConstant, fold_constants
@@ -121,6 +122,8 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         sum_as_integers,
         # An integer product reads 8-bit codes, and only now is it known which tensors end as codes.
         quantize_early,
+        # It follows `find_attention`, and changes no stage.
+        require_keys,
         # It joins the projections that feed what `find_attention` found.
         partial(join_projections, target=target, disabled=disabled),
         # It exempts some convolutions from the layouts that the next pass chooses.

@@ -5,6 +5,7 @@ It is for tests. It runs a graph of stages or a schedule of kernels, and ignores
 
 import itertools
 import math
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -52,13 +53,11 @@ def interpret(program: Graph | Schedule, *inputs: Any) -> tuple[Any, ...]:
         {declared.name: given for declared, given in zip(signature.inputs, inputs, strict=True)}
     )
     machine.objects |= signature.constants
-    for name, formula in signature.symbols.items():
-        machine.symbols[name] = expressions.evaluate(formula, machine.objects)
-    if isinstance(program, Schedule):
-        for buffer in program.storage.tensors.values():
-            machine.allocate(buffer)
+    machine.catch_up(program)
     for step in program.stages if isinstance(program, Graph) else program.steps:
         machine.run(step)
+        if isinstance(step, Call) and step.measures:
+            machine.catch_up(program)
     return tuple(machine.argument(output) for output in signature.outputs)
 
 
@@ -66,12 +65,29 @@ class _Machine:
     def __init__(self, objects: dict[str, Any]) -> None:
         self.objects = objects
         self.symbols = {str(THREADS): 1}
+        self.formulas: Mapping[str, expressions.Expression] = {}
+
+    def catch_up(self, program: Graph | Schedule) -> None:
+        """Computes the symbols that can be known by now, and allocates the tensors of those sizes."""
+        self.formulas = program.signature.symbols
+        self._compute(self.formulas)
+        for buffer in program.storage.tensors.values() if isinstance(program, Schedule) else ():
+            if buffer.name not in self.objects and self.symbols.keys() >= {*sizes.symbols(buffer.shape)}:
+                self.allocate(buffer)
+
+    def _compute(self, formulas: Mapping[str, expressions.Expression]) -> None:
+        known = ChainMap(self.symbols, self.objects)
+        for name, formula in formulas.items():
+            if name not in known and all(other in known for other in expressions.names_in(formula)):
+                self.symbols[name] = expressions.evaluate(formula, known)
 
     def run(self, step: Define | Scatter | Call | Kernel) -> None:
         if isinstance(step, Control):
             self._run_control(step)
         elif isinstance(step, Call):
             result = step.function(*self.argument(step.args), **self.argument(step.kwargs))
+            self.objects[step.name] = result
+            self._compute(self.formulas if step.measures else {})
             if isinstance(step.result, Buffer) and result.stride() != self.argument(step.result.strides):
                 result = self.allocate(step.result).copy_(result)
             self.objects[step.name] = result
@@ -228,7 +244,7 @@ class _Grid:
         dims = [self.axes.index(axis) for axis in value.over]
         last = list(range(len(self.axes) - len(dims), len(self.axes)))
         moved = body.movedim(dims, last)
-        rows = moved.reshape(*moved.shape[: len(self.axes) - len(dims)], -1)
+        rows = moved.flatten(len(self.axes) - len(dims)) if dims else moved[..., None]
         if isinstance(value, Sort):
             positions = torch.zeros(rows.shape, dtype=value.dtype)
             sort(rows, positions[..., : self._size(value.count.offset)], value.method, value.is_descending)

@@ -109,6 +109,7 @@ class Call:
     denied: bool = False  # by the user
     has_effects: bool = False  # draws random numbers, say: it is never pruned or reordered with its like
     mutates: bool = False  # so nothing moves across it
+    measures: bool = False  # symbols are read off its result, so no later stage moves ahead of it
 
     @property
     def name(self) -> str:
@@ -128,7 +129,7 @@ class Signature:
 
     inputs: tuple[Buffer | Variable, ...]
     outputs: tuple[Any, ...]  # as a Call's arguments
-    symbols: Mapping[str, Expression] = field(default_factory=dict)  # each over the inputs
+    symbols: Mapping[str, Expression] = field(default_factory=dict)  # see `Plan.sizes`
     constants: Mapping[str, Any] = field(default_factory=dict)  # further inputs, by name
     frozen: frozenset[str] = frozenset()  # the inputs that are the same in every call
     assumptions: tuple[Expression, ...] = ()  # see `Plan`

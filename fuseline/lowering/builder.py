@@ -151,6 +151,7 @@ class Builder:
     is_written_back: bool = False  # whether the result replaces the first operand, an input of the graph
     newly_defined: dict[Definition, Buffer] = field(default_factory=dict)
     stages: list[Stage] = field(default_factory=list)
+    counts: dict[Value, tuple[Size, str]] = field(default_factory=dict)  # with the call that measures each
 
     @property
     def result(self) -> Buffer:
@@ -202,6 +203,16 @@ class Builder:
         options = {"dtype": dtype, "device": self.device}
         self.stages.append(Call(buffer, function, (scalar,), options, self.origins[-1]))
         return load(buffer, ())
+
+    def measure(self, count: Value, size: Size) -> None:
+        """Says that a size, which the stages so far do not use, is this number from data."""
+        if self.counts.get(count, (None,))[0] == size:
+            return
+        buffer = contiguous(self.fresh_name(), torch.int64, (), self.device)
+        self.stages.append(Define(buffer, (), cast(count, torch.int64), self.origins))
+        result, args = Variable(self.fresh_name()), (View.of(buffer),)
+        self.stages.append(Call(result, int, args, {}, self.origins[-1], has_effects=True, measures=True))
+        self.counts[count] = size, result.name
 
     def share(self, value: Value) -> Value:
         """A value that is used more than once. Whether it is stored is decided later."""

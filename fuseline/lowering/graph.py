@@ -27,6 +27,7 @@ from fuseline.ir.scalar_ops import DTYPES
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Signature, Stage, Variable, references
 from fuseline.ir.values import Const, Load, Value, cast, const, load
 from fuseline.lowering.builder import Builder, CannotLower, Definition, Scattered, Tensor, is_free
+from fuseline.lowering.data_sizes import DataSizes
 from fuseline.lowering.rules import find_rule
 from fuseline.lowering.rules.random import SEEDS
 from fuseline.lowering.rules.requirements import VALIDATE
@@ -79,6 +80,7 @@ class _Lowering:
     def __init__(self, attributes: Mapping[str, Any], target: Target) -> None:
         self.attributes, self.target = attributes, target
         self.symbols = Symbols()
+        self.data_sizes = DataSizes(self.symbols)
         self.known: dict[fx.Node, Any] = {}
         self.inputs: list[Buffer | Variable] = []
         self.constants: dict[str, Any] = {}
@@ -125,6 +127,7 @@ class _Lowering:
         graph, prefix = copy.deepcopy(module.graph), builder.fresh_name().removeprefix("t_")
         inner = _Lowering(attributes_of(module), self.target)
         inner.symbols, inner.constants = self.symbols, self.constants
+        inner.data_sizes = DataSizes(self.symbols, can_measure=False)
         inner.defined = builder.defined | builder.newly_defined
         for node in graph.nodes:
             node.name = f"{prefix}_{node.name}"
@@ -189,7 +192,8 @@ class _Lowering:
             self.known[node] = self.symbols.size(example)
         elif node.target is operator.getitem and isinstance(parts := self.known[node.args[0]], list):  # type: ignore[index]
             self.known[node] = parts[node.args[1]]  # type: ignore[index]
-        elif node.target not in _CHECKED_WHILE_TRACING:
+        elif node.target not in _CHECKED_WHILE_TRACING and not self.data_sizes.checks(node):
+            self.data_sizes.meet(node)
             try:
                 self._compile(node, example)
             except CannotLower as refusal:
@@ -246,6 +250,7 @@ class _Lowering:
             buffer and _finish(builder, buffer, result)
             for buffer, result in zip(buffers, results, strict=True)
         ]
+        self.data_sizes.commit(builder)
         self.stages += builder.stages
         self.defined |= builder.newly_defined
         return lowered
@@ -289,6 +294,7 @@ class _Lowering:
             args = (self._apart_from_writes(node, args[0]), *args[1:])
         if _is_view(node.target):
             self.viewed_by_pytorch.update(references(args))
+        measures = self.data_sizes.read_off(_name(node), node)
         call = Call(
             self._bind_result(node, example),
             node.target,  # type: ignore[arg-type]
@@ -297,8 +303,9 @@ class _Lowering:
             _origin(node),
             None if computes_nothing else reason,
             denied=bool(node.meta.get("denied")),
-            has_effects=_has_effects(node),
+            has_effects=measures or _has_effects(node),
             mutates=mutates,
+            measures=measures,
         )
         (self.mutations if mutates else self.stages).append(call)
 
@@ -374,6 +381,7 @@ class _Lowering:
             self.symbols.at_most,
             self.defined,
             is_written_back,
+            counts=dict(self.data_sizes.counts),
         )
 
     def _for_rule(self, builder: Builder, node: fx.Node) -> Any:

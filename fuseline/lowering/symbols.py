@@ -2,6 +2,9 @@
 
 Tracing may spell one size in several ways, which its guards keep equal. Kernels compare sizes by their
 spelling, so an equality that they depend on is guarded here, and one symbol is eliminated by it.
+
+A size that comes from data has no value to guard on, and may be 0 or 1. A call measures it, and what
+kernels assume of it is checked then.
 """
 
 from collections.abc import Iterable
@@ -9,12 +12,17 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_bool, has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    guard_bool,
+    has_free_unbacked_symbols,
+)
 from torch.utils._sympy.functions import Max
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import nesting_order
 from fuseline.ir.sizes import Size
+from fuseline.lowering.builder import CannotLower
 from fuseline.lowering.formulas import formula_of, has_formula
 from fuseline.plan.expressions import Expression, Operation
 
@@ -29,6 +37,8 @@ class Symbols:
         self._gaps: dict[Size, Size] = {}
         self._assumed: dict[sympy.Basic, None] = {}
         self._shapes: Any = None
+        self.unmeasured: set[Size] = set()  # the sizes from data that have no formula yet
+        self._required: dict[Expression, None] = {}  # of the sizes from data
 
     @property
     def are_symbolic(self) -> bool:
@@ -37,7 +47,39 @@ class Symbols:
     @property
     def assumptions(self) -> tuple[Expression, ...]:
         """What was decided by this call's sizes. No guard holds one that is true of all sizes from 2 up."""
-        return tuple(formula_of(fact, self._sources) for fact in self._assumed if fact.free_symbols)
+        decided = (formula_of(fact, self._sources) for fact in self._assumed if fact.free_symbols)
+        checks = self._shapes.deferred_runtime_asserts.values() if self._shapes else ()
+        facts = dict.fromkeys(self._shapes.replace(check.expr) for some in checks for check in some)
+        traced = (formula_of(fact, self._sources) for fact in facts if self.is_checked(fact))
+        return (*decided, *traced, *self._required)
+
+    def is_checked(self, fact: sympy.Basic) -> bool:
+        """Whether this is about sizes that calls measure. All that tracing assumed of those is checked."""
+        is_measured = any(isinstance(self._sources.get(symbol), str) for symbol in fact.free_symbols)
+        return is_measured and self._is_computable(fact)
+
+    def declare(self, number: Any) -> None:
+        """Gives a symbol to a size that comes from data, if this is a new one. `measure` must follow."""
+        if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol and not self.are_known([number]):
+            self._shapes, original, name = number.node.shape_env, number.node.expr, f"s{len(self.formulas)}"
+            self.formulas[name], self._sources[original] = 0, name
+            self._known[original] = symbol = sizes.symbol(name, nonnegative=True)
+            self._originals[symbol] = original
+            self.unmeasured.add(symbol)
+
+    def measure(self, size: Size, read: Operation) -> None:
+        """Says where a size can be read. If it has a formula already, the two must agree."""
+        if size in self.unmeasured:
+            self.unmeasured.remove(size)
+            self.formulas[str(size)] = read
+        else:
+            self.require(Operation("eq", (read, sizes.expression(size))))
+
+    def require(self, fact: Expression) -> None:
+        self._required[fact] = None
+
+    def comes_from_data(self, size: Size) -> bool:
+        return not isinstance(size, int) and has_free_unbacked_symbols(self._original(size))
 
     def bind(self, name: str, example: Any) -> None:
         """Notes the symbols that can be read off an input."""
@@ -105,7 +147,10 @@ class Symbols:
         if isinstance(gap, int) or sizes.at_most(0, gap):
             return sizes.at_most(0, gap)
         question = sympy.Ge(self._original(gap), 0)
-        answer = bool(self._shapes.evaluate_expr(question))
+        try:
+            answer = bool(self._shapes.evaluate_expr(question))
+        except GuardOnDataDependentSymNode:
+            raise CannotLower("its rule must know a size that comes from data") from None
         self._assumed[question if answer else sympy.Not(question)] = None
         return answer
 
@@ -115,7 +160,7 @@ class Symbols:
         return sizes.symbol(f"{name}_offset", nonnegative=True)
 
     def are_known(self, numbers: Iterable[int | torch.SymInt]) -> bool:
-        """Whether the inputs' shapes decide all of these. The size of `x.nonzero()` is not known."""
+        """Whether the inputs' shapes and the sizes measured so far decide all of these."""
         return all(isinstance(number, int) or self._is_computable(number.node.expr) for number in numbers)
 
     def size(self, number: int | torch.SymInt) -> Size:
@@ -135,8 +180,10 @@ class Symbols:
         operand = Max(*at_least_one.args[1:])
         if operand in self._extents:
             return operand
-        if not self._is_computable(operand) or has_free_unbacked_symbols(operand):
+        if not self._is_computable(operand):
             return at_least_one
+        if has_free_unbacked_symbols(operand):  # where it is 0, the tensor has no element to step to
+            return operand
         return operand if self.at_most(1, self._polynomial(operand)) else sympy.S.One
 
     def _eliminate(self, zero: Size) -> bool:
@@ -178,6 +225,8 @@ class Symbols:
         name = f"s{len(self.formulas)}"
         self.formulas[name] = formula_of(expression, self._sources)
         is_nonnegative |= bool(expression.is_nonnegative)
+        if has_free_unbacked_symbols(expression):
+            is_nonnegative |= bool(self._shapes.bound_sympy(expression).lower >= 0)
         symbol = sizes.symbol(name, positive=bool(expression.is_positive), nonnegative=is_nonnegative)
         self._originals[symbol] = expression
         return symbol

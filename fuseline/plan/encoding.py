@@ -170,6 +170,9 @@ class Encoder:
             moves.append(tuple(map(self.slot, (_offset_of(name), start, window.index, window.stride))))
         return moves
 
+    def named_slots(self) -> set[int]:
+        return {self._slots[name] for name in self._plan.sizes}
+
     def address(self, of: Address | Function) -> int:
         if of not in self.addresses:
             self.addresses[of] = self._new_slot()

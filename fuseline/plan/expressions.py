@@ -20,7 +20,7 @@ Symbols = Mapping[str, Any]
 
 
 def ceil_div(size: int, divisor: int) -> int:
-    return -(-size // divisor)
+    return -(-size // divisor) if divisor else 0  # an empty tensor's extent may be the divisor
 
 
 _OPERATORS = (
@@ -31,10 +31,11 @@ _MATH = (
     *("floor", "ceil", "trunc", "sqrt", "exp", "log", "log2"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
 )
-# These take the name of an input: a tensor, with a dimension for the first two, or an integer.
+# These take the name of an input or of a call's result: a tensor, a tuple of them, or an integer.
 READS: dict[str, Callable[..., int]] = {
     "size": lambda tensor, dim: tensor.size(dim),
     "stride": lambda tensor, dim: tensor.stride(dim),
+    "part_size": lambda tensors, at, dim: tensors[at].size(dim),
     "storage_offset": lambda tensor: tensor.storage_offset(),
     "value": int,
 }
@@ -109,6 +110,23 @@ def replaced(expression: Expression, replacements: Mapping[Expression, Expressio
     return Operation(
         expression.name, tuple(replaced(operand, replacements) for operand in expression.operands)
     )
+
+
+def names_in(expression: Expression) -> set[str]:
+    """The symbols that it uses, and the values that it reads."""
+    if isinstance(expression, Operation):
+        return set().union(*map(names_in, expression.operands))
+    return {expression} if isinstance(expression, str) else set()
+
+
+def measured_by(sizes: Mapping[str, Expression], calls: Iterable[str]) -> dict[str, str]:
+    """For each size that comes from data, the last of the calls whose results it needs."""
+    order = {name: at for at, name in enumerate(calls)}
+    last = {name: name for name in order}
+    for name, size in sizes.items() if order else ():
+        if needed := [last[other] for other in names_in(size) if other in last]:
+            last[name] = max(needed, key=order.__getitem__)
+    return {name: call for name, call in last.items() if name in sizes}
 
 
 def text(expression: Expression) -> str:

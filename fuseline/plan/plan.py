@@ -94,6 +94,7 @@ class Call:
     layout: Layout | None  # that kernels expect of its result
     allocates: tuple[str, ...] = ()
     frees: tuple[str, ...] = ()
+    measures: bool = False  # sizes are read off its result, and the arenas are then laid out anew
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ def buffers_of(step: Step) -> Iterator[str]:
 @dataclass(frozen=True)
 class Plan:
     inputs: tuple[Input, ...]
-    sizes: Mapping[str, Expression]  # each over the inputs and the earlier symbols
+    sizes: Mapping[str, Expression]  # each over the inputs, the calls that measure, and earlier symbols
     tensors: Mapping[str, Layout]  # those that it allocates; any that no step does are allocated last
     written: frozenset[str]  # the buffers that kernels write
     steps: tuple[Step, ...]
@@ -177,7 +178,12 @@ class Plan:
     workspaces: tuple[Arena, ...] = ()  # of Triton's kernels
     takes_over: bool = False  # its inputs come in a list that it empties, to free each after its last use
     # What the kernels take to be true of the inputs' sizes. Dynamo guards on it, and a saved model checks it.
+    # What they take to be true of a size from data is checked as soon as that is measured.
     assumptions: tuple[Expression, ...] = ()
+
+    @property
+    def measures(self) -> list[str]:
+        return [step.result for step in self.steps if isinstance(step, Call) and step.measures]
 
     @property
     def runs(self) -> list[Run]:

@@ -93,6 +93,7 @@ class Program:
             isinstance(constant, _PORTABLE)
             or type(constant) is torch.Tensor
             or constant is operator.getitem
+            or constant is int
             or (isinstance(constant, OpName) and constant.namespace in BUILT_IN)
             for constant in self.constants.values()
         )

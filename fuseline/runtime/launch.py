@@ -26,6 +26,7 @@ from fuseline.runtime.arguments import Arguments, Frame, LinkedStep, Values, pic
 from fuseline.runtime.build import libraries
 from fuseline.runtime.build.toolchain import Toolchain
 from fuseline.runtime.cuda_graphs import Recorder, Replayer
+from fuseline.runtime.measures import Measures
 from fuseline.runtime.sizes import size_computer
 from fuseline.runtime.tensor_memory import read_address
 from fuseline.runtime.tensors import conform, empty_on_cpu, with_storage
@@ -64,6 +65,7 @@ class _Linker:
         self.positions = _Positions({name: at for at, name in enumerate(self.passed)})
         self.encoder = Encoder(plan)
         self.arguments = Arguments(self.positions, self.encoder)
+        self.measures = Measures(plan, self.encoder, self.positions)
         self.launches = 0  # kernels and calls so far
 
     def link(self, arenas: ArenaPool) -> Launch:
@@ -71,7 +73,10 @@ class _Linker:
         functions = _native_functions(self.program)
         steps = list(self._steps())
         outputs = self.arguments.getter(plan.outputs)
-        compute_sizes = size_computer(plan, self.encoder, self.positions)
+        if self.measures.calls:  # its steps compute the sizes, and borrow the arena
+            steps, compute_sizes, plan = self.measures.around(steps, arenas), None, replace(plan, arena=None)
+        else:
+            compute_sizes = size_computer(plan, self.encoder, self.positions)
         for of, slot in self.encoder.addresses.items():
             if isinstance(of, Function):
                 self.encoder.frame[slot] = functions(of)
@@ -88,9 +93,7 @@ class _Linker:
             # No guard has seen it, and a hook may have laid it out anew. An effect's token is empty, or None.
             if given.layout and 0 not in given.layout.shape:
                 yield self._conformer(given.name, given.layout)
-        for workspace in plan.workspaces:
-            layout = Layout("uint8", (workspace.bytes,), (1,), workspace.device)
-            yield self._allocator(_name_of(workspace), layout)
+        yield from self._workspaces()
         yield from self._linked(plan.steps)
         allocated = {name for step in nested(plan.steps) for name in step.allocates}
         yield from (self._allocator(*tensor) for tensor in plan.tensors.items() if tensor[0] not in allocated)
@@ -104,6 +107,11 @@ class _Linker:
                 yield from self._call_steps(step) if isinstance(step, Call) else self._run_steps(step)
             if freed := [self.positions[name] for name in step.frees if self._is_owned(name)]:
                 yield partial(_free, freed)
+
+    def _workspaces(self) -> Iterator[LinkedStep]:
+        for workspace in self.plan.workspaces:
+            layout = Layout("uint8", (workspace.bytes,), (1,), workspace.device)
+            yield self._allocator(_name_of(workspace), layout)
 
     def _control(self, step: Control) -> LinkedStep:
         is_true = self._flag_reader(step.flag) if step.flag else None
@@ -123,6 +131,9 @@ class _Linker:
 
     def _call_steps(self, call: Call) -> Iterator[LinkedStep]:
         yield self._watched(self._call(call))
+        if call.measures:
+            yield self.measures.after(call.result)
+            yield from self._workspaces()
         if call.layout:
             yield self._conformer(call.result, call.layout)
 

@@ -25,7 +25,7 @@ def size_computer(
     in_python = partial(_compute_exactly, plan.sizes, encoder.computed, inputs)
     if encoder.lacking or not plan.arena:  # Triton's kernels alone need no C++ compiler
         return in_python
-    reads = [(slot, inputs[names[read]], _size_reader(read), None) for read, slot in encoder.reads.items()]
+    reads = [(slot, inputs[names[read]], size_reader(read), None) for read, slot in encoder.reads.items()]
     compute = runner.step("compute_sizes", reads, encoder.size_code)
     return lambda values, frame: in_python(values, frame) if compute(values, frame) else frame
 
@@ -61,5 +61,7 @@ def _compute_exactly(
     return frame
 
 
-def _size_reader(read: expressions.Operation) -> Callable[[Any], int]:
+def size_reader(read: expressions.Operation) -> Callable[[Any], int]:
+    if read.name == "part_size":
+        return lambda tensors: expressions.READS[read.name](tensors, *read.operands[1:])
     return int if read.name == "value" else methodcaller(read.name, *read.operands[1:])

@@ -73,6 +73,10 @@ def compile_trace(
 
 
 def _refuse_calls(program: Program) -> None:
+    if program.plan.measures:
+        raise Unsupported(
+            "Cannot export the model, as it has a size that comes from data, as after `nonzero`."
+        )
     calls = [step.function for step in nested(program.plan.steps) if isinstance(step, Call)]
     if not calls:
         return

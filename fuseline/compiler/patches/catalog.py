@@ -16,6 +16,7 @@ from fuseline.compiler import torch_internals
 from fuseline.compiler.patches import collector
 from fuseline.compiler.patches.aot import aliases, donation, floats, node, unused_draws
 from fuseline.compiler.patches.dynamo import (
+    data_sizes,
     distributions,
     gradient_calls,
     hook_guards,
@@ -108,6 +109,7 @@ PATCHES = (
     Patch(symbolic_sizes.anticipated, OWN_FRAME, "text compiles again for each size that changes"),
     Patch(symbolic_sizes.shared_by_layers, OWN_FRAME, "each layer's cache has a length of its own"),
     Patch(symbolic_sizes.floats_of_one_frame, OWN_FRAME, "one frame's constant float fixes the next one's"),
+    Patch(data_sizes.captured, OWN_FRAME, "`nonzero` and masks break the graph"),
     Patch(floats.at_run_time, OWN_FRAME, "most ops compile again for each value of a float"),
 
     # Guards. `reads_guarded` comes after `kept_apart`, so that it sees the guards before they are split.

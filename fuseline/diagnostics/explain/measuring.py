@@ -10,10 +10,11 @@ import torch
 
 from fuseline.diagnostics.explain.snapshot import Snapshot
 from fuseline.diagnostics.report.records import Compilation, Measure
-from fuseline.plan.expressions import Symbols, evaluate
+from fuseline.plan.expressions import evaluate, measured_by
 from fuseline.plan.plan import THREADS, Plan
 from fuseline.plan.program import Program
 from fuseline.plan.step_graph import StepGraph
+from fuseline.runtime import measures
 from fuseline.runtime.launch import Around
 
 MOST_REHEARSALS = 4
@@ -60,16 +61,17 @@ class Stopwatch:
                 self._timed_run([list(inputs[0])] if self._plan.takes_over else inputs)
             self._is_warm = True
         rehearsed = time.perf_counter() - start
-        result = self._timed_run(inputs)
+        with measures.recorded(values):
+            result = self._timed_run(inputs)
         launches = Counter(at for at, _, _ in self._laps[-1])  # a step in a loop has many
-        measures = [
+        measured = [
             Measure(
                 seconds,
                 *(launches[step.launch] * evaluate(amount, values) for amount in (step.bytes, step.flops)),
             )
             for step, seconds in zip(graph.steps, self._least_seconds(), strict=True)
         ]
-        return result, measures, evaluate(graph.unfused_bytes, values), rehearsed
+        return result, measured, evaluate(graph.unfused_bytes, values), rehearsed
 
     def given(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return inputs[0] if self._plan.takes_over else inputs
@@ -98,10 +100,11 @@ class Stopwatch:
         return [min(seconds[step.launch] for seconds in runs) for step in self.step_graph.steps]
 
 
-def _symbols(plan: Plan, inputs: Sequence[Any]) -> Symbols:
-    """Prepared weights follow the inputs, and no size depends on them."""
+def _symbols(plan: Plan, inputs: Sequence[Any]) -> dict[str, int]:
+    """Those that the inputs decide. Prepared weights follow the inputs, and no size depends on them."""
     given = {declared.name: value for declared, value in zip(plan.inputs, inputs, strict=False)}
     symbols = {THREADS: torch.get_num_threads()}
+    from_data = measured_by(plan.sizes, plan.measures)
     for name, size in plan.sizes.items():
-        symbols[name] = evaluate(size, ChainMap(symbols, given))
+        symbols[name] = 0 if name in from_data else evaluate(size, ChainMap(symbols, given))
     return symbols

@@ -8,7 +8,7 @@ import torch
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import Axis, Index, flat_index, make_axes, unravel, volume
 from fuseline.ir.scalar_ops import INTEGERS, identity
-from fuseline.ir.sizes import Size
+from fuseline.ir.sizes import Size, at_most, normal
 from fuseline.ir.values import Number, Value, cast, checking, const, index_value, indirect, op, where
 from fuseline.lowering.builder import (
     Builder,
@@ -118,18 +118,37 @@ def gather(builder: Builder, x: Tensor, dim: int, index: Tensor, sparse_grad: bo
 
 
 def _advanced(
-    builder: Builder, x: Tensor, indices: Sequence[Tensor | None]
+    builder: Builder, x: Tensor, indices: Sequence[Tensor | None], indexed: Sequence[Size]
 ) -> tuple[tuple[Axis, ...], list[Index]]:
-    """The axes of `x[indices]`, and the position in `x` of the element at them."""
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        raise CannotLower("a mask selects a number of elements that depends on data")
+    """The axes of `x[indices]`, and the position in `x` of the element at them.
+
+    `indexed` broadcasts to the shape of those axes, and so tells how many elements a mask selects.
+    """
+    given: dict[int, Tensor] = {}
+    masks, dim = list[tuple[int, Tensor]](), 0
+    for index in indices:
+        if index is not None and index.dtype in (torch.bool, torch.uint8):
+            masks.append((dim, index))
+            given |= dict.fromkeys(range(dim, dim + index.rank), filled([1], 0, torch.int64))
+            dim += index.rank
+        else:
+            given, dim = given if index is None else given | {dim: index}, dim + 1
+    if any(mask.rank == 0 for _, mask in masks):
+        raise CannotLower("its mask has no dimensions")
     rank = max(index.rank for index in given.values())
+    # The indices' dimensions stand where the indexed ones stood, unless those were apart.
+    first = min(given) if max(given) - min(given) == len(given) - 1 else 0
+    for dim, mask in masks:
+        builder.require_shape(mask.shape, x.shape[dim : dim + mask.rank])
+        from_the_end = x.rank - len(given) - first + 1
+        known = [index.shape[-1] for index in given.values() if index.rank and index.shape[-1] != 1]
+        count = next(iter([*known, *indexed[::-1][from_the_end - 1 :]]), 1)
+        if count == 1 and len(given) > mask.rank:
+            raise CannotLower("nothing tells how many elements its masks select")
+        given |= enumerate(selected_coordinates(builder, mask, count), dim)
     padded = [(1,) * (rank - index.rank) + index.shape for index in given.values()]
     shape = [next((extent for extent in extents if extent != 1), 1) for extents in zip(*padded, strict=True)]
     sliced = [dim for dim in range(x.rank) if dim not in given]
-    # The indices' dimensions stand where the indexed ones stood, unless those were apart.
-    first = min(given) if max(given) - min(given) == len(given) - 1 else 0
     extents = [x.shape[dim] for dim in sliced]
     axes = make_axes("i", extents[:first] + shape + extents[first:])
     position = dict(zip(sliced, (axis.index for axis in axes[:first] + axes[first + rank :]), strict=True))
@@ -141,7 +160,7 @@ def _advanced(
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(builder: Builder, x: Tensor, indices: Sequence[Tensor | None]) -> Value:
-    return looked_up(x, _advanced(builder, x, indices)[1])
+    return looked_up(x, _advanced(builder, x, indices, builder.result.shape)[1])
 
 
 @lowers(aten.index_put, aten._unsafe_index_put)
@@ -150,9 +169,12 @@ def index_put(
 ) -> Value | Scattered:
     require_same_type(x, values)
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and given[0][1].dtype == torch.bool:
-        return _put_under_mask(builder, x, *given[0], values, accumulate)
-    axes, position = _advanced(builder, x, indices)
+    masks = [index for _, index in given if index.dtype in (torch.bool, torch.uint8)]
+    if masks and len(given) == 1:
+        after = x.rank - given[0][0] - masks[0].rank
+        if values.rank <= after or values.shape[-after - 1] == 1:
+            return _put_under_mask(builder, x, *given[0], values, accumulate)
+    axes, position = _advanced(builder, x, indices, values.shape)
     builder.require_shape(values.shape, [axis.extent for axis in axes], broadcasts=True)
     value = values.at([Axis("i", 1)] * values.rank + list(axes))
     return _scattered(builder, x, axes, position, value, "add" if accumulate else None)
@@ -165,12 +187,10 @@ def _put_under_mask(
     end = dim + mask.rank
     builder.require_shape(mask.shape, x.shape[dim:end])
     axes = [*[Axis("selected", 1)] * values.rank, *x.axes[:dim], Axis("selected", 1), *x.axes[end:]]
-    if values.rank > x.rank - end and values.shape[end - x.rank - 1] != 1:
-        raise CannotLower("a mask selects a number of elements that depends on data")
     builder.require_shape(values.shape, [axis.extent for axis in axes], broadcasts=True)
     value = values.at(axes)
     value = cast(widen(x.value) + widen(value), x.dtype) if accumulate else value
-    return where(mask.at(x.axes[:end]), value, x.value)
+    return where(cast(mask.at(x.axes[:end]), torch.bool), value, x.value)
 
 
 @lowers(aten.scatter)
@@ -260,6 +280,9 @@ def masked_scatter(builder: Builder, x: Tensor, mask: Tensor, source: Tensor) ->
     require_same_type(x, source)
     axes, is_selected = builder.axes, builder.element(mask, torch.bool)
     count = _selected_so_far(builder, Tensor(axes, is_selected)).at([flat_index(axes)])
+    if not at_most(1, volume(source.axes)):  # it may be empty
+        place = checked(where(is_selected, count, 0), normal(volume(source.axes) + 1)) - 1
+        return where(is_selected, checking([place], flattened(source).at([place], [place])), x.at(axes))
     place = checked(where(is_selected, count - 1, 0), volume(source.axes))
     return where(is_selected, looked_up(flattened(source), [place]), x.at(axes))
 
@@ -270,6 +293,23 @@ def _packed(builder: Builder, x: Tensor, mask: Tensor, length: Size, filler: int
     is_kept = cast(flattened(mask).value, torch.bool) & (count <= index_value(length))
     place = checked(where(is_kept, count - 1, index_value(length)), length + 1)
     return after_scatter(builder, Scattered(filled([length + 1], filler, x.dtype), x.axes, (place,), x.value))
+
+
+def selected(builder: Builder, x: Tensor, mask: Tensor, count: Size) -> Tensor:
+    """The elements under a mask, in row-major order. Their number is measured here."""
+    is_true = cast(mask.value, torch.bool)
+    builder.measure(builder.reduce("add", cast(is_true, torch.int64), mask.axes), count)
+    if mask.is_empty or count == 0:
+        return filled([count], 0, x.dtype)
+    axis = Axis("i0", count)
+    return Tensor((axis,), _packed(builder, x, Tensor(mask.axes, is_true), count, 0).at([axis]))
+
+
+def selected_coordinates(builder: Builder, mask: Tensor, count: Size) -> list[Tensor]:
+    """For each dimension of a mask, the coordinates of its true elements."""
+    places = selected(builder, Tensor(mask.axes, index_value(flat_index(mask.axes))), mask, count)
+    digits = unravel(checked(places.value, volume(mask.axes)), mask.shape)
+    return [Tensor(places.axes, index_value(digit)) for digit in digits]
 
 
 @lowers(aten.masked_scatter_backward)

@@ -222,11 +222,14 @@ def run_numbers(builder: Builder, starts: Tensor, length: Size) -> Value:
 
 
 @lowers(aten.repeat_interleave.Tensor)
-def repeat_positions(builder: Builder, repeats: Tensor, **_: Any) -> Value:
-    (output_size,) = builder.result.shape
+def repeat_positions(builder: Builder, repeats: Tensor, output_size: Size | None = None) -> Value:
+    is_given, (output_size,) = output_size is not None, builder.result.shape
     if repeats.rank != 1 or repeats.is_empty:
         raise CannotLower("its shapes do not fit")
     count = cast(repeats.value, torch.int64)
+    if not is_given:
+        total = builder.reduce("add", required(count, count >= 0, Requirement.REPEATS), repeats.axes)
+        builder.measure(total, output_size)
     counts = checking([checked(count, sizes.normal(output_size + 1))], count)
     ends = Tensor(repeats.axes, builder.scan("add", counts, *repeats.axes))
     return index_value(checked(run_numbers(builder, ends, output_size), repeats.shape[0]))

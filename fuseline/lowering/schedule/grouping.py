@@ -87,6 +87,7 @@ class _Grouper:
         self.checks: list[Group] = []  # the groups that may raise
         self.last_effect: Group | None = None
         self.last_barrier: Group | None = None
+        self.last_measure: Group | None = None
 
     def add(
         self,
@@ -106,7 +107,9 @@ class _Grouper:
             else list(dict.fromkeys(load.buffer.name for load in work.loads))
         )
         producers = self._current(self.writers.get(name) for name in reads)
-        earlier = [*producers, self.last_barrier]
+        earlier = [*producers, self.last_barrier, self.last_measure]
+        if isinstance(work, Call) and work.measures:
+            self.last_measure = new
         if overwritten is not None:
             earlier += [self.writers.get(overwritten), *self.readers[overwritten]]
         new.may_raise, new.writes_input = may_raise, overwritten in self.in_place.values()

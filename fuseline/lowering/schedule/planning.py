@@ -188,7 +188,8 @@ class _Planner:
         function = self._constant(call.function, call.origin.op)
         args, kwargs = self._argument(call.args), self._argument(call.kwargs)
         allocates, frees = self._allocated([call]), self._freed([call])
-        return plan.Call(call.name, function, args, kwargs, _layout_of(call.result), allocates, frees)
+        layout = _layout_of(call.result)
+        return plan.Call(call.name, function, args, kwargs, layout, allocates, frees, call.measures)
 
     def _allocated(self, steps: Sequence[Kernel | Call]) -> tuple[str, ...]:
         return tuple(name for step in steps for name in _used(step) if self.unallocated.pop(name, None))

@@ -37,6 +37,8 @@ def plan_storage(graph: Graph, steps: Sequence[Kernel | Call], policy: Policy) -
         taken, outermost = placed | in_scratch, [step for step in steps if isinstance(step, Kernel)]
         tensors |= {name: buffer for name, buffer in _large_results(outermost) if name not in taken}
         placed |= tensors.keys()
+    tensors |= {name: buffer for name, buffer in _kept_past_a_measure(steps) if name not in placed}
+    placed |= tensors.keys()
     uses = list(_uses(steps))
     last_use = {name: at for at, (used, _) in enumerate(uses) for name in used}
     temporaries: dict[str, _Temporary] = {}
@@ -107,6 +109,18 @@ def _row_tiled_images(kernels: Sequence[Kernel]) -> Iterator[str]:
     """The buffers of which only a few rows at a time exist, in a thread's scratch."""
     for kernel in kernels:
         yield from (name for name, parameter in kernel.written.items() if parameter in kernel.body.private)
+
+
+def _kept_past_a_measure(steps: Sequence[Kernel | Call]) -> Iterator[tuple[str, Buffer]]:
+    """The arena may move when a size from data becomes known, so these cannot lie in it."""
+    earlier: dict[str, Buffer] = {}
+    recent: dict[str, Buffer] = {}
+    for step in steps:
+        if isinstance(step, Call) and step.measures:
+            earlier, recent = earlier | recent, {}
+        for used, written in _uses([step]):
+            yield from ((name, earlier[name].renamed(name)) for name in used if name in earlier)
+            recent |= written
 
 
 def _large_results(kernels: Sequence[Kernel]) -> Iterator[tuple[str, Buffer]]:

@@ -235,7 +235,7 @@ def test_each_kind_of_cpu_has_its_library_and_the_best_is_loaded(saved, tmp_path
 @pytest.mark.parametrize(
     ("model", "args", "options", "message"),
     [
-        (lambda x: x.nonzero(), [sample(4)], {}, "aten.nonzero.default: "),
+        (lambda x: x.nonzero(), [sample(4)], {}, "a size that comes from data"),
         (lambda x: torch.fft.rfft(x).real, [sample(4)], {}, "_fft_r2c"),
         (lambda x: x if x.sum() > 0 else -x, [sample(4)], {}, "torch.export cannot trace"),
         (lambda x: x.add_(1), [sample(4)], {}, "changes x"),

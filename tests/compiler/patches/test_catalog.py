@@ -217,6 +217,11 @@ def _():
     assert count_graphs(lambda x, rate: x * rate, (X, 1.5), (X, 2.5), dynamic=True) == 1
 
 
+@probe("dynamo.data_sizes.captured")
+def _():
+    assert_same(fuseline.compile(lambda x: x[x > 2] * 2, strict=True)(X), X[2:] * 2)
+
+
 @probe("aot.floats.at_run_time")
 def _():
     assert count_graphs(lambda x, rate: x.clamp(max=rate), (X, 1.5), (X, 2.5), (X, 3.5)) == 2

@@ -151,6 +151,8 @@ def _return_rerun(codegen: Any, error: str) -> None:
     output, code = codegen.tx.output, codegen.tx.f_code
     count = _argument_count(code)
     has_handlers = any(traced.co_exceptiontable for traced in output.tracing_context.traced_code)
+    # Tracing assumes more of a size from data than eager does, such as that it does not broadcast.
+    has_handlers |= bool(output.shape_env.deferred_runtime_asserts or output.shape_env.size_like)
     rerun = rerunner(code, codegen.tx.f_globals, has_handlers, bool(output.random_calls))
     codegen.extend_output(codegen.load_function_name(output.install_global("__rerun", rerun), True))
     codegen.append_output(codegen.create_load(error))
