@@ -53,6 +53,7 @@ from fuseline.lowering.passes.projections import join_projections
 from fuseline.lowering.passes.result_layout import store_as_read
 from fuseline.lowering.passes.scale_folding import fold_scales
 from fuseline.lowering.passes.transposes import transpose_strided_operands
+from fuseline.lowering.passes.unread_rows import skip_unread_rows
 from fuseline.lowering.passes.updates import update_in_place
 from fuseline.lowering.schedule.policy import Policy
 from fuseline.lowering.schedule.scheduling import schedule
@@ -154,6 +155,8 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         # These two come late, because none of the passes above can read a packed operand.
         partial(round_operands, target=target),
         pack := partial(pack_weights, target=target),
+        # It only moves a packed operand's batch index, and no pass above can read a routed product.
+        skip_unread_rows,
         # What it moves out of a body has been through all these passes there.
         partial(optimize_bodies, optimize=partial(optimize, target=target, disabled=disabled), pack=pack),
     ]

@@ -29,15 +29,20 @@ class Bounds(NamedTuple):
 
 
 def ragged_bounds(value: Value) -> Bounds | None:
-    if not (isinstance(value, Reduce) and len(value.over) == 1 and isinstance(body := value.body, Op)):
+    if not (isinstance(value, Reduce) and len(value.over) == 1):
         return None
-    (axis,), tests = value.over, body.args[0].operands
+    return range_of(value.body, value.over[0], neutral(value))
+
+
+def range_of(body: Value, axis: Axis, nothing: Value) -> Bounds | None:
+    """The bounds that this body is `around`, if any."""
+    tests = body.args[0].operands if isinstance(body, Op) and body.name == "where" else ()
     if len(tests) != 2 or not all(
         isinstance(test, IndexValue) and test.dtype == torch.bool for test in tests
     ):
         return None
     bounds = Bounds(axis.index - tests[0].indices[0], tests[1].indices[0] + axis.index + 1)
     is_range = all(axis not in bound.axes and bound.within(axis.extent + 1) for bound in bounds)
-    if body.name != "where" or not is_range or not any(bound.indirects for bound in bounds):
+    if not is_range or not any(bound.indirects for bound in bounds):
         return None
-    return bounds if body is bounds.around(axis, body.args[1], neutral(value)) else None
+    return bounds if body is bounds.around(axis, body.operands[1], nothing) else None

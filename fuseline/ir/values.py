@@ -222,6 +222,7 @@ class Contract(Value):
     # "winograd" is for small filters of stride 1. "rounded" may round blocks of both operands to 16 bits.
     # "pairs" is for operands of bfloat16 with an even depth.
     algorithm: Literal["matmul", "winograd", "rounded", "pairs"] = "matmul"
+    is_routed: bool = False  # `right` also varies with the row, by an index from data (see ir/routing.py)
 
     @cached_property
     def operands(self) -> tuple[Value, ...]:

@@ -11,6 +11,7 @@ from fuseline.ir.groups import weight_parts, widened_weight
 from fuseline.ir.index import Axis, Index, always_equal, flat_index, start_of, volume
 from fuseline.ir.kernels import Body, Nest
 from fuseline.ir.rewrite import loads, walk
+from fuseline.ir.routing import right_operand
 from fuseline.ir.scalar_ops import COMBINERS, DTYPES, FLOATS, NUMBERS, SCALAR_OPS
 from fuseline.ir.stages import Call, Define, Graph, references
 from fuseline.ir.values import Aggregate, Attend, Contract, Dot, Load, Op, Reduce, Scan, Value
@@ -76,7 +77,8 @@ def verify_body(body: Body) -> None:
 def _verify_records(product: Contract, axes: Sequence[Axis]) -> None:
     """Back ends trust a contraction's roles and formats, and do not look at its addresses again."""
     _require(len(product.roles) in (0, len(axes) + len(product.over)), "an axis has no role")
-    for operand, format, outer in zip(product.operands, product.formats, axes[-2:], strict=True):
+    operands = product.left, right_operand(product)
+    for operand, format, outer in zip(operands, product.formats, axes[-2:], strict=True):
         if isinstance(format, GroupFormat):
             _verify_groups(product, format, outer)
         if not isinstance(format, Format):
@@ -116,7 +118,10 @@ def _verify_nest(nest: Nest) -> None:
     _require(not nest.is_sort or len(nest.stores) == 1, "a sort shares a nest")
     for contract in nest.contracts:
         row, column = nest.outer[-2:]
-        _require(column not in contract.left.axes and row not in contract.right.axes, "not a matrix product")
+        _require(
+            column not in contract.left.axes and row not in right_operand(contract).axes,
+            "not a matrix product",
+        )
         _require(not nest.element_stores, "a contraction's nest stores elements")
 
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import torch
 
-from fuseline.codegen.cpp import attention, matmul, row_tiles, sorting, winograd
+from fuseline.codegen.cpp import attention, matmul, routes, row_tiles, sorting, winograd
 from fuseline.codegen.cpp.drivers import DriverCall, Problem
 from fuseline.codegen.cpp.expressions import partial_sums_width
 from fuseline.codegen.cpp.pairs import words_name
@@ -37,7 +37,8 @@ def emit(body: Body, vector_bytes: int) -> Source:
         arguments[parameter.name] = f"{pointer} __restrict {parameter.name} = ({pointer})args[{at}];"
     for name in body.symbols:
         arguments[name] = f"const i64 {name} = args[{len(arguments)}];"
-    library = f"args[{len(arguments)}]"
+    library, count = f"args[{len(arguments)}]", len(arguments) + 1
+    arguments |= {name: f"const i64 {name} = args[{at}];" for at, name in enumerate(routes.SYMBOLS, count)}
     for at, parameter in enumerate(body.parameters):
         if parameter.dtype == torch.bfloat16:
             words = words_name(parameter.name)
@@ -51,9 +52,11 @@ def emit(body: Body, vector_bytes: int) -> Source:
     for function, nest in zip(functions, body.phases, strict=True):
         name = f"{function}_after_clearing" if nest.partial_sums else function
         if nest.attends or nest.contracts:
-            call = DriverCall(name, arguments, vector_bytes)
-            problem = _problem(call, nest)
+            routed = routes.Routed.of(nest)
+            call = DriverCall(f"{name}_route" if routed else name, arguments, vector_bytes)
+            problem = _problem(call, routed.part if routed else nest)
             lines += call.lines(problem, library)
+            lines += routed.phase(name, call.name, arguments, count) if routed else []
             libraries.append(problem.library)
             scratch_bytes.append(problem.scratch_bytes)
         elif nest.is_sort:

@@ -1,8 +1,8 @@
 """A nest with matrix products as a loop around `tl.dot`. Operands and epilogue are ordinary expressions."""
 
 import operator
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from itertools import zip_longest
 
 import torch
@@ -14,9 +14,10 @@ from fuseline.codegen.triton.library import library_candidates
 from fuseline.codegen.triton.matmul_tiles import Tile, split_depth_tile, tiling, whole_depth_tiles
 from fuseline.codegen.triton.tiling import overhangs
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, as_index, as_one
+from fuseline.ir.index import Axis, Indirect, as_index, as_one
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, at
+from fuseline.ir.routing import route_of, with_route
 from fuseline.ir.values import Load, Value, const
 from fuseline.plan.triton import Candidate, Function, Launch
 
@@ -26,8 +27,9 @@ def matmul_candidates(writer: Writer, name: str, nest: Nest) -> list[Candidate]:
     whole = writer.per_tiling(_launch(writer, name, nest, whole_depth_tiles(nest, writer.gpu)))
     tile = split_depth_tile(nest, writer.gpu)
     split = _split_depth(writer, name, nest, tile) if tile else []
-    # PyTorch has no kernel for weights in groups, and would need them all in float32.
-    library = [] if block_length(nest.contracts[0]) else library_candidates(writer, name, nest)
+    # PyTorch has no kernel for weights in groups, and would need them all in float32. Nor can it route.
+    is_special = block_length(nest.contracts[0]) or nest.contracts[0].is_routed
+    library = [] if is_special else library_candidates(writer, name, nest)
     return [*split, *whole, *library]
 
 
@@ -44,9 +46,9 @@ def _split_depth(writer: Writer, name: str, nest: Nest, tile: Tile) -> list[Cand
     split = Axis("split", tile.splits)
     rewriter, partial_stores = Rewriter(), []
     for contract in nest.contracts:
-        partial = writer.table("partials", contract.dtype, (split, *nest.outer))
-        partial_stores.append(Store(partial.buffer, partial.address, contract, None))
-        parts = (at(partial, [split], [as_index(part)]) for part in range(tile.splits))
+        table = writer.table("partials", contract.dtype, (split, *nest.outer))
+        partial_stores.append(Store(table.buffer, table.address, contract, None))
+        parts = (at(table, [split], [as_index(part)]) for part in range(tile.splits))
         rewriter.done[contract] = reduce(operator.add, parts)
     products = _launch(
         writer, f"{name}_split", Nest(nest.outer, nest.inner, (), tuple(partial_stores)), [tile]
@@ -65,7 +67,6 @@ def _launch(writer: Writer, name: str, nest: Nest, tiles: Sequence[Tile]) -> Lau
 def _lines(nest: Nest, tiles: Sequence[Tile]) -> list[str]:
     """The tiles all have the same number of splits. Those take turns along the depth, block by block."""
     *batch, row, column = nest.outer
-    (depth,) = nest.inner
     splits, code = tiles[0].splits, Expressions()
     program, block, stride = "tl.program_id(0).to(INDEX)", "step", "DEPTH"
     if splits > 1:
@@ -81,11 +82,49 @@ def _lines(nest: Nest, tiles: Sequence[Tile]) -> list[str]:
         column, "column", "COLUMNS", ACROSS, overhangs=overhangs(column, [tile.columns for tile in tiles])
     )
 
+    route = route_of(nest.contracts[0])
+    multiply = partial(_multiply, code, nest, tiles, block, stride)
+    products = _by_route(code, nest, route, multiply) if route and route.value.axes else multiply(Rewriter())
+    code.known.update(zip(nest.contracts, products, strict=True))
+    code.store(nest.stores, [row, column], "[ROWS, COLUMNS]", atomic=False)
+    return code.lines
+
+
+def _by_route(
+    code: Expressions, nest: Nest, route: Indirect, multiply: Callable[[Rewriter], list[str]]
+) -> list[str]:
+    """The tile is multiplied once for each route among its rows, and each row keeps its own result."""
+    number, past = Axis("route", route.bound), sizes.text(route.bound)
+    routes = code.index(as_index(route))
+    if live := code.live(route.value.axes):
+        routes = code.declare("routes", f"tl.where({live}, {routes}, {past})")
+    results = _zeros(code, nest)
+    code.line(f"route = tl.min({routes})")
+    with code.block(f"while route < {past}"):
+        for result, product in zip(results, multiply(with_route(route, number)), strict=True):
+            code.line(f"{result} = tl.where({routes} == route, {product}, {result})")
+        code.line(f"route = tl.min(tl.where({routes} > route, {routes}, {past}))")
+    return results
+
+
+def _zeros(code: Expressions, nest: Nest) -> list[str]:
+    zeros = f"tl.zeros([ROWS, COLUMNS], {type_text(nest.contracts[0].dtype)})"
+    return [code.declare("product", zeros) for _ in nest.contracts]
+
+
+def _multiply(
+    code: Expressions, nest: Nest, tiles: Sequence[Tile], block: str, stride: str, routing: Rewriter
+) -> list[str]:
+    """The loop along the depth. Gives the name of each product."""
+    (row, column), (depth,), splits = nest.outer[-2:], nest.inner, tiles[0].splits
     # The depth runs across the left operand's tile, but down the right one's.
     down = Axis(f"{depth.name}_down", depth.extent)
-    pairs = [(left, at(right, [depth], [down.index])) for left, right in map(operands, nest.contracts)]
+    pairs = [
+        (left, at(routing.value(right), [depth], [down.index]))
+        for left, right in map(operands, nest.contracts)
+    ]
     dtype = nest.contracts[0].dtype
-    products = [code.declare("product", f"tl.zeros([ROWS, COLUMNS], {type_text(dtype)})") for _ in pairs]
+    products = _zeros(code, nest)
     scales = list(filter(None, map(block_scale, nest.contracts)))
     blocks = {axis for axis, _ in scales}
     with code.loop([depth, down, *blocks], stride, [side for pair in pairs for side in pair]):
@@ -104,9 +143,7 @@ def _lines(nest: Nest, tiles: Sequence[Tile]) -> list[str]:
                 code.line(f"{product} += tl.dot({lefts[left]}, {rights[right]}) * {code.value(scale[1])}")
             else:
                 code.line(dot_line(product, lefts[left], rights[right], left.dtype, dtype))
-    code.known.update(zip(nest.contracts, products, strict=True))
-    code.store(nest.stores, [row, column], "[ROWS, COLUMNS]", atomic=False)
-    return code.lines
+    return products
 
 
 def _operand(code: Expressions, value: Value, side: Axis, depth: Axis, shape: str) -> str:

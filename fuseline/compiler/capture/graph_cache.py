@@ -38,6 +38,7 @@ from torch.utils._pytree import tree_leaves
 
 from fuseline.compiler import logs
 from fuseline.compiler.autograd.aot import Bare
+from fuseline.compiler.capture.huggingface import experts
 from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.guards.callees import TRUSTED, Callees, calls_in, is_patch
 from fuseline.compiler.options import Options
@@ -60,7 +61,7 @@ _PLAIN_MODULES = frozenset(
         *("torch._C", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"),
     }
 )
-_PLAIN_OPS = ("aten.", "fuseline.grouped_")
+_PLAIN_OPS = ("aten.", "fuseline.grouped_", experts.GROUPED_MM)
 _OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _NAMED = (type, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, GetSetDescriptorType)
 # PyTorch's decompositions call into these, whatever the graph names.

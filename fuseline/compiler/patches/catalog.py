@@ -37,6 +37,7 @@ from fuseline.compiler.patches.ops import (
     arithmetic,
     composites,
     convolution_choice,
+    grouped_matmul,
     layouts,
     padding,
     quantized_shapes,
@@ -158,6 +159,7 @@ PATCHES = (
     # Single ops.
     Patch(quantized_shapes.corrected, DYNAMO | AOT, "quantization ops cannot be traced, or get wrong types"),
     Patch(layouts.corrected, DYNAMO | AOT, "some results get other strides than eager's"),
+    Patch(grouped_matmul.in_any_type, DYNAMO | AOT, "`grouped_mm` cannot be traced in float32"),
     Patch(scalar_indices.captured, DYNAMO, "indexing by a tensor of no dimensions breaks the graph"),
     Patch(recurrent_layers.admitted, DYNAMO, "a `forward` that calls a recurrent layer is not compiled"),
     Patch(recurrent_layers.as_loops, DYNAMO | AOT, "a recurrent layer compiles again for each length"),

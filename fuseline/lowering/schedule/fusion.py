@@ -25,6 +25,7 @@ from fuseline.ir.index import (
 )
 from fuseline.ir.kernels import Nest
 from fuseline.ir.rewrite import MOST_VALUES, Rewriter, can_fault
+from fuseline.ir.routing import right_operand, route_of
 from fuseline.ir.values import Contract, Load, Value
 from fuseline.native.constants import GEMM_MAX_PRODUCTS
 
@@ -230,10 +231,12 @@ def _can_hold_partial_sums(nest: Nest) -> bool:
 
 def _is_matrix_product(nest: Nest) -> bool:
     """Whether its contractions, if any, still have a row operand and a column operand of one type."""
-    kinds = {(product.dtype, product.algorithm) for product in nest.contracts}
+    kinds = {(product.dtype, product.algorithm, route_of(product)) for product in nest.contracts}
     is_alike = len(kinds) <= 1 and _are_in_step(nest.contracts)
+    if any(route and (nest.partial_sums or not route.value.axes <= {nest.outer[-2]}) for *_, route in kinds):
+        return False
     return is_alike and all(
-        nest.outer[-1] not in product.left.axes and nest.outer[-2] not in product.right.axes
+        nest.outer[-1] not in product.left.axes and nest.outer[-2] not in right_operand(product).axes
         for product in nest.contracts
     )
 

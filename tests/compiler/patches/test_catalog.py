@@ -526,6 +526,12 @@ def _():
     agree(lambda x: (y := F.group_norm(x, 2), y.stride()), (channels_last(2, 4, 3, 5),))
 
 
+@probe("ops.grouped_matmul.in_any_type")
+def _():
+    ends = torch.tensor([1, 4], dtype=torch.int32)
+    agree(lambda x, w: F.grouped_mm(x, w, offs=ends), (torch.eye(4), torch.ones(2, 4, 4)), fullgraph=True)
+
+
 @probe("dynamo.scalar_indices.captured")
 def _():
     agree(lambda x: x[x.argmax()] + 1, strict=False)
