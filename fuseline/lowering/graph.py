@@ -33,6 +33,7 @@ from fuseline.lowering.rules.random import SEEDS
 from fuseline.lowering.rules.requirements import VALIDATE
 from fuseline.lowering.scalars import with_constants
 from fuseline.lowering.symbols import Symbols
+from fuseline.plan.complex_views import COMPLEX_VIEWS
 from fuseline.runtime.memoized import MEMOIZED
 from fuseline.target import Target
 
@@ -57,6 +58,11 @@ def attributes_of(module: fx.GraphModule) -> dict[str, Any]:
     """The constants and the subgraphs that a graph names."""
     paths = (str(node.target) for node in module.graph.find_nodes(op="get_attr"))
     return {path: operator.attrgetter(path)(module) for path in paths}
+
+
+def view_of(base: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    """As a node, it says that `view` lies in `base`, so kernels need none of the views between the two."""
+    return view
 
 
 def buffer_names(node: fx.Node) -> list[str]:
@@ -192,6 +198,8 @@ class _Lowering:
             self.known[node] = self.symbols.size(example)
         elif node.target is operator.getitem and isinstance(parts := self.known[node.args[0]], list):  # type: ignore[index]
             self.known[node] = parts[node.args[1]]  # type: ignore[index]
+        elif node.target is view_of:
+            self.known[node] = self._view(node, example)
         elif node.target not in _CHECKED_WHILE_TRACING and not self.data_sizes.checks(node):
             self.data_sizes.meet(node)
             try:
@@ -282,8 +290,9 @@ class _Lowering:
         is_transfer |= getattr(node.target, "namespace", None) == "_c10d_functional"  # between processes
         is_float_argument = isinstance(example, torch.SymFloat) and example.node.hint is not None
         computes_nothing = (
-            node.target in (operator.getitem, SEEDS, VALIDATE, MEMOIZED)
+            node.target in (operator.getitem, SEEDS, VALIDATE, MEMOIZED, *COMPLEX_VIEWS)
             or (node.target is aten.view.dtype and not node.meta.get("denied"))
+            or (_is_view(node.target) and any(map(_is_complex, handled)) and not node.meta.get("denied"))
             or is_transfer
             or is_float_argument
             or all(map(_is_scalar, handled))
@@ -484,6 +493,10 @@ def _is_scalar(example: Any) -> bool:
 def _mutates(node: fx.Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     return schema is not None and schema.is_mutable
+
+
+def _is_complex(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and example.is_complex()
 
 
 def _has_effects(node: fx.Node) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 
+from fuseline.plan.complex_views import COMPLEX_VIEWS
 from fuseline.plan.encoding import Phase
 from fuseline.plan.plan import Kernel, Plan
 from fuseline.plan.step_graph import StepGraph
@@ -92,8 +93,7 @@ class Program:
         return all(preparation.program.portable for preparation in self.preparations) and all(
             isinstance(constant, _PORTABLE)
             or type(constant) is torch.Tensor
-            or constant is operator.getitem
-            or constant is int
+            or any(constant is function for function in (operator.getitem, int, *COMPLEX_VIEWS))
             or (isinstance(constant, OpName) and constant.namespace in BUILT_IN)
             for constant in self.constants.values()
         )

@@ -51,7 +51,7 @@ def test_the_judge_sees_a_wrong_gradient():
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x: (torch.complex(x, x + 1) * 1j).exp().real * 2,
+        lambda x: (torch.complex(x, x + 1) * 1j).acos().real * 2,
         lambda x: torch.fft.irfft(torch.fft.rfft(x.sin()) * 2) + 1,
         lambda x: x[x > 0].exp().sum() + x.detach().unique(dim=0).sum(),
     ],

@@ -111,7 +111,7 @@ def assert_same(actual, expected, exact=False):
         if not isinstance(wanted, torch.Tensor):
             assert got == wanted
             continue
-        tolerance = 0 if exact else TOLERANCES.get(wanted.dtype, 0)
+        tolerance = 0 if exact else TOLERANCES.get(wanted.dtype.to_real(), 0)
         torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 

@@ -55,6 +55,7 @@ from fuseline.compiler.patches import catalog
 from fuseline.compiler.pipeline import Role
 from fuseline.compiler.programs import to_program
 from fuseline.compiler.rewrites import origins
+from fuseline.compiler.rewrites.complex_numbers import split_complex_numbers
 from fuseline.compiler.rewrites.custom_lowering import apply_lowerings
 from fuseline.compiler.rewrites.decompose import decompose
 from fuseline.compiler.rewrites.user_passes import run_passes
@@ -233,6 +234,7 @@ def program_of(module: GraphModule, options: Options, target: Target, role: Role
     with logs.timed("decomposition"):
         for part in _with_subgraphs(module):
             apply_lowerings(part)
+            split_complex_numbers(part)
             decompose(part)
     if logs.logger("graph").isEnabledFor(logging.INFO):
         logs.logger("graph").info("%s", module.print_readable(print_output=False, include_stride=True))

@@ -48,6 +48,8 @@ def decompose(module: GraphModule) -> None:
 
 def _must_stay_a_view(view: Node) -> bool:
     """Whether anything could tell this view from a copy."""
+    if not all(map(_is_ordinary, tree_leaves([view.meta["val"], view.all_input_nodes[0].meta["val"]]))):
+        return True
     for user in view.users:
         op = user.target
         if not isinstance(op, OpOverload) or op._schema.is_mutable or "as_strided" in op.name():

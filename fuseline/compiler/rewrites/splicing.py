@@ -43,7 +43,8 @@ def results_of(parts: GraphModule) -> list[Any]:
     return tree_leaves(map_arg(parts.graph.output_node().args[0], lambda result: result.meta.get("val")))
 
 
-def splice(module: GraphModule, node: Node, parts: GraphModule) -> None:
+def inlined(module: GraphModule, node: Node, parts: GraphModule) -> Any:
+    """Copies the trace to before the node, and gives the nodes of its results."""
     graph, origin = module.graph, node.meta["origin"]
     copies = dict(zip(parts.graph.find_nodes(op="placeholder"), _operands(node), strict=True))
     with graph.inserting_before(node):
@@ -55,7 +56,12 @@ def splice(module: GraphModule, node: Node, parts: GraphModule) -> None:
             if part.op == "get_attr":
                 copy.target = f"{node.name}_{copy.name}"
                 setattr(module, copy.target, getattr(parts, part.target))
-        results: Any = map_arg(parts.graph.output_node().args[0], copies.__getitem__)
+    return map_arg(parts.graph.output_node().args[0], copies.__getitem__)
+
+
+def splice(module: GraphModule, node: Node, parts: GraphModule) -> None:
+    graph, origin, results = module.graph, node.meta["origin"], inlined(module, node, parts)
+    with graph.inserting_before(node):
         if isinstance(results, Node):
             replacements = {node: results}
         else:

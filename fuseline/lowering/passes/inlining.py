@@ -12,7 +12,7 @@ from fuseline.ir.buffers import nesting_order
 from fuseline.ir.control import Control, written_by
 from fuseline.ir.index import MOST_DIVISIONS, Axis, substitute, volume
 from fuseline.ir.origin import merged_origins
-from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, loads, own_cost, walk
+from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, is_choice, loads, own_cost, walk
 from fuseline.ir.scalar_ops import BYTES, HALVES
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
@@ -235,6 +235,8 @@ def _evaluations(reader: Define | Scatter, load: Load, is_slow: bool) -> int:
         if axis in load.axes:
             break
         constant_run *= estimate(axis.extent)
+    if constant_run == 2 and is_choice(reader.value):  # it interleaves two values, as of a complex number
+        return estimate(volume(loops)) // 2
     if is_slow and SHORTEST_HOISTED_LOOP <= constant_run < SHORTEST_LOOP_AFTER_SCALARS:
         return estimate(volume(loops)) // constant_run
     return 0 if constant_run >= SHORTEST_HOISTED_LOOP else estimate(volume(loops))
