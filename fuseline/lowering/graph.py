@@ -199,7 +199,7 @@ class _Lowering:
         elif node.target is operator.getitem and isinstance(parts := self.known[node.args[0]], list):  # type: ignore[index]
             self.known[node] = parts[node.args[1]]  # type: ignore[index]
         elif node.target is view_of:
-            self.known[node] = self._view(node, example)
+            self.known[node] = self._view(node, node.meta["val"])
         elif node.target not in _CHECKED_WHILE_TRACING and not self.data_sizes.checks(node):
             self.data_sizes.meet(node)
             try:

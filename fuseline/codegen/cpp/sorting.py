@@ -2,6 +2,7 @@
 
 import torch
 
+from fuseline.codegen.cpp.expressions import Expressions
 from fuseline.codegen.cpp.lanes import cheapest
 from fuseline.codegen.cpp.loops import Loops
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
@@ -23,29 +24,18 @@ def sort_rows(code: Writer, nest: Nest, vector_bytes: int) -> Size:
     (store,) = nest.rewritten(nest.outer, (column,), moves).stores
     sort = store.value
     assert isinstance(sort, Sort)
-    key, count = _integer_key(sort), sort.count.offset
-    keys, positions = (
-        contiguous(name, value.dtype, [column.extent], store.buffer.device)
-        for name, value in (("keys", key), ("positions", sort))
-    )
-
-    def along_the_row(write: Store, length: Size) -> None:
-        own = Axis(column.name, length)
-        part = Nest((*nest.outer, column), (), (), (write,))
-        part = part.rewritten((*nest.outer, own), (), {column: own.index})
-        with code.block("", nest.outer):
-            loops = Loops(code, part, cheapest(part, vector_bytes, [(own, None)]))
-            loops.as_block("task", {own: ("0", sizes.text(length))})
-
+    key, length, count = _integer_key(sort), sizes.text(column.extent), sizes.text(sort.count.offset)
+    keys = contiguous("keys", key.dtype, [column.extent], store.buffer.device)
+    fill = Nest((*nest.outer, column), (), (), (Store(keys, column.index, key, None),))
     code.line(f"const Range tasks = share(team, {sizes.text(volume(nest.outer))});")
-    with code.block("for (i64 task = tasks.begin; task < tasks.end; ++task)"):
-        kind = f"Sorter<{ELEMENT_TYPES[key.dtype]}, {ELEMENT_TYPES[sort.dtype]}>"
-        code.line(f"{kind} sorter(team.scratch, {sizes.text(column.extent)});")
+    with code.block("for (i64 task = tasks.begin; task < tasks.end; ++task)", nest.outer):
+        code.line(f"Sorter<{ELEMENT_TYPES[key.dtype]}, {ELEMENT_TYPES[sort.dtype]}> sorter(team.scratch, {length});")
         code.line("auto* keys = sorter.row.keys;")
-        along_the_row(Store(keys, column.index, key, None), column.extent)
-        code.line(f"sorter.{sort.method}({sizes.text(count)});")
-        code.line("const auto* positions = sorter.row.positions;")
-        along_the_row(store.replaced(value=load(positions, [column.index])), count)
+        loops = Loops(code, fill, cheapest(fill, vector_bytes, [(column, None)]))
+        loops.as_block("task", {column: ("0", length)})
+        code.line(f"sorter.{sort.method}({count});")
+        with code.block(f"for (i64 j = 0; j < {count}; ++j)"):
+            code.line(f"{store.buffer.name}[{Expressions(code, None).index(store.address)}] = sorter.row.positions[j];")
     return sizes.normal(2 * (column.extent + 2 * SORT_MARGIN) * (key.dtype.itemsize + sort.dtype.itemsize))
 
 
