@@ -7,7 +7,7 @@ UNINITIALISED = "Uninitialised output."
 
 EXCLUSIONS = {
     RANDOM: (
-        *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "uniform"),
+        *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "uniform"),
         *("normal", "normal.in_place", "normal.number_mean"),
         *("rand_like", "randint", "randint_like", "randn", "randn_like"),
         *(
@@ -17,6 +17,7 @@ EXCLUSIONS = {
         "nn.functional.feature_alpha_dropout.with_train",
         *(f"nn.functional.fractional_max_pool{dims}d" for dims in (2, 3)),
         *("nn.functional.scaled_dot_product_attention", "nn.functional.multi_head_attention_forward"),
+        *("RReLU", "RReLU_no_batch_dim", "RReLU_with_up_down", "RReLU_with_up_down_scalar"),
         *("svd_lowrank", "pca_lowrank"),
     ),
     UNINITIALISED: (

@@ -51,6 +51,7 @@ class Requirement(enum.Enum):
     ZERO_POINT = "`zero_point` must be between `quant_min` and `quant_max`"
     SORTER = "torch.searchsorted(): sorter index out of range"
     FILLER = "value cannot be converted to the tensor's type without overflow"
+    WEIGHTS = "multinomial: probabilities must be finite and not negative, and their sum must not be zero"
     RANGE = "torch.histc: the range of the input is not finite"
     REPEATS = "repeats can not be negative"
     BINS = "bincount only supports 1-d non-negative integral inputs."

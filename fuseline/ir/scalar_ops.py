@@ -66,6 +66,18 @@ def _require(x: torch.Tensor, holds: torch.Tensor, fault: torch.Tensor) -> torch
     return x
 
 
+def _recurrence(degree: torch.Tensor, first: torch.Tensor, *factors: torch.Tensor) -> torch.Tensor:
+    """The term p[degree], where p[0] is 1, p[1] is `first`, and those before are 0.
+
+    From then on p[k + 1] = ((a + b * k) * p[k] - (c + d * k) * p[k - 1]) / (1 + e * k), for factors a to e.
+    """
+    (a, b, c, d, e), earlier, latest, k = factors, torch.ones_like(first), first, 1
+    while (is_open := (k < degree) & ~latest.isnan()).any():
+        following = ((a + b * k) * latest - (c + d * k) * earlier) / (1 + e * k)
+        earlier, latest, k = latest, torch.where(is_open, following, latest), k + 1
+    return torch.where(degree > 0, latest, degree == 0)
+
+
 _COSTLY = 60  # a long polynomial, or a loop over the lanes
 
 SCALAR_OPS = {
@@ -90,6 +102,7 @@ SCALAR_OPS = {
     "bit_xor": ScalarOp(2, BITS, 1, torch.bitwise_xor),
     "bit_not": ScalarOp(1, BITS, 1, torch.bitwise_not),
     "bitcast": ScalarOp(1, NUMBERS, 1, lambda x: x.view(_OF_SAME_WIDTH[x.dtype]), reinterprets=True),
+    "recurrence": ScalarOp(7, FLOATS, _COSTLY, _recurrence),
     "random_bits": ScalarOp(5, frozenset({torch.int32}), 25, _random_bits),  # of a counter and a key
     **{
         name: ScalarOp(2, NUMBERS, 1, getattr(torch, name), compares=True)

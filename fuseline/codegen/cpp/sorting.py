@@ -8,11 +8,11 @@ from fuseline.codegen.cpp.loops import Loops
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
-from fuseline.ir.index import Axis, as_one, volume
+from fuseline.ir.index import as_one, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.scalar_ops import widened
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Sort, Value, cast, load, op, where
+from fuseline.ir.values import Sort, Value, cast, op, where
 from fuseline.native.constants import SORT_MARGIN
 
 HEADER = '#include "sorting/sorting.h"'
@@ -29,13 +29,16 @@ def sort_rows(code: Writer, nest: Nest, vector_bytes: int) -> Size:
     fill = Nest((*nest.outer, column), (), (), (Store(keys, column.index, key, None),))
     code.line(f"const Range tasks = share(team, {sizes.text(volume(nest.outer))});")
     with code.block("for (i64 task = tasks.begin; task < tasks.end; ++task)", nest.outer):
-        code.line(f"Sorter<{ELEMENT_TYPES[key.dtype]}, {ELEMENT_TYPES[sort.dtype]}> sorter(team.scratch, {length});")
+        code.line(
+            f"Sorter<{ELEMENT_TYPES[key.dtype]}, {ELEMENT_TYPES[sort.dtype]}> sorter(team.scratch, {length});"
+        )
         code.line("auto* keys = sorter.row.keys;")
         loops = Loops(code, fill, cheapest(fill, vector_bytes, [(column, None)]))
         loops.as_block("task", {column: ("0", length)})
         code.line(f"sorter.{sort.method}({count});")
         with code.block(f"for (i64 j = 0; j < {count}; ++j)"):
-            code.line(f"{store.buffer.name}[{Expressions(code, None).index(store.address)}] = sorter.row.positions[j];")
+            address = Expressions(code, None).index(store.address)
+            code.line(f"{store.buffer.name}[{address}] = sorter.row.positions[j];")
     return sizes.normal(2 * (column.extent + 2 * SORT_MARGIN) * (key.dtype.itemsize + sort.dtype.itemsize))
 
 

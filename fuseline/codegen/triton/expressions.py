@@ -183,6 +183,8 @@ class Expressions:
             if op.dtype == torch.float32:
                 return f"tl.{name}_rn({', '.join(args)})"
             return " / ".join(args) if name == "div" else f"libdevice.sqrt({args[0]})"
+        if name == "recurrence":  # a degree that was not loaded could be huge
+            return f"fl.recurrence({', '.join(args)}, {self.live(op.axes) or _ALL})"
         if name != "where" and SCALAR_OPS[name].can_fault:
             return f"fl.{name}({', '.join(args)}, {self.live(last.axes) or _ALL})"
         return f"{_FUNCTIONS.get(name, f'libdevice.{name}')}({', '.join(args)})"

@@ -52,7 +52,8 @@ def overwrite(result: Any, op: Any, args: Any, kwargs: Any, seed: Callable[[torc
     node = graph.call_function(op, args, kwargs)
     node.meta["val"] = result
     if _is_ours(node) and (ours := _FORMULAS[op.overloadpacket](_RealSource(node, seed))) is not None:
-        for tensor, value in zip(tree_leaves(result), tree_leaves(ours), strict=True):
+        noise = [args[1].meta["val"]] if op is aten.rrelu_with_noise.default else []
+        for tensor, value in zip(tree_leaves(result) + noise, tree_leaves(ours), strict=True):
             tensor.copy_(value.meta["val"])
 
 
@@ -215,6 +216,65 @@ def _exponential(source: _Source) -> Node | None:
     return source.exponential(1 / rate) if source.dtype.is_floating_point and rate > 0 else None
 
 
+def _log_normal(source: _Source) -> Node | None:
+    logarithm = _normal(source) if source.given["std"] > 0 else None
+    return logarithm and source(aten.exp.default, logarithm)
+
+
+def _cauchy(source: _Source) -> Node | None:
+    median, scale = source.given["median"], source.given["sigma"]
+    if not source.dtype.is_floating_point or not scale > 0:
+        return None
+    centred = source.affine(source.fraction(source.real, may_be_zero=False), 1, -0.5)
+    result = source.affine(source(aten.tan.default, source.affine(centred, math.pi, 0)), scale, median)
+    most = torch.finfo(source.dtype).max
+    return source(aten.clamp.default, result, -most, most)
+
+
+def _geometric(source: _Source) -> Node | None:
+    p = source.given["p"]
+    if not 0 < p < 1 or source.dtype == torch.bool:
+        return None
+    return source(aten.ceil.default, source.exponential(-1 / math.log1p(-p)))
+
+
+def _leaky_relu(source: _Source) -> tuple[Node, Node] | None:
+    """`rrelu`: its result, and its slopes. Outside training none are drawn, and `noise` stays as it is."""
+    x, low, high = (source.given[name] for name in ("self", "lower", "upper"))
+    if not (source.dtype.is_floating_point and _is_within(low, -1e30, 1e30) and _is_within(high, low, 1e30)):
+        return None
+    if not source.given["training"]:
+        noise = source(aten.clone.default, source.given["noise"])
+        return source(aten.leaky_relu.default, x, (low + high) / 2), noise
+    drawn = source.cast(source.affine(source.fraction(source.real), high - low, low), source.dtype)
+    slopes = source(aten.where.self, source(aten.le.Scalar, x, 0), drawn, source(aten.ones_like.default, x))
+    return source(aten.mul.Tensor, x, slopes), slopes
+
+
+def _multinomial(source: _Source) -> Node | None:
+    weights, count = source.given["self"], source.given["num_samples"]
+    example = _result(weights)
+    if not (example.is_floating_point() and example.dim() in (1, 2) and example.numel() > 0):
+        return None
+    wanted, categories = _result(source.node).shape[-1], example.shape[-1]
+    if not (wanted > 0 and categories <= 2**24 and (source.given["replacement"] or wanted <= categories)):
+        return None
+    source.real = torch.promote_types(example.dtype, torch.float32)
+    limits, refusal = torch.finfo(source.real), Requirement.WEIGHTS.name
+    weights = source(WITHIN, source.cast(weights, source.real), 0.0, limits.max, refusal)
+    peak = source(aten.amax.default, weights, [-1], True)
+    weights = source(
+        aten.div.Tensor, weights, source(WITHIN, peak, limits.tiny * limits.eps, math.inf, refusal)
+    )
+    if not source.given["replacement"]:  # each category's clock rings after an exponential time
+        speeds = source(aten.div.Tensor, weights, source.exponential(1))
+        return source(operator.getitem, source(aten.topk.default, speeds, count), 1)
+    ends = source(aten.cumsum.default, weights, -1, dtype=torch.float64)
+    source.real, source.given["size"] = torch.float64, [*source.shape(weights)[:-1], count]
+    points = source(aten.mul.Tensor, source.fraction(source.real), source(aten.slice.Tensor, ends, -1, -1))
+    return source(aten.searchsorted.Tensor, ends, points, right=True)
+
+
 def _integers(source: _Source) -> Node | None:
     low, high, dtype = source.given.get("low", 0), source.given["high"], source.dtype
     end = high.meta["val"] if isinstance(high, Node) else high
@@ -242,5 +302,10 @@ _FORMULAS: dict[Any, Callable[[_Source], Any]] = {
     **dict.fromkeys(
         (aten.randn, aten.randn_like, aten.normal, aten.normal_, aten.normal_functional), _normal
     ),
+    **dict.fromkeys((aten.log_normal, aten.log_normal_), _log_normal),
+    **dict.fromkeys((aten.cauchy, aten.cauchy_), _cauchy),
+    **dict.fromkeys((aten.geometric, aten.geometric_), _geometric),
+    **dict.fromkeys((aten.rrelu_with_noise, aten.rrelu_with_noise_functional), _leaky_relu),
+    aten.multinomial: _multinomial,
     **dict.fromkeys((aten.randint, aten.randint_like), _integers),
 }

@@ -31,6 +31,7 @@ from fuseline.compiler.patches.dynamo import (
     traces,
     transformer_layers,
     users_patches,
+    value_reads,
 )
 from fuseline.compiler.patches.numpy import calls, dtypes
 from fuseline.compiler.patches.ops import (
@@ -133,6 +134,7 @@ PATCHES = (
     Patch(transformer_layers.opened, DYNAMO, "an encoder layer is one opaque op"),
     Patch(transformer_layers.padding_dropped, EXPORT, "an encoder's padded positions are not zeros"),
     Patch(distributions.validated_in_the_graph, DYNAMO, "each check of a parameter breaks the graph"),
+    Patch(value_reads.avoided, DYNAMO, "a cumulative batch norm, a Gaussian loss and `cov` break the graph"),
     Patch(gradient_calls.traced, OWN_FRAME, "a loss that calls `autograd.grad` breaks the graph"),
     Patch(tensor_hooks.kept_outside, DYNAMO, "the caller misses what a hook does"),
     Patch(arithmetic.as_in_python, DYNAMO | AOT, "symbolic numbers round and divide unlike Python's"),

@@ -74,6 +74,8 @@ def gradients(
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the input, the weight and the bias."""
     _, _, example, _, stride, padding, dilation, transposed, _, groups, _ = builder.example_args
+    if x.shape[0] == 0:  # each is a sum over no samples
+        return None, None, None
     windows = _checked_windows(builder, x, weight, stride, padding, dilation)
     require_same_type(x, gradient)
     weight, groups = _settled(weight, example), int(groups)

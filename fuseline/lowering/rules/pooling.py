@@ -249,7 +249,10 @@ def _fractional_max_pool(
     if x.dtype.itemsize < 4:
         raise CannotLower("PyTorch places its windows in half precision")
     plane = builder.axes[:-dims]
-    builder.require_shape(samples.shape, [*[1] * (2 - len(plane)), *x.shape[:-dims], dims])
+    batch = x.shape[0] if len(plane) == 2 else 1
+    if samples.rank != 3 or not builder.at_most(batch, samples.shape[0]):  # eager ignores spare samples
+        raise CannotLower("its shapes do not fit")
+    builder.require_shape(samples.shape[1:], [x.shape[-dims - 1], dims])
     taps, position = make_axes("tap", lengths), [axis.index for axis in plane]
     for dim, (tap, axis, extent) in enumerate(zip(taps, builder.axes[-dims:], x.shape[-dims:], strict=True)):
         phase = samples.at([ZERO, *plane, as_index(dim if dims == 3 else 1 - dim)])

@@ -1,4 +1,4 @@
-"""Relatives of the error function, and modified Bessel functions.
+"""Relatives of the error function, and Bessel functions.
 
 Each is a smooth part, fitted to PyTorch's own function in float64, times what grows or decays.
 """
@@ -120,3 +120,42 @@ def spherical_j0(x: Value) -> Value:
     return where(
         op("eq", x, 0), const(1, x.dtype), where(op("eq", op("abs", x), math.inf), 0, op("sin", x) / x)
     )
+
+
+_NEAR = 5  # up to here the Bessel functions are series around zero, and from here on they are waves
+
+
+@cache
+def _bessel_parts(order: int) -> tuple[Function, ...]:
+    """Smooth parts of J and Y: near zero, in x * x; beyond, the amplitudes of two waves, in 1 / x."""
+    first, second = (getattr(special, f"bessel_{kind}{order}") for kind in "jy")
+
+    def amplitude(turn: int, inverse: Tensor) -> Tensor:
+        x = 1 / inverse
+        wave = torch.complex(first(x), second(x)) * torch.exp(-1j * (x - (2 * order + 1) * math.pi / 4))
+        return torch.view_as_real(wave)[:, turn] * x.sqrt() + turn  # of about 1, as errors are relative to it
+
+    return (
+        lambda square: first(x := square.sqrt()) / x**order,
+        lambda square: (second(x := square.sqrt()) - 2 / math.pi * x.log() * first(x)) * x**order,
+        partial(amplitude, 0),
+        partial(amplitude, 1),
+    )
+
+
+def _bessel(order: int, is_second: bool, x: Value) -> Value:
+    first, second, *amplitudes = _bessel_parts(order)
+    size = op("abs", x)
+    even, odd = (on_interval(part, 1 / size, 0, 1 / _NEAR) - turn for turn, part in enumerate(amplitudes))
+    cos, sin = (op(name, size - (2 * order + 1) * math.pi / 4) for name in ("cos", "sin"))
+    far = (even * sin + odd * cos if is_second else even * cos - odd * sin) / op("sqrt", size)
+    near = on_interval(first, x * x, 0, _NEAR**2) * (x if order else 1)
+    if not is_second:
+        return where(size <= _NEAR, near, where(x < 0, -far, far) if order else far)
+    near = on_interval(second, x * x, 0, _NEAR**2) / (x if order else 1) + op("log", x) * near * (2 / math.pi)
+    return where(op("eq", x, 0), -math.inf, where(x <= _NEAR, near, far))
+
+
+for _order in (0, 1):
+    elementwise(f"aten.special_bessel_j{_order}")(partial(_bessel, _order, False))
+    elementwise(f"aten.special_bessel_y{_order}")(partial(_bessel, _order, True))

@@ -59,6 +59,18 @@ template <class V> FL_INLINE V power(V base, V exponent) {
   }, base, exponent);
 }
 
+// A term of a three-term recurrence, as ir/scalar_ops.py defines it.
+template <class V> FL_INLINE V recurrence(V degree, V latest, V a, V b, V c, V d, V e) {
+  V earlier = V{} + 1;
+  for (i64 step = 1;; ++step) {
+    const V k = V{} + Element<V>(step);
+    const auto is_open = (k < degree) & (latest == latest);
+    if (!any(is_open)) return degree > 0 ? latest : degree == 0 ? V{} + 1 : V{};
+    const V following = ((a + b * k) * latest - (c + d * k) * earlier) / (1 + e * k);
+    earlier = latest, latest = is_open ? following : latest;
+  }
+}
+
 // The hardware traps on dividing by zero, and on dividing the smallest integer by -1.
 template <class V, class Live> FL_INLINE V safe_divisor(V divisor, Live live, i32& faults) {
   if (any(live & eq(divisor, V{}))) faults |= DIVISION_BY_ZERO;

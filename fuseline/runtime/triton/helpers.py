@@ -93,6 +93,20 @@ def power(base, exponent):
 
 
 @triton.jit
+def recurrence(degree, first, a, b, c, d, e, live):
+    """The factors vary with no more than `first` does."""
+    degree, latest = tl.broadcast(tl.where(live, degree, 0), first)
+    earlier, step = tl.full(latest.shape, 1, latest.dtype), tl.full((), 1, tl.int64)
+    is_open = (degree > 1) & (latest == latest)
+    while tl.max(is_open.to(tl.int32) + tl.zeros([1], tl.int32)) != 0:
+        k = step.to(latest.dtype)
+        following = ((a + b * k) * latest - (c + d * k) * earlier) / (1 + e * k)
+        earlier, latest, step = latest, tl.where(is_open, following, latest), step + 1
+        is_open = (step.to(latest.dtype) < degree) & (latest == latest)
+    return tl.where(degree > 0, latest, (degree == 0).to(latest.dtype))
+
+
+@triton.jit
 def shift_left(x, by):
     last: tl.constexpr = x.dtype.primitive_bitwidth - 1
     return tl.where((by < 0) | (by > last), 0, x << (by & last))

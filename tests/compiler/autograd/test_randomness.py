@@ -61,6 +61,10 @@ def test_distributions():
             "normal": torch.special.ndtr((torch.normal(x, 3.0) - 1) / 3),
             "normal_": torch.special.ndtr((x.clone().normal_(2, 0.5) - 2) * 2),
             "exponential": torch.exp(-2 * x.clone().exponential_(2)),
+            "log_normal": torch.special.ndtr((x.clone().log_normal_(2, 0.5).log() - 2) * 2),
+            "cauchy": ((x.clone().cauchy_(2, 3) - 2) / 3).atan() / math.pi + 0.5,
+            "geometric": (1 - 1e-4) ** x.clone().geometric_(1e-4).double(),
+            "rrelu": -F.rrelu(-x, 1, 2, training=True) - 1,
             "randint": (torch.randint(-500, 9500, (COUNT,)) + 500.5) / 10000,
         }
 
@@ -71,6 +75,47 @@ def test_distributions():
     correlations = torch.stack(list(samples.values())).corrcoef() - torch.eye(len(samples))
     assert correlations.abs().max() < SIGMAS / math.sqrt(COUNT)
     assert (samples["rand64"] * 2**32).frac().any()
+
+
+@pytest.mark.parametrize(("target", "rows"), [("cpp", 1 << 15), ("triton", 1 << 9)])
+def test_categories_are_drawn_by_their_weights(target, rows):
+    def draw(weights):
+        return (
+            weights.multinomial(2),
+            weights.multinomial(2, True),
+            weights[0].multinomial(len(weights), True),
+        )
+
+    shares = torch.tensor([0.5, 0, 0.125, 0.375, 0])
+    fast = fuseline.compile(draw, strict=True, target=target)
+    distinct, repeating, lone = fast(shares.repeat(rows, 1) * 7)
+    second = (shares / (1 - shares)) @ (shares * (1 - torch.eye(5)))
+    for drawn, expected in (
+        (distinct[:, 0], shares),
+        (distinct[:, 1], second),
+        (repeating[:, 1], shares),
+        (lone, shares),
+    ):
+        found = drawn.bincount(minlength=5) / rows
+        assert ((found - expected).abs() <= SIGMAS * (expected / rows).sqrt()).all()
+    assert (distinct[:, 0] != distinct[:, 1]).all()
+    assert (repeating[:, 0] == repeating[:, 1]).any()
+
+
+@pytest.mark.parametrize("weights", [[1, -1.0], [1, math.nan], [1, math.inf], [0, 0.0]])
+def test_weights_that_are_no_distribution_are_refused(weights):
+    for count, replacement in ((1, False), (3, True)):
+        with pytest.raises(RuntimeError, match="multinomial: probabilities"):
+            fuseline.compile(torch.multinomial, strict=True)(
+                torch.tensor([[1, 2], weights]), count, replacement
+            )
+
+
+def test_a_random_slope_is_its_own_gradient():
+    x = torch.randn(5, 37).t().requires_grad_()
+    for create_graph in (False, True):
+        y = fuseline.compile(lambda x: F.rrelu(x, training=True) + F.rrelu(x), strict=not create_graph)(x)
+        assert_close(torch.autograd.grad(y.sum(), x, create_graph=create_graph)[0] * x, y)
 
 
 def test_ranges_rates_and_layouts():

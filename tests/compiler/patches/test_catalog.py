@@ -340,6 +340,11 @@ def _():
     agree(lambda x: torch.distributions.Normal(x, x, validate_args=True).mean + 1, fullgraph=True)
 
 
+@probe("dynamo.value_reads.avoided")
+def _():
+    agree(lambda x: torch.cov(x), fullgraph=True)
+
+
 @probe("ops.arithmetic.as_in_python")
 def _():
     agree(lambda x, count: x * round(count, -1), (X, 17), dynamic=True)

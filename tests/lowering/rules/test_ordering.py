@@ -81,7 +81,14 @@ def test_rows_along_any_dimension(check):
 
 def test_nothing_to_choose(check):
     check(
-        lambda x: (x.topk(0), x.topk(1), x[:0].sort(), x[:, :1].topk(1), x[0, 0].topk(1), x[0, 0].kthvalue(1)),
+        lambda x: (
+            x.topk(0),
+            x.topk(1),
+            x[:0].sort(),
+            x[:, :1].topk(1),
+            x[0, 0].topk(1),
+            x[0, 0].kthvalue(1),
+        ),
         sample(3, 20),
     )
 

@@ -14,14 +14,14 @@ from torch._subclasses.fake_tensor import is_fake
 from fuseline.compiler.patches.dynamo import stand_ins
 from fuseline.compiler.patches.replacing import wrapped
 
-_ENCODER_FORWARD = nn.TransformerEncoder.forward
+_ENCODER_FORWARD, _DECODER_FORWARD = nn.TransformerEncoder.forward, nn.TransformerDecoder.forward
 
 
 @contextmanager
 def opened() -> Iterator[None]:
     with (
         stand_ins.traced({torch.backends.mha.get_fastpath_enabled: _is_fast_path_on}, callers="torch.nn."),
-        stand_ins.traced({_ENCODER_FORWARD: _encode}),
+        stand_ins.traced({_ENCODER_FORWARD: _encode, _DECODER_FORWARD: _decode}),
     ):
         yield
 
@@ -46,7 +46,7 @@ def _encode(
     """Imitates eager's fast path, which drops the padding before the layers and gives zeros in its place."""
     padding = src_key_padding_mask
     if padding is None or mask is not None or not _may_drop_padding(encoder, src, padding):
-        return _ENCODER_FORWARD(encoder, src, mask, padding, is_causal)
+        return _ENCODER_FORWARD(encoder, src, mask, padding, _hint(encoder, mask, is_causal))
     is_padding = padding != 0
     length = padding.shape[1] - is_padding.sum(1, keepdim=True)
     dropped = torch.arange(padding.shape[1], device=padding.device) >= length
@@ -60,6 +60,34 @@ def _encode(
         hidden = layer(hidden, src_key_padding_mask=padding, is_causal=bool(is_causal))
     hidden = hidden.masked_fill(dropped[..., None], 0)
     return hidden if encoder.norm is None else encoder.norm(hidden)
+
+
+def _decode(
+    decoder: Any,
+    tgt: Any,
+    memory: Any,
+    tgt_mask: Any = None,
+    memory_mask: Any = None,
+    tgt_key_padding_mask: Any = None,
+    memory_key_padding_mask: Any = None,
+    tgt_is_causal: bool | None = None,
+    memory_is_causal: bool = False,
+) -> torch.Tensor:
+    masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
+    return _DECODER_FORWARD(
+        decoder, tgt, memory, *masks, _hint(decoder, tgt_mask, tgt_is_causal), memory_is_causal
+    )
+
+
+def _hint(stack: Any, mask: Any, is_causal: bool | None) -> bool | None:
+    """Without a hint, Python reads the mask to see if it is causal. PyTorch's layers need only the mask."""
+    if is_causal is not None or mask is None:
+        return is_causal
+    plain = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+    is_plain = all(
+        type(layer) in plain and type(layer.self_attn) is nn.MultiheadAttention for layer in stack.layers
+    )
+    return False if is_plain else None
 
 
 def _may_drop_padding(encoder: Any, src: Any, padding: Any) -> bool:

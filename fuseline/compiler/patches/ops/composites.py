@@ -22,6 +22,7 @@ def corrected() -> AbstractContextManager[None]:
     mended: list[tuple[OpOverload, DispatchKey, Callable[..., torch.Tensor]]] = [
         (aten.max_pool1d.default, _COMPOSITE, _max_pool1d),
         (aten.one_hot.default, _COMPOSITE, _one_hot),
+        (aten.index_fill.int_Tensor, DispatchKey.Autograd, _filled),
         (aten.rrelu.default, _COMPOSITE, _contiguous),
         *((op.default, _COMPOSITE, _quantile) for op in (aten.quantile, aten.nanquantile)),
         *((op.default, DispatchKey.Autograd, _chosen_element) for op in (aten.max, aten.min)),
@@ -57,6 +58,15 @@ def _one_hot(op: OpOverload, x: torch.Tensor, num_classes: int = -1) -> torch.Te
         return op._op_dk(_COMPOSITE, x, num_classes)
     classes = torch.arange(num_classes, device=x.device)
     return (torch.embedding(classes[:, None], x) == classes).long()
+
+
+def _filled(
+    op: OpOverload, x: torch.Tensor, dim: int, index: torch.Tensor, value: torch.Tensor
+) -> torch.Tensor:
+    """The value's gradient would need the distinct indices, whose number is data."""
+    if not _needs_gradient(value) or value.dim() or (value.dtype, value.device) != (x.dtype, x.device):
+        return op._op_dk(DispatchKey.Autograd, x, dim, index, value)
+    return torch.where(torch.zeros_like(x, dtype=torch.bool).index_fill(dim, index, True), value, x)
 
 
 def _max_pool1d(op: OpOverload, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
