@@ -15,6 +15,7 @@ from torch._guards import Source
 from fuseline.compiler.capture.huggingface import tracing as huggingface
 
 _NAMED_LEVELS = 3  # a variable, a key of its `**kwargs`, and a key of that argument
+_MOST_COORDINATES, _FEWEST_POINTS = 4, 256
 _MEASURE = re.compile(r"\.size\(\)\[\d+\]$|\.\w+$")  # a size of a tensor, or a number in an attribute
 _POSITION = re.compile(r"\[\d+\]$")  # of a layer in its list
 
@@ -30,12 +31,20 @@ class Forecast:
         self._texts = [x for x in arguments if isinstance(x, torch.Tensor) and _may_be_text(x)]
         self._caches: dict[str, type] = {}
         self._lengths: set[str] = set()
+        self._is_first = not earlier_versions
+        self._coordinates: set[str] = set()
 
     def note(self, source: Source, value: Any) -> None:
         """Tracing reads an object before it reads the object's attributes."""
         if self.is_generating and huggingface.is_cache(value):
             self._caches[source.name] = type(value)
             self._lengths.update(f"{source.name}.{name}" for name in huggingface.length_attributes(value))
+        elif self._is_first and type(value) is torch.Tensor and _holds_points(value):
+            self._coordinates.add(f"{source.name}.size()[{value.dim() - 1}]")
+
+    def size_stays(self, source: str) -> bool:
+        """Points seldom change their number of coordinates, and loops over a symbolic one are slow."""
+        return source in self._coordinates
 
     def number_varies(self, source: str) -> bool:
         return source in self._lengths
@@ -83,6 +92,12 @@ def _given(arguments: Mapping[Any, Any], levels: int) -> Iterator[tuple[str, ...
 
 def _may_be_text(tensor: torch.Tensor) -> bool:
     return not tensor.is_nested and tensor.dim() == (2 if _holds_integers(tensor) else 3)
+
+
+def _holds_points(tensor: torch.Tensor) -> bool:
+    if tensor.is_nested or tensor.dim() < 2 or not tensor.is_floating_point():
+        return False
+    return tensor.shape[-1] <= _MOST_COORDINATES and tensor.shape[-2] >= _FEWEST_POINTS
 
 
 def _holds_integers(tensor: torch.Tensor) -> bool:

@@ -109,6 +109,7 @@ PATCHES = (
     # Which sizes and numbers are symbolic.
     Patch(symbolic_sizes.history_of_one_model, OWN_FRAME, "one model's sizes make another's symbolic"),
     Patch(symbolic_sizes.anticipated, OWN_FRAME, "text compiles again for each size that changes"),
+    Patch(symbolic_sizes.kept_constant, OWN_FRAME, "loops over the coordinates of points are symbolic"),
     Patch(symbolic_sizes.shared_by_layers, OWN_FRAME, "each layer's cache has a length of its own"),
     Patch(symbolic_sizes.floats_of_one_frame, OWN_FRAME, "one frame's constant float fixes the next one's"),
     Patch(data_sizes.captured, OWN_FRAME, "`nonzero` and masks break the graph"),

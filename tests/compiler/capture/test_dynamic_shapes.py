@@ -59,6 +59,14 @@ def test_a_layer_may_fix_the_length_that_it_shares(count_graphs):
     assert count_graphs(step, [(Cache(2), [Cache(length), Cache(length)]) for length in (3, 3, 4)]) == 2
 
 
+def test_the_coordinates_of_points_are_symbolic_once_they_change(monkeypatch):
+    graphs = spy(monkeypatch, Backend, "_compile", at=1)
+    fast = fuseline.compile(lambda points: points.sum(-1), dynamic=True, allow_ops="erfinv")
+    for count, shape in zip((1, 1, 2, 2, 2), ((300, 3), (7, 3), (300, 2), (400, 4), (9, 30)), strict=True):
+        assert_same(fast(points := torch.randn(shape)), points.sum(-1))
+        assert len(graphs) == count
+
+
 def test_other_numbers_of_a_cache_stay_constant(count_graphs):
     calls = [(tokens(2, 1), Cache(3, kernel_length)) for kernel_length in (2, 3)]
     assert count_graphs(lambda new, state: new + state.kernel_length, calls) == 2

@@ -191,6 +191,16 @@ def _():
     assert count_graphs(lambda tokens, cache: tokens + 1, *calls) == 1
 
 
+@probe("dynamo.symbolic_sizes.kept_constant")
+def _():
+    def note(module):
+        shapes.extend(node.meta["val"].shape for node in module.graph.output_node().args[0])
+
+    shapes = []
+    compiled(lambda points: points + 1, dynamic=True, passes=[note])(torch.ones(300, 3))
+    assert [str(size).isdigit() for size in shapes[0]] == [False, True]
+
+
 @probe("dynamo.symbolic_sizes.shared_by_layers")
 def _():
     class Layer:

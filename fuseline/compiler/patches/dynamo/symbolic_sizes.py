@@ -20,6 +20,7 @@ class Forecast(Protocol):
 
     def note(self, source: Source, value: Any) -> None: ...
     def number_varies(self, source: str) -> bool: ...
+    def size_stays(self, source: str) -> bool: ...
     def equals_of(self, source: str) -> Hashable | None: ...
     def varying_dims(self, source: str, tensor: torch.Tensor, has_changed: bool) -> Collection[int]: ...
 
@@ -60,6 +61,24 @@ def anticipated(forecast: Forecast) -> Iterator[None]:
         wrapped(builder, "record_automatic_dynamic", record_sizes),
     ):
         yield
+
+
+def kept_constant(forecast: Forecast) -> AbstractContextManager[None]:
+    """Exempts from `dynamic=True` the sizes that the forecast expects to stay, unless they are marked."""
+
+    def create_symbol(
+        create: Any,
+        shapes: ShapeEnv,
+        val: Any,
+        source: Source,
+        dynamic_dim: DimDynamic = DimDynamic.DUCK,
+        *args: Any,
+        **named: Any,
+    ) -> Any:
+        stays = dynamic_dim is DimDynamic.DUCK and forecast.size_stays(source.name)
+        return create(shapes, val, source, DimDynamic.STATIC if stays else dynamic_dim, *args, **named)
+
+    return wrapped(ShapeEnv, "create_symbol", create_symbol)
 
 
 def shared_by_layers(forecast: Forecast) -> AbstractContextManager[None]:
