@@ -47,6 +47,15 @@ def test_the_driver_takes_tiny_matrices_of_any_size(dtype):
     check(products, *pair(9, 3, 4, 5), more=[pair(7, 16, 15, 2), pair(3, 17, 2, 18)], dynamic=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_driver_takes_a_tiny_result_of_any_depth(dtype):
+    def pair(depth, rows, columns):
+        return sample(depth, rows, dtype=dtype) / 8, sample(depth, columns, dtype=dtype)
+
+    more = [pair(17, 16, 8), pair(1024, 2, 16), pair(9, 3, 2)]
+    check(lambda a, b: (a.mT @ b).relu(), *pair(131, 5, 7), more=more, dynamic=True)
+
+
 def test_a_batch_of_any_size():
     more = [(sample(count, 3, 3), sample(count, 3, 3)) for count in (2, 77)]
     assert is_a_plain_sum(check(lambda a, b: a @ b @ a.mT, sample(30, 3, 3), sample(30, 3, 3), more=more))
