@@ -103,9 +103,14 @@ def group_norm(
     sample, channel, *space = x.axes
     group, member = group_axes(channel, groups)
     body = widen(x.at([sample, group.index * member.extent + member.index, *space]))
-    mean, scale = (
-        Tensor((sample, group), statistic) for statistic in _statistics(builder, body, [member, *space], eps)
-    )
+    over = [member, *space]
+    if builder.target.is_cpu(builder.device) and builder.result.strides[1] == 1 and space:
+        # A group's elements lie all over the image, so a second pass would find none of them in the cache.
+        center, squares = _moments(builder, body, over)
+        statistics = center, inverse_deviation(builder, squares / index_value(volume(over), body.dtype), eps)
+    else:
+        statistics = _statistics(builder, body, over, eps)
+    mean, scale = (Tensor((sample, group), statistic) for statistic in statistics)
     own_group = [sample.index, channel.index // member.extent]
     return (
         affine((widen(x.value) - mean.at(own_group)) * scale.at(own_group), weight, bias, [channel]),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fuseline.ir import sizes
-from fuseline.ir.index import Axis, Index, as_index, make_axes
+from fuseline.ir.index import Axis, Index, as_index, flat_index, make_axes, volume
 from fuseline.ir.scalar_ops import FLOATS
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, cast, const, index_value, indirect, op, where
@@ -31,6 +31,7 @@ _NEIGHBOURS = {_LINEAR: 2, _NEAREST: 1, _CUBIC: 4}
 class _Neighbours:
     """A point's neighbour along one dimension, or all of them if its tap is an axis."""
 
+    number: Value  # zero if it is outside
     index: Index
     is_inside: Value
     weight: Value
@@ -73,8 +74,9 @@ def _neighbours(
         position, _ = _brought_inside(left + step - 1, last, padding, aligns_corners)
         weight, tilt = _cubic(x - left + (1 - step), (step > 0) & (step < 3), step > 1)
     is_inside = (position >= 0) & (position <= last)
-    index = indirect(share(cast(where(is_inside, position, 0), torch.int32)), extent, wraps=False)
-    return _Neighbours(index, share(is_inside), share(weight), tilt * slope * scale)
+    number = share(cast(where(is_inside, position, 0), torch.int32))
+    index = indirect(number, extent, wraps=False)
+    return _Neighbours(number, index, share(is_inside), share(weight), tilt * slope * scale)
 
 
 def _cubic(offset: Value, is_near: Value, is_ahead: Value) -> tuple[Value, Value]:
@@ -150,6 +152,23 @@ def _channels_last(items: Sequence[Any]) -> tuple[Any, ...]:
     return items[0], *items[2:], items[1]
 
 
+def _summed_in_planes(
+    builder: Builder, grad: Value, axes: tuple[Axis, ...], x: Tensor, around: Sequence[_Neighbours]
+) -> Tensor:
+    """The scatter runs in scalars, so it gets one place for each tap. Those outside share a spare one."""
+    area = volume(x.axes[2:])
+    dtype = torch.int32 if sizes.at_most(area, 2**31 - 1) else torch.int64
+    place = cast(around[0].number, dtype)
+    for neighbours, extent in zip(around[1:], x.shape[3:], strict=True):
+        place = place * index_value(extent, dtype) + cast(neighbours.number, dtype)
+    place = builder.share(where(_are_inside(around), place, index_value(area, dtype)))
+    weight = builder.share(reduce(operator.mul, (neighbours.weight for neighbours in around)))
+    position = (axes[0].index, axes[1].index, indirect(place, area + 1, wraps=False))
+    zeros = filled([*x.shape[:2], area + 1], 0, x.dtype)
+    table = after_scatter(builder, Scattered(zeros, axes, position, grad * weight, "add"))
+    return Tensor(x.axes, table.at([*x.axes[:2], flat_index(x.axes[2:])]))
+
+
 @lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
 def gradients(builder: Builder, grad: Tensor, x: Tensor, grid: Tensor, *settings: Any) -> tuple[Any, ...]:
     axes, coordinates = _coordinates(builder, x, grid, settings)
@@ -172,6 +191,8 @@ def gradients(builder: Builder, grad: Tensor, x: Tensor, grid: Tensor, *settings
             builder, Scattered(zeros, (*axes, *taps), _channels_last(position), share, "add")
         )
         of_input = Tensor(x.axes, table.at(_channels_last(x.axes)))
+    elif builder.target.is_cpu(builder.device):
+        of_input = _summed_in_planes(builder, grad.at(axes), (*axes, *taps), x, around)
 
     coordinate, of_grid = Axis("coordinate", len(around)), const(0, x.dtype)
     for dim, neighbours in enumerate(around if settings[0] != _NEAREST else ()):

@@ -79,6 +79,15 @@ template <class To, class From> FL_INLINE To bit_cast(From x) { return __builtin
 
 // The conversion of C, lane by lane.
 template <class T, class V> FL_INLINE Like<T, V> convert(V x) {
+#if defined(__AVX2__) && !defined(__clang__) && !defined(FL_VECTOR_BYTES)  // GCC would widen each half apart
+  if constexpr (sizeof(T) == 8 && 2 * sizeof(V) == VECTOR_BYTES && LANES<V> * 8 == VECTOR_BYTES) {
+    Like<T, V> wide;
+    if constexpr (same<T, f64> && same<Element<V>, f32>) asm("vcvtps2pd %1, %0" : "=v"(wide) : "vm"(x));
+    else if constexpr (same<T, f64> && same<Element<V>, i32>) asm("vcvtdq2pd %1, %0" : "=v"(wide) : "vm"(x));
+    else wide = __builtin_convertvector(x, Like<T, V>);
+    return wide;
+  }
+#endif
   if constexpr (LANES<V> == 1) return T(x);
   else return __builtin_convertvector(x, Like<T, V>);
 }
