@@ -5,6 +5,9 @@ import harness
 import pytest
 import torch
 
+from fuseline.runtime import host
+from fuseline.target import CPUS
+
 # Cases that are left to `make test-sweeps`, while quicker ones of the same test or code are not.
 SLOW_CASES = (
     "test_max_pooling_is_one_kernel[triton",
@@ -69,6 +72,12 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=CPUS)
+def each_width(request, monkeypatch):
+    cpu = harness.cpu_that_runs_here(request.param)
+    monkeypatch.setattr(host, "cpu", lambda: cpu)
 
 
 @pytest.fixture(params=["cpp", "triton"])

@@ -5,17 +5,9 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, check_interpreted, cpu_that_runs_here, sample
+from harness import check, check_interpreted, sample
 
 import fuseline
-from fuseline.runtime import host
-from fuseline.target import CPUS
-
-
-@pytest.fixture(params=CPUS)
-def each_width(request, monkeypatch):
-    cpu = cpu_that_runs_here(request.param)
-    monkeypatch.setattr(host, "cpu", lambda: cpu)
 
 
 def source_of(report):

@@ -4,10 +4,11 @@ A value is a vector if it varies from lane to lane, and a plain scalar if not.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from fuseline.codegen.cpp.idioms import idiom
 from fuseline.codegen.cpp.lanes import Lanes
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Local, Writer
 from fuseline.ir import sizes
@@ -25,13 +26,14 @@ from fuseline.ir.index import (
 )
 from fuseline.ir.kernels import PARTIAL_SUM, THREADS, Store
 from fuseline.ir.printer import sum_text
-from fuseline.ir.rewrite import walk
+from fuseline.ir.rewrite import can_fault, walk
 from fuseline.ir.scalar_ops import SCALAR_OPS, widened
 from fuseline.ir.values import Const, IndexValue, Load, Op, Scan, Value
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bit_and": "&", "bit_or": "|", "bit_xor": "^"}
 _PREFIXES = {"neg": "-", "bit_not": "~"}
 _LARGEST_TEST_STEP = 1 << 20
+_LONG_SERIES = 12  # terms
 
 
 @dataclass
@@ -41,13 +43,19 @@ class Expressions:
     # Values that the loops around provide, as C++ for the innermost block: kept rows and tiles.
     provided: dict[Value, str] = field(default_factory=dict)
     scans: dict[Scan, str] = field(default_factory=dict)  # the variable with each one's state
+    least_depth: int = 0  # nothing is computed further out
 
     @property
     def count(self) -> int:
         return self.lanes.count if self.lanes else 1
 
     def value(self, root: Value) -> Local:
-        for value in walk([root], _Either(self.code, self.provided)):
+        computed = _Either(self.code, self.provided)
+        while len(pending := walk([root], computed)) > _LONG_SERIES:
+            if (choice := next(filter(self._has_long_tail, reversed(pending)), None)) is None:
+                break
+            self._choose_lazily(choice)
+        for value in pending:
             local = self._computed(value)
             self.code.blocks[local.depth].locals[value] = local
         if (known := self.code.find(root)) is not None:
@@ -99,12 +107,33 @@ class Expressions:
             )
         self.code.line(f"if (!faults) {statement}" if store.address.indirects else statement)
 
+    def _has_long_tail(self, value: Value) -> bool:
+        """Whether it is a choice whose second side alone sums a long series, as for a function's far end."""
+        if not (isinstance(value, Op) and value.name == "where" and self.lanes and value.args[2].operands):
+            return False
+        if self.lanes.axis not in value.axes or self.code.depth_binding(value.axes) < self.code.depth:
+            return False
+        own = set(walk(value.args[2:], _Either(self.code, self.provided)))
+        if not _is_long_series(own):
+            return False
+        own -= set(walk(value.args[:2]))
+        return (
+            _is_long_series(own) and all(isinstance(step, Op | Const) for step in own) and not can_fault(own)
+        )
+
+    def _choose_lazily(self, choice: Value) -> None:
+        (test, then, otherwise), code = choice.operands, self.code
+        name, arguments = code.fresh("where"), f"{self.value(test).text}, {self.vector(then)}"
+        with code.block(f"const auto {name} = where_lazily({arguments}, [&]() FL_LAMBDA", tail="});"):
+            code.line(f"return {replace(self, least_depth=code.depth).vector(otherwise)};")
+        code.blocks[-1].locals[choice] = Local(name, True, code.depth)
+
     def _computed(self, value: Value) -> Local:
         if isinstance(value, Const):
             return Local(literal(value), False, 0)
         args = [self.value(operand) for operand in value.operands]
         own_axes = frozenset().union(*(index.axes for index in value.indices))
-        depth = max([self.code.depth_binding(own_axes), *(arg.depth for arg in args)])
+        depth = max([self.least_depth, self.code.depth_binding(own_axes), *(arg.depth for arg in args)])
         if isinstance(value, Load):
             return self._load(value, depth)
         if isinstance(value, IndexValue):
@@ -118,6 +147,8 @@ class Expressions:
         assert isinstance(value, Op)
         if value.name == "after":
             return Local(args[-1].text, args[-1].is_vector, depth)
+        if shorter := idiom(value):
+            value, args = shorter, [self.value(operand) for operand in shorter.args]
         is_vector = any(arg.is_vector for arg in args)
         texts = [self._spread(arg) if is_vector else arg.text for arg in args]
         if value.name == "where" and not args[0].is_vector:
@@ -254,6 +285,10 @@ class _Either:
         return value in self.provided or value in self.code
 
 
+def _is_long_series(steps: set[Value]) -> bool:
+    return sum(isinstance(step, Op) and step.name == "muladd" for step in steps) >= _LONG_SERIES
+
+
 def partial_sums_width(store: Store) -> str:
     return sizes.text(sizes.exact_quotient(store.buffer.span, THREADS))
 
@@ -279,6 +314,6 @@ def _op_text(op: Op, args: list[str], is_vector: bool) -> str:
         return f"{_PREFIXES[op.name]}{args[0]}"
     if op.name == "cast":
         return f"cast<{ELEMENT_TYPES[op.dtype]}>({args[0]}{' & 1' if op.args[0].dtype == torch.bool else ''})"
-    if op.name != "where" and SCALAR_OPS[op.name].can_fault:
+    if op.name in SCALAR_OPS and SCALAR_OPS[op.name].can_fault:
         args = [*args, "live" if is_vector else "All{}", "faults"]
     return f"{op.name}({', '.join(args)})"

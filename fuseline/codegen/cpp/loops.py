@@ -48,27 +48,49 @@ class Loops:
         counts = {axis: axis.extent for axis in plain}
         for axis, length in lengths.items():
             counts[axis] = sizes.rounded_up_quotient(axis.extent, length) if length else 1
-        count = sizes.text(sizes.product(counts.values()))
-        if any(not length and estimate(axis.extent) >= QUEUED_ROW for axis, length in lengths.items()):
-            self.code.line(f"TaskQueue queue{{team, {count}}};")
-            head = "for (i64 task = queue.take(); task >= 0; task = queue.take())"
-        else:
-            self.code.line(f"const Range tasks = share(team, {count});")
-            head = "for (i64 task = tasks.begin; task < tasks.end; ++task)"
-        with self.code.block(head, plain):
+        is_long = any(not length and estimate(axis.extent) >= QUEUED_ROW for axis, length in lengths.items())
+        with self._tasks(counts, plain, is_long) as digits:
             ranges = {}
-            for axis, digit in zip(counts, _digits("task", list(counts.values())), strict=True):
-                extent = sizes.text(axis.extent)
-                if axis in plain:
-                    self.code.line(f"const i64 {axis.name} = {digit};")
-                elif counts[axis] == 1:
+            for axis, length in lengths.items():
+                extent, begin = sizes.text(axis.extent), f"{axis.name}_begin"
+                if counts[axis] == 1:
                     ranges[axis] = ("0", extent)
                 else:
-                    begin = f"{axis.name}_begin"
-                    self.code.line(f"const i64 {begin} = {digit} * {lengths[axis]};")
-                    ranges[axis] = (begin, f"lesser({begin} + {lengths[axis]}, {extent})")
+                    self.code.line(f"const i64 {begin} = {digits[axis]} * {length};")
+                    ranges[axis] = (begin, f"lesser({begin} + {length}, {extent})")
             self._rows(ranges)
         self._report_faults()
+
+    @contextmanager
+    def _tasks(
+        self, counts: Mapping[Axis, Size], plain: Sequence[Axis], is_queued: bool
+    ) -> Iterator[dict[Axis, str]]:
+        """The loop over the tasks, which declares the plain axes. Gives each axis's digit of a task.
+
+        In a thread's own share the last digit counts up, since to divide can take longer than a short row.
+        """
+        code, count = self.code, sizes.text(sizes.product(counts.values()))
+        digits = dict(zip(counts, _digits("task", list(counts.values())), strict=True))
+        moving = [axis for axis in counts if counts[axis] != 1]
+        counted = moving[-1] if len(moving) > 1 and not is_queued else None
+        if is_queued:
+            code.line(f"TaskQueue queue{{team, {count}}};")
+            head = "for (i64 task = queue.take(); task >= 0; task = queue.take())"
+        else:
+            code.line(f"const Range tasks = share(team, {count});")
+            head = f"for (i64 task = tasks.begin; task < tasks.end;{'' if counted else ' ++task'})"
+        with ExitStack() as loops:
+            divided = [axis for axis in plain if axis is not counted]
+            loops.enter_context(code.block(head, divided))
+            for axis in divided:
+                code.line(f"const i64 {axis.name} = {digits[axis]};")
+            if counted:
+                name = counted.name if counted in plain else "digit"
+                stop = f"lesser(tasks.end, task - {name} + {sizes.text(counts[counted])})"
+                head = f"for (i64 {name} = {digits[counted]}, stop = {stop}; task < stop; ++task, ++{name})"
+                loops.enter_context(code.block(head, [counted] if counted in plain else []))
+                digits[counted] = name
+            yield digits
 
     def as_block(self, batch: str, ranges: Mapping[Axis, Range]) -> None:
         """A block of one matrix of a batch, for the matmul driver."""

@@ -35,8 +35,10 @@ def prefetch_rows(expressions: Expressions, nest: Nest, axis: Axis, length: int)
         if isinstance(ids := uncast(atom.value), Load) and not ids.operands:
             row = expressions.value(at(ids, [axis], [later], [later * -1 + (axis.extent - 1)])).text
             start = expressions.first_lane(substitute(address, {}, {atom: ZERO}))
+            in_a_line = CACHE_LINE // (expressions.count * buffer.dtype.itemsize)  # vectors
+            test = f"if ({expressions.lanes.vector.name} % {in_a_line} == 0) " if in_a_line > 1 else ""
             expressions.code.line(
-                f"__builtin_prefetch({buffer.name} + ({start}) + {sizes.text(pitch)} * i64({row}));"
+                f"{test}__builtin_prefetch({buffer.name} + ({start}) + {sizes.text(pitch)} * i64({row}));"
             )
         elif axis in nest.inner and not nest.is_sequential:
             ahead = expressions.first_lane(address + pitch * axis.extent)

@@ -18,6 +18,7 @@ from functools import reduce
 import torch
 
 from fuseline.codegen.cpp.columns import in_columns
+from fuseline.codegen.cpp.copies import as_copies
 from fuseline.codegen.cpp.lanes import Lanes, cheapest, choose_lanes, cost
 from fuseline.codegen.cpp.loops import Loops, Range
 from fuseline.codegen.cpp.prefetching import STREAMED_BYTES
@@ -66,6 +67,8 @@ def loops_for(code: Writer, nest: Nest, vector_bytes: int) -> Loops:
     lanes = choose_lanes(nest, vector_bytes)
     if lanes is None:
         return Loops(code, nest, lanes)
+    if copies := as_copies(code, nest, lanes):
+        return copies
     if nest.is_sequential or can_fault(nest.values):
         return in_columns(code, nest, lanes) or Loops(code, nest, lanes)
     if not nest.inner:

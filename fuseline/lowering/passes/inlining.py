@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fuseline.ir.buffers import nesting_order
+from fuseline.ir.choices import alternatives
 from fuseline.ir.control import Control, written_by
 from fuseline.ir.index import MOST_DIVISIONS, Axis, substitute, volume
 from fuseline.ir.origin import merged_origins
@@ -16,13 +17,14 @@ from fuseline.ir.rewrite import Rewriter, at, can_fault, cost, is_choice, loads,
 from fuseline.ir.scalar_ops import BYTES, HALVES
 from fuseline.ir.sizes import estimate
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage, references
-from fuseline.ir.values import Aggregate, Attend, Contract, Dot, Load, Value, reduced_axes, uncast
+from fuseline.ir.values import Aggregate, Attend, Const, Contract, Dot, Load, Value, reduced_axes, uncast
 from fuseline.lowering.builder import is_free
 from fuseline.lowering.passes.updates import checks_before_updates
 from fuseline.lowering.uses import Use, overwrites_input, seen_outside_kernels, uses_of
 from fuseline.target import Target
 
 LARGEST_INLINED = 64  # values; anything larger is stored, and may still join its reader's kernel
+MOST_COPIED, LONGEST_GUARD = 64, 8  # pieces, and the tests of each
 CHEAP = 4  # additions that are worth repeating to save a trip through memory
 LARGEST_PROLOGUE = 24  # additions; each thread computes a matmul's operand for itself
 LARGEST_REPEATED_PROLOGUE = 12  # additions; a large operand is computed again for each tile of the result
@@ -69,6 +71,7 @@ def inline(graph: Graph, target: Target, disabled: frozenset[str]) -> Graph:
             pinned.update(stage.reads if overwrites_input(stage, graph) else [stage.base.name])
 
     kinds = _kinds_of_calls(graph.stages)
+    only_copied = _only_copied(graph, uses, target)
     inlined: dict[str, Define] = {}
     stored: dict[str, Stage] = {}
     for stage in graph.stages:
@@ -78,7 +81,10 @@ def inline(graph: Graph, target: Target, disabled: frozenset[str]) -> Graph:
             and stage.name not in pinned
             and not isinstance(stage.value, Aggregate)
             and all(_fusion_kind(stage, reader, kinds) not in disabled for reader, _ in uses[stage.name])
-            and _is_worth_inlining(stage, uses[stage.name], stored, target)
+            and (
+                (stage.name in only_copied and _stays_a_copy(stage, uses[stage.name]))
+                or _is_worth_inlining(stage, uses[stage.name], stored, target)
+            )
             and (target.is_cpu(stage.buffer.device) or _suits_gpu_loops(stage, uses[stage.name]))
             and (target.is_cpu(stage.buffer.device) or not _rounds_attention(stage, stored))
             and _keeps_indices_short(stage, uses[stage.name])
@@ -105,6 +111,30 @@ def with_producers(stage: Define | Scatter, inlined: dict[str, Define]) -> Defin
 
     origins = merged_origins(*(producer.origins for producer in producers), stage.origins)
     return replace(stage.rewritten(Rewriter(replace_load=computed)), origins=origins)
+
+
+def _is_copy(stage: Stage) -> bool:
+    """Whether it only joins, pads or moves elements of other buffers."""
+    return isinstance(stage, Define) and all(
+        isinstance(piece, Load | Const) and not piece.operands for piece in alternatives(stage.value)
+    )
+
+
+def _only_copied(graph: Graph, uses: Mapping[str, Sequence[Use]], target: Target) -> set[str]:
+    """The copies that nothing but copies follow. On the CPU their pieces can go straight to the last."""
+    found: set[str] = set()
+    for name, stage in reversed(list(graph.defines.items())):
+        is_last = all(reader.name in found for reader, _ in uses[name])
+        if is_last and target.is_cpu(stage.buffer.device) and _is_copy(stage):
+            found.add(name)
+    return found
+
+
+def _stays_a_copy(stage: Define, uses: Sequence[Use]) -> bool:
+    """Whether it is still one with its producers inlined, and leaves its readers few enough pieces."""
+    is_small = len(stage.loads) * len(uses) <= MOST_COPIED
+    is_small = is_small and all(len(load.guard) <= LONGEST_GUARD for load in stage.loads)
+    return _is_copy(stage) and (is_small or all(is_free(reader.value) for reader, _ in uses))
 
 
 def _is_worth_inlining(stage: Define, uses: Sequence[Use], stored: dict[str, Stage], target: Target) -> bool:

@@ -15,7 +15,8 @@ _NOISE = 4e-16  # in the coefficients, from rounding in the samples
 
 
 def on_interval(function: Function, x: Value, low: float, high: float) -> Value:
-    return _summed(_coefficients(function, low, high, None, x.dtype), (x * 2 - (low + high)) / (high - low))
+    t = (x - (low + high) / 2) * (2 / (high - low))
+    return _summed(_coefficients(function, low, high, None, x.dtype), t)
 
 
 def on_half_line(function: Function, x: Value, middle: float) -> Value:
@@ -39,9 +40,17 @@ def _coefficients(
 
 
 def _summed(coefficients: list[float], t: Value) -> Value:
-    """Sums a Chebyshev series by Clenshaw's recurrence."""
-    twice = t * 2
-    current = previous = const(0, t.dtype)
-    for coefficient in reversed(coefficients[1:]):
+    """Sums a Chebyshev series. Its even and odd terms are each a series in u, so two chains run at once."""
+    u = op("muladd", t * 2, t, -1)
+    even, after_even = _clenshaw(coefficients[::2], u)
+    odd, after_odd = _clenshaw(coefficients[1::2], u)
+    return op("muladd", t, odd - after_odd, op("muladd", -u, after_even, even))
+
+
+def _clenshaw(coefficients: list[float], u: Value) -> tuple[Value, Value]:
+    """The last two values of Clenshaw's recurrence, the last one first."""
+    twice = u * 2
+    current = previous = const(0, u.dtype)
+    for coefficient in reversed(coefficients):
         current, previous = op("muladd", twice, current, coefficient - previous), current
-    return op("muladd", t, current, coefficients[0] - previous)
+    return current, previous

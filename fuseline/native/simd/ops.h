@@ -18,6 +18,11 @@ template <class M, class V> FL_INLINE V where(M condition, V then, V otherwise) 
   else return convert<i64>(condition) ? then : otherwise;
 }
 
+// The same, but `otherwise()` is only computed if some lane needs it.
+template <class M, class V, class F> FL_INLINE V where_lazily(M condition, V then, F otherwise) {
+  return any(~condition) ? where(condition, then, otherwise()) : then;
+}
+
 // NaN wins, as in PyTorch.
 template <bool GREATER, class V> FL_INLINE V extreme(V a, V b) {
 #if defined(__AVX2__)
@@ -31,6 +36,18 @@ template <bool GREATER, class V> FL_INLINE V extreme(V a, V b) {
 }
 template <class V> FL_INLINE V maximum(V a, V b) { return extreme<true>(a, b); }
 template <class V> FL_INLINE V minimum(V a, V b) { return extreme<false>(a, b); }
+
+// The nearest int8 to a number in that range, or -128 for NaN, which x86 converts to the least integer.
+template <class V> FL_INLINE Like<i32, V> nearest_code(V x) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) >= 16) {
+    Like<i32, V> code;
+    asm("vcvtps2dq %1, %0\n\tvpmaxsd %2, %0, %0" : "=&v"(code) : "v"(x), "v"(Like<i32, V>{} - 128));
+    return code;
+  }
+#endif
+  return convert<i32>(x != x ? V{} - 128 : round(x));
+}
 
 template <class V> FL_INLINE V muladd(V a, V b, V c) { return fma(a, b, c); }
 
