@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, rand, randint, randn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.workloads import Call, Workload
 
@@ -38,6 +39,27 @@ def _below(limit: int, *shape: int) -> Callable[[], Tensor]:
 
 def _offsets(ids: int, bags: int) -> Tensor:
     return F.pad(randint(ids, (bags - 1,)).sort().values, (1, 0))
+
+
+def _flex(mask_mod: Callable[..., Tensor], score_mod: Callable[..., Tensor] | None = None) -> Program:
+    """`flex_attention` with 8 heads of 64 over 2,048 tokens."""
+
+    def build() -> Workload:
+        mask = create_block_mask(mask_mod, None, None, 2048, 2048, device="cpu")
+        attend = Call(lambda q, k, v: flex_attention(q, k, v, score_mod, mask))
+        return attend, tuple(randn(1, 8, 2048, 64) for _ in range(3))
+
+    return Program(build)
+
+
+def _alibi(score: Tensor, sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return score - torch.exp2(-(head + 1.0)) * (query - key)
+
+
+def _in_documents(tokens: int, count: int) -> Callable[..., Tensor]:
+    """A causal mask within each of some documents, which grow longer."""
+    ids = (torch.linspace(0, 0.999, tokens).sqrt() * count).long()
+    return lambda b, h, i, j: (ids[i] == ids[j]) & (i >= j)
 
 
 def _diffuse(x: Tensor) -> Tensor:
@@ -173,6 +195,12 @@ RECURRENT = {
     "gru": layer(lambda: _outputs(nn.GRU(64, 128, batch_first=True, bidirectional=True)), 1, 200, 64),
 }
 
+ATTENTION = {
+    "flex_window": _flex(lambda b, h, i, j: (i >= j) & (i - j < 128)),
+    "flex_causal_alibi": _flex(lambda b, h, i, j: i >= j, _alibi),
+    "flex_documents": _flex(_in_documents(2048, 9), lambda score, *_: 30 * (score / 30).tanh()),
+}
+
 SMALL = {
     "small_linear": layer(lambda: nn.Linear(64, 64), 8, 64),
     "small_conv": layer(lambda: nn.Conv2d(8, 16, 3, padding=1), 1, 8, 16, 16),
@@ -195,6 +223,7 @@ KINDS = {
     "rows": ROWS,
     "science": SCIENCE,
     "recurrent": RECURRENT,
+    "attention": ATTENTION,
     "small": SMALL,
     "gradients": _variants(
         "grad",

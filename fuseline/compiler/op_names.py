@@ -83,4 +83,4 @@ def _known_names() -> set[str]:
     for namespace in (torch.nn.functional, torch.functional, torch.Tensor):
         functions = inspect.getmembers(namespace, inspect.isroutine)
         names |= {family(name) for name, _ in functions if not name.startswith("_")}
-    return names | {"getitem", "setitem"}
+    return names | {"getitem", "setitem", "flex_attention"}

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
-from fuseline.ir.index import Index, is_linear
+from fuseline.ir.index import Axis, is_linear
 from fuseline.ir.kernels import Nest, Store
-from fuseline.ir.rewrite import Rewriter, walk
-from fuseline.ir.values import Attend, Const, Dot, IndexValue, Op, Value, cast, const, op, where
+from fuseline.ir.rewrite import Rewriter, can_fault, walk
+from fuseline.ir.values import Attend, Const, Dot, IndexValue, Op, Value, cast, const, index_value, op, where
 from fuseline.native.constants import (
     ATTENTION_MAX_DOTS,
     ATTENTION_MAX_SUMS,
@@ -23,6 +24,8 @@ MOST_DOTS, MOST_SUMS = ATTENTION_MAX_DOTS, ATTENTION_MAX_SUMS  # in one nest
 MASKING_BIAS = -1e30
 # By type, how far below its row's peak a score has no weight. Smaller weights would soon be denormal.
 NEGLIGIBLE = {torch.float32: NEGLIGIBLE_IN_FLOAT32, torch.float64: NEGLIGIBLE_IN_FLOAT64}
+
+Side = Literal["start", "end"]
 
 
 def can_share_a_nest(attends: Collection[Attend]) -> bool:
@@ -47,54 +50,81 @@ def is_per_row(store: Store, nest: Nest) -> bool:
     return nest.outer[-1] not in store.address.axes and all(attend.is_statistic for attend in attends)
 
 
+def spreads_statistics(nest: Nest) -> bool:
+    """Whether a store of each column needs a statistic of its row, which the CPU's driver lacks there."""
+    by_column = walk(
+        value for store in nest.stores if not is_per_row(store, nest) for value in store.operands
+    )
+    return any(isinstance(value, Attend) and value.is_statistic for value in by_column)
+
+
 @dataclass(frozen=True)
 class Visibility:
     """What is known of the scores before any product, so that masked blocks can be skipped.
 
-    Each row sees only the keys from every one of `firsts` up to and including every one of `lasts`, which
-    are affine in the row. There its scores are at most `ceiling`.
+    Each row sees only the keys from the greatest of `starts`, and below the least of `ends`. There its
+    scores are at most `ceiling`.
     """
 
-    firsts: tuple[Index, ...]
-    lasts: tuple[Index, ...]
+    starts: tuple[Value, ...]
+    ends: tuple[Value, ...]
     ceiling: Value | None
 
 
 def visibility(nest: Nest) -> Visibility:
-    row, (key,), bound = nest.outer[-2], nest.inner, _ceiling(nest.attends[0].score)
-    if bound is None:
+    (key,), ceiling = nest.inner, _ceiling(nest.attends[0].score)
+    if ceiling is None:
         return Visibility((), (), None)
-    firsts: list[Index] = []
-    lasts: list[Index] = []
+    sides: dict[Side, list[Value]] = {"start": [], "end": []}
     settled: dict[Value, Value] = {}
-    for test, holds in _unless_masked(bound):
-        visible = test.index if holds else test.index * -1 - 1
-        step = visible.coefficient(key)
-        if step in (1, -1) and is_linear(visible, row, key):
-            (firsts if step == 1 else lasts).append(key.index - visible * step)
+    for test, holds in _unless_masked(ceiling):
+        if bound := key_bound(test, holds, key):
+            sides[bound[0]].append(bound[1])
             settled[test] = const(holds, torch.bool)
-    bound = Rewriter(done=settled).value(bound)
-    return Visibility(tuple(firsts), tuple(lasts), None if isinstance(bound, Const) else bound)
+    ceiling = Rewriter(done=settled).value(ceiling)
+    return Visibility(
+        tuple(sides["start"]), tuple(sides["end"]), None if isinstance(ceiling, Const) else ceiling
+    )
 
 
-def _unless_masked(value: Value, holds: bool = True) -> Iterator[tuple[IndexValue, bool]]:
-    """The tests of position in a value, each with its outcome wherever the value does not mask.
+def conjuncts(condition: Value, holds: bool = True) -> Iterator[tuple[Value, bool]]:
+    """The tests in a condition, each with the outcome that it must have for the condition to be `holds`."""
+    if isinstance(condition, Op) and condition.name == "bit_not":
+        yield from conjuncts(condition.args[0], not holds)
+    elif isinstance(condition, Op) and condition.name == ("bit_and" if holds else "bit_or"):
+        for operand in condition.args:
+            yield from conjuncts(operand, holds)
+    else:
+        yield condition, holds
 
-    A bound masks where it is -inf, and a condition masks where it differs from `holds`.
-    """
-    if isinstance(value, IndexValue) and value.dtype == torch.bool:
-        yield value, holds
-    elif isinstance(value, Op) and value.name == "where" and value.dtype.is_floating_point:
-        condition, *choices = value.args
+
+def key_bound(test: Value, holds: bool, key: Axis) -> tuple[Side, Value] | None:
+    """If a test has this outcome just for the keys from a start, or below an end, gives that position."""
+    if can_fault([test]):
+        return None
+    if isinstance(test, IndexValue):
+        visible = test.index if holds else test.index * -1 - 1
+        if (step := visible.coefficient(key)) not in (1, -1) or not is_linear(visible, key):
+            return None
+        edge = key.index - visible * step
+        return ("start", index_value(edge)) if step == 1 else ("end", index_value(edge + 1))
+    if isinstance(test, Op) and test.name in ("lt", "le"):
+        for is_below, (position, limit) in ((True, test.args), (False, test.args[::-1])):
+            if isinstance(position, IndexValue) and position.index is key.index and key not in limit.axes:
+                limit = op("minimum", op("maximum", cast(limit, torch.int64), -1), index_value(key.extent))
+                is_inclusive = (test.name == "le") == is_below
+                return "end" if is_below == holds else "start", limit + 1 if is_inclusive else limit
+    return None
+
+
+def _unless_masked(ceiling: Value) -> Iterator[tuple[Value, bool]]:
+    """The tests in a ceiling, each with its outcome wherever the ceiling is not -inf."""
+    if isinstance(ceiling, Op) and ceiling.name == "where":
+        condition, *choices = ceiling.args
         for taken, other in ((0, 1), (1, 0)):
-            if choices[other] is const(-math.inf, value.dtype):
-                yield from _unless_masked(condition, taken == 0)
+            if choices[other] is const(-math.inf, ceiling.dtype):
+                yield from conjuncts(condition, taken == 0)
                 yield from _unless_masked(choices[taken])
-    elif isinstance(value, Op) and value.name == "bit_not":
-        yield from _unless_masked(value.args[0], not holds)
-    elif isinstance(value, Op) and value.name == ("bit_and" if holds else "bit_or"):
-        for operand in value.args:
-            yield from _unless_masked(operand, holds)
 
 
 def _ceiling(score: Value) -> Value | None:

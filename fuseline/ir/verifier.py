@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
-from fuseline.ir.attention import can_share_a_nest
+from fuseline.ir.attention import can_share_a_nest, spreads_statistics
 from fuseline.ir.control import Control, Loop, written_by
 from fuseline.ir.formats import Format, GroupFormat, RoundedFormat
 from fuseline.ir.groups import weight_parts, widened_weight
@@ -128,6 +128,7 @@ def _verify_nest(nest: Nest) -> None:
 def _verify_attention(nest: Nest) -> None:
     row, column = nest.outer[-2:]
     _require(can_share_a_nest(nest.attends) and not nest.element_stores, "attention shares a nest")
+    _require(not spreads_statistics(nest), "attention's columns read a statistic")
     for value in nest.values:
         if isinstance(value, Attend):
             is_valid = column not in value.score.axes | value.factor.axes and row not in value.value.axes

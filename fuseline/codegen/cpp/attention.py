@@ -52,10 +52,12 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
     by_single_rows = sizes.at_most(row.extent, max(call.vector_bytes // dtype.itemsize // 4, 1))
     scored = (row, key) if by_single_rows else (key, row)
 
-    # The scores overwrite the first product, so one that a factor needs comes last.
-    dots = sorted(nest.contracts, key=lambda dot: dot in walk(total.factor for total in sums))
+    # The scores overwrite the first matrix, so that holds no product that a factor needs.
+    in_factors = walk(total.factor for total in sums)
+    dots = sorted(nest.contracts, key=in_factors.__contains__)
+    first_product = int(dots[0] in in_factors)
     with_products = Rewriter(
-        done={dot: tile_element(dtype, *scored, number) for number, dot in enumerate(dots)}
+        done={dot: tile_element(dtype, *scored, number) for number, dot in enumerate(dots, first_product)}
     )
     described = []
     for number, dot in enumerate(dots):
@@ -96,6 +98,7 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
         "sharing": _sharing(batch, [total.value for total in sums] + [dot.right for dot in dots]),
         "weights": f"attention::{'SOFTMAX' if attend.is_statistic else attend.kind.upper()}",
         "by_single_rows": by_single_rows,
+        "first_product": first_product,
         "dot_count": len(dots),
         "dots": braced(*described),
         "sum_count": len(sums),
@@ -116,10 +119,10 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
 
 
 def _scratch_bytes(nest: Nest) -> Size:
-    """Two tiles of scores, and for each operand a block of keys and a group of rows."""
+    """Three tiles of scores, and for each operand a block of keys and a group of rows."""
     widths = [nest.outer[-1].extent for _ in sums_of(nest)] + [volume(dot.over) for dot in nest.contracts]
     operands = sum((width + MOST_PADDING) * (ATTENTION_KEYS + ATTENTION_GROUP_ROWS) for width in widths)
-    return sizes.normal((2 * ATTENTION_TILE_SIZE + operands) * nest.attends[0].dtype.itemsize)
+    return sizes.normal((3 * ATTENTION_TILE_SIZE + operands) * nest.attends[0].dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -155,17 +158,15 @@ class _Callbacks:
         """The function that says which keys some rows can see."""
         with self.call.function("Range", "reach", "i64 batch, Range rows") as code:
             declare_batch(code, "batch", self.batch)
-            code.line(f"Range keys{{0, {sizes.text(key.extent)}}};")
-            for side, outward, inward, limits in (
-                ("begin", "lesser", "greater", visible.firsts),
-                ("end", "greater", "lesser", [last + 1 for last in visible.lasts]),
-            ):
-                for limit in limits:
-                    at_row = f"[&](i64 {row.name}) {{ return {Expressions(code, None).index(limit)}; }}"
-                    name = code.fresh("limit")
-                    code.line(f"const auto {name} = {at_row};")
-                    furthest = f"{outward}({name}(rows.begin), {name}(rows.end - 1))"
-                    code.line(f"keys.{side} = {inward}(keys.{side}, {furthest});")
+            count, expressions = sizes.text(key.extent), Expressions(code, None)
+            code.line(f"Range keys{{{count}, 0}};")
+            with code.block(f"for (i64 {row.name} = rows.begin; {row.name} < rows.end; ++{row.name})", [row]):
+                start, end = "i64(0)", f"i64({count})"
+                for bound in visible.starts:
+                    start = f"greater({start}, {expressions.value(bound).text})"
+                for bound in visible.ends:
+                    end = f"lesser({end}, {expressions.value(bound).text})"
+                code.line(f"keys = {{lesser(keys.begin, {start}), greater(keys.end, {end})}};")
             code.line("return keys;")
         return self.call.name_of("reach")
 

@@ -58,6 +58,7 @@ from fuseline.compiler.rewrites import origins
 from fuseline.compiler.rewrites.complex_numbers import split_complex_numbers
 from fuseline.compiler.rewrites.custom_lowering import apply_lowerings
 from fuseline.compiler.rewrites.decompose import decompose
+from fuseline.compiler.rewrites.flex_attention import write_out_flex_attention
 from fuseline.compiler.rewrites.user_passes import run_passes
 from fuseline.diagnostics.explain import compilations
 from fuseline.diagnostics.report.records import Compilation
@@ -226,6 +227,7 @@ def _compile_aten(
 
 def program_of(module: GraphModule, options: Options, target: Target, role: Role) -> Program:
     for part in _with_subgraphs(module):
+        write_out_flex_attention(part)
         origins.assign_origins(part.graph, options)
         overridden_kernels.leave_to_pytorch(part.graph)
         seed_random_ops(part.graph.nodes)

@@ -22,6 +22,7 @@ from fuseline.compiler.autograd.randomness import seed_random_ops
 from fuseline.compiler.options import Options
 from fuseline.compiler.rewrites import origins
 from fuseline.compiler.rewrites.editing import Editor, named_arguments, replace
+from fuseline.compiler.rewrites.flex_attention import drop_block_tables
 from fuseline.compiler.torch_internals import spelled
 from fuseline.lowering.graph import has_rule
 from fuseline.lowering.rules.random import RANDOM_BITS, SEEDS
@@ -50,6 +51,7 @@ BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten._native_ba
 def partition(joint: GraphModule, inputs: Any, *, options: Options, target: Target, **layout: Any) -> Any:
     """AOTAutograd's `partition_fn`."""
     origins.assign_origins(joint.graph, options)
+    drop_block_tables(joint.graph)
     seed_random_ops(_forward(joint))
     _save_unrepeatable(joint)
     # PyTorch refuses to recompute anything in a graph with effects.

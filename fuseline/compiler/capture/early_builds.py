@@ -23,7 +23,7 @@ from fuseline.target import Target
 _GEMM, _ATTENTION = cpp.gemm_library("f32"), cpp.attention_library("f32")
 _BY_CALL = {
     **dict.fromkeys(("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"), (_GEMM,)),
-    "scaled_dot_product_attention": (_ATTENTION,),
+    **dict.fromkeys(("scaled_dot_product_attention", "flex_attention"), (_ATTENTION,)),
     "multi_head_attention_forward": (_GEMM, _ATTENTION),
 }
 _COMPUTED_IN_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)

@@ -38,6 +38,7 @@ from fuseline.compiler.patches.ops import (
     arithmetic,
     composites,
     convolution_choice,
+    flex_attention,
     grouped_matmul,
     layouts,
     padding,
@@ -173,6 +174,11 @@ PATCHES = (
     Patch(convolution_choice.unguarded, EXPORT, "a convolution takes only some batch sizes"),
     Patch(padding.corrected, AOT, "circular padding becomes a series of writes"),
     Patch(whole_attention.kept_whole, AOT, "attention with dropout stores its scores"),
+    Patch(flex_attention.differentiable_on_cpu, DYNAMO, "`flex_attention` refuses gradients on the CPU"),
+    Patch(flex_attention.fake_corrected, DYNAMO | AOT, "its log-sum-exp of float64 is float32"),
+    Patch(flex_attention.masks_made_in_the_graph, DYNAMO, "Hugging Face's block masks break the graph"),
+    Patch(flex_attention.floats_fixed, DYNAMO, "a float that `score_mod` captures cannot change"),
+    Patch(flex_attention.scores_widened, AOT, "the constants of its `score_mod` are rounded to 16 bits"),
 
     # AOTAutograd's handling of memory.
     Patch(aliases.inputs_taken_as_apart, AOT, "the way that the first call's inputs overlap is built in"),

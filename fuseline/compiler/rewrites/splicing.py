@@ -45,14 +45,14 @@ def results_of(parts: GraphModule) -> list[Any]:
 
 def inlined(module: GraphModule, node: Node, parts: GraphModule) -> Any:
     """Copies the trace to before the node, and gives the nodes of its results."""
-    graph, origin = module.graph, node.meta["origin"]
+    graph, source = module.graph, _source(node)
     copies = dict(zip(parts.graph.find_nodes(op="placeholder"), _operands(node), strict=True))
     with graph.inserting_before(node):
         for part in parts.graph.nodes:
             if part.op in ("placeholder", "output"):
                 continue
             copy = copies[part] = graph.node_copy(part, copies.__getitem__)
-            copy.meta = {"val": part.meta.get("val"), "origin": part.meta.get("origin", origin)}
+            copy.meta = {"val": part.meta.get("val"), **source, **_source(part)}
             if part.op == "get_attr":
                 copy.target = f"{node.name}_{copy.name}"
                 setattr(module, copy.target, getattr(parts, part.target))
@@ -60,7 +60,7 @@ def inlined(module: GraphModule, node: Node, parts: GraphModule) -> Any:
 
 
 def splice(module: GraphModule, node: Node, parts: GraphModule) -> None:
-    graph, origin, results = module.graph, node.meta["origin"], inlined(module, node, parts)
+    graph, source, results = module.graph, _source(node), inlined(module, node, parts)
     with graph.inserting_before(node):
         if isinstance(results, Node):
             replacements = {node: results}
@@ -71,10 +71,15 @@ def splice(module: GraphModule, node: Node, parts: GraphModule) -> None:
                 # The parts may lay the result out otherwise, or return an operand: this gives it
                 # eager's strides and a storage of its own.
                 result = graph.call_function(aten.clone.default, (result,))
-                result.meta = {"val": replaced.meta["val"], "origin": origin}
+                result.meta = {"val": replaced.meta["val"], **source}
             replaced.replace_all_uses_with(result)
     for replaced in dict.fromkeys([*replacements, node]):
         graph.erase_node(replaced)
+
+
+def _source(node: Node) -> dict[str, Any]:
+    """What ties a node to the user's call: its origin, or the tag that this will come from."""
+    return {key: node.meta[key] for key in ("origin", "custom") if node.meta.get(key)}
 
 
 def _unshared(value: Any) -> Any:

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 
 @dataclass
-class _Attention:
+class Attention:
     """The terms of one attention, as values over the `batch`, the `row` of queries and the `key`."""
 
     builder: Builder
@@ -29,11 +29,11 @@ class _Attention:
     queries: Tensor
     keys: Tensor
     values: Tensor
-    mask: Tensor | None
-    seed: Tensor | None
-    dropout_p: float
-    is_causal: bool
-    given_scale: Any
+    mask: Tensor | None = None
+    seed: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    given_scale: Any = None
 
     def __post_init__(self) -> None:
         require_same_type(self.queries, self.keys, self.values)
@@ -104,7 +104,7 @@ class _Attention:
 
 @lowers(ATTENTION)
 def attention(builder: Builder, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    terms = _Attention(builder, builder.axes[:-2], *args[:8])
+    terms = Attention(builder, builder.axes[:-2], *args[:8])
     score, one = terms.score(), const(1, terms.dtype)
     result = terms.attend("safe_softmax", terms.row, score, terms.dropped(one), terms.values)
     peak, total = (terms.attend(kind, terms.row, score, one, None).value for kind in ("peak", "total"))
@@ -116,7 +116,7 @@ def attention(builder: Builder, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
 def attention_backward(
     builder: Builder, gradient: Tensor, result: Tensor, peak: Tensor, log_total: Tensor | None, *args: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    terms = _Attention(builder, gradient.axes[:-2], *args)
+    terms = Attention(builder, gradient.axes[:-2], *args)
     rows = (*terms.batch, terms.row)
     score = terms.score() - peak.at(rows)
     score = score if log_total is None else score - log_total.at(rows)

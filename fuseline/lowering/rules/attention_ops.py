@@ -39,7 +39,7 @@ def survival_scale(dropout_p: float) -> float:
     return 0.0 if dropout_p == 1 else 1 / (1 - dropout_p)
 
 
-def _empty_like(x: Tensor, shape: Sequence[int]) -> Tensor:
+def empty_like(x: Tensor, shape: Sequence[int]) -> Tensor:
     """A tensor in the layout of `x`, so that merging the heads again needs no copy."""
     order = dimension_order(x) if x.dim() == len(shape) and 0 not in x.stride() else range(len(shape))
     return torch.empty_permuted(shape, list(order), dtype=x.dtype, device=x.device)
@@ -48,12 +48,12 @@ def _empty_like(x: Tensor, shape: Sequence[int]) -> Tensor:
 def _empty_results(query: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """The result, each row's peak, and the logarithm of its total."""
     shape, wide = args[-1], torch.promote_types(query.dtype, torch.float32)
-    return _empty_like(query, shape), *(query.new_empty(shape[:-1], dtype=wide) for _ in range(2))
+    return empty_like(query, shape), *(query.new_empty(shape[:-1], dtype=wide) for _ in range(2))
 
 
 def _empty_gradients(gradient: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """Every matrix of the result's batch gets its own gradients, even where several share an operand."""
-    return tuple(_empty_like(x, (*gradient.shape[:-2], *x.shape[-2:])) for x in args[3:6])
+    return tuple(empty_like(x, (*gradient.shape[:-2], *x.shape[-2:])) for x in args[3:6])
 
 
 def _terms(batch: Sequence[int], *args: Any) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ value that passes between them is then read at the very address where it is writ
 from collections.abc import Iterator, Mapping, Sequence
 
 from fuseline.ir import sizes
-from fuseline.ir.attention import can_share_a_nest
+from fuseline.ir.attention import can_share_a_nest, spreads_statistics
 from fuseline.ir.buffers import coordinates, nesting_order
 from fuseline.ir.convolution import dilation_of, roles_of
 from fuseline.ir.formats import GroupFormat
@@ -56,6 +56,8 @@ def fuse(first: Nest, second: Nest, in_place: Mapping[str, str]) -> Nest | str:
             reason = "one reads elements that the other computes at other points"
         elif fused.partial_sums and not _can_hold_partial_sums(fused):
             reason = "a sum down columns cannot join the attention or the reduction that computes its terms"
+        elif fused.attends and spreads_statistics(fused):
+            reason = "attention finishes the statistics of its rows apart from their columns"
         elif fused.attends or _is_matrix_product(fused):
             return _hazard(fused, in_place) or fused
     return reason

@@ -17,6 +17,7 @@ namespace {
 constexpr i64 KEYS = ATTENTION_KEYS, GROUP_ROWS = ATTENTION_GROUP_ROWS, TILE_SIZE = ATTENTION_TILE_SIZE;
 constexpr i64 SINGLE_ROW_KEYS = 64, MOST_PANELS = 16;
 constexpr i64 LEAST_SPAN = 2 * SINGLE_ROW_KEYS, MOST_SPANS = 16, MOST_SPLIT_ROWS = 128;
+constexpr i64 MOST_REMEMBERED = 4096;  // blocks of keys that are known to be finite
 constexpr i64 LINE = CACHE_LINE / sizeof(T);
 static_assert(KEYS * PANEL + L <= TILE_SIZE);
 static_assert(ATTENTION_MAX_SUMS * PANEL <= KEYS);  // a panel's results lie in the room of a block of keys
@@ -32,7 +33,7 @@ struct alignas(64) Panel {
   T peaks[PANEL], totals[PANEL];
   i64 batch;
   Range rows, reach;
-  i64 visible_end;  // of the keys in the current block
+  Range visible;  // of the keys in the current block
   bool has_sums;
 };
 
@@ -102,10 +103,12 @@ class Worker {
   const i64 capacity = is_single ? MOST_PANELS : lesser(GROUP_ROWS / PANEL, MOST_PANELS);
   const i64 block_keys = is_single ? SINGLE_ROW_KEYS : KEYS;
   T* const tile = (T*)team.scratch;
-  T* free = tile + 2 * TILE_SIZE;
+  T* free = tile + 3 * TILE_SIZE;
   Room dots[ATTENTION_MAX_DOTS], sums[ATTENTION_MAX_SUMS];
   Panel group[MOST_PANELS];
   Prefetcher prefetcher;
+  i64 known_family = -1, known_count = 0;
+  bool is_known_finite[MOST_REMEMBERED];  // the first `known_count` blocks of that family's keys
 
   Room room(i64 width, i64 unit) {
     const i64 padded = align_up(width, unit);
@@ -159,7 +162,7 @@ class Worker {
   void start(i64 member) {
     Panel& panel = group[member];
     panel.has_sums = false, panel.reach = p.reach(args, panel.batch, panel.rows);
-    if (is_single) panel.reach.end = align_up(panel.reach.end, L);
+    if (is_single) panel.reach = {panel.reach.begin & -L, align_up(panel.reach.end, L)};
     for (int at = 0; at < PANEL; at += L)
       write(panel.peaks + at, splat<L>(p.weights == EXP ? T(0) : -INFINITE)), write(panel.totals + at, V{});
     for (int d = 0; d < p.dot_count; ++d) {
@@ -171,11 +174,11 @@ class Worker {
     }
   }
 
-  // Where the keys end that can still have weight for the panel. Lanes along them end at a whole vector.
-  i64 visible_end(const Panel& panel, Range keys) const {
-    if (panel.reach.end <= keys.begin || panel.reach.begin >= keys.end) return keys.begin;
-    const i64 end = lesser(keys.end, panel.reach.end);
-    return p.ceiling ? lesser(end, unmasked_end(panel, keys)) : end;
+  // The keys of a block that can still have weight for the panel. Lanes along them take whole vectors.
+  Range visible_keys(const Panel& panel, Range block) const {
+    Range keys{greater(block.begin, panel.reach.begin), lesser(block.end, panel.reach.end)};
+    if (p.ceiling && size(keys) > 0) keys.end = lesser(keys.end, unmasked_end(panel, block));
+    return keys;
   }
 
   i64 unmasked_end(const Panel& panel, Range keys) const {
@@ -205,11 +208,10 @@ class Worker {
     return !any(is_bad);
   }
 
-  // Whether the block's keys from `first` on may be skipped: a weight of zero does not hide a NaN.
-  bool may_skip(Range block, i64 first) const {
+  // Whether keys of the current block may be skipped: a weight of zero does not hide a NaN.
+  bool may_skip(Range block) const {
     auto holds_numbers = [&](const Room& room) {
-      const T* const from = room.current + (first - block.begin) * room.current_pitch;
-      return is_finite(from, block.end - first, room.current_pitch, room.width);
+      return is_finite(room.current, size(block), room.current_pitch, room.width);
     };
     for (int d = 0; d < p.dot_count; ++d)
       if (!holds_numbers(dots[d])) return false;
@@ -218,19 +220,30 @@ class Worker {
     return true;
   }
 
-  void advance(i64 member, Range keys) {
+  // A thread checks each block once for all groups of a family, or a window would cost the square of the length.
+  bool* finite_flag(Range block) {
+    const i64 family = group->batch / p.sharing, number = block.begin / block_keys;
+    if (family != known_family) known_family = family, known_count = 0;
+    if (number >= MOST_REMEMBERED) return nullptr;
+    while (known_count <= number) is_known_finite[known_count++] = false;
+    return is_known_finite + number;
+  }
+
+  void advance(i64 member, Range block) {
     Panel& panel = group[member];
+    const Range keys = panel.visible;
+    auto first_key = [&](const Room& room) { return room.current + (keys.begin - block.begin) * room.current_pitch; };
     const Arithmetic& arithmetic = ARITHMETIC[is_single ? 0 : ceil_div(size(panel.rows), L)];
     for (int d = 0; d < p.dot_count; ++d)
-      arithmetic.products(dots[d].current, dots[d].current_pitch, size(keys), dots[d].width,
-                          dots[d].panel(member), tile + d * TILE_SIZE, nullptr, prefetcher);
+      arithmetic.products(first_key(dots[d]), dots[d].current_pitch, size(keys), dots[d].width,
+                          dots[d].panel(member), tile + (p.first_product + d) * TILE_SIZE, nullptr, prefetcher);
     const Block scored{panel.batch, is_single ? panel.rows : keys, is_single ? keys : panel.rows};
     alignas(64) T decay[PANEL];
     p.score(args, team, scored, tile, PANEL, TILE_SIZE);
     arithmetic.weigh(tile, size(keys), p.weights != EXP, panel.peaks, panel.totals, decay);
     if (p.factor) p.factor(args, team, scored, tile, PANEL, TILE_SIZE);
     for (int s = 0; s < p.sum_count; ++s)
-      arithmetic.sums(sums[s].current, sums[s].current_pitch, p.columns, size(keys), tile + s * TILE_SIZE,
+      arithmetic.sums(first_key(sums[s]), sums[s].current_pitch, p.columns, size(keys), tile + s * TILE_SIZE,
                       sums[s].panel(member), panel.has_sums ? decay : nullptr, prefetcher);
     panel.has_sums = true;
   }
@@ -263,16 +276,22 @@ class Worker {
     for (i64 m = 0; m < members; ++m) start(m);
     for (i64 first = keys.begin; first < keys.end; first += block_keys) {
       const Range block = block_at(first, block_keys, keys.end);
-      i64 hidden = block.end;  // the first key that some panel would skip
-      for (i64 m = 0; m < members; ++m)
-        hidden = lesser(hidden, group[m].visible_end = visible_end(group[m], block));
+      i64 fewest = size(block), most = 0;  // keys that a panel sees
+      for (i64 m = 0; m < members; ++m) {
+        const i64 count = size(group[m].visible = visible_keys(group[m], block));
+        fewest = lesser(fewest, count), most = greater(most, count);
+      }
+      bool* const flag = fewest < size(block) ? finite_flag(block) : nullptr;
+      const bool is_unchecked = fewest < size(block) && !(flag && *flag);
+      if (!most && !is_unchecked) continue;
       for (int d = 0; d < p.dot_count; ++d) fetch(p.dots[d].keys, dots[d], block, is_single ? L : 1);
       for (int s = 0; s < p.sum_count; ++s) fetch(p.values[s], sums[s], block, 1);
-      if (hidden < block.end && !may_skip(block, hidden))
-        for (i64 m = 0; m < members; ++m) group[m].visible_end = block.end;
+      if (is_unchecked && !may_skip(block))
+        for (i64 m = 0; m < members; ++m) group[m].visible = block;
+      else if (flag) *flag = true;
       aim(block, members, next_batch);
       for (i64 m = 0; m < members; ++m)
-        if (group[m].visible_end > first) advance(m, {first, group[m].visible_end});
+        if (size(group[m].visible) > 0) advance(m, block);
     }
   }
 

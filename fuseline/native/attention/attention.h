@@ -25,11 +25,12 @@ template <class T> struct Problem {
   i64 sharing;  // so many batches in a row have the same keys and values
   Weights weights;
   bool by_single_rows;  // scores are then by (row, key), and otherwise by (key, row)
+  int first_product;    // the matrix that holds it, 0 or 1
   int dot_count;
   Dot<T> dots[ATTENTION_MAX_DOTS];
   int sum_count;
   Operand<T> values[ATTENTION_MAX_SUMS];  // write (key, column)
-  Callback<T> score;   // reads a matrix for each product, and writes the scores over the first
+  Callback<T> score;   // reads a matrix for each product, and writes the scores in matrix 0
   Callback<T> factor;  // if any, finds weights in the scores' place, and writes a matrix for each sum
   Range (*reach)(const i64* args, i64 batch, Range rows);  // outside it, positions alone mask the keys
   Callback<T> ceiling;  // if any, writes a bound on the scores, by (row, key)

@@ -27,6 +27,7 @@ from harness import assert_same, channels_last, spy, twin
 from torch import nn
 from torch._dynamo import convert_frame, eval_frame, guards, symbolic_convert
 from torch._subclasses import fake_tensor
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import fuseline
 from fuseline.compiler import torch_internals
@@ -593,6 +594,46 @@ def _():
 def _():
     attend = functools.partial(F.scaled_dot_product_attention, dropout_p=0.5)
     assert "attention" in traced_ops(attend, *torch.ones(3, 1, 2, 4, 8))
+
+
+@probe("ops.flex_attention.differentiable_on_cpu")
+def _():
+    x = torch.ones(1, 1, 2, 4, requires_grad=True)
+    assert compiled(lambda x: flex_attention(x, x, x))(x).requires_grad
+
+
+@probe("ops.flex_attention.fake_corrected")
+def _():
+    def log_sum(x):
+        return flex_attention(x, x, x, return_aux=AuxRequest(lse=True))[1].lse
+
+    assert compiled(log_sum)(torch.ones(1, 1, 2, 4, dtype=torch.float64)).dtype == torch.float64
+
+
+@probe("ops.flex_attention.masks_made_in_the_graph")
+def _():
+    def count(x):
+        mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 4, 4, "cpu", _compile=True)
+        return x + mask.kv_num_blocks
+
+    assert not fuseline.explain(compiled(count), X).graph_breaks
+
+
+@probe("ops.flex_attention.floats_fixed")
+def _():
+    def attend(x, factor):
+        return flex_attention(x * factor, x, x, lambda score, *_: score * factor)
+
+    fast, x = fuseline.compile(attend, strict=True), torch.ones(1, 1, 2, 4)
+    for factor in (0.5, 1.5):
+        assert_same(fast(x, factor), x)
+
+
+@probe("ops.flex_attention.scores_widened")
+def _():
+    x = torch.ones(1, 1, 2, 4, dtype=torch.float16)
+    attend = functools.partial(flex_attention, score_mod=lambda score, b, h, i, j: score.where(i > j, -1e9))
+    assert_same(compiled(attend)(x, x, x), x)
 
 
 @probe("aot.aliases.inputs_taken_as_apart")

@@ -54,7 +54,7 @@ def gain_from_skipping(nest: Nest) -> Size:
         sizes.at_most(axis.extent + 1, FEWEST_ROWS) for axis in (row, key)
     ):
         return -1
-    if visible.firsts or visible.lasts:
+    if visible.starts or visible.ends:
         return sizes.normal(row.extent * key.extent - FEWEST_SCORES_BY_POSITION)
     if visible.ceiling and visible.ceiling.axes >= {row, key}:
         return sizes.normal(row.extent * key.extent - FEWEST_SCORES_BY_DATA)
@@ -64,9 +64,8 @@ def gain_from_skipping(nest: Nest) -> Size:
 def visible_span(writer: Writer, name: str, nest: Nest) -> tuple[list[Step], Span]:
     """The keys that the mask leaves to each row. If positions do not say, a kernel reads the mask first."""
     visible = _visibility(nest)
-    if visible.firsts or visible.lasts or visible.ceiling is None:
-        limits = tuple(index_value(last + 1) for last in visible.lasts)
-        return [], Span(tuple(map(index_value, visible.firsts)), limits)
+    if visible.starts or visible.ends or visible.ceiling is None:
+        return [], Span(visible.starts, visible.ends)
     # A finite bias hides a key only behind other keys, and a gradient's weights are normalized already.
     is_gradient = nest.attends[0].kind == "exp"
     is_hidden = visible.ceiling <= (-math.inf if is_gradient else MASKING_BIAS)

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.output_graph import OutputGraph
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Proxy
@@ -28,7 +29,7 @@ def _create_proxy(
     create: Any, graph: OutputGraph, kind: str, target: Any, args: Any, *rest: Any, **named: Any
 ) -> Proxy:
     is_indexing = target is operator.getitem or target is operator.setitem
-    if not is_indexing or not isinstance(x := _value_of(args[0]), torch.Tensor):
+    if not is_indexing or not isinstance(x := _value_of(args[0]), torch.Tensor) or _is_captured(args[1]):
         return create(graph, kind, target, args, *rest, **named)
     if any(_is_scalar(part) and part.constant is None for part in map(_value_of, _parts(args[1]))):
         target = select if target is operator.getitem else assign
@@ -36,6 +37,14 @@ def _create_proxy(
     if target is select and all(map(_keeps_a_view, map(_value_of, _parts(args[1])))):
         proxy.node.meta["version_of_base"] = _version(x)
     return proxy
+
+
+def _is_captured(key: Any) -> bool:
+    """Within the functions that `flex_attention` takes, PyTorch itself makes one look-up of such a key."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(isinstance(mode, TransformGetItemToIndex) for mode in modes) and all(
+        isinstance(part, int) or isinstance(_value_of(part), torch.Tensor) for part in _parts(key)
+    )
 
 
 def select(x: torch.Tensor, key: Any) -> torch.Tensor:
