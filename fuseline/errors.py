@@ -55,6 +55,8 @@ class Requirement(enum.Enum):
     RANGE = "torch.histc: the range of the input is not finite"
     REPEATS = "repeats can not be negative"
     BINS = "bincount only supports 1-d non-negative integral inputs."
+    LENGTHS = "`lengths` must be sorted in decreasing order, greater than 0, and at most the padded length"
+    SAMPLES = "the hidden state must have one row for each packed sequence"
 
     @property
     def bit(self) -> int:

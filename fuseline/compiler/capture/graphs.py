@@ -22,6 +22,7 @@ from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.guards.callees import Callees, calls_in
 from fuseline.compiler.options import Options
 from fuseline.compiler.patches.dynamo import data_sizes, lasting
+from fuseline.compiler.patches.loops import capture as loops
 from fuseline.compiler.patches.python.failed_graphs import undoing_writes
 from fuseline.compiler.rewrites import origins
 from fuseline.errors import Error
@@ -60,7 +61,7 @@ class Backend:
         except _DYNAMO_SIGNALS:
             raise
         except Exception as fault:
-            if data_sizes.can_trace_without():
+            if data_sizes.can_trace_without() or loops.can_unroll():
                 raise
             return after_fault(undoing_writes(captured), fault, self.options.strict).run
 

@@ -33,6 +33,8 @@ from fuseline.compiler.patches.dynamo import (
     users_patches,
     value_reads,
 )
+from fuseline.compiler.patches.loops import associative_scans
+from fuseline.compiler.patches.loops import capture as loops
 from fuseline.compiler.patches.numpy import calls, dtypes
 from fuseline.compiler.patches.ops import (
     arithmetic,
@@ -41,6 +43,7 @@ from fuseline.compiler.patches.ops import (
     flex_attention,
     grouped_matmul,
     layouts,
+    packed_sequences,
     padding,
     quantized_shapes,
     recurrent_layers,
@@ -167,6 +170,7 @@ PATCHES = (
     Patch(scalar_indices.captured, DYNAMO, "indexing by a tensor of no dimensions breaks the graph"),
     Patch(recurrent_layers.admitted, DYNAMO, "a `forward` that calls a recurrent layer is not compiled"),
     Patch(recurrent_layers.as_loops, DYNAMO | AOT, "a recurrent layer compiles again for each length"),
+    Patch(packed_sequences.by_masks, DYNAMO, "packing sequences breaks the graph"),
     Patch(whole_ops.kept_whole, AOT, "upsampling and margin losses get slow or wrong gradients"),
     Patch(composites.corrected, AOT, "some composite ops lose their checks or their layout"),
     Patch(composites.checks_kept, AOT, "a singular matrix raises no error", fixed_in=(2, 14)),
@@ -179,6 +183,11 @@ PATCHES = (
     Patch(flex_attention.masks_made_in_the_graph, DYNAMO, "Hugging Face's block masks break the graph"),
     Patch(flex_attention.floats_fixed, DYNAMO, "a float that `score_mod` captures cannot change"),
     Patch(flex_attention.scores_widened, AOT, "the constants of its `score_mod` are rounded to 16 bits"),
+
+    # Loops. The first comes after `scalar_indices`, so that it sees each index first.
+    Patch(loops.as_scans, DYNAMO, "a loop over a length compiles again for each length"),
+    Patch(associative_scans.in_order, DYNAMO, "an associative scan has other ops for each length"),
+    Patch(associative_scans.in_order_for_export, EXPORT, "an associative scan cannot be exported"),
 
     # AOTAutograd's handling of memory.
     Patch(aliases.inputs_taken_as_apart, AOT, "the way that the first call's inputs overlap is built in"),

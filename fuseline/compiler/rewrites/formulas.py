@@ -33,6 +33,8 @@ def own_decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table: dict[OpOverload, Callable[..., Any]] = {
         aten.addbmm.default: _summed_products,
         aten.detach_copy.default: aten.clone.default,
+        aten.select_copy.int: partial(_copied, aten.select.int),
+        aten.slice_copy.Tensor: partial(_copied, aten.slice.Tensor),
         RECURRENCE: partial(recurrence, torch.ops.higher_order.scan),
         RECURRENCE_BACKWARD: partial(recurrence_backward, torch.ops.higher_order.scan),
         aten._trilinear.default: _trilinear,
@@ -46,6 +48,10 @@ def own_decompositions() -> dict[OpOverload, Callable[..., Any]]:
         scaled = partial(_scaled, single) if name.startswith("addc") else single
         table |= {getattr(packet, overload): partial(_for_each, scaled) for overload in packet.overloads()}
     return table
+
+
+def _copied(view: OpOverload, *args: Any) -> Tensor:
+    return view(*args).clone(memory_format=torch.contiguous_format)
 
 
 def _for_each(single: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:

@@ -135,7 +135,7 @@ def _cut(values: Tensors, *lengths: int) -> list[list[Tensor]]:
     return [*([next(rest) for _ in range(length)] for length in lengths), list(rest)]
 
 
-def _scan_in_python(step: Step, firsts: Tensors, sequences: Tensors, others: Tensors) -> Tensors:
+def scan_in_python(step: Step, firsts: Tensors, sequences: Tensors, others: Tensors) -> Tensors:
     carries, rows = firsts, []
     for row in zip(*sequences, strict=True):
         carries, results = _cut(step(*carries, *row, *others), len(firsts))
@@ -179,5 +179,5 @@ class Recurrence(torch.autograd.Function):
 
 
 for _op, _formula in ((RECURRENCE, recurrence), (RECURRENCE_BACKWARD, recurrence_backward)):
-    _library.impl(_op, partial(_formula, _scan_in_python), "CompositeExplicitAutograd")
+    _library.impl(_op, partial(_formula, scan_in_python), "CompositeExplicitAutograd")
     torch.library.register_fake(_op, partial(_formula, _scan_for_shapes), lib=_library)

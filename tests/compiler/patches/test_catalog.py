@@ -26,6 +26,7 @@ import torch.nn.functional as F
 from harness import assert_same, channels_last, spy, twin
 from torch import nn
 from torch._dynamo import convert_frame, eval_frame, guards, symbolic_convert
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch._subclasses import fake_tensor
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
@@ -563,6 +564,35 @@ def _():
 @probe("ops.recurrent_layers.as_loops")
 def _():
     assert count_graphs(nn.RNN(4, 2), *[(X.repeat(length, 1),) for length in (2, 3, 5)]) == 2
+
+
+@probe("ops.packed_sequences.by_masks")
+def _():
+    fast = compiled(lambda x, lengths: nn.utils.rnn.pack_padded_sequence(x, lengths).data)
+    fallbacks = fuseline.explain(fast, X.view(2, 2), torch.tensor([2, 1])).fallbacks
+    assert not any("uncaptured" in fallback.op for fallback in fallbacks)
+
+
+@probe("loops.capture.as_scans")
+def _():
+    def doubled(x):
+        return torch.stack([row * 2 for row in x])
+
+    assert count_graphs(doubled, *[(X.repeat(length, 1),) for length in (2, 3, 5)]) == 2
+
+
+@probe("loops.associative_scans.in_order")
+def _():
+    running_sum = functools.partial(associative_scan, torch.add, dim=0, combine_mode="generic")
+    assert count_graphs(lambda x: running_sum(x), *[(X.repeat(length, 1),) for length in (3, 4, 9)]) == 2
+
+
+@probe("loops.associative_scans.in_order_for_export")
+def _():
+    def running_sum(x):
+        return associative_scan(torch.add, x, 0)
+
+    assert traced_for_export(running_sum, (X,))
 
 
 @probe("ops.whole_ops.kept_whole")

@@ -112,9 +112,28 @@ def test_packed_sequences(name):
         output, last = layer(packed)
         return with_gradients((pad_packed_sequence(output)[0], last), [x, *layer.parameters()])
 
-    fast, x = fuseline.compile(layer), sample(7, 4, 5).requires_grad_()
+    fast, x = fuseline.compile(layer, strict=True), sample(7, 4, 5).requires_grad_()
     for lengths in ([3, 7, 1, 3], [2, 2, 5, 4]):
         assert_same(run(fast, x, lengths), run(layer, x, lengths))
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_packing_and_padding_in_the_graph(is_sorted):
+    layer = nn.GRU(5, 6, bidirectional=True)
+
+    def encode(x, lengths):
+        output, last = layer(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=is_sorted))
+        return pad_packed_sequence(output, batch_first=True, padding_value=-1), last
+
+    fast, x = fuseline.compile(encode, strict=True), sample(4, 7, 5).requires_grad_()
+    for at, lengths in enumerate(([3, 7, 1, 3], [2, 2, 5, 4], [1, 1, 1, 1])):
+        lengths = torch.tensor(sorted(lengths, reverse=True) if is_sorted else lengths)
+        with torch.compiler.set_stance("fail_on_recompile" if at else "default"):
+            got = fast(x, lengths)
+        assert_same(got, wanted := encode(x, lengths))
+        assert_same(*(with_gradients(results, [x, *layer.parameters()]) for results in (got, wanted)))
+    with pytest.raises(RuntimeError, match="greater than 0"):
+        fast(x, torch.tensor([3, 2, 1, 0]))
 
 
 def test_dropout_between_layers():

@@ -1,9 +1,12 @@
 """`scan`, `while_loop` and `cond`, against the same loops in plain Python."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import Weighted, assert_same, lowered, on_threads, sample
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch._higher_order_ops.scan import scan
 from torch.utils._pytree import tree_map
 
@@ -236,3 +239,27 @@ def test_verify_finds_a_wrong_body(monkeypatch):
     fast = fuseline.compile(lambda *inputs: recurrence(Traced, *inputs)[1], verify=True)
     with pytest.raises(fuseline.Error, match="kernels of scan disagree"):
         fast(sample(5, 2, 3), sample(3, 3), sample(2, 3))
+
+
+def affine_maps(a, b, **options):
+    return associative_scan(lambda x, y: (x[0] * y[0], y[0] * x[1] + y[1]), (a, b), dim=1, **options)[1]
+
+
+@pytest.mark.parametrize("options", [{"combine_mode": "generic"}, {"reverse": True}], ids=str)
+def test_an_associative_scan_and_its_gradients_at_any_length(options):
+    fast = fuseline.compile(partial(affine_maps, **options), strict=True)
+    plain = partial(affine_maps, **options | {"combine_mode": "generic"})
+    for at, length in enumerate((5, 8, 31)):
+        a, b = torch.rand(3, length, 4), sample(3, length, 4)
+        with torch.compiler.set_stance("default" if at < 2 else "fail_on_recompile"):
+            got = gradients(fast, a, b)
+        assert_same(got, gradients(plain, a, b))
+
+
+def test_an_exported_associative_scan(tmp_path):
+    lengths, a = {1: torch.export.Dim("length", min=3)}, torch.rand(3, 50, 4)
+    examples = a[:, :6].clone(), a[:, :6].clone()
+    fuseline.export(
+        lambda a, b: affine_maps(a, b), tmp_path / "saved", examples, dynamic_shapes=(lengths, lengths)
+    )
+    assert_same(fuseline.load(tmp_path / "saved")(a, -a), affine_maps(a, -a, combine_mode="generic"))

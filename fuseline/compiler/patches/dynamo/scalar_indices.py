@@ -5,6 +5,7 @@ a copy where eager's is a view: `hazard` finds the graphs in which that would sh
 """
 
 import operator
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -82,11 +83,15 @@ def _first_scalar(x: torch.Tensor, key: Any) -> tuple[int, tuple[Any, ...], tupl
     parts = _parts(key)
     if (at := next((at for at, part in enumerate(parts) if _is_scalar(part)), None)) is None:
         return None
-    is_from_the_end = any(part is Ellipsis for part in parts[:at])
-    dim = (
-        x.dim() - sum(map(_dims_taken, parts[at:])) if is_from_the_end else sum(map(_dims_taken, parts[:at]))
-    )
+    dim = dimension_of(x, parts, at)
     return dim, (*[slice(None)] * dim, parts[at].long().unsqueeze(0)), parts[:at] + parts[at + 1 :]
+
+
+def dimension_of(x: torch.Tensor, parts: Sequence[Any], at: int) -> int:
+    """The dimension that one part of a key indexes."""
+    if any(part is Ellipsis for part in parts[:at]):
+        return x.dim() - sum(map(_dims_taken, parts[at:]))
+    return sum(map(_dims_taken, parts[:at]))
 
 
 def _dims_taken(part: Any) -> int:

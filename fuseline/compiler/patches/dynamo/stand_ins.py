@@ -1,14 +1,14 @@
 """Has Dynamo trace a function of ours in place of one of PyTorch's. Eager code keeps the original."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch._dynamo.variables import TorchInGraphFunctionVariable, UserFunctionVariable
+from torch._dynamo.variables import SkipFunctionVariable, TorchInGraphFunctionVariable, UserFunctionVariable
 
 from fuseline.compiler.patches.replacing import wrapped
 
-StandIns = Mapping[Callable[..., Any], Any]
+StandIns = Mapping[Any, Any]
 
 
 @contextmanager
@@ -22,7 +22,8 @@ def traced(
 
     def call(original: Callable[..., Any], callee: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         is_inlined = isinstance(callee, UserFunctionVariable)
-        stand_in: Any = stand_ins.get(callee.fn if is_inlined else callee.value)
+        function = callee.fn if is_inlined else callee.value
+        stand_in: Any = stand_ins.get(function) if isinstance(function, Hashable) else None
         is_wanted = stand_in is not None and str(tx.f_globals.get("__name__")).startswith(callers)
         if not is_wanted or tx.f_code is stand_in.__code__:
             return original(callee, tx, args, kwargs)
@@ -34,5 +35,6 @@ def traced(
     with (
         wrapped(UserFunctionVariable, "call_function", call),
         wrapped(TorchInGraphFunctionVariable, "call_function", call),
+        wrapped(SkipFunctionVariable, "call_function", call),
     ):
         yield

@@ -5,29 +5,37 @@ Dynamo refuses these modules, and PyTorch's own formulas for them have ops for e
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch._dynamo import config
 from torch._dynamo.variables import TorchInGraphFunctionVariable
+from torch.nn.utils.rnn import PackedSequence
 
+from fuseline.compiler.patches.dynamo import stand_ins
 from fuseline.compiler.patches.ops import python_kernels
+from fuseline.compiler.patches.ops.packed_sequences import Packing, samples_in
 from fuseline.compiler.patches.python.graph_breaks import refuse
 from fuseline.compiler.patches.replacing import wrapped
 from fuseline.lowering.rules.recurrence_ops import GATES, Recurrence
 
 _EARLY = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
-_FUNCTIONS = [getattr(torch, cell) for cell in GATES]
+# By how a layer's `mode` begins.
+_FORWARDS: dict[str, Any] = {"LST": nn.LSTM.forward, "GRU": nn.GRU.forward, "RNN": nn.RNN.forward}
+_FUNCTIONS = [getattr(torch, name) for name in GATES]
 
 
 @contextmanager
 def admitted() -> Iterator[None]:
-    with config.patch(allow_rnn=True), wrapped(TorchInGraphFunctionVariable, "call_function", _call):
+    with (
+        config.patch(allow_rnn=True),
+        wrapped(TorchInGraphFunctionVariable, "call_function", _call),
+        stand_ins.traced(dict.fromkeys(_FORWARDS.values(), _forward)),
+    ):
         yield
 
 
@@ -48,20 +56,32 @@ def _call(call: Any, callee: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
     return call(callee, tracer, args, kwargs)
 
 
-@dataclass(frozen=True)
-class _Packing:
-    """How the rows of packed sequences lie among the steps and samples of padded ones."""
-
-    live: Tensor  # by step and sample, as is the next
-    rows: Tensor
-    places: Tensor  # by row
-
-    @staticmethod
-    def of(batch_sizes: Tensor, rows: int, samples: int) -> "_Packing":
-        ends, sample, row = batch_sizes.cumsum(0), torch.arange(samples), torch.arange(rows)
-        starts, live = ends - batch_sizes, sample < batch_sizes[:, None]
-        step = torch.searchsorted(ends, row, right=True)
-        return _Packing(live, (starts[:, None] + sample).where(live, 0), step * samples + row - starts[step])
+def _forward(layer: Any, input: Any, hx: Any = None) -> Any:
+    """PyTorch's own reads the number of packed sequences into Python."""
+    x = input
+    original = _FORWARDS[layer.mode[:3]]
+    if not isinstance(x, PackedSequence):
+        return original(layer, x, hx)
+    layer._update_flat_weights()
+    layer.check_input(x.data, x.batch_sizes)
+    widths = [layer.proj_size or layer.hidden_size, *[layer.hidden_size] * (layer.mode == "LSTM")]
+    firsts = None if hx is None else list(hx) if layer.mode == "LSTM" else [hx]
+    if x.sorted_indices is not None:
+        samples = x.sorted_indices.shape[0]
+    else:
+        samples = firsts[0].shape[-2] if firsts else samples_in(x.batch_sizes, x.data.shape[0])
+    shapes = [(layer.num_layers * (1 + layer.bidirectional), samples, width) for width in widths]
+    if firsts is None:
+        firsts = [x.data.new_zeros(shape) for shape in shapes]
+    elif [first.shape for first in firsts] != shapes:
+        return original(layer, x, hx)  # for its error
+    hx = layer.permute_hidden(tuple(firsts) if layer.mode == "LSTM" else firsts[0], x.sorted_indices)
+    settings = layer.bias, layer.num_layers, layer.dropout, layer.training, layer.bidirectional
+    rows, *lasts = getattr(torch, layer.mode.lower())(
+        x.data, x.batch_sizes, hx, layer._flat_weights, *settings
+    )
+    last = layer.permute_hidden(tuple(lasts) if layer.mode == "LSTM" else lasts[0], x.unsorted_indices)
+    return PackedSequence(rows, x.batch_sizes, x.sorted_indices, x.unsorted_indices), last
 
 
 def _padded(cell: str, x: Tensor, firsts: Any, *settings: Any) -> tuple[Tensor, ...]:
@@ -74,13 +94,13 @@ def _padded(cell: str, x: Tensor, firsts: Any, *settings: Any) -> tuple[Tensor, 
 
 def _packed(cell: str, x: Tensor, batch_sizes: Tensor, firsts: Any, *settings: Any) -> tuple[Tensor, ...]:
     samples = (firsts[0] if cell == "lstm" else firsts).shape[1]
-    return _layers(cell, x, _Packing.of(batch_sizes, x.shape[0], samples), firsts, *settings)
+    return _layers(cell, x, Packing.of(batch_sizes, x.shape[0], samples), firsts, *settings)
 
 
 def _layers(
     cell: str,
     x: Tensor,
-    packing: _Packing | None,
+    packing: Packing | None,
     firsts: Any,
     parameters: Sequence[Tensor],
     has_bias: bool,
@@ -115,7 +135,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _direction(
     cell: str,
     inputs: Tensor,
-    packing: _Packing | None,
+    packing: Packing | None,
     firsts: Sequence[Tensor],
     weights: Sequence[Tensor],
     has_bias: bool,

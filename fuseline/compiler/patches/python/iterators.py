@@ -49,6 +49,15 @@ def _generators(output: Any) -> dict[Any, graph_breaks.Site]:
     return vars(output).setdefault("generator_sites", {})
 
 
+def suspended_generators(output: Any) -> list[Any]:
+    """Where each generator stands that could go on."""
+    tracers = (tracer for tracer in _generators(output) if not _is_finished(tracer))
+    return [
+        (tracer.instruction_pointer, *map(id, (tracer, *tracer.stack, *tracer.symbolic_locals.values())))
+        for tracer in tracers
+    ]
+
+
 def _is_finished(tracer: Any) -> bool:
     if hasattr(tracer, "frame_state"):
         return tracer.frame_state.name in ("FRAME_COMPLETED", "FRAME_CLEARED")

@@ -80,12 +80,12 @@ def written_inputs(output: OutputGraph) -> list[Node]:
     """The input tensors that the ops which were traced so far may change."""
     subgraphs = [module.graph for module in output.nn_modules.values() if isinstance(module, GraphModule)]
     ops = (node for graph in (output.graph, *subgraphs) for node in graph.nodes if node.op.startswith("call"))
-    unseen = {operand for op in ops if _writes_unseen(op) for operand in op.all_input_nodes}
+    unseen = {operand for op in ops if writes_unseen(op) for operand in op.all_input_nodes}
     inputs = (node for node in output.graph.find_nodes(op="placeholder") if tensor_of(node) is not None)
     return [node for node in inputs if write_count(node) or node in unseen]
 
 
-def _writes_unseen(op: Node) -> bool:
+def writes_unseen(op: Node) -> bool:
     """Version counters miss running statistics, and writes through `.data`."""
     name = name_of(op.target)
     if name in ("batch_norm", "instance_norm"):

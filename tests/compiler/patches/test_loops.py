@@ -1,0 +1,267 @@
+"""Python's loops over a length that varies from call to call."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, sample, twin
+from torch import nn
+
+import fuseline
+
+torch.manual_seed(0)
+W, CELL = sample(6, 6) / 3, nn.LSTMCell(6, 6).requires_grad_(False)
+LENGTHS = torch.tensor([2, 9, 4])
+
+
+def appended(x):
+    h, outputs = x.new_zeros(3, 6), []
+    for t in range(x.shape[1]):
+        h = torch.tanh(h @ W + x[:, t])
+        outputs.append(h)
+    return torch.stack(outputs, dim=1), h
+
+
+def unbound(x):
+    state, outputs = (x.new_zeros(3, 6), x.new_zeros(3, 6)), []
+    for row in x.unbind(1):
+        state = CELL(row, state)
+        outputs.append(state[0][:, None])
+    return torch.cat(outputs, 1), state, outputs[-1], len(outputs)
+
+
+def backwards(x):
+    future, returns = x.new_zeros(3, 6), []
+    for t in reversed(range(x.shape[1])):
+        future = x[:, t] + 0.9 * future
+        returns.append(future)
+    return torch.stack(returns[::-1])
+
+
+def written_by_row(x):
+    h, out = x[:, 0], torch.zeros_like(x)
+    for t in range(x.shape[1] - 1, 0, -1):
+        h = (h + x[:, t] - x[:, t - 1]).sin()
+        out[:, t] = h
+        out[:, t, :2] += 1
+    return out
+
+
+def from_the_row_before(x):
+    out = x.clone()
+    for t in range(1, x.shape[1]):
+        out[:, t] = 0.5 * out[:, t - 1] + x[:, t]
+    return out
+
+
+def starts_as_none(x):
+    h, total = None, 0
+    for t, (row, other) in enumerate(zip(x.transpose(0, 1), x.cos().unbind(1), strict=True)):
+        h = row if t == 0 else h * other + row
+        total = total + h.sum()
+    return h, total
+
+
+def uses_the_counter(x):
+    total = x.new_zeros(3, 6)
+    for t in range(x.size(1)):
+        total += x[:, t : t + 1].squeeze(1) * 0.9**t * (t < LENGTHS)[:, None] + W[t % 2] / (t + 1)
+    return total
+
+
+def layers_in_a_list(x):
+    states, last = [x.new_zeros(3, 6) for _ in range(2)], [x.new_ones(3, 6)]
+    for t in range(x.shape[1]):
+        y = x[:, t] * last[-1]
+        for layer in range(2):
+            y = states[layer] = (states[layer] @ W + y).tanh()
+        last.append(y)
+    return torch.stack(states), torch.stack(last[1:]), y
+
+
+def comprehension(x):
+    return torch.stack([(x[:, t : t + 3].sum(1) @ W).relu() for t in range(x.shape[1] - 2)])
+
+
+def one_after_another(x):
+    rows, h = [], x.new_zeros(3, 6)
+    for t in range(x.shape[1]):
+        h = sum([h * 0.5, *(x[:, t] * k for k in (1, 2))])
+        rows.append(h)
+    for row in rows:
+        h = h.maximum(row) - 0.1
+    return h
+
+
+SCANNED = [
+    *(appended, unbound, backwards, written_by_row, from_the_row_before, starts_as_none),
+    *(uses_the_counter, layers_in_a_list, comprehension, one_after_another),
+]
+
+
+def at_each_length(run, program, lengths=(5, 7, 12, 4, 33), settles=True):
+    fast = fuseline.compile(program, strict=settles)
+    for at, length in enumerate(lengths):
+        x = sample(3, length, 6)
+        with torch.compiler.set_stance("fail_on_recompile" if settles and at > 1 else "default"):
+            assert_same(run(fast, twin(x)), run(program, twin(x)))
+
+
+def results(program, x):
+    return program(x), x
+
+
+def gradients(program, x):
+    leaves = torch.utils._pytree.tree_leaves(program(x.requires_grad_()))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    loss = sum(tensor.sin().sum() for tensor in tensors)
+    return tensors, [tensor.requires_grad for tensor in tensors], torch.autograd.grad(loss, x)
+
+
+@pytest.mark.parametrize("program", SCANNED)
+def test_two_graphs_serve_all_lengths(program):
+    at_each_length(results, program)
+
+
+def with_a_metric(x):
+    older = newer = metric = x.new_zeros(3, 6)
+    for t in range(x.shape[1]):
+        older, newer, metric = newer, (older + x[:, t]).tanh(), metric + older.detach()
+    return older, metric
+
+
+@pytest.mark.parametrize("program", [appended, backwards, written_by_row, with_a_metric])
+def test_gradients(program):
+    at_each_length(gradients, program, (3, 5, 8))
+
+
+def test_inference_mode():
+    with torch.inference_mode():
+        at_each_length(results, written_by_row)
+
+
+def test_a_second_derivative():
+    def penalty(program, x):
+        (slope,) = torch.autograd.grad(program(x.requires_grad_())[0].square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    at_each_length(penalty, appended, (3, 4), settles=False)
+
+
+def test_dropout_draws_anew_in_each_step():
+    fast = fuseline.compile(
+        lambda x: torch.stack([F.dropout(x[0], 0.5) for _ in range(len(x))]), dynamic=True
+    )
+    assert len(fast(torch.ones(8, 64)).unique(dim=0)) == 8
+
+
+def breaks_early(x):
+    for t in range(x.shape[1]):
+        x = x * 2
+        if t == 3:
+            break
+    return x
+
+
+def counts_in_python(x):
+    steps, seen = 0, {}
+    for t in range(x.shape[1]):
+        steps += 2
+        seen["last"] = x[:, t]
+    return seen["last"] * steps + t
+
+
+def grows(x):
+    out = x[:, :1]
+    for t in range(x.shape[1]):
+        out = torch.cat([out, out.mean(1, keepdim=True) + x[:, : t + 1].sum(1, keepdim=True)], 1)
+    return out
+
+
+def returns_the_list(x):
+    return [x[:, t] + 1 for t in range(x.shape[1])]
+
+
+def appends_what_it_changes(x):
+    h, outputs = x.new_zeros(3, 6), []
+    for row in x.unbind(1):
+        h += row
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+def changes_a_result_later(x):
+    h, outputs = x.new_zeros(3, 6), []
+    for row in x.unbind(1):
+        h = h + row
+        outputs.append(h)
+    h.zero_()
+    return torch.stack(outputs)
+
+
+def writes_under_two_names(x):
+    first = x[:, 0]
+    for t in range(x.shape[1]):
+        x[:, t] += first
+    return x * 1
+
+
+def reads_the_list(x):
+    outputs = []
+    history = outputs
+    for t in range(x.shape[1]):
+        outputs.append(x[:, t] * len(history))
+    return torch.stack(outputs)
+
+
+def reads_a_later_row(x):
+    for t in range(x.shape[1] - 1):
+        x[:, t] = x[:, t + 1] * 2
+    return x
+
+
+def wraps_around(x):
+    return torch.stack([x[:, t - 1] - x[:, t : t + 2].sum(1) for t in range(x.shape[1])])
+
+
+def draws_in_python(x):
+    for _ in range(x.shape[1]):
+        x = x + random.random()
+    return x
+
+
+def has_running_statistics(x):
+    mean, variance = torch.zeros(6), torch.ones(6)
+    for row in x.unbind(1):
+        F.batch_norm(row, mean, variance, training=True)
+    return mean
+
+
+def breaks_the_graph(x):
+    for t in range(x.shape[1]):
+        x = x * 0.5 if x[:, t].sum() > 0 else x + 1
+    return x
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(breaks_early, counts_in_python, grows, returns_the_list, appends_what_it_changes),
+        *(changes_a_result_later, writes_under_two_names, reads_the_list, reads_a_later_row, wraps_around),
+        *(draws_in_python, has_running_statistics, breaks_the_graph),
+    ],
+)
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_other_loops_keep_their_meaning(program):
+    fast = fuseline.compile(program, dynamic=True, allow_ops="erfinv")  # only tracing matters here
+    for length in (5, 4):
+        x = sample(3, length, 6)
+        assert_same(*((random.seed(0), results(run, twin(x)))[1] for run in (fast, program)))
+
+
+def test_an_index_past_the_end_raises():
+    fast = fuseline.compile(lambda x, n: torch.stack([x[t] for t in range(n)]), dynamic=True)
+    assert_same(fast(x := sample(5, 2), 4), x[:4])
+    with pytest.raises(IndexError):
+        fast(x, 6)
