@@ -136,7 +136,7 @@ struct Worker {
 
   const char* packed_panel(const Step& step, i64 first) const {
     const Place& place = plan.panels.operands[step.product]->place;
-    i64 inside = place.inner_stride > PANEL ? first % place.inner_stride : 0;
+    i64 inside = place.inner_stride > plan.across.unit ? first % place.inner_stride : 0;
     i64 at = (first - inside) * place.outer_stride + step.depth.begin * place.inner_stride + inside;
     return (const char*)place.locate(args, step.batch, step.across) + at * place.element_bytes;
   }

@@ -159,6 +159,10 @@ struct Plan {
       if (f32 now = time(); now < best) best = now, best_across = across, best_down = down;
     }
     across = best_across, down = best_down;
+    // Threads that are still idle share the vectors of packed panels, though a tile of one is slower.
+    const bool may_narrow = panels.operands[0]->access == Access::PANELS && !across.can_be_cut();
+    const i64 rounds = quotient_up(gemm.batches * down.parts * vectors, threads);
+    if (may_narrow && 3 * rounds * L <= 2 * panel_width && tasks() < threads) across = {panels.extent, L, L};
   }
 };
 

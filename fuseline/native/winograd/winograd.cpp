@@ -40,6 +40,7 @@ static_assert(sizeof(Scratch::images[0]) <= WINOGRAD_STEP_BYTES);
 struct TileBlock : Tiling {
   const Convolution& problem;
   const Range tiles;
+  const i64 panel_width;  // PANEL, or one vector
 
   Scratch& scratch = *(Scratch*)team.scratch;
   const Filters& layout = problem.filters;
@@ -47,7 +48,8 @@ struct TileBlock : Tiling {
   const i64 rows = round_up(size(tiles), keeps ? 2 : LEADING);
 
   Range sources_at(i64 source) const { return block_at(source, DEPTH, shape.sources); }
-  Range targets_at(i64 target) const { return block_at(target, PANEL, shape.targets); }
+  Range targets_at(i64 target) const { return block_at(target, panel_width, shape.targets); }
+  i64 in_panel(i64 target) const { return target & (panel_width - 1); }
 
   const T* filter_at(i64 target, i64 source) const {
     return (const T*)layout.first + group * layout.group + target / BLOCK * layout.block +
@@ -79,7 +81,7 @@ struct TileBlock : Tiling {
       filters[v] = v * L < round_up(size(panel), BLOCK) ? filters_at(panel.begin + v * L, sources) : *filters;
     for (i64 v = 0; v < VECTORS && !adds; ++v) scratch.is_nearly_empty[v] = nearly_empty(filters[v], depth);
     Prefetcher prefetcher;
-    aim(prefetcher, panel, sources, depth * SIDE * VECTORS / SPAN * leads);
+    aim(prefetcher, panel, sources, depth * SIDE * (panel_width / L) / SPAN * leads);
     for (int i = 0; i < SIDE; ++i) {
       const Images* images = scratch.images[sources.begin / DEPTH] + i * SIDE;
       Panel<MOST_TILES>* sums = scratch.sums + i * SIDE;
@@ -88,7 +90,7 @@ struct TileBlock : Tiling {
       if (LEADING && !keeps) run = is_near ? lead<true, false> : lead<false, false>;
       const i64 down = TAPS * BLOCK, near = is_reversed && TAPS == 3 ? down : -down;
       const f32 point = i % 2 ? A : -A, scale = is_reversed ? A * A : 1;
-      for (int v = 0; v < VECTORS; v += SPAN) {
+      for (int v = 0; v * L < panel_width; v += SPAN) {
         const f32* middle = filters[v] + down;
         const FilterRow row{middle + near, middle, middle - near, point, scale, depth};
         for (i64 at = 0; at < leads; ++at)
@@ -157,7 +159,7 @@ struct TileBlock : Tiling {
 
   // Turns a tile's sums into the results for a vector of targets. Returns whether those are accurate.
   FL_INLINE bool transform_back(const Strip& tile, i64 number, i64 target, Results results) const {
-    const i64 v = target % PANEL / L, height = height_of(tile), width = width_of(tile);
+    const i64 v = in_panel(target) / L, height = height_of(tile), width = width_of(tile);
     const Panel<MOST_TILES>* sums = scratch.sums;
     const V peak = largest_point([&](int point) FL_LAMBDA { return sums[point].at[number][v]; });
     V totals[TILE] = {}, least[2] = {peak, peak};
@@ -177,7 +179,7 @@ struct TileBlock : Tiling {
   void finish(const Strip& strip, i64 first, Range panel) const {
     for (i64 t = 0; t < strip.tiles; ++t)
       for (i64 target = panel.begin; target < panel.end; target += L) {
-        const auto results = (Results)&scratch.result[0][t * TILE][target % PANEL];
+        const auto results = (Results)&scratch.result[0][t * TILE][in_panel(target)];
         if (scratch.is_uneven[first + t] || !transform_back(strip.tile(t), first + t, target, results))
           convolve_directly(strip.tile(t), target, results);
       }
@@ -219,18 +221,21 @@ struct TileBlock : Tiling {
 // A task is one panel of one block. Each block transforms the filters anew, so there are as few as can be.
 FL_EXPORT void fuseline_driver(const Convolution& problem, const i64* args, const Team& team) {
   const Shape& shape = problem.shape;
-  const i64 tiles = count_tiles(shape), panels = ceil_div(shape.targets, PANEL);
-  const i64 for_threads = lesser(team.count / (shape.groups * panels), ceil_div(tiles, 4));
+  const i64 tiles = count_tiles(shape), whole_panels = shape.groups * ceil_div(shape.targets, PANEL);
+  const i64 for_threads = lesser(team.count / whole_panels, ceil_div(tiles, 4));
   const i64 blocks = greater(ceil_div(tiles, MOST_TILES), for_threads);
+  // If threads are still idle, each block is one of leading tiles, which take a panel vector by vector.
+  const i64 panel_width = LEADING && VECTORS * blocks * whole_panels <= team.count ? L : PANEL;
+  const i64 panels = ceil_div(shape.targets, panel_width);
   Patch& patch = ((Scratch*)team.scratch)->patch;
   if (shape.sources % L) clear(patch);
   TaskQueue queue{team, shape.groups * blocks * panels};
   for (i64 task, transformed = -1; (task = queue.take()) >= 0; transformed = task / panels) {
     const i64 at = task / panels;
     const Tiling tiling{shape, args, team, at / blocks, patch};
-    const TileBlock block{tiling, problem, part(tiles, at % blocks, blocks)};
+    const TileBlock block{tiling, problem, part(tiles, at % blocks, blocks), panel_width};
     if (at != transformed) block.transform();
-    block.convolve(task % panels * PANEL);
+    block.convolve(task % panels * panel_width);
   }
 }
 
