@@ -4,7 +4,7 @@ Both are a `scan` over the formulas below. The products that need not wait for a
 the input, and those for the weights' gradients. `patches/ops/recurrent_layers.py` puts the ops into a graph.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -82,7 +82,7 @@ def recurrence(
     count, gates, sequences = len(firsts), GATES[cell], [inputs] if live is None else [inputs, live]
 
     def step(*values: Tensor) -> list[Tensor]:
-        states, (x, *is_live), (weight, *rest) = _cut(values, count, len(sequences))
+        states, (x, *is_live), (weight, *rest) = cut(values, count, len(sequences))
         # A product for each gate, so that all meet in one epilogue.
         biases = rest.pop(0).chunk(gates) if has_bias else [None] * gates
         products = list(map(partial(F.linear, states[0]), weight.chunk(gates), biases))
@@ -112,7 +112,7 @@ def recurrence_backward(
 
     def step(*values: Tensor) -> list[Tensor]:
         lengths = *[count] * 4, len(results) - count, live is not None
-        carried, given, states, afters, saved, is_live, (weight, *rest) = _cut(values, *lengths)
+        carried, given, states, afters, saved, is_live, (weight, *rest) = cut(values, *lengths)
         totals = list(map(torch.add, carried, given))
         inner = [totals[0] @ rest[-1] if len(rest) > has_bias else totals[0], *totals[1:]]
         *by_gate, direct = _cell_backward(cell, inner, states, afters, saved)
@@ -129,7 +129,7 @@ def recurrence_backward(
     return [*found[:count], *(rows.flip(0) for rows in found[count:])]
 
 
-def _cut(values: Tensors, *lengths: int) -> list[list[Tensor]]:
+def cut(values: Iterable[Any], *lengths: int) -> list[list[Any]]:
     """Parts of these lengths, and the rest."""
     rest = iter(values)
     return [*([next(rest) for _ in range(length)] for length in lengths), list(rest)]
@@ -138,16 +138,22 @@ def _cut(values: Tensors, *lengths: int) -> list[list[Tensor]]:
 def scan_in_python(step: Step, firsts: Tensors, sequences: Tensors, others: Tensors) -> Tensors:
     carries, rows = firsts, []
     for row in zip(*sequences, strict=True):
-        carries, results = _cut(step(*carries, *row, *others), len(firsts))
+        carries, results = cut(step(*carries, *row, *others), len(firsts))
         rows.append(results)
     return [*carries, *map(torch.stack, zip(*rows, strict=True))]
 
 
 def _scan_for_shapes(step: Step, firsts: Tensors, sequences: Tensors, others: Tensors) -> Tensors:
     rows = (sequence.new_empty(sequence.shape[1:]) for sequence in sequences)
-    carries, results = _cut(step(*firsts, *rows, *others), len(firsts))
+    carries, results = cut(step(*firsts, *rows, *others), len(firsts))
     stacks = (result.new_empty((sequences[0].shape[0], *result.shape)) for result in results)
     return [*(carry.new_empty(carry.shape) for carry in carries), *stacks]
+
+
+def refuse_second_derivative() -> None:
+    """For a backward pass whose saved tensors autograd cannot see into. Its graph then runs in PyTorch."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("a second derivative of a loop cannot be traced")
 
 
 class Recurrence(torch.autograd.Function):
@@ -162,7 +168,8 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        (live,), firsts, weights, results = _cut(ctx.saved_tensors, *ctx.lengths)
+        refuse_second_derivative()
+        (live,), firsts, weights, results = cut(ctx.saved_tensors, *ctx.lengths)
         befores = [
             torch.cat([first[None], rows]).narrow(0, 0, rows.shape[0])
             for first, rows in zip(firsts, results, strict=False)

@@ -149,6 +149,28 @@ def test_a_second_derivative():
     at_each_length(penalty, appended, (3, 4), settles=False)
 
 
+@pytest.mark.filterwarnings("ignore:Fuseline failed")
+@pytest.mark.parametrize("model", [appended, nn.GRU(6, 4)], ids=["loop", "layer"])
+def test_a_second_derivative_inside_the_graph(model):
+    def penalty(x):
+        (slope,) = torch.autograd.grad(model(x)[0].square().sum(), x, create_graph=True)
+        return slope.square().sum()
+
+    x = sample(3, 4, 6).requires_grad_()
+    assert_same(
+        *(torch.autograd.grad(run(x), x) for run in (fuseline.compile(penalty, dynamic=True), penalty))
+    )
+
+
+def test_dropout_keeps_its_mask_for_the_gradient():
+    def dropped(x):
+        return torch.stack([F.dropout(row, 0.5) for row in x])
+
+    x = torch.ones(8, 64, requires_grad=True)
+    y = fuseline.compile(dropped, dynamic=True, strict=True)(x)
+    assert_same(torch.autograd.grad(y.sum(), x)[0], y.detach())
+
+
 def test_dropout_draws_anew_in_each_step():
     fast = fuseline.compile(
         lambda x: torch.stack([F.dropout(x[0], 0.5) for _ in range(len(x))]), dynamic=True
@@ -265,3 +287,37 @@ def test_an_index_past_the_end_raises():
     assert_same(fast(x := sample(5, 2), 4), x[:4])
     with pytest.raises(IndexError):
         fast(x, 6)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.cell, self.head = nn.GRUCell(6, width), nn.Linear(width, 2)
+
+    def forward(self, x):
+        h, outputs = x.new_zeros(len(x), self.cell.hidden_size), []
+        for t in range(x.shape[1]):
+            h = self.cell(x[:, t], h)
+            outputs.append(self.head(h))
+        return torch.stack(outputs, 1)
+
+
+def test_gradients_of_the_weights():
+    model = Recurrent(8)
+    at_each_length(
+        lambda run, x: torch.autograd.grad(run(x).sin().sum(), list(model.parameters())), model, (3, 5, 20)
+    )
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("is_associative", [False, True])
+def test_mamba(is_associative):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1}
+    config = transformers.MambaConfig(**sizes, use_associative_scan=is_associative)
+    model = transformers.MambaForCausalLM(config).eval()
+    fast = fuseline.compile(model, strict=True)
+    for at, length in enumerate((6, 9, 40, 5)):
+        ids = torch.randint(50, (2, length))
+        with torch.compiler.set_stance("default" if at < 2 else "fail_on_recompile"):
+            assert_same(fast(ids).logits, model(ids).logits)

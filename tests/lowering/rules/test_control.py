@@ -241,11 +241,16 @@ def test_verify_finds_a_wrong_body(monkeypatch):
         fast(sample(5, 2, 3), sample(3, 3), sample(2, 3))
 
 
+pointwise = pytest.mark.skipif(torch.__version__ < "2.14", reason="this mode refuses the CPU")
+
+
 def affine_maps(a, b, **options):
     return associative_scan(lambda x, y: (x[0] * y[0], y[0] * x[1] + y[1]), (a, b), dim=1, **options)[1]
 
 
-@pytest.mark.parametrize("options", [{"combine_mode": "generic"}, {"reverse": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"combine_mode": "generic"}, pytest.param({"reverse": True}, marks=pointwise)], ids=str
+)
 def test_an_associative_scan_and_its_gradients_at_any_length(options):
     fast = fuseline.compile(partial(affine_maps, **options), strict=True)
     plain = partial(affine_maps, **options | {"combine_mode": "generic"})
@@ -256,6 +261,7 @@ def test_an_associative_scan_and_its_gradients_at_any_length(options):
         assert_same(got, gradients(plain, a, b))
 
 
+@pointwise
 def test_an_exported_associative_scan(tmp_path):
     lengths, a = {1: torch.export.Dim("length", min=3)}, torch.rand(3, 50, 4)
     examples = a[:, :6].clone(), a[:, :6].clone()

@@ -4,7 +4,8 @@
     tracing.py     one pass through a loop's body, and the variables that it carries
     rows.py        the tensors that the body indexes by its counter
     extraction.py  from the nodes of that pass to a `scan`
-    capture.py     the patches
+    capture.py     the patches that bring these to Dynamo
+    gradients.py   the gradient of any `scan`
 
 Whatever these cannot prove makes Dynamo start again: with the first step unrolled, and then with all.
 """

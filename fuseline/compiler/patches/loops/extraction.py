@@ -39,26 +39,13 @@ class Pass:
     stacked: Sequence[Node]
 
 
-def scan(body: Any, firsts: Any, sequences: Any, others: Any, has_gradients: Sequence[bool] | None) -> Any:
-    """Dynamo calls it first, with no `has_gradients`. PyTorch's `scan` would give each result a gradient."""
+def scan(body: Any, firsts: Any, sequences: Any, others: Any) -> Any:
+    """A graph that runs in PyTorch takes Python's own loop. PyTorch's `scan` refuses operands that alias."""
     if not is_fake(sequences[0]):
         return scan_in_python(body, firsts, sequences, others)
-    if has_gradients is not None:
-        # It refuses operands that share memory.
-        firsts, shared = [first.clone() for first in firsts], Counter(map(storage_id, others))
-        others = [x.clone() if isinstance(x, Tensor) and shared[storage_id(x)] > 1 else x for x in others]
-        results = torch.ops.higher_order.scan(body, firsts, list(sequences), tuple(others))
-        return [
-            result if has else result.detach() for result, has in zip(results, has_gradients, strict=True)
-        ]
-    carries, count = firsts, len(firsts)
-    for _ in range(count + 1):  # a gradient may take some steps to reach a carry
-        results = body(*carries, *(sequence[0] for sequence in sequences), *others)
-        if all(old.requires_grad >= new.requires_grad for old, new in zip(carries, results, strict=False)):
-            break
-        carries = [old if old.requires_grad else new for old, new in zip(carries, results, strict=False)]
-    stacks = (row.expand(sequences[0].shape[0], *row.shape) for row in results[count:])
-    return [*results[:count], *(stack.clone(memory_format=torch.contiguous_format) for stack in stacks)]
+    shared = Counter(map(storage_id, others))
+    others = [x.clone() if isinstance(x, Tensor) and shared[storage_id(x)] > 1 else x for x in others]
+    return torch.ops.higher_order.scan(body, [first.clone() for first in firsts], list(sequences), others)
 
 
 class Extraction:
@@ -269,9 +256,7 @@ class Extraction:
             [*self.sequences.values()],
             [*self.others.values()],
         )
-        whole = emit(self.tx, scan, output.create_proxy("get_attr", name, (), {}), *operands, None)
-        call = whole.items[0].as_proxy().node.all_input_nodes[0]
-        call.update_arg(4, tuple(example(result.as_proxy()).requires_grad for result in whole.items))
+        whole = emit(self.tx, scan, output.create_proxy("get_attr", name, (), {}), *operands)
         lasts = {end: last for (_, end), last in zip(self.carries.values(), whole.items, strict=False)}
         for tensor in self.updated:
             emit(self.tx, _set, self._proxy(tensor), lasts.pop(tensor))

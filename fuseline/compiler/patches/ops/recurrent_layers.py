@@ -51,7 +51,8 @@ def _call(call: Any, callee: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
         x = args[0].as_proxy().node.meta["example_value"] if args else None
         if x is None or x.device.type != "cpu":
             refuse("on this device, a recurrent layer is left to PyTorch")
-        if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
+        has_tangents = torch.autograd.forward_ad._current_level >= 0
+        if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active() or has_tangents:
             refuse("under autocast or torch.func, a recurrent layer is left to PyTorch")
     return call(callee, tracer, args, kwargs)
 
