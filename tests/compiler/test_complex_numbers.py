@@ -44,7 +44,15 @@ def arithmetic(z, w, x):
 
 def functions(z, w, x):
     names = ("exp", "expm1", "log", "sqrt", "rsqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "sigmoid")
-    return [getattr(z, name)() for name in names], z**w, z**1.5, 2**w, torch.exp(1j * x)
+    names += ("log1p", "log2", "log10", "var", "std")
+    return (
+        [getattr(z, name)() for name in names],
+        torch.lerp(z, w, 0.3),
+        z**w,
+        z**1.5,
+        2**w,
+        torch.exp(1j * x),
+    )
 
 
 def movement(z, w, x):
@@ -72,7 +80,16 @@ def views(z, w, x):
 
 
 def products(z, w, x):
-    return z @ z.mH, z @ w, torch.einsum("ij,kj->ijk", z, z), F.linear(z, z, z[:, 0])
+    rows = torch.tensor([2, 0, 2], device=z.device)
+    added = torch.baddbmm(z[:, :3], z[None], z.mT[None], beta=2j), z.index_add(0, rows, z, alpha=1j)
+    return (
+        added,
+        torch.vdot(w, z[0]),
+        z @ z.mH,
+        z @ w,
+        torch.einsum("ij,kj->ijk", z, z),
+        F.linear(z, z, z[:, 0]),
+    )
 
 
 KINDS = [arithmetic, functions, movement, views, products]
@@ -143,6 +160,16 @@ def test_a_transform_stays_in_pytorch_between_kernels(check):
 def test_a_result_can_be_written_in_place():
     fast, z = fuseline.compile(lambda z: z * z, strict=True), numbers(5).requires_grad_()
     assert_same(*(torch.autograd.grad(y.mul_(2j).real.sum(), z) for y in (fast(z), z * z)))
+
+
+def test_a_mask_selects_numbers():
+    def select(z, x):
+        return (z * 2)[x > 0].exp(), torch.polar(x[x > 0], x[x > 0]).sum()
+
+    fast = fuseline.compile(select)
+    for _ in range(2):
+        z, x = numbers(19), sample(19)
+        assert_same(fast(z, x), select(z, x))
 
 
 def test_a_written_input():

@@ -29,6 +29,7 @@ PARTWISE = frozenset(
         *("full", "full_like", "new_full", "scalar_tensor", "view_copy", "sum", "mean", "cumsum", "trace"),
         *("cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "constant_pad_nd"),
         *("index", "index_select", "gather", "take", "index_put", "index_copy", "scatter_add"),
+        *("diagonal_copy", "unfold_backward"),
         *(f"{view}_{use}" for view in ("select", "slice", "diagonal") for use in ("scatter", "backward")),
         *(
             f"{edge}_pad{rank}d{use}"
@@ -45,7 +46,7 @@ NUMBERS = frozenset(
     (
         *("self", "other", "src", "source", "tensors", "tensor1", "tensor2", "tensor", "grad_output"),
         *("value", "values", "fill_value", "s", "alpha", "beta", "exponent", "output"),
-        *("mat1", "mat2", "vec"),
+        *("end", "weight", "grad_in", "mat", "mat1", "mat2", "batch1", "batch2", "vec"),
     )
 )
 
@@ -161,12 +162,32 @@ def _sigmoid(z: Parts) -> Parts:
     return _reciprocal(Parts(1 + real, imag))
 
 
+def _log1p(z: Parts) -> Parts:
+    real, angle = _log(Parts(1 + z.real, z.imag))
+    near_zero = (z.real * (2 + z.real) + z.imag * z.imag).log1p() / 2
+    return Parts(where(_size(z) < 0.5, near_zero, real), angle)
+
+
+def _variance(z: Parts, *args: Any, **kwargs: Any) -> Tensor:
+    return aten.var.correction(z.real, *args, **kwargs) + aten.var.correction(z.imag, *args, **kwargs)
+
+
+def _index_add(x: Parts, dim: int, index: Tensor, source: Parts, alpha: Parts | None = None) -> Parts:
+    terms = _multiply(alpha, source) if alpha else source
+    return Parts(*(base.index_add(dim, index, term) for base, term in zip(x, terms, strict=True)))
+
+
 def _added_product(
-    x: Parts, a: Parts, b: Parts, beta: Parts | None = None, alpha: Parts | None = None
+    product: Callable[..., Tensor],
+    x: Parts,
+    a: Parts,
+    b: Parts,
+    beta: Parts | None = None,
+    alpha: Parts | None = None,
 ) -> Parts:
     if beta:  # zero hides a NaN
         x = _where((beta.real == 0) & (beta.imag == 0), _constant(x, 0), _multiply(beta, x))
-    return _add(x, _multiply(a, b, torch.mm), alpha)
+    return _add(x, _multiply(a, b, product), alpha)
 
 
 # Eager's own formulas for these exponents, which are constants.
@@ -188,9 +209,10 @@ FORMULAS: dict[Any, Formula] = {
     aten.sub: _subtract,
     aten.rsub: lambda a, b, alpha=None: _subtract(b, a, alpha),
     aten.mul: _multiply,
-    aten.div: _divide,
+    aten.div: lambda a, b, rounding_mode=None: _divide(a, b),
     aten.addcmul: lambda x, a, b, value=None: _add(x, _multiply(a, b), value),
     aten.addcdiv: lambda x, a, b, value=None: _add(x, _divide(a, b), value),
+    aten.lerp: lambda start, end, weight: _add(start, _subtract(end, start), weight),
     aten.reciprocal: _reciprocal,
     aten._conj_physical: _conjugate,
     aten.abs: _size,
@@ -199,6 +221,9 @@ FORMULAS: dict[Any, Formula] = {
     aten.exp: _exp,
     aten.expm1: _expm1,
     aten.log: _log,
+    aten.log1p: _log1p,
+    aten.log2: lambda z: Parts(*(part / math.log(2) for part in _log(z))),
+    aten.log10: lambda z: Parts(*(part / math.log(10) for part in _log(z))),
     aten.sqrt: _sqrt,
     aten.rsqrt: POWERS[-0.5],
     aten.pow: _power,
@@ -221,5 +246,11 @@ FORMULAS: dict[Any, Formula] = {
     aten.isinf: lambda z: z.real.isinf() | z.imag.isinf(),
     aten.linalg_vector_norm: lambda z, *args, dtype=None: torch.linalg.vector_norm(_size(z), *args),
     **{product: partial(_multiply, product=product) for product in (aten.mm, aten.bmm, aten.mv, aten.dot)},
-    aten.addmm: _added_product,
+    aten.vdot: lambda a, b: _multiply(_conjugate(a), b, torch.dot),
+    aten.addmm: partial(_added_product, torch.mm),
+    aten.addmv: partial(_added_product, torch.mv),
+    aten.baddbmm: partial(_added_product, torch.bmm),
+    aten.index_add: _index_add,
+    aten.var: _variance,
+    aten.std: lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
 }

@@ -103,6 +103,8 @@ def _formula(node: Node) -> Callable[..., Any] | None:
     tensors = [value for value in values if isinstance(value, Tensor)]
     if not any(map(_is_complex, tensors)) or not all(map(_is_plain, tensors)) or op._schema.is_mutable:
         return None
+    if node.meta.get("unbacked_bindings"):  # each part would get a size of its own
+        return None
     result, given, packet = tensors[0], named_arguments(node), op.overloadpacket
     if (
         result.is_conj()
@@ -146,9 +148,10 @@ def _applied(
             return parts
         return Parts(*(torch.scalar_tensor(part, dtype=dtype, device=result.device) for part in parts))
 
-    names = [argument.name for argument in op._schema.arguments]
-    args = tuple(promoted(x) if name in NUMBERS else x for name, x in zip(names, args, strict=False))
-    kwargs = {name: promoted(x) if name in NUMBERS else x for name, x in kwargs.items()}
+    schema = op._schema.arguments
+    numbers = {given.name for given in schema if given.name in NUMBERS and "int" not in str(given.type)}
+    args = tuple(promoted(x) if given.name in numbers else x for given, x in zip(schema, args, strict=False))
+    kwargs = {name: promoted(x) if name in numbers else x for name, x in kwargs.items()}
     kwargs |= {"dtype": dtype} if "dtype" in kwargs else {}
     computed = formula(*args, **kwargs)
     if not result.is_complex():

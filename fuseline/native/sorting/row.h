@@ -77,15 +77,16 @@ template <class Key, class Position> struct Row {
     return true;
   }
 
-  // Hoare's partition of the places from `low` up to `high`. Gives where its two scans stop. They find the keys
-  // to exchange a block at a time, so no branch depends on a key.
+  // Hoare's partition of the places from `low` up to `high`. Gives where its two scans stop. They find
+  // the keys to exchange a block at a time, so no branch depends on a key.
   Stops partition(i64 low, i64 high, Key pivot) const {
     constexpr u64 ALL = ~u64(0) >> (64 - BLOCK);
     i64 lower = low - BLOCK, upper = high;
     Stops last{low - 1, high};
     for (u64 rising = 0, falling = 0;;) {
       while (!rising) rising = (lower += BLOCK) >= last.down ? ALL : ALL ^ beyond<true>(lower, pivot);
-      while (!falling) falling = (upper -= BLOCK) + BLOCK <= last.up ? ALL : ALL ^ beyond<false>(upper, pivot);
+      while (!falling)
+        falling = (upper -= BLOCK) + BLOCK <= last.up ? ALL : ALL ^ beyond<false>(upper, pivot);
       const int top = 63 ^ __builtin_clzll(falling);
       const Stops next{lower + __builtin_ctzll(rising), upper + top};
       // A block's bits may be older than the last exchange, whose keys would have stopped the scans.
@@ -95,14 +96,15 @@ template <class Key, class Position> struct Row {
     }
   }
 
-  // Puts an item in a heap with the greatest key on top: the hole sinks to a leaf, and the item rises from it.
+  // Puts an item in a heap with the greatest key on top: the hole sinks to a leaf, and the item rises.
   void fill_hole(i64 top, i64 length, Item item) const {
     i64 hole = top;
     for (i64 child; (child = 2 * hole + 1) < length; hole = child) {
       child += (child + 1 < length) & (keys[child + 1] >= keys[child]);
       put(hole, at(child));
     }
-    for (i64 parent; hole > top && keys[parent = (hole - 1) / 2] < item.key; hole = parent) put(hole, at(parent));
+    for (i64 parent; hole > top && keys[parent = (hole - 1) / 2] < item.key; hole = parent)
+      put(hole, at(parent));
     put(hole, item);
   }
 

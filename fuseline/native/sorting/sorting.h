@@ -1,5 +1,6 @@
 // The methods of the IR's `Sort`. Those that are not stable make the same exchanges as eager's, which are
-// libstdc++'s for the most part, so equal keys end in eager's order. Where no keys are equal they take shortcuts.
+// libstdc++'s for the most part, so equal keys end in eager's order.
+// Where no keys are equal they take shortcuts.
 #pragma once
 #include "sorting/row.h"
 
@@ -8,6 +9,7 @@ namespace fl {
 template <class Key, class Position> struct Sorter {
   using Items = Row<Key, Position>;
   static constexpr i64 LEAF = 16, SELECTED_LEAF = 3, HEAP_SHARE = 64;  // eager's
+  static constexpr i64 SHORT = greater(LEAF, 2 * Items::L);          // up to here, ranking beats partitioning
 
   const i64 length, room = length + 2 * SORT_MARGIN;
   Items row, spare;
@@ -20,7 +22,8 @@ template <class Key, class Position> struct Sorter {
 
   FL_INLINE void number() const {
     constexpr int L = VECTOR_BYTES / sizeof(Position);
-    for (i64 first = 0; first < length; first += L) write(row.positions + first, iota<Position, L>() + Position(first));
+    for (i64 first = 0; first < length; first += L)
+      write(row.positions + first, iota<Position, L>() + Position(first));
   }
 
   // A radix sort from the lowest digit, of only those bits in which keys differ.
@@ -42,7 +45,8 @@ template <class Key, class Position> struct Sorter {
       for (i64 place = 0, end = length; place < end; ++place) ++next[digit(from.keys[place])];
       for (i64 value = 0, before = 0; value < 1 << width; ++value)
         before += next[value], next[value] = before - next[value];
-      for (i64 place = 0, end = length; place < end; ++place) to.put(next[digit(from.keys[place])]++, from.at(place));
+      for (i64 place = 0, end = length; place < end; ++place)
+        to.put(next[digit(from.keys[place])]++, from.at(place));
       row = to, spare = from;
     }
   }
@@ -55,7 +59,7 @@ template <class Key, class Position> struct Sorter {
   void top(i64 count, bool is_sorted = true) const {
     number();
     if (count * HEAP_SHARE <= length) return row.sort_by_heap(length, count);
-    if (is_sorted && length <= Items::LONGEST_RANKED && row.sort_by_rank(length, count)) return;
+    if (is_sorted && length <= SHORT && row.sort_by_rank(length, count)) return;
     introselect(count - 1);
     if (is_sorted) introsort(row, count - 1, depth_limit(count - 1));
   }
@@ -92,7 +96,7 @@ template <class Key, class Position> struct Sorter {
   }
 
   static void introsort(Items part, i64 length, int depth) {
-    while (length > greater(LEAF, 2 * Items::L) || !part.sort_by_rank(length, length > LEAF ? length : 0)) {
+    while (length > SHORT || !part.sort_by_rank(length, length > LEAF ? length : 0)) {
       if (depth-- == 0) return part.sort_by_heap(length, length);
       const i64 lower = split(part, length);
       introsort(part.from(lower), length - lower, depth);
