@@ -38,8 +38,7 @@ EXPECTED_FALLBACKS = (
     "it (averages|interpolates) integers",
     "a view with gaps or repeats",
     "convolution of torch.\\w+ is not supported",
-    "its rows are empty, or longer than",
-    "without stable=True",
+    "its rows are empty",
 )
 
 

@@ -79,6 +79,18 @@ def test_rows_along_any_dimension(check):
     check(across, sample(5, 70, 3).round(), exact=True)
 
 
+def test_sorts_among_convolutions_and_attention(check):
+    def sparse(image, filters, keys):
+        features = F.conv2d(image, filters, padding=1)
+        ranked = F.conv2d(features.sort(1).values, filters) + features.topk(3, -1).values.sum()
+        scores = keys @ keys.mT
+        kept = scores.masked_fill(scores < scores.topk(4).values[..., -1:], -math.inf)
+        return ranked, features.argsort(2), kept.softmax(-1) @ keys, scores.sort().values.softmax(-1) @ keys
+
+    inputs = sample(2, 20, 19, 5), sample(20, 20, 1, 1), sample(2, 33, 8)
+    check(sparse, *(x.round() for x in inputs))
+
+
 def test_nothing_to_choose(check):
     check(
         lambda x: (

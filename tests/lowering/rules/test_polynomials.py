@@ -8,13 +8,15 @@ from harness import assert_same, check_interpreted
 from torch import special
 
 import fuseline
+from fuseline.compiler.torch_internals import RELEASE
 
 POLYNOMIALS = [name for name in special.__all__ if "polynomial" in name]
+NAN = math.nan if RELEASE >= (2, 14) else 1  # for a NaN, torch 2.11 gives a variable that it never set
 DTYPES = [torch.float64, pytest.param(torch.float32, marks=pytest.mark.sweep)]
 
 
 def points(dtype=torch.float64):
-    return torch.tensor([-1.7, -1, -0.6, 0, 0.1, 0.5, 0.93, 1, 1.2, 3, math.nan], dtype=dtype)
+    return torch.tensor([-1.7, -1, -0.6, 0, 0.1, 0.5, 0.93, 1, 1.2, 3, NAN], dtype=dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -39,7 +41,7 @@ def test_a_huge_degree_takes_no_steps(check):
     def values(x):
         return special.chebyshev_polynomial_u(x, 2**40 + 1), special.hermite_polynomial_he(x, 2**40)
 
-    check(values, torch.tensor([-1, 1, 2, math.nan], dtype=torch.float64))
+    check(values, torch.tensor([-1, 1, 2, NAN], dtype=torch.float64))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
