@@ -41,6 +41,7 @@ from fuseline.lowering.passes.cpu.narrow_weights import stream_narrow_weights
 from fuseline.lowering.passes.cpu.packing import pack_weights
 from fuseline.lowering.passes.cpu.pairs import multiply_in_pairs
 from fuseline.lowering.passes.cpu.planes import keep_planes
+from fuseline.lowering.passes.cpu.rounded_attention import round_attention
 from fuseline.lowering.passes.cpu.rounding import round_operands
 from fuseline.lowering.passes.cpu.small_products import multiply_small_matrices
 from fuseline.lowering.passes.cpu.winograd import use_winograd
@@ -152,6 +153,8 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         partial(transpose_filters, target=target),
         # Its reductions must read their codes as they lie, so it follows the passes that add copies.
         partial(stream_narrow_weights, target=target),
+        # It marks the products inside attention, which no earlier pass need know of.
+        partial(round_attention, target=target),
         # These two come late, because none of the passes above can read a packed operand.
         partial(round_operands, target=target),
         pack := partial(pack_weights, target=target),

@@ -40,6 +40,9 @@ constexpr int ATTENTION_KEYS = 128;        // in a block
 constexpr int ATTENTION_GROUP_ROWS = 288;  // that go through a block of keys together
 constexpr int ATTENTION_TILE_SIZE = 8192;  // elements of scratch for one block of products or of weights
 constexpr int ATTENTION_SPLIT_BYTES = 256 << 10;  // of scratch, for the partial sums of single rows
+constexpr int ATTENTION_ROUNDED_BYTES = 336 << 10;  // of scratch, for codes of 16 bits
+constexpr int ATTENTION_ROUNDED_LENGTH = 96;        // the fewest rows and keys that repay their rounding
+constexpr int ATTENTION_ROUNDED_WIDTH = 32;         // and the narrowest head that does
 // A score this far below its row's peak has no weight. Smaller weights would soon be denormal.
 constexpr int NEGLIGIBLE_IN_FLOAT32 = 69;
 constexpr int NEGLIGIBLE_IN_FLOAT64 = 600;

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import elsewhere
@@ -83,6 +84,8 @@ def check_rounding():
     x = sample(67, 301)
     x[5] *= 1e25
     check_rounded(products, [sample(70, 301)], (x, sample(67, 95)))
+    attend = partial(F.scaled_dot_product_attention, is_causal=True)
+    check_rounded(attend, [], (sample(1, 2, 133, 35), sample(1, 2, 151, 35), sample(1, 2, 151, 37)))
 
 
 SLOW_KINDS = check_products, check_filter_gradient, check_integers, check_groups, check_rounding

@@ -26,21 +26,24 @@ from fuseline.ir.index import Axis, Quotient, is_linear, volume
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, at, loads, walk
 from fuseline.ir.sizes import Size
-from fuseline.ir.values import Load, Value, const
+from fuseline.ir.values import Const, Contract, Load, Op, Value, const
 from fuseline.native.constants import (
     ATTENTION_GROUP_ROWS,
     ATTENTION_KEYS,
+    ATTENTION_ROUNDED_BYTES,
     ATTENTION_SPLIT_BYTES,
     ATTENTION_TILE_SIZE,
 )
 
 MOST_PADDING = 96  # elements in a row of scratch
+_LARGEST_ROUNDED_SCORE = 256  # as the norms bound it. Its error is then about 0.003.
 
+_FAR_FROM_OVERFLOW = 1e30
 _STATISTICS = ("peak", "total")  # in the order of the driver's matrices
 
 
-def attention_library(element: str) -> str:
-    return driver_source("attention/attention.cpp", element)
+def attention_library(element: str, rounds: bool = False) -> str:
+    return "#define FL_ROUNDS\n" * rounds + driver_source("attention/attention.cpp", element)
 
 
 def describe(call: DriverCall, nest: Nest) -> Problem:
@@ -63,9 +66,8 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
     for number, dot in enumerate(dots):
         (depth,) = dot.over
         rows = callbacks.operand(f"rows{number}", dot.left, row, depth)
-        described.append(
-            braced(depth.extent, rows, callbacks.operand(f"keys{number}", dot.right, key, depth))
-        )
+        keys = callbacks.operand(f"keys{number}", dot.right, key, depth)
+        described.append(braced(depth.extent, rows, keys, f"{element}({_most_norms(dot, attend.score)!r})"))
     values = [
         callbacks.operand(f"values{number}", total.value, key, column) for number, total in enumerate(sums)
     ]
@@ -113,9 +115,28 @@ def describe(call: DriverCall, nest: Nest) -> Problem:
         "results": callbacks.matrix("results", results, row, column),
         "statistics": callbacks.storing("statistics", statistics, *per_row),
     }
-    library = attention_library(element)
-    scratch_bytes = _scratch_bytes(nest) + (ATTENTION_SPLIT_BYTES if by_single_rows else 0)
+    rounds = any(dot.algorithm == "rounded" for dot in dots)
+    library = attention_library(element, rounds)
+    scratch_bytes = (
+        _scratch_bytes(nest) + ATTENTION_SPLIT_BYTES * by_single_rows + ATTENTION_ROUNDED_BYTES * rounds
+    )
     return Problem("attention/attention.h", f"attention::Problem<{element}>", fields, library, scratch_bytes)
+
+
+def _most_norms(dot: Contract, score: Value) -> float:
+    """Up to which product of its operands' norms the driver rounds them.
+
+    An error in a score becomes a relative one in its weight. A gradient's product need only stay finite.
+    """
+    if dot not in (values := walk([score])):
+        return _FAR_FROM_OVERFLOW
+    scaling = (
+        value.args[1]
+        for value in values
+        if isinstance(value, Op) and value.name == "mul" and value.args[0] is dot
+    )
+    scale = max((abs(factor.number) for factor in scaling if isinstance(factor, Const)), default=1)
+    return _LARGEST_ROUNDED_SCORE / max(scale, 1 / _FAR_FROM_OVERFLOW)
 
 
 def _scratch_bytes(nest: Nest) -> Size:

@@ -81,4 +81,6 @@ def _start(wanted: Iterable[tuple[str, torch.dtype]], target: Target) -> None:
                 source = cpp.LIBRARIES["pairs"]
             elif source == _GEMM and target.rounds_on_cpu:
                 source = cpp.LIBRARIES["rounded"]
+            elif source == _ATTENTION and target.rounds_on_cpu:
+                source = cpp.attention_library("f32", rounds=True)
             libraries.library(source, Toolchain.of(target.cpu))

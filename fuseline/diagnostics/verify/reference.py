@@ -6,6 +6,7 @@ little noise in each that may round, and an element may differ by as much as the
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -171,7 +172,7 @@ class _Noise:
     def __call__(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not _may_round(node):
             return _plainly(node, args, kwargs)
-        is_product = _name(node).endswith(("mm", "mv", "attention")) or "convolution" in _name(node)
+        is_product = bool(re.search("(mm|mv)$|attention|convolution", _name(node)))
         is_coarse = is_product and (self._is_fast or torch.backends.cuda.matmul.fp32_precision == "tf32")
         least = torch.finfo(torch.float16).eps if is_coarse else 0
 

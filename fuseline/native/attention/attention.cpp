@@ -1,4 +1,5 @@
 // The attention driver, built once for each element type, FL_ELEMENT. Its contract is attention/attention.h.
+// With FL_ROUNDS it may multiply in 16 bits.
 //
 // Rows are cut into *panels*: a few vectors of them, or a single one. A thread takes a *group* of panels with
 // the same keys through those keys block by block, so that each block is computed once for all of them.
@@ -9,13 +10,16 @@
 
 #include "attention/tile.h"
 #include "driver/transpose.h"
+#if defined(FL_ROUNDS)
+#include "attention/rounded.h"
+#endif
 
 namespace fl::attention {
 namespace {
 
 // The scratch that these take is reckoned in codegen/cpp/attention.py.
 constexpr i64 KEYS = ATTENTION_KEYS, GROUP_ROWS = ATTENTION_GROUP_ROWS, TILE_SIZE = ATTENTION_TILE_SIZE;
-constexpr i64 SINGLE_ROW_KEYS = 64, MOST_PANELS = 16;
+constexpr i64 SINGLE_ROW_KEYS = 64;
 constexpr i64 LEAST_SPAN = 2 * SINGLE_ROW_KEYS, MOST_SPANS = 16, MOST_SPLIT_ROWS = 128;
 constexpr i64 MOST_REMEMBERED = 4096;  // blocks of keys that are known to be finite
 constexpr i64 LINE = CACHE_LINE / sizeof(T);
@@ -45,6 +49,7 @@ struct Room {
   i64 current_pitch;
 
   T* panel(i64 member) const { return panels + member * panel_size; }
+  const T* key(i64 within_block) const { return current + within_block * current_pitch; }
 };
 
 // What the threads share when keys are split. The partial sums of each row and span follow it.
@@ -56,12 +61,21 @@ struct Chosen {
   i64 members, next_batch;  // the batch is negative unless the group ends the one before
 };
 
-class Worker {
+#if defined(FL_ROUNDS)
+constexpr bool MAY_ROUND = true;
+#else
+constexpr bool MAY_ROUND = false;
+struct Rounded;
+#endif
+
+// It is a template so that what concerns codes is only compiled where they exist.
+template <class Codes> class Worker {
  public:
   Worker(const Problem<T>& problem, const i64* args, const Team& team) : p(problem), args(args), team(team) {
     for (int d = 0; d < p.dot_count; ++d) dots[d] = room(p.dots[d].depth, L);
     for (int s = 0; s < p.sum_count; ++s)
       sums[s] = room(p.columns, is_single ? L : greater(L, HEIGHT));
+    if (MAY_ROUND && lesser(p.rows, p.keys) >= ATTENTION_ROUNDED_LENGTH) codes = (Codes*)free;
   }
 
   void run() {
@@ -106,6 +120,7 @@ class Worker {
   T* free = tile + 3 * TILE_SIZE;
   Room dots[ATTENTION_MAX_DOTS], sums[ATTENTION_MAX_SUMS];
   Panel group[MOST_PANELS];
+  Codes* codes = nullptr;
   Prefetcher prefetcher;
   i64 known_family = -1, known_count = 0;
   bool is_known_finite[MOST_REMEMBERED];  // the first `known_count` blocks of that family's keys
@@ -118,6 +133,8 @@ class Worker {
     return result;
   }
 
+  bool rounds(i64 width) const { return codes && width >= ATTENTION_ROUNDED_WIDTH && width <= ROUNDED_BLOCK; }
+
   // Computes rows of an operand, with zeros around them up to the padded width and a multiple of `unit`.
   void fill(const Operand<T>& operand, const Room& room, i64 batch, Range outer, i64 unit, T* to) const {
     for (i64 column = room.width & -L; column < room.padded_width; column += L)
@@ -126,9 +143,10 @@ class Worker {
     operand.visit(args, team, {batch, outer, {0, room.width}}, to, room.pitch);
   }
 
-  // Single rows do too little with a block to make up for copying it.
+  // Single rows do too little with a block to make up for copying it, and its codes are a copy already.
   void fetch(const Operand<T>& operand, Room& room, Range keys, i64 unit) const {
-    if (is_single && operand.is_plain && !(size(keys) & (unit - 1))) {
+    const bool is_rounded = rounds(room.width) && room.width == room.padded_width;
+    if (operand.is_plain && (is_single ? !(size(keys) & (unit - 1)) : is_rounded)) {
       room.current_pitch = operand.place.outer_stride;
       room.current = (const T*)operand.place.locate(args, group->batch, keys);
       room.current += keys.begin * room.current_pitch;
@@ -163,6 +181,7 @@ class Worker {
     Panel& panel = group[member];
     panel.has_sums = false, panel.reach = p.reach(args, panel.batch, panel.rows);
     if (is_single) panel.reach = {panel.reach.begin & -L, align_up(panel.reach.end, L)};
+    if (codes) panel.reach.begin &= -2;  // a word of values holds two keys
     for (int at = 0; at < PANEL; at += L)
       write(panel.peaks + at, splat<L>(p.weights == EXP ? T(0) : -INFINITE)), write(panel.totals + at, V{});
     for (int d = 0; d < p.dot_count; ++d) {
@@ -171,6 +190,8 @@ class Worker {
       fill(p.dots[d].rows, room, panel.batch, panel.rows, is_single ? 1 : L, is_single ? rows : room.block);
       if (is_single) continue;
       transpose_block<Ragged::NEITHER>(room.block, room.pitch, size(panel.rows), room.width, rows, PANEL);
+      if constexpr (MAY_ROUND)
+        if (rounds(room.width)) codes->dots[d].take_rows(member, rows, size(panel.rows), room.width);
     }
   }
 
@@ -229,22 +250,47 @@ class Worker {
     return is_known_finite + number;
   }
 
+  void round_block(Range block) {
+    if constexpr (MAY_ROUND) {
+      for (int d = 0; d < p.dot_count; ++d)
+        if (const Room& room = dots[d]; rounds(room.width))
+          codes->dots[d].take_keys(room.current, room.current_pitch, size(block), room.width);
+      for (int s = 0; s < p.sum_count; ++s)
+        if (const Room& room = sums[s]; rounds(room.width))
+          codes->sums[s].take_values(room.current, room.current_pitch, size(block), room.width);
+    }
+  }
+
   void advance(i64 member, Range block) {
     Panel& panel = group[member];
-    const Range keys = panel.visible;
-    auto first_key = [&](const Room& room) { return room.current + (keys.begin - block.begin) * room.current_pitch; };
-    const Arithmetic& arithmetic = ARITHMETIC[is_single ? 0 : ceil_div(size(panel.rows), L)];
-    for (int d = 0; d < p.dot_count; ++d)
-      arithmetic.products(first_key(dots[d]), dots[d].current_pitch, size(keys), dots[d].width,
-                          dots[d].panel(member), tile + (p.first_product + d) * TILE_SIZE, nullptr, prefetcher);
+    const Range keys = panel.visible, within{keys.begin - block.begin, keys.end - block.begin};
+    const i64 vectors = is_single ? 0 : ceil_div(size(panel.rows), L);
+    const Arithmetic& arithmetic = ARITHMETIC[vectors];
+    for (int d = 0; d < p.dot_count; ++d) {
+      const Room& room = dots[d];
+      T* const to = tile + (p.first_product + d) * TILE_SIZE;
+      if constexpr (MAY_ROUND)
+        if (rounds(room.width) &&
+            codes->dots[d].multiply(member, vectors, within, room.width, p.dots[d].most_norms, to, prefetcher))
+          continue;
+      arithmetic.products(room.key(within.begin), room.current_pitch, size(keys), room.width, room.panel(member), to,
+                          nullptr, prefetcher);
+    }
     const Block scored{panel.batch, is_single ? panel.rows : keys, is_single ? keys : panel.rows};
-    alignas(64) T decay[PANEL];
+    alignas(64) T shrinking[PANEL];
     p.score(args, team, scored, tile, PANEL, TILE_SIZE);
-    arithmetic.weigh(tile, size(keys), p.weights != EXP, panel.peaks, panel.totals, decay);
+    arithmetic.weigh(tile, size(keys), p.weights != EXP, panel.peaks, panel.totals, shrinking);
     if (p.factor) p.factor(args, team, scored, tile, PANEL, TILE_SIZE);
-    for (int s = 0; s < p.sum_count; ++s)
-      arithmetic.sums(first_key(sums[s]), sums[s].current_pitch, p.columns, size(keys), tile + s * TILE_SIZE,
-                      sums[s].panel(member), panel.has_sums ? decay : nullptr, prefetcher);
+    const T* const decay = panel.has_sums ? shrinking : nullptr;
+    for (int s = 0; s < p.sum_count; ++s) {
+      const Room& room = sums[s];
+      T *const weights = tile + s * TILE_SIZE, *const to = room.panel(member);
+      if constexpr (MAY_ROUND)
+        if (rounds(room.width) && codes->sums[s].multiply(weights, vectors, within, p.columns, to, decay, prefetcher))
+          continue;
+      arithmetic.sums(room.key(within.begin), room.current_pitch, p.columns, size(keys), weights, to, decay,
+                      prefetcher);
+    }
     panel.has_sums = true;
   }
 
@@ -286,9 +332,13 @@ class Worker {
       if (!most && !is_unchecked) continue;
       for (int d = 0; d < p.dot_count; ++d) fetch(p.dots[d].keys, dots[d], block, is_single ? L : 1);
       for (int s = 0; s < p.sum_count; ++s) fetch(p.values[s], sums[s], block, 1);
-      if (is_unchecked && !may_skip(block))
+      if (is_unchecked && !may_skip(block)) {
         for (i64 m = 0; m < members; ++m) group[m].visible = block;
-      else if (flag) *flag = true;
+        most = size(block);
+      } else if (flag) {
+        *flag = true;
+      }
+      if (most) round_block(block);
       aim(block, members, next_batch);
       for (i64 m = 0; m < members; ++m)
         if (size(group[m].visible) > 0) advance(m, block);
@@ -350,7 +400,7 @@ class Worker {
 }  // namespace
 
 FL_EXPORT void fuseline_driver(const Problem<T>& problem, const i64* args, const Team& team) {
-  if (problem.batches > 0 && problem.rows > 0) Worker(problem, args, team).run();
+  if (problem.batches > 0 && problem.rows > 0) Worker<Rounded>(problem, args, team).run();
 }
 
 }  // namespace fl::attention

@@ -16,6 +16,7 @@ template <class T> struct Operand {
 template <class T> struct Dot {
   i64 depth;
   Operand<T> rows, keys;  // write (row, depth) and (key, depth)
+  T most_norms;           // with FL_ROUNDS, the largest product of the norms of a row and a key that are rounded
 };
 
 enum Weights { SOFTMAX, SAFE_SOFTMAX, EXP };

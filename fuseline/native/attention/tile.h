@@ -10,6 +10,7 @@ constexpr int L = VECTOR_BYTES / sizeof(T);
 using V = Vec<T, L>;
 
 constexpr int HEIGHT = VECTOR_REGISTERS / 4, VECTORS = 3, PANEL = VECTORS * L;  // a tile of sums in registers
+constexpr i64 MOST_PANELS = 16;                                                  // in a group
 constexpr T INFINITE = __builtin_inf();
 constexpr T NEGLIGIBLE = sizeof(T) == 4 ? NEGLIGIBLE_IN_FLOAT32 : NEGLIGIBLE_IN_FLOAT64;
 

@@ -62,6 +62,8 @@ template <class Pick> FL_INLINE Shorts picked(Shorts a, Shorts b) {
 template <class Body> FL_INLINE void pairs_of_vectors(i64 depth, Body body) {
   if (depth == BLOCK) {
     FL_UNROLL for (i64 k = 0; k < BLOCK; k += 2 * L) body(k, All{}, All{});
+  } else if (depth == BLOCK / 2) {  // as in most attention
+    FL_UNROLL for (i64 k = 0; k < BLOCK / 2; k += 2 * L) body(k, All{}, All{});
   } else {
     for (i64 k = 0; k < depth; k += 2 * L)
       body(k, iota<i32, L>() < i32(depth - k), iota<i32, L>() < i32(depth - k - L));
