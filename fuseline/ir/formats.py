@@ -21,6 +21,7 @@ class Format(Node):
     panel_width: int
     interleave: int = 1  # so many neighbours along the depth lie together, as four do in the VNNI layout
     zero_point: int = 0  # is added to each element before it is stored
+    is_repeated: bool = False  # a loop reads the operand in each step, so it is likely to be in the cache
 
     def shape(self, extent: Size, depth: Size) -> tuple[Size, ...]:
         """The shape in which a matrix of `extent` rows or columns is stored."""

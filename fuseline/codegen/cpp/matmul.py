@@ -81,6 +81,8 @@ def _problem(
         "epilogue": call.callback("epilogue", dtype, epilogue(nest)),
         "touched": braced(*_touched(call, nest)),
     }
+    if getattr(nest.contracts[0].right_format, "is_repeated", False):
+        fields["is_repeated"] = True
     return Problem(
         "gemm/gemm.h", f"Gemm<{ELEMENT_TYPES[dtype]}, {factor}>", fields, library, GEMM_SCRATCH_BYTES
     )

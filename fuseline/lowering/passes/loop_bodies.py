@@ -11,13 +11,15 @@ What is the same in every step is computed once. A sequence far larger than its 
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from fuseline.ir.control import Control, Loop, Region
+from fuseline.ir.formats import Format
 from fuseline.ir.index import volume
 from fuseline.ir.rewrite import can_fault
 from fuseline.ir.sizes import at_most, estimate
-from fuseline.ir.stages import Define, Graph, Stage, references
-from fuseline.ir.values import Aggregate, Load
+from fuseline.ir.stages import Define, Graph, Stage, is_fixed, references
+from fuseline.ir.values import Aggregate, Contract, Load
 from fuseline.lowering.passes.constant_folding import with_fixed_parts_apart
 from fuseline.lowering.passes.inlining import prune, with_producers
 from fuseline.lowering.uses import seen_by_pytorch, taken_over
@@ -46,6 +48,7 @@ def optimize_bodies(graph: Graph, optimize: Pass, pack: Pass) -> Graph:
                 if _repeats(stage):
                     invariant = frozenset(body.reads).difference(stage.results)
                     inner = pack(replace(inner, signature=replace(inner.signature, frozen=invariant)))
+                    inner = inner.expanded(partial(_marked_as_repeated, inner.fixed))
                 hoisted, left = _split(inner)
                 stages += hoisted
                 bodies.append(body.holding(left))
@@ -58,6 +61,14 @@ def _repeats(control: Control) -> bool:
     return isinstance(control, Loop) and (
         control.count is None or not at_most(control.count, FEWEST_STEPS - 1)
     )
+
+
+def _marked_as_repeated(fixed: frozenset[str], stage: Define) -> list[Define]:
+    product = stage.value
+    if isinstance(product, Contract) and type(format := product.right_format) is Format:
+        is_repeated = product.algorithm == "matmul" and is_fixed(product.right, fixed)
+        return [replace(stage, value=product.replaced(right_format=format.replaced(is_repeated=is_repeated)))]
+    return [stage]
 
 
 def _with_rows_computed(body: Region, loop: Loop, private: Mapping[str, Define]) -> Region:

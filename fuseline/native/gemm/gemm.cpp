@@ -6,6 +6,7 @@
 
 #include "gemm/copy.h"
 #include "gemm/plan.h"
+#include "gemm/resident.h"
 #include "gemm/tiny.h"
 
 namespace fl::gemm {
@@ -263,6 +264,7 @@ struct Worker {
 FL_EXPORT void fuseline_driver(const Gemm<T>& gemm, const i64* args, const Team& team) {
   if (gemm.batches <= 0 || gemm.rows <= 0 || gemm.columns <= 0) return;
   if (is_tiny(gemm)) return multiply_tiny(gemm, args, team);
+  if (is_resident(gemm)) return multiply_resident(gemm, args, team);
   Side left(gemm, true), right(gemm, false);
   Plan by_rows{gemm, left, right, true}, by_columns{gemm, right, left, false};
   auto cost = [](const Plan& plan) { return plan.cost().total(plan); };

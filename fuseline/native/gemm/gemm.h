@@ -41,6 +41,7 @@ template <class T, class Factor = T> struct Gemm {
   Product<Factor> products[GEMM_MAX_PRODUCTS];
   Callback<T> epilogue;             // reads each (row, column) once, with a matrix for each product
   Place touched[GEMM_MAX_TOUCHED];  // by the epilogue, and worth prefetching
+  bool is_repeated;                 // a loop meets the same right operands in each of its steps
 };
 
 }  // namespace fl
