@@ -173,3 +173,15 @@ def test_a_result_whose_traced_strides_are_no_products_of_its_sizes(check):
 def test_inputs_with_gaps_share_the_symbols_of_their_strides(check):
     x, y = (list(layouts(sample(*shape)))[1] for shape in ((5, 8, 3, 2), (8, 3, 2)))
     check(lambda x, y: (x[4:].neg_() * 2, y.add_(1) + x[0]), x, y, dynamic=True)
+
+
+@torch.no_grad()
+def test_a_reshape_of_one_sample_keeps_eagers_strides():
+    layer = torch.nn.Conv2d(17, 6, 3, padding=1)
+
+    def program(x):
+        y = layer(x.unflatten(1, (1, -1)).transpose(1, 2).flatten(1, 2))
+        return y.contiguous(memory_format=torch.channels_last), y.relu_()
+
+    x = torch.empty_strided((1, 17, 24, 1), (408, 1, 17, 17)).normal_()
+    assert_same(fuseline.compile(program, strict=True)(x), program(x))

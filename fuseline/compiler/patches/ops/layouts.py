@@ -42,6 +42,8 @@ _MISPREDICTED = frozenset(
         *("log_sigmoid_forward", "isin", "pow.Scalar"),
     }
 )
+# Their strides along dimensions of length 1 decide whether a later op takes an image for channels-last.
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _in_place: ContextVar[str | None] = ContextVar("in_place", default=None)  # the name of the op being traced
 
 
@@ -84,6 +86,10 @@ def _dispatch(
     if _stands_for_update(op) and _can_ask([args[0], results]) and results.dim() == args[0].dim():
         with mode:
             return _laid_out(results, _described(args[0].stride()))
+    if op in _RESHAPES and _is_static(args[0]) and _is_static(results) and 1 in results.shape:
+        strides = _strides_of_view(_described(args[0]), tuple(results.shape))
+        with mode:
+            return results if strides == results.stride() else results.as_strided(results.shape, strides)
     if not _is_mispredicted(op) or not _can_ask(tree_leaves((args, kwargs, results))):
         return results
     real = _real_strides(op, _described(args), _described(list(kwargs.items())))
@@ -93,6 +99,10 @@ def _dispatch(
         if isinstance(results, torch.Tensor):
             return _laid_out(results, real[0])
         return tuple(map(_laid_out, results, real))
+
+
+def _is_static(x: torch.Tensor) -> bool:
+    return type(x) is FakeTensor and x.layout == torch.strided and not x._has_symbolic_sizes_strides
 
 
 def _stands_for_update(op: Any) -> bool:
@@ -138,6 +148,12 @@ def _described(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_described, value))
     return value.node.hint if isinstance(value, py_sym_types) else value
+
+
+@lru_cache(maxsize=1 << 10)
+def _strides_of_view(blank: _Blank, shape: tuple[int, ...]) -> tuple[int, ...]:
+    with _disable_current_modes(), no_python_dispatcher():
+        return torch.empty_strided(blank.shape, blank.strides, device="meta").view(shape).stride()
 
 
 @lru_cache(maxsize=1 << 10)
