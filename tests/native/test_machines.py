@@ -51,6 +51,13 @@ def check_products():
     check(products, sample(37, 45), sample(48, 45) / 7, sample(1, 32, 21, 23), sample(32, 32, 3, 3) / 40)
 
 
+def check_streamed_rows():
+    def few_rows(x, w):
+        return F.linear(x[:3], w), F.linear(x, w.to(torch.int8).float())
+
+    check(few_rows, sample(8, 3101).round(), sample(23, 3101).round(), exact=True)
+
+
 def check_filter_gradient():
     def gradient(output_gradient, x, weight):
         settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [False, True, False]
@@ -88,7 +95,14 @@ def check_rounding():
     check_rounded(attend, [], (sample(1, 2, 133, 35), sample(1, 2, 151, 35), sample(1, 2, 151, 37)))
 
 
-SLOW_KINDS = check_products, check_filter_gradient, check_integers, check_groups, check_rounding
+SLOW_KINDS = (
+    check_products,
+    check_streamed_rows,
+    check_filter_gradient,
+    check_integers,
+    check_groups,
+    check_rounding,
+)
 EACH_KIND = pytest.mark.parametrize(
     "kind",
     [

@@ -27,8 +27,8 @@ from fuseline.ir.index import (
 from fuseline.ir.kernels import PARTIAL_SUM, THREADS, Store
 from fuseline.ir.printer import sum_text
 from fuseline.ir.rewrite import can_fault, walk
-from fuseline.ir.scalar_ops import SCALAR_OPS, widened
-from fuseline.ir.values import Const, IndexValue, Load, Op, Scan, Value
+from fuseline.ir.scalar_ops import HALVES, SCALAR_OPS, widened
+from fuseline.ir.values import Const, IndexValue, Load, Op, Scan, Value, uncast
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bit_and": "&", "bit_or": "|", "bit_xor": "^"}
 _PREFIXES = {"neg": "-", "bit_not": "~"}
@@ -307,11 +307,26 @@ def literal(constant: Const) -> str:
     return f"{register}({number!r})"
 
 
+def _is_within_a_byte(value: Value) -> bool:
+    """Whether it is a byte, or the difference of two, as a weight's code less its zero point is."""
+    terms = value.args if isinstance(value, Op) and value.name == "sub" else (value,)
+    return {_source_type(term) for term in terms} in ({torch.int8}, {torch.uint8})
+
+
+def _source_type(value: Value) -> torch.dtype:
+    """Its type before any conversions to floating point."""
+    while value.dtype.is_floating_point and uncast(value) is not value:
+        value = uncast(value)
+    return value.dtype
+
+
 def _op_text(op: Op, args: list[str], is_vector: bool) -> str:
     if op.name in _OPERATORS:
         return f"{args[0]} {_OPERATORS[op.name]} {args[1]}"
     if op.name in _PREFIXES:
         return f"{_PREFIXES[op.name]}{args[0]}"
+    if op.name == "cast" and op.dtype in HALVES and _is_within_a_byte(op.args[0]):
+        return f"cast<f32>({args[0]})"  # there is nothing to round
     if op.name == "cast":
         return f"cast<{ELEMENT_TYPES[op.dtype]}>({args[0]}{' & 1' if op.args[0].dtype == torch.bool else ''})"
     if op.name in SCALAR_OPS and SCALAR_OPS[op.name].can_fault:

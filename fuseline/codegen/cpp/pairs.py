@@ -9,14 +9,15 @@ from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
 from fuseline.ir.index import ZERO, Axis, always_equal, as_one
 from fuseline.ir.kernels import Nest
-from fuseline.ir.rewrite import Rewriter, at
-from fuseline.ir.values import Const, Contract, Load, Op, Value, load, op, unwidened, where
+from fuseline.ir.rewrite import Rewriter, at, loads
+from fuseline.ir.values import Const, Contract, Load, Op, Value, cast, load, op, unwidened, where
 
 _WORDS = sizes.symbol("words", positive=True)  # in a buffer; as it is unknown, every load keeps its guard
+WORD_TYPES = {torch.bfloat16: torch.float32, torch.int8: torch.int16, torch.uint8: torch.int16}  # hold two
 
 
 def words_name(parameter: str) -> str:
-    """The variable that points to a bfloat16 parameter's words."""
+    """The variable that points to a parameter's words."""
     return f"{parameter}_words"
 
 
@@ -46,17 +47,34 @@ def _word(low: Value, high: Value) -> Value:
         return where(low.operands[0], *map(_word, low.operands[1:], high.operands[1:]))
     if isinstance(low, Const) and low is high and not low.bits:
         return low
-    first, second = unwidened(low), unwidened(high)
-    if (
+    if (word := _loaded_together(unwidened(low), unwidened(high))) is not None:
+        return word
+    low, high = map(Rewriter(done=_bytes_of_words(low, high)).value, (low, high))
+    return op("bitcast", op("shift_right", op("bitcast", low), 16) & 0xFFFF | op("bitcast", high))
+
+
+def _bytes_of_words(low: Value, high: Value) -> dict[Value, Value]:
+    """Takes neighbouring codes from one load, where each alone would be loaded with a stride."""
+    taken: dict[Value, Value] = {}
+    for first, second in zip(loads([low]), loads([high]), strict=False):
+        if first.dtype.itemsize == 1 and (word := _loaded_together(first, second)) is not None:
+            both = cast(word, torch.int32)
+            taken |= {first: cast(both, first.dtype), second: cast(op("shift_right", both, 8), first.dtype)}
+    return taken
+
+
+def _loaded_together(first: Value, second: Value) -> Value | None:
+    if not (
         isinstance(first, Load)
         and isinstance(second, Load)
+        and first.dtype in WORD_TYPES
         and (first.buffer, first.guard) == (second.buffer, second.guard)
         and always_equal(first.address + 1, second.address)
         and first.address % 2 is ZERO
     ):
-        words = contiguous(words_name(first.buffer.name), torch.float32, [_WORDS], first.buffer.device)
-        return load(words, [first.address // 2], first.guard)
-    return op("bitcast", op("shift_right", op("bitcast", low), 16) & 0xFFFF | op("bitcast", high))
+        return None
+    words = contiguous(words_name(first.buffer.name), WORD_TYPES[first.dtype], [_WORDS], first.buffer.device)
+    return load(words, [first.address // 2], first.guard)
 
 
 def _is_choice(value: Value) -> bool:

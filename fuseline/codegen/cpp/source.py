@@ -7,12 +7,10 @@ last the address of the phase's library function.
 from dataclasses import dataclass
 from functools import lru_cache
 
-import torch
-
 from fuseline.codegen.cpp import attention, matmul, routes, row_tiles, sorting, winograd
 from fuseline.codegen.cpp.drivers import DriverCall, Problem
 from fuseline.codegen.cpp.expressions import partial_sums_width
-from fuseline.codegen.cpp.pairs import words_name
+from fuseline.codegen.cpp.pairs import WORD_TYPES, words_name
 from fuseline.codegen.cpp.windows import loops_for
 from fuseline.codegen.cpp.writer import ELEMENT_TYPES, Writer
 from fuseline.ir.kernels import THREADS, Body, Nest
@@ -40,9 +38,9 @@ def emit(body: Body, vector_bytes: int) -> Source:
     library, count = f"args[{len(arguments)}]", len(arguments) + 1
     arguments |= {name: f"const i64 {name} = args[{at}];" for at, name in enumerate(routes.SYMBOLS, count)}
     for at, parameter in enumerate(body.parameters):
-        if parameter.dtype == torch.bfloat16:
-            words = words_name(parameter.name)
-            arguments[words] = f"const f32* {words} = (const f32*)args[{at}];"
+        if word_type := WORD_TYPES.get(parameter.dtype):
+            words, pointer = words_name(parameter.name), f"const {ELEMENT_TYPES[word_type]}*"
+            arguments[words] = f"{pointer} {words} = ({pointer})args[{at}];"
     arguments["faults"] = "i32 faults = 0;"
 
     lines = ['#include "kernel.h"', ""]

@@ -30,6 +30,7 @@ struct Worker {
   const i64 pitch = plan.across.longest() | L;  // of the sums; odd vectors spread over cache sets
   const i64 sums_per_product = (plan.down.longest() + TALLEST) * pitch;
   const i64 stage_pitch = (round_up(plan.depth_block, L) + L) | L;
+  const i64 group_rows = plan.group();
   T *const sums = (T*)team.scratch, *const packed = sums + SUMS_SIZE;
   T *const staged = packed + PANELS_SIZE, *const spare = staged + STAGE_SIZE;
 
@@ -89,7 +90,7 @@ struct Worker {
         prefetcher.add(region_of(place, args, {step.batch, down, step.depth}));
     };
     // Long broadcast rows are too many to fetch a whole step ahead.
-    const i64 lead = plan.across.units > 1 ? GROUP : TALLEST;
+    const i64 lead = plan.lead();
     if (plan.long_rows) add_rows(now, {now.down.begin + lead, now.down.end});
     if (next.batch >= 0) {
       if (needs_panels(next)) prefetcher.add(panels_of(next));
@@ -179,6 +180,7 @@ struct Worker {
 
   // Half-precision panels are widened whole, padding and all.
   const Family& family_of(i64 width) const {
+    if (plan.has_low_tiles) return family_for<true>(width, plan.may_fold);
     bool is_half = plan.panels.operands[0]->access > Access::PANELS;
     return family_for(is_half ? plan.panel_width : width, plan.may_fold);
   }
@@ -208,8 +210,8 @@ struct Worker {
     TileJob tile;
     tile.depth = size(now.depth), tile.pitch = pitch, tile.accumulate = now.depth.begin > 0;
     bool is_packed = !needs_panels(now);
-    for (i64 s = now.down.begin; s < now.down.end; s += plan.group(), is_packed = true) {
-      const Range group = block_at(s, plan.group(), now.down.end);
+    for (i64 s = now.down.begin; s < now.down.end; s += group_rows, is_packed = true) {
+      const Range group = block_at(s, group_rows, now.down.end);
       if (plan.long_rows || needs_rows(now))
         broadcast = rows_of(*plan.broadcast.operands[now.product], group, last.fold, staged);
       T* group_sums = sums + now.product * sums_per_product + (s - now.down.begin) * pitch;

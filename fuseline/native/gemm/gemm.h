@@ -16,7 +16,8 @@ template <class T> struct Operand {
   Place place;  // by (row or column, k); of a computed operand, it is only what is worth prefetching
   // Writes a block that cannot be read where it lies. If it fills along k, that is a block of (row or column,
   // k), and it may write up to a vector past the end of each line. Otherwise it is one of (k, row or column).
-  // The range of k begins at a multiple of the depth's unit, and the other at a multiple of the lane count.
+  // The range of k begins at a multiple of the depth's unit, and an inner range of rows or columns at one of
+  // the lane count.
   Callback<T> fill;
   bool fills_along_k;
 };

@@ -18,6 +18,8 @@ constexpr i64 ROW_UNIT = 16;                        // whole vectors of any type
 constexpr i64 FEW_PANELS = 144;                     // the columns that long rows meet at a time
 constexpr i64 MOST_HELD_PANELS = 64;
 constexpr i64 STREAMED_SUMS_SIZE = (16 << 10) / sizeof(T), NARROWEST_STREAM = 1024 / sizeof(T);
+constexpr i64 MOST_COLUMNS_MET = 8, LEAST_STREAMED = (128 << 10) / sizeof(T);  // see `streams_rows`
+constexpr i64 DEEPEST_STREAM = (12 << 10) / sizeof(T), STREAM_UNIT = 6;   // the latter rows fill any folded tile
 
 // The left or the right operands of all products.
 struct Side {
@@ -27,6 +29,7 @@ struct Side {
   i64 extent, distinct = 0;
   bool computed = false, along_k = true, along_outer = true;  // the last two: contiguous that way
   bool packed, has_fill = false;
+  bool from_rows = true;  // each row lies along k, or is computed from a narrower one that does
 
   Side(const Gemm<T>& gemm, bool left) : extent(left ? gemm.rows : gemm.columns) {
     for (int i = 0; i < gemm.product_count; ++i) {
@@ -36,6 +39,8 @@ struct Side {
       bool is_computed = operand.access == Access::COMPUTED;
       computed |= is_computed, has_fill |= bool(operand.fill);
       along_k &= is_computed ? operand.fills_along_k : operand.place.inner_stride == 1;
+      const Place& place = operand.place;
+      from_rows &= place.inner_stride == 1 && (!is_computed || place.element_bytes < i64(sizeof(T)));
       along_outer &= is_computed ? !operand.fills_along_k : operand.place.outer_stride == 1;
     }
     packed = operands[0]->access >= Access::PANELS;
@@ -56,9 +61,14 @@ struct Plan {
   const bool holds_panels = broadcast.extent >= lesser(panels.extent, MOST_ROWS + 1) &&
                             vectors * L * round_up(depth, L) * panels.distinct <= cached &&
                             vectors <= MOST_HELD_PANELS * lesser(BESIDE_SIX, 3);
+  // A large matrix meets so few columns that the time goes into reading it. It is read in the order of memory,
+  // and a few rows at a time, so that any which are computed stay in L1.
+  const bool streams_rows = holds_panels && !panels.packed && panels.extent <= MOST_COLUMNS_MET && broadcast.along_k &&
+                            broadcast.from_rows && broadcast.extent * depth >= LEAST_STREAMED;
+  const bool has_low_tiles = STREAMS_IN_LOW_TILES && streams_rows && rows_in_place && panels.extent <= BESIDE_SIX;
   // Weights that are not packed come from memory best in a few long rows at a time, whichever way they lie.
   const bool long_rows =
-      rows_in_place && !panels.packed && panels.extent <= lesser(broadcast.extent, MOST_ROWS);
+      streams_rows || (rows_in_place && !panels.packed && panels.extent <= lesser(broadcast.extent, MOST_ROWS));
   const bool long_panel_rows = !holds_panels && !panels.packed && !panels.computed && panels.along_outer;
   const bool streams = long_panel_rows && !panels.has_fill && broadcast.extent <= MOST_STREAMING_ROWS &&
                        panels.extent >= NARROWEST_STREAM && gemm.depth > 0;  // see gemm/streaming.h
@@ -70,7 +80,7 @@ struct Plan {
   // These fix the order of summation, so they must not depend on the team.
   const i64 panel_width = panels.packed ? lesser(panels.operands[0]->place.inner_stride, PANEL)
                                         : (VECTORS >= 3 && vectors % 3 == 0 ? 3 : BESIDE_SIX) * L;
-  const i64 depth_block = Partition(depth, gemm.depth_unit, lesser(deepest(), GEMM_MAX_DEPTH_UNIT)).longest();
+  const i64 depth_block = Partition(depth, gemm.depth_unit, deepest()).longest();
   const bool may_fold = !panels.packed && (depth_block % L == 0 || depth_block >= depth);
 
   Partition down{broadcast.extent, ROW_UNIT, tallest()}, across{panels.extent, panel_width, widest()};
@@ -82,9 +92,23 @@ struct Plan {
   i64 tasks() const { return gemm.batches * across.parts * down.parts; }
 
   // The rows that pass all panels of a step together.
-  i64 group() const { return long_rows ? GROUP : broadcast.extent; }
+  i64 group() const {
+    if (!streams_rows) return long_rows ? GROUP : broadcast.extent;
+    return lesser(greater(quotient(SLICE_SIZE / STREAM_UNIT, depth_block), 1) * STREAM_UNIT, GROUP);
+  }
+
+  // How many long rows the prefetches run ahead. Low tiles prefetch into L1, and computed rows are read at once.
+  i64 lead() const {
+    if (has_low_tiles) return 2 + quotient(4096 / sizeof(T), depth_block);
+    return streams_rows && !rows_in_place ? group() : across.units > 1 ? GROUP : TALLEST;
+  }
 
   i64 deepest() const {
+    if (!streams_rows || !rows_in_place) return lesser(deepest_in_cache(), GEMM_MAX_DEPTH_UNIT);
+    return lesser(greater(quotient(2 * DEEPEST_STREAM, panels.extent), GEMM_MAX_DEPTH_UNIT), DEEPEST_STREAM);
+  }
+
+  i64 deepest_in_cache() const {
     if (streams) return GEMM_MAX_DEPTH_UNIT;
     if (long_rows) return quotient(cached / 4 * (holds_panels ? 4 : 3), lesser(vectors * L, FEW_PANELS));
     i64 slice = quotient(SLICE_SIZE, panel_width);
@@ -95,6 +119,7 @@ struct Plan {
   }
 
   i64 tallest() const {
+    if (streams_rows) return MOST_ROWS;
     if (long_rows) return !holds_panels ? MOST_ROWS : depth > 256 ? GROUP : 2 * GROUP;
     i64 height = holds_panels ? 2 * GROUP : MOST_ROWS;
     height = lesser(height, round_up(quotient(cached / 2, depth_block), ROW_UNIT));  // met by each panel

@@ -20,6 +20,13 @@ template <class Stored> using PanelOf = Either<IN_PAIRS, PairPanel, FloatPanel<T
 constexpr int BESIDE_SIX = VECTOR_REGISTERS / 8, VECTORS = VECTOR_BYTES == 32 ? 3 : BESIDE_SIX;
 constexpr int PANEL = VECTORS * L, TALLEST = 8;
 
+// Zen 5 reads two rows from memory at once faster than six, whatever is prefetched.
+#if defined(FL_AMD)
+constexpr bool STREAMS_IN_LOW_TILES = VECTOR_BYTES == 64;
+#else
+constexpr bool STREAMS_IN_LOW_TILES = false;
+#endif
+
 // sums[s * pitch + p] becomes, or grows by, the sum over k of rows[s * row_stride + k] * panel(p, k).
 struct TileJob {
   const T* rows;
@@ -50,7 +57,7 @@ constexpr int unroll(int fold) { return fold > 2 ? 1 : fold == 1 ? 8 / BESIDE_SI
 // Moves the tile on, and goes on while the rows that are left nearly fill it.
 template <int HEIGHT, int WIDTH, int FOLD, int PREFETCHES, class Stored, bool KEEPS>
 void multiply_tiles(TileJob& tile, Prefetcher& prefetcher) {
-  constexpr bool STREAMS = FOLD == 1 && PREFETCHES > 2 && !KEEPS;
+  constexpr bool STREAMS = (FOLD == 1 || HEIGHT == 2) && PREFETCHES > 2 && !KEEPS;
   constexpr int LOCALITY = STREAMS ? STREAMING_LOCALITY : INTO_LEVEL2;
   using Panel = PanelOf<Stored>;
   do {
@@ -96,10 +103,10 @@ struct Family {
   }
 };
 
-template <int WIDTH, int FOLD> constexpr Family family() {
-  constexpr int HEIGHT = WIDTH > BESIDE_SIX ? 4 : FOLD > 1 || WIDTH == BESIDE_SIX ? 6 : TALLEST;
+template <int WIDTH, int FOLD, bool IS_LOW> constexpr Family family() {
+  constexpr int HEIGHT = IS_LOW ? 2 : WIDTH > BESIDE_SIX ? 4 : FOLD > 1 || WIDTH == BESIDE_SIX ? 6 : TALLEST;
   if constexpr (FOLD > 1) {  // so few rows that the rows are all there is to prefetch
-    constexpr int LINES = ceil_div(HEIGHT * unroll(FOLD) * FOLD * sizeof(T), CACHE_LINE);
+    constexpr int LINES = ceil_div(HEIGHT * unroll(FOLD) * FOLD * sizeof(T), CACHE_LINE) + IS_LOW;
     constexpr MicroKernel ONLY = MICRO_KERNEL<HEIGHT, WIDTH, FOLD, LINES>;
     return {WIDTH, FOLD, ONLY, ONLY, ONLY, ONLY};
   } else if constexpr (2 * WIDTH <= BESIDE_SIX) {
@@ -114,15 +121,18 @@ template <int WIDTH, int FOLD> constexpr Family family() {
     return result;
   }
 }
-template <int WIDTH, int FOLD> constexpr Family FAMILY = family<WIDTH, FOLD>();
+template <int WIDTH, int FOLD, bool IS_LOW> constexpr Family FAMILY = family<WIDTH, FOLD, IS_LOW>();
 
 // For a panel of this width: folded as far as it fits, if it may be, then as few vectors as hold it.
-template <int WIDTH = VECTORS, int FOLD = 1> FL_INLINE const Family& family_for(i64 width, bool may_fold) {
+// STREAMS says that the rows come from memory.
+template <bool STREAMS = false, int WIDTH = VECTORS, int FOLD = 1>
+FL_INLINE const Family& family_for(i64 width, bool may_fold) {
   if constexpr (FOLD < L && WIDTH >= BESIDE_SIX)
-    if (may_fold && 2 * FOLD * width <= BESIDE_SIX * L) return family_for<BESIDE_SIX, 2 * FOLD>(width, true);
+    if (may_fold && 2 * FOLD * width <= BESIDE_SIX * L)
+      return family_for<STREAMS, BESIDE_SIX, 2 * FOLD>(width, true);
   if constexpr (WIDTH - 1 > (FOLD == 1 || FOLD == L ? 0 : BESIDE_SIX / 2))
-    if (FOLD * width <= (WIDTH - 1) * L) return family_for<WIDTH - 1, FOLD>(width, false);
-  return FAMILY<WIDTH, FOLD>;
+    if (FOLD * width <= (WIDTH - 1) * L) return family_for<STREAMS, WIDTH - 1, FOLD>(width, false);
+  return FAMILY<WIDTH, FOLD, STREAMS && STREAMS_IN_LOW_TILES && FOLD == L>;
 }
 
 }  // namespace fl::gemm
