@@ -35,6 +35,7 @@ from fuseline.lowering.passes.attention import find_attention
 from fuseline.lowering.passes.constant_folding import FoldedConstant, fold_constants
 from fuseline.lowering.passes.cpu.direct_convolution import use_direct_convolution
 from fuseline.lowering.passes.cpu.filters import transpose_filters
+from fuseline.lowering.passes.cpu.large_weights import leave_large_weights
 from fuseline.lowering.passes.cpu.long_products import split_long_products
 from fuseline.lowering.passes.cpu.lookups import transpose_lookup_tables
 from fuseline.lowering.passes.cpu.narrow_weights import stream_narrow_weights
@@ -89,6 +90,8 @@ def compile_graph(
     start = time.perf_counter()
     unfused = lower(graph, constants, target, role.frozen)
     stages = prune(replace(unfused, signature=replace(unfused.signature, takes_over=role.takes_over)))
+    if not role.prepares_on:  # a saved model stores only the packed copy
+        stages = leave_large_weights(stages, target)
     optimized = optimize(stages, target, disabled_fusions)
     stages, folded = fold_constants(optimized)
     _log_pass(fold_constants, optimized, stages)

@@ -1,0 +1,42 @@
+"""Treats the half-precision matrices of a large model as if they were not frozen, so that none is copied.
+
+    before:  frozen w;  y[i, j] = contract(x[i, k], float32(w[j, k]) for k)
+    after:              y[i, j] = contract(x[i, k], float32(w[j, k]) for k)
+
+Such a model comes from memory in each call, and the driver reads its rows about as fast as panels.
+"""
+
+from dataclasses import replace
+
+from fuseline.ir.buffers import Buffer
+from fuseline.ir.index import volume
+from fuseline.ir.sizes import at_most
+from fuseline.ir.stages import Define, Graph
+from fuseline.ir.values import Contract, Load, unwidened
+from fuseline.lowering.passes.cpu.narrow_weights import FEWEST_ELEMENTS
+from fuseline.target import Target
+
+LARGE_MODEL = 200_000_000  # bytes; below, a copy's few percent of speed are worth its memory
+
+
+def leave_large_weights(graph: Graph, target: Target) -> Graph:
+    stages = [stage for stage in graph.defines.values() if target.is_cpu(stage.buffer.device)]
+    folded = {name for stage in stages if stage.name in graph.fixed for name in stage.reads}
+    weights = graph.signature.frozen - folded
+    matrices = filter(None, map(_matrix_of_halves, stages))
+    sizes = {matrix.name: matrix.estimated_bytes for matrix in matrices if matrix.name in weights}
+    if sum(sizes.values()) < LARGE_MODEL:
+        return graph
+    return replace(graph, signature=replace(graph.signature, frozen=graph.signature.frozen - sizes.keys()))
+
+
+def _matrix_of_halves(stage: Define) -> Buffer | None:
+    """The weight of a product, if it is large and lies along the depth."""
+    product = stage.value
+    if not isinstance(product, Contract) or product.roles or len(product.over) > 1:
+        return None
+    weight = unwidened(product.right)
+    if weight is product.right or not isinstance(weight, Load):
+        return None
+    is_large = at_most(FEWEST_ELEMENTS, volume(weight.axes))
+    return weight.buffer if is_large and weight.address.coefficient(product.over[0]) == 1 else None
