@@ -56,12 +56,15 @@ int main(int count, char** arguments) {
     receive((char*)frame.back(), sizes[at]);
   }
   for (i64 at = 0; at < symbols; ++at) slot_of(next_word());
-  std::vector<i64> code{slot_of(true), (count - 2) / 2};
+  const i64 zero = slot_of(0);
+  std::vector<i64> code{slot_of(true), 0};
   for (int at = 2; at < count; at += 2) {
     const i64 driver = *arguments[at + 1] ? find(arguments[at + 1], "fuseline_driver") : 0;
+    code.push_back((i64)Item::PHASE);
     code.insert(code.end(), {slot_of(find(arguments[1], arguments[at])), slot_of(driver), buffers + symbols});
-    for (i64 slot = 0; slot < buffers + symbols; ++slot) code.push_back(FIRST + slot);
+    for (i64 slot = 0; slot < buffers + symbols; ++slot) code.insert(code.end(), {FIRST + slot, zero});
   }
+  code.push_back((i64)Item::END);
 
   const i64 faults = run_kernels(code.data(), frame.data(), [](Work work, void* data, i64 threads) {
 #pragma omp parallel num_threads(threads)
