@@ -19,7 +19,8 @@ constexpr i64 FEW_PANELS = 144;                     // the columns that long row
 constexpr i64 MOST_HELD_PANELS = 64;
 constexpr i64 STREAMED_SUMS_SIZE = (16 << 10) / sizeof(T), NARROWEST_STREAM = 1024 / sizeof(T);
 constexpr i64 MOST_COLUMNS_MET = 8, LEAST_STREAMED = (128 << 10) / sizeof(T);  // see `streams_rows`
-constexpr i64 DEEPEST_STREAM = (12 << 10) / sizeof(T), STREAM_UNIT = 6;   // the latter rows fill any folded tile
+constexpr i64 SHALLOWEST_STREAM = 128, DEEPEST_STREAM = (12 << 10) / sizeof(T);
+constexpr i64 STREAM_UNIT = 6;  // rows that fill any folded tile
 
 // The left or the right operands of all products.
 struct Side {
@@ -64,8 +65,11 @@ struct Plan {
   // A large matrix meets so few columns that the time goes into reading it. It is read in the order of memory,
   // and a few rows at a time, so that any which are computed stay in L1.
   const bool streams_rows = holds_panels && !panels.packed && panels.extent <= MOST_COLUMNS_MET && broadcast.along_k &&
-                            broadcast.from_rows && broadcast.extent * depth >= LEAST_STREAMED;
-  const bool has_low_tiles = STREAMS_IN_LOW_TILES && streams_rows && rows_in_place && panels.extent <= BESIDE_SIX;
+                            broadcast.from_rows && depth >= SHALLOWEST_STREAM &&
+                            broadcast.extent * depth >= LEAST_STREAMED;
+  // With more columns, low tiles lose on a matrix that is in the cache. Pairs are mostly a large model's.
+  const bool has_low_tiles =
+      STREAMS_IN_LOW_TILES && streams_rows && rows_in_place && panels.extent <= (IN_PAIRS ? BESIDE_SIX : 1);
   // Weights that are not packed come from memory best in a few long rows at a time, whichever way they lie.
   const bool long_rows =
       streams_rows || (rows_in_place && !panels.packed && panels.extent <= lesser(broadcast.extent, MOST_ROWS));
