@@ -66,6 +66,20 @@ def _physics_informed(points: int, width: int = 64) -> Workload:
     return Call(residual, network), (torch.rand(points, 2, requires_grad=True),)
 
 
+def _recurrent(layer: nn.Module, *shape: int) -> Workload:
+    return Call(lambda layer, x: layer(x)[0], layer), _randn(shape)
+
+
+def _mamba(length: int) -> Workload:
+    """A small one, with random weights."""
+    from transformers import MambaConfig, MambaForCausalLM
+
+    model = MambaForCausalLM(MambaConfig(vocab_size=8000, hidden_size=256, num_hidden_layers=4))
+    return Call(lambda model, ids: model(ids, use_cache=False).logits, model), (
+        torch.randint(8000, (1, length)),
+    )
+
+
 def _decoder(name: str, length: int) -> Workload:
     from transformers import AutoModelForCausalLM
 
@@ -164,6 +178,13 @@ TRANSFORMERS: dict[str, Callable[[], Workload]] = {
     "vit_base": _vit,
 }
 
+RECURRENT: dict[str, Callable[[], Workload]] = {
+    "lstm": lambda: _recurrent(nn.LSTM(128, 256, 2, batch_first=True), 4, 100, 128),
+    "lstm_batch": lambda: _recurrent(nn.LSTM(256, 512, batch_first=True, bidirectional=True), 32, 50, 256),
+    "gru": lambda: _recurrent(nn.GRU(64, 128, batch_first=True, bidirectional=True), 1, 200, 64),
+    "mamba": lambda: _mamba(64),
+}
+
 CONVNETS: dict[str, Callable[[], Workload]] = {
     "resnet18": lambda: _convnet("resnet18.a1_in1k", 1),
     "resnet50": lambda: _convnet("resnet50.a1_in1k", 1),
@@ -181,6 +202,7 @@ DERIVATIVES: dict[str, Callable[[], Workload]] = {"pinn_train": lambda: _physics
 GROUPS = {
     "fusions": FUSIONS,
     "blocks": BLOCKS,
+    "recurrent": RECURRENT,
     "transformers": TRANSFORMERS,
     "convnets": CONVNETS,
     "training": TRAINING,

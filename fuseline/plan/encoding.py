@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from fuseline.plan.expressions import READS, Expression, Operation, total
-from fuseline.plan.plan import THREADS, Arena, Body, Call, Control, Kernel, Loop, Plan, Run, Step, nested
+from fuseline.plan.plan import THREADS, Arena, Call, Control, Kernel, Loop, Plan, Region, Run, Step, nested
 
 # The first slots of each frame. The caller fills the first three, and the runner the others.
 Slot = enum.IntEnum("Slot", "THREADS ARENA SCRATCH ARENA_BYTES SCRATCH_BYTES", start=0)
@@ -162,7 +162,7 @@ class Encoder:
         arena = self._arenas.get(name)
         return (arena, arena.offsets[name]) if arena else (name, 0)
 
-    def moves(self, body: Body) -> list[tuple[int, ...]]:
+    def moves(self, body: Region) -> list[tuple[int, ...]]:
         """For each of its windows, the slots of a WINDOW item."""
         moves = []
         for name, window in body.windows.items():

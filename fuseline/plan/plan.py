@@ -108,7 +108,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Body:
+class Region:
     steps: tuple["Step", ...]
     windows: Mapping[str, Window]  # they move before each pass through the steps
 
@@ -117,7 +117,7 @@ class Body:
 class Control:
     """A step with bodies. If they hold only native kernels, the runner goes through all of it in one call."""
 
-    bodies: tuple[Body, ...]
+    bodies: tuple[Region, ...]
     flag: str | None  # a buffer of one boolean
     is_parallel: Expression
     allocates: tuple[str, ...] = ()

@@ -163,7 +163,7 @@ class _Planner:
     def _control(self, step: control.Control) -> plan.Control:
         allocates = self._allocated([step])  # before its bodies would
         bodies = tuple(
-            plan.Body(
+            plan.Region(
                 tuple(self._steps(body.steps)),
                 {window.buffer.name: _window(window) for window in body.windows},
             )
