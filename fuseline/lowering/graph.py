@@ -175,7 +175,7 @@ class _Lowering:
 
     def _safe(self, mutation: Scatter | Call) -> Scatter | Call:
         """Leaves the overwriting of an input to PyTorch if we cannot tell who shares its elements."""
-        if isinstance(mutation, Call):
+        if isinstance(mutation, Call) or 0 in mutation.base.shape:
             return mutation
         if (
             mutation.base.name not in self.viewed_by_pytorch

@@ -185,3 +185,8 @@ def test_a_reshape_of_one_sample_keeps_eagers_strides():
 
     x = torch.empty_strided((1, 17, 24, 1), (408, 1, 17, 17)).normal_()
     assert_same(fuseline.compile(program, strict=True)(x), program(x))
+
+
+def test_a_write_to_an_empty_input_with_gaps(check):
+    first, second = (torch.empty_strided((0, width), (4 * width + 2, 2)) for width in (8, 14))
+    check(lambda x: x.sub_(x.flip(1)).flip(0), first, more=[(second,)])

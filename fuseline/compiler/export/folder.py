@@ -1,7 +1,9 @@
 """Puts a new export into its folder so that the folder holds a whole model at every moment."""
 
+import fcntl
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +13,8 @@ from fuseline.errors import Error
 from fuseline.runtime.saved import manifest
 from fuseline.target import CPUS
 
+_STAGING = ".fuseline-export-"
+
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
@@ -18,7 +22,7 @@ def staging(folder: Path) -> Iterator[Path]:
     earlier, is_new = _files_of_earlier_export(folder), not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".fuseline-export-", dir=folder) as name:
+        with _tidied(folder), tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name:
             yield (staged := Path(name))
             # The plan goes last: until then it names the earlier files, which are all still there.
             files = sorted(staged.iterdir(), key=lambda path: path.name == manifest.NAME)
@@ -35,6 +39,22 @@ def staging(folder: Path) -> Iterator[Path]:
         if is_new:
             with suppress(OSError):  # it is empty only after a failure
                 folder.rmdir()
+
+
+@contextmanager
+def _tidied(folder: Path) -> Iterator[None]:
+    """If no other export is writing there, it removes what killed ones have left."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with suppress(OSError):  # another export has the lock, or the file system has none
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for left in folder.glob(f"{_STAGING}*"):
+                shutil.rmtree(left, ignore_errors=True)
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def write_manifest(staged: Path, described: manifest.Manifest) -> None:

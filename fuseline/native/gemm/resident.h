@@ -8,7 +8,7 @@
 
 namespace fl::gemm {
 
-constexpr i64 MOST_RESIDENT_ROWS = 12, MOST_RESIDENT_ELEMENTS = (32 << 20) / sizeof(T);
+constexpr i64 MOST_RESIDENT_ROWS = 24, MOST_RESIDENT_ELEMENTS = (32 << 20) / sizeof(T);
 constexpr i64 RESIDENT_DEPTH = 512;  // of one sum, which would otherwise gather rounding errors
 
 inline bool is_resident(const Gemm<T>& gemm) {

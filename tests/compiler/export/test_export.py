@@ -16,6 +16,7 @@ from torch.export import Dim
 import fuseline
 from fuseline import quantization
 from fuseline.compiler.export import saving
+from fuseline.compiler.export.folder import staging
 from fuseline.runtime.build import linking
 
 BATCH, LENGTH = Dim("batch", max=64), Dim("length", max=40)
@@ -295,3 +296,11 @@ def test_options_in_cxx_do_not_reach_a_saved_model(monkeypatch):
     monkeypatch.setenv("CXX", "g++ -march=native -mavx512f -g0")
     command = saving.Toolchain.of(*saving.parse_cpus("v2"), is_portable=True).command
     assert "-g0" in command and not {"-march=native", "-mavx512f"} & set(command)
+
+
+def test_an_export_removes_what_a_killed_one_left_but_not_a_running_ones(tmp_path):
+    (left := tmp_path / ".fuseline-export-left").mkdir()
+    with staging(tmp_path) as first:
+        assert not left.exists()
+        with staging(tmp_path):
+            assert first.exists()
