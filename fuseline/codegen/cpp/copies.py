@@ -26,29 +26,38 @@ MOST_IN_LANES = 8  # pieces; with more, even to copy element by element beats ch
 
 def as_copies(code: Writer, nest: Nest, chosen: Lanes) -> Loops | None:
     """`chosen` are the lanes that the nest would have otherwise."""
-    if nest.inner or len(nest.stores) != 1:
+    if not only_moves(nest):
         return None
-    (store,), lanes = nest.stores, Lanes(nest.outer[-1], chosen.count)
-    axis, pieces = lanes.axis, alternatives(store.value)
+    lanes, pieces = Lanes(nest.outer[-1], chosen.count), alternatives(nest.stores[0].value)
+    # Long rows that are looked up are prefetched between their vectors.
+    if can_fault(nest.values) and not (len(pieces) == 1 and sizes.at_most(lanes.axis.extent, lanes.count)):
+        return None
+    is_in_rows = lies_in_rows(nest) and chosen.axis is lanes.axis and chosen.tiled is None
+    return CopyLoops(code, nest, lanes) if is_in_rows or len(pieces) > MOST_IN_LANES else None
+
+
+def only_moves(nest: Nest) -> bool:
+    """Whether each row of the result is a few stretches of other buffers, or of a repeated value."""
+    if nest.inner or len(nest.stores) != 1:
+        return False
+    (store,), axis = nest.stores, nest.outer[-1]
+    pieces = alternatives(store.value)
     sources = [piece for piece in pieces if axis in piece.axes]
     if store.combiner or store.address.indirects or not _moves_by(store.address, axis, [1]):
-        return None
+        return False
     if store.value.dtype != store.buffer.dtype or any(load.buffer is store.buffer for load in nest.loads):
-        return None
+        return False
     if not all(isinstance(source, Load) and _moves_by(source.address, axis) for source in sources):
-        return None
+        return False
     tests = [test for value in nest.values for test in choice_tests(value)]
     tests += [test for load in nest.loads for test in load.guard]
-    if not all(_moves_by(test, axis, [-1, 0, 1]) and not test.indirects for test in tests):
-        return None
-    if _stretches(nest, axis) > MOST_REPEATS * len(pieces):
-        return None
-    # Long rows that are looked up are prefetched between their vectors.
-    if can_fault(nest.values) and not (len(pieces) == 1 and sizes.at_most(axis.extent, lanes.count)):
-        return None
-    is_contiguous = all(lanes.step(load.address) in (0, 1) or load.address.indirects for load in nest.loads)
-    is_in_rows = is_contiguous and chosen.axis is axis and chosen.tiled is None
-    return CopyLoops(code, nest, lanes) if is_in_rows or len(pieces) > MOST_IN_LANES else None
+    is_cut = all(_moves_by(test, axis, [-1, 0, 1]) and not test.indirects for test in tests)
+    return is_cut and _stretches(nest, axis) <= MOST_REPEATS * len(pieces)
+
+
+def lies_in_rows(nest: Nest) -> bool:
+    """Whether no piece is read with a stride."""
+    return all(load.address.coefficient(nest.outer[-1]) in (0, 1) for load in nest.loads)
 
 
 def _stretches(nest: Nest, axis: Axis) -> int:

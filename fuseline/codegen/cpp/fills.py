@@ -10,6 +10,7 @@ from functools import cached_property
 
 import torch
 
+from fuseline.codegen.cpp.copies import CopyLoops, lies_in_rows, only_moves
 from fuseline.codegen.cpp.drivers import INNER, OUTER, PITCH, block_cost, tile_buffer
 from fuseline.codegen.cpp.expressions import Expressions
 from fuseline.codegen.cpp.lanes import choose_block_lanes
@@ -108,13 +109,10 @@ class _Copy:
         store = Store(tile_buffer(self.value.dtype), self.address, self.value, None)
         return Nest(self.loops[-2:], (), (), (store,))
 
-    @property
-    def bytes_copied(self) -> Load | None:
-        """The source, if the last loop only moves bytes. A memcpy does that faster than 32-bit lanes."""
-        source, last = self.value, self.loops[-1]
-        if not isinstance(source, Load) or source.guard or source.dtype.itemsize > 1:
-            return None
-        return source if is_linear(source.address, last) and source.address.coefficient(last) == 1 else None
+    @cached_property
+    def moves_bytes(self) -> bool:
+        """Whether the last loop only moves bytes. Stretches of them go faster than lanes of 32 bits."""
+        return self.value.dtype.itemsize == 1 and only_moves(self.nest) and lies_in_rows(self.nest)
 
 
 @dataclass(frozen=True)
@@ -198,7 +196,7 @@ class Fill:
             run, moves = as_one("joined", depth.within[first:])
             outside = (self.outer, depth.counted, *depth.within[:first])
             exact = _Copy((*outside, run), substitute(address, moves), Rewriter(moves).value(value))
-            if exact.bytes_copied is not None:
+            if exact.moves_bytes:
                 yield exact
                 continue
             # Whole vectors are stored, and the next run overwrites the excess.
@@ -231,7 +229,7 @@ class Fill:
         return min(copies, key=self._cost)
 
     def _cost(self, copy: _Copy) -> float:
-        if copy.bytes_copied is not None:
+        if copy.moves_bytes:
             return 1 / min(sizes.estimate(copy.loops[-1].extent), self.vector_bytes)
         return block_cost(copy.nest, self.vector_bytes) / copy.useful
 
@@ -254,21 +252,16 @@ class Fill:
     def _loops(self, code: Writer, copy: _Copy, opened: int = 0) -> None:
         """The loops of a copy, apart from the first few, which are open already."""
         lanes = choose_block_lanes(copy.nest, self.vector_bytes)
-        if len(copy.loops) - opened < 2 or copy.useful < 1:  # padded runs must be stored in order
+        # Padded runs must be stored in order.
+        if len(copy.loops) - opened < 2 or copy.useful < 1 or copy.moves_bytes:
             lanes = replace(lanes, tiled=None)
         own = [lanes.axis] if lanes.tiled is None else [lanes.tiled, lanes.axis]
         with ExitStack() as loops:
             for axis in copy.loops[opened : -len(own)]:
                 loops.enter_context(self._loop(code, axis))
-            if (source := copy.bytes_copied) is not None:
-                text, start = Expressions(code, None).index, {lanes.axis: ZERO}
-                target, origin = (
-                    text(substitute(address, start)) for address in (copy.address, source.address)
-                )
-                ends = f"tile + ({target}), {source.buffer.name} + ({origin})"
-                return code.line(f"__builtin_memcpy({ends}, {sizes.text(lanes.axis.extent)});")
             nest = Nest(tuple(own), (), (), copy.nest.stores)
-            Loops(code, nest, lanes).as_block("block.batch", {axis: self._range(axis) for axis in own})
+            kind = CopyLoops if copy.moves_bytes else Loops
+            kind(code, nest, lanes).as_block("block.batch", {axis: self._range(axis) for axis in own})
 
 
 def in_memory_order(value: Value, axes: Sequence[Axis]) -> list[Axis]:

@@ -6,7 +6,17 @@ import torch.nn.functional as F
 from harness import AWKWARD_SIZES, layouts, sample
 from torch import nn
 
+import fuseline
+
 INF, NAN = float("inf"), float("nan")
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_channels_last_group_norm_takes_one_pass(offset):
+    x = (sample(2, 9, 11, 24) + offset).permute(0, 3, 1, 2)
+    x[0, :6], x[1, 7, 0, 0], x[1, 13, 3, 3] = 12345.678, torch.inf, torch.nan
+    found = fuseline.compile(lambda x: F.group_norm(x, 4), strict=True)(x)
+    torch.testing.assert_close(found, F.group_norm(x.double(), 4).float(), rtol=0, atol=1e-4, equal_nan=True)
 
 
 def test_awkward_sizes(check):
