@@ -101,6 +101,7 @@ CONVOLUTIONS = {
     "conv_blur": layer(lambda: nn.Conv2d(1, 1, 5, padding=2), 4, 1, 512, 512),
     "conv_plain": layer(lambda: nn.Conv2d(64, 64, 3, padding=1), 4, 64, 56, 56),
     "conv_strided": layer(lambda: nn.Conv2d(64, 128, 3, 2, 1), 4, 64, 56, 56),
+    "conv_strided_wide": layer(lambda: nn.Conv2d(256, 512, 3, 2, 1), 4, 256, 28, 28),
     "conv_pointwise": layer(lambda: nn.Conv2d(96, 192, 1), 4, 96, 56, 56),
     "conv_dilated": layer(lambda: nn.Conv2d(128, 128, 3, padding=6, dilation=6), 1, 128, 65, 65),
     "conv_transposed": layer(lambda: nn.ConvTranspose2d(128, 64, 4, 2, 1), 4, 128, 32, 32),
@@ -122,6 +123,7 @@ PRODUCTS = {
     "tiny_matrices": function(torch.matmul, (100_000, 3, 3), (100_000, 3, 3)),
     "tiny_transforms": function(torch.matmul, (200_000, 4, 4), (200_000, 4, 1)),
     "small_matrices": function(torch.matmul, (20_000, 8, 8), (20_000, 8, 8)),
+    "small_transposed": function(lambda a, b: a @ b.mT, *[(10_000, 12, 12)] * 2),
     "medium_matrices": function(torch.matmul, (2000, 24, 24), (2000, 24, 24)),
     "rotate_points": function(torch.matmul, (500_000, 3), (3, 3)),
     "thin_result": function(torch.matmul, (50_000, 128), (128, 4)),
@@ -166,6 +168,7 @@ LOOKUPS = {
     "embedding_bag": Program(
         lambda: (nn.EmbeddingBag(200_000, 64, mode="sum"), (randint(200_000, (2048, 40)),))
     ),
+    "short_rows": function(lambda x, at: x[at], (50_000, 3), _below(50_000, 300_000)),
     "gather": function(lambda x, at: x.gather(1, at), (2048, 1024), _below(1024, 2048, 1024)),
 }
 
@@ -173,6 +176,13 @@ ROWS = {
     "cumsum_columns": function(lambda x: x.cumsum(0), (2048, 1024)),
     "variance": function(lambda x: x.var(-1), (2000, 1000)),
     "join_rows": function(lambda *parts: torch.cat(parts, -1), (2000, 500), (2000, 130), (2000, 640)),
+    "stack": function(lambda *parts: torch.stack(parts), *[(512, 512)] * 12),
+    "circular_padding": function(partial(F.pad, pad=(1, 1, 1, 1), mode="circular"), (8, 64, 32, 32)),
+    "unfold": function(partial(F.unfold, kernel_size=3, padding=1), (4, 32, 56, 56)),
+    "split_heads": function(lambda x: x.transpose(1, 2).contiguous(), (8, 512, 12, 64)),
+    "group_norm_channels_last": Program(
+        lambda: (nn.GroupNorm(32, 320), (randn(2, 64, 64, 320).permute(0, 3, 1, 2),))
+    ),
     "transpose": function(lambda x: x.mT.contiguous(), (1500, 1500)),
     "group_norm": layer(lambda: nn.Sequential(nn.GroupNorm(32, 320), nn.SiLU()), 2, 320, 64, 64),
     "cumsum": function(lambda x: x.cumsum(-1), (512, 8192)),
@@ -186,6 +196,7 @@ SCIENCE = {
     "powers": function(lambda x, y: x**y + x**2.2, *[_positive(2_000_000)] * 2),
     "angles": function(lambda x, y: torch.atan2(x, y) + x.atan() + y.tanh().asin(), *[(2_000_000,)] * 2),
     "option_price_f64": replace(function(_option_price, *[_positive(1_000_000)] * 3), dtype=torch.float64),
+    "erfinv_f64": replace(function(torch.erfinv, lambda: rand(500_000) * 2 - 1), dtype=torch.float64),
     "gravity": function(_gravity, (1500, 3), _positive(1500)),
     "box_overlap": function(_overlap, (2000, 4), (1000, 4)),
 }
@@ -228,7 +239,8 @@ KINDS = {
     "gradients": _variants(
         "grad",
         "conv_gray conv_plain conv_transposed conv_depthwise conv1d tiny_matrices linear "
-        "bilinear bicubic_antialias grid_sample embedding_bag gather group_norm cumsum powers",
+        "bilinear bicubic_antialias grid_sample grid_sample_rgb embedding embedding_bag gather group_norm "
+        "cumsum powers",
         has_gradients=True,
     ),
     "half": _variants(
@@ -241,7 +253,8 @@ KINDS = {
     "symbolic": _variants(
         "symbolic",
         "conv_gray conv_transposed conv_depthwise conv1d tiny_matrices linear vector_matrix "
-        "long_decode_attention bilinear grid_sample embedding_bag gather group_norm cumsum stencil",
+        "long_decode_attention bilinear grid_sample embedding_bag gather group_norm cumsum stencil "
+        "gram_matrix gravity",
         is_symbolic=True,
     ),
 }
