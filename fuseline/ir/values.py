@@ -441,6 +441,9 @@ def _fold(name: str, args: tuple[Value, ...]) -> Value | None:
             if isinstance(known, Const):
                 return other if known.number == (name == "bit_and") else known
     a, b = map(_as_index, args)
+    offset = _as_index(args[0].args[0]) if isinstance(args[0], Op) and args[0].name == "abs" else None
+    if name in ("lt", "le") and offset is not None and b is not None:  # the two edges of a window
+        return op(name, index_value(offset), args[1]) & op(name, index_value(offset * -1), args[1])
     if a is None or b is None:
         return None
     if name in ("lt", "le"):

@@ -180,6 +180,8 @@ def _solve(ours: Index, theirs: Index) -> dict[Axis, Index] | None:
     layout = _layout(ours)
     if layout is None or volume(ours.axes) != volume(theirs.axes):
         return None
+    if ours is theirs:  # with symbolic strides, the divisions below need not cancel
+        return {axis: axis.index for axis in ours.axes}
     found = coordinates(theirs - ours.offset, *layout)
     moves: dict[Axis, Index] = dict(zip(dict(ours.terms), found, strict=True))  # type: ignore[arg-type]
     is_exact = all(map(Index.within, found, layout[0])) and always_equal(substitute(ours, moves), theirs)

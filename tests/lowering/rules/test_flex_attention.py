@@ -82,6 +82,11 @@ def test_a_window_with_alibi(check):
     check(lambda *x: flex_attention(*x, alibi, mask), *sample(3, 1, 2, 300, 16), kernels=1)
 
 
+def test_a_window_on_both_sides_needs_no_search(check):
+    mask = blocks(lambda b, h, i, j: (i - j).abs() < 20, 150)
+    check(partial(flex_attention, block_mask=mask), *sample(3, 1, 1, 150, 8), kernels=1)
+
+
 def test_documents_with_soft_capping_and_grouped_queries(check):
     mask = blocks(and_masks(causal, documents(150, 7, 113)), 270, BLOCK_SIZE=(32, 64))
 
@@ -149,6 +154,14 @@ def test_a_mask_that_is_made_inside_for_any_length():
         assert_same(actual, attend(*inputs))
 
 
+def test_a_symbolic_length_takes_one_kernel():
+    fast = fuseline.compile(lambda *operands: flex_attention(*operands), strict=True)
+    for length in (20, 30):
+        operands = [sample(2, 3, length, 16) for _ in range(3)]
+        assert_same(fast(*operands), formula(*operands)[0])
+    assert len(fuseline.explain(fast, *operands).kernels) == 1
+
+
 def test_an_index_out_of_range_raises():
     table = sample(5)
     attend = partial(flex_attention, score_mod=lambda score, b, h, i, j: score + table[i + j])
@@ -186,9 +199,6 @@ def test_gradients_of_the_log_sum_and_of_captured_tensors(target):
 
 
 def test_gradients_of_masked_rows_in_a_checkpoint_at_any_length():
-    def later(b, h, i, j):
-        return i - 2 > j
-
     def attend(*operands):
         return flex_attention(*operands, block_mask=blocks(later, operands[0].shape[2]))
 
@@ -224,6 +234,37 @@ def test_masked_keys_are_skipped(mask_mod):
     inputs = leaves(*[(1, 1, 600, 8)] * 3)
     expected = formula(*inputs, lambda s, b, h, i, j: s + table[(i - j).abs() % 300], mask_mod)[0]
     assert_same_gradients(fuseline.compile(attend, strict=True)(*inputs, looked_up), expected, inputs)
+
+
+def shifted(score, b, h, i, j):
+    return score - j / 50
+
+
+def later(b, h, i, j):
+    return i - 2 > j
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "mask_mod"),
+    [
+        (None, later),
+        pytest.param(shifted, None, marks=pytest.mark.sweep),
+        pytest.param(soft_cap, documents(131, 139), marks=pytest.mark.sweep),
+    ],
+)
+def test_every_candidate_of_a_gpu(score_mod, mask_mod):
+    targets = pytest.importorskip("targets")
+    length, mask = (40, blocks(later, 40)) if mask_mod is later else (270, mask_mod and blocks(mask_mod, 270))
+    attend = partial(flex_attention, score_mod=score_mod, block_mask=mask, return_aux=WITH_LOG_SUM)
+
+    def compare():
+        inputs = leaves(*[(1, 1, length, 16)] * 3)
+        actual, statistics = fuseline.compile(attend, strict=True, target="triton")(*inputs)
+        expected, log_sum = formula(*inputs, score_mod, mask_mod)
+        assert_same(statistics.lse, log_sum)
+        assert_same_gradients(actual, expected, inputs)
+
+    targets.every_candidate(compare)
 
 
 def test_it_can_be_verified_or_left_to_pytorch():
