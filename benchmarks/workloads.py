@@ -12,6 +12,11 @@ from torch import nn
 
 Workload = tuple[nn.Module, tuple[torch.Tensor, ...]]
 
+_EXPERTS = {
+    "Mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 1024},
+    "Qwen3Moe": {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192},
+}
+
 
 class Call(nn.Module):
     """A module whose forward is `fn(*parts, *inputs)`."""
@@ -88,6 +93,48 @@ def _decoder(name: str, length: int) -> Workload:
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
     )
     return model, (torch.randint(1000, 20000, (1, length)),)
+
+
+def _mixture(family: str, length: int, context: int = 0) -> Workload:
+    """A small mixture of experts with random weights. It reads `length` tokens after `context` cached ones."""
+    import transformers
+
+    sizes = {"vocab_size": 8000, "hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 64} | _EXPERTS[family]
+    model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**sizes))
+
+    def logits(model: nn.Module, ids: torch.Tensor, *past: torch.Tensor) -> torch.Tensor:
+        cache = transformers.DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(keys, values, layer)
+        return model(input_ids=ids, past_key_values=cache, logits_to_keep=1).logits
+
+    past = _randn(*[(1, 2, context, 64)] * 8) if context else ()
+    return Call(logits, model), (torch.randint(8000, (1, length)), *past)
+
+
+def _routed_experts(tokens: int, width: int = 256, count: int = 8) -> Workload:
+    def mixture(gate: nn.Module, experts: nn.ModuleList, x: torch.Tensor) -> torch.Tensor:
+        weights, chosen = gate(x).softmax(-1).topk(2)
+        out = torch.zeros_like(x)
+        for number, expert in enumerate(experts):
+            rows, slots = torch.where(chosen == number)
+            out.index_add_(0, rows, expert(x[rows]) * weights[rows, slots, None])
+        return out
+
+    layers = ((nn.Linear(width, 2 * width), nn.SiLU(), nn.Linear(2 * width, width)) for _ in range(count))
+    experts = nn.ModuleList(nn.Sequential(*parts) for parts in layers)
+    return Call(mixture, nn.Linear(width, count), experts), _randn((tokens, width))
+
+
+def _graph_convolution(nodes: int, edges: int, width: int = 64) -> Workload:
+    def convolve(layer: nn.Module, x: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
+        source, target = edges[:, edges[0] != edges[1]]
+        degree = torch.bincount(target, minlength=len(x)).clamp(min=1)
+        return (torch.zeros_like(x).index_add(0, target, layer(x)[source]) / degree[:, None]).relu()
+
+    inputs = torch.randn(nodes, width), torch.randint(nodes, (2, edges))
+    return Call(convolve, nn.Linear(width, width)), inputs
 
 
 def _vit() -> Workload:
@@ -191,6 +238,15 @@ CONVNETS: dict[str, Callable[[], Workload]] = {
     "mobilenet_v2": lambda: _convnet("mobilenetv2_100", 1, pretrained=False),
 }
 
+ROUTED: dict[str, Callable[[], Workload]] = {
+    "mixtral_prompt": lambda: _mixture("Mixtral", 128),
+    "mixtral_decode": lambda: _mixture("Mixtral", 1, context=128),
+    "qwen3_moe_prompt": lambda: _mixture("Qwen3Moe", 128),
+    "qwen3_moe_decode": lambda: _mixture("Qwen3Moe", 1, context=128),
+    "routed_experts": lambda: _routed_experts(128),
+    "graph_convolution": lambda: _graph_convolution(10_000, 100_000),
+}
+
 TRAINING: dict[str, Callable[[], Workload]] = {
     "minilm_train": lambda: _encoder("sentence-transformers/all-MiniLM-L6-v2", 8, 64),
     "resnet18_train": lambda: _convnet("resnet18.a1_in1k", 8, size=128),
@@ -205,6 +261,7 @@ GROUPS = {
     "recurrent": RECURRENT,
     "transformers": TRANSFORMERS,
     "convnets": CONVNETS,
+    "routed": ROUTED,
     "training": TRAINING,
     "derivatives": DERIVATIVES,
 }

@@ -16,7 +16,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.types import py_sym_types
 
 from fuseline.ir import sizes
@@ -50,7 +50,10 @@ class DataSizes:
         if node.target is aten._assert_scalar.default or node.target in _RANGE_CHECKS:
             fact = _example(node.args[0])
             expression = fact.node.expr if isinstance(fact, py_sym_types) else sympy.sympify(fact)
-            return expression is sympy.true or self.symbols.is_checked(expression)
+            # Where a size from data must equal an input's, what was known of the one is asked of the other.
+            is_of_inputs = isinstance(fact, torch.SymBool) and not has_free_unbacked_symbols(fact)
+            is_true = expression is sympy.true or (is_of_inputs and statically_known_true(fact))
+            return is_true or self.symbols.is_checked(expression)
         is_a_test = isinstance(node.meta.get("val"), torch.SymBool) and bool(node.users)
         return is_a_test and all(map(self.checks, node.users))
 

@@ -3,11 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, check_interpreted, sample, twin
+from harness import assert_same, check_interpreted, sample, spy, twin
 from torch import nn
 
 import fuseline
 from fuseline.compiler.patches.python.failed_graphs import Frame
+from fuseline.plan.plan import Call
+from fuseline.runtime import launch
 
 
 @pytest.fixture
@@ -184,7 +186,9 @@ def test_routed_experts(freeze, no_rerun):
 
 
 @torch.no_grad()
-def test_edges_without_self_loops(check, no_rerun):
+def test_edges_without_self_loops(check, no_rerun, monkeypatch):
+    programs = spy(monkeypatch, launch, "_Linker")
+
     def convolve(x, edges, weight):
         source, target = edges[:, edges[0] != edges[1]]
         degree = torch.bincount(target, minlength=len(x)).clamp(min=1)
@@ -192,3 +196,4 @@ def test_edges_without_self_loops(check, no_rerun):
 
     first, *more = [(sample(n, 16), torch.randint(n, (2, 5 * n + 1)), sample(16, 16)) for n in (20, 33, 8)]
     check(convolve, *first, more=[*more, (more[0][0], more[0][1] * 0, more[0][2])])
+    assert not any(isinstance(step, Call) and not step.measures for step in programs[-1].plan.steps)
