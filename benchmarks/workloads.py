@@ -96,7 +96,7 @@ def _decoder(name: str, length: int) -> Workload:
 
 
 def _mixture(family: str, length: int, context: int = 0) -> Workload:
-    """A small mixture of experts with random weights. It reads `length` tokens after `context` cached ones."""
+    """A small mixture of experts, with random weights, reads `length` tokens after `context` cached ones."""
     import transformers
 
     sizes = {"vocab_size": 8000, "hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8}

@@ -28,6 +28,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fuseline.compiler import logs
 from fuseline.compiler.capture import early_builds, graph_breaks, settings
+from fuseline.compiler.capture.broken_loops import BrokenLoops
 from fuseline.compiler.capture.dynamic_shapes import Forecast
 from fuseline.compiler.capture.frame_cache import records, restoring
 from fuseline.compiler.capture.frame_cache.recording import Recording
@@ -190,6 +191,7 @@ class _FrameCompiler:
         # By model, then by number of threads.
         self._histories: weakref.WeakKeyDictionary[Any, dict[int, _History]] = weakref.WeakKeyDictionary()
         self._versions: weakref.WeakSet[Any] = weakref.WeakSet()  # their guard managers
+        self._broken_loops = BrokenLoops()
         self.new_breaks: list[tuple[GraphBreak, _History, CodeType, Hashable]] = []  # of the current call
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
@@ -239,6 +241,7 @@ class _FrameCompiler:
             history.versions[code] -= 1
             history.by_arguments[code][argument_names] -= 1
             history.skipped.pop(code, None)
+            self._broken_loops.forget(code)
 
     def _history(self, arguments: Sequence[Any]) -> _History:
         """The model is the call's first argument: the instances of a class share its compiled method."""
@@ -268,6 +271,9 @@ class _FrameCompiler:
             raise GraphBreakError(refusal("fullgraph", [fallback]))
         graph_break = GraphBreak([fallback], self._options.strict, history.versions_made[code].made)
         self._admit(graph_break)
+        if self._broken_loops.is_piece(code):  # its loop may well pass it something new each time
+            history.skipped[code] = graph_break, _RUN_FRAME_EAGERLY
+            return _RUN_FRAME_EAGERLY
         history.skipped[code] = graph_break, _RUN_CALLEES_EAGERLY_TOO
         warnings.warn(
             f"{fallback.reason}. Calls that fit no compiled version run in PyTorch. To see what keeps "
@@ -297,6 +303,10 @@ class _FrameCompiler:
             history.skipped[code] = graph_break, _RUN_FRAME_EAGERLY
             return _RUN_FRAME_EAGERLY
         manager = result.guarded_code.guard_manager
+        if fallbacks:
+            manager.root.add_epilogue_lambda_guard(
+                self._is_current(code), ["no other version is better"], None
+            )
         self._versions.add(manager)
         history.versions_made[code].add(compilation, manager)
         logs.log_time(f"capture and compilation of {code.co_name}", start)
@@ -304,6 +314,20 @@ class _FrameCompiler:
             # An epilogue guard is checked last, so only when this version is about to run.
             manager.root.add_epilogue_lambda_guard(graph_break.admit, ["the graph break is allowed"], None)
         return result
+
+    def _is_current(self, code: CodeType) -> Callable[[Any], bool]:
+        """A version with a break gives way to the outlined function, and that to any version with none."""
+        loops = self._broken_loops
+        if not loops.outlined(code):
+            return lambda frame_locals: not loops.outlined(code)
+        managers = (entry.guard_manager for entry in _debug_get_cache_entry_list(code))
+        earlier = [manager for manager in managers if manager in self._versions]
+
+        def is_needed(frame_locals: Any) -> bool:
+            with torch._C._EnableTorchFunction():  # guards turn it off, and also check that it is on
+                return not any(manager.check(frame_locals) for manager in earlier)
+
+        return is_needed
 
     def _restore_or_trace(
         self, frame: Any, cache_entry: Any, frame_state: Any, history: _History, forecast: Forecast
@@ -317,6 +341,7 @@ class _FrameCompiler:
             is_entry,
             shape_history=defaultdict(lambda: history.entry_shapes) if is_entry else history.shapes,
             forecast=forecast,
+            broken_loops=self._broken_loops,
             # The graph is traced again after the user's passes, which a run-time float does not survive.
             floats_vary=version > 0 and not self._options.passes,
         )

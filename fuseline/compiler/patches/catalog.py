@@ -60,6 +60,7 @@ from fuseline.compiler.patches.python import (
     graph_breaks,
     instance_dictionaries,
     iterators,
+    loop_breaks,
     memoized_calls,
     older_releases,
     random_draws,
@@ -116,7 +117,6 @@ PATCHES = (
     Patch(symbolic_sizes.kept_constant, OWN_FRAME, "loops over the coordinates of points are symbolic"),
     Patch(symbolic_sizes.shared_by_layers, OWN_FRAME, "each layer's cache has a length of its own"),
     Patch(symbolic_sizes.floats_of_one_frame, OWN_FRAME, "one frame's constant float fixes the next one's"),
-    Patch(data_sizes.captured, OWN_FRAME, "`nonzero` and masks break the graph"),
     Patch(floats.at_run_time, OWN_FRAME, "most ops compile again for each value of a float"),
 
     # Guards. `reads_guarded` comes after `kept_apart`, so that it sees the guards before they are split.
@@ -150,6 +150,8 @@ PATCHES = (
 
     # The meaning of Python.
     Patch(graph_breaks.explained, DYNAMO, "valid Python crashes Dynamo, and breaks lose their cause"),
+    Patch(loop_breaks.outlined, OWN_FRAME, "a graph break inside a loop abandons its whole frame"),
+    Patch(data_sizes.captured, OWN_FRAME, "`nonzero` and masks break the graph"),
     Patch(caught_errors.left_to_python, DYNAMO, "`except` misses an op's error"),
     Patch(collectives.run_once, DYNAMO, "a graph with a collective cannot run again after an error"),
     Patch(containers.tracked, DYNAMO, "changes to deques and ordered dictionaries come out wrong"),

@@ -230,6 +230,16 @@ def _():
     assert count_graphs(lambda x, rate: x * rate, (X, 1.5), (X, 2.5), dynamic=True) == 1
 
 
+@probe("python.loop_breaks.outlined")
+def _():
+    def halved(x):
+        while x.sum() > 1:
+            x = x.sin() / 2
+        return x
+
+    assert fuseline.explain(fuseline.compile(halved), X).kernels
+
+
 @probe("dynamo.data_sizes.captured")
 def _():
     assert_same(fuseline.compile(lambda x: x[x > 2] * 2, strict=True)(X), X[2:] * 2)
@@ -845,7 +855,12 @@ def test_a_missing_target_in_aot_autograd_is_no_fallback(fresh_traces, monkeypat
 def test_an_optional_patch_may_lose_its_target(monkeypatch):
     monkeypatch.delattr(guards, "profile_guard_manager")
     with catalog.applied(
-        catalog.OWN_FRAME, shape_history={}, forecast=None, floats_vary=False, observer=None
+        catalog.OWN_FRAME,
+        shape_history={},
+        forecast=None,
+        floats_vary=False,
+        observer=None,
+        broken_loops=None,
     ):
         assert symbolic_convert.get_funcname(__file__, 50) is None
 

@@ -138,9 +138,25 @@ def _with_a_handler(call_graph: Any, codegen: Any, name: str) -> None:
 def rerunner(
     code: CodeType, scope: dict[str, Any], has_handlers: bool, has_draws: bool
 ) -> Callable[..., Any]:
+    return disable(Frame(by_position(code), scope, has_handlers, has_draws).rerun)
+
+
+def by_position(code: CodeType) -> CodeType:
+    """The same code, but it takes each of its arguments by position, `*args` and `**kwargs` too."""
     count = _argument_count(code)
-    positional = code.replace(co_argcount=count, co_kwonlyargcount=0, co_flags=code.co_flags & ~_VARIADIC)
-    return disable(Frame(positional, scope, has_handlers, has_draws).rerun)
+    return code.replace(co_argcount=count, co_kwonlyargcount=0, co_flags=code.co_flags & ~_VARIADIC)
+
+
+def load_frame(codegen: Any) -> None:
+    """Pushes a tuple of the frame's arguments, and one of its cells."""
+    code = codegen.tx.f_code
+    count = _argument_count(code)
+    for name in code.co_varnames[:count]:
+        load = codegen.create_load_deref if name in code.co_cellvars else codegen.create_load
+        codegen.append_output(load(name))
+    codegen.append_output(create_instruction("BUILD_TUPLE", arg=count))
+    codegen.extend_output([codegen.create_load_closure(name) for name in code.co_freevars])
+    codegen.append_output(create_instruction("BUILD_TUPLE", arg=len(code.co_freevars)))
 
 
 def _argument_count(code: CodeType) -> int:
@@ -149,19 +165,13 @@ def _argument_count(code: CodeType) -> int:
 
 def _return_rerun(codegen: Any, error: str) -> None:
     output, code = codegen.tx.output, codegen.tx.f_code
-    count = _argument_count(code)
     has_handlers = any(traced.co_exceptiontable for traced in output.tracing_context.traced_code)
     # Tracing assumes more of a size from data than eager does, such as that it does not broadcast.
     has_handlers |= bool(output.shape_env.deferred_runtime_asserts or output.shape_env.size_like)
     rerun = rerunner(code, codegen.tx.f_globals, has_handlers, bool(output.random_calls))
     codegen.extend_output(codegen.load_function_name(output.install_global("__rerun", rerun), True))
     codegen.append_output(codegen.create_load(error))
-    for name in code.co_varnames[:count]:
-        load = codegen.create_load_deref if name in code.co_cellvars else codegen.create_load
-        codegen.append_output(load(name))
-    codegen.append_output(create_instruction("BUILD_TUPLE", arg=count))
-    codegen.extend_output([codegen.create_load_closure(name) for name in code.co_freevars])
-    codegen.append_output(create_instruction("BUILD_TUPLE", arg=len(code.co_freevars)))
+    load_frame(codegen)
     codegen.call_function(3, False)
     codegen.append_output(create_instruction("RETURN_VALUE"))
 
