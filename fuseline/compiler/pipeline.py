@@ -54,6 +54,7 @@ from fuseline.lowering.passes.loop_bodies import optimize_bodies
 from fuseline.lowering.passes.projections import join_projections
 from fuseline.lowering.passes.result_layout import store_as_read
 from fuseline.lowering.passes.scale_folding import fold_scales
+from fuseline.lowering.passes.scatter_chains import chain_scatters
 from fuseline.lowering.passes.transposes import transpose_strided_operands
 from fuseline.lowering.passes.unread_rows import skip_unread_rows
 from fuseline.lowering.passes.updates import update_in_place
@@ -138,6 +139,8 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         partial(inline, target=target, disabled=disabled),
         # After inlining, the readers of an input's old elements are final.
         update_in_place,
+        # It leaves the copies that the pass above looks for.
+        chain_scatters,
         # After inlining, batch norm is one formula on a product, whose scale can move into the weights.
         fold_scales,
         # These two turn some products into reductions, which changes how their operands are best laid out.

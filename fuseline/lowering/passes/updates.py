@@ -30,7 +30,7 @@ def update_in_place(graph: Graph) -> Graph:
         later = [stage for stage in graph.stages[position:] if stage not in (overwrite, staged)]
         if not (
             seen.isdisjoint((update.name, staged.name))
-            and _is_copy(copy, written)
+            and is_copy(copy, written)
             and update.buffer.renamed(written.name) is written
             and all({written.name, staged.name}.isdisjoint(stage.reads) for stage in later)
         ):
@@ -94,11 +94,11 @@ def _updates(graph: Graph, stages: Mapping[str, Stage]) -> Iterator[tuple[Scatte
         if isinstance(overwrite, Scatter) and overwrites_input(overwrite, graph):
             staged = stages.get(overwrite.reads[-1])
             update = stages.get(staged.reads[0]) if staged and staged.reads else None
-            if isinstance(staged, Define) and isinstance(update, Scatter) and _is_copy(staged, update.buffer):
+            if isinstance(staged, Define) and isinstance(update, Scatter) and is_copy(staged, update.buffer):
                 yield overwrite, staged, update
 
 
-def _is_copy(stage: Stage, original: Buffer) -> bool:
+def is_copy(stage: Stage, original: Buffer) -> bool:
     return (
         isinstance(stage, Define)
         and isinstance(stage.value, Load)

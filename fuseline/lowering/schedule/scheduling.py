@@ -37,7 +37,10 @@ def _steps(graph: Graph, policy: Policy) -> tuple[Kernel | Call, ...]:
     in_place = {
         scatter.name: scatter.base.name for scatter in scatters if scatter.base in graph.signature.inputs
     }
-    bases = {scatter.base.name: scatter.name for scatter in scatters if scatter.name not in in_place}
+    bases: dict[str, str] = {}
+    for scatter in reversed(scatters):  # all scatters of a chain write the last one's memory
+        if scatter.name not in in_place:
+            bases[scatter.base.name] = bases.get(scatter.name, scatter.name)
     loops = (stage for stage in graph.stages if isinstance(stage, Control))
     starts = {start.name: name for loop in loops for name, start in loop.starts.items()}
 

@@ -74,3 +74,18 @@ def test_a_slice_at_a_changing_position(check):
     cache = sample(2, 3, 50, 8)
     more = [(cache, sample(2, 3, length, 8), start) for length, start in ((3, 9), (5, 45), (2, 20))]
     check(update, cache, sample(2, 3, 4, 8), 5, more=more)
+
+
+def test_a_chain_of_scatters_copies_nothing_between_them(check):
+    def chained(x, rows):
+        first = torch.zeros_like(x).index_add(0, rows, x[:4])
+        second = first.index_add(0, rows.flip(0), x[4:8])
+        return second.index_add(0, rows // 2, first[:4] * 0 + second[:4]).index_copy(0, rows, x[1:5])
+
+    def forked(x, rows):
+        first = x.index_add(0, rows, x[:4])
+        return first.index_add(0, rows, x[4:8]), first.index_fill(0, rows, 2)
+
+    inputs = sample(9, 21), torch.tensor([3, 0, 8, 5])
+    check(chained, *inputs, kernels=7)
+    check(forked, *inputs)
