@@ -32,6 +32,7 @@ from fuseline.ir.verifier import verify_body, verify_graph
 from fuseline.lowering.data_sizes import require_keys
 from fuseline.lowering.graph import lower
 from fuseline.lowering.passes.attention import find_attention
+from fuseline.lowering.passes.chosen_matrices import read_chosen_matrices_in_place
 from fuseline.lowering.passes.constant_folding import FoldedConstant, fold_constants
 from fuseline.lowering.passes.cpu.direct_convolution import use_direct_convolution
 from fuseline.lowering.passes.cpu.filters import transpose_filters
@@ -164,8 +165,9 @@ def passes(target: Target, disabled: frozenset[str]) -> list[Pass]:
         # These two come late, because none of the passes above can read a packed operand.
         partial(round_operands, target=target),
         pack := partial(pack_weights, target=target),
-        # It only moves a packed operand's batch index, and no pass above can read a routed product.
+        # These two put indices from data into a product's operands, where no pass above expects them.
         skip_unread_rows,
+        read_chosen_matrices_in_place,
         # What it moves out of a body has been through all these passes there.
         partial(optimize_bodies, optimize=partial(optimize, target=target, disabled=disabled), pack=pack),
     ]

@@ -15,6 +15,7 @@ import __future__
 
 import ast
 import copy
+import inspect
 import linecache
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ _LOOPS = (ast.For, ast.While, *_COMPREHENSIONS)
 _RUN_LATER = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
 _MOVABLE = (ast.Assign, ast.AugAssign, ast.Expr, ast.Assert, ast.Pass, ast.If, ast.With, ast.For, ast.While)
 _OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.AugAssign)
+_KINDS = inspect.CO_OPTIMIZED | inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEE_THEIR_FRAME = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe", "breakpoint"}
 
 
@@ -41,7 +43,8 @@ class Source:
 
     @staticmethod
     def of(code: CodeType, scope: dict[str, Any]) -> "Source | None":
-        if not _SEE_THEIR_FRAME.isdisjoint(code.co_names):
+        is_a_def = code.co_name.isidentifier() and code.co_flags & _KINDS == inspect.CO_OPTIMIZED
+        if not is_a_def or not _SEE_THEIR_FRAME.isdisjoint(code.co_names):
             return None
         try:
             whole = ast.parse("".join(linecache.getlines(code.co_filename, scope)))
@@ -80,7 +83,7 @@ class Source:
         pending = [compile(module, code.co_filename, "exec", flags, dont_inherit=True)]
         for found in pending:
             if (found.co_name, found.co_firstlineno) == (code.co_name, code.co_firstlineno):
-                return found if found.co_name != "<lambda>" else None
+                return found
             pending += (constant for constant in found.co_consts if isinstance(constant, CodeType))
         return None
 

@@ -67,11 +67,10 @@ def test_control_flow_and_scopes():
                 try:
                     results.append(y.cos()[step] + 1)
                 except IndexError:
-                    last = x.tanh() * step
-                    return results, [read() for read in later], last
+                    return results, [read() for read in later]
         return None
 
-    assert compiled_ops(function, torch.linspace(-1, 1, 9)) >= {"sin", "tanh"}
+    assert compiled_ops(function, torch.linspace(-1, 1, 9)) >= {"sin", "cos"}
     assert TURNS == seen > 0
 
 
@@ -138,6 +137,15 @@ def test_a_version_with_no_break_stays_in_use():
     for is_checked in (False, True, False):
         assert_same(fast(x, is_checked), function(x, is_checked))
     assert not fuseline.explain(fast, x, False).fallbacks
+
+
+def test_a_comprehension():
+    def function(x):
+        y = x.exp() + 1
+        scales = [(y * step).sum().item() for step in range(3)]
+        return y.cos() * sum(scales)
+
+    assert compiled_ops(function, sample(9)) >= {"exp", "cos"}
 
 
 def test_strict_still_refuses():

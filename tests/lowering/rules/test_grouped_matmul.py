@@ -52,6 +52,28 @@ def test_siblings_are_one_kernel(check):
     check(gated, sample(19, 16), ends(4, 0, 15), sample(3, 24, 16), sample(3, 24, 16), kernels=2)
 
 
+CHOICES = {
+    "one": lambda x, w, chosen: F.linear(x, w[chosen[0, 0]]),
+    "for each row": lambda x, w, chosen: w[chosen[:, 1]] @ x[..., None],
+    "several for each row": lambda x, w, chosen: torch.einsum("ti,taoi->tao", x, w[chosen]).relu(),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", CHOICES)
+def test_matrices_that_indices_choose_are_not_copied(name, dtype, check):
+    x, w = sample(3, 72, dtype=dtype), sample(5, 70, 72, dtype=dtype) / 8
+    report = check(CHOICES[name], x, w, torch.tensor([[4, -1], [0, 2], [2, 1]]))
+    assert all(
+        "contract" in kernel.ir or "pairs" in kernel.ir for kernel in report.kernels if "72" in kernel.ir
+    )
+
+
+def test_a_bad_choice_of_matrix_raises():
+    with pytest.raises(IndexError):
+        fuseline.compile(CHOICES["for each row"])(sample(3, 72), sample(5, 70, 72), torch.full((3, 2), 5))
+
+
 def test_the_interpreter():
     x, w = sample(9, 16, dtype=torch.bfloat16), sample(3, 24, 16, dtype=torch.bfloat16)
     check_interpreted(by_rows, x, ends(4, 0, 5), w)
