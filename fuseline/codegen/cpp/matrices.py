@@ -7,7 +7,7 @@ from fuseline.codegen.cpp.drivers import block_cost, tile_element
 from fuseline.ir.formats import Format
 from fuseline.ir.index import Axis, as_one
 from fuseline.ir.kernels import Nest
-from fuseline.ir.rewrite import Rewriter
+from fuseline.ir.rewrite import Rewriter, walk
 from fuseline.ir.values import Contract, Value, cast
 
 TOLERATED_COST = 1.5  # of an epilogue, against the cheapest, for the sake of larger matrices
@@ -22,6 +22,9 @@ def as_matrices(nest: Nest, vector_bytes: int) -> Nest:
     lefts = frozenset().union(*(product.left.axes for product in nest.contracts))
     rights = frozenset().union(*(product.right.axes for product in nest.contracts))
     packed = packed_side(nest)
+    indices = (index for value in walk(nest.contracts) for index in value.indices)
+    choosing = {axis for index in indices for atom in index.indirects for axis in atom.value.axes}
+    batch = [axis for axis in batch if axis not in choosing]  # each of those matrices lies somewhere else
     rows = [axis for axis in batch if axis in lefts - rights and row not in packed] + [row]
     columns = [axis for axis in batch if axis in rights - lefts and column not in packed] + [column]
     choices = []

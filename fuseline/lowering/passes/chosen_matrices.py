@@ -7,6 +7,7 @@ after:   checked[t] = expert[t]
 """
 
 from dataclasses import replace
+from typing import Any
 
 from fuseline.ir import sizes
 from fuseline.ir.buffers import contiguous
@@ -67,9 +68,8 @@ def _with_source(stage: Define, read: Load, source: Load) -> list[Define] | None
         outer, inner = Axis("matrix", sizes.exact_quotient(side.extent, width) or 1), Axis(side.name, width)
         split = Rewriter({side: outer.index * width + inner.index})
         axes = (*batch, outer, *(inner if axis is side else axis for axis in (row, column)))
-        parts = _with_source(
-            replace(stage, axes=axes, value=split.value(product)), *map(split.value, (read, source))
-        )  # type: ignore[arg-type]
+        loaded: Any = map(split.value, (read, source))
+        parts = _with_source(replace(stage, axes=axes, value=split.value(product)), *loaded)
         if parts is None:
             return None
         buffer = contiguous(

@@ -139,6 +139,15 @@ def test_a_version_with_no_break_stays_in_use():
     assert not fuseline.explain(fast, x, False).fallbacks
 
 
+def test_a_long_loop_does_not_recurse():
+    def function(x):
+        while x.sum() < 3000:
+            x = x.floor() + 1
+        return x
+
+    assert fuseline.compile(function)(torch.zeros(1)) == 3000
+
+
 def test_a_comprehension():
     def function(x):
         y = x.exp() + 1

@@ -237,7 +237,8 @@ def _():
             x = x.sin() / 2
         return x
 
-    assert fuseline.explain(fuseline.compile(halved), X).kernels
+    (fast := fuseline.compile(halved))(X)
+    assert any("sin" in kernel.name for kernel in fuseline.explain(fast, X).kernels)
 
 
 @probe("dynamo.data_sizes.captured")

@@ -69,6 +69,12 @@ def test_matrices_that_indices_choose_are_not_copied(name, dtype, check):
     )
 
 
+def test_the_driver_reads_a_chosen_matrix_in_place():
+    fast = fuseline.compile(CHOICES["several for each row"])
+    (kernel,) = fuseline.explain(fast, sample(1, 72), sample(5, 70, 72), torch.tensor([[4, 1]])).kernels
+    assert kernel.source.count("Access::STRIDED") == 2
+
+
 def test_a_bad_choice_of_matrix_raises():
     with pytest.raises(IndexError):
         fuseline.compile(CHOICES["for each row"])(sample(3, 72), sample(5, 70, 72), torch.full((3, 2), 5))

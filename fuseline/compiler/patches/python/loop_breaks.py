@@ -24,8 +24,14 @@ def outlined(broken_loops: Any) -> Iterator[None]:
     with (
         wrapped(InstructionTranslator, "run", partial(_run, broken_loops)),
         wrapped(InstructionTranslatorBase, "step_graph_break", partial(_leave_the_rest, broken_loops)),
+        wrapped(InstructionTranslatorBase, "maybe_has_backedge", _is_in_a_loop),
     ):
         yield
+
+
+def _is_in_a_loop(is_in_a_loop: Callable[[Any], bool], tracer: Any) -> bool:
+    """In Python 3.11 a `while` ends in its test. Dynamo would resume from it, a frame deeper each time."""
+    return is_in_a_loop(tracer) or tracer.current_instruction.opname.startswith("POP_JUMP_BACKWARD")
 
 
 def _run(loops: Any, run: Callable[[Any], None], tracer: Any) -> None:
