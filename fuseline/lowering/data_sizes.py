@@ -82,7 +82,7 @@ class DataSizes:
         if new and not self.can_measure:
             raise CannotLower("a size comes from data inside a loop or a branch")
         if self.symbols.unmeasured - {size for size, _ in new}:
-            raise CannotLower("its result is empty, and has a size that comes from data")
+            raise CannotLower("its rule does not measure a size that comes from data")
         for size, call in new:
             self.symbols.measure(size, Operation("value", (call,)))
         self.counts = builder.counts

@@ -248,7 +248,7 @@ class _Lowering:
         names = [_part_name(node, at) for at in range(len(examples))] if is_many else [_name(node)]
         buffers = list(map(partial(self._own_buffer, node), names, examples))
         builder = self._builder(node, buffers)
-        if all(buffer is None or 0 in buffer.shape for buffer in buffers):
+        if all(buffer is None or 0 in buffer.shape for buffer in buffers) and not self.symbols.unmeasured:
             results: Any = [None] * len(buffers)
         else:
             args, kwargs = map_arg(with_constants(node), partial(self._for_rule, builder))

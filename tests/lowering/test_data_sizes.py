@@ -58,6 +58,10 @@ SELECTIONS = {
     "pairs": lambda x, mask: (x[mask] @ x[~mask].T).tanh(),
     "bincount": lambda x, mask: torch.bincount((x[mask, 0].abs() * 9).long(), minlength=2),
     "weighted bincount": lambda x, mask: torch.bincount(mask * 3, x[:, 0]),
+    "unique": lambda x, mask: (x[mask] * 2).round().unique(return_inverse=True, return_counts=True),
+    "unique_consecutive": lambda x, mask: mask.unique_consecutive(return_counts=True),
+    "no columns": lambda x, mask: (mask[0].nonzero(), x[:, :0][mask]),
+    "sorted": lambda x, mask: x[mask].sort(0),
     "repeat_interleave": lambda x, mask: x.repeat_interleave(mask * (1 + (x[:, 0] > 1)), dim=0) + 1,
 }
 
@@ -86,6 +90,11 @@ def test_gradients(name, no_rerun):
 def test_the_interpreter(count):
     for name in ("nonzero", "rows", "masked_select"):
         check_interpreted(SELECTIONS[name], *calls(9, 5, counts=[count])[0], symbolic=True)
+
+
+def test_unique_keeps_each_nan(check, no_rerun):
+    x = torch.tensor([2.0, torch.nan, -torch.inf, 2.0, torch.nan, 0.0])
+    check(lambda x: (x.unique(return_counts=True), x.unique_consecutive()), x, more=[(x[:1],), (x[0],)])
 
 
 def test_verify_and_explain(no_rerun):

@@ -5,11 +5,19 @@ from typing import Any
 import torch
 
 from fuseline.errors import Requirement
-from fuseline.ir.index import make_axes
+from fuseline.ir.index import Index, flat_index, make_axes
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, cast, checking, const, index_value, op, where
-from fuseline.lowering.builder import Builder, CannotLower, Scattered, Tensor
-from fuseline.lowering.rules.indexing import checked, filled, selected, selected_coordinates
+from fuseline.lowering.builder import Builder, CannotLower, Scattered, Tensor, widen
+from fuseline.lowering.rules.indexing import (
+    after_scatter,
+    checked,
+    filled,
+    flattened,
+    occurrences,
+    selected,
+    selected_coordinates,
+)
 from fuseline.lowering.rules.registry import lowers
 from fuseline.lowering.rules.requirements import required
 
@@ -19,7 +27,8 @@ aten = torch.ops.aten
 @lowers(aten.nonzero.default)
 def nonzero(builder: Builder, x: Tensor) -> Value:
     row, column = builder.axes
-    *others, coordinate = (digits.at([row]) for digits in selected_coordinates(builder, x, row.extent))
+    digits = [coordinates.at([row]) for coordinates in selected_coordinates(builder, x, row.extent)]
+    *others, coordinate = digits or [const(0, torch.int64)]
     for dim, digit in enumerate(others):
         coordinate = where(op("eq", index_value(column), dim), digit, coordinate)
     return coordinate
@@ -53,3 +62,38 @@ def bincount(builder: Builder, x: Tensor, weights: Tensor | None = None, minleng
     term = const(1, torch.int64) if weights is None else cast(weights.at(x.axes), builder.dtype)
     place = checked(bins, *shape)
     return Scattered(filled(shape, 0, builder.dtype), x.axes, (place,), checking([place], term), "add")
+
+
+@lowers(aten._unique2.default)
+def unique(builder: Builder, x: Tensor, *_: Any, **__: Any) -> tuple[Any, ...]:
+    flat = _as_row(x)
+    order = builder.sort(flat.value, *flat.axes, *flat.shape, False, "unstable")
+    return _runs(builder, x, checked(order, *flat.shape))
+
+
+@lowers(aten.unique_consecutive.default)
+def unique_consecutive(builder: Builder, x: Tensor, *options: Any, dim: int | None = None) -> tuple[Any, ...]:
+    if dim is not None or options[2:] not in ((), (None,)):
+        raise CannotLower("it compares whole slices")
+    return _runs(builder, x, _as_row(x).axes[0].index)
+
+
+def _as_row(x: Tensor) -> Tensor:
+    if x.is_empty:
+        raise CannotLower("it has no elements")
+    return flattened(x)
+
+
+def _runs(builder: Builder, x: Tensor, order: Index) -> tuple[Any, ...]:
+    """The runs of equal elements in this order: their values, each element's run, and their lengths."""
+    flat = flattened(x)
+    (axis,), (count,) = flat.axes, builder.result.shape
+    row = Tensor(flat.axes, builder.share(flat.at([order])))
+    before = axis.index - 1
+    is_new = op("ne", widen(row.value), widen(row.at([before], [before])))
+    starts = Tensor(flat.axes, builder.share((index_value(axis) < 1) | is_new))
+    values = selected(builder, row, starts, count)
+    run = builder.scan("add", cast(starts.value, torch.int64), axis) - 1
+    runs = after_scatter(builder, Scattered(filled(flat.shape, 0, torch.int64), flat.axes, (order,), run))
+    lengths = occurrences(builder, [count], flat.axes, checked(run, count))
+    return values, Tensor(x.axes, runs.at([flat_index(x.axes)])), lengths

@@ -233,12 +233,25 @@ def _():
 @probe("python.loop_breaks.outlined")
 def _():
     def halved(x):
-        while x.sum() > 1:
-            x = x.sin() / 2
+        for _ in range(2):
+            x = x.sin() / x.sum().item()
         return x
 
     (fast := fuseline.compile(halved))(X)
     assert any("sin" in kernel.name for kernel in fuseline.explain(fast, X).kernels)
+
+
+@probe("ops.selections.bounded_after_broadcasting")
+def _():
+    x = X.clone().requires_grad_()
+    fuseline.compile(lambda x: x.masked_select(x[:, None] > 0))(x).sum().backward()
+    assert_same(x.grad, torch.full((4,), 4.0))
+
+
+@probe("ops.selections.unique_slices_as_in_eager")
+def _():
+    agree(lambda x: x.unique_consecutive(dim=-1), (torch.ones(3, 2),))
+    assert compiled(lambda x: x.unique(dim=1))(torch.eye(3)).stride() == (1, 3)
 
 
 @probe("dynamo.data_sizes.captured")
