@@ -26,6 +26,7 @@ from fuseline.ir.sizes import Size
 from fuseline.ir.stages import Call, Define, Graph, Scatter, Stage
 from fuseline.ir.values import Attend, Value
 from fuseline.lowering.builder import Builder, CannotLower
+from fuseline.lowering.rules import find_rule
 from fuseline.lowering.symbols import Symbols
 from fuseline.plan import expressions
 from fuseline.plan.expressions import Operation
@@ -59,7 +60,7 @@ class DataSizes:
 
     def meet(self, node: fx.Node) -> None:
         """Declares the sizes that a node gives, and requires what its tracing took for granted."""
-        if self.can_measure and _gives_sizes(node):
+        if self.can_measure and _gives_sizes(node) and find_rule(node.target):
             for extent, _ in _reads("", node.meta.get("val")):
                 self.symbols.declare(extent)
         packet = getattr(node.target, "overloadpacket", None)

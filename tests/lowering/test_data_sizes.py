@@ -8,6 +8,7 @@ from torch import nn
 
 import fuseline
 from fuseline.compiler.patches.python.failed_graphs import Frame
+from fuseline.compiler.torch_internals import RELEASE
 from fuseline.plan.plan import Call
 from fuseline.runtime import launch
 
@@ -69,7 +70,8 @@ SELECTIONS = {
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_selections(name, check, no_rerun):
     first, *more = calls(19, 21)
-    check(SELECTIONS[name], *first, more=more)
+    slices_in_pytorch = name == "sliced" and RELEASE < (2, 14)  # its tracing forgets the slice's bounds
+    check(SELECTIONS[name], *first, more=more, strict=not slices_in_pytorch)
 
 
 @pytest.mark.parametrize("name", ["nonzero", "columns", "assigned", "repeat_interleave"])

@@ -172,6 +172,8 @@ PATCHES = (
     Patch(grouped_matmul.in_any_type, DYNAMO | AOT, "`grouped_mm` cannot be traced in float32"),
     Patch(selections.bounded_after_broadcasting, DYNAMO | AOT, "a mask may not select more than `x` has"),
     Patch(selections.unique_slices_as_in_eager, DYNAMO | AOT, "`unique` by slices gets a wrong layout"),
+    Patch(selections.typed_as_in_eager, DYNAMO | AOT, "counts get wrong types", fixed_in=(2, 14)),
+    Patch(selections.index_checked, DYNAMO | AOT, "a symbolic index may be out of range", fixed_in=(2, 14)),
     Patch(scalar_indices.captured, DYNAMO, "indexing by a tensor of no dimensions breaks the graph"),
     Patch(recurrent_layers.admitted, DYNAMO, "a `forward` that calls a recurrent layer is not compiled"),
     Patch(recurrent_layers.as_loops, DYNAMO | AOT, "a recurrent layer compiles again for each length"),

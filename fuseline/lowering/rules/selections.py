@@ -54,8 +54,6 @@ def bincount(builder: Builder, x: Tensor, weights: Tensor | None = None, minleng
         raise CannotLower("its least length is negative")
     if weights is not None:
         builder.require_shape(weights.shape, x.shape)
-        if builder.dtype == torch.int64:
-            raise CannotLower("tracing has given it a wrong type")
     bins, shape = cast(x.value, torch.int64), builder.result.shape
     needed = builder.reduce("maximum", required(bins, bins >= 0, Requirement.BINS) + 1, x.axes)
     builder.measure(op("maximum", needed, index_value(minlength)), *shape)
@@ -67,8 +65,9 @@ def bincount(builder: Builder, x: Tensor, weights: Tensor | None = None, minleng
 @lowers(aten._unique2.default)
 def unique(builder: Builder, x: Tensor, *_: Any, **__: Any) -> tuple[Any, ...]:
     flat = _as_row(x)
-    order = builder.sort(flat.value, *flat.axes, *flat.shape, False, "unstable")
-    return _runs(builder, x, checked(order, *flat.shape))
+    (axis,) = flat.axes
+    order = builder.sort(flat.value, axis, axis.extent, False, "unstable")
+    return _runs(builder, x, checked(order, axis.extent))
 
 
 @lowers(aten.unique_consecutive.default)

@@ -254,6 +254,19 @@ def _():
     assert compiled(lambda x: x.unique(dim=1))(torch.eye(3)).stride() == (1, 3)
 
 
+@probe("ops.selections.typed_as_in_eager")
+def _():
+    assert_same(fuseline.compile(lambda x: x.unique(return_counts=True))(X), X.unique(return_counts=True))
+
+
+@probe("ops.selections.index_checked")
+def _():
+    fast = fuseline.compile(lambda x, at: x.cos()[at] + 1, dynamic=True)
+    fast(X, 2)
+    with pytest.raises(IndexError):
+        fast(X, 4)
+
+
 @probe("dynamo.data_sizes.captured")
 def _():
     assert_same(fuseline.compile(lambda x: x[x > 2] * 2, strict=True)(X), X[2:] * 2)

@@ -1,12 +1,13 @@
-"""Corrects what tracing believes of some ops whose result has a size that comes from data."""
+"""Corrects what tracing believes of some ops that select elements, most of them by data."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch._subclasses.fake_impls import op_implementations_dict as fake_kernels
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 aten = torch.ops.aten
 
@@ -25,13 +26,46 @@ def unique_slices_as_in_eager() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def typed_as_in_eager() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(_wrapped(aten.bincount.default, _weighted))
+        for op in (aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default):
+            stack.enter_context(_wrapped(op, _with_integer_counts))
+        yield
+
+
+def index_checked() -> AbstractContextManager[None]:
+    return _wrapped(aten.select.int, _within_bounds)
+
+
+def _within_bounds(kernel: Any, mode: Any, op: Any, x: torch.Tensor, dim: int, index: Any) -> Any:
+    if x.dim() and (guard_or_false(index >= x.shape[dim]) or guard_or_false(index < -x.shape[dim])):
+        raise IndexError(f"select(): index {index} out of range for tensor of size {list(x.shape)}")
+    return kernel(mode, op, x, dim, index)
+
+
+def _weighted(kernel: Any, mode: Any, op: Any, x: torch.Tensor, weights: Any = None, *rest: Any) -> Any:
+    counts = kernel(mode, op, x, weights, *rest)
+    if weights is None or isinstance(counts.shape[0], int):  # of no numbers, eager gives integers
+        return counts
+    return counts.new_empty(
+        counts.shape, dtype=torch.float32 if weights.dtype == torch.float32 else torch.float64
+    )
+
+
+def _with_integer_counts(kernel: Any, *args: Any) -> Any:
+    values, *others = kernel(*args)
+    return values, *(other.new_empty(other.shape, dtype=torch.int64) for other in others)
+
+
 def _broadcasting(kernel: Any, mode: Any, op: Any, x: torch.Tensor, mask: torch.Tensor) -> Any:
     return kernel(mode, op, x.new_empty(torch.broadcast_shapes(x.shape, mask.shape)), mask)
 
 
 def _consecutive(kernel: Any, mode: Any, op: Any, x: torch.Tensor, *options: Any) -> Any:
     """Tracing forgets that a dimension may be counted from the end."""
-    *flags, dim = (*options, *(False, False, None)[len(options) :])
+    *flags, dim = [*options, *[False, False, None][len(options) :]]
     if dim is None or x.dim() == 0:
         return kernel(mode, op, x, *options)
     return _slices_outermost(kernel(mode, op, x, *flags, dim % x.dim()), dim)
