@@ -65,7 +65,7 @@ def _broadcasting(kernel: Any, mode: Any, op: Any, x: torch.Tensor, mask: torch.
 
 def _consecutive(kernel: Any, mode: Any, op: Any, x: torch.Tensor, *options: Any) -> Any:
     """Tracing forgets that a dimension may be counted from the end."""
-    *flags, dim = [*options, *[False, False, None][len(options) :]]
+    flags, dim = options[:2], next(iter(options[2:]), None)
     if dim is None or x.dim() == 0:
         return kernel(mode, op, x, *options)
     return _slices_outermost(kernel(mode, op, x, *flags, dim % x.dim()), dim)
