@@ -137,7 +137,11 @@ class Backend:
     ) -> InferenceGraph:
         bind, frozen = partial(self._bind, bare.program, graph), bare.program.prepared_weights
         if self.options.freeze:
-            heap.trim_beside(value for value in examples if isinstance(value, torch.Tensor))
+            tensors = {at: value for at, value in enumerate(examples) if isinstance(value, torch.Tensor)}
+            heap.trim_beside(tensors.values())
+            # Matrices of codes or halves may be read where they lie. Others are packed, or are tables.
+            unprepared = map(tensors.__getitem__, tensors.keys() - {*frozen, *bare.mutated})
+            heap.put_on_huge_pages(x for x in unprepared if x.dtype not in (torch.float32, torch.float64))
         overlaps = self._overlap_check(captured, examples, bare.mutated, sizes)
         return InferenceGraph(graph, bind, examples, bare.mutated, frozen, overlaps, stored)
 

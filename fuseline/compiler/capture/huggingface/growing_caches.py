@@ -116,6 +116,6 @@ def _can_grow(keys: Any, values: Any) -> bool:
 
 
 def _widened(states: Tensor, capacity: int) -> Tensor:
-    store = states.new_zeros(*states.shape[:-2], capacity, states.shape[-1])
-    store[..., : states.shape[-2], :] = states
+    store, length = states.new_empty(*states.shape[:-2], capacity, states.shape[-1]), states.shape[-2]
+    store[..., :length, :], store[..., length:, :] = states, 0
     return store
