@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -103,8 +104,10 @@ def trace(model: Any, arguments: Arguments, shapes: Sequence[Shape], dims: Seque
         compile_lock,
         torch.no_grad(),
         _attributes_restored(model),
+        warnings.catch_warnings(),
         catalog.applied(stages, options=OPTIONS, target=host.target(), decisions=decisions),
     ):
+        warnings.filterwarnings("ignore", r".*\._flat_weights\[")  # a recurrent layer lists its weights anew
         try:
             pairs = zip(shapes, arguments.inputs, strict=True)
             examples = tuple(

@@ -45,6 +45,11 @@ def scan(
     return (*(_row(Tensor.of(carry), as_index(count) % 2) for carry in carries), *stacks)
 
 
+@lowers(higher_order.map_impl)
+def map_rows(builder: Builder, step: Subgraph, sequences: Sequence[Tensor], others: Sequence[Operand]) -> Any:
+    return scan(builder, step, (), sequences, others)
+
+
 @lowers(higher_order.while_loop)
 def while_loop(
     builder: Builder,

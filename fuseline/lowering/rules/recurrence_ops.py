@@ -4,7 +4,6 @@ Both are a `scan` over the formulas below. The products that need not wait for a
 the input, and those for the weights' gradients. `patches/ops/recurrent_layers.py` puts the ops into a graph.
 """
 
-from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-aten = torch.ops.aten
+from fuseline.lowering.rules.scans import (
+    Scan,
+    Tensors,
+    cut,
+    refuse_second_derivative,
+    scan_for_shapes,
+    scan_in_python,
+)
 
-Tensors = Sequence[Tensor]
-Step = Callable[..., list[Tensor]]
-Scan = Callable[[Step, Tensors, Tensors, Tensors], Tensors]  # as `torch.ops.higher_order.scan`
+aten = torch.ops.aten
 
 # `inputs` is by step, sample and gate. `weights` are the state's matrix, any bias, and any projection.
 # Where `live` is false, a sample keeps its state.
@@ -129,33 +133,6 @@ def recurrence_backward(
     return [*found[:count], *(rows.flip(0) for rows in found[count:])]
 
 
-def cut(values: Iterable[Any], *lengths: int) -> list[list[Any]]:
-    """Parts of these lengths, and the rest."""
-    rest = iter(values)
-    return [*([next(rest) for _ in range(length)] for length in lengths), list(rest)]
-
-
-def scan_in_python(step: Step, firsts: Tensors, sequences: Tensors, others: Tensors) -> Tensors:
-    carries, rows = firsts, []
-    for row in zip(*sequences, strict=True):
-        carries, results = cut(step(*carries, *row, *others), len(firsts))
-        rows.append(results)
-    return [*carries, *map(torch.stack, zip(*rows, strict=True))]
-
-
-def _scan_for_shapes(step: Step, firsts: Tensors, sequences: Tensors, others: Tensors) -> Tensors:
-    rows = (sequence.new_empty(sequence.shape[1:]) for sequence in sequences)
-    carries, results = cut(step(*firsts, *rows, *others), len(firsts))
-    stacks = (result.new_empty((sequences[0].shape[0], *result.shape)) for result in results)
-    return [*(carry.new_empty(carry.shape) for carry in carries), *stacks]
-
-
-def refuse_second_derivative() -> None:
-    """For a backward pass whose saved tensors autograd cannot see into. Its graph then runs in PyTorch."""
-    if torch.is_grad_enabled():
-        raise NotImplementedError("a second derivative of a loop cannot be traced")
-
-
 class Recurrence(torch.autograd.Function):
     """Takes the op's tensors one by one: the inputs, the first states and the weights."""
 
@@ -187,4 +164,4 @@ class Recurrence(torch.autograd.Function):
 
 for _op, _formula in ((RECURRENCE, recurrence), (RECURRENCE_BACKWARD, recurrence_backward)):
     _library.impl(_op, partial(_formula, scan_in_python), "CompositeExplicitAutograd")
-    torch.library.register_fake(_op, partial(_formula, _scan_for_shapes), lib=_library)
+    torch.library.register_fake(_op, partial(_formula, scan_for_shapes), lib=_library)

@@ -619,6 +619,12 @@ def _():
     assert count_graphs(doubled, *[(X.repeat(length, 1),) for length in (2, 3, 5)]) == 2
 
 
+@probe("loops.operands.may_alias")
+def _():
+    with torch.no_grad(), warnings.catch_warnings(action="error"):
+        agree(lambda x: torch.cond(x[0] > 0, lambda a, b: a + b, lambda a, b: a - b, (x[:2], x[2:])))
+
+
 @probe("loops.gradients.by_a_second_scan")
 def _():
     def recurrence(xs, weight):

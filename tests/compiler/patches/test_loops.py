@@ -94,7 +94,34 @@ def one_after_another(x):
     return h
 
 
+def in_time(x):
+    y, mean = x[:, 0], 0
+    for step, row in enumerate(x.split(1, dim=1)):
+        time = torch.full((3, 1), step * 0.1)
+        y = y + (y * time).sin() * torch.tensor(step) * 0.01
+        mean = mean + (row[:, 0] - mean) * (1 / (step + 1))
+    return y, mean
+
+
+def from_both_ends(x):
+    future, returns, losses = 0, [], []
+    for row in reversed(x.chunk(x.shape[1], 1)):
+        future = row + 0.9 * future
+        returns.insert(0, future)
+        losses.append(future.square().mean())
+    losses.reverse()
+    return torch.cat(returns, axis=1), sum(losses), losses[0]
+
+
+def beside_scalars(x):
+    small, total = (x[0, 0, 0].abs() * 9).byte(), x.new_zeros(())
+    for t in range(x.shape[1]):
+        total = total + small / (t * 100 + 1)
+    return total
+
+
 SCANNED = [
+    *(in_time, from_both_ends, beside_scalars),
     *(appended, unbound, backwards, written_by_row, from_the_row_before, starts_as_none),
     *(uses_the_counter, layers_in_a_list, comprehension, one_after_another),
 ]
@@ -131,7 +158,38 @@ def with_a_metric(x):
     return older, metric
 
 
-@pytest.mark.parametrize("program", [appended, backwards, written_by_row, with_a_metric])
+def preallocated(x):
+    h, out = x[:, 0], torch.zeros_like(x)
+    for t in range(x.shape[1]):
+        out[:, t] = h = torch.tanh(h + x[:, t])
+    return out
+
+
+def last_step_unused(x):
+    h, outputs, scales = x[:, 0], [], torch.cat([x[:, 1:].abs() + 0.5, x[:, :1] * 0], 1)
+    for t in range(x.shape[1]):
+        outputs.append(h)
+        h = h / (scales[:, t] @ W.abs())
+    return torch.stack(outputs)
+
+
+def test_an_unused_weight_gets_no_gradient():
+    def program(x, weight):
+        h, unused = x[0], []
+        for row in x:
+            h = (h + row).tanh()
+            unused.append(h * weight)
+        return h
+
+    leaves = sample(4, 3).requires_grad_(), sample(3).requires_grad_()
+    result = fuseline.compile(program, dynamic=True, strict=True)(*leaves)
+    assert torch.autograd.grad(result.sum(), leaves, allow_unused=True)[1] is None
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "program", [appended, backwards, written_by_row, with_a_metric, preallocated, last_step_unused]
+)
 def test_gradients(program):
     at_each_length(gradients, program, (3, 5, 8))
 
@@ -260,6 +318,36 @@ def has_running_statistics(x):
     return mean
 
 
+def lists_views(x):
+    rows = [x[:, t] for t in range(x.shape[1])]
+    x *= 2
+    return torch.stack(rows)
+
+
+def keeps_a_view(x):
+    for t in range(x.shape[1]):
+        last = x[:, t]
+    torch._dynamo.graph_break()
+    return last.zero_() + 1
+
+
+def advances_iterators(x):
+    numbers, values = iter(range(100)), iter(dict.fromkeys(range(9), 1).keys())
+    for _ in range(x.shape[1]):
+        x = x + next(numbers)
+    for _ in range(x.shape[1]):
+        x = x * next(values) + 1
+    return x
+
+
+def starts_with_an_attribute(x):
+    h = x * 1
+    h.gain = 2.0
+    for _ in range(x.shape[1]):
+        h = h * getattr(h, "gain", 1.0) + 1
+    return h
+
+
 def breaks_the_graph(x):
     for t in range(x.shape[1]):
         x = x * 0.5 if x[:, t].sum() > 0 else x + 1
@@ -271,6 +359,7 @@ def breaks_the_graph(x):
     [
         *(breaks_early, counts_in_python, grows, returns_the_list, appends_what_it_changes),
         *(changes_a_result_later, writes_under_two_names, reads_the_list, reads_a_later_row, wraps_around),
+        *(lists_views, keeps_a_view, advances_iterators, starts_with_an_attribute),
         *(draws_in_python, has_running_statistics, breaks_the_graph),
     ],
 )

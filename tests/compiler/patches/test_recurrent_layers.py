@@ -184,6 +184,7 @@ def test_verify_raises_no_alarm():
 
 
 @torch.no_grad()
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_export(tmp_path):
     layer = nn.LSTM(5, 17, batch_first=True, bidirectional=True).eval()
     dims = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", min=1)}
@@ -191,3 +192,11 @@ def test_export(tmp_path):
     saved = fuseline.load(tmp_path / "saved")
     for x in (sample(1, 1, 5), sample(4, 50, 5)):
         assert_same(saved(x), layer(x))
+
+
+def test_complex_gradients():
+    layer, x = (
+        nn.RNN(4, 5, dtype=torch.complex64),
+        torch.randn(3, 2, 4, dtype=torch.complex64).requires_grad_(),
+    )
+    assert_same(*(torch.autograd.grad(run(x)[0].abs().sum(), x) for run in (fuseline.compile(layer), layer)))

@@ -269,3 +269,11 @@ def test_an_exported_associative_scan(tmp_path):
         lambda a, b: affine_maps(a, b), tmp_path / "saved", examples, dynamic_shapes=(lengths, lengths)
     )
     assert_same(fuseline.load(tmp_path / "saved")(a, -a), affine_maps(a, -a, combine_mode="generic"))
+
+
+def test_map():
+    def squares(x, y):
+        return torch._higher_order_ops.map(lambda row, y: (row @ y).square(), x, y)
+
+    x, y = sample(5, 3, 4), sample(4, 2)
+    assert_same(fuseline.compile(squares, strict=True)(x, y), (x @ y).square())

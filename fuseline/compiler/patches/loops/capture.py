@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch._dynamo import exc, symbolic_convert
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
@@ -24,8 +25,10 @@ from torch._dynamo.variables.base import ValueMutationNew, is_side_effect_safe
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from fuseline.compiler.patches.loops import rows, sequences
-from fuseline.compiler.patches.loops.sequences import PEELED, Items, apply, retreat, retreats, sequence_of
-from fuseline.compiler.patches.loops.tracing import Growing, open_loops, trace_as_scan
+from fuseline.compiler.patches.loops.attempts import PEELED, Attempt, NotALoopError, retreat, retreats
+from fuseline.compiler.patches.loops.sequences import Items, apply, emit, list_of, sequence_of, value_of
+from fuseline.compiler.patches.loops.tracing import Growing, trace_as_scan
+from fuseline.compiler.patches.python import nodes
 from fuseline.compiler.patches.replacing import replaced, wrapped
 
 _TRACERS = (
@@ -52,6 +55,7 @@ def as_scans() -> Iterator[None]:
             wrapped(TensorVariable, "call_method", _call_method),
             wrapped(OutputGraph, "create_proxy", _create_proxy),
             wrapped(OutputGraph, "compile_subgraph", _compile),
+            nodes.before_compiling(_check_results),
             wrapped(SideEffects, "store_attr", _store_attribute),
         ):
             stack.enter_context(patch)
@@ -61,11 +65,7 @@ def as_scans() -> Iterator[None]:
 def can_unroll() -> bool:
     """Whether the frame that is being traced has a loop as a scan, and could do without."""
     tracer = getattr(symbolic_convert.tls, "current_tx", None)
-    return tracer is not None and bool(_scanned(tracer.output))
-
-
-def _scanned(output: Any) -> set[Any]:
-    return vars(output).setdefault("scanned_sites", set())
+    return tracer is not None and bool(Attempt.of(tracer.output).scanned)
 
 
 def _run(run: Any, tx: Any) -> None:
@@ -73,17 +73,20 @@ def _run(run: Any, tx: Any) -> None:
     try:
         run(tx)
     except exc.BackendCompilerFailed as error:
-        if sites := _scanned(tx.output):
+        if sites := Attempt.of(tx.output).scanned:
             retreat(frozenset(sites), cause=error)
         raise
 
 
 def _compile(compile_graph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-    sequences.check_watched(output)
     result = compile_graph(output, *args, **kwargs)
-    if vars(output).get("has_retreated"):
-        retreat(frozenset())
+    if Attempt.of(output).has_retreated:
+        retreat(frozenset(), cause="")
     return result
+
+
+def _check_results(output: Any, results: Any) -> None:
+    Attempt.of(output).check(nodes.tensors_in(results))
 
 
 def _get_iterator(get: Any, tx: Any, instruction: Any) -> None:
@@ -97,7 +100,7 @@ def _next_step(advance: Any, tx: Any, instruction: Any) -> None:
     if not isinstance(items := sequence_of(iterator := tx.stack[-1]), Items):
         return advance(tx, instruction)
     level = max(retreats(tx).get(site, 0) for site in iterator.sites)
-    if sequences.value_of(items.count) > 0:
+    if value_of(items.count) > 0:
         if level == PEELED and not items.is_peeled:
             tx.push(items.item(tx, ConstantVariable.create(0)))
             rest = lambda tx, at: items.item(tx, apply(tx, operator.add, at, 1))  # noqa: E731
@@ -105,7 +108,7 @@ def _next_step(advance: Any, tx: Any, instruction: Any) -> None:
                 items, count=apply(tx, operator.sub, items.count, 1), item=rest, is_peeled=True
             )
             return None
-        _scanned(tx.output).update(iterator.sites)
+        Attempt.of(tx.output).scanned.update(iterator.sites)
         try:
             trace_as_scan(tx, instruction, iterator.sites, items)
         except Exception as error:
@@ -113,7 +116,7 @@ def _next_step(advance: Any, tx: Any, instruction: Any) -> None:
                 error, exc.SpeculationRestartAnalysis
             ):
                 raise
-            retreat(iterator.sites, level + 1, error)
+            retreat(iterator.sites, level + 1, cause=error)
     iterator.sequence, tx.stack[-1] = None, ListIteratorVariable([], mutation_type=ValueMutationNew())
     return advance(tx, instruction)
 
@@ -125,21 +128,41 @@ def _append_in_comprehension(append: Any, tx: Any, instruction: Any) -> None:
         append(tx, instruction)
 
 
-def _append(tx: Any, variable: Any, item: Any) -> ConstantVariable:
-    sequence, loops = variable.sequence, open_loops(tx.output)
-    rows_so_far: Any = sequence.rows if isinstance(sequence, Items) and sequence.is_list else None
+def _append(tx: Any, variable: Any, item: Any) -> None:
+    sequence, loops = variable.sequence, Attempt.of(tx.output).open_loops
     if isinstance(sequence, Growing) and loops[-1] is sequence.loop:
         sequence.appended.append(item)
-    elif rows_so_far and is_side_effect_safe(variable.mutation_type):
-        variable.sequence = sequences.list_of(tx, variable.sites, [(rows_so_far, True), (item, False)])
     else:
-        retreat(variable.sites)
-    return ConstantVariable.create(None)
+        variable.sequence = list_of(tx, variable.sites, [(_rows_to_change(variable), True), (item, False)])
+
+
+def _insert(tx: Any, variable: Any, position: Any, item: Any) -> None:
+    if not isinstance(growing := variable.sequence, Growing) or growing.previous or value_of(position) != 0:
+        retreat(variable.sites, cause="an item is inserted into a list")
+    _append(tx, variable, item)
+    growing.is_prepended = True
+
+
+def _reverse(tx: Any, variable: Any) -> None:
+    variable.sequence = list_of(
+        tx, variable.sites, [(emit(tx, torch.flip, _rows_to_change(variable), (0,)), True)]
+    )
+
+
+def _rows_to_change(variable: Any) -> Any:
+    items = variable.sequence
+    if not (isinstance(items, Items) and items.is_list and is_side_effect_safe(variable.mutation_type)):
+        retreat(variable.sites, cause="a list is changed in another way than by one loop")
+    return items.rows
+
+
+_LIST_METHODS: dict[str, Callable[..., None]] = {"append": _append, "insert": _insert, "reverse": _reverse}
 
 
 def _load_attribute(load: Any, tx: Any, name: str) -> None:
-    if name == "append" and sequence_of(variable := tx.stack[-1]):
-        tx.stack[-1] = LambdaVariable(partial(_append, tx, variable))
+    if name in _LIST_METHODS and sequence_of(variable := tx.stack[-1]):
+        method = partial(_LIST_METHODS[name], tx, variable)
+        tx.stack[-1] = LambdaVariable(lambda *args: ConstantVariable.create(method(*args)))
     else:
         load(tx, name)
 
@@ -159,7 +182,7 @@ def _call_operator(call: Any, callee: Any, tx: Any, args: Any, kwargs: Any) -> A
 
 
 def _call_method(call: Any, tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-    result = name == "unbind" and _called(sequences.unbound, tx, [tensor, *args], kwargs)
+    result = name in sequences.METHODS and _called(sequences.METHODS[name], tx, [tensor, *args], kwargs)
     return result or call(tensor, tx, name, args, kwargs)
 
 
@@ -183,7 +206,7 @@ def _create_proxy(
         row = create(output, "call_function", rows.row, operands, {})
         return wrap_fx_proxy(output.current_tx, row).as_proxy()
 
-    for loop in (loops := open_loops(output)):
+    for loop in (loops := Attempt.of(output).open_loops):
         loop.note((args, kwargs))
     counters = {loop.counter for loop in loops}
     while loops and not kwargs and (split := rows.with_row_apart(make_row, counters, target, args)):
@@ -193,6 +216,6 @@ def _create_proxy(
 
 def _store_attribute(store: Any, effects: Any, owner: Any, *args: Any, **kwargs: Any) -> None:
     """Dynamo would let a constant pass, and check it at the end of an op of its own."""
-    if open_loops(effects.output_graph_weakref()) and not is_side_effect_safe(owner.mutation_type):
-        raise rows.NotALoopError
+    if Attempt.of(effects.output_graph_weakref()).open_loops and not is_side_effect_safe(owner.mutation_type):
+        raise NotALoopError("the body sets an attribute")
     store(effects, owner, *args, **kwargs)

@@ -19,10 +19,11 @@ from torch.fx.node import map_arg
 from torch.types import py_sym_types
 
 from fuseline.compiler.patches.loops import rows
-from fuseline.compiler.patches.loops.rows import NotALoopError, Run, example
-from fuseline.compiler.patches.loops.sequences import Sites, are_alike, emit, watch
+from fuseline.compiler.patches.loops.attempts import Attempt, NotALoopError, Sites
+from fuseline.compiler.patches.loops.rows import Run, example
+from fuseline.compiler.patches.loops.sequences import are_alike, emit
 from fuseline.compiler.patches.python import nodes
-from fuseline.lowering.rules.recurrence_ops import scan_in_python
+from fuseline.lowering.rules.scans import scan_in_python
 from fuseline.runtime.tensor_memory import storage_id
 
 
@@ -40,12 +41,9 @@ class Pass:
 
 
 def scan(body: Any, firsts: Any, sequences: Any, others: Any) -> Any:
-    """A graph that runs in PyTorch takes Python's own loop. PyTorch's `scan` refuses operands that alias."""
-    if not is_fake(sequences[0]):
-        return scan_in_python(body, firsts, sequences, others)
-    shared = Counter(map(storage_id, others))
-    others = [x.clone() if isinstance(x, Tensor) and shared[storage_id(x)] > 1 else x for x in others]
-    return torch.ops.higher_order.scan(body, [first.clone() for first in firsts], list(sequences), others)
+    """A graph that runs in PyTorch takes Python's own loop."""
+    run: Any = torch.ops.higher_order.scan if is_fake(sequences[0]) else scan_in_python
+    return run(body, list(firsts), list(sequences), list(others))
 
 
 class Extraction:
@@ -70,7 +68,9 @@ class Extraction:
         for start, end in traced.carries.items():
             if start not in same:
                 if not are_alike(example(start), example(end)) or self._is_written(start):
-                    raise NotALoopError
+                    raise NotALoopError(
+                        "a variable changes its shape or type, or is both written and assigned"
+                    )
                 self.copies[start] = self._carry(self._proxy(start.all_input_nodes[0]), same.get(end, end))
         for node in self.inside:
             if node not in self.copies and node not in same and not self._is_stepwise(node):
@@ -104,7 +104,7 @@ class Extraction:
             if (
                 value is None and not is_a_body and node.target is not operator.setitem
             ) or nodes.writes_unseen(node):
-                raise NotALoopError
+                raise NotALoopError("the body changes a mode, makes a check, or keeps running statistics")
             is_a_view = bool(sources) and nodes.share_memory(node, sources[0]) and not self._is_written(node)
             may_stay = is_a_view or isinstance(value, py_sym_types) or node.op == "get_attr"
             if is_a_body or not may_stay or any(source in self.inside for source in sources):
@@ -131,7 +131,7 @@ class Extraction:
             elif isinstance(value, torch.SymFloat | torch.SymBool):
                 self.copies[node] = guard_scalar(value)
             elif not isinstance(value, Tensor | torch.SymInt) or has_free_unbacked_symbols(value):
-                raise NotALoopError
+                raise NotALoopError("the body needs a size that comes from data")
             elif self._is_written(node):
                 self.updated.append(node)
                 self.copies[node] = self.body.call_function(
@@ -150,13 +150,25 @@ class Extraction:
 
     def _copy(self, node: Any) -> Node:
         if any(map(has_free_unbacked_symbols, nodes.tensors_in(node))):
-            raise NotALoopError
+            raise NotALoopError("a shape in the body depends on the counter or on data")
         if not any(map(self._is_stepwise, node.all_input_nodes)):
             return self.body.node_copy(node, self._value)
+        if node.target in rows.FILLERS:
+            return self._filled(node)
         if node.target not in rows.ON_TENSORS:
-            raise NotALoopError
+            raise NotALoopError(f"the counter goes into {node.target}")
         operands = (node.target.__name__, self._is_stepwise(node.args[0]), *map_arg(node.args, self._value))
         return self.body.call_function(rows.with_number, operands)
+
+    def _filled(self, node: Any) -> Node:
+        """Makes the tensor with a zero, and then copies the number into it."""
+        numbers = [leaf for leaf in nodes.nodes_in((node.args, node.kwargs)) if self._is_stepwise(leaf)]
+        is_a_list = node.target in rows.FROM_DATA and example(node).numel() != 1
+        if len(numbers) > 1 or is_a_list or node.kwargs.get("requires_grad"):
+            raise NotALoopError("a tensor is made of several numbers")
+        blank = self.body.node_copy(node, lambda source: 0 if source in numbers else self._value(source))
+        blank.update_kwarg("dtype", example(node).dtype)
+        return self.body.call_method("copy_", (blank, self._value(numbers[0])))
 
     def _vector(self, node: Node) -> Any:
         if node not in self.vectors:
@@ -178,7 +190,7 @@ class Extraction:
 
     def _fixed(self, number: Node) -> Any:
         if number in self.inside:
-            raise NotALoopError
+            raise NotALoopError("an index depends on a tensor of the body")
         return (
             guard_scalar(value)
             if isinstance(value := example(number), torch.SymFloat)
@@ -190,7 +202,7 @@ class Extraction:
         if (run := Run.of(node, self.symbol)) and tensor not in self.inside:
             return self._updated_row(tensor, run) if self._is_written(tensor) else self._rows(tensor, run)
         if width is not None or self._is_written(tensor):
-            raise NotALoopError
+            raise NotALoopError("a tensor that is written or sliced is indexed at uneven steps")
         if tensor in self.inside:
             return self.body.call_function(rows.looked_up, (self._value(tensor), dim, self._value(index)))
         return self._input(
@@ -208,20 +220,24 @@ class Extraction:
         runs = {Run.of(use, self.symbol) if use.target is rows.row else None for use in uses}
         later = next((other for other in runs if other == replace(run, start=run.start + run.stride)), None)
         if (run.width or 1) > 1 or not runs <= {run, later or replace(run, start=run.start - run.stride)}:
-            raise NotALoopError
+            raise NotALoopError("the body writes to a tensor of which it uses several rows")
         if later:
             first = self._emit(rows.first_of, *self._placed(tensor, run))
             self.copies[first.node] = self._updated_row(tensor, later)
             return self._carry(first, first.node)
         if (tensor, run) not in self.updated_rows:
-            self.updated_rows[tensor, run] = self.body.call_function(torch.clone, (self._rows(tensor, run),))
+            # A copy, as the gradient may need the old rows after they have been overwritten.
+            old = self._input(
+                self.sequences, self._emit(torch.clone, self._emit(rows.rows, *self._placed(tensor, run)))
+            )
+            self.updated_rows[tensor, run] = self.body.call_function(torch.clone, (old,))
         return self.updated_rows[tensor, run]
 
     def _placed(self, tensor: Node, run: Run) -> tuple[Any, ...]:
         """The arguments of `rows.rows`."""
         arguments = self._proxy(tensor), run.dim, self._at_first_step(run.index), run.stride, run.width
         if not rows.lie_inside(*map(example, (*arguments, self.traced.count))):
-            raise NotALoopError
+            raise NotALoopError("an index leaves its tensor, or wraps around")
         return *arguments, self.traced.count
 
     def _zeros_like(self, node: Node) -> Proxy:
@@ -232,7 +248,7 @@ class Extraction:
             if n not in self.inside and isinstance(size := example(n), torch.SymInt)
         }
         if not all(isinstance(extent, int) or extent.node.expr in known for extent in value.shape):
-            raise NotALoopError
+            raise NotALoopError("a variable has a size that only the body knows")
         shape = [extent if isinstance(extent, int) else known[extent.node.expr] for extent in value.shape]
         return self._emit(_zeros, shape, value.dtype, value.device)
 
@@ -241,7 +257,7 @@ class Extraction:
         stacks = [*map(self._value, stacked), *self.updated_rows.values()]
         nexts = [self._value(end) for _, end in list(self.carries.values())]
         if len(nexts) < len(self.carries):
-            raise NotALoopError
+            raise NotALoopError("a variable ends as a tensor that the body writes to")
         if not self.carries:  # PyTorch wants one of each
             nexts.append(self._carry(self._emit(_zeros, (), torch.int64, example(steps).device), steps.node))
         if not self.sequences:
@@ -271,20 +287,22 @@ class Extraction:
         given = {source for node in self.inside if node not in same for source in node.all_input_nodes}
         given = {node for node in given.difference(self.inside) if isinstance(example(node), Tensor)}
         owners = Counter(map(_storage, given))
-        ends = [end for _, end in self.carries.values() if end not in self.updated]
+        ends = {end for _, end in self.carries.values() if end not in self.updated}
         changing = {
             *map(_storage, self.updated),
             *(_storage(start) for start in same if same[start] in self.updated),
         }
         is_shared = any(owners[_storage(node)] > 1 for node in given if self._is_written(node))
         if is_shared or not changing.isdisjoint(map(_storage, (*ends, *stacked))):
-            raise NotALoopError
-        owners.update(map(_storage, (*ends, *stacked, *self.traced.carries)))
-        shared = [end for end in ends if owners[_storage(end)] > 1]
-        sources = (node for node in given if _storage(node) in map(_storage, shared))
-        watch(
-            self.tx, self.sites, [*(example(lasts[end].as_proxy()) for end in shared), *map(example, sources)]
-        )
+            raise NotALoopError("a tensor is written that has another name too")
+        attempt, results = Attempt.of(self.tx.output), Counter(map(_storage, (*ends, *stacked)))
+        attempt.watch(self.sites, (example(node) for node in given if _storage(node) in results))
+        variables, starts = Counter(map(_storage, ends)), set(map(_storage, self.traced.carries))
+        for storage, last in ((_storage(end), example(lasts[end].as_proxy())) for end in ends):
+            if storage in owners or storage in starts or results[storage] > 1:
+                attempt.watch(self.sites, [last])
+            if storage in owners or variables[storage] > 1:
+                attempt.confine(self.sites, [last])
 
     def _emit(self, function: Any, *args: Any) -> Any:
         return emit(self.tx, function, *args).as_proxy()

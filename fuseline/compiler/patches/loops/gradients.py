@@ -7,8 +7,8 @@
 PyTorch's own formula stacks a copy of each weight for each step, and adds to its gradient in each.
 """
 
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -17,14 +17,13 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._higher_order_ops.scan import scan_op
-from torch._higher_order_ops.utils import materialize_as_graph
 from torch._subclasses.fake_tensor import is_fake
-from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx import Node
 from torch.fx.node import map_arg
 
+from fuseline.compiler.patches.loops.steps import Step, copied, has_gradient
 from fuseline.compiler.patches.ops import python_kernels
-from fuseline.lowering.rules.recurrence_ops import cut, refuse_second_derivative
+from fuseline.lowering.rules.scans import cut, refuse_second_derivative
 
 aten = torch.ops.aten
 
@@ -33,6 +32,7 @@ _LINEAR = (
     *(aten.add.Tensor, aten.cat.default, aten.t.default, aten.transpose.int, aten.permute.default),
     *(aten.reshape.default, aten.slice.Tensor, aten.slice_backward.default, aten.select_backward.default),
 )
+_STACKED_FACTORS = 4  # a product's factors are stacked unless they are so many times as large as it is
 
 
 def by_a_second_scan() -> AbstractContextManager[None]:
@@ -42,180 +42,140 @@ def by_a_second_scan() -> AbstractContextManager[None]:
 
 def _scan(original: Any, body: Any, firsts: Any, sequences: Any, others: Any, **options: Any) -> Any:
     operands = [*firsts, *sequences, *others]
-    if options or not (torch.is_grad_enabled() and any(map(_has_gradient, operands)) and is_fake(firsts[0])):
+    if options or not (torch.is_grad_enabled() and any(map(has_gradient, operands)) and is_fake(firsts[0])):
         return original(body, firsts, sequences, others, **options)
-    return _Scan.apply(_Step(body, firsts, sequences, others), *operands)
-
-
-class _Step:
-    """One step and its gradients as one graph, which takes the step's inputs and its results' gradients."""
-
-    def __init__(self, body: Any, firsts: Sequence[Tensor], sequences: Sequence[Tensor], others: Any) -> None:
-        self.lengths = count, _, _ = len(firsts), len(sequences), len(others)
-        with disable_proxy_modes_tracing():
-            inputs = [*map(_like, firsts), *(_like(rows, 1) for rows in sequences), *others]
-            results = body(*inputs)
-            # A gradient may take some steps to reach a carry.
-            while late := [at for at in range(count) if results[at].requires_grad > inputs[at].requires_grad]:
-                for at in late:
-                    inputs[at].requires_grad_()
-                results = body(*inputs)
-            self.varying = [at for at, value in enumerate(inputs) if _has_gradient(value)]
-            self.differentiable = [at for at, result in enumerate(results) if _has_gradient(result)]
-            tangents = [_like(results[at]).detach() for at in self.differentiable]
-            self.module = _traced(partial(self._with_gradients, body), (*inputs, *tangents))
-        graph = self.module.graph
-        self.inputs, self.tangents = cut(graph.find_nodes(op="placeholder"), len(inputs))
-        self.results, gradients = cut(graph.output_node().args[0], len(results))  # type: ignore[arg-type]
-        self.gradients = {at: node for at, node in zip(self.varying, gradients, strict=True) if node}
-        self.saved = self._saved()
-
-    def _with_gradients(self, body: Any, *values: Any) -> list[Any]:
-        inputs, tangents = cut(values, sum(self.lengths))
-        results = body(*inputs)
-        ends, sources = [results[at] for at in self.differentiable], [inputs[at] for at in self.varying]
-        found = (
-            torch.autograd.grad(ends, sources, tangents, allow_unused=True) if ends else [None] * len(sources)
-        )
-        return [*results, *found]
-
-    def _saved(self) -> list[Node]:
-        """The tensors that the gradients need from each step. Views and invariants are computed again."""
-        carries, rows, _ = cut(self.inputs, *self.lengths[:2])
-        draws = [node for node in self.module.graph.nodes if _is_random(node)]
-        stepwise, forward = {*carries, *rows, *draws}, set(_needed([*self.results, *draws], ()))
-        for node in self.module.graph.nodes:
-            if not stepwise.isdisjoint(node.all_input_nodes):
-                stepwise.add(node)
-            if node.target is operator.getitem and node.args[0] in forward:
-                forward.add(node)
-        kept = {node for node in (stepwise & forward).union(carries).difference(rows) if _owns_a_tensor(node)}
-        return [node for node in _needed(self.gradients.values(), kept) if node in kept]
-
-    def evaluate(self, wanted: Sequence[Any], known: Mapping[Node, Any]) -> list[Any]:
-        """Each result is a tensor of its own, as `scan` demands."""
-        values = dict(known)
-        for node in _needed(wanted, known):
-            if node.op == "get_attr":
-                values[node] = operator.attrgetter(str(node.target))(self.module)
-            elif node not in values:
-                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        return [node and _copy(values[node]) for node in wanted]
-
-    def forward(self, *inputs: Any) -> list[Any]:
-        checks = [node for node in self.module.graph.nodes if node.op == "call_function" and node.is_impure()]
-        wanted = [*self.results, *self.saved]
-        return self.evaluate([*wanted, *checks], dict(zip(self.inputs, inputs, strict=True)))[: len(wanted)]
+    return _Scan.apply(Step(body, firsts, sequences, others), *operands)
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: _Step, *operands: Any) -> Any:
+    def forward(ctx: Any, step: Step, *operands: Any) -> Any:
         firsts, sequences, others = cut(operands, *step.lengths[:2])
-        results, stacks = cut(
-            scan_op(step.forward, [*map(_copy, firsts)], sequences, others), len(step.results)
-        )
-        ctx.save_for_backward(*stacks, *sequences, *(x if isinstance(x, Tensor) else None for x in others))
-        ctx.step, ctx.sizes = step, [None if isinstance(x, Tensor) else x for x in others]
+        found = scan_op(step.forward, list(map(copied, firsts)), sequences, others)
+        results, stacks = cut(found, len(step.results))
+        tensors = {at: operands[at] for at in step.read_again if isinstance(operands[at], Tensor)}
+        ctx.save_for_backward(*stacks, *tensors.values())
+        ctx.step, ctx.saved_nodes = step, [*step.saved, *(step.inputs[at] for at in tensors)]
+        ctx.sizes = {
+            node: x for node, x in zip(step.inputs, operands, strict=True) if not isinstance(x, Tensor)
+        }
+        ctx.steps = sequences[0].shape[0]
         ctx.mark_non_differentiable(
-            *(x for at, x in enumerate(results) if x is not None and at not in step.differentiable)
+            *(x for at, x in enumerate(results) if x is not None and at not in step.tangents)
         )
+        ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> Any:
         refuse_second_derivative()
-        step: _Step = ctx.step
+        present = {at: given[at] for at in ctx.step.tangents if given[at] is not None}
+        saved = dict(zip(ctx.saved_nodes, ctx.saved_tensors, strict=True)) | ctx.sizes
+        found = _Backward(ctx.step, present).run(saved, ctx.steps) if present else {}
+        return None, *(found.get(at) if needs else None for at, needs in enumerate(ctx.needs_input_grad[1:]))
+
+
+class _Backward:
+    def __init__(self, step: Step, given: Mapping[int, Tensor]) -> None:
+        self.step, self.given, self.delays = step, given, step.delays(given)
         count, length, _ = step.lengths
-        stacks, tensors = cut(ctx.saved_tensors, len(step.saved) + length)
-        others = [size if x is None else x for x, size in zip(tensors, ctx.sizes, strict=True)]
-        carried = [at for at in step.differentiable if at < count]
-        by_row = {at: node for at, node in step.gradients.items() if count <= at < count + length}
-        summed = {at: node for at, node in step.gradients.items() if at >= count + length}
-        terms = list(dict.fromkeys(term for node in summed.values() for term in _terms(node)))
-        sums = [term for term in terms if not _is_thin_product(term)]
-        # A carry that no step gives a gradient may have one at its start.
-        starts = {at: node for at, node in step.gradients.items() if at < count and at not in carried}
-        factors = (_untransposed(factor) for term in terms if term not in sums for factor in term.args)
-        stacked = list(dict.fromkeys([*by_row.values(), *starts.values(), *factors]))
-        of_carries, of_rows = cut(step.tangents, len(carried))
-        inputs: list[Any] = [*of_carries, *[None] * len(sums), *of_rows, *step.saved, *step.inputs[count:]]
+        reached = {at: node for at, node in step.gradients.items() if self._delay(node) < math.inf}
+        self.carried = {at: node for at, node in step.tangents.items() if at < count}
+        # These are stacked: those of the rows, and of a carry that only has a gradient at its start.
+        self.by_row = {
+            at: node for at, node in reached.items() if at < count + length and at not in self.carried
+        }
+        self.summed = {at: node for at, node in reached.items() if at >= count + length}
+        terms = dict.fromkeys(term for node in self.summed.values() for term in _terms(node))
+        self.sums = [term for term in terms if not _is_thin_product(term)]
+        factors = (self._factors(term) for term in terms if term not in self.sums)
+        rows = ((node, self._delay(node)) for node in self.by_row.values())
+        self.stacked = list(dict.fromkeys([*rows, *(factor for pair in factors for factor in pair)]))
 
-        def backward_step(*values: Any) -> list[Tensor]:
-            wanted = [*map(step.gradients.get, carried), *sums, *stacked]
-            found = step.evaluate(wanted, dict(zip(inputs, values[1:], strict=True)))
-            earlier, added, rows = cut(found, len(carried), len(sums))
-            earlier = [
-                torch.zeros_like(old) if new is None else new
-                for new, old in zip(earlier, values[1:], strict=False)
-            ]
-            return [values[0].clone(), *earlier, *map(torch.add, added, values[1 + len(carried) :]), *rows]
-
-        zeros = [
-            torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in (term.meta["val"] for term in sums)
-        ]
+    def run(self, saved: Mapping[Node, Any], steps: Any) -> dict[int, Tensor]:
+        """Gives the gradients, by the position of their operand."""
+        step, count = self.step, self.step.lengths[0]
+        invariant = set(step.inputs[count + step.lengths[1] :])
+        others = {node: value for node, value in saved.items() if node in invariant}
+        sequences = {node: rows for node, rows in saved.items() if node not in invariant}
+        sequences |= {step.tangents[at]: rows for at, rows in self.given.items() if at >= count}
         firsts = [
-            stacks[-1].new_zeros(()),
-            *(_copy(given[at]) for at in carried),
-            *zeros,
-        ]  # PyTorch wants one
-        sequences = [
-            rows.flip(0) for rows in (*(given[at] for at in step.differentiable if at >= count), *stacks)
+            copied(self.given[at]) if at in self.given else _zeros(node) for at, node in self.carried.items()
         ]
-        _, lasts, totals, found = cut(
-            scan_op(backward_step, firsts, sequences, others), 1, len(carried), len(sums)
+        turns = torch.arange(steps, device=next(iter(self.given.values())).device)
+        found = scan_op(
+            partial(self._step, [*sequences, *others]),
+            [turns.new_zeros(()), *firsts, *map(_zeros, self.sums)],  # PyTorch wants at least one
+            [turns, *(rows.flip(0) for rows in sequences.values())],
+            list(others.values()),
         )
-        known, rows = (
-            dict(zip(sums, totals, strict=True)),
-            {node: x.flip(0) for node, x in zip(stacked, found, strict=True)},
+        _, lasts, totals, stacks = cut(found, 1, len(firsts), len(self.sums))
+        sums = dict(zip(self.sums, totals, strict=True))
+        rows = {key: stack.flip(0) for key, stack in zip(self.stacked, stacks, strict=True)}
+        gradients = {at: last for at, last in zip(self.carried, lasts, strict=True) if self._next_tangent(at)}
+        for at, node in self.by_row.items():
+            gradients[at] = rows[node, self._delay(node)][0 if at < count else slice(None)]
+        return gradients | {at: self._total(node, sums, rows) for at, node in self.summed.items()}
+
+    def _step(self, inputs: list[Node], *values: Any) -> list[Tensor]:
+        (unused,), tangents, sums, (turn,), rest = cut(values, 1, len(self.carried), len(self.sums), 1)
+        known = {node: _zeros(node) for node in self.step.tangents.values()}
+        known |= dict(zip([*self.carried.values(), *inputs], [*tangents, *rest], strict=True))
+
+        def masked(value: Any, delay: float) -> Any:
+            if not delay or not isinstance(value, Tensor):
+                return value
+            return (
+                torch.zeros_like(value)
+                if delay == math.inf
+                else value.where(turn >= delay, value.new_zeros(()))
+            )
+
+        def as_operand(user: Node, operand: Node, value: Any) -> Any:
+            is_later = self._delay(operand) > self._delay(user) and operand.op != "placeholder"
+            return masked(value, self._delay(operand)) if is_later else value
+
+        nexts = list(map(self._next_tangent, self.carried))
+        found = self.step.evaluate(
+            [*nexts, *self.sums, *(node for node, _ in self.stacked)], known, as_operand
         )
-        gradients = dict(zip(carried, lasts, strict=True)) | {at: rows[node] for at, node in by_row.items()}
-        gradients |= {at: rows[node][0] for at, node in starts.items()}
-        gradients |= {at: _total(node, known, rows) for at, node in summed.items()}
-        return None, *(
-            gradients.get(at) if needs else None for at, needs in enumerate(ctx.needs_input_grad[1:])
+        earlier = (
+            masked(found[node], self._delay(node)) if node else torch.zeros_like(tangent)
+            for node, tangent in zip(nexts, tangents, strict=True)
         )
+        totals = (
+            total + masked(found[node], self._delay(node))
+            for node, total in zip(self.sums, sums, strict=True)
+        )
+        rows = (masked(found[node], delay) for node, delay in self.stacked)
+        return list(map(copied, (unused, *earlier, *totals, *rows)))
 
+    def _delay(self, node: Node) -> float:
+        return self.delays.get(node, 0)
 
-def _traced(function: Any, examples: tuple[Any, ...]) -> GraphModule:
-    """Without writes, and right for operands in any layout."""
-    module = materialize_as_graph(function, examples, force_enable_grad=True)
-    if any(map(_writes, module.graph.nodes)):
-        detached = tuple(x.detach() if isinstance(x, Tensor) else x for x in examples)
-        module = materialize_as_graph(torch.func.functionalize(module), detached)
-    for node in module.graph.nodes:
-        if _writes(node):
-            raise NotImplementedError("a scan that needs gradients writes to an operand")
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            node.target = aten.reshape.default
-    return module
+    def _next_tangent(self, at: int) -> Node | None:
+        node = self.step.gradients.get(at)
+        return node if node and self._delay(node) < math.inf else None
 
+    def _factors(self, product: Any) -> list[tuple[Node, float]]:
+        """Both count only in the steps that the product does."""
+        return [(_untransposed(factor), self._delay(product)) for factor in product.args]
 
-def _needed(wanted: Iterable[Any], known: Iterable[Node]) -> list[Node]:
-    """The nodes that lead from the known ones to the wanted ones, in their order."""
-    found, waiting, ends = set[Node](), list(filter(None, wanted)), set(known)
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += () if node in ends else node.all_input_nodes
-    return sorted(found)
+    def _total(self, node: Any, sums: Mapping[Node, Tensor], rows: Mapping[Any, Tensor]) -> Any:
+        if _is_linear(node):
+            return node.target(*map_arg(node.args, lambda term: self._total(term, sums, rows)), **node.kwargs)
+        if node in sums:
+            return sums[node]
+        pairs = zip(node.args, self._factors(node), strict=True)
+        left, right = (rows[key] if factor is key[0] else rows[key].mT for factor, key in pairs)
+        return left.mT.flatten(0, 1).mT @ right.flatten(0, 1)
 
 
 def _terms(node: Node) -> list[Node]:
     """The nodes whose sums over all steps give this one's."""
-    return (
-        [term for source in node.all_input_nodes for term in _terms(source)] if _is_linear(node) else [node]
-    )
-
-
-def _total(node: Any, sums: Mapping[Node, Tensor], rows: Mapping[Node, Tensor]) -> Tensor:
-    if _is_linear(node):
-        return node.target(*map_arg(node.args, lambda source: _total(source, sums, rows)), **node.kwargs)
-    if node in sums:
-        return sums[node]
-    left, right = (rows[x] if x is _untransposed(x) else rows[_untransposed(x)].mT for x in node.args)
-    return left.mT.flatten(0, 1).mT @ right.flatten(0, 1)
+    if not _is_linear(node):
+        return [node]
+    return [term for source in node.all_input_nodes for term in _terms(source)]
 
 
 def _is_linear(node: Node) -> bool:
@@ -225,40 +185,18 @@ def _is_linear(node: Node) -> bool:
 
 
 def _is_thin_product(node: Any) -> bool:
-    """Whether its factors take less memory than it does. No guard is needed for that."""
+    """It goes by this call's sizes. Either answer is right, so it needs no guard."""
     if node.target is not aten.mm.default:
         return False
     extents = (*node.args[0].meta["val"].shape, node.meta["val"].shape[1])
-    rows, depth, columns = (
-        extent if isinstance(extent, int) else extent.node.hint or 1 for extent in extents
-    )
-    return depth * (rows + columns) <= 4 * rows * columns
+    rows, depth, columns = (size if isinstance(size, int) else size.node.hint or 1 for size in extents)
+    return depth * (rows + columns) <= _STACKED_FACTORS * rows * columns
 
 
 def _untransposed(node: Any) -> Node:
     return node.args[0] if node.target is aten.t.default else node
 
 
-def _owns_a_tensor(node: Any) -> bool:
-    op = node.args[0].target if node.target is operator.getitem else node.target
-    return isinstance(node.meta.get("val"), Tensor) and not getattr(op, "is_view", False)
-
-
-def _is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-def _has_gradient(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-def _like(x: Tensor, dropped_dims: int = 0) -> Tensor:
-    return torch.empty(x.shape[dropped_dims:], dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
-
-
-def _copy(x: Any) -> Any:
-    return x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x
+def _zeros(node: Node) -> Tensor:
+    example = node.meta["val"]
+    return torch.zeros(example.shape, dtype=example.dtype, device=example.device)

@@ -13,9 +13,10 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node, Proxy
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 
 from fuseline.compiler.patches.dynamo.scalar_indices import dimension_of
+from fuseline.compiler.patches.loops.attempts import NotALoopError
 
 _ARITHMETIC = frozenset(
     getattr(operator, name)
@@ -37,11 +38,9 @@ _ARITHMETIC = frozenset(
     )
 )
 ON_TENSORS = _ARITHMETIC | {operator.iadd, operator.isub, operator.imul, operator.itruediv}
+FROM_DATA = (torch.tensor, torch._refs.tensor, torch.as_tensor)
+FILLERS = (torch.full, torch.full_like, "new_full", torch.scalar_tensor, *FROM_DATA)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
-
-
-class NotALoopError(Exception):
-    """One pass through the body does not tell what all of them do."""
 
 
 def row(x: Tensor, dim: int, index: Any, width: int | None) -> Tensor:
@@ -75,7 +74,7 @@ def with_row_apart(
             else (example(index.stop) - example(index.start)).node.expr
         )
         if gap is None or not gap.is_Integer or gap < 1:
-            raise NotALoopError
+            raise NotALoopError("the width of a slice changes from step to step")
         index, width = index.start, int(gap)
     rest = (*parts[:at], *([] if width is None else [slice(None)]), *parts[at + 1 :])
     return target, (make_row(args[0], dim, index, width), rest, *args[2:])
@@ -148,9 +147,11 @@ def at_each_step(node: Any, is_moving: list[bool]) -> tuple[str, bool]:
     """The first arguments of `arithmetic`, for a number that follows from the counter."""
     is_float = isinstance(example(node), torch.SymFloat)
     # These could raise in Python, or need more than 64 bits.
-    is_risky = (node.target in _DIVISIONS and is_moving[1]) or (node.target is operator.pow and not is_float)
-    if node.target not in _ARITHMETIC or is_risky:
-        raise NotALoopError
+    may_be_zero = (
+        node.target in _DIVISIONS and is_moving[1] and not statically_known_true(example(node.args[1]) > 0)
+    )
+    if node.target not in _ARITHMETIC or may_be_zero or (node.target is operator.pow and not is_float):
+        raise NotALoopError(f"the counter goes into {node.target}")
     operands = map(example, node.args)
     return node.target.__name__, is_float or any(isinstance(x, float | torch.SymFloat) for x in operands)
 
@@ -164,6 +165,12 @@ def arithmetic(name: str, has_floats: bool, *operands: Any) -> Tensor:
 def with_number(name: str, is_number_first: bool, first: Tensor, second: Tensor) -> Tensor:
     """An operator on a tensor and on one of no dimensions that stands for a number, promoted as that is."""
     number, x = (first, second) if is_number_first else (second, first)
-    dtype = torch.result_type(x, 1.0 if number.is_floating_point() else number.dtype != torch.bool and 1)
-    number = number.to(dtype) if dtype != x.dtype or not x.dim() else number
+    if not x.dim():  # it would yield to the number's type
+        return (
+            with_number(name, False, x[None], number)[0]
+            if x is first
+            else with_number(name, True, number, x[None])[0]
+        )
+    if number.is_floating_point() and not (x.is_floating_point() or x.is_complex()):
+        number = number.to(torch.get_default_dtype())
     return getattr(operator, name)(*((number, x) if is_number_first else (x, number)))

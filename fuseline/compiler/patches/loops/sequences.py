@@ -4,11 +4,9 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch._dynamo import exc
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import (
     ConstantVariable,
@@ -22,25 +20,7 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true, sym_eq
 
-from fuseline.compiler import logs
-from fuseline.compiler.patches.python.graph_breaks import Site
-
-PEELED, UNROLLED = 1, 2  # how far a site has retreated
-
-Sites = frozenset[Site]  # the instructions that made a sequence
-
-
-def retreats(tx: Any) -> dict[Site, int]:
-    return vars(tx.speculation_log).setdefault("loop_retreats", {})  # it outlives an attempt
-
-
-def retreat(sites: Sites, level: int = UNROLLED, cause: object = "") -> NoReturn:
-    tx: Any = InstructionTranslator.current_tx()
-    retreats(tx).update(dict.fromkeys(sites, level))
-    logs.logger("graph").info("a loop is %s: %r", "peeled" if level == PEELED else "unrolled", cause)
-    tx.output.has_retreated = True  # Dynamo may swallow the exception
-    tx.speculation_log.clear()
-    raise exc.RestartAnalysis(restart_reason="a loop cannot be traced as a scan")
+from fuseline.compiler.patches.loops.attempts import UNROLLED, Attempt, Sites, retreat, retreats
 
 
 class Opaque(VariableTracker):
@@ -121,19 +101,6 @@ def are_alike(first: Any, second: Any) -> bool:
     )
 
 
-def watch(tx: Any, sites: Sites, tensors: Iterable[torch.Tensor]) -> None:
-    """In eager these share memory with others, and here they do not. So nothing may write to them later."""
-    vars(tx.output).setdefault("loop_copies", []).extend(
-        (sites, tensor, tensor._version) for tensor in tensors
-    )
-
-
-def check_watched(output: Any) -> None:
-    for sites, tensor, version in vars(output).get("loop_copies", ()):
-        if tensor._version != version:
-            retreat(sites)
-
-
 def rows_of(tx: Any, tensor: VariableTracker, dim: int = 0) -> Items:
     rows = emit(tx, torch.movedim, tensor, dim, 0) if dim else tensor
     return Items(apply(tx, len, rows), lambda tx, at: emit(tx, torch.select, rows, 0, at), rows=rows)
@@ -147,15 +114,15 @@ def list_of(tx: Any, sites: Sites, parts: Sequence[tuple[VariableTracker, bool]]
         are_alike(example.new_empty(example.shape[1:]), examples[0].new_empty(examples[0].shape[1:]))
         for example in examples
     ):
-        retreat(sites)
-    watch(tx, sites, examples)
+        retreat(sites, cause="the items of a list differ in shape or type")
+    Attempt.of(tx.output).watch(sites, examples)
     rows = emit(tx, torch.cat, [stack.as_proxy() for stack in stacks]) if len(stacks) > 1 else stacks[0]
     return replace(rows_of(tx, rows), item=partial(_copied_row, sites, rows), is_list=True)
 
 
 def _copied_row(sites: Sites, rows: VariableTracker, tx: Any, at: VariableTracker) -> VariableTracker:
     row = emit(tx, torch.clone, emit(tx, torch.select, rows, 0, at))
-    watch(tx, sites, [value_of(row)])
+    Attempt.of(tx.output).watch(sites, [value_of(row)])
     return row
 
 
@@ -178,16 +145,36 @@ def unbound(tx: Any, tensor: VariableTracker, dim: Any = None) -> Opaque | None:
     return Opaque(sites, rows_of(tx, tensor, along)) if sites else None
 
 
+def _split(tx: Any, tensor: VariableTracker, split_size: VariableTracker, dim: Any = None) -> Opaque | None:
+    """Into slices of one."""
+    is_one = type(size := value_of(split_size)) is int and size == 1
+    if not (slices := is_one and unbound(tx, tensor, dim)):
+        return None
+    along = value_of(dim) % value_of(tensor).dim() if dim else 0
+    slices.sequence = rows_of(tx, emit(tx, torch.unsqueeze, slices.sequence.rows, along + 1))
+    return slices
+
+
+def _chunk(tx: Any, tensor: VariableTracker, chunks: VariableTracker, dim: Any = None) -> Opaque | None:
+    example, along, count = value_of(tensor), value_of(dim) if dim else 0, value_of(chunks)
+    if not (is_varying(count) and isinstance(example, torch.Tensor) and type(along) is int):
+        return None
+    is_whole = -example.dim() <= along < example.dim() and statically_known_true(
+        count == example.shape[along]
+    )
+    return _split(tx, tensor, ConstantVariable.create(1), dim) if is_whole else None
+
+
 def iterated(tx: Any, variable: VariableTracker) -> Opaque | None:
     """An iterator of a symbolic length. It takes the items of one that it is made from."""
     source = variable if type(variable) is Opaque else unbound(tx, variable)
     if source is None:
         return None
     if not isinstance(items := source.sequence, Items):
-        retreat(source.sites)
+        retreat(source.sites, cause="a sequence is used again")
     if items.is_list and items.rows is not None:  # its items are only read, or the watch would tell
         items = replace(items, item=rows_of(tx, items.rows).item)
-        watch(tx, source.sites, [value_of(items.rows)])
+        Attempt.of(tx.output).watch(source.sites, [value_of(items.rows)])
     source.sequence = None if items.is_iterator else source.sequence
     return Opaque(source.sites, Items(items.count, items.item, is_iterator=True))
 
@@ -242,7 +229,7 @@ def _zip(tx: Any, *sequences: VariableTracker, strict: Any = None) -> Opaque | N
         [part.sequence for part in iterators],
     )
     if len(parts) < len(found) or not all(value_of(part.count) == value_of(parts[0].count) for part in parts):
-        retreat(sites)
+        retreat(sites, cause="`zip` gets sequences of other kinds or lengths")
     return Opaque(
         sites, replace(parts[0], item=lambda tx, at: TupleVariable([part.item(tx, at) for part in parts]))
     )
@@ -277,13 +264,22 @@ def _subscript(tx: Any, sequence: Any, key: VariableTracker) -> VariableTracker 
     )
 
 
-def _joined(join: Callable[..., Any], tx: Any, tensors: VariableTracker, dim: Any = None) -> Any:
-    items, along = sequence_of(tensors), 0 if dim is None else value_of(dim)
+def _joined(
+    join: Callable[..., Any], tx: Any, tensors: VariableTracker, dim: Any = None, *, axis: Any = None
+) -> Any:
+    items, along = sequence_of(tensors), value_of(dim or axis) if dim or axis else 0
     if not isinstance(items, Items) or items.rows is None or type(along) is not int:
         return None
     rank = value_of(items.rows).dim() - (join is concatenated)
     is_valid = -rank <= along < rank and value_of(items.count) > 0
     return emit(tx, join, items.rows, along % rank) if is_valid else None
+
+
+def _sum(tx: Any, tensors: VariableTracker) -> VariableTracker | None:
+    items = sequence_of(tensors)
+    if not (isinstance(items, Items) and items.rows and value_of(items.rows).is_floating_point()):
+        return None
+    return emit(tx, torch.sum, items.rows, 0) if value_of(items.count) > 0 else None
 
 
 def stack(rows: torch.Tensor, dim: int) -> torch.Tensor:
@@ -308,7 +304,15 @@ FUNCTIONS: dict[Any, Callable[..., VariableTracker | None]] = {
     zip: _zip,
     len: _length,
     operator.getitem: _subscript,
+    sum: _sum,
     torch.unbind: unbound,
+    torch.split: _split,
+    torch.chunk: _chunk,
     torch.stack: partial(_joined, stack),
     **dict.fromkeys((torch.cat, torch.concat), partial(_joined, concatenated)),
 }
+METHODS: dict[str, Callable[..., VariableTracker | None]] = {
+    "unbind": unbound,
+    "split": _split,
+    "chunk": _chunk,
+}  # of tensors

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -18,36 +19,20 @@ from torch._dynamo.variables import ListVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fuseline.compiler.patches.loops.attempts import Attempt, NotALoopError, OpenLoop, Sites
 from fuseline.compiler.patches.loops.extraction import Extraction, Pass
-from fuseline.compiler.patches.loops.rows import NotALoopError
 from fuseline.compiler.patches.loops.sequences import (
     Items,
     Opaque,
-    Sites,
     emit,
     list_of,
     sequence_of,
     value_of,
 )
-from fuseline.compiler.patches.python import iterators, nodes
+from fuseline.compiler.patches.python import iterators
 from fuseline.runtime.tensor_memory import storage_id
-
-
-@dataclass
-class OpenLoop:
-    """A loop whose body is being traced."""
-
-    counter: Any  # a symbol
-    seen: dict[int, tuple[torch.Tensor, int, str]] = field(default_factory=dict)  # as they were at first
-
-    def note(self, operands: Any) -> None:
-        for tensor in nodes.tensors_in(operands):
-            self.seen.setdefault(id(tensor), (tensor, tensor._version, _layout(tensor)))
-
-
-def open_loops(output: Any) -> list[OpenLoop]:
-    return vars(output).setdefault("open_loops", [])
 
 
 @dataclass
@@ -59,8 +44,11 @@ class Growing:
     carry: Callable[[VariableTracker], VariableTracker]
     previous: VariableTracker | None = None  # its last item at the start of a step
     appended: list[VariableTracker] = field(default_factory=list)
+    is_prepended: bool = False
 
     def last(self, tx: Any) -> VariableTracker:
+        if self.is_prepended:
+            raise NotALoopError("the body reads a list that it adds to at the front")
         if not (self.appended or self.previous):
             part, is_stack = self.before[-1]
             self.previous = self.carry(emit(tx, torch.select, part, 0, -1) if is_stack else part)
@@ -77,6 +65,7 @@ class _Loop:
         self.tx, self.head, self.sites, self.items = tx, head, sites, items
         self.start, self.end = tx.indexof[head], tx.indexof[head.target]
         self.code = tx.instructions[self.start + 1 : self.end]
+        self.open_loops = Attempt.of(tx.output).open_loops
         self.assigned = self._names("STORE_", "DELETE_")
         self.carried: dict[str, VariableTracker] = {}  # as they are at the start of a step
         self.changed: dict[Any, list[VariableTracker]] = {}  # lists whose items may be replaced, likewise
@@ -89,13 +78,15 @@ class _Loop:
         output.shape_env.constrain_symbol_range(step.node.expr, 0, torch.iinfo(torch.int32).max)
         counter = SymNodeVariable.create(tx, output.create_proxy("call_function", int, (), {}), step)
         loop, state = OpenLoop(step.node.expr), self._unseen_state()
-        open_loops(output).append(loop)
+        self.open_loops.append(loop)
         self._enter()
         with self._own_scope():
             self._run(self.items.item(tx, counter))
-        open_loops(output).pop()
-        if state != self._unseen_state() or any(_layout(x) != layout for x, _, layout in loop.seen.values()):
-            raise NotALoopError
+        self.open_loops.pop()
+        if state != self._unseen_state() or not all(
+            _lies_as(x, layout) for x, _, layout in loop.seen.values()
+        ):
+            raise NotALoopError("the body changes Python's state, or a tensor's layout")
         added = list(_after(first := counter.as_proxy().node))
         written = {
             storage_id(tensor) for tensor, version, _ in loop.seen.values() if tensor._version != version
@@ -109,7 +100,7 @@ class _Loop:
                 self._set(name, _mapped(value, self._carry, {}) if is_live else Opaque(self.sites))
                 self.carried |= {name: self._get(name)} if is_live else {}
         following = zip(self.code, self.code[1:], strict=False)
-        appended = {load.argval for load, use in following if use.argval == "append"}
+        appended = {load.argval for load, use in following if use.argval in ("append", "insert")}
         assigns_items = any(instruction.opname == "STORE_SUBSCR" for instruction in self.code)
         for name in self._names("LOAD_"):
             value = None if name in self.assigned else self._get(name)
@@ -134,11 +125,18 @@ class _Loop:
         else:
             return
         if variable.mutation_type.scope == current_scope_id():
-            self.growing[variable] = Growing(open_loops(self.tx.output)[-1], before, self._carry)
+            self.growing[variable] = Growing(self.open_loops[-1], before, self._carry)
             Opaque.take_over(variable, self.sites, self.growing[variable])
 
     def _carry(self, value: VariableTracker) -> VariableTracker:
-        return emit(self.tx, torch.clone, value) if _is_a_tensor(value) else value
+        if not _is_a_tensor(value):
+            return value
+        given = _node(value).meta.get("grapharg")
+        if value in self.tx.output.side_effects.store_attr_mutations or (
+            given and _has_attributes(given.example)
+        ):
+            raise NotALoopError("a variable starts with attributes of its own")
+        return emit(self.tx, torch.clone, value)
 
     @contextmanager
     def _own_scope(self) -> Iterator[None]:
@@ -148,8 +146,8 @@ class _Loop:
         )
         kinds = {id(kind): kind for kind in (variable.mutation_type for variable in (*cells, *self.changed))}
         scopes = [kind.scope for kind in kinds.values()]
-        if any(scope < current_scope_id() for scope in scopes) and len(open_loops(self.tx.output)) > 1:
-            raise NotALoopError  # the loop around this one does not know of them
+        if any(scope < current_scope_id() for scope in scopes) and len(self.open_loops) > 1:
+            raise NotALoopError("a loop in a loop changes a list or a cell from outside both")
         with enter_new_scope():
             for kind in kinds.values():
                 kind.scope = current_scope_id()
@@ -163,22 +161,28 @@ class _Loop:
         tx.push(item)
         while tx.instruction_pointer != self.start:
             if not tx.step() or len(tx.stack) < depth or tx.stack[depth - 1] is not iterator:
-                raise NotALoopError  # by `break`, `return` or `yield`
+                raise NotALoopError("the body leaves the loop")
         tx.current_instruction, tx.instruction_pointer = self.head, self.start + 1
 
     def _unseen_state(self) -> Any:
         """What a body could change without Dynamo taking it for a side effect."""
-        others = {
-            name: id(value) for name, value in self.tx.symbolic_locals.items() if name not in self.assigned
-        }
-        return others, len(self.tx.output.random_calls), iterators.suspended_generators(self.tx.output)
+        output, positions = self.tx.output, list[Any]()
+        others = {name: value for name, value in self.tx.symbolic_locals.items() if name not in self.assigned}
+        reachable = [
+            others,
+            [*output.side_effects.store_attr_mutations.values()],
+            [*output.side_effects.id_to_variable.values()],
+        ]
+        VariableTracker.visit(partial(_note_position, positions), reachable)
+        identities = {name: id(value) for name, value in others.items()}
+        return identities, positions, len(output.random_calls), iterators.suspended_generators(output)
 
     def _leave(self, traced: Pass) -> None:
         pairs = [pair for name, start in self.carried.items() for pair in _pairs(start, self._get(name))]
         for variable, items in self.changed.items():
             pairs += _pairs(TupleVariable(items), TupleVariable(variable.items))
         if any(len(growing.appended) != 1 for growing in self.growing.values()):
-            raise NotALoopError
+            raise NotALoopError("a list does not get one item in each step")
         pairs += (
             (growing.previous, growing.appended[0]) for growing in self.growing.values() if growing.previous
         )
@@ -198,7 +202,10 @@ class _Loop:
         for variable in self.changed:
             variable.items[:] = [_mapped(item, final, containers) for item in variable.items]
         for (variable, growing), stack in zip(self.growing.items(), stacks, strict=True):
-            variable.sequence = list_of(self.tx, self.sites, [*growing.before, (stack, True)])
+            parts = [*growing.before, (stack, True)]
+            if growing.is_prepended:
+                parts = [(emit(self.tx, torch.flip, stack, (0,)), True), *growing.before]
+            variable.sequence = list_of(self.tx, self.sites, parts)
 
     def _final(self, lasts: dict[Node, Any], leaf: Any) -> VariableTracker:
         """After the loop, what refers to a node of its body can no longer be used."""
@@ -240,7 +247,7 @@ class _Loop:
 
     def _set(self, name: str, value: VariableTracker) -> None:
         if name in self.tx.f_code.co_freevars:
-            raise NotALoopError
+            raise NotALoopError("the body assigns to a `nonlocal` variable")
         if name in self.tx.f_code.co_cellvars:
             self.tx.output.side_effects.store_cell(self.tx.symbolic_locals[name], value)
         else:
@@ -265,12 +272,28 @@ def _is_a_literal(variable: Any) -> bool:
 
 def _node(variable: Any) -> Node:
     if value_of(variable) is None or variable.is_python_constant():
-        raise NotALoopError
+        raise NotALoopError("a list gets an item that is no tensor")
     return variable.as_proxy().node
 
 
-def _layout(tensor: torch.Tensor) -> str:
-    return repr((tensor.shape, tensor.stride()))
+def _has_attributes(tensor: torch.Tensor) -> bool:
+    return any(not name.startswith("_") for name in vars(tensor))
+
+
+def _lies_as(tensor: torch.Tensor, layout: tuple[Any, ...]) -> bool:
+    now = (*tensor.shape, *tensor.stride())
+    return len(now) == len(layout) and all(
+        statically_known_true(a == b) for a, b in zip(now, layout, strict=True)
+    )
+
+
+def _note_position(positions: list[Any], variable: Any) -> None:
+    """Dynamo's iterators over ranges and dictionaries move without telling it."""
+    if "Iterator" in type(variable).__name__:
+        fields = vars(variable).values()
+        positions += (
+            x if type(x) is int else length_hint(x) for x in fields if isinstance(x, int | Iterator)
+        )
 
 
 def _after(node: Node) -> Iterator[Node]:
@@ -310,4 +333,4 @@ def _pairs(start: Any, end: Any) -> Iterator[tuple[Any, Any]]:
     elif start is not end and not (
         _is_a_literal(start) and _is_a_literal(end) and repr(start.value) == repr(end.value)
     ):
-        raise NotALoopError
+        raise NotALoopError("a variable that is no tensor changes")

@@ -49,8 +49,8 @@ def as_loops() -> AbstractContextManager[None]:
 def _call(call: Any, callee: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
     if any(callee.value is function for function in _FUNCTIONS):
         x = args[0].as_proxy().node.meta["example_value"] if args else None
-        if x is None or x.device.type != "cpu":
-            refuse("on this device, a recurrent layer is left to PyTorch")
+        if x is None or x.device.type != "cpu" or x.is_complex():
+            refuse("on a GPU or in complex numbers, a recurrent layer is left to PyTorch")
         has_tangents = torch.autograd.forward_ad._current_level >= 0
         if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active() or has_tangents:
             refuse("under autocast or torch.func, a recurrent layer is left to PyTorch")
@@ -113,7 +113,9 @@ def _layers(
     firsts, directions = list(firsts) if cell == "lstm" else [firsts], 1 + is_bidirectional
     count, lasts = len(parameters) // (depth * directions), []
     for layer in range(depth):
-        x, outputs = torch.dropout(x, dropout, True) if layer and dropout and is_training else x, []
+        if layer and dropout and is_training:
+            x = torch.dropout(x, dropout, True)
+        outputs = []
         for direction in range(directions):
             at = layer * directions + direction
             of_input, *weights = parameters[at * count : (at + 1) * count]
