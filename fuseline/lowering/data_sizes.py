@@ -8,6 +8,8 @@ Such a size may be 0 or 1 without a guard to say so. Where that would change the
 a load with nothing to read, the plan checks that it is not. If a check fails, the frame runs in Python.
 """
 
+import math
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -63,6 +65,8 @@ class DataSizes:
         if self.can_measure and _gives_sizes(node) and find_rule(node.target):
             for extent, _ in _reads("", node.meta.get("val")):
                 self.symbols.declare(extent)
+        if node.target is operator.truediv and self._is_handed_in(_example(node.args[1])):
+            node.target = _divided
         packet = getattr(node.target, "overloadpacket", None)
         if packet in _SQUEEZES:
             shape, dims = _example(node.args[0]).shape, (*node.args, None)[1]
@@ -113,6 +117,11 @@ class DataSizes:
             self.symbols.measure(self.symbols.size(number), read)
         return bool(reads)
 
+    def _is_handed_in(self, number: Any) -> bool:
+        """Whether it follows from sizes that another graph measured, as the forward pass does."""
+        is_from_data = isinstance(number, py_sym_types) and has_free_unbacked_symbols(number)
+        return is_from_data and self._is_known(number) and not self.symbols.is_checked(number.node.expr)
+
     def _is_known(self, number: Any) -> bool:
         return self.symbols.are_known([number])
 
@@ -133,6 +142,11 @@ def require_keys(graph: Graph) -> Graph:
         Operation("gt", (sizes.expression(size), 0)) for size in keys if measured & {*sizes.symbols([size])}
     )
     return replace(graph, signature=replace(signature, assumptions=(*signature.assumptions, *facts)))
+
+
+def _divided(dividend: float, divisor: float) -> float:
+    """Eager's gradients divide in C++, so a mean of no elements raises nothing."""
+    return dividend / divisor if divisor else dividend * math.copysign(math.inf, divisor)
 
 
 def _gives_sizes(node: fx.Node) -> bool:

@@ -88,6 +88,17 @@ def test_gradients(name, no_rerun):
         assert_same(*(torch.autograd.grad(run(x, mask).tanh().sum(), x) for run in (fast, function)))
 
 
+@pytest.mark.filterwarnings("ignore:std")
+def test_gradients_that_divide_by_no_elements():
+    def loss(x, mask):
+        return F.mse_loss(x[mask], x.flip(0)[mask]) + x[mask].std(0).sum()
+
+    fast = fuseline.compile(loss, strict=True)
+    for x, mask in calls(19, 21):
+        x.requires_grad_()
+        assert_same(*(torch.autograd.grad(run(x, mask), x) for run in (fast, loss)))
+
+
 @pytest.mark.parametrize("count", [0, 1, 4])
 def test_the_interpreter(count):
     for name in ("nonzero", "rows", "masked_select"):
