@@ -104,7 +104,7 @@ struct Plan {
   // How many long rows the prefetches run ahead. Low tiles prefetch into L1, and computed rows are read at once.
   i64 lead() const {
     if (has_low_tiles) return 2 + quotient(4096 / sizeof(T), depth_block);
-    return streams_rows && !rows_in_place ? group() : across.units > 1 ? GROUP : TALLEST;
+    return streams_rows && !rows_in_place ? 2 * group() : across.units > 1 ? GROUP : TALLEST;
   }
 
   i64 deepest() const {
@@ -123,7 +123,7 @@ struct Plan {
   }
 
   i64 tallest() const {
-    if (streams_rows) return MOST_ROWS;
+    if (has_low_tiles) return MOST_ROWS;
     if (long_rows) return !holds_panels ? MOST_ROWS : depth > 256 ? GROUP : 2 * GROUP;
     i64 height = holds_panels ? 2 * GROUP : MOST_ROWS;
     height = lesser(height, round_up(quotient(cached / 2, depth_block), ROW_UNIT));  // met by each panel

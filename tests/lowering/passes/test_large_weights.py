@@ -1,4 +1,4 @@
-"""A large frozen model in half precision keeps one copy of its weights."""
+"""A large frozen model in bfloat16 keeps one copy of its weights."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from torch import nn
 import fuseline
 from fuseline.compiler.modules import backends_of
 from fuseline.lowering.passes.cpu import large_weights
+from fuseline.runtime import host
 
 
 def copied_bytes(fast):
@@ -17,8 +18,8 @@ def copied_bytes(fast):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_only_a_large_model_is_read_where_it_lies(dtype, monkeypatch):
-    for outputs, is_large in (256, False), (300, True):
-        monkeypatch.setattr(large_weights, "LARGE_MODEL", 300 * 256 * 2)
+    for outputs, is_large in (256, False), (384, True):
+        monkeypatch.setattr(large_weights, "LARGE_MODEL", 384 * 256 * 2)
         model = nn.Sequential(nn.Linear(256, outputs, bias=False), nn.ReLU()).to(dtype).eval()
         weight = model[0].weight.requires_grad_(False).copy_(sample(outputs, 256).round())
         fast = fuseline.compile(model, freeze=True, strict=True)
@@ -26,4 +27,5 @@ def test_only_a_large_model_is_read_where_it_lies(dtype, monkeypatch):
             x = sample(rows, 256).round().to(dtype)
             assert_same(fast(x), model(x), exact=True)
             weight.neg_()
-        assert copied_bytes(fast) == (0 if is_large else weight.nbytes)
+        is_in_place = is_large and dtype == torch.bfloat16 and host.cpu().has_bfloat16_dot
+        assert copied_bytes(fast) == (0 if is_in_place else weight.nbytes)
