@@ -9,13 +9,18 @@ constexpr i64 LONG_STRETCH = 6 * VECTOR_BYTES;
 // Calls put(byte) for whole vectors that cover a stretch of at least one. Those at its ends may overlap the
 // others, which in a long stretch are aligned.
 template <class Put> FL_INLINE void cover(const void* to, i64 bytes, Put put) {
-  i64 first = 0;
-  if (bytes >= LONG_STRETCH) put(0), first = VECTOR_BYTES - u64(to) % VECTOR_BYTES;
-  for (; first < bytes - VECTOR_BYTES; first += VECTOR_BYTES) {
-    asm("" : "+r"(first));  // or GCC makes `rep movs` of the loop, which is slower
-    put(first);
+  const i64 last = bytes - VECTOR_BYTES;
+  if (bytes < LONG_STRETCH) {
+    FL_UNROLL for (i64 first = 0; first < LONG_STRETCH - VECTOR_BYTES; first += VECTOR_BYTES)
+      if (first < last) put(first);
+  } else {
+    put(0);
+    for (i64 first = VECTOR_BYTES - u64(to) % VECTOR_BYTES; first < last; first += VECTOR_BYTES) {
+      asm("" : "+r"(first));  // or GCC makes `rep movs` of the loop, which is slower
+      put(first);
+    }
   }
-  put(bytes - VECTOR_BYTES);
+  put(last);
 }
 
 FL_INLINE void copy_bytes(u8* to, const u8* from, i64 bytes) {
