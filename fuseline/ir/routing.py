@@ -41,3 +41,8 @@ def depth_range(nest: Nest) -> Bounds | None:
     operands = (operand for product in nest.contracts for operand in product.operands)
     bounds, *others = {range_of(operand, nest.inner[0], const(0, operand.dtype)) for operand in operands}
     return bounds if bounds and not others and all(end.axes <= {nest.outer[0]} for end in bounds) else None
+
+
+def is_routed(nest: Nest) -> bool:
+    """Whether it is a matmul that is routed either way."""
+    return bool(nest.contracts and not nest.attends and (nest.contracts[0].is_routed or depth_range(nest)))

@@ -98,6 +98,16 @@ def _quantized_mlp(bits: int, tokens: int) -> Case:
     return Case(build, ("inference",), converts=False)
 
 
+def _experts(dtype: torch.dtype) -> tuple[nn.Module, tuple[Any, ...]]:
+    """The first projection of Qwen3-30B-A3B's experts, on rows that are sorted by expert."""
+
+    def project(weights: nn.ParameterList, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        return F.silu(F.grouped_mm(x.bfloat16(), weights[0].bfloat16().mT, offs=ends))
+
+    inputs = torch.empty(32768, 2048, dtype=dtype), torch.empty(128, dtype=torch.int32)
+    return Call(project, nn.ParameterList([torch.empty(128, 768, 2048)])), inputs
+
+
 def _batch_norm() -> nn.Module:
     return nn.Sequential(nn.BatchNorm2d(64), nn.ReLU())
 
@@ -120,6 +130,7 @@ GROUPS: dict[str, dict[str, Case]] = {
         "mlp_4_bits_prompt": _quantized_mlp(4, 4096),
         "mlp_4_bits_decode": _quantized_mlp(4, 1),
         "mlp_8_bits_prompt": _quantized_mlp(8, 4096),
+        "experts": Case(_experts),
         "resnet_block": _on_random(lambda: ResidualBlock(256, 64, 256), 128, 256, 56, 56),
         "resnet_block_channels_last": _on_random(
             lambda: ResidualBlock(256, 64, 256), 128, 256, 56, 56, layout=torch.channels_last

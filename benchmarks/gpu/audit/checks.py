@@ -56,7 +56,7 @@ def programs(kernel: Kernel, binaries: Binaries, gpu: Gpu) -> Iterator[str]:
 
 
 def library(kernel: Kernel, binaries: Binaries, gpu: Gpu) -> Iterator[str]:
-    is_pytorchs_too = kernel.work.flops and kernel.kind != "quantized"
+    is_pytorchs_too = kernel.work.flops and kernel.kind not in ("quantized", "routed")
     if is_pytorchs_too and not any(candidate.calls_library for candidate in kernel.candidates):
         yield "PyTorch's own kernel is not among its candidates"
 

@@ -24,13 +24,14 @@ from fuseline.ir import sizes
 from fuseline.ir.groups import row_parts
 from fuseline.ir.index import volume
 from fuseline.ir.kernels import Body, Nest
+from fuseline.ir.routing import is_routed
 from fuseline.ir.values import Aggregate, Attend, Contract, Scan
 from fuseline.plan import triton as plan
 from fuseline.plan.expressions import evaluate
 from fuseline.runtime.triton.build import Variant
 from fuseline.runtime.triton.variants import Choice, Site
 
-KINDS = ("pointwise", "reduction", "scan", "matmul", "quantized", "attention")
+KINDS = ("pointwise", "reduction", "scan", "matmul", "quantized", "routed", "attention")
 # For CUDA tensors the rules leave these to cuDNN. For CPU tensors they would compile them.
 LEFT_TO_CUDNN = ("aten.convolution.default", "aten.convolution_backward.default")
 
@@ -161,6 +162,8 @@ def _candidate(choice: Choice, emitted: Emitted, symbols: Mapping[str, int]) -> 
 def _kind(nest: Nest) -> str:
     if any(map(row_parts, nest.contracts)):
         return "quantized"
+    if is_routed(nest):
+        return "routed"
     for kind, aggregate in (
         ("attention", Attend),
         ("matmul", Contract),

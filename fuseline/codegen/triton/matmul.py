@@ -17,7 +17,7 @@ from fuseline.ir import sizes
 from fuseline.ir.index import Axis, Indirect, as_index, as_one
 from fuseline.ir.kernels import Nest, Store
 from fuseline.ir.rewrite import Rewriter, at
-from fuseline.ir.routing import route_of, with_route
+from fuseline.ir.routing import depth_range, is_routed, route_of, with_route
 from fuseline.ir.values import Load, Value, const
 from fuseline.plan.triton import Candidate, Function, Launch
 
@@ -25,10 +25,10 @@ from fuseline.plan.triton import Candidate, Function, Launch
 def matmul_candidates(writer: Writer, name: str, nest: Nest) -> list[Candidate]:
     nest = _with_one_depth(nest)
     whole = writer.per_tiling(_launch(writer, name, nest, whole_depth_tiles(nest, writer.gpu)))
-    tile = split_depth_tile(nest, writer.gpu)
+    tile = None if depth_range(nest) else split_depth_tile(nest, writer.gpu)
     split = _split_depth(writer, name, nest, tile) if tile else []
     # PyTorch has no kernel for weights in groups, and would need them all in float32. Nor can it route.
-    is_special = block_length(nest.contracts[0]) or nest.contracts[0].is_routed
+    is_special = block_length(nest.contracts[0]) or is_routed(nest)
     library = [] if is_special else library_candidates(writer, name, nest)
     return [*split, *whole, *library]
 
@@ -127,7 +127,11 @@ def _multiply(
     products = _zeros(code, nest)
     scales = list(filter(None, map(block_scale, nest.contracts)))
     blocks = {axis for axis, _ in scales}
-    with code.loop([depth, down, *blocks], stride, [side for pair in pairs for side in pair]):
+    steps = ""
+    if bounds := depth_range(nest):  # whole blocks, in which the operands are zero outside the range
+        begin, end = map(code.index, bounds)
+        steps = f"({begin}) // DEPTH, ceil_div({end}, DEPTH)"
+    with code.loop([depth, down, *blocks], stride, [side for pair in pairs for side in pair], steps):
         for axis in blocks:  # past the end, the operands are zeros
             code.line(f"{axis.name} = tl.cast(tl.minimum({block}, {sizes.text(axis.extent)} - 1), INDEX)")
         is_ragged = overhangs(depth, [tile.depth * splits for tile in tiles])

@@ -91,6 +91,8 @@ def _fitting_tiles(nest: Nest, gpu: Gpu) -> list[Tile]:
         room = ACCUMULATOR_BYTES if _needs_few_registers(nest) else ACCUMULATOR_BYTES * 3 // 4
     if block := block_length(nest.contracts[0]):  # a block's sums need registers beside the totals
         room //= 2
+    if nest.contracts[0].is_routed:  # and so do one route's
+        room //= 2
     shallowest = block or max(SMALLEST_DEPTH_BYTES // itemsize, SMALLEST_SIDE)
     tiles: dict[tuple[int, int], Tile] = {}
     shapes = FEW_ROWS_SHAPES if itemsize <= 2 and sizes.at_most(row.extent, FEW_ROWS) else SHAPES
