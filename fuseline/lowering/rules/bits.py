@@ -30,7 +30,11 @@ def reinterpret(builder: Builder, x: Tensor, dtype: torch.dtype) -> Value:
 def next_after(builder: Builder, *operands: Tensor) -> Value:
     if builder.dtype not in NUMBERS:
         raise CannotLower("its steps are in half precision")
-    x, goal = (builder.element(operand, builder.dtype) for operand in operands)
+    return neighbour(*(builder.element(operand, builder.dtype) for operand in operands))
+
+
+def neighbour(x: Value, goal: Value) -> Value:
+    """The next number from `x` toward the goal."""
     bits = op("bitcast", op("abs", x))
     is_outward = where(x > 0, goal > x, goal < x) | op("eq", x, 0)
     size = op("bitcast", where(is_outward, bits + 1, bits - 1))

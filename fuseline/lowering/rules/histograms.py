@@ -10,6 +10,7 @@ from fuseline.ir.scalar_ops import HALVES
 from fuseline.ir.sizes import Size
 from fuseline.ir.values import Value, cast, const, index_value, op, where
 from fuseline.lowering.builder import Builder, CannotLower, Operand, Tensor, require_fitting, widen
+from fuseline.lowering.rules.bits import neighbour
 from fuseline.lowering.rules.indexing import checked, occurrences
 from fuseline.lowering.rules.registry import lowers
 from fuseline.lowering.rules.requirements import required
@@ -44,6 +45,11 @@ def histc(builder: Builder, x: Tensor, bins: Size = 100, min: Operand = 0, max: 
 
 def _own_range(builder: Builder, x: Tensor) -> tuple[Value, Value]:
     low, high = (builder.reduce(combiner, x.value, x.axes) for combiner in ("minimum", "maximum"))
-    margin = cast(op("eq", low, high), x.dtype)
-    is_finite = op("eq", (low - low) + (high - high), 0)
-    return builder.share(required(low - margin, is_finite, Requirement.RANGE)), builder.share(high + margin)
+    is_finite, is_point = op("eq", (low - low) + (high - high), 0), op("eq", low, high)
+    below, above = low - 1, high + 1
+    if x.dtype.is_floating_point:  # a large number absorbs the 1
+        most = torch.finfo(x.dtype).max
+        below = op("minimum", below, neighbour(low, const(-most, x.dtype)))
+        above = op("maximum", above, neighbour(high, const(most, x.dtype)))
+    low, high = where(is_point, below, low), where(is_point, above, high)
+    return builder.share(required(low, is_finite, Requirement.RANGE)), builder.share(high)

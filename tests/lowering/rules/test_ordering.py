@@ -135,6 +135,11 @@ def test_histograms(check, dtype):
     check(counts, x, exact=True)
 
 
+def test_a_histogram_of_one_large_number(check):
+    more = [(torch.full((5,), number),) for number in (2.0**24, 2.0**25, -(2.0**25), 7.0)]
+    check(lambda x: x.histc(12), torch.full((5,), 1e10), more=more, exact=True)
+
+
 def test_a_histogram_needs_a_finite_range():
     fast = fuseline.compile(lambda x: x.histc(4), strict=True)
     assert_same(fast(torch.arange(4.0)), torch.ones(4))
