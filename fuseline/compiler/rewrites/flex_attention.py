@@ -57,13 +57,13 @@ def write_out_flex_attention(module: GraphModule) -> None:
         formula, tensor_count = (_forward, 3) if node.target is flex_attention else (_backward, 7)
         subgraphs = [*args[tensor_count:at], args[at][-1]]
         functions = [operator.attrgetter(subgraph.target)(module) for subgraph in subgraphs]
-        node.args = (
-            *args[:tensor_count],
-            args[at + 1],
-            *args[at + 3 :],
-        )  # with the scale and what is captured
+        node.args = (*args[:tensor_count], args[at + 1], *args[at + 3 :])  # the scale, and what is captured
+        try:
+            parts = splicing.trace_call(node, torch.func.functionalize(partial(formula, *functions)))
+        except Exception:
+            node.args = args  # PyTorch may now have to run the graph
+            raise
         _flatten_results(node)
-        parts = splicing.trace_call(node, torch.func.functionalize(partial(formula, *functions)))
         splicing.splice(module, node, parts)
         for subgraph in dict.fromkeys(subgraphs):
             if not subgraph.users:

@@ -276,6 +276,15 @@ def test_it_can_be_verified_or_left_to_pytorch():
     assert not fuseline.explain(fast, *inputs).kernels
 
 
+def test_a_fault_while_it_is_written_out_leaves_a_graph_that_runs(monkeypatch):
+    def attend(x):
+        return flex_attention(x, x, x, lambda score, b, h, i, j: score * 3) + 1
+
+    monkeypatch.setattr("fuseline.compiler.rewrites.flex_attention._forward", lambda *_: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
+        assert_same(fuseline.compile(attend)(x := sample(1, 2, 9, 16)), attend(x))
+
+
 def test_export(tmp_path):
     class Model(nn.Module):
         def __init__(self):
