@@ -95,7 +95,20 @@ def check_rounding():
     check_rounded(attend, [], (sample(1, 2, 133, 35), sample(1, 2, 151, 35), sample(1, 2, 151, 37)))
 
 
+def check_sorts():
+    def orders(x):
+        return x.sort(), x.double().sort(stable=True), x.topk(2), x.double().topk(40), x.kthvalue(77)
+
+    check(orders, (sample(3, 301) * 9).round(), exact=True)
+
+
+def check_recurrence():
+    check(torch.nn.LSTM(24, 70).requires_grad_(False), sample(5, 3, 24))
+
+
 SLOW_KINDS = (
+    check_sorts,
+    check_recurrence,
     check_products,
     check_streamed_rows,
     check_filter_gradient,
