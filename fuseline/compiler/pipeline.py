@@ -59,6 +59,7 @@ from fuseline.lowering.passes.scatter_chains import chain_scatters
 from fuseline.lowering.passes.transposes import transpose_strided_operands
 from fuseline.lowering.passes.unread_rows import skip_unread_rows
 from fuseline.lowering.passes.updates import update_in_place
+from fuseline.lowering.schedule.complex_tensors import drop_complex_views
 from fuseline.lowering.schedule.policy import Policy
 from fuseline.lowering.schedule.scheduling import schedule
 from fuseline.plan.program import Preparation, Program
@@ -106,6 +107,7 @@ def compile_graph(
     preparations = _preparations(folded, role.prepares_on or target)
     kernels = to_kernels(stages, policy)
     kernels = role.watch(stages, kernels) if role.watch else kernels
+    kernels = drop_complex_views(kernels, target)
     described = step_graph(kernels, unfused)
     program = to_program(kernels, target, role.prepares_on is None)
     program = replace(program, preparations=preparations, step_graph=described)

@@ -178,7 +178,10 @@ class _Linker:
         def step(values: Values, frame: Frame) -> None:
             values[at] = conform(values[at], shape(frame), strides(frame), dtype)
 
-        return step
+        def step_for_complex(values: Values, frame: Frame) -> None:
+            values[at] = conform(values[at].resolve_conj(), shape(frame), strides(frame), dtype)
+
+        return step_for_complex if dtype.is_complex else step
 
     def _call(self, call: Call) -> LinkedStep:
         at, function = self.positions[call.result], self.fixed[call.function]

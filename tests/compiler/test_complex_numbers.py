@@ -9,6 +9,8 @@ from harness import assert_same, sample
 from torch.utils._pytree import tree_leaves
 
 import fuseline
+from fuseline.plan.plan import Call
+from fuseline.runtime import launch
 
 
 def numbers(*shape, dtype=torch.complex64):
@@ -146,6 +148,17 @@ def test_zeros_and_extremes(check):
     check(parts_of_results, z)
 
 
+def test_results_that_are_finite_beside_an_overflow(check):
+    z = torch.tensor([3e38 + 3e38j, 1e-44 + 1e-44j, -1e-44j, -3e38 + 1j])
+    w = torch.tensor([89.9 + 1j, -95 + 1.57j, 41 - 2j, 200, -400])
+
+    def parts_of_results(z, w):
+        results = z.log(), z.sqrt(), z.rsqrt(), w.sinh(), w.cosh(), (z[:1] * 0) ** -3
+        return [torch.view_as_real(result) for result in results]
+
+    check(parts_of_results, z, w)
+
+
 def test_a_transform_stays_in_pytorch_between_kernels(check):
     def convolve(x, taps):
         return torch.fft.irfft(torch.fft.rfft(x.tanh()) * torch.fft.rfft(taps).conj()) + 1
@@ -181,3 +194,38 @@ def test_a_written_input():
     ours = numbers(7)
     theirs = ours.clone()
     assert_same((fuseline.compile(turn)(ours), ours), (turn(theirs), theirs))
+
+
+def test_kernels_take_and_give_complex_tensors_without_a_view(monkeypatch):
+    def load(program, *args, load=launch.load, **kwargs):
+        calls.extend(step for step in program.plan.steps if isinstance(step, Call))
+        return load(program, *args, **kwargs)
+
+    calls = []
+    monkeypatch.setattr(launch, "load", load)
+    fast = fuseline.compile(lambda z, w: (z * w, z - w), strict=True, dynamic=True)
+    for length in (9, 5):
+        z, w = numbers(length, 3).t(), numbers(2 * length)[1::2]
+        assert_same(fast(z, w), (z * w, z - w))
+    assert not calls
+
+
+def test_a_saved_model_holds_complex_weights(tmp_path):
+    class Turns(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("turns", numbers(9, 4))
+            self.register_buffer("conjugated", numbers(7, 4)[2].conj())
+
+        def forward(self, x):
+            return torch.view_as_real(torch.view_as_complex(x) * self.turns[1:6].conj() + self.conjugated)
+
+    model, x = Turns(), sample(5, 4, 2)
+    fuseline.export(model, tmp_path, (x,))
+    assert_same(fuseline.load(tmp_path)(x), model(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_saved_model_takes_and_gives_only_real_tensors(tmp_path, dtype):
+    with pytest.raises(fuseline.Error, match=r"complex tensor.*view_as_real"):
+        fuseline.export(lambda x: x * 1j, tmp_path, (torch.ones(3, dtype=dtype),))

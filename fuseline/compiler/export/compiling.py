@@ -21,11 +21,19 @@ from fuseline.compiler.rewrites import origins
 from fuseline.errors import Unsupported
 from fuseline.lowering.rules.random import SEEDS
 from fuseline.plan import expressions
+from fuseline.plan.complex_views import COMPLEX_VIEWS
 from fuseline.plan.expressions import Expression, Operation
 from fuseline.plan.plan import Call, nested
 from fuseline.plan.program import Program, resolved
 from fuseline.runtime import host
 from fuseline.target import Cpu, Target
+
+_REASONS: dict[Any, str] = {
+    SEEDS: "it draws random numbers; is the model in training mode?",
+    **dict.fromkeys(
+        COMPLEX_VIEWS, "it needs Python to view a complex tensor; hold its `view_as_real` instead"
+    ),
+}
 
 
 def compile_trace(
@@ -82,8 +90,7 @@ def _refuse_calls(program: Program) -> None:
         return
     reasons = {fallback.op: fallback.reason for fallback in program.fallbacks}
     for name in calls if not reasons else ():
-        is_random = resolved(program.constants[name]) is SEEDS
-        reason = "it draws random numbers; is the model in training mode?" if is_random else "it needs Python"
+        reason = _REASONS.get(resolved(program.constants[name]), "it needs Python")
         reasons.setdefault(name.partition("#")[0], reason)
     lines = "".join(f"\n  {op}: {reason}" for op, reason in reasons.items())
     raise Unsupported(f"Cannot export the model, as this would have to run in PyTorch:{lines}")

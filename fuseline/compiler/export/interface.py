@@ -131,6 +131,10 @@ def flatten_result(result: Any) -> tuple[list[Tensor], Tree]:
     outputs: list[Tensor] = []
 
     def tree(value: Any) -> Tree:
+        if isinstance(value, Tensor) and value.is_complex():
+            raise Error(
+                "Cannot export a model that returns a complex tensor: return its `torch.view_as_real`."
+            )
         if isinstance(value, Tensor):
             outputs.append(value.clone(memory_format=torch.contiguous_format))
             return {"tensor": len(outputs) - 1}

@@ -37,6 +37,8 @@ def save(
         tensor = given.example
         if not tensor.is_cpu:
             raise Error(f"Cannot export with {given.name} on {tensor.device}: a saved model runs on the CPU.")
+        if tensor.is_complex():
+            raise Error(f"Cannot export {given.name}, a complex tensor: pass its `torch.view_as_real`.")
         if tensor.dtype not in DTYPES or tensor.dim() > SAVED_MOST_DIMENSIONS:
             raise Error(
                 f"Cannot export {given.name}, a tensor of {tensor.dtype} in {tensor.dim()} dimensions."

@@ -179,7 +179,9 @@ def _weights(exported: Any) -> dict[str, Tensor]:
             )
         if not weight.is_cpu:
             raise Error(f"Cannot export {name}, which is on {weight.device}: move the model to the CPU.")
-        weights[name if name not in weights else f"{name} ({len(weights)})"] = weight.detach()
+        weights[name if name not in weights else f"{name} ({len(weights)})"] = (
+            weight.detach().resolve_conj().resolve_neg()  # kernels read the memory as it is
+        )
     return weights
 
 

@@ -111,7 +111,8 @@ def _scaled(scale: Tensor, factor: Tensor) -> Tensor:
 def _exp(z: Parts) -> Parts:
     # The root of the scale is applied twice, as the scale itself may overflow where a part does not.
     root, turn = (z.real / 2).exp(), where(z.real == -math.inf, z.imag.nan_to_num(0, 0, 0), z.imag)
-    return Parts(root * turn.cos() * root, _scaled(root, _scaled(root, turn.sin())))
+    real = where((z.real == math.inf) & ~turn.isfinite(), math.inf, root * turn.cos() * root)
+    return Parts(real, _scaled(root, _scaled(root, turn.sin())))
 
 
 def _expm1(z: Parts) -> Parts:
@@ -119,14 +120,26 @@ def _expm1(z: Parts) -> Parts:
     return Parts(real, z.real.exp() * z.imag.sin())
 
 
+def _scaled_size(z: Parts) -> tuple[Tensor, Tensor]:
+    """A power of two, and the size times its square. That neither overflows nor is subnormal."""
+    limits, major = torch.finfo(z.real.dtype), torch.maximum(z.real.abs(), z.imag.abs())
+    root = where(major > limits.max / 4, 0.5, torch.ones_like(major))
+    root = where(major < limits.tiny * 4, 1 / limits.eps, root)
+    return root, _size(Parts(*(part * root.square() for part in z)))
+
+
 def _log(z: Parts) -> Parts:
     major, minor = torch.maximum(z.real.abs(), z.imag.abs()), torch.minimum(z.real.abs(), z.imag.abs())
     near_one = ((major - 1) * (major + 1) + minor * minor).log1p() / 2
-    return Parts(where((major > 0.5) & (major < 2), near_one, _size(z).log()), _angle(z))
+    root, size = _scaled_size(z)
+    shift = where(root > 1, -math.log2(torch.finfo(size.dtype).eps), where(root < 1, -1, root - 1))
+    far = size.log() - shift * math.log(4)
+    return Parts(where((major > 0.5) & (major < 2), near_one, far), _angle(z))
 
 
 def _sqrt(z: Parts) -> Parts:
-    major = (_size(z) / 2 + z.real.abs() / 2).sqrt()
+    root, size = _scaled_size(z)
+    major = (size / 2 + z.real.abs() * root.square() / 2).sqrt() / root
     major = where(z.imag.isinf(), math.inf, major)
     minor = where(major == 0, 0, where(z.imag.isinf(), math.inf, z.imag.abs() / (2 * major)))
     real, imag = _where(z.real >= 0, Parts(major, minor), Parts(minor, major))
@@ -137,12 +150,20 @@ def _power(z: Parts, exponent: Parts) -> Parts:
     return _exp(_multiply(exponent, _log(z)))
 
 
+def _hyperbolic(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """sinh and cosh, and a factor of both that is left out, as they may overflow where a part does not."""
+    rest = where(x.abs() > 40, x / 2, x)
+    return rest.sinh(), rest.cosh(), where(x.abs() > 40, 2 * rest.cosh(), 1)
+
+
 def _sinh(z: Parts) -> Parts:
-    return Parts(_scaled(z.imag.cos(), z.real.sinh()), _scaled(z.real.cosh(), z.imag.sin()))
+    sinh, cosh, factor = _hyperbolic(z.real)
+    return Parts(_scaled(z.imag.cos(), sinh) * factor, _scaled(factor, _scaled(cosh, z.imag.sin())))
 
 
 def _cosh(z: Parts) -> Parts:
-    return Parts(z.real.cosh() * z.imag.cos(), _scaled(z.real.sinh(), z.imag.sin()))
+    sinh, cosh, factor = _hyperbolic(z.real)
+    return Parts(cosh * z.imag.cos() * factor, _scaled(factor, _scaled(sinh, z.imag.sin())))
 
 
 def _tanh(z: Parts) -> Parts:
