@@ -5,6 +5,7 @@ An answer that is not found in its usual place, as in another version of Python,
 """
 
 import ctypes
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,9 @@ def expect_same_class_and_attributes(checklist: Checklist, owner: Any) -> None:
 def expect_same_entries(checklist: Checklist, table: dict[Any, Any], version: Callable[[Any], int]) -> None:
     # From Python 3.12, `update` of an empty dictionary may leave its version as it is.
     read, offset = (version, _VERSION) if table else (len, _LENGTH)
-    if not _expect_word(checklist, table, offset, read(table), None):
+    # From then on PyTorch also counts versions itself, so the word could match only by chance.
+    has_word = not table or sys.version_info < (3, 12)
+    if not (has_word and _expect_word(checklist, table, offset, read(table), None)):
         checklist.expect_same_number(read, table)
 
 
