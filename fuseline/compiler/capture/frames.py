@@ -377,6 +377,10 @@ class _FrameCompiler:
                 message = f"{skip.reason}\nPyTorch itself probably refuses these arguments too."
                 raise TracingError(message, error.real_stack) from None
             return _RUN_FRAME_EAGERLY, [skip]
+        except IndexError as error:  # an op's, which Dynamo lets out before the frame has done anything
+            if self._options.strict or self._options.fullgraph:
+                raise
+            return _RUN_FRAME_EAGERLY, [graph_breaks.describe_skip(code, str(error))]
         except (exc.InternalTorchDynamoError, AssertionError) as fault:
             skip = graph_breaks.describe_skip(code, f"tracing failed: {fault}")
             if self._options.strict or self._options.fullgraph:

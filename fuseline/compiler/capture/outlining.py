@@ -8,7 +8,7 @@
                                                       while piece1(): piece2()
 
 What is left of the function runs in Python, and Dynamo compiles each piece as a frame of its own. A variable
-that no other piece could read stays local, so that it need not be stored.
+that no other piece could read stays local, so that it need not be stored, unless it may own a resource.
 """
 
 import __future__
@@ -19,7 +19,7 @@ import inspect
 import linecache
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 FEWEST_OPERATIONS = 2  # in a piece; one op gains less than entering a compiled frame costs
@@ -40,6 +40,7 @@ class Source:
 
     code: CodeType
     module: ast.Module
+    scope: dict[str, Any]
 
     @staticmethod
     def of(code: CodeType, scope: dict[str, Any]) -> "Source | None":
@@ -50,7 +51,7 @@ class Source:
             whole = ast.parse("".join(linecache.getlines(code.co_filename, scope)))
             alone = [part for part in whole.body if _holds(part, code.co_firstlineno)]
             # A notebook compiles each statement of a cell on its own.
-            sources = (Source(code, module) for module in (whole, ast.Module(alone, [])))
+            sources = (Source(code, module, scope) for module in (whole, ast.Module(alone, [])))
             return next((source for source in sources if source._compiled(source.module) == code), None)
         except (SyntaxError, ValueError):
             return None
@@ -61,7 +62,8 @@ class Source:
     def outlined(self, lines: Collection[int]) -> tuple[CodeType, list[CodeType]]:
         """The code that is left when the loops at these lines stay in Python, and its pieces."""
         module = copy.deepcopy(self.module)
-        _Outliner(self._definition(module), lines).outline()
+        definition = self._definition(module)
+        _Outliner(definition, lines).outline(self._owners(definition))
         code = self._compiled(ast.fix_missing_locations(module))
         assert code is not None and code.co_freevars == self.code.co_freevars
         names = {"co_name": code.co_name, "co_qualname": code.co_qualname}
@@ -72,6 +74,19 @@ class Source:
         }
         constants = tuple(pieces.get(at, constant) for at, constant in enumerate(code.co_consts))
         return code.replace(co_consts=constants), list(pieces.values())
+
+    def _owners(self, function: ast.FunctionDef) -> set[str]:
+        """The variables that hold what a global other than PyTorch made, such as a temporary file."""
+        own, owners = {*self.code.co_varnames, *self.code.co_cellvars}, set[str]()
+        for node in _own_nodes(function.body):
+            if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(maker := node.value, ast.Call):
+                while isinstance(maker, ast.Call | ast.Attribute):
+                    maker = maker.func if isinstance(maker, ast.Call) else maker.value
+                if isinstance(maker, ast.Name) and not (
+                    maker.id in own or _is_torch(self.scope.get(maker.id))
+                ):
+                    owners |= _written([node])
+        return owners
 
     def _definition(self, module: ast.Module) -> ast.FunctionDef:
         functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
@@ -93,7 +108,7 @@ class _Outliner:
         self.function, self.lines = function, lines
         self.pieces: list[ast.FunctionDef] = []
 
-    def outline(self) -> None:
+    def outline(self, owners: set[str]) -> None:
         nodes = list(_own_nodes(self.function.body))
         globals_, outer = (
             {name for node in nodes if isinstance(node, kind) for name in node.names}
@@ -101,7 +116,7 @@ class _Outliner:
         )
         captured = _names(node for node in nodes if isinstance(node, _RUN_LATER))
         body = self._block(self.function.body)
-        shared = _names(body) | captured | outer
+        shared = _names(body) | captured | outer | owners
         for piece in self.pieces:
             shared |= _read_before_written(piece.body, set())
         cells: set[str] = set()
@@ -178,6 +193,10 @@ class _Outliner:
             or (isinstance(node, ast.Name) and node.id == "super")  # it looks for the frame's first argument
             for node in ast.walk(root)
         )
+
+
+def _is_torch(value: Any) -> bool:
+    return type(value) is ModuleType and value.__name__.partition(".")[0] == "torch"
 
 
 def _plain(statement: ast.stmt) -> ast.stmt:

@@ -1,5 +1,7 @@
 """A graph break inside a loop leaves the loop to Python, and the code around and inside it is compiled."""
 
+import os
+import tempfile
 import types
 import warnings
 
@@ -137,6 +139,35 @@ def test_a_version_with_no_break_stays_in_use():
     for is_checked in (False, True, False):
         assert_same(fast(x, is_checked), function(x, is_checked))
     assert not fuseline.explain(fast, x, False).fallbacks
+
+
+def test_a_variable_keeps_its_resource_until_the_function_returns():
+    def function(x):
+        file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        path = os.path.normpath(file.name)
+        while x.sum() > 1:
+            x = x.sin() / 2
+        return x * os.path.exists(path)
+
+    with warnings.catch_warnings(action="ignore"):  # Dynamo cannot trace the system's functions
+        assert "sin" in compiled_ops(function, torch.ones(9))
+
+
+def test_what_precedes_a_bad_index_takes_effect():
+    def function(x):
+        x, turns = x.clone(), 0
+        for step in range(4):
+            try:
+                turns += 1
+                x += 1
+                x = x * x[step]
+                if x.sum() > 999:
+                    break
+            except IndexError:
+                pass
+        return x, turns
+
+    assert_same(fuseline.compile(function)(x := sample(2)), function(x))
 
 
 def test_a_long_loop_does_not_recurse():
