@@ -73,6 +73,11 @@ class DataSizes:
             named = range(len(shape)) if dims is None else [dims] if isinstance(dims, int) else dims
             for extent in self._from_data(shape[dim] for dim in named if shape):  # type: ignore[union-attr]
                 self.symbols.require(Operation("ne", (sizes.expression(extent), 1)))
+        elif (
+            packet is aten.bincount and (*node.args, None)[1] is not None
+        ):  # of no numbers, it gives integers
+            for extent in self._from_data(_example(node.args[0]).shape):
+                self.symbols.require(Operation("gt", (sizes.expression(extent), 0)))
         elif packet in _SELECTS:
             dim, index = map(_example, node.args[-2:])
             extents = self._from_data([_example(node.args[0]).shape[dim]])

@@ -219,3 +219,12 @@ def test_edges_without_self_loops(check, no_rerun, monkeypatch):
     first, *more = [(sample(n, 16), torch.randint(n, (2, 5 * n + 1)), sample(16, 16)) for n in (20, 33, 8)]
     check(convolve, *first, more=[*more, (more[0][0], more[0][1] * 0, more[0][2])])
     assert not any(isinstance(step, Call) and not step.measures for step in programs[-1].plan.steps)
+
+
+def test_weighted_counts_of_nothing_are_integers():
+    def function(x, mask):
+        return torch.bincount(mask.nonzero()[:, 0], x[mask])
+
+    fast = fuseline.compile(function, strict=True)
+    for x, mask in calls(19):
+        assert_same(fast(x, mask), function(x, mask))
