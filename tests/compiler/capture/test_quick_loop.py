@@ -9,7 +9,7 @@ from harness import assert_same, spy
 from transformers import generation
 
 import fuseline
-from fuseline.compiler.capture.huggingface import quick_loop
+from fuseline.compiler.capture.huggingface import known_code, quick_loop
 
 TOKENS = {"vocab_size": 12, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -24,6 +24,17 @@ MODELS = {
         transformers.T5Config(d_model=16, d_kv=8, d_ff=24, num_layers=1, decoder_start_token_id=0, **TOKENS)
     ),
 }
+
+
+def is_known(name):
+    owner, method = name.split(".")
+    return known_code.is_known(getattr(generation.utils, owner, getattr(generation, owner, None)), method)
+
+
+needs_known_library = pytest.mark.skipif(
+    not all(is_known(name) for name in known_code._DIGESTS if "<locals>" not in name),
+    reason="this release of transformers runs its own loop; see known_code.py",
+)
 
 
 @pytest.fixture
@@ -90,6 +101,7 @@ WAYS = {
     "one_text": {"batch": 1},
     "one_token": {"max_new_tokens": 1},
     "many_ends": {"eos_token_id": [3, 4, 5, 6]},
+    "other_padding": {"eos_token_id": [3, 4, 5, 6], "pad_token_id": 11},
     "no_end": {"eos_token_id": None},
     "banned_ends": {"eos_token_id": [*range(3, 10)], "min_new_tokens": 6},
     "suppressed": {"suppress_tokens": [*range(6)], "begin_suppress_tokens": [7, 8]},
@@ -104,9 +116,38 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", MODELS)
-def test_ways_of_generating(name, way, quick_runs):
+def test_ways_of_generating(name, way):
     assert_same_history(name, **WAYS[way])
-    assert len(quick_runs) == 1, "if transformers is new, see known_code.py"
+
+
+@needs_known_library
+@pytest.mark.parametrize("name", MODELS)
+def test_each_way_takes_the_quick_loop(name, quick_runs):
+    with torch.compiler.set_stance("force_eager"):
+        for options in WAYS.values():
+            history(name, fuseline.compile, **(options | {"max_new_tokens": 7}))
+    assert len(quick_runs) == len(WAYS)
+
+
+def test_an_unknown_library_runs_its_own_loop(quick_runs, monkeypatch):
+    monkeypatch.setattr(known_code, "_is_known", lambda code: False)
+    assert_same_history()
+    assert not quick_runs
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_cache_serves_the_next_turn(name):
+    def talk(wrap):
+        torch.manual_seed(0)
+        model, cache = wrap(MODELS[name]().eval()), transformers.DynamicCache()
+        ids = torch.randint(3, 12, (2, 4))
+        for _ in range(3):
+            ids = model.generate(ids, past_key_values=cache, max_new_tokens=5, do_sample=True)
+            ids = torch.cat([ids, torch.randint(3, 12, (2, 2))], 1)
+        return ids, [layer.keys for layer in cache.layers]
+
+    with torch.compiler.set_stance("force_eager"):
+        assert_same(talk(fuseline.compile), talk(lambda model: model))
 
 
 def test_inputs_that_only_some_models_take():
@@ -118,6 +159,7 @@ def test_inputs_that_only_some_models_take():
         assert_same_history()
 
 
+@needs_known_library
 def test_the_library_prepares_only_the_first_tokens(monkeypatch):
     fast = fuseline.compile(MODELS["llama"]().eval())
     asked = []
@@ -131,6 +173,7 @@ def test_the_library_prepares_only_the_first_tokens(monkeypatch):
     assert counts[0] == counts[1] > 0
 
 
+@needs_known_library
 def test_hooks_may_write_to_inputs_and_results():
     def change_inputs(module, args, kwargs):
         kwargs["input_ids"].fill_(4)
@@ -161,6 +204,7 @@ def test_hooks_may_write_to_inputs_and_results():
         (generation.EosTokenCriteria, "__call__", torch.ones_like),
     ],
 )
+@needs_known_library
 def test_a_patched_library_is_obeyed(owner, method, change, monkeypatch):
     original = getattr(owner, method)
     patched = functools.wraps(original)(lambda *args, **kwargs: change(original(*args, **kwargs)))
@@ -168,6 +212,7 @@ def test_a_patched_library_is_obeyed(owner, method, change, monkeypatch):
     assert_same_history()
 
 
+@needs_known_library
 def test_the_rest_takes_the_library_s_loop(quick_runs):
     model, ids = MODELS["llama"]().eval(), torch.tensor([[5, 6]])
     fast, options = fuseline.compile(model), {"return_dict_in_generate": True, "output_scores": True}

@@ -64,23 +64,23 @@ def run(
     """As `_sample`. `make_room` readies a cache for a token, unless the model prepares its own inputs."""
     config, pads, samples = generation_config, _pads(stopping_criteria), generation_config.do_sample
     pad, may_stop = config._pad_token_tensor, _stop_test(stopping_criteria)
-    unfinished, states = torch.ones(len(ids), dtype=torch.long, device=ids.device), [1]
+    ended = [False] * len(ids)
     outputs = model._prefill(ids, config, model_kwargs, is_first_iteration=not config.is_assistant)
     inputs = _NextInputs(model, model_kwargs, make_room)
     while True:
         inputs.follow(outputs)
-        scores = outputs.logits[:, -1].to(copy=True, dtype=torch.float32, device=ids.device)
+        scores = _last_scores(outputs.logits)
         del outputs  # a prompt's logits may be large
         tokens = _chosen(ids, scores, logits_processor, samples)
-        if pads and not all(states):
-            tokens = tokens * unfinished + pad.to(ids.device) * (1 - unfinished)
-        ids = torch.cat([ids, tokens.unsqueeze(1)], dim=-1)
+        if pads and any(ended):
+            tokens = pad.cpu().where(ids.new_tensor(ended, dtype=torch.bool), tokens)
+        ids = torch.column_stack((ids, tokens))
         if may_stop(ids.shape[1], tokens):
-            unfinished = unfinished & ~stopping_criteria(ids, None)
-            states = unfinished.flatten().tolist()
+            verdicts = stopping_criteria(ids, None).flatten().tolist()
+            ended = [bool(before or now & 1) for before, now in zip(ended, verdicts, strict=True)]
         if streamer is not None:
             streamer.put(tokens)
-        if not any(states):
+        if all(ended):
             break
         outputs = model(**inputs.after(ids), return_dict=True)
     if streamer is not None:
@@ -92,6 +92,12 @@ def _pads(criteria: Any) -> bool:
     return any(hasattr(criterion, "eos_token_id") for criterion in criteria)
 
 
+def _last_scores(logits: Tensor) -> Tensor:
+    """In memory of their own, as a processor may write to them."""
+    last = logits.select(1, -1)
+    return torch.empty_like(last, dtype=torch.float32, device="cpu").copy_(last)
+
+
 def _chosen(ids: Tensor, scores: Tensor, processors: Any, samples: bool) -> Tensor:
     if not samples and type(scores) is Tensor and not scores.requires_grad:
         best = scores.numpy().argmax(-1)  # NumPy's is vectorized, and also takes the first of equals or NaNs
@@ -99,9 +105,7 @@ def _chosen(ids: Tensor, scores: Tensor, processors: Any, samples: bool) -> Tens
             return torch.from_numpy(best)
     for processor in processors:
         scores = processor(ids, scores)
-    if samples:
-        return torch.multinomial(torch.nn.functional.softmax(scores, dim=-1), num_samples=1).squeeze(1)
-    return torch.argmax(scores, dim=-1)
+    return scores.softmax(-1).multinomial(1).flatten() if samples else scores.argmax(-1)
 
 
 def _stop_test(criteria: Any) -> Callable[[int, Tensor], bool]:
@@ -140,7 +144,7 @@ class _NextInputs:
             return
         inputs["cache"] = outputs.get("cache", inputs["cache"])
         if (mask := inputs.get(self._mask)) is not None:
-            inputs[self._mask] = torch.cat([mask, mask.new_ones((len(mask), 1))], dim=-1)
+            inputs[self._mask] = torch.constant_pad_nd(mask, (0, 1), 1)
 
     def after(self, ids: Tensor) -> Inputs:
         if (inputs := self._inputs) is not None and self._make_room:
@@ -149,10 +153,8 @@ class _NextInputs:
                 inputs[self._positions] = self._next_positions
             self._make_room(inputs["cache"])
         else:
-            length = 1 if self._kwargs["use_cache"] else None
-            inputs = self._model.prepare_inputs_for_generation(
-                ids, next_sequence_length=length, **self._kwargs
-            )
+            unseen = {"next_sequence_length": 1 if self._kwargs["use_cache"] else None}
+            inputs = self._model.prepare_inputs_for_generation(ids, **unseen, **self._kwargs)
             if not self._can_advance(inputs):
                 return inputs
             self._inputs = inputs
