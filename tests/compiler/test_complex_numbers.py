@@ -129,6 +129,11 @@ def test_operands_in_any_layout(check):
     check(lambda z: z * z.abs(), z.t(), more=[(z[1:, 2::3],), (z[0].expand(4, 9),), (z[0, 0],), (z[:0],)])
 
 
+def test_a_sum_reads_both_parts_at_once(check):
+    check(lambda z: z[1:].sum(-2), numbers(2, 5, 19), more=[(numbers(3, 0, 7),)], kernels=1)
+    check(lambda z: (z.mean(1, True), z.mT.sum(()), z.conj().sum(0), z[0, 0].sum(0)), numbers(5, 19))
+
+
 def test_a_conjugated_input():
     fast, z = fuseline.compile(lambda z: (z * 1j, z[1].real), strict=True), numbers(3, 5)
     for given in (z, z.conj()):

@@ -29,6 +29,8 @@ from fuseline.plan.complex_views import as_complex, as_pairs
 
 aten = torch.ops.aten
 
+_SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+
 
 def split_complex_numbers(module: GraphModule) -> None:
     """Rewrites the graph in place. Its nodes must have origins."""
@@ -54,9 +56,7 @@ class _Splitter:
 
     def anchored(self, view: Node) -> Node:
         """A `view_as_real`, as a view of a real tensor."""
-        root = view.all_input_nodes[0]
-        while root not in self.pairs and (viewed := _viewed(root)):
-            root = viewed
+        root = _root(view.all_input_nodes[0])
         if root.target is aten.view_as_complex.default and not root.meta.get("denied"):
             self.pairs[root] = root.all_input_nodes[0]
         elif root not in self.pairs:
@@ -67,10 +67,16 @@ class _Splitter:
         def taken_apart(operand: Node) -> Node | Parts:
             return self._parts_of(operand, node) if _is_complex(_value(operand)) else operand
 
+        if is_in_pairs := self._sums_memory(node):
+            pairs = self.anchored(Editor(node)(aten.view_as_real.default, node.all_input_nodes[0]))
+            formula = partial(_summed_in_pairs, node.target.overloadpacket)  # type: ignore[union-attr]
+            arguments: Any = (pairs, *node.args[1:]), node.kwargs
+        else:
+            arguments = map_arg((node.args, node.kwargs), taken_apart)
         with node.graph.inserting_before(node):
-            call = node.graph.call_function(node.target, *map_arg((node.args, node.kwargs), taken_apart))  # type: ignore[arg-type]
+            call = node.graph.call_function(node.target, *arguments)  # type: ignore[arg-type]
             call.meta = dict(node.meta)
-        signature = splicing.signature_of(call)
+        signature = splicing.signature_of(call), is_in_pairs
         if signature not in self.traces:
             self.traces[signature] = splicing.trace_call(call, formula)
         results = splicing.inlined(self.module, call, self.traces[signature])
@@ -84,6 +90,14 @@ class _Splitter:
             whole = _inserted(node, aten.clone.default, results, _value(node))
         node.replace_all_uses_with(whole)
         node.graph.erase_node(node)
+
+    def _sums_memory(self, node: Node) -> bool:
+        """Numbers that lie in memory are summed in one pass, where each part would take its own."""
+        if node.target not in _SUMS:
+            return False
+        operand = node.all_input_nodes[0]
+        value, is_computed = _value(operand), _root(operand).target is as_complex
+        return value.dtype == _value(node).dtype and value.dim() > 0 and not (value.is_conj() or is_computed)
 
     def _parts_of(self, tensor: Node, user: Node) -> Parts:
         if tensor not in self.parts:
@@ -177,6 +191,14 @@ def _partwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Parts:
     return Parts(real, torch.zeros_like(real) if op.overloadpacket in REAL else computed(1))
 
 
+def _summed_in_pairs(
+    reduce: Callable[..., Tensor], pairs: Tensor, dim: Any = None, keepdim: bool = False, **_: Any
+) -> tuple[Tensor, ...]:
+    rank = pairs.dim() - 1
+    total = reduce(pairs, [axis % rank for axis in dim or range(rank)], keepdim)
+    return total[..., 0], total[..., 1], total.clone()
+
+
 def _negate(copy: Node) -> None:
     """The imaginary part of a conjugate is negated lazily, by the copy that comes before any use of it."""
     root = view = copy.all_input_nodes[0]
@@ -203,6 +225,12 @@ def _stored(edit: Editor, tensor: Node) -> Node:
 def _traced_pairs(node: Node) -> Tensor:
     with fake_mode_of([tensor := _value(node)]):
         return torch.view_as_real(tensor._conj() if tensor.is_conj() else tensor)
+
+
+def _root(node: Node) -> Node:
+    while viewed := _viewed(node):
+        node = viewed
+    return node
 
 
 def _viewed(node: Node) -> Node | None:
