@@ -188,6 +188,19 @@ def test_a_comprehension():
     assert compiled_ops(function, sample(9)) >= {"exp", "cos"}
 
 
+def test_a_comprehension_that_reuses_a_name():
+    def scales(x):
+        step = 7
+        return [(x * step).sum().item() for step in range(3)], step
+
+    def function(x):
+        y = x.exp() + 1
+        sums = [(x * 2).sum().item() for x in y]
+        return y.cos() * x + sum(sums), scales(x)
+
+    assert "cos" in compiled_ops(function, sample(9))
+
+
 def test_strict_still_refuses():
     def function(x):
         while x.sum() > 1:
@@ -200,11 +213,11 @@ def test_strict_still_refuses():
 def test_code_that_differs_from_its_source_is_not_outlined():
     def function(x):
         while x.sum() > 1:
-            x = x.abs() / 2
+            x = x.abs() / 2.5
         return x
 
     code = function.__code__
-    edited = code.replace(co_consts=tuple(4 if value == 2 else value for value in code.co_consts))
+    edited = code.replace(co_consts=tuple(4.5 if value == 2.5 else value for value in code.co_consts))
     assert Source.of(code, globals()) and not Source.of(edited, globals())
     changed, x = types.FunctionType(edited, globals()), torch.ones(9)
     assert_same(fuseline.compile(changed)(x), changed(x))

@@ -136,6 +136,7 @@ def test_an_unknown_library_runs_its_own_loop(quick_runs, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_cache_serves_the_next_turn(name):
     def talk(wrap):
         torch.manual_seed(0)

@@ -1,5 +1,6 @@
 """Has a frame with a graph break inside a loop call its outlined twin, where Dynamo would abandon it."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,12 +12,16 @@ from torch._dynamo.bytecode_transformation import create_instruction
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import GraphCompileReason
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables.misc import NullVariable
 
+from fuseline.compiler.patches.python import graph_breaks
 from fuseline.compiler.patches.python.failed_graphs import load_frame
 from fuseline.compiler.patches.replacing import wrapped
 
 _PROLOGUE = ("COPY_FREE_VARS", "MAKE_CELL", "RESUME")
 _FAILED_LINE = "line_of_last_restart"
+# Older releases keep this module's functions in the tracer.
+_COMPREHENSIONS = sys.modules.get("torch._dynamo.comprehension_graph_break", InstructionTranslatorBase)
 
 
 @contextmanager
@@ -25,6 +30,7 @@ def outlined(broken_loops: Any) -> Iterator[None]:
         wrapped(InstructionTranslator, "run", partial(_run, broken_loops)),
         wrapped(InstructionTranslatorBase, "step_graph_break", partial(_leave_the_rest, broken_loops)),
         wrapped(InstructionTranslatorBase, "maybe_has_backedge", _is_in_a_loop),
+        wrapped(_COMPREHENSIONS, "_analyze_comprehension", _unless_it_hides_a_variable),
     ):
         yield
 
@@ -32,6 +38,15 @@ def outlined(broken_loops: Any) -> Iterator[None]:
 def _is_in_a_loop(is_in_a_loop: Callable[[Any], bool], tracer: Any) -> bool:
     """In Python 3.11 a `while` ends in its test. Dynamo would resume from it, a frame deeper each time."""
     return is_in_a_loop(tracer) or tracer.current_instruction.opname.startswith("POP_JUMP_BACKWARD")
+
+
+def _unless_it_hides_a_variable(analyze: Callable[[Any], Any], tracer: Any) -> Any:
+    """From Python 3.12 Dynamo resumes after a comprehension, but loses the variables that its own hid."""
+    analysis = analyze(tracer)
+    hidden = tracer.stack[-1 - len(analysis.iterator_vars) : -1]
+    if not all(type(value) is NullVariable for value in hidden):
+        graph_breaks.refuse("a comprehension with a graph break reuses a variable's name")
+    return analysis
 
 
 def _run(loops: Any, run: Callable[[Any], None], tracer: Any) -> None:
