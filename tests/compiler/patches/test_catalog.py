@@ -625,6 +625,14 @@ def _():
         agree(lambda x: torch.cond(x[0] > 0, lambda a, b: a + b, lambda a, b: a - b, (x[:2], x[2:])))
 
 
+@probe("loops.integer_carries.as_tensors")
+def _():
+    def count(x):
+        return torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x + i), (0, x))[1]
+
+    assert_same(fuseline.compile(count, strict=True)(X), X + 3)
+
+
 @probe("loops.gradients.by_a_second_scan")
 def _():
     def recurrence(xs, weight):

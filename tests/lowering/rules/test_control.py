@@ -277,3 +277,21 @@ def test_map():
 
     x, y = sample(5, 3, 4), sample(4, 2)
     assert_same(fuseline.compile(squares, strict=True)(x, y), (x @ y).square())
+
+
+def test_a_counter_of_pythons():
+    def program(ops, x, table):
+        def step(i, total):
+            return i + 1, total * (0.1 * i) + table.sum(0) / (i + 1)
+
+        return ops.while_loop(lambda i, _: 2 * i < len(table), step, (0, x))[1]
+
+    x = sample(4, dtype=torch.float64)
+    agrees(program, *[(x, sample(n, 4, dtype=torch.float64)) for n in (5, 9, 20)])
+
+
+def test_the_last_value_of_a_counter_of_pythons():
+    def halve(ops, x):
+        return ops.while_loop(lambda _, x: x.max() > 1, lambda i, x: (i + 1, x / 2), (0, x))
+
+    agrees(halve, (torch.rand(5) * 100 + 1,), (torch.rand(5),), strict=False)
