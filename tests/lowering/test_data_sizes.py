@@ -134,7 +134,18 @@ def branches(x, mask):
     return rows.sum(0) if len(rows) else x[0]
 
 
+def written_through(copy):
+    def function(x, mask):
+        rows = x[mask]
+        copy(rows).mul_(2)
+        return rows
+
+    return function
+
+
 AT_ODDS_WITH_TRACING = {
+    "contiguous": written_through(lambda rows: rows.T.contiguous()),
+    "flatten": written_through(lambda rows: torch.flatten(rows[:, :3])),
     "broadcast": lambda x, mask: x[mask] + x[:7],
     "squeeze": lambda x, mask: mask.nonzero().squeeze() + 1,
     "first": lambda x, mask: x[mask][0] * 2,
@@ -170,6 +181,25 @@ def test_eagers_answer_or_its_error(name):
                 fast(*inputs)
         else:
             assert_same(fast(*inputs), expected)
+
+
+def test_a_copy_that_is_returned_beside_its_source():
+    def function(x, mask):
+        return (rows := x[mask]), rows.T.reshape(-1)
+
+    fast = fuseline.compile(function)
+    for inputs in calls(19, 21):
+        results = [run(*inputs) for run in (fast, function)]
+        for _, flat in results:
+            flat.zero_()
+        assert_same(*results)
+
+
+def test_a_copy_that_nothing_tells_from_an_alias(no_rerun):
+    fast = fuseline.compile(function := lambda x, mask: x[mask].T.reshape(-1), strict=True)
+    for inputs in calls(19, 21):
+        with torch.inference_mode():
+            assert_same(fast(*inputs), function(*inputs))
 
 
 def test_around_and_inside_a_branch(no_rerun):

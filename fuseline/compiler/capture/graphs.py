@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from fuseline.compiler import logs
 from fuseline.compiler.autograd import aot
 from fuseline.compiler.autograd.overlapping_inputs import OverlapCheck, sizes_in_layouts
-from fuseline.compiler.capture import early_builds, freezing, graph_cache
+from fuseline.compiler.capture import conditional_copies, early_builds, freezing, graph_cache
 from fuseline.compiler.capture.graph_cache import StoredGraph
 from fuseline.compiler.capture.inference import InferenceGraph
 from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, in_pytorch, raising
@@ -84,6 +84,7 @@ class Backend:
 
     def _compile(self, captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         origins.tag_calls(captured)
+        conditional_copies.require_copies(captured)
         weights = freezing.weights_of(captured, example_inputs) if self.options.freeze else ()
         callees = Callees.of(calls_in(captured))
         callees.guard()

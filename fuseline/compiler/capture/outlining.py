@@ -19,12 +19,16 @@ import inspect
 import linecache
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
+
+from torch import Tensor
 
 FEWEST_OPERATIONS = 2  # in a piece; one op gains less than entering a compiled frame costs
 
-_PIECE, _RESULT = "_fuseline_piece", "_fuseline_result"
+_PIECE, _RESULT, _KEPT = "_fuseline_piece", "_fuseline_result", "_fuseline_kept_"
+_IMPORT = f"from {__name__} import owns_nothing as _fuseline_owns_nothing"
+_KEEP = f"if not _fuseline_owns_nothing({{name}}) or {_KEPT}{{name}} is not None: {_KEPT}{{name}} = {{name}}"
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 _LOOPS = (ast.For, ast.While, *_COMPREHENSIONS)
 _RUN_LATER = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
@@ -63,7 +67,7 @@ class Source:
         """The code that is left when the loops at these lines stay in Python, and its pieces."""
         module = copy.deepcopy(self.module)
         definition = self._definition(module)
-        _Outliner(definition, lines).outline(self._owners(definition))
+        _Outliner(definition, lines).outline()
         code = self._compiled(ast.fix_missing_locations(module))
         assert code is not None and code.co_freevars == self.code.co_freevars
         names = {"co_name": code.co_name, "co_qualname": code.co_qualname}
@@ -74,19 +78,6 @@ class Source:
         }
         constants = tuple(pieces.get(at, constant) for at, constant in enumerate(code.co_consts))
         return code.replace(co_consts=constants), list(pieces.values())
-
-    def _owners(self, function: ast.FunctionDef) -> set[str]:
-        """The variables that hold what a global other than PyTorch made, such as a temporary file."""
-        own, owners = {*self.code.co_varnames, *self.code.co_cellvars}, set[str]()
-        for node in _own_nodes(function.body):
-            if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(maker := node.value, ast.Call):
-                while isinstance(maker, ast.Call | ast.Attribute):
-                    maker = maker.func if isinstance(maker, ast.Call) else maker.value
-                if isinstance(maker, ast.Name) and not (
-                    maker.id in own or _is_torch(self.scope.get(maker.id))
-                ):
-                    owners |= _written([node])
-        return owners
 
     def _definition(self, module: ast.Module) -> ast.FunctionDef:
         functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
@@ -108,7 +99,7 @@ class _Outliner:
         self.function, self.lines = function, lines
         self.pieces: list[ast.FunctionDef] = []
 
-    def outline(self, owners: set[str]) -> None:
+    def outline(self) -> None:
         nodes = list(_own_nodes(self.function.body))
         globals_, outer = (
             {name for node in nodes if isinstance(node, kind) for name in node.names}
@@ -116,24 +107,27 @@ class _Outliner:
         )
         captured = _names(node for node in nodes if isinstance(node, _RUN_LATER))
         body = self._block(self.function.body)
-        shared = _names(body) | captured | outer | owners
+        shared = _names(body) | captured | outer
         for piece in self.pieces:
             shared |= _read_before_written(piece.body, set())
+        kept = {_KEPT + name for name in _written(self.pieces) - shared - globals_}
         cells: set[str] = set()
         for piece in self.pieces:
+            _keep_owners(piece, shared | globals_)
             written = _written(piece.body)
-            own, foreign = sorted(written & shared - globals_), sorted(written & globals_)
+            own, foreign = sorted(written & (shared | kept) - globals_), sorted(written & globals_)
             piece.body[:0] = [
                 kind(names) for kind, names in ((ast.Nonlocal, own), (ast.Global, foreign)) if names
             ]
             cells.update(own)
         # Code that never runs is enough to make a variable the function's own.
-        binding = ast.parse(f"if False: {' = '.join([*sorted(cells - outer), _RESULT])} = None").body
+        binding = f"if False: {' = '.join([*sorted(cells - outer), _RESULT])} = None"
+        lines = (binding, _IMPORT, " = ".join([*sorted(kept), "None"]))
         declarations = [
             kind(sorted(names)) for kind, names in ((ast.Global, globals_), (ast.Nonlocal, outer)) if names
         ]
-        start = ast.increment_lineno(binding[0], self.function.lineno - 1)
-        self.function.body = [*declarations, start, *self.pieces, *body]
+        start = (_parsed(line, self.function) for line in lines)
+        self.function.body = [*declarations, *start, *self.pieces, *body]
 
     def _block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         block: list[ast.stmt] = []
@@ -195,8 +189,32 @@ class _Outliner:
         )
 
 
-def _is_torch(value: Any) -> bool:
-    return type(value) is ModuleType and value.__name__.partition(".")[0] == "torch"
+def owns_nothing(value: Any) -> bool:
+    """Whether it makes no difference when this is released, as it does for a temporary file."""
+    if isinstance(value, tuple):
+        return all(owns_nothing(item) for item in value)
+    return value is None or isinstance(value, (Tensor, int, float, str))
+
+
+def _keep_owners(node: Any, shared: set[str]) -> None:
+    """Has the function hold on to what a piece's own variables are given, if that may own a resource."""
+
+    def keeping(targets: Iterable[ast.AST], place: ast.stmt) -> list[ast.stmt]:
+        return [_parsed(_KEEP.format(name=name), place) for name in sorted(_written(targets) - shared)]
+
+    for field in ("body", "orelse"):
+        bound = [node.target] if isinstance(node, ast.For) else getattr(node, "items", [])
+        block = keeping(bound, node) if field == "body" else []
+        for statement in getattr(node, field, ()):
+            _keep_owners(statement, shared)
+            is_simple = isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr)
+            block += [statement, *keeping([statement] if is_simple else [], statement)]
+        if block:
+            setattr(node, field, block)
+
+
+def _parsed(line: str, place: ast.stmt) -> ast.stmt:
+    return ast.increment_lineno(ast.parse(line).body[0], place.lineno - 1)
 
 
 def _plain(statement: ast.stmt) -> ast.stmt:

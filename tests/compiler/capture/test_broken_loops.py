@@ -153,6 +153,26 @@ def test_a_variable_keeps_its_resource_until_the_function_returns():
         assert "sin" in compiled_ops(function, torch.ones(9))
 
 
+def test_any_maker_of_a_resource_and_its_release():
+    def function(x, make):
+        files = [make() for _ in range(2)]
+        first = os.path.normpath(files[0].name)
+        for file in (make(), make()):
+            last = file.name
+        dropped = make()
+        gone = dropped.name
+        dropped = None
+        while x.sum() > 1:
+            x = x.sin() / 2
+        return x, [os.path.exists(path) for path in (first, last, gone)]
+
+    fast = fuseline.compile(function)
+    with warnings.catch_warnings(action="ignore"):
+        first, second = (fast(torch.ones(9), tempfile.NamedTemporaryFile)[1] for _ in range(2))
+    assert first[:2] == [True, True]  # while it compiles, Dynamo holds on to what it has seen
+    assert second == [True, True, False]
+
+
 def test_what_precedes_a_bad_index_takes_effect():
     def function(x):
         x, turns = x.clone(), 0
