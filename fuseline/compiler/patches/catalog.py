@@ -33,7 +33,13 @@ from fuseline.compiler.patches.dynamo import (
     users_patches,
     value_reads,
 )
-from fuseline.compiler.patches.loops import associative_scans, gradients, integer_carries, operands
+from fuseline.compiler.patches.loops import (
+    associative_scans,
+    counted_loops,
+    gradients,
+    integer_carries,
+    operands,
+)
 from fuseline.compiler.patches.loops import capture as loops
 from fuseline.compiler.patches.numpy import calls, dtypes
 from fuseline.compiler.patches.ops import (
@@ -195,6 +201,7 @@ PATCHES = (
     Patch(loops.as_scans, DYNAMO, "a loop over a length compiles again for each length"),
     Patch(operands.may_alias, DYNAMO | AOT, "a branch on two rows of one tensor fails to compile"),
     Patch(integer_carries.as_tensors, AOT, "a `while_loop` that counts in Python runs in PyTorch"),
+    Patch(counted_loops.as_scans, AOT, "a `while_loop` that needs gradients runs in PyTorch"),
     Patch(gradients.by_a_second_scan, DYNAMO | AOT, "a scan saves a copy of its weights for each step"),
     Patch(associative_scans.in_order, DYNAMO, "an associative scan has other ops for each length"),
     Patch(associative_scans.in_order_for_export, EXPORT, "an associative scan cannot be exported"),

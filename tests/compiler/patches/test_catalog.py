@@ -633,6 +633,15 @@ def _():
     assert_same(fuseline.compile(count, strict=True)(X), X + 3)
 
 
+@probe("loops.counted_loops.as_scans")
+def _():
+    def halve(x):
+        return torch.while_loop(lambda x: x.max() > 1, lambda x: (x / 2,), (x,))[0]
+
+    x = torch.full((3,), 7.0, requires_grad=True)
+    assert_same(torch.autograd.grad(fuseline.compile(halve, strict=True)(x).sum(), x)[0], x.detach() / 56)
+
+
 @probe("loops.gradients.by_a_second_scan")
 def _():
     def recurrence(xs, weight):

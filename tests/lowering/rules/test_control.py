@@ -295,3 +295,17 @@ def test_the_last_value_of_a_counter_of_pythons():
         return ops.while_loop(lambda _, x: x.max() > 1, lambda i, x: (i + 1, x / 2), (0, x))
 
     agrees(halve, (torch.rand(5) * 100 + 1,), (torch.rand(5),), strict=False)
+
+
+def test_the_gradients_of_a_while_loop_for_any_number_of_steps():
+    def program(ops, x, weight):
+        def step(x, total):
+            return (x @ weight).tanh() * 0.7, total + x.cos()
+
+        return ops.while_loop(lambda x, _: x.abs().max() > 0.1, step, (x, torch.zeros_like(x)))
+
+    fast = fuseline.compile(partial(program, Traced), strict=True)
+    for at, scale in enumerate((1, 9, 0.11)):
+        inputs = (torch.rand(3, 4) / 9 + 1) * scale, torch.eye(4) + sample(4, 4) / 50
+        with torch.compiler.set_stance("fail_on_recompile" if at else "default"):
+            assert_same(gradients(fast, *inputs), gradients(partial(program, Plain), *inputs))

@@ -9,5 +9,5 @@
     gradients.py   the gradient of any `scan`, from the graph of one step in steps.py
 
 Whatever these cannot prove makes Dynamo start again: with the first step unrolled, and then with all.
-Three more serve PyTorch's own loops and branches: operands.py, integer_carries.py and associative_scans.py.
+The other modules serve PyTorch's own loops and branches.
 """

@@ -48,7 +48,7 @@ class Step:
     def _saved(self) -> list[Node]:
         """The tensors that the gradients need from each step. Views and invariants are computed again."""
         carries, rows, _ = cut(self.inputs, *self.lengths[:2])
-        draws = [node for node in self.module.graph.nodes if _is_random(node)]
+        draws = [node for node in self.module.graph.nodes if is_random(node)]
         stepwise, forward = {*carries, *rows, *draws}, set(needed([*self.results, *draws], ()))
         for node in self.module.graph.nodes:
             if not stepwise.isdisjoint(node.all_input_nodes):
@@ -145,7 +145,7 @@ def _owns_a_tensor(node: Any) -> bool:
     return isinstance(node.meta.get("val"), Tensor) and not getattr(op, "is_view", False)
 
 
-def _is_random(node: Node) -> bool:
+def is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
