@@ -39,7 +39,7 @@ def _while_loop(original: Any, test: Any, step: Any, firsts: Any, others: Any, *
     count, *_ = while_loop_op(
         lambda _, *inputs: test(*inputs),
         lambda count, *inputs: (count + 1, *step(*inputs)),
-        (firsts[0].new_zeros(1, dtype=torch.int64), *detached[: len(firsts)]),  # type: ignore[arg-type]
+        (firsts[0].new_zeros(1, dtype=torch.int64), *detached[: len(firsts)]),
         detached[len(firsts) :],
     )
     turns = torch.repeat_interleave(count)
