@@ -175,8 +175,9 @@ def test_inputs_with_gaps_share_the_symbols_of_their_strides(check):
     check(lambda x, y: (x[4:].neg_() * 2, y.add_(1) + x[0]), x, y, dynamic=True)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @torch.no_grad()
-def test_a_reshape_of_one_sample_keeps_eagers_strides():
+def test_a_reshape_of_one_sample_keeps_eagers_strides(dynamic):
     layer = torch.nn.Conv2d(17, 6, 3, padding=1)
 
     def program(x):
@@ -184,7 +185,7 @@ def test_a_reshape_of_one_sample_keeps_eagers_strides():
         return y.contiguous(memory_format=torch.channels_last), y.relu_()
 
     x = torch.empty_strided((1, 17, 24, 1), (408, 1, 17, 17)).normal_()
-    assert_same(fuseline.compile(program, strict=True)(x), program(x))
+    assert_same(fuseline.compile(program, strict=True, dynamic=dynamic)(x), program(x))
 
 
 def test_a_write_to_an_empty_input_with_gaps(check):

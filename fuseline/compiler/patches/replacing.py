@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 _ABSENT = object()
@@ -29,3 +29,14 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractConte
     """Sends the calls of a function or a plain method to `wrapper`, which gets the original first."""
     original = getattr(owner, name)
     return replaced(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+
+@contextmanager
+def wrapped_entry(table: Any, key: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """As `wrapped`, for a function in a dictionary."""
+    original = table[key]
+    table[key] = partial(wrapper, original)
+    try:
+        yield
+    finally:
+        table[key] = original

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn.attention.flex_attention import _validate_device, create_block_mask
 
 from fuseline.compiler.patches.dynamo import stand_ins
-from fuseline.compiler.patches.replacing import wrapped
+from fuseline.compiler.patches.replacing import wrapped, wrapped_entry
 
 
 def differentiable_on_cpu() -> AbstractContextManager[None]:
@@ -37,16 +37,9 @@ def _validate_unless_on_cpu(query: torch.Tensor, key: torch.Tensor, value: torch
         _validate_device(query, key, value)
 
 
-@contextmanager
-def fake_corrected() -> Iterator[None]:
+def fake_corrected() -> AbstractContextManager[None]:
     """On fake tensors the op does not compare its lengths, and its statistics are always float32."""
-    fakes: dict[Any, Any] = registered_hop_fake_fns
-    original = fakes[flex_attention]
-    fakes[flex_attention] = partial(_results, original)
-    try:
-        yield
-    finally:
-        fakes[flex_attention] = original
+    return wrapped_entry(registered_hop_fake_fns, flex_attention, _results)
 
 
 def _results(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

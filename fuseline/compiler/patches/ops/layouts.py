@@ -86,10 +86,9 @@ def _dispatch(
     if _stands_for_update(op) and _can_ask([args[0], results]) and results.dim() == args[0].dim():
         with mode:
             return _laid_out(results, _described(args[0].stride()))
-    if op in _RESHAPES and _is_static(args[0]) and _is_static(results) and 1 in results.shape:
-        strides = _strides_of_view(_described(args[0]), tuple(results.shape))
+    if op in _RESHAPES and type(results) is FakeTensor and (strides := _strides_of_view(args[0], results)):
         with mode:
-            return results if strides == results.stride() else results.as_strided(results.shape, strides)
+            return results.as_strided(results.shape, strides)
     if not _is_mispredicted(op) or not _can_ask(tree_leaves((args, kwargs, results))):
         return results
     real = _real_strides(op, _described(args), _described(list(kwargs.items())))
@@ -99,10 +98,6 @@ def _dispatch(
         if isinstance(results, torch.Tensor):
             return _laid_out(results, real[0])
         return tuple(map(_laid_out, results, real))
-
-
-def _is_static(x: torch.Tensor) -> bool:
-    return type(x) is FakeTensor and x.layout == torch.strided and not x._has_symbolic_sizes_strides
 
 
 def _stands_for_update(op: Any) -> bool:
@@ -150,10 +145,17 @@ def _described(value: Any) -> Any:
     return value.node.hint if isinstance(value, py_sym_types) else value
 
 
-@lru_cache(maxsize=1 << 10)
-def _strides_of_view(blank: _Blank, shape: tuple[int, ...]) -> tuple[int, ...]:
-    with _disable_current_modes(), no_python_dispatcher():
-        return torch.empty_strided(blank.shape, blank.strides, device="meta").view(shape).stride()
+def _strides_of_view(source: torch.Tensor, view: torch.Tensor) -> list[Any] | None:
+    """Eager's, if they are others. There a dimension of length 1 steps over the whole of the next."""
+    if view.layout != torch.strided or view.is_nested or not source.dim():
+        return None
+    lengths, strides = _described(view.shape), list(view.stride())
+    if 1 not in lengths or 0 in lengths or None in lengths:
+        return None
+    for dim in reversed(range(view.dim())):
+        if lengths[dim] == 1:
+            strides[dim] = strides[dim + 1] * view.shape[dim + 1] if strides[dim + 1 :] else source.stride(-1)
+    return None if _described(strides) == _described(view.stride()) else strides
 
 
 @lru_cache(maxsize=1 << 10)

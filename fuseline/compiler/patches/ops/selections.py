@@ -1,6 +1,6 @@
 """Corrects what tracing believes of some ops that select elements, most of them by data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,7 +9,10 @@ import torch
 from torch._subclasses.fake_impls import op_implementations_dict as fake_kernels
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from fuseline.compiler.patches.replacing import wrapped_entry
+
 aten = torch.ops.aten
+_wrapped = partial(wrapped_entry, fake_kernels)
 
 
 def bounded_after_broadcasting() -> AbstractContextManager[None]:
@@ -78,13 +81,3 @@ def _by_slices(kernel: Any, mode: Any, op: Any, x: torch.Tensor, dim: int, *opti
 def _slices_outermost(results: Any, dim: int) -> Any:
     values, *others = results
     return values.new_empty(values.movedim(dim, 0).shape).movedim(0, dim), *others
-
-
-@contextmanager
-def _wrapped(op: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
-    original = fake_kernels[op]
-    fake_kernels[op] = partial(wrapper, original)
-    try:
-        yield
-    finally:
-        fake_kernels[op] = original
