@@ -107,7 +107,9 @@ class _Outliner:
         )
         captured = _names(node for node in nodes if isinstance(node, _RUN_LATER))
         body = self._block(self.function.body)
-        shared = _names(body) | captured | outer
+        # A `:=` may be passed over, so nothing can read its variable afterwards to keep it.
+        unsure = _names(node.target for node in nodes if isinstance(node, ast.NamedExpr))
+        shared = _names(body) | captured | outer | unsure
         for piece in self.pieces:
             shared |= _read_before_written(piece.body, set())
         kept = {_KEPT + name for name in _written(self.pieces) - shared - globals_}

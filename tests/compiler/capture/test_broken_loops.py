@@ -173,6 +173,15 @@ def test_any_maker_of_a_resource_and_its_release():
     assert second == [True, True, False]
 
 
+def test_an_assignment_expression_that_is_passed_over():
+    def function(x, bias=None):
+        while x.sum() > 1:
+            x = x.sin() / 2 if bias is None else (shifted := x + bias) * shifted
+        return x
+
+    assert "sin" in compiled_ops(function, torch.ones(9))
+
+
 def test_what_precedes_a_bad_index_takes_effect():
     def function(x):
         x, turns = x.clone(), 0
