@@ -146,6 +146,8 @@ def written_through(copy):
 AT_ODDS_WITH_TRACING = {
     "contiguous": written_through(lambda rows: rows.T.contiguous()),
     "flatten": written_through(lambda rows: torch.flatten(rows[:, :3])),
+    "overload": written_through(lambda rows: torch.ops.aten.reshape.default(rows.T, [-1])),
+    "data": written_through(lambda rows: rows.T.contiguous().data),
     "broadcast": lambda x, mask: x[mask] + x[:7],
     "squeeze": lambda x, mask: mask.nonzero().squeeze() + 1,
     "first": lambda x, mask: x[mask][0] * 2,

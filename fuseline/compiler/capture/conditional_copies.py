@@ -12,23 +12,31 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fuseline.compiler.patches.python import nodes
+
 _COPY_IF_NEEDED = ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to")
 
 
 def require_copies(captured: GraphModule) -> None:
     returned = {_storage(node) for node in captured.graph.output_node().all_input_nodes}
+    untracked = {_storage(node) for node in captured.graph.nodes if nodes.writes_unseen(node)}
     for node in captured.graph.nodes:
-        if getattr(node.target, "__name__", node.target) not in _COPY_IF_NEEDED or not node.all_input_nodes:
+        if _name(node) not in _COPY_IF_NEEDED or not node.all_input_nodes:
             continue
         pair = (node.all_input_nodes[0], node)
         source, copy = (part.meta.get("example_value", ()) for part in pair)
         if not (_has_storage(source) and _has_storage(copy) and has_free_unbacked_symbols(source)):
             continue
         storages = set(map(_storage, pair))
-        may_be_told = source._version or copy._version or storages <= returned
+        may_be_told = source._version or copy._version or storages <= returned or storages & untracked
         if len(storages) > 1 and source.dtype == copy.dtype and may_be_told:
             for extent in filter(has_free_unbacked_symbols, source.shape):
                 torch._check(extent != 1)
+
+
+def _name(node: Node) -> str:
+    """Without that of an overload."""
+    return nodes.name_of(node.target).partition(".")[0]
 
 
 def _storage(node: Node) -> StorageWeakRef | None:
