@@ -371,6 +371,16 @@ def test_other_loops_keep_their_meaning(program):
         assert_same(*((random.seed(0), results(run, twin(x)))[1] for run in (fast, program)))
 
 
+def test_a_number_that_outgrows_64_bits():
+    def program(x):
+        total = x.new_zeros(3, 6)
+        for t in range(x.shape[1]):
+            total = total + x[:, t] * (t * 2**60 % 7)
+        return total
+
+    at_each_length(results, program, lengths=(3, 5, 12))
+
+
 def test_an_index_past_the_end_raises():
     fast = fuseline.compile(lambda x, n: torch.stack([x[t] for t in range(n)]), dynamic=True)
     assert_same(fast(x := sample(5, 2), 4), x[:4])

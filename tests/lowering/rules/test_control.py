@@ -290,6 +290,18 @@ def test_a_counter_of_pythons():
     agrees(program, *[(x, sample(n, 4, dtype=torch.float64)) for n in (5, 9, 20)])
 
 
+def test_an_integer_of_pythons_that_outgrows_64_bits():
+    def program(ops, x, limit):
+        def step(i, product, x):
+            return i + 1, product * 1000, x + product % 7
+
+        return ops.while_loop(lambda i, *_: i < limit, step, (0, 1, x))[2]
+
+    fast = fuseline.compile(partial(program, Traced), strict=True)
+    for limit in torch.tensor([3, 12]):
+        assert_same(fast(torch.zeros(3), limit), program(Plain, torch.zeros(3), limit))
+
+
 def test_the_last_value_of_a_counter_of_pythons():
     def halve(ops, x):
         return ops.while_loop(lambda _, x: x.max() > 1, lambda i, x: (i + 1, x / 2), (0, x))

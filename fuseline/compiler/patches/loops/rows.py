@@ -41,6 +41,8 @@ ON_TENSORS = _ARITHMETIC | {operator.iadd, operator.isub, operator.imul, operato
 FROM_DATA = (torch.tensor, torch._refs.tensor, torch.as_tensor)
 FILLERS = (torch.full, torch.full_like, "new_full", torch.scalar_tensor, *FROM_DATA)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_MAY_OVERFLOW = ("add", "sub", "mul")
+_SURELY_FITS = 9e18  # under 2**63 by more than a float's rounding
 
 
 def row(x: Tensor, dim: int, index: Any, width: int | None) -> Tensor:
@@ -157,9 +159,12 @@ def at_each_step(node: Any, is_moving: list[bool]) -> tuple[str, bool]:
 
 
 def arithmetic(name: str, has_floats: bool, *operands: Any) -> Tensor:
-    """Python's arithmetic, on vectors of numbers."""
-    wide = (x.double() if has_floats and isinstance(x, Tensor) else x for x in operands)
-    return getattr(operator, name)(*wide)
+    """Python's arithmetic, on vectors of numbers. An overflow divides by zero, so that Python takes over."""
+    compute = getattr(operator, name)
+    if not has_floats and name not in _MAY_OVERFLOW:
+        return compute(*operands)
+    wide = compute(*(x.double() if isinstance(x, Tensor) else x for x in operands))
+    return wide if has_floats else compute(*operands) // (wide.abs() < _SURELY_FITS).long()
 
 
 def with_number(name: str, is_number_first: bool, first: Tensor, second: Tensor) -> Tensor:

@@ -108,7 +108,8 @@ class Frame:
             if not isinstance(error, type(eagers_error)):
                 raise
         else:
-            if self.has_handlers:
+            # A loop divides by zero to say that an integer of Python's has outgrown 64 bits.
+            if self.has_handlers or isinstance(error, DivisionByZeroError):
                 return result
         raise error
 
