@@ -43,6 +43,7 @@ from fuseline.compiler.autograd import (
     repeated_layers,
     repeated_outputs,
     returned_views,
+    running_statistics,
 )
 from fuseline.compiler.autograd.backward import Backward
 from fuseline.compiler.autograd.partition import partition
@@ -100,7 +101,7 @@ def lower(
 
     `is_plain` says that the graph's text tells all that it does, so that equal parts of it do the same.
     """
-    if reason := aliasing.hazard(captured):
+    if reason := aliasing.hazard(captured) or running_statistics.hazard(captured):
         return Lowered(in_pytorch(captured, reason, options.strict), None, ())
     if reason := empty_operands.refusal(captured):  # PyTorch's own error says more than `strict` would
         return Lowered(in_pytorch(captured, reason, strict=False), None, ())

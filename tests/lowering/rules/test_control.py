@@ -11,6 +11,7 @@ from torch._higher_order_ops.scan import scan
 from torch.utils._pytree import tree_map
 
 import fuseline
+from fuseline.compiler import torch_internals
 from fuseline.ir.interpreter import interpret
 from fuseline.ir.printer import graph_text
 from fuseline.lowering.rules import registry
@@ -321,3 +322,37 @@ def test_the_gradients_of_a_while_loop_for_any_number_of_steps():
         inputs = (torch.rand(3, 4) / 9 + 1) * scale, torch.eye(4) + sample(4, 4) / 50
         with torch.compiler.set_stance("fail_on_recompile" if at else "default"):
             assert_same(gradients(fast, *inputs), gradients(partial(program, Plain), *inputs))
+
+
+NORMALIZING = {
+    "cond": lambda ops, norm, x: ops.cond(x.abs().sum() > 0, norm, torch.sin, (x,)),
+    "scan": lambda ops, norm, x: ops.scan(lambda h, row: (norm(h + row), row + 1), x[0], x),
+    "while_loop": lambda ops, norm, x: ops.while_loop(
+        lambda i, _: i < 2, lambda i, h: (i + 1, norm(h)), (torch.tensor(0), x)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NORMALIZING)
+@pytest.mark.parametrize("is_training", [True, False])
+def test_running_statistics_in_a_body(name, is_training):
+    def program(ops, x):
+        means, variances = x.new_zeros(3), x.new_ones(3)
+
+        def norm(x):
+            return F.batch_norm(x, means, variances, training=is_training)
+
+        return NORMALIZING[name](ops, norm, x), means, variances
+
+    # Not against `Plain`: on torch 2.11, eager's scan runs its body once more.
+    eager, x = partial(program, Traced), sample(4, 3, 3)
+    assert_same(fuseline.compile(eager, strict=not is_training)(x), eager(x))
+
+
+@pytest.mark.skipif(torch_internals.RELEASE < (2, 14), reason="eager refuses it")
+def test_running_statistics_in_a_scan_that_needs_gradients():
+    def program(ops, x):
+        norm = partial(F.batch_norm, running_mean=x.new_zeros(3), running_var=x.new_ones(3), training=True)
+        return NORMALIZING["scan"](ops, norm, x), norm.keywords["running_mean"]
+
+    agrees(program, (sample(4, 3, 3).requires_grad_(),), strict=False)

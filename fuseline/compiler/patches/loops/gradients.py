@@ -21,6 +21,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from fuseline.compiler.autograd import running_statistics
 from fuseline.compiler.patches.loops.steps import Step, copied, has_gradient
 from fuseline.compiler.patches.ops import python_kernels
 from fuseline.lowering.rules.scans import cut, refuse_second_derivative
@@ -42,7 +43,8 @@ def by_a_second_scan() -> AbstractContextManager[None]:
 
 def _scan(original: Any, body: Any, firsts: Any, sequences: Any, others: Any, **options: Any) -> Any:
     operands = [*firsts, *sequences, *others]
-    if options or not (torch.is_grad_enabled() and any(map(has_gradient, operands)) and is_fake(firsts[0])):
+    is_wanted = torch.is_grad_enabled() and any(map(has_gradient, operands)) and is_fake(firsts[0])
+    if options or not is_wanted or running_statistics.are_updated_in(body):
         return original(body, firsts, sequences, others, **options)
     return _Scan.apply(Step(body, firsts, sequences, others), *operands)
 
