@@ -28,7 +28,7 @@ from fuseline.ir import sizes
 from fuseline.lowering.schedule.sharing import share_bodies
 from fuseline.plan import encoding
 from fuseline.plan.encoding import Slot
-from fuseline.plan.plan import THREADS
+from fuseline.plan.plan import THREADS, Control, buffers_of
 from fuseline.runtime import host, launch, runner
 from fuseline.runtime.build import libraries
 from fuseline.runtime.build.toolchain import Toolchain
@@ -83,6 +83,7 @@ def running_on(machine):
         mock.patch.object(libraries, "library", lambda *_: None),
         mock.patch.object(programs, "make_plan", recording),
         mock.patch.object(launch, "_native_functions", lambda program: None),
+        mock.patch.object(Control, "is_native", False),  # Python takes a loop's steps
         mock.patch.object(launch._Linker, "_native_run", native_run),
     ):
         yield
@@ -92,15 +93,20 @@ def _step(launch_kernel, bodies, linker, run):
     """Stands in for the native runner. A buffer's size may have symbols that no kernel takes."""
     plan, slot = linker.plan, linker.encoder.slot
     symbol_slots = {name: slot(name) for name in (*plan.sizes, THREADS)}
-    offsets = {name: slot(offset) for name, offset in plan.arena.offsets.items()}
-    buffers = {name for kernel in run.kernels for name in kernel.buffers}
-    positions = {name: linker.positions[name] for name in buffers - offsets.keys()}
+    symbol_slots |= {
+        name: slot(name) for kernel in run.kernels for name in kernel.symbols if isinstance(name, str)
+    }
+    places = {name: linker.encoder.memory_of(name) for name in buffers_of(run)}
+    offsets = {name: slot(offset) for name, (_, offset) in places.items()}
+
+    def start(owner, values, frame):
+        if not isinstance(owner, str):
+            return frame[Slot.ARENA]
+        return linker._reader(owner)(with_storage(values[linker.positions[owner]]))
 
     def step(values, frame):
         known = {name: frame[at] for name, at in symbol_slots.items()}
-        tensors = {name: with_storage(values[at]) for name, at in positions.items()}
-        addresses = {name: linker._reader(name)(tensor) for name, tensor in tensors.items()}
-        addresses |= {name: frame[Slot.ARENA] + frame[at] for name, at in offsets.items()}
+        addresses = {name: start(places[name][0], values, frame) + frame[at] for name, at in offsets.items()}
         for kernel in run.kernels:
             arguments = [
                 *map(addresses.get, kernel.buffers),
