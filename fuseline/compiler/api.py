@@ -18,7 +18,7 @@ from fuseline.compiler.options import (
 from fuseline.compiler.patches import collector
 from fuseline.diagnostics.report.report import Report
 from fuseline.errors import Error
-from fuseline.runtime import host
+from fuseline.runtime import heap, host
 from fuseline.runtime.saved import manifest
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -158,6 +158,8 @@ def _compile(model: Any, options: Options) -> Any:
     warn_of_unknown_variables()
     if is_disabled():
         return model
+    if options.freeze and isinstance(model, torch.nn.Module):  # before a builder's thread takes such a heap
+        heap.trim_loaders_beside([*model.parameters(), *model.buffers()])
 
     with collector.paused():
         from fuseline.compiler.capture import early_builds

@@ -1,7 +1,10 @@
 """Weights that kernels read where they lie go on huge pages, and nothing else about them changes."""
 
+import subprocess
+import sys
 import types
 
+import pytest
 import torch
 from harness import spy
 from torch import nn
@@ -32,3 +35,31 @@ def test_freezing_offers_the_codes(monkeypatch):
     model = quantize_weights(nn.Sequential(nn.Linear(32, 16, bias=False)))
     fuseline.compile(model, freeze=True, strict=True)(torch.randn(1, 32))
     assert set(map(id, offered)) == {id(model[0].packed.codes), id(model[0].packed.groups)}
+
+
+LOADING = """
+import ctypes, threading, torch, fuseline
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * 4096
+
+def load():
+    blocks = [bytearray(b"x") * (1 << 20) for _ in range(40)]
+    while blocks:
+        blocks.pop()
+
+fuseline.compile(model := torch.nn.Linear(4096, 4096))
+bytearray(30 << 20)  # once glibc has freed this, it keeps twice as much at a heap's end
+(loader := threading.Thread(target=load)).start()
+loader.join()
+ctypes.CDLL(None).malloc_trim(0)
+before = resident()
+fuseline.compile(model, freeze=True)
+print((before - resident()) >> 20)
+"""
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(not heap._malloc_trim, reason="needs glibc")
+def test_freezing_returns_the_heap_of_a_thread_that_loaded():
+    assert int(subprocess.check_output([sys.executable, "-c", LOADING])) > 30
