@@ -23,6 +23,9 @@ class _FlopCounter(TorchDispatchMode):
         if func.overloadpacket is aten._scaled_dot_product_flash_attention_for_cpu:
             query, key, value = (tensor.shape for tensor in args[:3])
             self.flops += 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+        elif func.overloadpacket is aten.mkldnn_rnn_layer:
+            steps, input_weight, hidden_weight = args[:3]
+            self.flops += 2 * math.prod(steps.shape[:-1]) * (input_weight.numel() + hidden_weight.numel())
         elif formula := flop_registry.get(func.overloadpacket):
             self.flops += formula(*args, **kwargs, out_val=result)
         return result

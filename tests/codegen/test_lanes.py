@@ -143,7 +143,7 @@ def bags(features, count=70):
     return sample(11, features), torch.randint(11, (count,)), offsets
 
 
-@pytest.mark.parametrize("features", [1, 3, 150])
+@pytest.mark.parametrize("features", [1, 3, 300])
 def test_ragged_bags(each_width, features):
     def bagged(table, ids, offsets):
         return (

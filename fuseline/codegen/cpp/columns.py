@@ -37,7 +37,10 @@ def in_columns(code: Writer, nest: Nest, lanes: Lanes) -> Loops | None:
         return None
     vectors = -(-estimate(lanes.axis.extent) // lanes.count)
     work = 1 + sum(own_cost(value) for value in nest.values if lanes.axis in value.axes)
-    longest = max(1, min(LONGEST_RUN, LARGEST_RUN // work))
+    # Memory gives a bag's whole row sooner than its halves, and AVX-512 has the registers for that.
+    is_lone_bag = len(reductions) == 1 and None not in ranges
+    is_wide_bag = is_lone_bag and lanes.count * reductions[0].dtype.itemsize == 64
+    longest = max(1, min(LONGEST_RUN * (2 if is_wide_bag else 1), LARGEST_RUN // work))
     return ColumnLoops(code, nest, lanes, -(-vectors // -(-vectors // longest)))
 
 

@@ -16,7 +16,7 @@ from fuseline.ir.values import Load, uncast
 from fuseline.native.constants import CACHE_LINE
 
 STREAMED_BYTES = 1 << 20  # a buffer this large is not in cache, so its next row is worth asking for
-MOST_ROWS_AHEAD, ELEMENTS_AHEAD = 64, 4096
+MOST_ROWS_AHEAD, ELEMENTS_AHEAD = 40, 4096
 MOST_LINES = 10  # that one vector asks for in one place
 
 
@@ -38,7 +38,7 @@ def prefetch_rows(expressions: Expressions, nest: Nest, axis: Axis, length: int)
             in_a_line = CACHE_LINE // (expressions.count * buffer.dtype.itemsize)  # vectors
             test = f"if ({expressions.lanes.vector.name} % {in_a_line} == 0) " if in_a_line > 1 else ""
             expressions.code.line(
-                f"{test}__builtin_prefetch({buffer.name} + ({start}) + {sizes.text(pitch)} * i64({row}));"
+                f"{test}prefetch_looked_up({buffer.name} + ({start}) + {sizes.text(pitch)} * i64({row}));"
             )
         elif axis in nest.inner and not nest.is_sequential:
             ahead = expressions.first_lane(address + pitch * axis.extent)
