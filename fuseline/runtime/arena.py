@@ -8,6 +8,7 @@ from fuseline.errors import OutOfMemoryError
 from fuseline.native.constants import ARENA_PATIENCE, ARENA_SPARE_BYTES
 
 HUGE_PAGE = 2 << 20
+NOT_SHED = 32 << 20  # glibc keeps as much of eager's, since to fault it in again can take longer than a step
 
 
 class Arena:
@@ -32,8 +33,8 @@ class Arena:
             self._memory.madvise(mmap.MADV_HUGEPAGE, self._offset, self.size)
 
     def shed(self, needed: int) -> None:
-        """Gives the system back the huge pages past what is needed."""
-        if (start := needed + -needed % HUGE_PAGE) < self.size:
+        """Gives the system back the huge pages far past what is needed."""
+        if (start := needed + -needed % HUGE_PAGE + NOT_SHED) < self.size:
             self._memory.madvise(mmap.MADV_DONTNEED, self._offset + start, self.size - start)
 
 

@@ -57,7 +57,13 @@ class ColumnLoops(Loops):
         vectors = sizes.normal(
             lanes.vector.extent * volume(axis for axis in self.nest.outer if axis is not lanes.axis)
         )
-        if self.run == 1 or sizes.at_most(ENOUGH_TASKS * self.run, vectors):
+        # Bags are taken to be many: a run of unknown length costs a test for each vector of each lookup.
+        has_bags = any(isinstance(value, Reduce) and ragged_bounds(value) for value in self.nest.values)
+        if (
+            self.run == 1
+            or (has_bags and not isinstance(vectors, int))
+            or sizes.at_most(ENOUGH_TASKS * self.run, vectors)
+        ):
             return {lanes.axis: self.run * lanes.count}
         self.code.line(f"const i64 run = greater(lesser({sizes.text(vectors)} / team.count, {self.run}), 1);")
         return {lanes.axis: sizes.symbol("run", positive=True) * lanes.count}
