@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from fuseline.ir.buffers import Buffer, View
 from fuseline.ir.kernels import Kernel, Schedule
 from fuseline.ir.stages import Call, references
+from fuseline.plan.complex_views import as_complex
 from fuseline.plan.program import Replay
 
 _WAITS_FOR_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -44,7 +45,8 @@ def _devices(schedule: Schedule) -> Iterator[torch.device]:
 
 def _only_launches(call: Call) -> bool:
     """A user's op may do anything in Python, which a replay would leave out."""
-    if call.function is operator.getitem:
+    # Not `as_pairs`: what it launches depends on whether its tensor is lazily conjugated.
+    if call.function in (operator.getitem, as_complex):
         return True
     is_known = getattr(call.function, "namespace", None) in ("aten", "fuseline")
     # These wait for data without a tag that says so: for the size of a mask, or for an error code.

@@ -201,6 +201,7 @@ def test_failure_to_record_only_warns(recorder, monkeypatch):
     [
         (lambda x: x.sort().values * 2, False, True),
         (lambda x: torch.fft.hfft(x) * 2, False, True),
+        (lambda x: torch.fft.rfft(x).real * 2, False, False),
         (lambda x: x * 2, True, False),
         (lambda x: x.nonzero() * 2, False, False),
     ],
