@@ -30,10 +30,10 @@ def _modules_in(root: object) -> list[GraphModule]:
 
 
 def _updates(op: Node) -> bool:
-    if nodes.name_of(op.target) not in ("batch_norm", "instance_norm"):
+    name = nodes.name_of(op.target).removesuffix(".default")
+    if name not in ("batch_norm", "instance_norm"):
         return False
     at = 1 if isinstance(op.target, FunctionType) else 3  # the native functions take the weights first
     means = op.args[at] if at < len(op.args) else op.kwargs.get("running_mean")
-    default = nodes.name_of(op.target) == "instance_norm"
-    named = op.kwargs.get("training", op.kwargs.get("use_input_stats", default))
+    named = op.kwargs.get("training", op.kwargs.get("use_input_stats", name == "instance_norm"))
     return means is not None and bool(op.args[5] if len(op.args) > 5 else named)

@@ -12,7 +12,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, tracing
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fuseline.compiler.autograd import aot
+from fuseline.compiler.autograd import aot, running_statistics
 from fuseline.compiler.export.shapes import Shapes, extent_of
 from fuseline.compiler.export.tracing import OPTIONS, Trace
 from fuseline.compiler.patches import catalog
@@ -40,6 +40,8 @@ def compile_trace(
     trace: Trace, input_names: Sequence[str], targets: Sequence[Target]
 ) -> tuple[fx.GraphModule, dict[Cpu, Program]]:
     """The graph of ATen ops as it was lowered, and its programs."""
+    if reason := running_statistics.hazard(trace.graph):
+        raise Unsupported(f"Cannot export the model, as {reason}. Is it in training mode?")
     count, here = len(trace.weights), host.target()
     lowered, programs = list[fx.GraphModule](), dict[Cpu, Program]()
 

@@ -97,7 +97,7 @@ class _Flat(nn.Module):
 
 def trace(model: Any, arguments: Arguments, shapes: Sequence[Shape], dims: Sequence[Sequence[Any]]) -> Trace:
     """`dims` says which dimensions vary, as torch.export takes it."""
-    results, decisions = list[Tree](), list[sympy.Basic]()
+    results, decisions = list[Tree](), list[tuple[Any, sympy.Basic]]()
     varying = tuple({dim: kind for dim, kind in enumerate(kinds) if kind is not None} for kinds in dims)
     stages = catalog.AOT | catalog.EXPORT
     with (
@@ -141,7 +141,8 @@ def trace(model: Any, arguments: Arguments, shapes: Sequence[Shape], dims: Seque
             module.graph.placeholder(f"fuseline_symbol{at}").meta["val"] = value
     _guard_instead_of_checking(module.graph)
     module.recompile()
-    decided = [traced.formula(decision) for decision in _over(traced, dict.fromkeys(decisions), fake_mode)]
+    own = dict.fromkeys(fact for environment, fact in decisions if environment is fake_mode.shape_env)
+    decided = [traced.formula(decision) for decision in _over(traced, own, fake_mode)]
     return Trace(module, weights, traced, results[-1], fake_mode, decided)
 
 

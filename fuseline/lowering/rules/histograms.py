@@ -35,6 +35,8 @@ def histc(builder: Builder, x: Tensor, bins: Size = 100, min: Operand = 0, max: 
         raise CannotLower("its range rounds to nothing")
     count = index_value(bins, element.dtype)
     is_counted = (element >= low) & (element <= high)
+    if x.dtype.is_floating_point:  # in a range whose width overflows, eager's edges are NaN
+        is_counted &= high - low < math.inf
     scaled = where(is_counted, element - low, 0) * count
     place = scaled / (high - low) if x.dtype.is_floating_point else op("quotient", scaled, high - low)
     place = op("maximum", op("minimum", cast(place, torch.int64), index_value(bins - 1)), 0)

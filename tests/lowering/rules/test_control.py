@@ -356,3 +356,24 @@ def test_running_statistics_in_a_scan_that_needs_gradients():
         return NORMALIZING["scan"](ops, norm, x), norm.keywords["running_mean"]
 
     agrees(program, (sample(4, 3, 3).requires_grad_(),), strict=False)
+
+
+@pytest.mark.parametrize("name", NORMALIZING)
+def test_export_of_a_body_that_asks_about_sizes(name, tmp_path):
+    def program(ops, x):
+        return NORMALIZING[name](ops, partial(F.group_norm, num_groups=1), x)
+
+    x = sample(4, 3, 5)
+    fuseline.export(lambda x: program(Traced, x), tmp_path / "saved", (x,))
+    assert_same(fuseline.load(tmp_path / "saved")(x), program(Plain, x))
+
+
+@pytest.mark.parametrize("name", NORMALIZING)
+@pytest.mark.parametrize("layer", [F.batch_norm, F.instance_norm])
+def test_export_refuses_running_statistics_in_a_body(name, layer, tmp_path):
+    def program(x, means, variances):
+        return NORMALIZING[name](Traced, lambda x: layer(x, means, variances, None, None, True), x)
+
+    # The second is torch 2.11's own refusal of `instance_norm`.
+    with pytest.raises(fuseline.Error, match=r"updates running statistics|input mutation"):
+        fuseline.export(program, tmp_path / "saved", (sample(4, 3, 3, 2), torch.zeros(3), torch.ones(3)))

@@ -140,6 +140,11 @@ def test_a_histogram_of_one_large_number(check):
     check(lambda x: x.histc(12), torch.full((5,), 1e10), more=more, exact=True)
 
 
+def test_a_histogram_whose_range_overflows(check):
+    x = torch.tensor([-3e38, 0, 1e38, 3e38])
+    check(lambda x: (x.histc(4), x.histc(4, -3e38, 3e38), x.abs().histc(4)), x, exact=True)
+
+
 def test_a_histogram_needs_a_finite_range():
     fast = fuseline.compile(lambda x: x.histc(4), strict=True)
     assert_same(fast(torch.arange(4.0)), torch.ones(4))

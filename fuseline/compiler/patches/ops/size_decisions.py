@@ -26,6 +26,7 @@ _INTERNALS = re.compile(
 
 @contextmanager
 def noted(decisions: list[Any]) -> Iterator[None]:
+    """Each comes with its `ShapeEnv`, as Dynamo traces a branch or a loop with symbols of its own first."""
     with (
         wrapped(torch.SymBool, "__bool__", partial(_answer, decisions)),
         wrapped(torch.SymInt, "__bool__", partial(_answer, decisions)),
@@ -37,5 +38,5 @@ def _answer(decisions: list[Any], decide: Any, value: Any) -> bool:
     answer, caller = decide(value), sys._getframe(2)  # past the wrapper that `wrapped` makes
     if not _INTERNALS.match(caller.f_code.co_filename):
         question = sympy.Ne(value.node.expr, 0) if isinstance(value, torch.SymInt) else value.node.expr
-        decisions.append(question if answer else sympy.Not(question))
+        decisions.append((value.node.shape_env, question if answer else sympy.Not(question)))
     return answer
