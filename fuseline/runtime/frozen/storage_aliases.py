@@ -26,7 +26,8 @@ class Survey:
         """The tensor that an array from `.numpy()` holds, if the storage of these weights has one.
 
         `.numpy()` forbids resizing the storage, but so does loading it from a file. Arrays are hidden from
-        the garbage collector, so their tensors are those that nothing seems to refer to.
+        the garbage collector, so their tensors are those that nothing seems to refer to. If `gc.freeze`
+        may have hidden such a tensor too, a weight stands in for it.
         """
         storage, known = weights[0].untyped_storage(), set(map(id, weights))
         holders = torch._C._storage_Use_Count(storage._cdata) - 1  # one is `storage`
@@ -34,6 +35,8 @@ class Survey:
             return None
         tensors = self._tensors[storage._cdata]
         others = tensors.keys() - known
+        if holders > len(known) + len(others) and self._hides_objects:
+            return weights[0]
         orphans = others and others - self._referred_to
         return tensors[orphans.pop()] if orphans else None
 
@@ -53,6 +56,12 @@ class Survey:
             if type(value) is torch.Tensor and value._use_count() == 1:  # type: ignore[attr-defined]
                 by_storage[storage_id(value)][id(value)] = value
         return by_storage
+
+    @cached_property
+    def _hides_objects(self) -> bool:
+        """Whether `gc.freeze` came after torch's import. Python 3.12 starts with a freeze count above 0."""
+        older_than_tensors = vars(torch)
+        return gc.get_freeze_count() > 0 and not any(each is older_than_tensors for each in gc.get_objects())
 
     @cached_property
     def _referred_to(self) -> set[int]:

@@ -621,8 +621,9 @@ def _():
 
 @probe("loops.operands.may_alias")
 def _():
-    with torch.no_grad(), warnings.catch_warnings(action="error"):
-        agree(lambda x: torch.cond(x[0] > 0, lambda a, b: a + b, lambda a, b: a - b, (x[:2], x[2:])))
+    if torch_internals.RELEASE >= (2, 14):  # in 2.11, eager refuses it too
+        with torch.no_grad(), warnings.catch_warnings(action="error"):
+            agree(lambda x: torch.cond(x[0] > 0, lambda a, b: a + b, lambda a, b: a - b, (x[:2], x[2:])))
 
 
 @probe("loops.integer_carries.as_tensors")

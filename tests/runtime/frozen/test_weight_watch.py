@@ -98,6 +98,22 @@ def test_a_numpy_array_is_followed_for_as_long_as_it_lives(run, source, is_taken
     assert_settles(run, model, summed)
 
 
+@pytest.mark.parametrize("watches_pages", [True, False])
+def test_an_array_that_the_collector_has_frozen_is_followed(run, watches_pages, monkeypatch):
+    if not watches_pages:
+        monkeypatch.setattr(pages, "_protect", lambda start, size: False)
+    model = Net().eval()
+    row = model.weight.detach().numpy()[3]
+    gc.freeze()
+    try:
+        for _ in range(3):
+            check(run, model)
+            check(run, model)
+            row[50] += 1
+    finally:
+        gc.unfreeze()
+
+
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("watches_pages", [True, False])
 def test_an_array_may_write_anywhere(run, source, watches_pages, tmp_path, monkeypatch):
