@@ -38,6 +38,22 @@ SLOW_CASES = (
     "test_symbolic_sizes[transposed dilated]",
     "test_work_grows_as_the_graph_does[fan",
     "test_transformer_serves_every_batch_and_length",
+    "test_a_sample_agrees_with_eager[common_nn]",
+    "test_writes_through_an_alias_are_seen_by_the_mark_alone[loaded]",
+    "test_writes_through_an_alias_are_seen_by_the_mark_alone[mapped]",
+    *(
+        f"{test}[{flag}-{source}]"
+        for test in (
+            "test_an_array_may_write_anywhere",
+            "test_a_numpy_array_is_followed_for_as_long_as_it_lives",
+        )
+        for flag in (True, False)
+        for source in ("one storage", "loaded", "mapped")
+    ),
+    "test_packed_sequences[projected]",
+    "test_packed_sequences[gru]",
+    "test_results_and_gradients[projected]",
+    "test_packing_and_padding_in_the_graph[True]",
 )
 
 
