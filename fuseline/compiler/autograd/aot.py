@@ -43,7 +43,6 @@ from fuseline.compiler.autograd import (
     repeated_layers,
     repeated_outputs,
     returned_views,
-    running_statistics,
 )
 from fuseline.compiler.autograd.backward import Backward
 from fuseline.compiler.autograd.partition import partition
@@ -53,6 +52,7 @@ from fuseline.compiler.compiled_graph import CompiledGraph, after_fault, in_pyto
 from fuseline.compiler.guards import overridden_kernels
 from fuseline.compiler.options import Options
 from fuseline.compiler.patches import catalog
+from fuseline.compiler.patches.loops import running_statistics
 from fuseline.compiler.pipeline import Role
 from fuseline.compiler.programs import to_program
 from fuseline.compiler.rewrites import origins

@@ -12,10 +12,11 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, tracing
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fuseline.compiler.autograd import aot, running_statistics
+from fuseline.compiler.autograd import aot
 from fuseline.compiler.export.shapes import Shapes, extent_of
 from fuseline.compiler.export.tracing import OPTIONS, Trace
 from fuseline.compiler.patches import catalog
+from fuseline.compiler.patches.loops import running_statistics
 from fuseline.compiler.pipeline import Role
 from fuseline.compiler.rewrites import origins
 from fuseline.errors import Unsupported

@@ -21,7 +21,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from fuseline.compiler.autograd import running_statistics
+from fuseline.compiler.patches.loops import running_statistics
 from fuseline.compiler.patches.loops.steps import Step, copied, has_gradient
 from fuseline.compiler.patches.ops import python_kernels
 from fuseline.lowering.rules.scans import cut, refuse_second_derivative
