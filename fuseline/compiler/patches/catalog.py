@@ -200,6 +200,7 @@ PATCHES = (
     # Loops. The first comes after `scalar_indices`, so that it sees each index first.
     Patch(loops.as_scans, DYNAMO, "a loop over a length compiles again for each length"),
     Patch(operands.may_alias, DYNAMO | AOT, "a branch on two rows of one tensor fails to compile"),
+    Patch(operands.traced_apart, AOT, "two variables of a loop that start as one tensor stay equal"),
     Patch(integer_carries.as_tensors, AOT, "a `while_loop` that counts in Python runs in PyTorch"),
     Patch(counted_loops.as_scans, AOT, "a `while_loop` that needs gradients runs in PyTorch"),
     Patch(gradients.by_a_second_scan, DYNAMO | AOT, "a scan saves a copy of its weights for each step"),

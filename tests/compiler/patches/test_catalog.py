@@ -626,6 +626,17 @@ def _():
             agree(lambda x: torch.cond(x[0] > 0, lambda a, b: a + b, lambda a, b: a - b, (x[:2], x[2:])))
 
 
+@probe("loops.operands.traced_apart")
+def _():
+    def program(x):
+        total = first = x[0] * 2
+        for element in x:
+            total = total * element + first
+        return total
+
+    assert_same(fuseline.compile(program, dynamic=True, strict=True)(X), program(X))
+
+
 @probe("loops.integer_carries.as_tensors")
 def _():
     def count(x):

@@ -120,8 +120,18 @@ def beside_scalars(x):
     return total
 
 
+def start_as_one(x):
+    h = c = first = x[:, 0] * 2
+    layers = [first] * 2
+    for t in range(x.shape[1]):
+        h, c = CELL(x[:, t] + first, (h, c))
+        layers[0] = (layers[0] + h).tanh()
+        layers[1] = (layers[1] * layers[0]).cos()
+    return h, c, layers
+
+
 SCANNED = [
-    *(in_time, from_both_ends, beside_scalars),
+    *(in_time, from_both_ends, beside_scalars, start_as_one),
     *(appended, unbound, backwards, written_by_row, from_the_row_before, starts_as_none),
     *(uses_the_counter, layers_in_a_list, comprehension, one_after_another),
 ]

@@ -324,6 +324,23 @@ def test_the_gradients_of_a_while_loop_for_any_number_of_steps():
             assert_same(gradients(fast, *inputs), gradients(partial(program, Plain), *inputs))
 
 
+@pytest.mark.skipif(torch_internals.RELEASE < (2, 14), reason="eager refuses it")
+@torch.no_grad()
+def test_operands_that_start_as_one_tensor(tmp_path):
+    def program(ops, x):
+        first = x[0] * 2
+
+        def step(state, row):
+            return ((state[0] + state[1]).tanh(), state[1] * row + first), state[0] + 1
+
+        return ops.scan(step, (first, first), x)
+
+    x = sample(5, 3)
+    agrees(program, (x,))
+    fuseline.export(lambda x: program(Traced, x), tmp_path / "saved", (x,))
+    assert_same(fuseline.load(tmp_path / "saved")(x), program(Plain, x))
+
+
 NORMALIZING = {
     "cond": lambda ops, norm, x: ops.cond(x.abs().sum() > 0, norm, torch.sin, (x,)),
     "scan": lambda ops, norm, x: ops.scan(lambda h, row: (norm(h + row), row + 1), x[0], x),
