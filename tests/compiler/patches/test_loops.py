@@ -130,8 +130,16 @@ def start_as_one(x):
     return h, c, layers
 
 
+def starts_expanded(x):
+    h, offset, outputs = W[0].expand(3, 6), W[1].expand(3, 6), []
+    for t in range(x.shape[1]):
+        outputs.append(h)
+        h = (h @ W + offset + x[:, t]).tanh()
+    return h, torch.stack(outputs)
+
+
 SCANNED = [
-    *(in_time, from_both_ends, beside_scalars, start_as_one),
+    *(in_time, from_both_ends, beside_scalars, start_as_one, starts_expanded),
     *(appended, unbound, backwards, written_by_row, from_the_row_before, starts_as_none),
     *(uses_the_counter, layers_in_a_list, comprehension, one_after_another),
 ]

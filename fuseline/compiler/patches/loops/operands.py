@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops import utils
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuseline.compiler.patches.replacing import wrapped
 
@@ -19,13 +20,21 @@ def may_alias() -> AbstractContextManager[None]:
 
 
 def traced_apart() -> AbstractContextManager[None]:
-    """`make_fx` knows a tensor by its identity, so it would read two operands of a step from one input."""
+    """PyTorch traces a step on the first carries, and keeps what holds only for them.
+
+    It would read two that are one tensor from one input, and take an expanded one to stay expanded.
+    """
     return wrapped(importlib.import_module("torch._higher_order_ops.scan"), "reenter_make_fx", _tracer)
 
 
 def _tracer(tracer_of: Any, *args: Any, **kwargs: Any) -> Any:
     trace = tracer_of(*args, **kwargs)
-    return lambda *operands: trace(*(x.view_as(x) if isinstance(x, torch.Tensor) else x for x in operands))
+    return lambda *operands: trace(*(_apart(x) if isinstance(x, torch.Tensor) else x for x in operands))
+
+
+def _apart(x: torch.Tensor) -> torch.Tensor:
+    is_expanded = any(statically_known_true(stride == 0) for stride in x.stride())
+    return x.clone(memory_format=torch.contiguous_format) if is_expanded else x.view_as(x)
 
 
 def _aliases_and_writes(find: Any, *args: Any, **kwargs: Any) -> Any:
