@@ -23,13 +23,13 @@ _malloc_trim = getattr(_libc, "malloc_trim", None)  # only glibc has it
 
 def trim_beside(weights: Iterable[torch.Tensor]) -> None:
     """Loading, quantizing and packing large weights leave holes about as large, which stay resident."""
-    if _malloc_trim and sum(weight.nbytes for weight in weights if weight.is_cpu) >= LARGE_WEIGHTS:
+    if _malloc_trim and _are_large(weight for weight in weights if weight.is_cpu):
         _malloc_trim(ctypes.c_size_t(0))
 
 
 def trim_loaders_beside(weights: Iterable[torch.Tensor]) -> None:
     """`malloc_trim` leaves the free end of each other thread's heap, as of those that loaded the weights."""
-    if _malloc_trim and sum(weight.nbytes for weight in _dense(weights)) >= LARGE_WEIGHTS:
+    if _malloc_trim and _are_large(_dense(weights)):
         _clear_ends(_LOADERS)
 
 
@@ -62,6 +62,10 @@ def put_on_huge_pages(weights: Iterable[torch.Tensor]) -> None:
     for page, size in filled.items():
         if 3 * size >= 2 * HUGE_PAGE:  # the rest of it becomes resident too
             _libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(HUGE_PAGE), _MADV_COLLAPSE)
+
+
+def _are_large(weights: Iterable[torch.Tensor]) -> bool:
+    return sum(weight.nbytes for weight in weights) >= LARGE_WEIGHTS
 
 
 def _dense(weights: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:

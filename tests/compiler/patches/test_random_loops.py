@@ -31,20 +31,17 @@ HEADS = [
     ["for t, r in enumerate(x.unbind()[::-1]):"],
 ]
 STATEMENTS = [
-    *(
-        "{p} = {value}",
-        "{p} = {value}",
-        "{p} = {q} = {value}",
-        "{p}, {q} = {q}, {value}",
-        "{p}, {q} = {q}, {p}",
-    ),
-    *(
-        "new = {p} * 0.5; new += {value}; {p} = new",
-        "out[t] = {value}",
-        "rows.append({p})",
-        "rows.append({value})",
-    ),
-    *("for inner in x: {p}, {q} = ({q} + inner).tanh(), {p}", "for _ in range(2): {p} = {value}"),
+    "{p} = {value}",
+    "{p} = {value}",
+    "{p} = {q} = {value}",
+    "{p}, {q} = {q}, {value}",
+    "{p}, {q} = {q}, {p}",
+    "new = {p} * 0.5; new += {value}; {p} = new",
+    "out[t] = {value}",
+    "rows.append({p})",
+    "rows.append({value})",
+    "for inner in x: {p}, {q} = ({q} + inner).tanh(), {p}",
+    "for _ in range(2): {p} = {value}",
     "if t % 2: {p} = {value}",
 ]
 
